@@ -1,0 +1,69 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include <kjit/core/export.hpp>
+
+namespace kjit {
+
+enum class DType : std::uint8_t { bf16, f16, f32, i32, i64, u8 };
+
+constexpr std::size_t size_of(DType dtype) noexcept {
+  switch (dtype) {
+    case DType::u8:
+      return 1;
+    case DType::bf16:
+    case DType::f16:
+      return 2;
+    case DType::f32:
+    case DType::i32:
+      return 4;
+    case DType::i64:
+      return 8;
+  }
+  return 0;
+}
+
+KJIT_API std::string_view to_string(DType dtype) noexcept;
+
+/// Host storage for bfloat16. Construction rounds to nearest, ties to even.
+struct KJIT_API bf16 {
+  bf16() = default;
+  explicit bf16(double value) noexcept;
+  explicit operator float() const noexcept;
+
+  std::uint16_t bits = 0;
+};
+
+/// Host storage for IEEE half precision. Construction rounds to nearest, ties to even.
+struct KJIT_API f16 {
+  f16() = default;
+  explicit f16(double value) noexcept;
+  explicit operator float() const noexcept;
+
+  std::uint16_t bits = 0;
+};
+
+namespace detail {
+template <class T>
+struct DTypeOf;
+template <DType Value>
+using DTypeConstant = std::integral_constant<DType, Value>;
+// clang-format off
+template <> struct DTypeOf<bf16> : DTypeConstant<DType::bf16> {};
+template <> struct DTypeOf<f16> : DTypeConstant<DType::f16> {};
+template <> struct DTypeOf<float> : DTypeConstant<DType::f32> {};
+template <> struct DTypeOf<std::int32_t> : DTypeConstant<DType::i32> {};
+template <> struct DTypeOf<std::int64_t> : DTypeConstant<DType::i64> {};
+template <> struct DTypeOf<std::uint8_t> : DTypeConstant<DType::u8> {};
+// clang-format on
+}  // namespace detail
+
+/// The DType of a host element type.
+template <class T>
+inline constexpr DType dtype_of = detail::DTypeOf<T>::value;
+
+}  // namespace kjit

@@ -1,0 +1,95 @@
+#include "core/files.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <random>
+#include <system_error>
+
+#include "core/fail.hpp"
+#include "core/text.hpp"
+
+namespace kjit {
+
+void fail_on_file(std::string_view action, const fs::path& path) {
+  const std::string reason = std::generic_category().message(errno);
+  fail<FileError>("cannot {} {}: {}", action, quote(path.native()), reason);
+}
+
+FileDescriptor::~FileDescriptor() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+std::string FileDescriptor::read_all(const fs::path& name, std::uint64_t max_bytes) const {
+  struct stat status {};
+  if (::fstat(descriptor_, &status) != 0) fail_on_file("read", name);
+  const auto stated_size = static_cast<std::uint64_t>(status.st_size);
+
+  std::string bytes;
+  std::size_t size = 0;
+  while (std::max(size, stated_size) <= max_bytes) {
+    // One byte more than stated lets the read that finds the end go without growing the buffer.
+    if (size == bytes.size()) bytes.resize(std::max({stated_size + 1, 2 * size, std::size_t{4096}}));
+    const ssize_t count = ::read(descriptor_, bytes.data() + size, bytes.size() - size);
+    if (count == 0) {
+      bytes.resize(size);
+      return bytes;
+    }
+    if (count > 0) size += static_cast<std::size_t>(count);
+    if (count < 0 && errno != EINTR) fail_on_file("read", name);
+  }
+  fail<FileError>("{} is larger than the limit of {}", quote(name.native()), format_bytes(max_bytes));
+}
+
+void FileDescriptor::write_all(const fs::path& name, std::string_view bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    if (count > 0) bytes.remove_prefix(static_cast<std::size_t>(count));
+    if (count < 0 && errno != EINTR) fail_on_file("write", name);
+  }
+}
+
+std::string read_file(const fs::path& path, std::uint64_t max_bytes) {
+  const FileDescriptor file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
+  if (!file) fail_on_file("read", path);
+  return file.read_all(path, max_bytes);
+}
+
+std::optional<std::string> read_file_if_present(const fs::path& path, std::uint64_t max_bytes) {
+  const FileDescriptor file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
+  if (file) return file.read_all(path, max_bytes);
+  if (errno != ENOENT && errno != ENOTDIR) fail_on_file("read", path);
+  return std::nullopt;
+}
+
+fs::path temporary_name(const fs::path& path) {
+  std::random_device random;
+  return fmt::format("{}.{:08x}{:08x}.tmp", path.native(), random(), random());
+}
+
+void write_file_atomically(const fs::path& path, std::string_view bytes) {
+  const fs::path temporary = temporary_name(path);
+  const FileDescriptor file{::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)};
+  if (!file) fail_on_file("write", path);
+  try {
+    file.write_all(path, bytes);
+    if (::rename(temporary.c_str(), path.c_str()) != 0) fail_on_file("write", path);
+  } catch (...) {
+    ::unlink(temporary.c_str());
+    throw;
+  }
+}
+
+void make_directories(const fs::path& path, mode_t mode) {
+  if (path.empty() || ::mkdir(path.c_str(), mode) == 0 || errno == EEXIST) return;
+  if (errno == ENOENT && path.has_relative_path()) {
+    make_directories(path.parent_path(), mode);
+    if (::mkdir(path.c_str(), mode) == 0 || errno == EEXIST) return;
+  }
+  fail_on_file("create", path);
+}
+
+}  // namespace kjit

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+struct evp_md_ctx_st;
+
+namespace kjit {
+
+std::string to_hex(std::string_view bytes);
+
+/// SHA-256 over a sequence of parts. Each part's length is hashed too, so "ab", "c" differs from "a", "bc".
+class Hasher {
+ public:
+  Hasher();
+
+  Hasher& add(std::string_view part);
+
+  /// 64 hex digits. Ends the hasher's use.
+  std::string hex();
+
+ private:
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+};
+
+}  // namespace kjit
