@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include <kjit/core/export.hpp>
+#include <kjit/jit/config.hpp>
+
+namespace kjit {
+
+/// CUDA C++ to compile. Give its kernels `extern "C"` names.
+///
+/// An #include is looked for in `headers`, then among kjit's own (<kjit/common/...>), then in
+/// `include_dirs`. The compiler sees no other file, so the cache key covers all that it reads.
+struct KJIT_API Program {
+  std::string name = "kernel.cu";  ///< What logs call the source.
+  std::string source{};
+  Config config{};
+  std::map<std::string, std::string> headers{};  ///< Text by include name.
+  std::vector<std::filesystem::path> include_dirs{};
+  std::vector<std::string> options{};  ///< For NVRTC, one to a string: "--use_fast_math".
+
+  /// A source file, with its folder as the include directory.
+  static Program load(const std::filesystem::path& path);
+};
+
+}  // namespace kjit

@@ -1,0 +1,74 @@
+// Element types. NVRTC has no standard library, and the toolkit's f16 and bf16 headers double a compile's time.
+#pragma once
+
+namespace kjit::device {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+using f32 = float;
+
+struct bf16 {
+  u16 bits;
+};
+
+struct f16 {
+  u16 bits;
+};
+
+template <class A, class B>
+inline constexpr bool same_type = false;
+template <class A>
+inline constexpr bool same_type<A, A> = true;
+
+template <class T, int N>
+struct Array {
+  static constexpr int size = N;
+
+  constexpr T& operator[](int index) { return values[index]; }
+  constexpr const T& operator[](int index) const { return values[index]; }
+
+  T values[N];
+};
+
+inline constexpr int warp_size = 32;
+inline constexpr u32 all_lanes = 0xffffffff;
+
+constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+constexpr int ceil_pow2(int value) { return value <= 1 ? 1 : 2 * ceil_pow2(ceil_div(value, 2)); }
+
+inline float to_float(float value) { return value; }
+inline float to_float(bf16 value) { return __uint_as_float(u32{value.bits} << 16); }
+inline float to_float(f16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+/// Two values rounded to a 16-bit type, to nearest with ties to even, in one word.
+template <class T>
+u32 pack_pair(float low, float high) {
+  u32 word;
+  if constexpr (same_type<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    static_assert(same_type<T, f16>);
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+/// Rounds to nearest, with ties to even.
+template <class T>
+T from_float(float value) {
+  if constexpr (same_type<T, float>) {
+    return value;
+  } else {
+    return {static_cast<u16>(pack_pair<T>(value, 0.0F))};
+  }
+}
+
+}  // namespace kjit::device

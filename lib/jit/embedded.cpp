@@ -1,0 +1,20 @@
+#include "jit/embedded.hpp"
+
+#include "core/fail.hpp"
+
+namespace kjit::jit {
+
+const EmbeddedFile* find_embedded(std::string_view name) {
+  for (const EmbeddedFile& file : embedded_files()) {
+    if (file.name == name) return &file;
+  }
+  return nullptr;
+}
+
+Program embedded_program(std::string_view name, Config config) {
+  const EmbeddedFile* file = find_embedded(name);
+  if (file == nullptr) fail<Error>("{} is not embedded in this build", name);
+  return {.name = std::string{name}, .source = std::string{file->text}, .config = std::move(config)};
+}
+
+}  // namespace kjit::jit

@@ -1,0 +1,76 @@
+#include "jit/toolkit.hpp"
+
+#include <unistd.h>
+
+#include <array>
+#include <vector>
+
+#include "core/fail.hpp"
+#include "core/text.hpp"
+
+namespace kjit::jit {
+namespace {
+
+using Folders = std::vector<fs::path>;
+
+void append_path_list(Folders& folders, const char* variable) {
+  const std::string list = environment(variable).value_or("");
+  for (const std::string_view folder : split(list, ':')) folders.emplace_back(folder);
+}
+
+/// `subfolder` of each place where a toolkit is usually kept.
+void append_toolkits(Folders& folders, std::string_view subfolder) {
+  Folders roots;
+  for (const char* variable : {"CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"}) append_path_list(roots, variable);
+  roots.insert(roots.end(), {"/usr/local/cuda", "/opt/cuda", "/usr"});
+  for (const fs::path& root : roots) folders.push_back(root / subfolder);
+}
+
+/// The file named by `variable`, if that is set; otherwise the first of `names` in the first folder with one.
+std::optional<fs::path> search(const char* variable, const Folders& folders,
+                               std::initializer_list<std::string_view> names) {
+  if (const auto chosen = environment(variable)) {
+    std::error_code ignored;
+    if (!fs::is_regular_file(*chosen, ignored)) fail<Unavailable>("{} is {}, which is no file", variable, quote(*chosen));
+    return fs::absolute(*chosen);
+  }
+  for (const fs::path& folder : folders) {
+    for (const std::string_view name : names) {
+      if (const fs::path path = folder / name; ::access(path.c_str(), R_OK) == 0) return fs::absolute(path);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+fs::path find_nvrtc() {
+  Folders folders;
+  append_path_list(folders, "LD_LIBRARY_PATH");
+  for (const char* subfolder : {"lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"}) {
+    append_toolkits(folders, subfolder);
+  }
+  const auto found = search("KJIT_NVRTC", folders, {"libnvrtc.so.13", "libnvrtc.so.12"});
+  if (!found) {
+    fail<Unavailable>(
+        "NVRTC was not found. Install a CUDA toolkit (12.4 or newer), or set CUDA_HOME to one, or set KJIT_NVRTC "
+        "to the path of libnvrtc.so");
+  }
+  return *found;
+}
+
+fs::path find_nvdisasm() {
+  std::error_code ignored;
+  Folders folders{fs::read_symlink("/proc/self/exe", ignored).parent_path()};
+  append_path_list(folders, "PATH");
+  append_toolkits(folders, "bin");
+  const auto found = search("KJIT_NVDISASM", folders, {"nvdisasm"});
+  if (!found) {
+    fail<Unavailable>(
+        "nvdisasm was not found. Run `make setup` in kjit's checkout, or install the toolkit's cuda-nvdisasm "
+        "package, or set KJIT_NVDISASM to its path");
+  }
+  return *found;
+}
+
+}  // namespace kjit::jit

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+
+#include "core/files.hpp"
+
+namespace kjit::jit {
+
+/// KJIT_NVRTC, or else the newest libnvrtc in the first folder that has one. Throws Unavailable.
+fs::path find_nvrtc();
+
+/// KJIT_NVDISASM, or else nvdisasm beside the running program, on PATH or in a toolkit. Throws Unavailable.
+fs::path find_nvdisasm();
+
+}  // namespace kjit::jit
