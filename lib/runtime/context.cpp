@@ -1,0 +1,76 @@
+#include <kjit/runtime/context.hpp>
+
+#include "core/fail.hpp"
+#include "runtime/context_state.hpp"
+
+namespace kjit {
+namespace detail {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::map<int, std::weak_ptr<ContextState>> contexts;
+};
+
+// Never destroyed, because users' static objects may make a Context after it would have been.
+Registry& registry() {
+  static auto* const instance = new Registry;
+  return *instance;
+}
+
+/// What `slot` points to, made anew if its last holder has gone.
+template <class State, class Make>
+std::shared_ptr<State> shared(std::weak_ptr<State>& slot, const Make& make) {
+  std::shared_ptr<State> state = slot.lock();
+  if (!state) slot = state = make();
+  return state;
+}
+
+SharedContext context_of(int ordinal) {
+  const std::scoped_lock lock{registry().mutex};
+  return shared(registry().contexts[ordinal], [&] { return std::make_shared<ContextState>(ordinal); });
+}
+
+Pool pool_of(const SharedContext& context) {
+  const std::scoped_lock lock{registry().mutex};
+  return Access::make<Pool>(shared(context->shared_pool, [&] { return make_pool(context, 0); }));
+}
+
+}  // namespace
+
+ContextState::ContextState(int ordinal) : device_{describe_device(ordinal)} {
+  api_.DeviceGet(&handle_, ordinal);
+  api_.DevicePrimaryCtxRetain(&context_, handle_);
+}
+
+ContextState::~ContextState() {
+  {
+    const auto cuda = enter();
+    cuda->CtxSynchronize.unchecked();
+    for (const auto& [key, module] : modules_) cuda->ModuleUnload.unchecked(module);
+  }
+  api_.DevicePrimaryCtxRelease.unchecked(handle_);
+}
+
+CUmodule ContextState::load(const Binary& binary) {
+  const std::scoped_lock lock{modules_mutex_};
+  std::string key = binary.key();
+  if (const auto loaded = modules_.find(key); loaded != modules_.end()) return loaded->second;
+  CUmodule module = nullptr;
+  enter()->ModuleLoadData(&module, binary.cubin().data());
+  return modules_[std::move(key)] = module;
+}
+
+void ContextState::fail_other_device(const ContextState& other, std::string_view what) const {
+  fail("the {} is on device {}, but the stream is on device {}", what, device_.ordinal, other.device_.ordinal);
+}
+
+}  // namespace detail
+
+Context::Context(int ordinal) : state_{detail::context_of(ordinal)}, pool_{detail::pool_of(state_)} {}
+
+const Device& Context::device() const noexcept { return state_->device(); }
+
+void Context::synchronize() const { state_->enter()->CtxSynchronize(); }
+
+}  // namespace kjit

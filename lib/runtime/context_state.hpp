@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include <kjit/jit/binary.hpp>
+#include <kjit/runtime/context.hpp>
+
+#include "core/access.hpp"
+#include "driver/context_scope.hpp"
+#include "runtime/allocations.hpp"
+
+namespace kjit::detail {
+
+/// A retained primary context. There is one per device, and every handle on that device holds it.
+class ContextState {
+ public:
+  explicit ContextState(int ordinal);
+  ContextState(const ContextState&) = delete;
+  ContextState& operator=(const ContextState&) = delete;
+  ~ContextState();
+
+  const Device& device() const noexcept { return device_; }
+  driver::ContextScope enter() const noexcept { return {api_, context_}; }
+  Allocations& allocations() noexcept { return allocations_; }
+
+  /// Modules stay loaded as long as the context, so no launch in flight or in a graph outlives its code.
+  CUmodule load(const Binary& binary);
+
+  /// Throws unless `other` is this context; `what` names the handle that holds this one.
+  void require_same(const ContextState& other, std::string_view what) const {
+    if (this != &other) fail_other_device(other, what);
+  }
+
+  /// The pool of Context::pool(). Weak, because a pool holds its context.
+  std::weak_ptr<PoolState> shared_pool;
+
+ private:
+  [[noreturn]] void fail_other_device(const ContextState& other, std::string_view what) const;
+
+  const driver::Api& api_ = driver::api();
+  Device device_;
+  CUdevice handle_ = 0;
+  CUcontext context_ = nullptr;
+  Allocations allocations_;
+  std::mutex modules_mutex_;
+  std::map<std::string, CUmodule> modules_;
+};
+
+using SharedContext = std::shared_ptr<ContextState>;
+
+Device describe_device(int ordinal);
+
+std::shared_ptr<PoolState> make_pool(const SharedContext& context, std::size_t max_bytes);
+
+}  // namespace kjit::detail

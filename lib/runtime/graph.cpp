@@ -1,0 +1,91 @@
+#include <kjit/runtime/graph.hpp>
+
+#include <cstring>
+
+#include "core/fail.hpp"
+#include "runtime/resource.hpp"
+
+namespace kjit {
+
+struct detail::GraphState {
+  explicit GraphState(const SharedContext& context) : executable{context} {}
+
+  Allocations::Owners buffers;
+  Resource<CUgraphExec, &driver::Api::GraphExecDestroy> executable;
+};
+
+namespace {
+
+using Addresses = std::vector<std::uintptr_t>;
+
+/// Every aligned word of a kernel's arguments, since pointers may sit inside structs.
+void add_kernel_words(const driver::Api& cuda, CUgraphNode node, Addresses& addresses) {
+  CUDA_KERNEL_NODE_PARAMS launch{};
+  if (cuda.GraphKernelNodeGetParams.unchecked(node, &launch) != CUDA_SUCCESS || launch.kernelParams == nullptr) return;
+  std::size_t offset = 0;
+  std::size_t size = 0;
+  for (std::size_t i = 0; cuda.FuncGetParamInfo.unchecked(launch.func, i, &offset, &size) == CUDA_SUCCESS; ++i) {
+    const std::size_t words = size / sizeof(std::uintptr_t);
+    addresses.resize(addresses.size() + words);
+    if (words > 0) std::memcpy(&addresses[addresses.size() - words], launch.kernelParams[i], words * sizeof(std::uintptr_t));
+  }
+}
+
+/// All that could be an address in the graph. A value that only looks like one just keeps a buffer longer.
+Addresses addresses_in(const driver::Api& cuda, CUgraph graph) {
+  std::size_t count = 0;
+  cuda.GraphGetNodes(graph, nullptr, &count);
+  std::vector<CUgraphNode> nodes(count);
+  if (count > 0) cuda.GraphGetNodes(graph, nodes.data(), &count);
+
+  Addresses addresses;
+  for (CUgraphNode node : nodes) {
+    CUgraphNodeType type{};
+    cuda.GraphNodeGetType(node, &type);
+    if (type == CU_GRAPH_NODE_TYPE_KERNEL) {
+      add_kernel_words(cuda, node, addresses);
+    } else if (CUDA_MEMCPY3D copy{}; type == CU_GRAPH_NODE_TYPE_MEMCPY) {
+      cuda.GraphMemcpyNodeGetParams(node, &copy);
+      addresses.insert(addresses.end(), {copy.srcDevice, copy.dstDevice, driver::to_device_pointer(copy.srcHost),
+                                         driver::to_device_pointer(copy.dstHost)});
+    } else if (CUDA_MEMSET_NODE_PARAMS fill{}; type == CU_GRAPH_NODE_TYPE_MEMSET) {
+      cuda.GraphMemsetNodeGetParams(node, &fill);
+      addresses.push_back(fill.dst);
+    }
+  }
+  return addresses;
+}
+
+}  // namespace
+
+Graph Graph::capture(const Stream& stream, const std::function<void()>& work) {
+  if (stream.handle() == nullptr) fail("capture: the default stream cannot be captured; make a Stream");
+  const detail::SharedContext& context = state_of(stream).context;
+  // A buffer that `work` drops must not be freed into the capture.
+  const auto held_meanwhile = context->allocations().all();
+  detail::Resource<CUgraph, &driver::Api::GraphDestroy> graph{context};
+
+  // Relaxed, so that compiling or destroying things meanwhile, on any thread, does not spoil the capture.
+  context->enter()->StreamBeginCapture(stream.handle(), CU_STREAM_CAPTURE_MODE_RELAXED);
+  try {
+    work();
+  } catch (...) {
+    context->enter()->StreamEndCapture.unchecked(stream.handle(), &graph.handle);
+    throw;
+  }
+  const auto cuda = context->enter();
+  cuda->StreamEndCapture(stream.handle(), &graph.handle);
+
+  auto state = std::make_shared<detail::GraphState>(context);
+  state->buffers = context->allocations().containing(addresses_in(*cuda, graph.handle));
+  cuda->GraphInstantiateWithFlags(&state->executable.handle, graph.handle, 0);
+  return Graph{std::move(state)};
+}
+
+void Graph::launch(const Stream& stream) const {
+  const auto& executable = state_->executable;
+  executable.context->require_same(*state_of(stream).context, "graph");
+  executable.context->enter()->GraphLaunch(executable.handle, stream.handle());
+}
+
+}  // namespace kjit

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <kjit/runtime/kernel.hpp>
+
+#include "jit/kernel_info.hpp"
+#include "runtime/context_state.hpp"
+
+namespace kjit::detail {
+
+struct KernelState {
+  SharedContext context;
+  CUfunction function = nullptr;
+  std::string name;
+  std::vector<jit::Parameter> parameters;
+  int max_threads = 0;
+  std::size_t max_dynamic_shared_bytes = 0;
+  bool hopper_or_newer = false;  // has clusters and dependent launch
+
+  void launch(const Stream& stream, const LaunchConfig& config, std::span<const KernelArgument> arguments) const;
+};
+
+}  // namespace kjit::detail
