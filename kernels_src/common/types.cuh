@@ -40,6 +40,9 @@ inline constexpr u32 all_lanes = 0xffffffff;
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int ceil_pow2(int value) { return value <= 1 ? 1 : 2 * ceil_pow2(ceil_div(value, 2)); }
 
+/// The warp's number in its block. The shuffle shows the compiler that branches on it do not diverge.
+inline int warp_index() { return __shfl_sync(all_lanes, threadIdx.x / warp_size, 0); }
+
 inline float to_float(float value) { return value; }
 inline float to_float(bf16 value) { return __uint_as_float(u32{value.bits} << 16); }
 inline float to_float(f16 value) {

@@ -14,7 +14,8 @@ const EmbeddedFile* find_embedded(std::string_view name) {
 Program embedded_program(std::string_view name, Config config) {
   const EmbeddedFile* file = find_embedded(name);
   if (file == nullptr) fail<Error>("{} is not embedded in this build", name);
-  return {.name = std::string{name}, .source = std::string{file->text}, .config = std::move(config)};
+  // kjit's kernels use no textures and no device runtime, and leaving those out saves a tenth of a compile.
+  return {.name = std::string{name}, .source = std::string{file->text}, .config = std::move(config), .options = {"--minimal"}};
 }
 
 }  // namespace kjit::jit

@@ -1,0 +1,57 @@
+cmake_minimum_required(VERSION 3.22)
+project(kjit VERSION 0.1.0 DESCRIPTION "GPU kernels for LLM inference, compiled at run time" LANGUAGES CXX)
+
+option(KJIT_BUILD_CLI "Build the kjit command" ${PROJECT_IS_TOP_LEVEL})
+option(KJIT_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(KJIT_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
+                    $<$<BOOL:${KJIT_WARNINGS_AS_ERRORS}>:-Werror>)
+
+include(cmake/dependencies.cmake)
+
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels_src/*)
+add_custom_command(
+  OUTPUT embedded_files.cpp
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/kernels_src -DOUTPUT=embedded_files.cpp
+          -P ${PROJECT_SOURCE_DIR}/cmake/embed_kernels.cmake
+  DEPENDS ${kernel_files} cmake/embed_kernels.cmake
+  COMMENT "Embedding kernel sources"
+  VERBATIM)
+
+# The library with its internals in reach, for the CLI and the tests. Users link the shared one.
+file(GLOB library_sources CONFIGURE_DEPENDS
+     lib/core/*.cpp lib/jit/*.cpp lib/driver/*.cpp lib/runtime/*.cpp lib/ops/*.cpp lib/registry/*.cpp)
+add_library(kjit_objects OBJECT ${library_sources} embedded_files.cpp)
+target_include_directories(kjit_objects PUBLIC include lib .)
+target_include_directories(kjit_objects SYSTEM PUBLIC ${KJIT_CUDA_INCLUDE_DIR})
+target_link_libraries(kjit_objects PUBLIC fmt::fmt OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS}
+                      PRIVATE nlohmann_json::nlohmann_json)
+set_source_files_properties(lib/core/version.cpp PROPERTIES COMPILE_DEFINITIONS KJIT_VERSION="${PROJECT_VERSION}")
+
+add_library(kjit SHARED)
+add_library(kjit::kjit ALIAS kjit)
+target_link_libraries(kjit PRIVATE kjit_objects)
+target_include_directories(kjit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(kjit PUBLIC cxx_std_20)
+target_link_options(kjit PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+
+if(KJIT_BUILD_CLI OR KJIT_BUILD_TESTS)
+  add_subdirectory(lib/cli)
+endif()
+if(KJIT_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(examples)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,21 @@
+# find_package, with the remedy in its error.
+macro(kjit_require package debian_package)
+  find_package(${package} QUIET)
+  if(NOT ${package}_FOUND)
+    message(FATAL_ERROR "kjit needs ${package}. On Debian or Ubuntu: sudo apt-get install ${debian_package}")
+  endif()
+endmacro()
+
+find_package(Threads REQUIRED)
+kjit_require(fmt libfmt-dev)
+kjit_require(nlohmann_json nlohmann-json3-dev)
+kjit_require(OpenSSL libssl-dev)
+
+# Headers alone: the driver and NVRTC are loaded at run time.
+find_path(KJIT_CUDA_INCLUDE_DIR nvrtc.h
+          HINTS ${CUDAToolkit_ROOT} ENV CUDA_HOME ENV CUDA_PATH ENV CONDA_PREFIX
+          PATHS /usr/local/cuda /opt/cuda
+          PATH_SUFFIXES include targets/x86_64-linux/include targets/sbsa-linux/include)
+if(NOT KJIT_CUDA_INCLUDE_DIR)
+  message(FATAL_ERROR "kjit needs the headers of a CUDA toolkit, 12.4 or newer. Install one, or set CUDA_HOME")
+endif()

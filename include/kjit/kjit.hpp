@@ -1,0 +1,13 @@
+// All of kjit's API.
+#pragma once
+
+#include <kjit/core/error.hpp>
+#include <kjit/core/version.hpp>
+#include <kjit/ops/qkv_postprocess.hpp>
+#include <kjit/ops/rms_norm.hpp>
+#include <kjit/ops/rope.hpp>
+#include <kjit/ops/rope_scaling.hpp>
+#include <kjit/runtime/compiler.hpp>
+#include <kjit/runtime/context.hpp>
+#include <kjit/runtime/event.hpp>
+#include <kjit/runtime/graph.hpp>

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+
+#include <kjit/core/tensor.hpp>
+#include <kjit/runtime/compiler.hpp>
+
+namespace kjit {
+
+namespace detail {
+template <class Spec>
+struct OpState;
+}
+
+/// A spec's kernels, compiled and loaded. Copies share them, and any number of threads may execute at once.
+///
+/// Tensors are strided views whose last axis is dense. An output may be the very same view as the input that
+/// it is computed from, but must not otherwise overlap another tensor.
+template <class Spec>
+class KJIT_API Op {
+ public:
+  using Args = typename Spec::Args;
+
+  /// With a Compiler that has no Context, the op can be inspected but not executed.
+  static Op compile(const Compiler& compiler, const Spec& spec);
+
+  /// Checks the tensors and queues the work. It never compiles, allocates or waits, so it can be captured.
+  void execute(const Stream& stream, const Args& args) const;
+
+  /// The spec with every default filled in, its tuning included.
+  const Spec& spec() const noexcept;
+
+  const Binary& binary() const noexcept;
+
+ private:
+  explicit Op(std::shared_ptr<const detail::OpState<Spec>> state) : state_{std::move(state)} {}
+
+  std::shared_ptr<const detail::OpState<Spec>> state_;
+};
+
+}  // namespace kjit

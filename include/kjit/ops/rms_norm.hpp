@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+
+#include <kjit/ops/op.hpp>
+
+namespace kjit {
+
+/// What a normalised value is multiplied by: w, 1 + w, or nothing.
+enum class NormWeight { plain, one_plus, none };
+
+/// y = x * rsqrt(mean(x²) + epsilon) * w over the last axis, computed in f32 and rounded once.
+/// The order of summation depends on `hidden` and `dtype` alone, so tuning never changes a bit.
+struct KJIT_API RmsNormSpec {
+  struct Tuning {
+    std::optional<int> threads_per_row{};  ///< A power of two, at most the block's threads.
+    std::optional<int> warps{};            ///< In a block: a power of two up to 32.
+  };
+
+  /// All in the spec's dtype.
+  struct Args {
+    ConstTensorView x{};         ///< [..., hidden]
+    ConstTensorView weight{};    ///< [hidden], unless the spec's weight is `none`.
+    TensorView y{};              ///< Shaped as x.
+    ConstTensorView residual{};  ///< Shaped as x, if the spec has `residual`.
+    TensorView sum{};            ///< Likewise. It may be `residual` or `x` itself.
+  };
+
+  DType dtype = DType::bf16;
+  int hidden = 0;  ///< 1 to 32,768.
+  double epsilon = 1e-6;
+  NormWeight weight = NormWeight::plain;
+  bool residual = false;  ///< Stores x + residual, rounded, as `sum`, and normalises that.
+  Tuning tuning{};
+};
+
+using RmsNorm = Op<RmsNormSpec>;
+
+}  // namespace kjit

@@ -1,0 +1,107 @@
+// A tile: the heads of one token that one warp holds in registers. Each thread has the same chunks of
+// `Depth` heads, so one sine and cosine serve them all.
+#pragma once
+
+#include "norm.cuh"
+#include "rotary.cuh"
+#include "views.h"
+
+namespace kjit::device {
+
+template <class T, int Dim, int Depth>
+class HeadTile {
+  static constexpr int chunks = ceil_div(Dim, Chunk<T>::size);
+
+ public:
+  /// Threads across one head.
+  static constexpr int lanes = chunks < warp_size ? ceil_pow2(chunks) : warp_size;
+  static constexpr int side_by_side = warp_size / lanes;
+  static constexpr int heads = side_by_side * Depth;
+
+  using Slice = RowSlice<T, Dim, lanes>;
+
+  /// Shared memory of the warp's own, through which its threads see each other's chunks.
+  using Exchange = Chunk<T>[Depth][side_by_side][lanes * Slice::count];
+
+  /// Tile `index` of a token that has `total_heads`.
+  HeadTile(int index, int total_heads) : first_{index * heads + column()}, total_{total_heads} {}
+
+  static int lane() { return threadIdx.x % lanes; }
+
+  /// Slots past the last head read it again, which costs less than a branch.
+  void load(const InputRows& from, i64 token, bool aligned) {
+#pragma unroll
+    for (int d = 0; d < Depth; ++d) {
+      slices_[d] = Slice::load(from.row<const T>(token, min(head(d), total_ - 1)), lane(), aligned);
+    }
+  }
+
+  void store(const OutputRows& to, i64 token, bool aligned) const {
+#pragma unroll
+    for (int d = 0; d < Depth; ++d) {
+      if (head(d) < total_) slices_[d].store(to.row<T>(token, head(d)), lane(), aligned);
+    }
+  }
+
+  /// Normalises each head. `weight` may be null.
+  template <bool OnePlus>
+  void normalize(float epsilon, const T* weight, bool aligned) {
+    Slice weights;
+#pragma unroll
+    for (int c = 0; c < Slice::count; ++c) {
+      weights.chunks[c] = weight != nullptr ? Slice::load_chunk(weight, lane(), c, aligned) : Chunk<T>::filled(!OnePlus);
+    }
+#pragma unroll
+    for (Slice& slice : slices_) {
+      const float scale = inverse_rms(slice, epsilon);
+#pragma unroll
+      for (int c = 0; c < Slice::count; ++c) slice.chunks[c] = scaled<OnePlus>(slice.chunks[c], scale, weights.chunks[c]);
+    }
+  }
+
+  /// `rotator` must have been prepared for chunk `lane()`.
+  template <class Config>
+  void rotate(ChunkRotator<Config>& rotator, i64 position, Exchange& exchange) {
+    if constexpr (ChunkRotator<Config>::needs_head) publish(exchange);
+#pragma unroll
+    for (int c = 0; c < Slice::count; ++c) {
+      if (c > 0) rotator.prepare(lane() + c * lanes);
+      rotator.seek(position);
+#pragma unroll
+      for (int d = 0; d < Depth; ++d) {
+        slices_[d].chunks[c] = rotator.apply(slices_[d].chunks[c], exchange[d][column()]);
+      }
+    }
+  }
+
+ private:
+  static int column() { return threadIdx.x % warp_size / lanes; }
+  int head(int depth) const { return first_ + depth * side_by_side; }
+
+  void publish(Exchange& exchange) const {
+#pragma unroll
+    for (int d = 0; d < Depth; ++d) {
+#pragma unroll
+      for (int c = 0; c < Slice::count; ++c) exchange[d][column()][lane() + c * lanes] = slices_[d].chunks[c];
+    }
+    __syncwarp();
+  }
+
+  int first_;
+  int total_;
+  Slice slices_[Depth];
+};
+
+/// Which tile of which token a warp has, when the grid's warps take them in order.
+struct TileIndex {
+  template <int TilesPerToken, int WarpsPerBlock>
+  static TileIndex of_this_warp() {
+    const u64 warp = u64{blockIdx.x} * WarpsPerBlock + warp_index();
+    return {static_cast<i64>(warp / TilesPerToken), static_cast<int>(warp % TilesPerToken)};
+  }
+
+  i64 token;
+  int tile;
+};
+
+}  // namespace kjit::device

@@ -1,0 +1,42 @@
+// Sums in one fixed order: the upper half of the terms is added to the lower half, until one is left.
+// A row that is dealt out in turn to any power of two of threads therefore sums to the same bits.
+#pragma once
+
+#include "types.cuh"
+
+namespace kjit::device {
+
+template <int N>
+float halving_sum(Array<float, N> terms) {
+#pragma unroll
+  for (int half = ceil_pow2(N) / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      if (i + half < N) terms[i] = __fadd_rn(terms[i], terms[i + half]);
+    }
+  }
+  return terms[0];
+}
+
+/// The sum over each group of `Threads` neighbouring threads, given to all of them. The whole warp must call
+/// it. For groups wider than a warp the whole block must, and `scratch` is a shared float for each thread.
+template <int Threads>
+float group_sum(float value, float* scratch = nullptr) {
+  static_assert(Threads == ceil_pow2(Threads));
+  if constexpr (Threads > warp_size) {
+    scratch[threadIdx.x] = value;
+    __syncthreads();
+    const float* column = scratch + threadIdx.x / Threads * Threads + threadIdx.x % warp_size;
+    Array<float, Threads / warp_size> terms;
+#pragma unroll
+    for (int warp = 0; warp < terms.size; ++warp) terms[warp] = column[warp * warp_size];
+    value = halving_sum(terms);
+  }
+#pragma unroll
+  for (int half = (Threads < warp_size ? Threads : warp_size) / 2; half > 0; half /= 2) {
+    value = __fadd_rn(value, __shfl_xor_sync(all_lanes, value, half));
+  }
+  return value;
+}
+
+}  // namespace kjit::device

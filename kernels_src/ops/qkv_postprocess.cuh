@@ -1,0 +1,77 @@
+// Each warp takes one tile of a token's query, key or value heads. Heads are rounded between normalising and
+// turning, as they are between the two separate ops.
+
+#include "../common/dependent_launch.cuh"
+#include "../common/heads.cuh"
+#include "qkv_postprocess_params.h"
+
+namespace kjit::device {
+
+template <class Config>
+class QkvPostprocess {
+  using T = typename Config::Element;
+  using Params = QkvPostprocessParams;
+  using Tile = HeadTile<T, Config::head_dim, Config::heads_per_thread>;
+  using ValueTile = HeadTile<T, Config::value_head_dim, Config::heads_per_thread>;
+
+  static constexpr int query_tiles = ceil_div(Config::query_heads, Tile::heads);
+  static constexpr int key_tiles = ceil_div(Config::kv_heads, Tile::heads);
+  static constexpr int value_tiles = ceil_div(Config::kv_heads, ValueTile::heads);
+
+  /// What a tile's heads need. One body serves all three parts, which keeps the compile short.
+  struct Job {
+    const Params::Part& part;
+    int tile;
+    int heads;
+    bool normalize;
+    bool is_value;
+  };
+
+ public:
+  static void run(const Params& p) {
+    const auto [token, index] = TileIndex::of_this_warp<query_tiles + key_tiles + value_tiles, Config::warps>();
+    allow_next_kernel();
+    if (token >= p.tokens) return;
+    const Job job = job_for(p, index);
+    if (same_type<Tile, ValueTile> || !job.is_value) {
+      process<Tile>(p, token, job);
+    } else {
+      process<ValueTile>(p, token, job);
+    }
+  }
+
+ private:
+  static Job job_for(const Params& p, int index) {
+    if (index < query_tiles) return {p.query, index, Config::query_heads, Config::normalize_query, false};
+    index -= query_tiles;
+    if (index < key_tiles) return {p.key, index, Config::kv_heads, Config::normalize_key, false};
+    return {p.value, index - key_tiles, Config::kv_heads, Config::normalize_value, true};
+  }
+
+  template <class AnyTile>
+  static void process(const Params& p, i64 token, const Job& job) {
+    constexpr bool may_rotate = Config::rotary_dim > 0 && same_type<AnyTile, Tile>;
+    AnyTile tile{job.tile, job.heads};
+    ChunkRotator<Config> rotator;
+    if constexpr (may_rotate) rotator.prepare(tile.lane());
+
+    wait_for_previous_kernel();
+    const i64 position = p.positions[token];
+    tile.load(job.part.from, token, p.aligned);
+    if (job.normalize) {
+      tile.template normalize<Config::one_plus>(Config::epsilon, static_cast<const T*>(job.part.weight), p.aligned);
+    }
+    if constexpr (may_rotate) {
+      __shared__ typename Tile::Exchange exchange[Config::warps];
+      if (!job.is_value) tile.rotate(rotator, position, exchange[threadIdx.x / warp_size]);
+    }
+    tile.store(job.part.to, token, p.aligned);
+  }
+};
+
+}  // namespace kjit::device
+
+extern "C" __global__ void __launch_bounds__(Config::warps * 32)
+    qkv_postprocess(const __grid_constant__ kjit::device::QkvPostprocessParams params) {
+  kjit::device::QkvPostprocess<Config>::run(params);
+}

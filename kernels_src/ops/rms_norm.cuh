@@ -1,0 +1,68 @@
+// Config::threads_per_row threads hold a row in registers, so it is read once.
+
+#include "../common/dependent_launch.cuh"
+#include "../common/norm.cuh"
+#include "rms_norm_params.h"
+
+namespace kjit::device {
+
+template <class T>
+Chunk<T> rounded_sum(const Chunk<T>& a, const Chunk<T>& b) {
+  typename Chunk<T>::Floats sum;
+#pragma unroll
+  for (int i = 0; i < sum.size; ++i) sum[i] = __fadd_rn(a[i], b[i]);
+  return Chunk<T>::round(sum);
+}
+
+template <class Config>
+void rms_norm(const RmsNormParams& p, float* scratch) {
+  using T = typename Config::Element;
+  constexpr int threads = Config::threads_per_row;
+  using Slice = RowSlice<T, Config::hidden, threads>;
+  // Fetched beside x, weights cost no second trip to memory, but a wide row leaves them no registers.
+  constexpr bool early_weights = Config::weighted && Slice::count <= 4;
+
+  const int thread = threadIdx.x % threads;
+  const i64 own_row = i64{blockIdx.x} * (Config::warps * warp_size / threads) + threadIdx.x / threads;
+  // Threads past the last row are needed for the sum. They read the last row, and store nothing.
+  const bool live = own_row < p.rows;
+  const i64 row = live ? own_row : p.rows - 1;
+  const i64 outer = p.inner_rows == 1 ? row : row / p.inner_rows;
+  const i64 inner = row - outer * p.inner_rows;
+  const T* weight = static_cast<const T*>(p.weight);
+
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  Slice x = Slice::load(p.x.row<const T>(outer, inner), thread, p.aligned);
+  const Slice w = early_weights ? Slice::load(weight, thread, p.aligned) : Slice{};
+  if constexpr (Config::residual) {
+    const T* residual = p.residual.row<const T>(outer, inner);
+#pragma unroll
+    for (int c = 0; c < Slice::count; ++c) {
+      x.chunks[c] = rounded_sum(x.chunks[c], Slice::load_chunk(residual, thread, c, p.aligned));
+    }
+    if (live) x.store(p.sum.row<T>(outer, inner), thread, p.aligned);
+  }
+
+  const float scale = inverse_rms(x, Config::epsilon, scratch);
+  if (!live) return;
+#pragma unroll
+  for (int c = 0; c < Slice::count; ++c) {
+    Chunk<T> y;
+    if constexpr (Config::weighted) {
+      y = scaled<Config::one_plus>(x.chunks[c], scale,
+                                   early_weights ? w.chunks[c] : Slice::load_chunk(weight, thread, c, p.aligned));
+    } else {
+      y = scaled(x.chunks[c], scale);
+    }
+    Slice::store_chunk(p.y.row<T>(outer, inner), thread, c, p.aligned, y);
+  }
+}
+
+}  // namespace kjit::device
+
+extern "C" __global__ void __launch_bounds__(Config::warps * 32)
+    rms_norm(const __grid_constant__ kjit::device::RmsNormParams params) {
+  __shared__ float scratch[Config::warps * 32];
+  kjit::device::rms_norm<Config>(params, scratch);
+}

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "../common/views.h"
+
+namespace kjit::device {
+
+struct RmsNormParams {
+  InputRows x;
+  InputRows residual;
+  OutputRows y;
+  OutputRows sum;
+  const void* weight;
+  long long rows;
+  long long inner_rows;  // how many rows share an outer index
+  bool aligned;          // every row starts on 16 bytes
+};
+
+}  // namespace kjit::device

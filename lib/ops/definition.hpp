@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include <kjit/jit/program.hpp>
+#include <kjit/runtime/kernel.hpp>
+
+namespace kjit::ops {
+
+/// All that kjit knows of an op. docs/adding-an-op.md lists the members of a specialisation.
+template <class Spec>
+struct Definition;
+
+/// What `bind` makes of a call's arguments.
+template <class Params>
+struct Launch {
+  LaunchConfig config;
+  Params params;
+};
+
+inline constexpr int warp_size = 32;
+inline constexpr int chunk_bytes = 16;
+
+}  // namespace kjit::ops

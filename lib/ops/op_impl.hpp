@@ -1,0 +1,54 @@
+// The members of Op, for each op's source file to instantiate.
+#pragma once
+
+#include <optional>
+
+#include <kjit/ops/op.hpp>
+
+#include "ops/spec_json.hpp"
+#include "runtime/compiler_state.hpp"
+#include "runtime/resource.hpp"
+
+namespace kjit {
+
+template <class Spec>
+struct detail::OpState {
+  typename ops::Definition<Spec>::Plan plan;
+  Binary binary;
+  std::optional<Kernel> kernel{};  // none when compiled for a target alone
+};
+
+template <class Spec>
+Op<Spec> Op<Spec>::compile(const Compiler& compiler, const Spec& spec) {
+  using Definition = ops::Definition<Spec>;
+  detail::CompilerState& target = state_of(compiler);
+  auto plan = blaming(Definition::name, [&] { return Definition::plan(spec, target.arch); });
+  const Module module = target.compile(Definition::program(plan), ops::spec_to_json(plan.spec).dump());
+
+  detail::OpState<Spec> state{std::move(plan), module.binary()};
+  if (target.context) state.kernel = module.kernel(Definition::name);
+  return Op{std::make_shared<const detail::OpState<Spec>>(std::move(state))};
+}
+
+template <class Spec>
+void Op<Spec>::execute(const Stream& stream, const Args& args) const {
+  using Definition = ops::Definition<Spec>;
+  if (!state_->kernel) {
+    fail<Unavailable>("{} was compiled for a target alone; to run it, give the Compiler a Context", Definition::name);
+  }
+  const Device& device = state_of(stream).context->device();
+  const auto launch = blaming(Definition::name, [&] { return Definition::bind(state_->plan, args, device); });
+  state_->kernel->launch(stream, launch.config, launch.params);
+}
+
+template <class Spec>
+const Spec& Op<Spec>::spec() const noexcept {
+  return state_->plan.spec;
+}
+
+template <class Spec>
+const Binary& Op<Spec>::binary() const noexcept {
+  return state_->binary;
+}
+
+}  // namespace kjit

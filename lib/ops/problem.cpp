@@ -1,0 +1,41 @@
+#include "ops/problem.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace kjit::ops {
+
+double activation(std::int64_t index, double noise) { return index % 251 == 17 ? 30 * noise : noise; }
+
+double norm_weight(std::int64_t /*index*/, double noise) { return 1 + noise / 2; }
+
+double round_to(DType dtype, double value) {
+  switch (dtype) {
+    case DType::bf16:
+      return static_cast<float>(bf16{value});
+    case DType::f16:
+      return static_cast<float>(f16{value});
+    case DType::f32:
+      return static_cast<float>(value);
+    default:
+      return std::nearbyint(value);
+  }
+}
+
+double half_ulp(DType dtype, double magnitude) {
+  constexpr std::uint64_t exponent_bits = 0x7ffULL << 52U;
+  const auto binade = std::bit_cast<double>(std::bit_cast<std::uint64_t>(magnitude) & exponent_bits);
+  switch (dtype) {
+    case DType::bf16:
+      return std::max(binade, 0x1p-126) * 0x1p-8;
+    case DType::f16:
+      return std::max(binade, 0x1p-14) * 0x1p-11;
+    case DType::f32:
+      return std::max(binade, 0x1p-126) * f32_roundoff;
+    default:
+      return 0;
+  }
+}
+
+}  // namespace kjit::ops

@@ -1,0 +1,73 @@
+// An op's test inputs and expected outputs, described without a GPU.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include <kjit/core/tensor.hpp>
+
+namespace kjit::ops {
+
+/// Per-call sizes by name, such as "tokens".
+using Sizes = std::map<std::string, std::int64_t>;
+
+/// A spec worth testing, and the sizes to test it at.
+template <class Spec>
+struct Sample {
+  Spec spec;
+  Sizes sizes;
+};
+
+/// One tensor argument.
+struct Operand {
+  /// Makes an input's element from its row-major index and a standard normal deviate.
+  using Generator = std::function<double(std::int64_t index, double noise)>;
+
+  std::string name;
+  DType dtype;
+  Dims shape;
+  Generator generate{};  // empty for an output
+};
+
+/// Normal values, with a few that are 30 times larger.
+double activation(std::int64_t index, double noise);
+
+/// Values around 1.
+double norm_weight(std::int64_t index, double noise);
+
+/// The least that a call must move and compute.
+struct Work {
+  double bytes = 0;
+  double flops = 0;
+};
+
+struct Problem {
+  std::vector<Operand> operands;
+  std::map<std::string, double> scalars{};
+  Work work{};
+};
+
+/// The inputs as rounded to their dtypes, dense and by name. A scalar has one element.
+using Inputs = std::map<std::string, std::vector<double>>;
+
+/// A float64 result, and how far f32 arithmetic may stray from it before the final rounding.
+struct Expected {
+  double value = 0;
+  double slack = 0;
+};
+
+using Outputs = std::map<std::string, std::vector<Expected>>;
+
+/// The relative error of one f32 operation.
+inline constexpr double f32_roundoff = 0x1p-24;
+
+/// The nearest value that `dtype` holds.
+double round_to(DType dtype, double value);
+
+/// The most that rounding a value of this magnitude can change it.
+double half_ulp(DType dtype, double magnitude);
+
+}  // namespace kjit::ops

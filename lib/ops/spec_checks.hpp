@@ -1,0 +1,25 @@
+// Checks on a spec's fields. Each throws InvalidArgument, naming the field, its limit and its value.
+#pragma once
+
+#include <initializer_list>
+#include <string_view>
+
+#include <kjit/core/dtype.hpp>
+
+namespace kjit::ops {
+
+inline constexpr int max_heads = 65536;
+
+/// `why`, if given, says where the limit comes from.
+void require_range(std::string_view field, int value, int least, int most, std::string_view why = {});
+void require_pow2(std::string_view field, int value, int least, int most, std::string_view why = {});
+void require_multiple(std::string_view field, int value, int step);
+
+/// The value must also be a finite f32, since that is what kernels compute in.
+void require_positive(std::string_view field, double value);
+void require_not_negative(std::string_view field, double value);
+
+void require_dtype(std::string_view field, DType value,
+                   std::initializer_list<DType> allowed = {DType::bf16, DType::f16, DType::f32});
+
+}  // namespace kjit::ops

@@ -1,0 +1,85 @@
+#include "ops/spec_json.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+namespace kjit::ops {
+namespace {
+
+template <class Enum>
+using Name = std::pair<std::string_view, Enum>;
+
+constexpr std::array<Name<NormWeight>, 3> norm_weights{
+    {{"plain", NormWeight::plain}, {"one_plus", NormWeight::one_plus}, {"none", NormWeight::none}}};
+
+constexpr std::array<Name<DType>, 10> dtypes{{{"bf16", DType::bf16},
+                                              {"f16", DType::f16},
+                                              {"f32", DType::f32},
+                                              {"bfloat16", DType::bf16},
+                                              {"float16", DType::f16},
+                                              {"float32", DType::f32},
+                                              {"fp16", DType::f16},
+                                              {"fp32", DType::f32},
+                                              {"half", DType::f16},
+                                              {"float", DType::f32}}};
+
+/// Later names for the same value are aliases, which the error leaves out.
+template <class Enum, std::size_t Count>
+Enum read_enum(const Json& json, const std::array<Name<Enum>, Count>& names) {
+  const std::string wanted = lowercase(trim(json.string()));
+  std::vector<std::string_view> choices;
+  for (const auto& [name, value] : names) {
+    if (name == wanted) return value;
+    if (std::ranges::find(names, value, &Name<Enum>::second)->first == name) choices.push_back(name);
+  }
+  fail("expected one of {}; got {}", join(choices), quote(json.string()));
+}
+
+}  // namespace
+
+Json field_json(NormWeight value) {
+  const auto* found = std::ranges::find(norm_weights, value, &Name<NormWeight>::second);
+  if (found == norm_weights.end()) fail("weight: {} is no NormWeight", static_cast<int>(value));
+  return found->first;
+}
+
+Json field_json(const std::vector<double>& values) {
+  return values.empty() ? Json{} : Json{Json::Array(values.begin(), values.end())};
+}
+
+void read_field(const Json& json, bool& value) { value = json.boolean(); }
+void read_field(const Json& json, double& value) { value = json.number(); }
+void read_field(const Json& json, DType& value) { value = read_enum(json, dtypes); }
+void read_field(const Json& json, NormWeight& value) { value = read_enum(json, norm_weights); }
+
+void read_field(const Json& json, int& value) {
+  const std::int64_t wide = json.integer();
+  if (!std::in_range<int>(wide)) fail("{} does not fit 32 bits", wide);
+  value = static_cast<int>(wide);
+}
+
+void read_field(const Json& json, std::vector<double>& values) {
+  for (const Json& element : json.array()) values.push_back(element.number());
+}
+
+const Json* FieldReader::take(std::string_view name) {
+  known_.push_back(name);
+  const Json* found = nullptr;
+  for (const auto& [key, value] : members_) {
+    if (lowercase(trim(key)) != name) continue;
+    if (found != nullptr) fail("the field {} appears twice", name);
+    found = &value;
+  }
+  return found != nullptr && found->is_null() ? nullptr : found;
+}
+
+void FieldReader::finish() const {
+  for (const auto& [key, value] : members_) {
+    if (std::ranges::find(known_, lowercase(trim(key))) == known_.end()) {
+      fail("unknown field {}; the fields are {}", quote(key), join(known_));
+    }
+  }
+}
+
+}  // namespace kjit::ops

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <type_traits>
+
+#include <kjit/core/tensor.hpp>
+
+#include "kernels_src/common/views.h"
+
+namespace kjit::ops {
+
+/// Validates one call's tensors and turns them into kernel parameters. Errors name the argument.
+class TensorChecker {
+ public:
+  /// `dtype` is what tensors hold unless a check says otherwise.
+  TensorChecker(int device, DType dtype) noexcept : device_{device}, dtype_{dtype} {}
+
+  /// Whether every row checked so far starts on 16 bytes.
+  bool aligned() const noexcept { return address_bits_ % 16 == 0; }
+
+  /// The length of an axis of a tensor that must be given.
+  template <class Void>
+  static std::int64_t extent(std::string_view name, const BasicTensorView<Void>& view, int axis) {
+    if (axis >= view.shape.rank() || view.shape[axis] < 0) fail_extent(name, view, axis);
+    return view.shape[axis];
+  }
+
+  /// A tensor of exactly this shape, whose last axis is dense. An output must not overlap itself.
+  template <class Void>
+  Void* require(std::string_view name, const BasicTensorView<Void>& view, const Dims& shape, DType dtype) {
+    check(name, view, shape, dtype);
+    check_rows(name, view);
+    if constexpr (!std::is_const_v<Void>) check_distinct(name, view);
+    return view.data;
+  }
+
+  template <class Void>
+  Void* require(std::string_view name, const BasicTensorView<Void>& view, const Dims& shape) {
+    return require(name, view, shape, dtype_);
+  }
+
+  /// [tokens, heads, dim] or [tokens, heads * dim].
+  template <class Void>
+  device::Rows<Void> heads(std::string_view name, const BasicTensorView<Void>& view, std::int64_t tokens,
+                           int count, int dim) {
+    const bool merged = view.shape.rank() == 2;
+    require(name, view, merged ? Dims{tokens, std::int64_t{count} * dim} : Dims{tokens, count, dim});
+    if (merged && count > 1) note_offset(dim);
+    return {view.data, view.strides[0], merged ? dim : view.strides[1]};
+  }
+
+  /// A [width] vector, which must be given if `needed` and only then. `why_not` ends the message otherwise.
+  const void* weight(std::string_view name, const ConstTensorView& view, int width, bool needed,
+                     std::string_view why_not);
+
+  /// An optional [count] of i32 or i64, with any stride.
+  device::Indices indices(std::string_view name, const ConstTensorView& view, std::int64_t count) const;
+
+  template <class Void>
+  static void forbid(std::string_view name, const BasicTensorView<Void>& view, std::string_view why) {
+    if (view) fail_unwanted(name, why);
+  }
+
+  /// Rows also start this many elements into a tensor.
+  void note_offset(std::int64_t elements) noexcept {
+    address_bits_ |= static_cast<std::uint64_t>(elements) * size_of(dtype_);
+  }
+
+ private:
+  template <class Void>
+  void check(std::string_view name, const BasicTensorView<Void>& view, const Dims& shape, DType dtype) const;
+  template <class Void>
+  void check_rows(std::string_view name, const BasicTensorView<Void>& view);
+  static void check_distinct(std::string_view name, const TensorView& view);
+
+  [[noreturn]] static void fail_extent(std::string_view name, const ConstTensorView& view, int axis);
+  [[noreturn]] static void fail_unwanted(std::string_view name, std::string_view why);
+
+  int device_;
+  DType dtype_;
+  std::uint64_t address_bits_ = 0;
+};
+
+}  // namespace kjit::ops
