@@ -1,0 +1,19 @@
+#include <array>
+
+#include "ops/qkv_postprocess.hpp"
+#include "ops/rms_norm.hpp"
+#include "ops/rope.hpp"
+#include "registry/registered.hpp"
+
+namespace kjit::registry {
+
+std::span<const OpType* const> op_types() {
+  static const std::array table{
+      Registered<RmsNormSpec>::instance(),
+      Registered<RopeSpec>::instance(),
+      Registered<QkvPostprocessSpec>::instance(),
+  };
+  return table;
+}
+
+}  // namespace kjit::registry

@@ -1,0 +1,97 @@
+#include "registry/timing.hpp"
+
+#include <algorithm>
+
+#include <kjit/runtime/event.hpp>
+#include <kjit/runtime/graph.hpp>
+
+#include "core/math.hpp"
+#include "core/stopwatch.hpp"
+#include "jit/embedded.hpp"
+#include "registry/operands.hpp"
+
+namespace kjit::registry {
+namespace {
+
+constexpr double rotated_bytes = 400e6;
+constexpr std::size_t least_calls = 16;
+constexpr int replays = 7;
+
+/// The median time of `call(i)`, from a graph that holds it for each i below `count`.
+double time_in_graph(const Context& context, const Stream& stream, std::size_t count,
+                     const std::function<void(std::size_t)>& call) {
+  const std::size_t calls = round_up(least_calls, count);
+  const Graph graph = Graph::capture(stream, [&] {
+    for (std::size_t i = 0; i < calls; ++i) call(i % count);
+  });
+  graph.launch(stream);
+
+  const Event start{context};
+  const Event end{context};
+  std::vector<double> times;
+  for (int replay = 0; replay < replays; ++replay) {
+    start.record(stream);
+    graph.launch(stream);
+    end.record(stream);
+    times.push_back(end.microseconds_since(start) / static_cast<double>(calls));
+  }
+  return median(times);
+}
+
+/// An input of any size from a bounded amount of host work: its first elements, over and over.
+void fill_repeating(const Stream& stream, Buffer<std::byte>& buffer, const ops::Operand& operand, std::uint64_t seed) {
+  constexpr std::int64_t block_elements = 1 << 22;
+  const std::size_t element_bytes = size_of(operand.dtype);
+  const auto values = generate(operand, seed, std::min(operand.shape.elements(), block_elements));
+  std::vector<std::byte> block(values.size() * element_bytes);
+  for (std::size_t i = 0; i < values.size(); ++i) write_element(operand.dtype, values[i], &block[i * element_bytes]);
+
+  stream.copy(buffer.data(), block.data(), block.size());
+  for (std::size_t filled = block.size(); filled < buffer.bytes(); filled *= 2) {
+    stream.copy(buffer.data() + filled, buffer.data(), std::min(filled, buffer.bytes() - filled));
+  }
+}
+
+}  // namespace
+
+Workload::Workload(const Context& context, const AnyOp& op, const ops::Sizes& sizes)
+    : context_{context}, stream_{context} {
+  const ops::Problem problem = op.problem(sizes, false);
+  work_ = problem.work;
+  const auto copies = static_cast<std::size_t>(std::clamp(rotated_bytes / std::max(work_.bytes, 1.0) + 1, 2.0, 256.0));
+  for (std::size_t copy = 0; copy < copies; ++copy) {
+    std::map<std::string, TensorView> views;
+    for (std::size_t i = 0; i < problem.operands.size(); ++i) {
+      const ops::Operand& operand = problem.operands[i];
+      auto buffer = context.pool().allocate<std::byte>(stream_, {operand.shape.elements(), size_of(operand.dtype)});
+      if (operand.generate && copy == 0) fill_repeating(stream_, buffer, operand, i);
+      if (operand.generate && copy > 0) stream_.copy(buffer.data(), buffers_[i].data(), buffer.bytes());
+      views[operand.name] = {buffer.data(), operand.dtype, context.device().ordinal, operand.shape};
+      buffers_.push_back(std::move(buffer));
+    }
+    calls_.push_back(arguments_for(op.type(), views, problem.scalars));
+  }
+}
+
+double Workload::microseconds(const AnyOp& op) const {
+  return time_in_graph(context_, stream_, calls_.size(), [&](std::size_t i) { op.execute(stream_, calls_[i]); });
+}
+
+double measure_bandwidth(const Context& context, const Compiler& compiler) {
+  constexpr int chunks_per_thread = 4;
+  constexpr int threads = 256;
+  constexpr std::size_t block_bytes = std::size_t{16} * chunks_per_thread * threads;
+  const Program program = jit::embedded_program("kjit/probes/read.cuh", Config{}.set("chunks_per_thread", chunks_per_thread));
+  const Kernel read = compiler.compile(program).kernel("read");
+
+  const Stream stream{context};
+  const std::size_t blocks = std::min(std::size_t{2} << 30U, context.device().memory_bytes / 8) / block_bytes;
+  auto data = context.pool().allocate<std::byte>(stream, {blocks, block_bytes});
+  fill_repeating(stream, data, {"data", DType::bf16, {data.bytes() / 2}, ops::activation}, 0);
+  const double microseconds = time_in_graph(context, stream, 1, [&](std::size_t /*call*/) {
+    read.launch(stream, {.grid = static_cast<std::int64_t>(blocks), .block = threads}, data.data(), data.data());
+  });
+  return static_cast<double>(data.bytes()) / microseconds * 1e6;
+}
+
+}  // namespace kjit::registry

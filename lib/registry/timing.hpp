@@ -1,0 +1,32 @@
+// Times GPU work by the method of docs/performance.md.
+#pragma once
+
+#include <vector>
+
+#include "registry/op_type.hpp"
+
+namespace kjit::registry {
+
+/// Random inputs for one problem, in enough copies that a pass over them all outruns the L2 cache.
+class Workload {
+ public:
+  /// Any op of the same spec may then be timed, whatever its tuning.
+  Workload(const Context& context, const AnyOp& op, const ops::Sizes& sizes);
+
+  const ops::Work& work() const noexcept { return work_; }
+
+  /// The median time of one call.
+  double microseconds(const AnyOp& op) const;
+
+ private:
+  Context context_;
+  Stream stream_;
+  ops::Work work_;
+  std::vector<Buffer<std::byte>> buffers_;
+  std::vector<std::vector<Argument>> calls_;
+};
+
+/// How many bytes a second the card reads with a kernel that does nothing else.
+double measure_bandwidth(const Context& context, const Compiler& compiler);
+
+}  // namespace kjit::registry
