@@ -1,0 +1,42 @@
+// The commands of `kjit`. Each prints to stdout and throws on bad input.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace kjit::cli {
+
+enum Status { success = 0, failed = 1, bad_input = 2 };
+
+/// Parses a command line, without the program's name, and runs it.
+Status run(std::vector<std::string> arguments);
+
+/// What the command line said. Each command reads the members that it has flags for.
+struct Options {
+  std::vector<std::string> specs;
+  std::string arch;
+  bool json = false;
+  std::vector<std::string> sizes;
+  int device = 0;
+
+  bool source = false;
+  bool ptx = false;
+  bool sass = false;
+  std::vector<std::string> expect;
+
+  std::string max_size;
+};
+
+Status list(const Options& options);
+Status compile(const Options& options);
+Status inspect(const Options& options);
+Status check(const Options& options);
+Status bench(const Options& options);
+Status doctor(const Options& options);
+
+Status cache_ls(const Options& options);
+Status cache_verify(const Options& options);
+Status cache_prune(const Options& options);
+Status cache_path(const Options& options);
+
+}  // namespace kjit::cli

@@ -1,0 +1,22 @@
+// What several commands make of their options.
+#pragma once
+
+#include "cli/commands.hpp"
+#include "registry/any_spec.hpp"
+
+namespace kjit::cli {
+
+/// --arch, or the first GPU's target, or sm_90a.
+Arch chosen_arch(const Options& options);
+
+/// The specs in all the files, each checked against its limits, so that an error can name its file.
+std::vector<registry::AnySpec> chosen_specs(const std::vector<std::string>& files, Arch arch);
+
+/// One set of sizes for each --size, or `defaults` if there is none.
+std::vector<ops::Sizes> chosen_sizes(const Options& options, const registry::OpType& type,
+                                     std::vector<ops::Sizes> defaults);
+
+/// The GPU of --device. Spec files are read first, so that bad input is reported even with no GPU.
+Context chosen_gpu(const Options& options);
+
+}  // namespace kjit::cli

@@ -1,0 +1,120 @@
+// The command line's grammar. Only this file includes CLI11, which is slow to compile.
+
+#include <fmt/core.h>
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+
+#include <kjit/core/error.hpp>
+#include <kjit/core/version.hpp>
+
+#include "cli/commands.hpp"
+
+namespace kjit::cli {
+namespace {
+
+using Command = Status (*)(const Options&);
+
+class Grammar {
+ public:
+  Grammar() {
+    app_.set_version_flag("--version", std::string{version()});
+    app_.require_subcommand(1);
+    app_.footer("A SPEC is a JSON file of one spec or an array of them; `kjit list` shows the fields.\n"
+                "Exit status: 0, 1 for a failed check or a missing GPU, 2 for bad input.");
+
+    json(add(app_, "list", "Show the ops, their fields and defaults", list));
+
+    CLI::App* command = add(app_, "compile", "Compile specs into the cache, and print their keys", compile);
+    json(arch(specs(command, true)));
+
+    command = arch(add(app_, "inspect", "Show a kernel's resource use, source, PTX or SASS", inspect));
+    command->add_option("SPEC|KEY", options_.specs, "A spec file, or the start of a cache key")->required();
+    auto* source = command->add_flag("--source", options_.source, "Print the config, source and headers");
+    auto* ptx = command->add_flag("--ptx", options_.ptx, "Print the PTX")->excludes(source);
+    command->add_flag("--sass", options_.sass, "Print the SASS")->excludes(source, ptx);
+    repeated(command, "--expect", options_.expect, "MNEMONIC", "Fail unless the SASS has this, such as IMMA.SP");
+
+    on_gpu(specs(add(app_, "check", "Compare ops with float64 on the GPU; all samples by default", check), false));
+    json(on_gpu(specs(add(app_, "bench", "Time ops on the GPU; one of each by default", bench), false)));
+
+    CLI::App& cache = *app_.add_subcommand("cache", "Look after the disk cache")->require_subcommand(1);
+    json(add(cache, "ls", "List the entries, most recently used first", cache_ls));
+    add(cache, "verify", "Check every entry's checksum", cache_verify);
+    add(cache, "prune", "Remove damaged entries, and the least recently used down to the size limit", cache_prune)
+        ->add_option("--max-size", options_.max_size, "In place of the limit: 200M, or 0 to empty the cache");
+    add(cache, "path", "Print the cache's folder", cache_path);
+
+    add(app_, "doctor", "Say what was found or is missing, and the remedy", doctor);
+  }
+
+  Status run(std::vector<std::string> arguments) {
+    try {
+      const bool word_first = !arguments.empty() && !arguments[0].starts_with('-');
+      if (word_first && app_.get_subcommands([&](CLI::App* known) { return known->check_name(arguments[0]); }).empty()) {
+        throw CLI::ExtrasError{"Unknown command: " + arguments[0], bad_input};
+      }
+      std::ranges::reverse(arguments);  // CLI11 takes them from the back
+      app_.parse(arguments);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? success : bad_input;
+    }
+    return chosen_(options_);
+  }
+
+ private:
+  CLI::App* add(CLI::App& parent, const std::string& name, const std::string& help, Command command) {
+    return parent.add_subcommand(name, help)->callback([this, command] { chosen_ = command; });
+  }
+
+  static void repeated(CLI::App* command, const std::string& flag, std::vector<std::string>& values,
+                       const std::string& type, const std::string& help) {
+    command->add_option(flag, values, help + "; may be repeated")->type_name(type)->allow_extra_args(false);
+  }
+
+  CLI::App* specs(CLI::App* command, bool required) {
+    command->add_option("SPEC", options_.specs, "Spec files")->required(required);
+    return command;
+  }
+
+  CLI::App* arch(CLI::App* command) {
+    command->add_option("--arch", options_.arch, "The target; by default the GPU's, or sm_90a with none");
+    return command;
+  }
+
+  CLI::App* json(CLI::App* command) {
+    command->add_flag("--json", options_.json, "Print JSON");
+    return command;
+  }
+
+  CLI::App* on_gpu(CLI::App* command) {
+    repeated(command, "--size", options_.sizes, "NAME=N,...", "Per-call sizes, such as tokens=64");
+    command->add_option("--device", options_.device, "Which GPU");
+    return command;
+  }
+
+  CLI::App app_{"Compiles GPU kernels at run time.", "kjit"};
+  Options options_;
+  Command chosen_ = nullptr;
+};
+
+Status report(std::string_view message, Status status) {
+  std::fflush(stdout);
+  fmt::print(stderr, "kjit: {}\n", message);
+  return status;
+}
+
+}  // namespace
+
+Status run(std::vector<std::string> arguments) {
+  try {
+    const Status status = Grammar{}.run(std::move(arguments));
+    return std::fflush(stdout) == 0 ? status : report("the output could not be written", failed);
+  } catch (const InvalidArgument& error) {
+    return report(error.what(), bad_input);
+  } catch (const std::exception& error) {
+    return report(error.what(), failed);
+  }
+}
+
+}  // namespace kjit::cli
