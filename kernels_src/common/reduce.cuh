@@ -6,16 +6,17 @@
 
 namespace kjit::device {
 
-template <int N>
+template <int N, int Half = ceil_pow2(N) / 2>
 float halving_sum(Array<float, N> terms) {
+  if constexpr (Half == 0) {
+    return terms[0];
+  } else {
 #pragma unroll
-  for (int half = ceil_pow2(N) / 2; half > 0; half /= 2) {
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      if (i + half < N) terms[i] = __fadd_rn(terms[i], terms[i + half]);
+    for (int i = 0; i < Half; ++i) {
+      if (i + Half < N) terms[i] = __fadd_rn(terms[i], terms[i + Half]);
     }
+    return halving_sum<N, Half / 2>(terms);
   }
-  return terms[0];
 }
 
 /// The sum over each group of `Threads` neighbouring threads, given to all of them. The whole warp must call

@@ -110,6 +110,7 @@ Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& arg
   shape[shape.rank() - 1] = spec.hidden;
 
   RowFolding folding{shape};
+  const std::int64_t rows = folding.rows();
   const auto require_rows = [&](std::string_view argument, const auto& view) {
     check.require(argument, view, shape);
     folding.fit(argument, view.strides);
@@ -126,7 +127,6 @@ Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& arg
   const void* weight =
       check.weight("weight", args.weight, spec.hidden, spec.weight != NormWeight::none, "the spec's weight is none");
 
-  const std::int64_t rows = folding.rows();
   return {{.grid = ceil_div(rows, plan.rows_per_block), .block = *spec.tuning.warps * warp_size, .dependent = true},
           {.x = folding.rows_of(args.x),
            .residual = folding.rows_of(args.residual),

@@ -1,0 +1,45 @@
+#include "registry/any_spec.hpp"
+#include "support/support.hpp"
+
+namespace kjit::test {
+namespace {
+
+void compile_samples(Arch arch) {
+  std::vector<registry::AnySpec> specs;
+  for (const registry::OpType* type : registry::op_types()) {
+    for (const auto& sample : type->samples()) specs.emplace_back(sample.spec);
+  }
+  for (const auto& op : registry::compile_all(Compiler{arch}, specs)) {
+    const Binary& binary = op->binary();
+    INFO(op->spec().dump(), "\n", binary.log());
+    CHECK(binary.cubin().starts_with("\177ELF"));
+    CHECK_CONTAINS(binary.ptx(), fmt::format(".target {}", to_string(arch)));
+    CHECK(binary.log().find("warning") == std::string::npos);
+    CHECK_FALSE(binary.kernels().empty());
+    if (arch != Arch::sm_90a) continue;
+    for (const KernelResources& kernel : binary.kernels()) CHECK(kernel.spill_bytes + kernel.stack_bytes == 0);
+  }
+}
+
+}  // namespace
+
+TEST_SUITE_BEGIN("compile");
+
+TEST_CASE("every sample compiles for sm_80") { compile_samples(Arch::sm_80); }
+TEST_CASE("every sample compiles for sm_86") { compile_samples(Arch::sm_86); }
+TEST_CASE("every sample compiles for sm_89") { compile_samples(Arch::sm_89); }
+TEST_CASE("every sample compiles for sm_90a with no spills") { compile_samples(Arch::sm_90a); }
+TEST_CASE("every sample compiles for sm_100") { compile_samples(Arch::sm_100); }
+TEST_CASE("every sample compiles for sm_120") { compile_samples(Arch::sm_120); }
+
+TEST_CASE("two tunings give two cubins") {
+  const Compiler compiler{Arch::sm_90a};
+  const auto cubin = [&](int warps) {
+    return Rope::compile(compiler, {.heads = 4, .head_dim = 64, .tuning = {.warps = warps}}).binary().cubin();
+  };
+  CHECK(cubin(2) != cubin(4));
+}
+
+TEST_SUITE_END();
+
+}  // namespace kjit::test

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "driver/api.hpp"
+
+namespace kjit::test {
+
+/// Stands in for libcuda while it lives: two H100s whose memory is the host's and whose kernels do nothing.
+class FakeDriver {
+ public:
+  FakeDriver();
+  FakeDriver(const FakeDriver&) = delete;
+  FakeDriver& operator=(const FakeDriver&) = delete;
+  ~FakeDriver();
+
+  struct Launch {
+    CUlaunchConfig config;
+    std::vector<CUlaunchAttributeID> attributes;
+    CUcontext context;
+  };
+
+  static constexpr std::size_t memory_bytes = 1U << 20U;
+
+  std::vector<CUcontext> context_stack;
+  std::vector<Launch> launches;
+  int retained_contexts = 0;
+  int live_objects = 0;
+  int calls_without_context = 0;
+
+ private:
+  driver::Api api_;
+};
+
+}  // namespace kjit::test

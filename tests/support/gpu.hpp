@@ -1,0 +1,41 @@
+#pragma once
+
+#include "ops/problem.hpp"
+#include "ops/spec_json.hpp"
+#include "registry/any_spec.hpp"
+#include "registry/operands.hpp"
+#include "support/support.hpp"
+
+namespace kjit::test {
+
+/// A tensor of any dtype that owns its device memory.
+struct DeviceTensor : TensorView {
+  Buffer<std::byte> memory;
+};
+
+/// The fixture of the GPU tests.
+class Gpu {
+ public:
+  Gpu();
+
+  DeviceTensor upload(DType dtype, const Dims& shape, const std::vector<double>& values) const;
+  DeviceTensor random(DType dtype, const Dims& shape, ops::Operand::Generator generate = ops::activation);
+
+  /// Full of NaN.
+  DeviceTensor output(DType dtype, const Dims& shape) const;
+
+  std::vector<double> values_of(const DeviceTensor& tensor) const;
+  bool same_bits(const DeviceTensor& a, const DeviceTensor& b) const;
+
+  /// Compiles the specs in parallel, and checks each against its reference in every layout.
+  void check_parity(const std::vector<ops::Sample<Json>>& samples) const;
+
+  Context context;
+  Stream stream{context};
+  Compiler compiler{context};
+
+ private:
+  std::uint64_t seed_ = 0;
+};
+
+}  // namespace kjit::test
