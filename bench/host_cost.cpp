@@ -56,8 +56,14 @@ void time_launches(const Context& gpu, const Compiler& compiler, Json::Object& r
   const auto plan = Definition::plan(spec(), compiler.arch());
   auto launch = Definition::bind(plan, {packed, weight, weight, query, key, value}, gpu.device());
   const Kernel kernel = compiler.compile(Definition::program(plan)).kernel(Definition::name);
-  const CUlaunchConfig config{static_cast<unsigned>(launch.config.grid.x), 1, 1,
-                              static_cast<unsigned>(launch.config.block.x), 1, 1, 0, stream.handle()};
+  const CUlaunchConfig config{static_cast<unsigned>(launch.config.grid.x),
+                              1,
+                              1,
+                              static_cast<unsigned>(launch.config.block.x),
+                              1,
+                              1,
+                              0,
+                              stream.handle()};
   void* parameter = &launch.params;
 
   std::vector<double> bare;
@@ -67,7 +73,8 @@ void time_launches(const Context& gpu, const Compiler& compiler, Json::Object& r
     without_context.push_back(burst_microseconds(stream, execute));
     const auto cuda = state_of(gpu).enter();
     with_context.push_back(burst_microseconds(stream, execute));
-    bare.push_back(burst_microseconds(stream, [&] { cuda->LaunchKernelEx(&config, state_of(kernel).function, &parameter, nullptr); }));
+    bare.push_back(burst_microseconds(
+        stream, [&] { cuda->LaunchKernelEx(&config, state_of(kernel).function, &parameter, nullptr); }));
   }
   results.emplace_back("bare_launch_us", median(bare));
   results.emplace_back("execute_us", median(with_context));
@@ -81,7 +88,8 @@ Json measure(const fs::path& cache) {
   for (int variant = 100; variant < 109; ++variant) QkvPostprocess::compile(offline, spec(variant));
   const auto hits = load_milliseconds(gpu, cache, 100);
 
-  Json::Object results{{"first_compile_ms", cold[0]}, {"cold_compile_ms", median(cold)}, {"disk_hit_ms", median(hits)}};
+  Json::Object results{
+      {"first_compile_ms", cold[0]}, {"cold_compile_ms", median(cold)}, {"disk_hit_ms", median(hits)}};
   time_launches(gpu, Compiler{gpu, {.cache_dir = cache}}, results);
   return results;
 }

@@ -22,7 +22,8 @@ int main() try {
   const kjit::Context gpu;
   const kjit::Stream stream{gpu};
   const auto config = kjit::Config{}.set("Element", kjit::DType::f16).set("width", 1000);
-  const kjit::Kernel row_sums = kjit::Compiler{gpu}.compile({.source = source, .config = config}).kernel("row_sums");
+  const kjit::Kernel row_sums =
+      kjit::Compiler{gpu}.compile({.source = source, .config = config}).kernel("row_sums");
 
   auto rows = gpu.pool().allocate<kjit::f16>(stream, {4, 1000});
   auto sums = gpu.pool().allocate<float>(stream, {4});

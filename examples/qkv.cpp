@@ -9,7 +9,8 @@ int main() try {
   const kjit::Context gpu;
   const kjit::Stream stream{gpu};
   const kjit::Compiler compiler{gpu};
-  const auto qkv = kjit::QkvPostprocess::compile(compiler, {.query_heads = 32, .kv_heads = 8, .head_dim = 128});
+  const auto qkv =
+      kjit::QkvPostprocess::compile(compiler, {.query_heads = 32, .kv_heads = 8, .head_dim = 128});
 
   const auto filled = [&](const kjit::Dims& shape, double value) {
     auto buffer = gpu.pool().allocate<kjit::bf16>(stream, shape);
@@ -30,7 +31,8 @@ int main() try {
                        .key = key,
                        .value = value,
                        .start_position = 100});
-  std::cout << "query[0] = " << static_cast<float>(query.to_host(stream)[0]) << '\n';  // (cos 100 - sin 100) / 2
+  std::cout << "query[0] = " << static_cast<float>(query.to_host(stream)[0])
+            << '\n';  // (cos 100 - sin 100) / 2
 } catch (const kjit::Error& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -78,8 +78,8 @@ __noinline__ void store_elements(T* first, int count, Chunk<T> chunk) {
 /// As assembly, because the compiler splits a plain assignment into four stores.
 template <class T>
 void store_whole(T* first, const Chunk<T>& chunk) {
-  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(first), "r"(chunk.words[0]), "r"(chunk.words[1]),
-               "r"(chunk.words[2]), "r"(chunk.words[3])
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(first), "r"(chunk.words[0]),
+               "r"(chunk.words[1]), "r"(chunk.words[2]), "r"(chunk.words[3])
                : "memory");
 }
 
@@ -88,7 +88,7 @@ void store_whole(T* first, const Chunk<T>& chunk) {
 template <class T, int Width, int Threads>
 struct RowSlice {
   static constexpr int size = Chunk<T>::size;
-  static constexpr int count = ceil_div(Width, size * Threads);
+  static constexpr int count = ceil_div(Width, size* Threads);
 
   static Chunk<T> load_chunk(const T* row, int thread, int index, bool aligned) {
     const int first = (thread + index * Threads) * size;

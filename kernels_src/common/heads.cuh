@@ -49,13 +49,15 @@ class HeadTile {
     Slice weights;
 #pragma unroll
     for (int c = 0; c < Slice::count; ++c) {
-      weights.chunks[c] = weight != nullptr ? Slice::load_chunk(weight, lane(), c, aligned) : Chunk<T>::filled(!OnePlus);
+      weights.chunks[c] =
+          weight != nullptr ? Slice::load_chunk(weight, lane(), c, aligned) : Chunk<T>::filled(!OnePlus);
     }
 #pragma unroll
     for (Slice& slice : slices_) {
       const float scale = inverse_rms(slice, epsilon);
 #pragma unroll
-      for (int c = 0; c < Slice::count; ++c) slice.chunks[c] = scaled<OnePlus>(slice.chunks[c], scale, weights.chunks[c]);
+      for (int c = 0; c < Slice::count; ++c)
+        slice.chunks[c] = scaled<OnePlus>(slice.chunks[c], scale, weights.chunks[c]);
     }
   }
 

@@ -14,7 +14,8 @@ float inverse_rms(const RowSlice<T, Width, Threads>& x, float epsilon, float* sc
 #pragma unroll
   for (int c = 0; c < squares.size; ++c) {
 #pragma unroll
-    for (int i = 0; i < Chunk<T>::size; ++i) squares[c] = __fmaf_rn(x.chunks[c][i], x.chunks[c][i], squares[c]);
+    for (int i = 0; i < Chunk<T>::size; ++i)
+      squares[c] = __fmaf_rn(x.chunks[c][i], x.chunks[c][i], squares[c]);
   }
   return rsqrtf(__fmaf_rn(group_sum<Threads>(halving_sum(squares), scratch), 1.0F / Width, epsilon));
 }
@@ -33,7 +34,8 @@ template <bool OnePlus, class T>
 Chunk<T> scaled(const Chunk<T>& x, float scale, const Chunk<T>& w) {
   typename Chunk<T>::Floats y;
 #pragma unroll
-  for (int i = 0; i < y.size; ++i) y[i] = __fmul_rn(__fmul_rn(x[i], scale), OnePlus ? __fadd_rn(1.0F, w[i]) : w[i]);
+  for (int i = 0; i < y.size; ++i)
+    y[i] = __fmul_rn(__fmul_rn(x[i], scale), OnePlus ? __fadd_rn(1.0F, w[i]) : w[i]);
   return Chunk<T>::round(y);
 }
 

@@ -1,10 +1,11 @@
 // Rotary embedding of a head held in registers.
 //
-// Angles are 64-bit fractions of a turn. Their product with a position wraps at exactly one turn, so a distant
-// position is as accurate as a near one, which an f32 angle is not.
+// Angles are 64-bit fractions of a turn. Their product with a position wraps at exactly one turn, so a
+// distant position is as accurate as a near one, which an f32 angle is not.
 //
 // Config gives head_dim, rotary_dim, pairing_dim, interleaved, rotary_scale and `turns`: each element's angle
-// per position, negated for the first of a pair.
+// per position, negated for the first of a pair. So that a warp's loads coalesce, that table holds the first
+// two elements of every chunk, then the next two of every chunk, and so on.
 #pragma once
 
 #include "chunk.cuh"
@@ -26,7 +27,8 @@ Rotation rotation_by(u32 phase) {
     // Taking out whole quarter turns first leaves all of a float's digits to the rest.
     const u32 quarters = (phase + (1U << 29)) >> 30;
     Rotation rest;
-    sincospif(static_cast<float>(static_cast<int>(phase - (quarters << 30))) * 0x1p-31F, &rest.sin, &rest.cos);
+    sincospif(static_cast<float>(static_cast<int>(phase - (quarters << 30))) * 0x1p-31F, &rest.sin,
+              &rest.cos);
     if (quarters & 1) rest = {-rest.sin, rest.cos};
     return quarters & 2 ? Rotation{-rest.cos, -rest.sin} : rest;
   }
@@ -40,6 +42,7 @@ template <class Config>
 class ChunkRotator {
   using T = typename Config::Element;
   static constexpr int size = Chunk<T>::size;
+  static constexpr int chunks = Config::turns.size / size;
   static constexpr int half = Config::pairing_dim / 2;
 
  public:
@@ -50,7 +53,12 @@ class ChunkRotator {
   void prepare(int chunk_index) {
     first_ = chunk_index * size;
 #pragma unroll
-    for (int i = 0; i < size; ++i) turns_[i] = turns_table<Config>[first_ + i];
+    for (int i = 0; i < size; i += 2) {
+      const auto two =
+          __ldg(reinterpret_cast<const ulonglong2*>(&turns_table<Config>) + i / 2 * chunks + chunk_index);
+      turns_[i] = two.x;
+      turns_[i + 1] = two.y;
+    }
   }
 
   void seek(i64 position) {
@@ -89,7 +97,8 @@ class ChunkRotator {
       for (int i = 0; i < size; ++i) partners[i] = other[Config::interleaved ? i ^ 1 : i];
     } else {
 #pragma unroll
-      for (int i = 0; i < size; ++i) partners[i] = to_float(reinterpret_cast<const T*>(head)[partner_of(first_ + i)]);
+      for (int i = 0; i < size; ++i)
+        partners[i] = to_float(reinterpret_cast<const T*>(head)[partner_of(first_ + i)]);
     }
     return partners;
   }

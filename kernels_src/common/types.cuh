@@ -1,4 +1,5 @@
-// Element types. NVRTC has no standard library, and the toolkit's f16 and bf16 headers double a compile's time.
+// Element types. NVRTC has no standard library, and the toolkit's f16 and bf16 headers double a compile's
+// time.
 #pragma once
 
 namespace kjit::device {

@@ -26,7 +26,8 @@ struct Indices {
   bool wide;
 
   constexpr long long operator[](long long index) const {
-    return wide ? static_cast<const long long*>(data)[index * stride] : static_cast<const int*>(data)[index * stride];
+    return wide ? static_cast<const long long*>(data)[index * stride]
+                : static_cast<const int*>(data)[index * stride];
   }
 };
 

@@ -29,7 +29,8 @@ class QkvPostprocess {
 
  public:
   static void run(const Params& p) {
-    const auto [token, index] = TileIndex::of_this_warp<query_tiles + key_tiles + value_tiles, Config::warps>();
+    const auto [token, index] =
+        TileIndex::of_this_warp<query_tiles + key_tiles + value_tiles, Config::warps>();
     allow_next_kernel();
     if (token >= p.tokens) return;
     const Job job = job_for(p, index);
@@ -59,7 +60,8 @@ class QkvPostprocess {
     const i64 position = p.positions[token];
     tile.load(job.part.from, token, p.aligned);
     if (job.normalize) {
-      tile.template normalize<Config::one_plus>(Config::epsilon, static_cast<const T*>(job.part.weight), p.aligned);
+      tile.template normalize<Config::one_plus>(Config::epsilon, static_cast<const T*>(job.part.weight),
+                                                p.aligned);
     }
     if constexpr (may_rotate) {
       __shared__ typename Tile::Exchange exchange[Config::warps];

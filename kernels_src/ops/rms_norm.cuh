@@ -50,8 +50,8 @@ void rms_norm(const RmsNormParams& p, float* scratch) {
   for (int c = 0; c < Slice::count; ++c) {
     Chunk<T> y;
     if constexpr (Config::weighted) {
-      y = scaled<Config::one_plus>(x.chunks[c], scale,
-                                   early_weights ? w.chunks[c] : Slice::load_chunk(weight, thread, c, p.aligned));
+      y = scaled<Config::one_plus>(
+          x.chunks[c], scale, early_weights ? w.chunks[c] : Slice::load_chunk(weight, thread, c, p.aligned));
     } else {
       y = scaled(x.chunks[c], scale);
     }

@@ -14,7 +14,8 @@ Status bench(const Options& options) {
   }
   const auto compiled = registry::compile_all(compiler, specs);
   const double limit = registry::measure_bandwidth(gpu, compiler);
-  if (!options.json) fmt::print("{}: its limit, a plain read, is {:.2f} TB/s\n", gpu.device().name, limit / 1e12);
+  if (!options.json)
+    fmt::print("{}: its limit, a plain read, is {:.2f} TB/s\n", gpu.device().name, limit / 1e12);
 
   Json::Array rows;
   for (std::size_t i = 0; i < specs.size(); ++i) {
@@ -24,8 +25,8 @@ Status bench(const Options& options) {
       const double microseconds = workload.microseconds(*compiled[i]);
       const double speed = workload.work().bytes / microseconds * 1e6;
       if (!options.json) {
-        fmt::print("  {:<32}{:>10.2f} us{:>8.2f} TB/s{:>6.1f}% of the limit\n", registry::to_string(sizes), microseconds,
-                   speed / 1e12, 100 * speed / limit);
+        fmt::print("  {:<32}{:>10.2f} us{:>8.2f} TB/s{:>6.1f}% of the limit\n", registry::to_string(sizes),
+                   microseconds, speed / 1e12, 100 * speed / limit);
       }
       rows.emplace_back(Json::Object{{"op", specs[i].type().name},
                                      {"spec", compiled[i]->spec()},

@@ -22,7 +22,8 @@ std::vector<Reading> read_all(const jit::DiskCache& cache) {
   std::vector<Reading> readings;
   for (const auto& item : cache.list()) {
     try {
-      if (const auto entry = cache.read(item.key)) readings.push_back({item, std::string{to_string(entry->arch)}, entry->spec});
+      if (const auto entry = cache.read(item.key))
+        readings.push_back({item, std::string{to_string(entry->arch)}, entry->spec});
     } catch (const InvalidArgument& error) {
       readings.push_back({.item = item, .damage = error.what()});
     }
@@ -38,9 +39,14 @@ Status cache_ls(const Options& options) {
   std::uint64_t total = 0;
   for (const auto& [item, arch, spec, damage] : read_all(cache)) {
     total += item.bytes;
-    rows.emplace_back(Json::Object{{"key", item.key}, {"bytes", item.bytes}, {"arch", arch}, {"spec", spec}, {"damaged", !damage.empty()}});
+    rows.emplace_back(Json::Object{{"key", item.key},
+                                   {"bytes", item.bytes},
+                                   {"arch", arch},
+                                   {"spec", spec},
+                                   {"damaged", !damage.empty()}});
     if (!options.json) {
-      fmt::print("{}  {:>9}  {:<6}  {}\n", item.key, format_bytes(item.bytes), arch, damage.empty() ? spec : "damaged: " + damage);
+      fmt::print("{}  {:>9}  {:<6}  {}\n", item.key, format_bytes(item.bytes), arch,
+                 damage.empty() ? spec : "damaged: " + damage);
     }
   }
   if (options.json) {
@@ -66,8 +72,9 @@ Status cache_verify(const Options& /*options*/) {
 
 Status cache_prune(const Options& options) {
   const jit::DiskCache cache = open_cache();
-  const std::uint64_t limit =
-      options.max_size.empty() ? cache.max_bytes() : blaming("--max-size", [&] { return parse_bytes(options.max_size); });
+  const std::uint64_t limit = options.max_size.empty()
+                                  ? cache.max_bytes()
+                                  : blaming("--max-size", [&] { return parse_bytes(options.max_size); });
   const auto before = read_all(cache);
   for (const Reading& reading : before) {
     if (!reading.damage.empty()) cache.remove(reading.item.key);

@@ -28,8 +28,10 @@ Status check(const Options& options) {
     for (const ops::Sizes& sizes : chosen_sizes(options, specs[i].type(), {default_sizes[i]})) {
       const registry::Parity parity = registry::check_parity(gpu, *compiled[i], sizes);
       ++(parity.passed() ? passes : failures);
-      fmt::print("{}  {}  {}: {}\n", parity.passed() ? "ok  " : "FAIL", specs[i].label(), registry::to_string(sizes),
-                 parity.passed() ? fmt::format("worst error {:.2f} of the tolerance", parity.worst) : parity.failure);
+      fmt::print("{}  {}  {}: {}\n", parity.passed() ? "ok  " : "FAIL", specs[i].label(),
+                 registry::to_string(sizes),
+                 parity.passed() ? fmt::format("worst error {:.2f} of the tolerance", parity.worst)
+                                 : parity.failure);
     }
   }
   fmt::print("{} passed, {} failed on {}\n", passes, failures, gpu.device().name);

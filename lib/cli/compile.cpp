@@ -15,16 +15,17 @@ Status compile(const Options& options) {
     const Binary& binary = compiled[i]->binary();
     const bool cached = binary.origin() != Origin::nvrtc;
     if (!options.json) {
-      fmt::print("{}  {}  {:<8}  {}\n", binary.key(), to_string(binary.arch()), cached ? "cached" : "compiled",
-                 specs[i].label());
+      fmt::print("{}  {}  {:<8}  {}\n", binary.key(), to_string(binary.arch()),
+                 cached ? "cached" : "compiled", specs[i].label());
     }
-    rows.emplace_back(Json::Object{{"op", specs[i].type().name},
-                                   {"key", binary.key()},
-                                   {"arch", to_string(binary.arch())},
-                                   {"cached", cached},
-                                   {"origin", to_string(binary.origin())},
-                                   {"spec", compiled[i]->spec()},
-                                   {"kernels", jit::to_json({binary.kernels().begin(), binary.kernels().end()})}});
+    rows.emplace_back(
+        Json::Object{{"op", specs[i].type().name},
+                     {"key", binary.key()},
+                     {"arch", to_string(binary.arch())},
+                     {"cached", cached},
+                     {"origin", to_string(binary.origin())},
+                     {"spec", compiled[i]->spec()},
+                     {"kernels", jit::to_json({binary.kernels().begin(), binary.kernels().end()})}});
   }
   if (options.json) fmt::print("{}\n", Json{rows}.dump(true));
   return success;

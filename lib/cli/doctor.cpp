@@ -27,7 +27,8 @@ jit::NvrtcOutput trial_compile(Arch arch) {
 
 std::string find_nvrtc() {
   trial_compile(Arch::sm_80);
-  return fmt::format("{}, build {}, {}", jit::nvrtc::version(), jit::nvrtc::build_id(), jit::nvrtc::path().native());
+  return fmt::format("{}, build {}, {}", jit::nvrtc::version(), jit::nvrtc::build_id(),
+                     jit::nvrtc::path().native());
 }
 
 std::string find_disassembler() { return jit::find_nvdisasm(); }
@@ -37,13 +38,15 @@ std::string find_gpus() {
   driver::api().DriverGetVersion(&version);
   std::vector<std::string> lines{fmt::format("driver for CUDA {}.{}", version / 1000, version % 1000 / 10)};
   for (const Device& device : devices()) {
-    lines.push_back(fmt::format("{}: {}, {}, {} multiprocessors, {}", device.ordinal, device.name, to_string(device.arch()),
-                                device.multiprocessors, format_bytes(device.memory_bytes)));
+    lines.push_back(fmt::format("{}: {}, {}, {} multiprocessors, {}", device.ordinal, device.name,
+                                to_string(device.arch()), device.multiprocessors,
+                                format_bytes(device.memory_bytes)));
   }
   try {
     RmsNorm::compile(Compiler{Context{}}, {.hidden = 128});
   } catch (const DriverError& error) {
-    fail<Unavailable>("{}. Update the driver, or use an NVRTC of its major version ({})", error.what(), lines[0]);
+    fail<Unavailable>("{}. Update the driver, or use an NVRTC of its major version ({})", error.what(),
+                      lines[0]);
   }
   return join(lines, "; ");
 }
@@ -58,7 +61,8 @@ std::string find_cache() {
   } catch (const FileError& error) {
     fail<Unavailable>("{}. Set KJIT_CACHE_DIR to a writable folder", error.what());
   }
-  return fmt::format("{}, {} entries, limit {}", cache.folder().native(), cache.list().size(), format_bytes(cache.max_bytes()));
+  return fmt::format("{}, {} entries, limit {}", cache.folder().native(), cache.list().size(),
+                     format_bytes(cache.max_bytes()));
 }
 
 constexpr std::array<Probe, 4> probes{{{"NVRTC", find_nvrtc, ""},
@@ -75,7 +79,8 @@ Status doctor(const Options& /*options*/) {
     try {
       fmt::print("ok       {:<10}{}\n", name, find());
     } catch (const Error& error) {
-      fmt::print("missing  {:<10}{}{}\n", name, error.what(), needed_for.empty() ? "" : fmt::format(". Needed only for {}", needed_for));
+      fmt::print("missing  {:<10}{}{}\n", name, error.what(),
+                 needed_for.empty() ? "" : fmt::format(". Needed only for {}", needed_for));
       if (needed_for.empty()) status = failed;
     }
   }

@@ -30,7 +30,8 @@ std::vector<registry::AnySpec> chosen_specs(const std::vector<std::string>& file
     const auto specs = registry::load_specs(file);
     if (specs.empty()) fail("{} holds no spec", quote(file));
     for (std::size_t i = 0; i < specs.size(); ++i) {
-      const std::string where = specs.size() == 1 ? quote(file) : fmt::format("{}: spec {}", quote(file), i + 1);
+      const std::string where =
+          specs.size() == 1 ? quote(file) : fmt::format("{}: spec {}", quote(file), i + 1);
       blaming(where, [&] { specs[i].plan(arch); });
       all.push_back(specs[i]);
     }
@@ -43,7 +44,8 @@ std::vector<ops::Sizes> chosen_sizes(const Options& options, const registry::OpT
   if (options.sizes.empty()) return defaults;
   std::vector<ops::Sizes> chosen;
   for (const std::string& text : options.sizes) {
-    blaming("--size", [&] { chosen.push_back(registry::override_sizes(type, defaults.at(0), parse_sizes(text))); });
+    blaming("--size",
+            [&] { chosen.push_back(registry::override_sizes(type, defaults.at(0), parse_sizes(text))); });
   }
   return chosen;
 }

@@ -55,17 +55,21 @@ void print_instructions(const Mnemonics& mnemonics) {
     total += count;
     const std::string item = fmt::format("{} x{}", mnemonic, count);
     if (jit::is_tensor_core(mnemonic)) tensor_core.push_back(item);
-    if (mnemonic.starts_with("LDG") || mnemonic.starts_with("STG") || mnemonic.starts_with("UTMA")) memory.push_back(item);
+    if (mnemonic.starts_with("LDG") || mnemonic.starts_with("STG") || mnemonic.starts_with("UTMA"))
+      memory.push_back(item);
   }
   fmt::print("SASS          {} instructions\nglobal memory {}\ntensor cores  {}\n", total,
              memory.empty() ? "none" : join(memory), tensor_core.empty() ? "none" : join(tensor_core));
 }
 
 void print_summary(const jit::Entry& entry) {
-  fmt::print("key           {}\nspec          {}\ntarget        {}\n", entry.key(), entry.spec, to_string(entry.arch));
+  fmt::print("key           {}\nspec          {}\ntarget        {}\n", entry.key(), entry.spec,
+             to_string(entry.arch));
   for (const KernelResources& kernel : entry.kernels) {
-    fmt::print("kernel        {}: {} registers, {} bytes of static shared memory, {} bytes of stack, {} bytes of spills\n",
-               kernel.name, kernel.registers, kernel.shared_bytes, kernel.stack_bytes, kernel.spill_bytes);
+    fmt::print(
+        "kernel        {}: {} registers, {} bytes of static shared memory, {} bytes of stack, {} bytes of "
+        "spills\n",
+        kernel.name, kernel.registers, kernel.shared_bytes, kernel.stack_bytes, kernel.spill_bytes);
   }
   try {
     print_instructions(jit::count_mnemonics(jit::disassemble(entry.cubin)));
@@ -80,9 +84,11 @@ bool meets(const jit::Entry& entry, const std::vector<std::string>& patterns) {
   std::fflush(stdout);
   bool all_found = true;
   for (const std::string& pattern : patterns) {
-    const auto found = std::ranges::find_if(mnemonics, [&](const auto& item) { return jit::mnemonic_matches(item.first, pattern); });
+    const auto found = std::ranges::find_if(
+        mnemonics, [&](const auto& item) { return jit::mnemonic_matches(item.first, pattern); });
     all_found = all_found && found != mnemonics.end();
-    fmt::print(stderr, "expected {}: {}\n", quote(pattern), found == mnemonics.end() ? "NOT FOUND" : "found " + found->first);
+    fmt::print(stderr, "expected {}: {}\n", quote(pattern),
+               found == mnemonics.end() ? "NOT FOUND" : "found " + found->first);
   }
   return all_found;
 }
@@ -93,7 +99,9 @@ Status inspect(const Options& options) {
   Status status = success;
   for (const jit::Entry& entry : chosen_entries(options)) {
     if (options.source || options.ptx || options.sass) {
-      fmt::print("{}", options.source ? entry.source : options.ptx ? entry.ptx : jit::disassemble(entry.cubin));
+      fmt::print("{}", options.source ? entry.source
+                       : options.ptx  ? entry.ptx
+                                      : jit::disassemble(entry.cubin));
     } else {
       print_summary(entry);
     }

@@ -24,7 +24,8 @@ Json to_json(const std::vector<FieldInfo>& fields) {
 
 Json to_json(const OpType& type) {
   Json::Object arguments;
-  for (const auto& [name, kind] : type.arguments) arguments.emplace_back(name, kind_names.at(static_cast<std::size_t>(kind)));
+  for (const auto& [name, kind] : type.arguments)
+    arguments.emplace_back(name, kind_names.at(static_cast<std::size_t>(kind)));
   return Json::Object{{"op", type.name},
                       {"summary", type.summary},
                       {"fields", to_json(type.fields)},
@@ -35,7 +36,8 @@ Json to_json(const OpType& type) {
 
 void print(std::string_view prefix, const std::vector<FieldInfo>& fields) {
   for (const auto& [name, value, meaning] : fields) {
-    fmt::print("  {:<26}{:<10}{}\n", fmt::format("{}{}", prefix, name), value.is_null() ? "-" : value.dump(), meaning);
+    fmt::print("  {:<26}{:<10}{}\n", fmt::format("{}{}", prefix, name), value.is_null() ? "-" : value.dump(),
+               meaning);
   }
 }
 

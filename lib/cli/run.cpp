@@ -20,8 +20,9 @@ class Grammar {
   Grammar() {
     app_.set_version_flag("--version", std::string{version()});
     app_.require_subcommand(1);
-    app_.footer("A SPEC is a JSON file of one spec or an array of them; `kjit list` shows the fields.\n"
-                "Exit status: 0, 1 for a failed check or a missing GPU, 2 for bad input.");
+    app_.footer(
+        "A SPEC is a JSON file of one spec or an array of them; `kjit list` shows the fields.\n"
+        "Exit status: 0, 1 for a failed check or a missing GPU, 2 for bad input.");
 
     json(add(app_, "list", "Show the ops, their fields and defaults", list));
 
@@ -33,15 +34,18 @@ class Grammar {
     auto* source = command->add_flag("--source", options_.source, "Print the config, source and headers");
     auto* ptx = command->add_flag("--ptx", options_.ptx, "Print the PTX")->excludes(source);
     command->add_flag("--sass", options_.sass, "Print the SASS")->excludes(source, ptx);
-    repeated(command, "--expect", options_.expect, "MNEMONIC", "Fail unless the SASS has this, such as IMMA.SP");
+    repeated(command, "--expect", options_.expect, "MNEMONIC",
+             "Fail unless the SASS has this, such as IMMA.SP");
 
-    on_gpu(specs(add(app_, "check", "Compare ops with float64 on the GPU; all samples by default", check), false));
+    on_gpu(specs(add(app_, "check", "Compare ops with float64 on the GPU; all samples by default", check),
+                 false));
     json(on_gpu(specs(add(app_, "bench", "Time ops on the GPU; one of each by default", bench), false)));
 
     CLI::App& cache = *app_.add_subcommand("cache", "Look after the disk cache")->require_subcommand(1);
     json(add(cache, "ls", "List the entries, most recently used first", cache_ls));
     add(cache, "verify", "Check every entry's checksum", cache_verify);
-    add(cache, "prune", "Remove damaged entries, and the least recently used down to the size limit", cache_prune)
+    add(cache, "prune", "Remove damaged entries, and the least recently used down to the size limit",
+        cache_prune)
         ->add_option("--max-size", options_.max_size, "In place of the limit: 200M, or 0 to empty the cache");
     add(cache, "path", "Print the cache's folder", cache_path);
 
@@ -51,7 +55,8 @@ class Grammar {
   Status run(std::vector<std::string> arguments) {
     try {
       const bool word_first = !arguments.empty() && !arguments[0].starts_with('-');
-      if (word_first && app_.get_subcommands([&](CLI::App* known) { return known->check_name(arguments[0]); }).empty()) {
+      if (word_first &&
+          app_.get_subcommands([&](CLI::App* known) { return known->check_name(arguments[0]); }).empty()) {
         throw CLI::ExtrasError{"Unknown command: " + arguments[0], bad_input};
       }
       std::ranges::reverse(arguments);  // CLI11 takes them from the back

@@ -11,7 +11,7 @@ namespace kjit {
 namespace {
 
 void check(int status) {
-  if (status != 1) fail<Error>("OpenSSL could not compute SHA-256");
+  if (status != 1) fail<Error>("OpenSSL could not compute a hash");
 }
 
 }  // namespace
@@ -25,6 +25,26 @@ std::string to_hex(std::string_view bytes) {
     hex += digits[byte % 16];
   }
   return hex;
+}
+
+std::string checksum(std::string_view bytes) {
+  const std::unique_ptr<EVP_CIPHER_CTX, void (*)(EVP_CIPHER_CTX*)> context{EVP_CIPHER_CTX_new(),
+                                                                           EVP_CIPHER_CTX_free};
+  constexpr std::array<unsigned char, 16> zeros{};
+  check(context ? EVP_EncryptInit_ex(context.get(), EVP_aes_128_gcm(), nullptr, zeros.data(), zeros.data())
+                : 0);
+  int length = 0;
+  constexpr std::size_t most = 1U << 30U;  // OpenSSL counts in int
+  for (std::size_t at = 0; at < bytes.size(); at += most) {
+    const std::string_view part = bytes.substr(at, most);
+    check(EVP_EncryptUpdate(context.get(), nullptr, &length,
+                            reinterpret_cast<const unsigned char*>(part.data()),
+                            static_cast<int>(part.size())));
+  }
+  std::array<char, 16> tag{};
+  check(EVP_EncryptFinal_ex(context.get(), nullptr, &length));
+  check(EVP_CIPHER_CTX_ctrl(context.get(), EVP_CTRL_GCM_GET_TAG, tag.size(), tag.data()));
+  return to_hex({tag.data(), tag.size()});
 }
 
 Hasher::Hasher() : context_{EVP_MD_CTX_new(), EVP_MD_CTX_free} {

@@ -10,6 +10,10 @@ namespace kjit {
 
 std::string to_hex(std::string_view bytes);
 
+/// 32 hex digits that tell damaged bytes from whole ones: AES-128-GMAC with a key and nonce of zeros, which
+/// is many times faster than SHA-256. It is no defence against forgery.
+std::string checksum(std::string_view bytes);
+
 /// SHA-256 over a sequence of parts. Each part's length is hashed too, so "ab", "c" differs from "a", "bc".
 class Hasher {
  public:

@@ -10,7 +10,8 @@
 
 namespace kjit {
 
-/// Carries values between Json and nlohmann/json: its parser calls the SAX methods, and `convert` feeds its writer.
+/// Carries values between Json and nlohmann/json: its parser calls the SAX methods, and `convert` feeds its
+/// writer.
 class JsonBridge {
  public:
   bool null() { return add({}); }
@@ -33,7 +34,8 @@ class JsonBridge {
     return true;
   }
 
-  static bool parse_error(std::size_t /*position*/, const std::string& /*token*/, const std::exception& error) {
+  static bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
+                          const std::exception& error) {
     const std::string_view message = error.what();  // "[json.exception.parse_error.101] parse error at ..."
     fail("not valid JSON: {}", message.substr(message.find("] ") + 2, 300));
   }
@@ -117,7 +119,8 @@ Json Json::parse(std::string_view text) {
 }
 
 std::string Json::dump(bool pretty) const {
-  return JsonBridge::convert(*this).dump(pretty ? 2 : -1, ' ', false, nlohmann::json::error_handler_t::replace);
+  return JsonBridge::convert(*this).dump(pretty ? 2 : -1, ' ', false,
+                                         nlohmann::json::error_handler_t::replace);
 }
 
 template <class T>
@@ -125,7 +128,8 @@ const T& Json::expect(std::string_view kind) const {
   if (const T* value = std::get_if<T>(&value_)) return *value;
   if (is_array()) fail("expected {}, got an array", kind);
   if (std::holds_alternative<Object>(value_)) fail("expected {}, got an object", kind);
-  if (const auto* text = std::get_if<std::string>(&value_)) fail("expected {}, got the string {}", kind, quote(*text));
+  if (const auto* text = std::get_if<std::string>(&value_))
+    fail("expected {}, got the string {}", kind, quote(*text));
   fail("expected {}, got {}", kind, dump());
 }
 

@@ -41,7 +41,8 @@ bool enabled(Level level) {
 }
 
 void write(Level level, std::string_view message) {
-  const std::string line = fmt::format("kjit {}: {}\n", level_names[static_cast<std::size_t>(level)], message);
+  const std::string line =
+      fmt::format("kjit {}: {}\n", level_names[static_cast<std::size_t>(level)], message);
   const std::scoped_lock lock{output().mutex};
   if (output().sink) {
     output().sink(line);

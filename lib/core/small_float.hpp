@@ -8,7 +8,8 @@
 
 namespace kjit {
 
-/// Conversions for an IEEE-style format of at most 16 bits, straight from double so that nothing rounds twice.
+/// Conversions for an IEEE-style format of at most 16 bits, straight from double so that nothing rounds
+/// twice.
 template <int ExponentBits, int MantissaBits>
 class SmallFloat {
  public:
@@ -23,7 +24,8 @@ class SmallFloat {
     const double shifter = power_of_two(exponent + 52 - MantissaBits);
     const auto significand = static_cast<unsigned>(bits_of(magnitude + shifter) - bits_of(shifter));
     // The leading one, and a carry out of the mantissa, both count into the exponent field.
-    return static_cast<std::uint16_t>(sign | (static_cast<unsigned>(exponent + bias - 1) * one + significand));
+    return static_cast<std::uint16_t>(sign |
+                                      (static_cast<unsigned>(exponent + bias - 1) * one + significand));
   }
 
   static double decode(std::uint16_t bits) noexcept {

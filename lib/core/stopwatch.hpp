@@ -8,7 +8,9 @@ namespace kjit {
 
 class Stopwatch {
  public:
-  double microseconds() const { return std::chrono::duration<double, std::micro>(Clock::now() - start_).count(); }
+  double microseconds() const {
+    return std::chrono::duration<double, std::micro>(Clock::now() - start_).count();
+  }
   double milliseconds() const { return microseconds() / 1e3; }
 
  private:

@@ -79,7 +79,8 @@ std::uint64_t parse_bytes(std::string_view text) {
     double scale = 1;
     for (const std::string prefix : {"", "k", "m", "g", "t"}) {
       const bool matches = unit == prefix || unit == prefix + "b" || unit == prefix + "ib";
-      if (matches && parsed->number * scale < 0x1p63) return static_cast<std::uint64_t>(parsed->number * scale);
+      if (matches && parsed->number * scale < 0x1p63)
+        return static_cast<std::uint64_t>(parsed->number * scale);
       scale *= 1024;
     }
   }

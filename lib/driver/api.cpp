@@ -24,7 +24,8 @@ template <class Pointer>
 void resolve(PFN_cuGetProcAddress_v12000 get_address, Function<Pointer>& function, int version) {
   void* address = nullptr;
   // A missing symbol is reported as success with a null address.
-  if (get_address != nullptr) get_address(function.name, &address, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+  if (get_address != nullptr)
+    get_address(function.name, &address, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
   if (address == nullptr) {
     fail<Unavailable>("the NVIDIA driver has no {}; update it to one for CUDA 12.4 or newer", function.name);
   }
@@ -38,7 +39,8 @@ Api load() {
         "no NVIDIA driver: libcuda.so.1 could not be loaded. Install the driver, or start the container with "
         "--gpus all");
   }
-  const auto get_address = reinterpret_cast<PFN_cuGetProcAddress_v12000>(::dlsym(library, "cuGetProcAddress_v2"));
+  const auto get_address =
+      reinterpret_cast<PFN_cuGetProcAddress_v12000>(::dlsym(library, "cuGetProcAddress_v2"));
 
   Api table;
 #define KJIT_RESOLVE(name, version) resolve(get_address, table.name, version);

@@ -97,9 +97,12 @@ const Api& api();
 /// Puts `table` in the driver's place, for tests. A null pointer puts the driver back.
 void substitute(const Api* table) noexcept;
 
-inline CUdeviceptr to_device_pointer(const void* pointer) noexcept { return reinterpret_cast<CUdeviceptr>(pointer); }
+inline CUdeviceptr to_device_pointer(const void* pointer) noexcept {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
 inline void* from_device_pointer(CUdeviceptr pointer) noexcept {
-  return reinterpret_cast<void*>(pointer);  // NOLINT(performance-no-int-to-ptr): the driver's addresses are integers
+  return reinterpret_cast<void*>(
+      pointer);  // NOLINT(performance-no-int-to-ptr): the driver's addresses are integers
 }
 
 }  // namespace kjit::driver

@@ -18,7 +18,8 @@ namespace {
 template <class T>
 std::optional<T> read_at(const FileDescriptor& file, std::uint64_t offset) {
   T value{};
-  if (::pread(file.get(), &value, sizeof value, static_cast<off_t>(offset)) != sizeof value) return std::nullopt;
+  if (::pread(file.get(), &value, sizeof value, static_cast<off_t>(offset)) != sizeof value)
+    return std::nullopt;
   return value;
 }
 

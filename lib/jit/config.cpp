@@ -14,7 +14,8 @@ namespace kjit {
 namespace {
 
 /// In the order of Config::Scalar's alternatives.
-constexpr std::array scalar_types{"bool", "int", "unsigned", "long long", "unsigned long long", "float", "double"};
+constexpr std::array scalar_types{"bool",  "int",   "unsigned", "long long", "unsigned long long",
+                                  "float", "double"};
 
 std::string checked_name(std::string_view name) {
   const auto is_word = [](unsigned char c) { return c < 0x80 && (std::isalnum(c) != 0 || c == '_'); };
@@ -31,10 +32,12 @@ std::string literal(T value) {
     if (std::isfinite(value)) return fmt::format("{:a}{} /* {} */", value, single ? "f" : "", value);
     // NVRTC has no constant for infinity or NaN.
     const auto bits = std::bit_cast<std::conditional_t<single, std::uint32_t, std::uint64_t>>(value);
-    return fmt::format("__builtin_bit_cast({}, {:#x}{})", single ? "float" : "double", bits, single ? "U" : "ULL");
+    return fmt::format("__builtin_bit_cast({}, {:#x}{})", single ? "float" : "double", bits,
+                       single ? "U" : "ULL");
   } else if constexpr (std::is_signed_v<T>) {
     // The magnitude of the lowest value does not fit its type.
-    return value == std::numeric_limits<T>::min() ? fmt::format("{} - 1", value + 1) : fmt::format("{}", value);
+    return value == std::numeric_limits<T>::min() ? fmt::format("{} - 1", value + 1)
+                                                  : fmt::format("{}", value);
   } else {
     return fmt::format("{}{}", value, std::same_as<T, bool> ? "" : "U");
   }
@@ -50,8 +53,8 @@ Config& Config::define(std::string_view name, const std::vector<Scalar>& values,
 
   const std::string_view type = scalar_types[values[0].index()];
   declarations_[checked_name(name)] =
-      array ? fmt::format("static constexpr kjit::device::Array<{}, {}> {} = {{{{{}}}}};", type, values.size(), name,
-                          join(literals))
+      array ? fmt::format("static constexpr kjit::device::Array<{}, {}> {} = {{{{{}}}}};", type,
+                          values.size(), name, join(literals))
             : fmt::format("static constexpr {} {} = {};", type, name, literals[0]);
   return *this;
 }

@@ -41,20 +41,24 @@ void for_each_file(const fs::path& folder, const Visit& visit) {
 
 fs::path default_cache_dir() {
   if (const auto chosen = environment("KJIT_CACHE_DIR")) return *chosen;
-  if (const auto base = environment("XDG_CACHE_HOME"); base && base->starts_with('/')) return fs::path{*base} / "kjit";
+  if (const auto base = environment("XDG_CACHE_HOME"); base && base->starts_with('/'))
+    return fs::path{*base} / "kjit";
   if (const auto home = environment("HOME")) return fs::path{*home} / ".cache/kjit";
   const passwd* user = ::getpwuid(::geteuid());
   return fs::path{user != nullptr ? user->pw_dir : "/"} / ".cache/kjit";
 }
 
 std::uint64_t default_cache_bytes() {
-  return blaming("KJIT_CACHE_SIZE", [] { return parse_bytes(environment("KJIT_CACHE_SIZE").value_or("1G")); });
+  return blaming("KJIT_CACHE_SIZE",
+                 [] { return parse_bytes(environment("KJIT_CACHE_SIZE").value_or("1G")); });
 }
 
 DiskCache::DiskCache(const fs::path& folder, std::uint64_t max_bytes)
     : folder_{fs::absolute(folder)}, max_bytes_{max_bytes} {}
 
-fs::path DiskCache::path_of(std::string_view key) const { return folder_ / fmt::format("{}{}", key, entry_suffix); }
+fs::path DiskCache::path_of(std::string_view key) const {
+  return folder_ / fmt::format("{}{}", key, entry_suffix);
+}
 
 std::optional<Entry> DiskCache::read(const std::string& key) const {
   const auto bytes = read_file_if_present(path_of(key), max_entry_bytes);
@@ -93,7 +97,8 @@ void DiskCache::store(const Entry& entry) const {
     write_file_atomically(path_of(entry.key()), encode(entry));
   } catch (const FileError& error) {
     if (!warned_.exchange(true)) {
-      log::warn("{}. Kernels stay cached in memory only; set KJIT_CACHE_DIR to a writable folder", error.what());
+      log::warn("{}. Kernels stay cached in memory only; set KJIT_CACHE_DIR to a writable folder",
+                error.what());
     }
     return;
   }
@@ -130,12 +135,13 @@ void DiskCache::remove(std::string_view key) const { ::unlink(path_of(key).c_str
 /// What killed processes left: half-written entries and lock files.
 void DiskCache::remove_leftovers() const {
   const auto cutoff = fs::file_time_type::clock::now() - leftover_age;
-  for_each_file(folder_, [&](const fs::directory_entry& file, const std::string& /*key*/, std::string_view suffix) {
-    std::error_code ignored;
-    if ((suffix.ends_with(".tmp") || suffix == ".lock") && file.last_write_time(ignored) < cutoff) {
-      fs::remove(file.path(), ignored);
-    }
-  });
+  for_each_file(
+      folder_, [&](const fs::directory_entry& file, const std::string& /*key*/, std::string_view suffix) {
+        std::error_code ignored;
+        if ((suffix.ends_with(".tmp") || suffix == ".lock") && file.last_write_time(ignored) < cutoff) {
+          fs::remove(file.path(), ignored);
+        }
+      });
 }
 
 }  // namespace kjit::jit

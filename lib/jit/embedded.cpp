@@ -15,7 +15,10 @@ Program embedded_program(std::string_view name, Config config) {
   const EmbeddedFile* file = find_embedded(name);
   if (file == nullptr) fail<Error>("{} is not embedded in this build", name);
   // kjit's kernels use no textures and no device runtime, and leaving those out saves a tenth of a compile.
-  return {.name = std::string{name}, .source = std::string{file->text}, .config = std::move(config), .options = {"--minimal"}};
+  return {.name = std::string{name},
+          .source = std::string{file->text},
+          .config = std::move(config),
+          .options = {"--minimal"}};
 }
 
 }  // namespace kjit::jit

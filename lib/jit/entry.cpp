@@ -65,15 +65,15 @@ std::string encode(const Entry& entry) {
                                    {"sizes", std::move(sizes)}};
   std::string body = header.dump() + "\n";
   for (const Section& section : sections) body += entry.*section.bytes;
-  return fmt::format("{}\n{}\n{}", magic, Hasher{}.add(body).hex(), body);
+  return fmt::format("{}\n{}\n{}", magic, checksum(body), body);
 }
 
 Entry decode(std::string_view bytes) {
   if (const auto first = take_line(bytes); first != magic) {
     fail("it starts with {}, not {}", quote(first.substr(0, 20)), quote(magic));
   }
-  const std::string_view checksum = take_line(bytes);
-  if (checksum != Hasher{}.add(bytes).hex()) fail("its checksum does not match");
+  const std::string_view stated = take_line(bytes);
+  if (stated != checksum(bytes)) fail("its checksum does not match");
 
   const Json header = Json::parse(take_line(bytes));
   Entry entry;
@@ -82,7 +82,8 @@ Entry decode(std::string_view bytes) {
   entry.arch = parse_arch(header.at("arch").string());
   for (const Json& kernel : header.at("kernels").array()) entry.kernels.push_back(resources_from(kernel));
   for (const Section& section : sections) {
-    entry.*section.bytes = take(bytes, static_cast<std::size_t>(header.at("sizes").at(section.name).integer()));
+    entry.*section.bytes =
+        take(bytes, static_cast<std::size_t>(header.at("sizes").at(section.name).integer()));
   }
   return entry;
 }

@@ -65,7 +65,8 @@ std::optional<std::vector<Parameter>> parse_parameters(std::string_view ptx, std
   start += head.size();
 
   std::vector<Parameter> parameters;
-  for (const std::string_view declaration : split(trim(ptx.substr(start, ptx.find(')', start) - start)), ',')) {
+  for (const std::string_view declaration :
+       split(trim(ptx.substr(start, ptx.find(')', start) - start)), ',')) {
     parameters.push_back(parse_parameter(declaration));
   }
   return parameters;

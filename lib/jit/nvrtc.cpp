@@ -90,7 +90,8 @@ ProgramHandle create_program(const Unit& unit) {
   return ProgramHandle{program};
 }
 
-std::string fetch(const ProgramHandle& program, decltype(&nvrtcGetPTXSize) get_size, decltype(&nvrtcGetPTX) get) {
+std::string fetch(const ProgramHandle& program, decltype(&nvrtcGetPTXSize) get_size,
+                  decltype(&nvrtcGetPTX) get) {
   std::size_t size = 0;
   library().check(get_size(program.get(), &size));
   std::string bytes(size, '\0');
@@ -127,11 +128,12 @@ NvrtcOutput compile(const Unit& unit) {
   if (api.at_least(12, 9)) options.push_back("--no-cache");
   for (const std::string& option : unit.options) options.push_back(option.c_str());
 
-  const nvrtcResult result = api.CompileProgram(program.get(), static_cast<int>(options.size()), options.data());
+  const nvrtcResult result =
+      api.CompileProgram(program.get(), static_cast<int>(options.size()), options.data());
   std::string log = without_terminator(fetch(program, api.GetProgramLogSize, api.GetProgramLog));
   if (result != NVRTC_SUCCESS) {
-    fail<CompileError>("{} does not compile for {} with NVRTC {} ({}):\n{}", name, to_string(unit.arch), version(),
-                       api.GetErrorString(result), trim(log));
+    fail<CompileError>("{} does not compile for {} with NVRTC {} ({}):\n{}", name, to_string(unit.arch),
+                       version(), api.GetErrorString(result), trim(log));
   }
   std::string cubin = fetch(program, api.GetCUBINSize, api.GetCUBIN);
   if (cubin.empty()) fail<CompileError>("{}: its options make NVRTC stop before there is a cubin", name);

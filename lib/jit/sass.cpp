@@ -27,7 +27,8 @@ std::string disassemble(std::string_view cubin) {
   const fs::path program = find_nvdisasm();
   const ProcessResult result = Process{{program, "--print-code", "/proc/self/fd/0"}, cubin}.wait();
   if (result.status != 0) {
-    fail<Unavailable>("{} failed, perhaps because it is older than NVRTC: {}", program.native(), trim(result.errors));
+    fail<Unavailable>("{} failed, perhaps because it is older than NVRTC: {}", program.native(),
+                      trim(result.errors));
   }
   return result.output;
 }

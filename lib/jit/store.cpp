@@ -22,14 +22,16 @@ Entry compile(const Unit& unit, const std::string& kernel_hash, const std::strin
               .ptx = std::move(output.ptx),
               .source = unit.listing(),
               .log = std::move(output.log)};
-  log::info("compiled {} for {} in {:.0f} ms: {}", entry.key(), to_string(unit.arch), stopwatch.milliseconds(), spec);
+  log::info("compiled {} for {} in {:.0f} ms: {}", entry.key(), to_string(unit.arch),
+            stopwatch.milliseconds(), spec);
   return entry;
 }
 
 }  // namespace
 
 Store::Store(const fs::path& cache_dir, std::uint64_t cache_bytes) : disk_{cache_dir, cache_bytes} {
-  Hasher{}.hex();  // OpenSSL starts up on first use; that belongs to set-up, not to the first request
+  // OpenSSL starts up on first use, which belongs to set-up and not to the first request.
+  checksum(Hasher{}.hex());
 }
 
 Binary Store::get(const Program& program, Arch arch, const std::string& spec) {

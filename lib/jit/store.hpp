@@ -25,7 +25,8 @@ class Store {
  private:
   using SharedEntry = std::shared_ptr<const Entry>;
 
-  std::pair<Entry, Origin> fetch(const Unit& unit, const std::string& kernel_hash, const std::string& spec) const;
+  std::pair<Entry, Origin> fetch(const Unit& unit, const std::string& kernel_hash,
+                                 const std::string& spec) const;
 
   DiskCache disk_;
   std::mutex mutex_;

@@ -31,7 +31,8 @@ std::optional<fs::path> search(const char* variable, const Folders& folders,
                                std::initializer_list<std::string_view> names) {
   if (const auto chosen = environment(variable)) {
     std::error_code ignored;
-    if (!fs::is_regular_file(*chosen, ignored)) fail<Unavailable>("{} is {}, which is no file", variable, quote(*chosen));
+    if (!fs::is_regular_file(*chosen, ignored))
+      fail<Unavailable>("{} is {}, which is no file", variable, quote(*chosen));
     return fs::absolute(*chosen);
   }
   for (const fs::path& folder : folders) {
@@ -53,7 +54,8 @@ fs::path find_nvrtc() {
   const auto found = search("KJIT_NVRTC", folders, {"libnvrtc.so.13", "libnvrtc.so.12"});
   if (!found) {
     fail<Unavailable>(
-        "NVRTC was not found. Install a CUDA toolkit (12.4 or newer), or set CUDA_HOME to one, or set KJIT_NVRTC "
+        "NVRTC was not found. Install a CUDA toolkit (12.4 or newer), or set CUDA_HOME to one, or set "
+        "KJIT_NVRTC "
         "to the path of libnvrtc.so");
   }
   return *found;

@@ -27,7 +27,8 @@ struct RefusedOption {
   std::string_view reason;
 };
 
-constexpr std::string_view use_include_dirs = "it reads files outside the cache key; use include_dirs or headers";
+constexpr std::string_view use_include_dirs =
+    "it reads files outside the cache key; use include_dirs or headers";
 constexpr std::string_view no_pch = "a precompiled header can go stale unnoticed";
 constexpr std::string_view set_target = "the target belongs to the Compiler";
 constexpr std::array<RefusedOption, 8> refused_options{{{"I", use_include_dirs},
@@ -53,7 +54,8 @@ std::vector<std::string> options_for(const Program& program, Arch arch, bool has
   }
   for (const std::string& option : program.options) {
     for (const auto& [prefix, reason] : refused_options) {
-      if (has_prefix(option, prefix)) fail("{}: the option {} is refused: {}", program.name, quote(option), reason);
+      if (has_prefix(option, prefix))
+        fail("{}: the option {} is refused: {}", program.name, quote(option), reason);
     }
     options.push_back(option);
   }

@@ -19,12 +19,21 @@ class HeadShape {
 
   int lanes() const { return std::min(ceil_pow2(chunks_), warp_size); }
   int chunks_per_lane() const { return ceil_div(chunks_, lanes()); }
-  int padded_dim() const { return lanes() * chunks_per_lane() * chunk_size_; }
+  int padded_dim() const { return padded_chunks() * chunk_size_; }
+
+  /// An element's place in the table of kernels_src/common/rotary.cuh.
+  int table_index(int element) const {
+    return (element % chunk_size_ / 2 * padded_chunks() + element / chunk_size_) * 2 + element % 2;
+  }
 
   /// How many warps one token's `heads` take.
-  int tiles(int heads, int heads_per_thread) const { return ceil_div(heads, warp_size / lanes() * heads_per_thread); }
+  int tiles(int heads, int heads_per_thread) const {
+    return ceil_div(heads, warp_size / lanes() * heads_per_thread);
+  }
 
  private:
+  int padded_chunks() const { return lanes() * chunks_per_lane(); }
+
   int chunk_size_;
   int chunks_;
 };
@@ -34,7 +43,7 @@ void head_tuning_fields(auto& tuning, auto& visit) {
   visit("warps", tuning.warps, "in a block: 1 to 8");
 }
 
-/// Checks `tuning` and fills in its defaults, for tensors of at least `heads` heads of at most `widest`.
+/// Checks `tuning` and fills in its defaults, for tensors of at least `heads` heads no wider than `widest`.
 void resolve_head_tuning(HeadTuning& tuning, const HeadShape& widest, int heads);
 
 std::vector<HeadTuning> head_tuning_candidates();

@@ -34,7 +34,8 @@ template <class Spec>
 void Op<Spec>::execute(const Stream& stream, const Args& args) const {
   using Definition = ops::Definition<Spec>;
   if (!state_->kernel) {
-    fail<Unavailable>("{} was compiled for a target alone; to run it, give the Compiler a Context", Definition::name);
+    fail<Unavailable>("{} was compiled for a target alone; to run it, give the Compiler a Context",
+                      Definition::name);
   }
   const Device& device = state_of(stream).context->device();
   const auto launch = blaming(Definition::name, [&] { return Definition::bind(state_->plan, args, device); });

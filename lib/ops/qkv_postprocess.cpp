@@ -19,22 +19,26 @@ void bind_packed(const Self::Spec& spec, const Self::Spec::Args& args, TensorChe
   TensorChecker::forbid("value_in", args.value_in, "so was packed");
   params.tokens = TensorChecker::extent("packed", args.packed, 0);
   const PackedRow row{spec};
-  const auto* data = static_cast<const std::byte*>(check.require("packed", args.packed, {params.tokens, row.width}));
+  const auto* data =
+      static_cast<const std::byte*>(check.require("packed", args.packed, {params.tokens, row.width}));
   const auto part = [&](std::int64_t start, int dim) {
     check.note_offset(dim);
-    return device::InputRows{params.tokens > 0 ? data + start * size_of(spec.dtype) : data, args.packed.strides[0], dim};
+    return device::InputRows{params.tokens > 0 ? data + start * size_of(spec.dtype) : data,
+                             args.packed.strides[0], dim};
   };
   params.query.from = part(0, spec.head_dim);
   params.key.from = part(row.key, spec.head_dim);
   params.value.from = part(row.value, *spec.value_head_dim);
 }
 
-void bind_separate(const Self::Spec& spec, const Self::Spec::Args& args, TensorChecker& check, Params& params) {
+void bind_separate(const Self::Spec& spec, const Self::Spec::Args& args, TensorChecker& check,
+                   Params& params) {
   if (!args.query_in) fail("packed is missing: give it, or query_in, key_in and value_in");
   params.tokens = TensorChecker::extent("query_in", args.query_in, 0);
   params.query.from = check.heads("query_in", args.query_in, params.tokens, spec.query_heads, spec.head_dim);
   params.key.from = check.heads("key_in", args.key_in, params.tokens, spec.kv_heads, spec.head_dim);
-  params.value.from = check.heads("value_in", args.value_in, params.tokens, spec.kv_heads, *spec.value_head_dim);
+  params.value.from =
+      check.heads("value_in", args.value_in, params.tokens, spec.kv_heads, *spec.value_head_dim);
 }
 
 }  // namespace
@@ -48,7 +52,8 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   require_range("value_head_dim", *spec.value_head_dim, 1, max_head_dim);
   require_not_negative("epsilon", spec.epsilon);
   Rotary::resolve(spec, 0);
-  resolve_head_tuning(spec.tuning, {spec.dtype, std::max(spec.head_dim, *spec.value_head_dim)}, spec.kv_heads);
+  resolve_head_tuning(spec.tuning, {spec.dtype, std::max(spec.head_dim, *spec.value_head_dim)},
+                      spec.kv_heads);
 
   const HeadShape head{spec.dtype, spec.head_dim};
   const HeadShape value_head{spec.dtype, *spec.value_head_dim};
@@ -85,10 +90,12 @@ Launch<Params> Self::bind(const Plan& plan, const Spec::Args& args, const Device
   params.value.to = check.heads("value", args.value, params.tokens, spec.kv_heads, *spec.value_head_dim);
 
   const bool weighted = spec.weight != NormWeight::none;
-  params.query.weight = check.weight("query_weight", args.query_weight, spec.head_dim, weighted && spec.normalize_query,
-                                     "the spec does not normalise queries with a weight");
-  params.key.weight = check.weight("key_weight", args.key_weight, spec.head_dim, weighted && spec.normalize_key,
-                                   "the spec does not normalise keys with a weight");
+  params.query.weight =
+      check.weight("query_weight", args.query_weight, spec.head_dim, weighted && spec.normalize_query,
+                   "the spec does not normalise queries with a weight");
+  params.key.weight =
+      check.weight("key_weight", args.key_weight, spec.head_dim, weighted && spec.normalize_key,
+                   "the spec does not normalise keys with a weight");
   params.positions = {check.indices("positions", args.positions, params.tokens), args.start_position};
   params.aligned = check.aligned();
   return {head_launch(spec.tuning, params.tokens, plan.tiles_per_token), params};

@@ -53,7 +53,8 @@ struct Definition<QkvPostprocessSpec> {
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
-  static Launch<device::QkvPostprocessParams> bind(const Plan& plan, const Spec::Args& args, const Device& device);
+  static Launch<device::QkvPostprocessParams> bind(const Plan& plan, const Spec::Args& args,
+                                                   const Device& device);
   static std::vector<Spec::Tuning> candidates() { return head_tuning_candidates(); }
 
   static std::vector<Sample<Spec>> samples();

@@ -28,7 +28,8 @@ std::array<Part, 3> parts_of(const Self::Spec& spec) {
   const PackedRow row{spec};
   return {{{"query", spec.query_heads, spec.head_dim, 0, spec.normalize_query, spec.weight, true},
            {"key", spec.kv_heads, spec.head_dim, row.key, spec.normalize_key, spec.weight, true},
-           {"value", spec.kv_heads, *spec.value_head_dim, row.value, spec.normalize_value, NormWeight::none, false}}};
+           {"value", spec.kv_heads, *spec.value_head_dim, row.value, spec.normalize_value, NormWeight::none,
+            false}}};
 }
 
 std::vector<Expected> reference_part(const Self::Spec& spec, const Part& part, const Inputs& inputs) {
@@ -66,15 +67,45 @@ std::vector<Sample<QkvPostprocessSpec>> Self::samples() {
   return {{{.query_heads = 32, .kv_heads = 8, .head_dim = 128}, {{"tokens", 130}}},
           {{.dtype = f32, .query_heads = 2, .kv_heads = 1, .head_dim = 8, .rotary_dim = 6, .pairing_dim = 8},
            {{"tokens", 2}}},
-          {{.query_heads = 8, .kv_heads = 2, .head_dim = 256, .rotary_dim = 64, .theta = 1e7,
-            .normalize_value = false, .weight = NormWeight::one_plus}, {{"tokens", 33}}},
-          {{.dtype = f16, .query_heads = 28, .kv_heads = 4, .head_dim = 64, .normalize_query = false,
-            .normalize_key = false, .interleaved = true, .scale = 1.2}, {{"tokens", 1}}},
-          {{.dtype = f16, .query_heads = 5, .kv_heads = 5, .head_dim = 192, .value_head_dim = 128, .rotary_dim = 64,
-            .pairing_dim = 192, .normalize_key = false}, {{"tokens", 18}}},
-          {{.query_heads = 3, .kv_heads = 1, .head_dim = 37, .value_head_dim = 300, .rotary_dim = 0,
-            .weight = NormWeight::none}, {{"tokens", 7}}},
-          {{.dtype = f32, .query_heads = 4, .kv_heads = 2, .head_dim = 512, .rotary_dim = 128, .pairing_dim = 512},
+          {{.query_heads = 8,
+            .kv_heads = 2,
+            .head_dim = 256,
+            .rotary_dim = 64,
+            .theta = 1e7,
+            .normalize_value = false,
+            .weight = NormWeight::one_plus},
+           {{"tokens", 33}}},
+          {{.dtype = f16,
+            .query_heads = 28,
+            .kv_heads = 4,
+            .head_dim = 64,
+            .normalize_query = false,
+            .normalize_key = false,
+            .interleaved = true,
+            .scale = 1.2},
+           {{"tokens", 1}}},
+          {{.dtype = f16,
+            .query_heads = 5,
+            .kv_heads = 5,
+            .head_dim = 192,
+            .value_head_dim = 128,
+            .rotary_dim = 64,
+            .pairing_dim = 192,
+            .normalize_key = false},
+           {{"tokens", 18}}},
+          {{.query_heads = 3,
+            .kv_heads = 1,
+            .head_dim = 37,
+            .value_head_dim = 300,
+            .rotary_dim = 0,
+            .weight = NormWeight::none},
+           {{"tokens", 7}}},
+          {{.dtype = f32,
+            .query_heads = 4,
+            .kv_heads = 2,
+            .head_dim = 512,
+            .rotary_dim = 128,
+            .pairing_dim = 512},
            {{"tokens", 6}}}};
 }
 
@@ -88,7 +119,8 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
     const Dims shape{tokens, part.heads, part.dim};
     problem.operands.push_back({part.name, spec.dtype, shape});
     if (with_options) problem.operands.push_back({part.name + "_in", spec.dtype, shape, activation});
-    if (part.has_weight()) problem.operands.push_back({part.name + "_weight", spec.dtype, {part.dim}, norm_weight});
+    if (part.has_weight())
+      problem.operands.push_back({part.name + "_weight", spec.dtype, {part.dim}, norm_weight});
   }
   add_positions(problem, tokens, with_options);
   return problem;

@@ -18,7 +18,8 @@ constexpr int max_hidden = 32768;
 constexpr int max_threads = 1024;
 constexpr int max_chunks_per_thread = 8;
 
-/// Kernels see rows as [outer, inner]. This finds a cut of the leading axes into those two that suits all tensors.
+/// Kernels see rows as [outer, inner]. This finds a cut of the leading axes into those two that suits all
+/// tensors.
 class RowFolding {
  public:
   explicit RowFolding(const Dims& shape) : shape_{shape}, axes_{shape.rank() - 1}, cut_{axes_} {}
@@ -79,7 +80,8 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   const int fewest_threads = ceil_div(chunks, max_chunks_per_thread);
   constexpr std::string_view why = "a thread holds at most 128 bytes of a row";
   auto& [threads, warps] = spec.tuning;
-  if (warps) require_pow2("tuning.warps", *warps, ceil_div(fewest_threads, warp_size), max_threads / warp_size, why);
+  if (warps)
+    require_pow2("tuning.warps", *warps, ceil_div(fewest_threads, warp_size), max_threads / warp_size, why);
   const int most_threads = warps ? *warps * warp_size : max_threads;
   threads = threads.value_or(std::clamp(chunks / 2, fewest_threads, most_threads));
   require_pow2("tuning.threads_per_row", *threads, fewest_threads, most_threads,
@@ -124,10 +126,12 @@ Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& arg
     TensorChecker::forbid("residual", args.residual, "the spec's residual is false");
     TensorChecker::forbid("sum", args.sum, "the spec's residual is false");
   }
-  const void* weight =
-      check.weight("weight", args.weight, spec.hidden, spec.weight != NormWeight::none, "the spec's weight is none");
+  const void* weight = check.weight("weight", args.weight, spec.hidden, spec.weight != NormWeight::none,
+                                    "the spec's weight is none");
 
-  return {{.grid = ceil_div(rows, plan.rows_per_block), .block = *spec.tuning.warps * warp_size, .dependent = true},
+  return {{.grid = ceil_div(rows, plan.rows_per_block),
+           .block = *spec.tuning.warps * warp_size,
+           .dependent = true},
           {.x = folding.rows_of(args.x),
            .residual = folding.rows_of(args.residual),
            .y = folding.rows_of(args.y),

@@ -57,6 +57,7 @@ struct Definition<RmsNormSpec> {
 };
 
 /// The reference for one row. `weight` is unused when `kind` is none.
-void normalize_row(std::span<const double> x, const double* weight, NormWeight kind, double epsilon, Expected* y);
+void normalize_row(std::span<const double> x, const double* weight, NormWeight kind, double epsilon,
+                   Expected* y);
 
 }  // namespace kjit::ops

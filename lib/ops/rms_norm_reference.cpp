@@ -13,7 +13,8 @@ constexpr double relative_slack = 20 * f32_roundoff;
 
 }  // namespace
 
-void normalize_row(std::span<const double> x, const double* weight, NormWeight kind, double epsilon, Expected* y) {
+void normalize_row(std::span<const double> x, const double* weight, NormWeight kind, double epsilon,
+                   Expected* y) {
   double squares = 0;
   for (const double value : x) squares += value * value;
   const double scale = 1 / std::sqrt(squares / static_cast<double>(x.size()) + epsilon);
@@ -43,8 +44,10 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*
     problem.operands.push_back({"sum", spec.dtype, shape});
   }
   const auto elements = static_cast<double>(shape.elements());
-  problem.work = {elements * static_cast<double>(problem.operands.size() * size_of(spec.dtype)), 4 * elements};
-  if (spec.weight != NormWeight::none) problem.operands.push_back({"weight", spec.dtype, {spec.hidden}, norm_weight});
+  problem.work = {elements * static_cast<double>(problem.operands.size() * size_of(spec.dtype)),
+                  4 * elements};
+  if (spec.weight != NormWeight::none)
+    problem.operands.push_back({"weight", spec.dtype, {spec.hidden}, norm_weight});
   return problem;
 }
 

@@ -10,15 +10,20 @@ using Self = Definition<RopeSpec>;
 std::vector<Sample<RopeSpec>> Self::samples() {
   using enum DType;
   const YarnScaling yarn{.factor = 4, .original_max_position_embeddings = 32768};
-  return {{{.heads = 32, .head_dim = 128}, {{"tokens", 130}}},
-          {{.dtype = f16, .heads = 5, .head_dim = 256, .rotary_dim = 64, .theta = 1e7}, {{"tokens", 33}}},
-          {{.dtype = f32, .heads = 2, .head_dim = 8, .rotary_dim = 6, .pairing_dim = 8}, {{"tokens", 2}}},
-          {{.heads = 3, .head_dim = 77, .rotary_dim = 22, .pairing_dim = 42}, {{"tokens", 9}}},
-          {{.dtype = f16, .heads = 7, .head_dim = 96, .rotary_dim = 52, .interleaved = true}, {{"tokens", 20}}},
-          {{.heads = 8, .head_dim = 64, .frequencies = llama3_frequencies(64, 5e5)}, {{"tokens", 41}}},
-          {{.dtype = f32, .heads = 4, .head_dim = 128, .frequencies = yarn_frequencies(128, 1e6, yarn),
-            .scale = yarn_scale(yarn)}, {{"tokens", 64}}},
-          {{.dtype = f32, .heads = 2, .head_dim = 1024}, {{"tokens", 5}}}};
+  return {
+      {{.heads = 32, .head_dim = 128}, {{"tokens", 130}}},
+      {{.dtype = f16, .heads = 5, .head_dim = 256, .rotary_dim = 64, .theta = 1e7}, {{"tokens", 33}}},
+      {{.dtype = f32, .heads = 2, .head_dim = 8, .rotary_dim = 6, .pairing_dim = 8}, {{"tokens", 2}}},
+      {{.heads = 3, .head_dim = 77, .rotary_dim = 22, .pairing_dim = 42}, {{"tokens", 9}}},
+      {{.dtype = f16, .heads = 7, .head_dim = 96, .rotary_dim = 52, .interleaved = true}, {{"tokens", 20}}},
+      {{.heads = 8, .head_dim = 64, .frequencies = llama3_frequencies(64, 5e5)}, {{"tokens", 41}}},
+      {{.dtype = f32,
+        .heads = 4,
+        .head_dim = 128,
+        .frequencies = yarn_frequencies(128, 1e6, yarn),
+        .scale = yarn_scale(yarn)},
+       {{"tokens", 64}}},
+      {{.dtype = f32, .heads = 2, .head_dim = 1024}, {{"tokens", 5}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {

@@ -25,7 +25,8 @@ std::vector<double> stretch(int rotary_dim, double theta, const Scaling& scaling
   std::vector<double> frequencies = ops::geometric_frequencies(rotary_dim / 2, rotary_dim, theta);
   int pair = 0;
   for (double& frequency : frequencies) {
-    frequency = std::lerp(frequency / scaling.factor, frequency, std::clamp(kept(pair++, frequency), 0.0, 1.0));
+    frequency =
+        std::lerp(frequency / scaling.factor, frequency, std::clamp(kept(pair++, frequency), 0.0, 1.0));
   }
   return frequencies;
 }
@@ -49,17 +50,21 @@ std::vector<double> yarn_frequencies(int rotary_dim, double theta, const YarnSca
     ops::require_not_negative("beta_fast - beta_slow", scaling.beta_fast - scaling.beta_slow);
     ops::require_positive("theta - 1", theta - 1);
     const auto pair_that_turns = [&](double times) {
-      return rotary_dim * std::log(scaling.original_max_position_embeddings / (times * turn)) / (2 * std::log(theta));
+      return rotary_dim * std::log(scaling.original_max_position_embeddings / (times * turn)) /
+             (2 * std::log(theta));
     };
     const double fast = pair_that_turns(scaling.beta_fast);
     const double slow = pair_that_turns(scaling.beta_slow);
     const double low = std::max(scaling.truncate ? std::floor(fast) : fast, 0.0);
     const double high = std::min(scaling.truncate ? std::ceil(slow) : slow, rotary_dim - 1.0);
-    return stretch(rotary_dim, theta, scaling,
-                   [&](int pair, double /*frequency*/) { return 1 - (pair - low) / std::max(high - low, 1e-3); });
+    return stretch(rotary_dim, theta, scaling, [&](int pair, double /*frequency*/) {
+      return 1 - (pair - low) / std::max(high - low, 1e-3);
+    });
   });
 }
 
-double yarn_scale(const YarnScaling& scaling) { return scaling.factor <= 1 ? 1 : 1 + 0.1 * std::log(scaling.factor); }
+double yarn_scale(const YarnScaling& scaling) {
+  return scaling.factor <= 1 ? 1 : 1 + 0.1 * std::log(scaling.factor);
+}
 
 }  // namespace kjit

@@ -23,10 +23,7 @@ std::uint64_t to_turns(double radians) {
 std::vector<double> geometric_frequencies(int pairs, int pairing_dim, double theta) {
   std::vector<double> frequencies;
   frequencies.reserve(static_cast<std::size_t>(pairs));
-  for (int pair = 0; pair < pairs; ++pair) {
-    // Rounded from extra precision, so that the cache key does not depend on a maths library's last bit.
-    frequencies.push_back(static_cast<double>(std::pow(theta, -2.0L * pair / pairing_dim)));
-  }
+  for (int pair = 0; pair < pairs; ++pair) frequencies.push_back(std::pow(theta, -2.0 * pair / pairing_dim));
   return frequencies;
 }
 
@@ -36,11 +33,13 @@ void Rotary::check(int least_rotary_dim) const {
   require_multiple("pairing_dim", pairing_dim_, 2);
   require_range("pairing_dim", pairing_dim_, rotary_dim_, head_dim_, "rotary_dim to head_dim");
   require_positive("theta", theta_);
+  require_positive("1 / theta", 1 / theta_);
   require_positive("scale", scale_);
   if (!given_frequencies_.empty() && std::ssize(given_frequencies_) != rotary_dim_ / 2) {
-    fail("frequencies must have rotary_dim / 2 = {} values, got {}", rotary_dim_ / 2, given_frequencies_.size());
+    fail("frequencies must have rotary_dim / 2 = {} values, got {}", rotary_dim_ / 2,
+         given_frequencies_.size());
   }
-  for (const double frequency : frequencies()) {
+  for (const double frequency : given_frequencies_) {
     if (!std::isfinite(frequency)) fail("frequencies must be finite, got {}", frequency);
   }
 }
@@ -51,12 +50,13 @@ std::vector<double> Rotary::frequencies() const {
 }
 
 void Rotary::configure(Config& config) const {
-  std::vector<std::uint64_t> turns(static_cast<std::size_t>(HeadShape{dtype_, head_dim_}.padded_dim()));
+  const HeadShape head{dtype_, head_dim_};
+  std::vector<std::uint64_t> turns(static_cast<std::size_t>(head.padded_dim()));
   int pair = 0;
   for (const double frequency : frequencies()) {
     const auto [first, second] = elements_of(pair++);
-    turns[first] = to_turns(-frequency);
-    turns[second] = to_turns(frequency);
+    turns[head.table_index(first)] = to_turns(-frequency);
+    turns[head.table_index(second)] = to_turns(frequency);
   }
   config.set("head_dim", head_dim_)
       .set("rotary_dim", rotary_dim_)
@@ -66,8 +66,10 @@ void Rotary::configure(Config& config) const {
       .set("turns", turns);
 }
 
-void Rotary::rotate(std::span<Expected> heads, std::span<const double> frequencies, std::int64_t position) const {
-  // The 16-bit kernels take sines from the hardware's approximation, which is good to 2^-20 with its argument.
+void Rotary::rotate(std::span<Expected> heads, std::span<const double> frequencies,
+                    std::int64_t position) const {
+  // The 16-bit kernels take sines from the hardware's approximation, which is good to 2^-20 with its
+  // argument.
   const double arithmetic = size_of(dtype_) == 2 ? 0x1p-20 : 4 * f32_roundoff;
   for (int pair = 0; pair < rotary_dim_ / 2; ++pair) {
     const double angle = static_cast<double>(position) * frequencies[pair];
@@ -78,8 +80,10 @@ void Rotary::rotate(std::span<Expected> heads, std::span<const double> frequenci
       const Expected a = heads[head + first];
       const Expected b = heads[head + second];
       const double own = arithmetic * scale_ * (std::abs(a.value) + std::abs(b.value));
-      heads[head + first] = {a.value * cos - b.value * sin, own + a.slack * std::abs(cos) + b.slack * std::abs(sin)};
-      heads[head + second] = {b.value * cos + a.value * sin, own + b.slack * std::abs(cos) + a.slack * std::abs(sin)};
+      heads[head + first] = {a.value * cos - b.value * sin,
+                             own + a.slack * std::abs(cos) + b.slack * std::abs(sin)};
+      heads[head + second] = {b.value * cos + a.value * sin,
+                              own + b.slack * std::abs(cos) + a.slack * std::abs(sin)};
     }
   }
 }

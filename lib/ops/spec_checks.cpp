@@ -17,7 +17,8 @@ std::string aside(std::string_view why) { return why.empty() ? "" : fmt::format(
 }  // namespace
 
 void require_range(std::string_view field, int value, int least, int most, std::string_view why) {
-  if (value < least || value > most) fail("{} must be {} to {}{}, got {}", field, least, most, aside(why), value);
+  if (value < least || value > most)
+    fail("{} must be {} to {}{}, got {}", field, least, most, aside(why), value);
 }
 
 void require_pow2(std::string_view field, int value, int least, int most, std::string_view why) {

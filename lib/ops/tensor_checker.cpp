@@ -22,8 +22,10 @@ void TensorChecker::check(std::string_view name, const BasicTensorView<Void>& vi
                           DType dtype) const {
   if (!view) fail("{} is missing: expected {} of shape {}", name, to_string(dtype), to_string(shape));
   if (view.device != device_) fail_device(name, device_, view.device);
-  if (view.dtype != dtype) fail("{}: expected dtype {}, got {}", name, to_string(dtype), to_string(view.dtype));
-  if (view.shape != shape) fail("{}: expected shape {}, got {}", name, to_string(shape), to_string(view.shape));
+  if (view.dtype != dtype)
+    fail("{}: expected dtype {}, got {}", name, to_string(dtype), to_string(view.dtype));
+  if (view.shape != shape)
+    fail("{}: expected shape {}, got {}", name, to_string(shape), to_string(view.shape));
   if (view.strides.rank() != shape.rank()) {
     fail("{}: expected {} strides, got {}", name, shape.rank(), to_string(view.strides));
   }

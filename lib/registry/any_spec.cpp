@@ -74,7 +74,8 @@ std::vector<SharedOp> compile_all(const Compiler& compiler, const std::vector<An
 ops::Sizes override_sizes(const OpType& type, ops::Sizes defaults, const ops::Sizes& chosen) {
   constexpr std::int64_t max_size = std::int64_t{1} << 31U;
   for (const auto& [name, value] : chosen) {
-    if (!defaults.contains(name)) fail("{} has no size {}; it takes {}", type.name, quote(name), to_string(defaults));
+    if (!defaults.contains(name))
+      fail("{} has no size {}; it takes {}", type.name, quote(name), to_string(defaults));
     if (value < 0 || value > max_size) fail("the size {} must be 0 to {}, got {}", name, max_size, value);
     defaults[name] = value;
   }

@@ -26,7 +26,9 @@ class GuardedTensor {
   std::span<const std::byte> bytes() const { return bytes_; }
 
   /// The tensor within a copy of `bytes()` that starts at `base`.
-  TensorView view(std::byte* base, int device) const { return {base + start_, dtype_, device, shape_, strides_}; }
+  TensorView view(std::byte* base, int device) const {
+    return {base + start_, dtype_, device, shape_, strides_};
+  }
 
   /// In row-major order.
   void write(std::span<const double> values);

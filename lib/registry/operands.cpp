@@ -49,7 +49,8 @@ std::vector<double> generate(const ops::Operand& operand, std::uint64_t seed, st
   parallel_for(static_cast<std::size_t>(ceil_div(count, batch)), [&](std::size_t part) {
     const std::int64_t first = static_cast<std::int64_t>(part) * batch;
     for (std::int64_t i = first; i < std::min(first + batch, count); ++i) {
-      values[static_cast<std::size_t>(i)] = ops::round_to(operand.dtype, operand.generate(i, noise_at(seed, i)));
+      values[static_cast<std::size_t>(i)] =
+          ops::round_to(operand.dtype, operand.generate(i, noise_at(seed, i)));
     }
   });
   return values;
@@ -74,7 +75,8 @@ std::vector<Argument> arguments_for(const OpType& type, const std::map<std::stri
   std::vector<Argument> arguments;
   for (const auto& [name, kind] : type.arguments) {
     Argument& argument = arguments.emplace_back();
-    if (const auto tensor = tensors.find(std::string{name}); tensor != tensors.end()) argument = tensor->second;
+    if (const auto tensor = tensors.find(std::string{name}); tensor != tensors.end())
+      argument = tensor->second;
     if (const auto scalar = scalars.find(std::string{name}); scalar != scalars.end()) {
       argument = kind == ArgumentInfo::Kind::integer ? Argument{static_cast<std::int64_t>(scalar->second)}
                                                      : Argument{scalar->second};

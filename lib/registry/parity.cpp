@@ -25,8 +25,10 @@ struct Staged {
 
 void require_checkable(const ops::Problem& problem) {
   double elements = 0;
-  for (const ops::Operand& operand : problem.operands) elements += static_cast<double>(operand.shape.elements());
-  if (elements > max_elements) fail("a check takes at most {} elements, got {}; use smaller sizes", max_elements, elements);
+  for (const ops::Operand& operand : problem.operands)
+    elements += static_cast<double>(operand.shape.elements());
+  if (elements > max_elements)
+    fail("a check takes at most {} elements, got {}; use smaller sizes", max_elements, elements);
 }
 
 Parity inspect(Staged& staged, const Stream& stream, const ops::Outputs& expected) {
@@ -61,7 +63,8 @@ Parity compare(std::string_view name, DType dtype, std::span<const double> resul
     const double share = std::abs(results[i] - value) / tolerance;
     parity.worst = std::max(parity.worst, std::isnan(share) ? HUGE_VAL : share);
     if (parity.worst > 1 && parity.passed()) {
-      parity.failure = fmt::format("{}[{}] is {:.9g}, expected {:.9g} within {:.3g}", name, i, results[i], value, tolerance);
+      parity.failure = fmt::format("{}[{}] is {:.9g}, expected {:.9g} within {:.3g}", name, i, results[i],
+                                   value, tolerance);
     }
   }
   return parity;
@@ -80,7 +83,8 @@ Parity check_parity(const Context& context, const AnyOp& op, const ops::Sizes& s
   for (const ops::Operand& operand : problem.operands) {
     GuardedTensor host{operand.dtype, operand.shape, layout};
     if (operand.generate) {
-      host.write(inputs[operand.name] = generate(operand, seed * 64 + operands.size(), operand.shape.elements()));
+      host.write(inputs[operand.name] =
+                     generate(operand, seed * 64 + operands.size(), operand.shape.elements()));
     }
     auto device = context.pool().allocate<std::byte>(stream, host.bytes().size());
     device.upload(stream, host.bytes());
@@ -92,7 +96,8 @@ Parity check_parity(const Context& context, const AnyOp& op, const ops::Sizes& s
   const ops::Outputs expected = op.reference(inputs);
   Parity parity;
   for (Staged& staged : operands) parity.merge(inspect(staged, stream, expected));
-  if (!parity.passed()) parity.failure += fmt::format(" ({} tensors)", layout_names.at(static_cast<std::size_t>(layout)));
+  if (!parity.passed())
+    parity.failure += fmt::format(" ({} tensors)", layout_names.at(static_cast<std::size_t>(layout)));
   return parity;
 }
 

@@ -17,8 +17,8 @@ struct Parity {
   void merge(const Parity& other);
 };
 
-/// An element may differ by its slack plus half a unit in `dtype`'s last place. NaN never passes for a number;
-/// where NaN is expected, the element must not have been written.
+/// An element may differ by its slack plus half a unit in `dtype`'s last place. NaN never passes for a
+/// number; where NaN is expected, the element must not have been written.
 Parity compare(std::string_view name, DType dtype, std::span<const double> results,
                std::span<const ops::Expected> expected);
 

@@ -44,7 +44,9 @@ class RegisteredOp final : public AnyOp {
     return Definition::problem(op_.spec(), sizes, with_options);
   }
 
-  ops::Outputs reference(const ops::Inputs& inputs) const override { return Definition::reference(op_.spec(), inputs); }
+  ops::Outputs reference(const ops::Inputs& inputs) const override {
+    return Definition::reference(op_.spec(), inputs);
+  }
 
  private:
   static typename Spec::Args args_from(std::span<const Argument> arguments) {

@@ -39,12 +39,14 @@ double time_in_graph(const Context& context, const Stream& stream, std::size_t c
 }
 
 /// An input of any size from a bounded amount of host work: its first elements, over and over.
-void fill_repeating(const Stream& stream, Buffer<std::byte>& buffer, const ops::Operand& operand, std::uint64_t seed) {
+void fill_repeating(const Stream& stream, Buffer<std::byte>& buffer, const ops::Operand& operand,
+                    std::uint64_t seed) {
   constexpr std::int64_t block_elements = 1 << 22;
   const std::size_t element_bytes = size_of(operand.dtype);
   const auto values = generate(operand, seed, std::min(operand.shape.elements(), block_elements));
   std::vector<std::byte> block(values.size() * element_bytes);
-  for (std::size_t i = 0; i < values.size(); ++i) write_element(operand.dtype, values[i], &block[i * element_bytes]);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    write_element(operand.dtype, values[i], &block[i * element_bytes]);
 
   stream.copy(buffer.data(), block.data(), block.size());
   for (std::size_t filled = block.size(); filled < buffer.bytes(); filled *= 2) {
@@ -58,12 +60,14 @@ Workload::Workload(const Context& context, const AnyOp& op, const ops::Sizes& si
     : context_{context}, stream_{context} {
   const ops::Problem problem = op.problem(sizes, false);
   work_ = problem.work;
-  const auto copies = static_cast<std::size_t>(std::clamp(rotated_bytes / std::max(work_.bytes, 1.0) + 1, 2.0, 256.0));
+  const auto copies =
+      static_cast<std::size_t>(std::clamp(rotated_bytes / std::max(work_.bytes, 1.0) + 1, 2.0, 256.0));
   for (std::size_t copy = 0; copy < copies; ++copy) {
     std::map<std::string, TensorView> views;
     for (std::size_t i = 0; i < problem.operands.size(); ++i) {
       const ops::Operand& operand = problem.operands[i];
-      auto buffer = context.pool().allocate<std::byte>(stream_, {operand.shape.elements(), size_of(operand.dtype)});
+      auto buffer =
+          context.pool().allocate<std::byte>(stream_, {operand.shape.elements(), size_of(operand.dtype)});
       if (operand.generate && copy == 0) fill_repeating(stream_, buffer, operand, i);
       if (operand.generate && copy > 0) stream_.copy(buffer.data(), buffers_[i].data(), buffer.bytes());
       views[operand.name] = {buffer.data(), operand.dtype, context.device().ordinal, operand.shape};
@@ -74,14 +78,16 @@ Workload::Workload(const Context& context, const AnyOp& op, const ops::Sizes& si
 }
 
 double Workload::microseconds(const AnyOp& op) const {
-  return time_in_graph(context_, stream_, calls_.size(), [&](std::size_t i) { op.execute(stream_, calls_[i]); });
+  return time_in_graph(context_, stream_, calls_.size(),
+                       [&](std::size_t i) { op.execute(stream_, calls_[i]); });
 }
 
 double measure_bandwidth(const Context& context, const Compiler& compiler) {
   constexpr int chunks_per_thread = 4;
   constexpr int threads = 256;
   constexpr std::size_t block_bytes = std::size_t{16} * chunks_per_thread * threads;
-  const Program program = jit::embedded_program("kjit/probes/read.cuh", Config{}.set("chunks_per_thread", chunks_per_thread));
+  const Program program =
+      jit::embedded_program("kjit/probes/read.cuh", Config{}.set("chunks_per_thread", chunks_per_thread));
   const Kernel read = compiler.compile(program).kernel("read");
 
   const Stream stream{context};
@@ -89,7 +95,8 @@ double measure_bandwidth(const Context& context, const Compiler& compiler) {
   auto data = context.pool().allocate<std::byte>(stream, {blocks, block_bytes});
   fill_repeating(stream, data, {"data", DType::bf16, {data.bytes() / 2}, ops::activation}, 0);
   const double microseconds = time_in_graph(context, stream, 1, [&](std::size_t /*call*/) {
-    read.launch(stream, {.grid = static_cast<std::int64_t>(blocks), .block = threads}, data.data(), data.data());
+    read.launch(stream, {.grid = static_cast<std::int64_t>(blocks), .block = threads}, data.data(),
+                data.data());
   });
   return static_cast<double>(data.bytes()) / microseconds * 1e6;
 }

@@ -3,7 +3,8 @@
 
 namespace kjit {
 
-detail::CompilerState::CompilerState(Arch target, std::shared_ptr<ContextState> gpu, const CompilerOptions& options)
+detail::CompilerState::CompilerState(Arch target, std::shared_ptr<ContextState> gpu,
+                                     const CompilerOptions& options)
     : arch{target},
       context{std::move(gpu)},
       store{options.cache_dir ? *options.cache_dir : jit::default_cache_dir(),
@@ -14,7 +15,8 @@ Module detail::CompilerState::compile(const Program& program, const std::string&
 }
 
 Compiler::Compiler(const Context& context, const CompilerOptions& options)
-    : state_{std::make_shared<detail::CompilerState>(context.device().arch(), detail::Access::state(context), options)} {}
+    : state_{std::make_shared<detail::CompilerState>(context.device().arch(), detail::Access::state(context),
+                                                     options)} {}
 
 Compiler::Compiler(Arch arch, const CompilerOptions& options)
     : state_{std::make_shared<detail::CompilerState>(arch, nullptr, options)} {}

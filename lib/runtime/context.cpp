@@ -61,8 +61,26 @@ CUmodule ContextState::load(const Binary& binary) {
   return modules_[std::move(key)] = module;
 }
 
+std::vector<std::size_t> ContextState::parameter_sizes(CUfunction function) {
+  const std::scoped_lock lock{modules_mutex_};
+  if (const auto noted = parameter_sizes_.find(function); noted != parameter_sizes_.end())
+    return noted->second;
+  std::vector<std::size_t> sizes;
+  std::size_t offset = 0;
+  std::size_t size = 0;
+  while (api_.FuncGetParamInfo.unchecked(function, sizes.size(), &offset, &size) == CUDA_SUCCESS)
+    sizes.push_back(size);
+  return sizes;
+}
+
+void ContextState::note_parameter_sizes(CUfunction function, std::vector<std::size_t> sizes) {
+  const std::scoped_lock lock{modules_mutex_};
+  parameter_sizes_[function] = std::move(sizes);
+}
+
 void ContextState::fail_other_device(const ContextState& other, std::string_view what) const {
-  fail("the {} is on device {}, but the stream is on device {}", what, device_.ordinal, other.device_.ordinal);
+  fail("the {} is on device {}, but the stream is on device {}", what, device_.ordinal,
+       other.device_.ordinal);
 }
 
 }  // namespace detail

@@ -28,6 +28,11 @@ class ContextState {
   /// Modules stay loaded as long as the context, so no launch in flight or in a graph outlives its code.
   CUmodule load(const Binary& binary);
 
+  /// The size of each parameter of any loaded kernel. Those of kjit's are noted, because the driver tells
+  /// their number only by failing, which compute-sanitizer reports as an error.
+  std::vector<std::size_t> parameter_sizes(CUfunction function);
+  void note_parameter_sizes(CUfunction function, std::vector<std::size_t> sizes);
+
   /// Throws unless `other` is this context; `what` names the handle that holds this one.
   void require_same(const ContextState& other, std::string_view what) const {
     if (this != &other) fail_other_device(other, what);
@@ -46,6 +51,7 @@ class ContextState {
   Allocations allocations_;
   std::mutex modules_mutex_;
   std::map<std::string, CUmodule> modules_;
+  std::map<CUfunction, std::vector<std::size_t>> parameter_sizes_;
 };
 
 using SharedContext = std::shared_ptr<ContextState>;

@@ -59,7 +59,8 @@ Device detail::describe_device(int ordinal) {
 std::vector<Device> devices() {
   std::vector<Device> found;
   try {
-    for (int ordinal = 0; ordinal < device_count(); ++ordinal) found.push_back(detail::describe_device(ordinal));
+    for (int ordinal = 0; ordinal < device_count(); ++ordinal)
+      found.push_back(detail::describe_device(ordinal));
   } catch (const Unavailable& error) {
     log::debug("{}", error.what());
   }

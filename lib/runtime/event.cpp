@@ -4,7 +4,8 @@
 
 namespace kjit {
 
-Event::Event(const Context& context) : state_{std::make_shared<detail::EventState>(detail::Access::state(context))} {
+Event::Event(const Context& context)
+    : state_{std::make_shared<detail::EventState>(detail::Access::state(context))} {
   state_->context->enter()->EventCreate(&state_->handle, CU_EVENT_DEFAULT);
 }
 

@@ -19,20 +19,23 @@ namespace {
 using Addresses = std::vector<std::uintptr_t>;
 
 /// Every aligned word of a kernel's arguments, since pointers may sit inside structs.
-void add_kernel_words(const driver::Api& cuda, CUgraphNode node, Addresses& addresses) {
+void add_kernel_words(detail::ContextState& context, CUgraphNode node, Addresses& addresses) {
   CUDA_KERNEL_NODE_PARAMS launch{};
-  if (cuda.GraphKernelNodeGetParams.unchecked(node, &launch) != CUDA_SUCCESS || launch.kernelParams == nullptr) return;
-  std::size_t offset = 0;
-  std::size_t size = 0;
-  for (std::size_t i = 0; cuda.FuncGetParamInfo.unchecked(launch.func, i, &offset, &size) == CUDA_SUCCESS; ++i) {
-    const std::size_t words = size / sizeof(std::uintptr_t);
-    addresses.resize(addresses.size() + words);
-    if (words > 0) std::memcpy(&addresses[addresses.size() - words], launch.kernelParams[i], words * sizeof(std::uintptr_t));
+  const CUresult result = context.enter()->GraphKernelNodeGetParams.unchecked(node, &launch);
+  if (result != CUDA_SUCCESS || launch.kernelParams == nullptr) return;
+  void* const* parameter = launch.kernelParams;
+  for (const std::size_t size : context.parameter_sizes(launch.func)) {
+    for (std::size_t at = 0; at + sizeof(std::uintptr_t) <= size; at += sizeof(std::uintptr_t)) {
+      std::memcpy(&addresses.emplace_back(), static_cast<const std::byte*>(*parameter) + at,
+                  sizeof(std::uintptr_t));
+    }
+    ++parameter;
   }
 }
 
 /// All that could be an address in the graph. A value that only looks like one just keeps a buffer longer.
-Addresses addresses_in(const driver::Api& cuda, CUgraph graph) {
+Addresses addresses_in(detail::ContextState& context, CUgraph graph) {
+  const driver::Api& cuda = driver::api();
   std::size_t count = 0;
   cuda.GraphGetNodes(graph, nullptr, &count);
   std::vector<CUgraphNode> nodes(count);
@@ -43,11 +46,12 @@ Addresses addresses_in(const driver::Api& cuda, CUgraph graph) {
     CUgraphNodeType type{};
     cuda.GraphNodeGetType(node, &type);
     if (type == CU_GRAPH_NODE_TYPE_KERNEL) {
-      add_kernel_words(cuda, node, addresses);
+      add_kernel_words(context, node, addresses);
     } else if (CUDA_MEMCPY3D copy{}; type == CU_GRAPH_NODE_TYPE_MEMCPY) {
       cuda.GraphMemcpyNodeGetParams(node, &copy);
-      addresses.insert(addresses.end(), {copy.srcDevice, copy.dstDevice, driver::to_device_pointer(copy.srcHost),
-                                         driver::to_device_pointer(copy.dstHost)});
+      addresses.insert(addresses.end(),
+                       {copy.srcDevice, copy.dstDevice, driver::to_device_pointer(copy.srcHost),
+                        driver::to_device_pointer(copy.dstHost)});
     } else if (CUDA_MEMSET_NODE_PARAMS fill{}; type == CU_GRAPH_NODE_TYPE_MEMSET) {
       cuda.GraphMemsetNodeGetParams(node, &fill);
       addresses.push_back(fill.dst);
@@ -77,7 +81,7 @@ Graph Graph::capture(const Stream& stream, const std::function<void()>& work) {
   cuda->StreamEndCapture(stream.handle(), &graph.handle);
 
   auto state = std::make_shared<detail::GraphState>(context);
-  state->buffers = context->allocations().containing(addresses_in(*cuda, graph.handle));
+  state->buffers = context->allocations().containing(addresses_in(*context, graph.handle));
   cuda->GraphInstantiateWithFlags(&state->executable.handle, graph.handle, 0);
   return Graph{std::move(state)};
 }

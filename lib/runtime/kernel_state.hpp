@@ -19,7 +19,8 @@ struct KernelState {
   std::size_t max_dynamic_shared_bytes = 0;
   bool hopper_or_newer = false;  // has clusters and dependent launch
 
-  void launch(const Stream& stream, const LaunchConfig& config, std::span<const KernelArgument> arguments) const;
+  void launch(const Stream& stream, const LaunchConfig& config,
+              std::span<const KernelArgument> arguments) const;
 };
 
 }  // namespace kjit::detail

@@ -39,16 +39,16 @@ void check_config(const KernelState& kernel, const LaunchConfig& config) {
     fail("{}: a block has 1 to {} threads, got {}", kernel.name, kernel.max_threads, to_string(config.block));
   }
   if (config.shared_bytes > kernel.max_dynamic_shared_bytes) {
-    fail("{}: dynamic shared memory may be at most {} bytes, got {}", kernel.name, kernel.max_dynamic_shared_bytes,
-         config.shared_bytes);
+    fail("{}: dynamic shared memory may be at most {} bytes, got {}", kernel.name,
+         kernel.max_dynamic_shared_bytes, config.shared_bytes);
   }
   if (config.cluster == Dim3{}) return;
   if (!kernel.hopper_or_newer) fail("{}: clusters need sm_90a or newer", kernel.name);
   const Dim3& cluster = config.cluster;
   if (!within(cluster, {}, {16, 16, 16}) || cluster.count() > 16 || config.grid.x % cluster.x != 0 ||
       config.grid.y % cluster.y != 0 || config.grid.z % cluster.z != 0) {
-    fail("{}: a cluster has 1 to 16 blocks and divides the grid of {}, got {}", kernel.name, to_string(config.grid),
-         to_string(cluster));
+    fail("{}: a cluster has 1 to 16 blocks and divides the grid of {}, got {}", kernel.name,
+         to_string(config.grid), to_string(cluster));
   }
 }
 
@@ -78,20 +78,26 @@ void KernelState::launch(const Stream& stream, const LaunchConfig& config,
     return attributes[count++].value;
   };
   if (config.cluster != Dim3{}) {
-    add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {narrow(config.cluster.x), narrow(config.cluster.y),
-                                                             narrow(config.cluster.z)};
+    add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {
+        narrow(config.cluster.x), narrow(config.cluster.y), narrow(config.cluster.z)};
   }
   if (config.cooperative) add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1;
   if (config.dependent && hopper_or_newer) {
     add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
   }
 
-  const CUlaunchConfig launch{narrow(config.grid.x),  narrow(config.grid.y),
-                              narrow(config.grid.z),  narrow(config.block.x),
-                              narrow(config.block.y), narrow(config.block.z),
-                              static_cast<unsigned>(config.shared_bytes), state_of(stream).handle,
-                              attributes.data(), count};
-  const CUresult result = context->enter()->LaunchKernelEx.unchecked(&launch, function, pointers.data(), nullptr);
+  const CUlaunchConfig launch{narrow(config.grid.x),
+                              narrow(config.grid.y),
+                              narrow(config.grid.z),
+                              narrow(config.block.x),
+                              narrow(config.block.y),
+                              narrow(config.block.z),
+                              static_cast<unsigned>(config.shared_bytes),
+                              state_of(stream).handle,
+                              attributes.data(),
+                              count};
+  const CUresult result =
+      context->enter()->LaunchKernelEx.unchecked(&launch, function, pointers.data(), nullptr);
   if (result != CUDA_SUCCESS) driver::fail_call(result, fmt::format("launching {}", name).c_str());
 }
 

@@ -49,8 +49,9 @@ std::shared_ptr<void> own(const SharedContext& context, void* data, std::size_t 
 }
 
 [[noreturn]] void fail_allocation(const Dims& shape, std::size_t bytes, std::string_view reason) {
-  throw OutOfMemory{CUDA_ERROR_OUT_OF_MEMORY, fmt::format("out of memory: cannot allocate {} for shape {}: {}",
-                                                          format_bytes(bytes), to_string(shape), reason)};
+  throw OutOfMemory{CUDA_ERROR_OUT_OF_MEMORY,
+                    fmt::format("out of memory: cannot allocate {} for shape {}: {}", format_bytes(bytes),
+                                to_string(shape), reason)};
 }
 
 }  // namespace
@@ -71,7 +72,10 @@ std::shared_ptr<PoolState> make_pool(const SharedContext& context, std::size_t m
 }
 
 Memory::Memory(std::shared_ptr<void> owner, const Dims& shape, int device)
-    : owner_{std::move(owner)}, shape_{shape}, size_{static_cast<std::size_t>(shape.elements())}, device_{device} {}
+    : owner_{std::move(owner)},
+      shape_{shape},
+      size_{static_cast<std::size_t>(shape.elements())},
+      device_{device} {}
 
 Memory Memory::pinned(const Context& context, const Dims& shape, std::size_t element_bytes) {
   const std::size_t bytes = bytes_of(shape, element_bytes);
@@ -82,7 +86,8 @@ Memory Memory::pinned(const Context& context, const Dims& shape, std::size_t ele
 }
 
 void Memory::require_size(std::size_t host_elements) const {
-  if (host_elements != size()) fail("copy: the buffer has {} elements, the host side {}", size(), host_elements);
+  if (host_elements != size())
+    fail("copy: the buffer has {} elements, the host side {}", size(), host_elements);
 }
 
 }  // namespace detail
@@ -90,11 +95,13 @@ void Memory::require_size(std::size_t host_elements) const {
 Pool::Pool(const Context& context, std::size_t max_bytes)
     : state_{detail::make_pool(detail::Access::state(context), max_bytes)} {}
 
-detail::Memory Pool::allocate_memory(const Stream& stream, const Dims& shape, std::size_t element_bytes) const {
+detail::Memory Pool::allocate_memory(const Stream& stream, const Dims& shape,
+                                     std::size_t element_bytes) const {
   const detail::SharedContext& context = state_->context;
   const std::size_t bytes = detail::bytes_of(shape, element_bytes);
   context->require_same(*state_of(stream).context, "pool");
-  if (state_of(stream).capturing()) fail("allocate: the stream is being captured; allocate before the capture");
+  if (state_of(stream).capturing())
+    fail("allocate: the stream is being captured; allocate before the capture");
   if (!state_->reserve(bytes)) {
     detail::fail_allocation(shape, bytes,
                             fmt::format("the pool's limit is {}, of which {} is in use",
@@ -103,8 +110,11 @@ detail::Memory Pool::allocate_memory(const Stream& stream, const Dims& shape, st
 
   const auto cuda = context->enter();
   CUdeviceptr data = 0;
-  const CUresult result =
-      bytes == 0 ? CUDA_SUCCESS : cuda->MemAllocFromPoolAsync.unchecked(&data, bytes, state_->handle, stream.handle());
+  // Asked for more than the device has, the driver would first gather all that is free.
+  CUresult result = bytes > context->device().memory_bytes ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+  if (bytes > 0 && result == CUDA_SUCCESS) {
+    result = cuda->MemAllocFromPoolAsync.unchecked(&data, bytes, state_->handle, stream.handle());
+  }
   if (result != CUDA_SUCCESS) {
     state_->used_bytes -= bytes;
     if (result != CUDA_ERROR_OUT_OF_MEMORY) driver::fail_call(result, cuda->MemAllocFromPoolAsync.name);
@@ -112,17 +122,18 @@ detail::Memory Pool::allocate_memory(const Stream& stream, const Dims& shape, st
     std::size_t free_bytes = 0;
     std::size_t total_bytes = 0;
     cuda->MemGetInfo(&free_bytes, &total_bytes);
-    detail::fail_allocation(shape, bytes,
-                            fmt::format("device {} has {} free of {}, and this pool uses {}", context->device().ordinal,
-                                        format_bytes(free_bytes), format_bytes(total_bytes), format_bytes(used_bytes())));
+    detail::fail_allocation(
+        shape, bytes,
+        fmt::format("device {} has {} free of {}, and this pool uses {}", context->device().ordinal,
+                    format_bytes(free_bytes), format_bytes(total_bytes), format_bytes(used_bytes())));
   }
 
   const auto free = [pool = state_, stream, bytes](const driver::Api& api, void* pointer) {
     api.MemFreeAsync.unchecked(driver::to_device_pointer(pointer), stream.handle());
     pool->used_bytes -= bytes;
   };
-  return detail::Access::make<detail::Memory>(detail::own(context, driver::from_device_pointer(data), bytes, free),
-                                              shape, context->device().ordinal);
+  return detail::Access::make<detail::Memory>(
+      detail::own(context, driver::from_device_pointer(data), bytes, free), shape, context->device().ordinal);
 }
 
 std::size_t Pool::used_bytes() const noexcept { return state_->used_bytes; }

@@ -15,7 +15,8 @@ bool detail::StreamState::capturing() const {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-Stream::Stream(const Context& context) : state_{std::make_shared<detail::StreamState>(Access::state(context))} {
+Stream::Stream(const Context& context)
+    : state_{std::make_shared<detail::StreamState>(Access::state(context))} {
   state_->context->enter()->StreamCreate(&state_->handle, CU_STREAM_NON_BLOCKING);
 }
 
@@ -36,13 +37,14 @@ void Stream::wait(const Event& event) const {
 
 void Stream::copy(void* destination, const void* source, std::size_t bytes) const {
   if (bytes == 0) return;
-  state_->context->enter()->MemcpyAsync(to_device_pointer(destination), to_device_pointer(source), bytes, handle());
+  state_->context->enter()->MemcpyAsync(to_device_pointer(destination), to_device_pointer(source), bytes,
+                                        handle());
 }
 
 void Stream::fill(void* destination, std::byte value, std::size_t bytes) const {
   if (bytes == 0) return;
-  state_->context->enter()->MemsetD8Async(to_device_pointer(destination), static_cast<unsigned char>(value), bytes,
-                                          handle());
+  state_->context->enter()->MemsetD8Async(to_device_pointer(destination), static_cast<unsigned char>(value),
+                                          bytes, handle());
 }
 
 }  // namespace kjit

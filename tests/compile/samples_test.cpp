@@ -17,7 +17,8 @@ void compile_samples(Arch arch) {
     CHECK(binary.log().find("warning") == std::string::npos);
     CHECK_FALSE(binary.kernels().empty());
     if (arch != Arch::sm_90a) continue;
-    for (const KernelResources& kernel : binary.kernels()) CHECK(kernel.spill_bytes + kernel.stack_bytes == 0);
+    for (const KernelResources& kernel : binary.kernels())
+      CHECK(kernel.spill_bytes + kernel.stack_bytes == 0);
   }
 }
 

@@ -28,7 +28,8 @@ struct Fusion : Gpu {
   }
 
   /// Values, which have no weight, do not turn.
-  DeviceTensor composed(const QkvPostprocessSpec& spec, const ConstTensorView& x, const ConstTensorView& weight) {
+  DeviceTensor composed(const QkvPostprocessSpec& spec, const ConstTensorView& x,
+                        const ConstTensorView& weight) {
     auto y = output(spec.dtype, x.shape);
     const auto dim = static_cast<int>(x.shape[2]);
     RmsNorm::compile(compiler, {spec.dtype, dim, spec.epsilon, weight ? spec.weight : NormWeight::none})
@@ -47,7 +48,8 @@ TEST_SUITE_BEGIN("gpu");
 
 TEST_CASE_FIXTURE(Fusion, "fused equals composed at the smallest size with positions or a start") {
   for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
-    const QkvPostprocessSpec spec{.dtype = dtype, .query_heads = 2, .kv_heads = 1, .head_dim = 8, .rotary_dim = 6, .pairing_dim = 8};
+    const QkvPostprocessSpec spec{
+        .dtype = dtype, .query_heads = 2, .kv_heads = 1, .head_dim = 8, .rotary_dim = 6, .pairing_dim = 8};
     compare(spec, 2);
     compare(spec, 2, upload(DType::i32, {2}, {4, 5}), -1);
     compare(spec, 2, upload(DType::i64, {2}, {4, 5}), -1);
@@ -57,8 +59,16 @@ TEST_CASE_FIXTURE(Fusion, "fused equals composed at the smallest size with posit
 TEST_CASE_FIXTURE(Fusion, "fused equals composed at real sizes") {
   for (const int tokens : {1, 64, 8192}) compare({.query_heads = 32, .kv_heads = 8, .head_dim = 128}, tokens);
   compare({.dtype = DType::f16, .query_heads = 14, .kv_heads = 2, .head_dim = 64, .interleaved = true}, 777);
-  compare({.query_heads = 8, .kv_heads = 2, .head_dim = 256, .rotary_dim = 64, .weight = NormWeight::one_plus}, 520);
-  compare({.dtype = DType::f32, .query_heads = 4, .kv_heads = 4, .head_dim = 256, .rotary_dim = 64, .pairing_dim = 256}, 33);
+  compare(
+      {.query_heads = 8, .kv_heads = 2, .head_dim = 256, .rotary_dim = 64, .weight = NormWeight::one_plus},
+      520);
+  compare({.dtype = DType::f32,
+           .query_heads = 4,
+           .kv_heads = 4,
+           .head_dim = 256,
+           .rotary_dim = 64,
+           .pairing_dim = 256},
+          33);
   compare({.dtype = DType::f32, .query_heads = 6, .kv_heads = 3, .head_dim = 192, .value_head_dim = 80}, 100);
   compare({.query_heads = 5, .kv_heads = 5, .head_dim = 100, .rotary_dim = 36, .tuning = {8, 1}}, 9);
 }

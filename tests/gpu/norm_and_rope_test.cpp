@@ -55,8 +55,10 @@ TEST_CASE_FIXTURE(Gpu, "pair 0 at position 131071 is exact") {
 
 TEST_CASE_FIXTURE(Gpu, "every pair stays within rounding up to position 2^20") {
   for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
-    check_parity({{ops::spec_to_json(RopeSpec{.dtype = dtype, .heads = 1, .head_dim = 128}), {{"tokens", 4096}}}});
-    check_parity({{ops::spec_to_json(RopeSpec{.dtype = dtype, .heads = 1, .head_dim = 4}), {{"tokens", 1 << 20}}}});
+    check_parity(
+        {{ops::spec_to_json(RopeSpec{.dtype = dtype, .heads = 1, .head_dim = 128}), {{"tokens", 4096}}}});
+    check_parity(
+        {{ops::spec_to_json(RopeSpec{.dtype = dtype, .heads = 1, .head_dim = 4}), {{"tokens", 1 << 20}}}});
   }
 }
 

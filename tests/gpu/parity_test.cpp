@@ -8,7 +8,9 @@ namespace {
 using Samples = std::vector<ops::Sample<Json>>;
 
 DType any_dtype(Random& random) { return random.one_of({DType::bf16, DType::f16, DType::f32}); }
-NormWeight any_weight(Random& random) { return random.one_of({NormWeight::plain, NormWeight::one_plus, NormWeight::none}); }
+NormWeight any_weight(Random& random) {
+  return random.one_of({NormWeight::plain, NormWeight::one_plus, NormWeight::none});
+}
 
 }  // namespace
 
@@ -24,7 +26,8 @@ TEST_CASE_FIXTURE(Gpu, "every possible candidate tuning matches the reference") 
     Samples samples;
     for (const Json& tuning : type->candidates()) {
       try {
-        samples.push_back({registry::AnySpec{first.spec}.with_tuning(tuning).plan(compiler.arch()), type->check_sizes});
+        samples.push_back(
+            {registry::AnySpec{first.spec}.with_tuning(tuning).plan(compiler.arch()), type->check_sizes});
       } catch (const InvalidArgument& impossible) {
         CHECK_CONTAINS(impossible.what(), "tuning.");
       }

@@ -109,7 +109,8 @@ TEST_CASE_FIXTURE(Runtime, "errors leave the context and the stream usable") {
   CHECK_ERROR(InvalidArgument, "arguments", add.launch(stream, {}, data.data()));
   CHECK_ERROR(InvalidArgument, "captured", Graph::capture(stream, [&] { zeros(1); }));
   const RmsNorm norm = RmsNorm::compile(compiler, {.hidden = 8});
-  CHECK_ERROR(InvalidArgument, "rms_norm: x: expected dtype bf16, got i32", norm.execute(stream, {.x = data}));
+  CHECK_ERROR(InvalidArgument, "rms_norm: x: expected dtype bf16, got i32",
+              norm.execute(stream, {.x = data}));
   add.launch(stream, {}, data.data(), 7);
   CHECK(data.to_host(stream) == std::vector{7});
 }

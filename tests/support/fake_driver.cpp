@@ -62,7 +62,8 @@ CUresult copy(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUstream /*st
   return CUDA_SUCCESS;
 }
 
-CUresult launch(const CUlaunchConfig* config, CUfunction /*function*/, void** /*arguments*/, void** /*extra*/) {
+CUresult launch(const CUlaunchConfig* config, CUfunction /*function*/, void** /*arguments*/,
+                void** /*extra*/) {
   auto& record = fake->launches.emplace_back(FakeDriver::Launch{*config, {}, current()});
   for (unsigned i = 0; i < config->numAttrs; ++i) record.attributes.push_back(config->attrs[i].id);
   return CUDA_SUCCESS;
@@ -71,12 +72,17 @@ CUresult launch(const CUlaunchConfig* config, CUfunction /*function*/, void** /*
 void fake_contexts(driver::Api& api) {
   api.DeviceGetCount.unchecked = [](int* devices) { return give(devices, contexts.size()); };
   api.DeviceGet.unchecked = give;
+  api.DeviceTotalMem.unchecked = [](std::size_t* bytes, CUdevice /*device*/) {
+    return give(bytes, 1ULL << 36U);
+  };
   api.DeviceGetAttribute.unchecked = device_attribute;
   api.DevicePrimaryCtxRetain.unchecked = [](CUcontext* context, CUdevice device) {
     *context = reinterpret_cast<CUcontext>(&contexts.at(device));
     return count(fake->retained_contexts, 1);
   };
-  api.DevicePrimaryCtxRelease.unchecked = [](CUdevice /*device*/) { return count(fake->retained_contexts, -1); };
+  api.DevicePrimaryCtxRelease.unchecked = [](CUdevice /*device*/) {
+    return count(fake->retained_contexts, -1);
+  };
   api.CtxGetCurrent.unchecked = [](CUcontext* context) { return give(context, current()); };
   api.CtxPushCurrent.unchecked = [](CUcontext context) {
     fake->context_stack.push_back(context);

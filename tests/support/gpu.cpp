@@ -17,14 +17,16 @@ DeviceTensor Gpu::output(DType dtype, const Dims& shape) const {
 
 DeviceTensor Gpu::upload(DType dtype, const Dims& shape, const std::vector<double>& values) const {
   std::vector<std::byte> bytes(values.size() * size_of(dtype));
-  for (std::size_t i = 0; i < values.size(); ++i) registry::write_element(dtype, values[i], &bytes[i * size_of(dtype)]);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    registry::write_element(dtype, values[i], &bytes[i * size_of(dtype)]);
   DeviceTensor tensor = output(dtype, shape);
   tensor.memory.upload(stream, bytes);
   return tensor;
 }
 
 DeviceTensor Gpu::random(DType dtype, const Dims& shape, ops::Operand::Generator generate) {
-  return upload(dtype, shape, registry::generate({"", dtype, shape, std::move(generate)}, ++seed_, shape.elements()));
+  return upload(dtype, shape,
+                registry::generate({"", dtype, shape, std::move(generate)}, ++seed_, shape.elements()));
 }
 
 std::vector<double> Gpu::values_of(const DeviceTensor& tensor) const {
@@ -47,7 +49,8 @@ void Gpu::check_parity(const std::vector<ops::Sample<Json>>& samples) const {
   const auto compiled = registry::compile_all(compiler, specs);
   for (std::size_t i = 0; i < samples.size(); ++i) {
     const registry::Parity parity = registry::check_parity(context, *compiled[i], samples[i].sizes);
-    CHECK_MESSAGE(parity.passed(), specs[i].label(), " ", registry::to_string(samples[i].sizes), ": ", parity.failure);
+    CHECK_MESSAGE(parity.passed(), specs[i].label(), " ", registry::to_string(samples[i].sizes), ": ",
+                  parity.failure);
   }
 }
 

@@ -7,7 +7,9 @@
 
 namespace kjit::test {
 
-TempDir::TempDir() : path_{temporary_name(fs::temp_directory_path() / "kjit-test")} { make_directories(path_); }
+TempDir::TempDir() : path_{temporary_name(fs::temp_directory_path() / "kjit-test")} {
+  make_directories(path_);
+}
 
 TempDir::~TempDir() {
   std::error_code ignored;
@@ -21,7 +23,8 @@ fs::path TempDir::write(std::string_view name, std::string_view text) const {
   return file;
 }
 
-ScopedVariable::ScopedVariable(const char* name, const std::string& value) : name_{name}, before_{environment(name)} {
+ScopedVariable::ScopedVariable(const char* name, const std::string& value)
+    : name_{name}, before_{environment(name)} {
   ::setenv(name, value.c_str(), 1);
 }
 
@@ -43,9 +46,10 @@ ProcessResult run_kjit(std::vector<std::string> arguments) {
 std::string read_text(const fs::path& path) { return read_file(path, 1U << 30U); }
 
 Program tiny_program(int value) {
-  return {.source = R"(extern "C" __global__ void fill(int* out, float scale) { *out = Config::value * scale; })",
-          .config = Config{}.set("value", value),
-          .options = {"--minimal"}};
+  return {
+      .source = R"(extern "C" __global__ void fill(int* out, float scale) { *out = Config::value * scale; })",
+      .config = Config{}.set("value", value),
+      .options = {"--minimal"}};
 }
 
 }  // namespace kjit::test

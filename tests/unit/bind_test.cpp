@@ -9,7 +9,9 @@ namespace {
 
 const RmsNormSpec unweighted{.hidden = 64, .weight = NormWeight::none};
 
-auto bind_norm(const ConstTensorView& x, const TensorView& y) { return test::bind(unweighted, {.x = x, .y = y}); }
+auto bind_norm(const ConstTensorView& x, const TensorView& y) {
+  return test::bind(unweighted, {.x = x, .y = y});
+}
 
 }  // namespace
 
@@ -26,14 +28,17 @@ TEST_CASE("a wrong tensor's error names the argument and what was expected") {
   CHECK_ERROR(InvalidArgument, "y is missing", bind_norm(good, {}));
   CHECK_ERROR(InvalidArgument, "x: expected shape [3, 64], got [3, 65]", bind_norm(tensor({3, 65}), good));
   CHECK_ERROR(InvalidArgument, "y: expected shape [3, 64], got [4, 64]", bind_norm(good, tensor({4, 64})));
-  CHECK_ERROR(InvalidArgument, "y: expected dtype bf16, got f16", bind_norm(good, tensor({3, 64}, DType::f16)));
-  CHECK_ERROR(InvalidArgument, "x: expected a tensor on GPU 0, got one in host memory", bind_norm(on_host, good));
+  CHECK_ERROR(InvalidArgument, "y: expected dtype bf16, got f16",
+              bind_norm(good, tensor({3, 64}, DType::f16)));
+  CHECK_ERROR(InvalidArgument, "x: expected a tensor on GPU 0, got one in host memory",
+              bind_norm(on_host, good));
   CHECK_ERROR(InvalidArgument, "x: its data pointer is null", bind_norm(null, good));
   CHECK_ERROR(InvalidArgument, "x: expected a last stride of 1", bind_norm(strided({3, 64}, {1, 3}), good));
   CHECK_ERROR(InvalidArgument, "y: an output must not overlap", bind_norm(good, strided({3, 64}, {63, 1})));
   CHECK_ERROR(InvalidArgument, "negative", bind_norm(tensor({2, -1, 64}), tensor({2, -1, 64})));
   CHECK_ERROR(InvalidArgument, "weight was given", test::bind(unweighted, {good, tensor({64}), good}));
-  CHECK_ERROR(InvalidArgument, "weight is missing", test::bind(RmsNormSpec{.hidden = 64}, {.x = good, .y = good}));
+  CHECK_ERROR(InvalidArgument, "weight is missing",
+              test::bind(RmsNormSpec{.hidden = 64}, {.x = good, .y = good}));
   CHECK_ERROR(InvalidArgument, "positions: expected dtype i32 or i64",
               test::bind(RopeSpec{.heads = 2, .head_dim = 32}, {good, good, tensor({3})}));
 }
@@ -55,8 +60,10 @@ TEST_CASE("rows of any rank fold into two strides") {
 }
 
 TEST_CASE("qkv_postprocess takes packed or separate inputs but not both") {
-  const QkvPostprocessSpec spec{.query_heads = 4, .kv_heads = 2, .head_dim = 8, .value_head_dim = 12, .weight = NormWeight::none};
-  QkvPostprocessSpec::Args args{.query = tensor({5, 4, 8}), .key = tensor({5, 16}), .value = tensor({5, 2, 12})};
+  const QkvPostprocessSpec spec{
+      .query_heads = 4, .kv_heads = 2, .head_dim = 8, .value_head_dim = 12, .weight = NormWeight::none};
+  QkvPostprocessSpec::Args args{
+      .query = tensor({5, 4, 8}), .key = tensor({5, 16}), .value = tensor({5, 2, 12})};
   CHECK_ERROR(InvalidArgument, "packed is missing", test::bind(spec, args));
 
   args.packed = tensor({5, 72});

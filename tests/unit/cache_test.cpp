@@ -15,14 +15,17 @@ using namespace std::chrono_literals;
 struct Cache {
   /// With a new Compiler each time, as a new process has.
   Binary compile(int value = 0) const {
-    return Compiler{Arch::sm_90a, {.cache_dir = folder, .cache_bytes = limit}}.compile(tiny_program(value)).binary();
+    return Compiler{Arch::sm_90a, {.cache_dir = folder, .cache_bytes = limit}}
+        .compile(tiny_program(value))
+        .binary();
   }
 
   fs::path file_of(const Binary& binary) const { return jit::DiskCache{folder, limit}.path_of(binary.key()); }
 
   bool has_lock_file() const {
     std::error_code absent;
-    return std::any_of(fs::directory_iterator{folder, absent}, {}, [](auto& file) { return file.path().extension() == ".lock"; });
+    return std::any_of(fs::directory_iterator{folder, absent}, {},
+                       [](auto& file) { return file.path().extension() == ".lock"; });
   }
 
   TempDir root;
@@ -63,7 +66,8 @@ TEST_CASE_FIXTURE(Cache, "a truncated or altered entry is rebuilt") {
   Random random{1};
   for (int trial = 0; trial < 10; ++trial) {
     std::string damaged = whole;
-    const auto at = static_cast<std::size_t>(random.between(0, trial < 4 ? 100 : static_cast<int>(whole.size()) - 1));
+    const auto at =
+        static_cast<std::size_t>(random.between(0, trial < 4 ? 100 : static_cast<int>(whole.size()) - 1));
     trial % 2 == 0 ? damaged.resize(at) : static_cast<void>(damaged[at] ^= 1);
     write_file_atomically(file_of(first), damaged);
 
@@ -119,7 +123,8 @@ TEST_CASE_FIXTURE(Cache, "a full cache gives a warning and leaves nothing behind
 }
 
 TEST_CASE_FIXTURE(Cache, "eight cold processes compile each key once") {
-  const fs::path specs = root.write("specs.json", R"([{"op": "rms_norm", "hidden": 64}, {"op": "rms_norm", "hidden": 96},
+  const fs::path specs =
+      root.write("specs.json", R"([{"op": "rms_norm", "hidden": 64}, {"op": "rms_norm", "hidden": 96},
                                                       {"op": "rope", "heads": 2, "head_dim": 8}])");
   std::list<Process> processes;
   for (int i = 0; i < 8; ++i) {

@@ -5,7 +5,9 @@ namespace kjit::test {
 namespace {
 
 struct Cli {
-  Json compile() const { return Json::parse(run_kjit({"compile", spec, "--arch", "sm_86", "--json"}).output).array().at(0); }
+  Json compile() const {
+    return Json::parse(run_kjit({"compile", spec, "--arch", "sm_86", "--json"}).output).array().at(0);
+  }
 
   TempDir folder;
   ScopedVariable cache{"KJIT_CACHE_DIR", folder / "cache"};
@@ -54,7 +56,8 @@ TEST_CASE_FIXTURE(Cli, "kjit cache lists and verifies and prunes") {
 }
 
 TEST_CASE_FIXTURE(Cli, "bad input exits with 2 and names the cause") {
-  const fs::path odd = folder.write("odd.json", R"({"op": "rope", "heads": 1, "head_dim": 8, "rotary_dim": 3})");
+  const fs::path odd =
+      folder.write("odd.json", R"({"op": "rope", "heads": 1, "head_dim": 8, "rotary_dim": 3})");
   const std::vector<std::pair<std::vector<std::string>, const char*>> cases{
       {{"compile", odd}, "odd.json\": rope: rotary_dim must be even"},
       {{"check", odd}, "rotary_dim"},

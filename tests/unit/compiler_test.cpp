@@ -15,7 +15,8 @@ std::string hash_of(const Program& program, Arch arch = Arch::sm_90a) {
 fs::path write_project(const TempDir& folder, std::string_view inner_header) {
   folder.write("detail/inner.cuh", inner_header);
   folder.write("detail/outer.cuh", "#pragma once\n#include \"inner.cuh\"\n");
-  return folder.write("main.cu", "#include \"detail/outer.cuh\"\nextern \"C\" __global__ void k(int* p) { *p = N; }\n");
+  return folder.write("main.cu",
+                      "#include \"detail/outer.cuh\"\nextern \"C\" __global__ void k(int* p) { *p = N; }\n");
 }
 
 }  // namespace
@@ -42,7 +43,10 @@ TEST_CASE("editing an included header changes the key and moving it does not") {
   const Binary first = build(write_project(here, "constexpr int N = 12345;\n"));
   CHECK_CONTAINS(first.ptx(), "12345");
   CHECK(build(write_project(there, "constexpr int N = 12345;\n")).key() == first.key());
-  CHECK(build(write_project(there, "\xEF\xBB\xBF" "constexpr int N = 12345;\r\n")).key() == first.key());
+  CHECK(build(write_project(there,
+                            "\xEF\xBB\xBF"
+                            "constexpr int N = 12345;\r\n"))
+            .key() == first.key());
 
   const Binary edited = build(write_project(here, "constexpr int N = 54321;\n"));
   CHECK(edited.key() != first.key());
@@ -61,11 +65,12 @@ TEST_CASE("a config reaches the kernel exactly") {
   Config config;
   config.set("tenth", 0.1F).set("third", 1.0 / 3).set("lowest", std::numeric_limits<std::int64_t>::min());
   config.set("huge", HUGE_VALF).set("yes", true).set("list", std::vector{3, 5}).set("T", DType::f16);
-  const Program program{.source = R"(static_assert(Config::tenth == 0.1f && Config::third == 1.0 / 3 && Config::yes);
+  const Program program{
+      .source = R"(static_assert(Config::tenth == 0.1f && Config::third == 1.0 / 3 && Config::yes);
                                      static_assert(Config::lowest == -0x7fffffffffffffffLL - 1 && Config::huge > 3.4e38f);
                                      static_assert(Config::list[1] == 5 && sizeof(Config::T) == 2);
                                      extern "C" __global__ void k() {})",
-                        .config = config};
+      .config = config};
   CHECK_NOTHROW(Compiler{Arch::sm_90a}.compile(program));
   CHECK_ERROR(InvalidArgument, "identifier", config.set("a; int b", 1));
 }
@@ -89,7 +94,8 @@ TEST_CASE("many programs compile at once and equal ones compile once") {
   const TempDir cache;
   const std::vector programs{tiny_program(1), tiny_program(2), tiny_program(1), tiny_program(1)};
   const auto modules = Compiler{Arch::sm_86, {.cache_dir = cache.path()}}.compile_all(programs);
-  CHECK(std::ranges::count_if(modules, [](const Module& m) { return m.binary().origin() == Origin::nvrtc; }) == 2);
+  CHECK(std::ranges::count_if(modules,
+                              [](const Module& m) { return m.binary().origin() == Origin::nvrtc; }) == 2);
   CHECK(modules[0].binary().key() == modules[3].binary().key());
   CHECK(modules[0].binary().key() != modules[1].binary().key());
 }

@@ -40,14 +40,17 @@ TEST_CASE("a guarded tensor notices a write to a gap or a band") {
 
 TEST_CASE_FIXTURE(FakeDriver, "a kernel that writes nothing fails parity") {
   const Context context;
-  const auto op = registry::parse_specs(R"({"op": "rms_norm", "hidden": 64})").at(0).compile(Compiler{context});
+  const auto op =
+      registry::parse_specs(R"({"op": "rms_norm", "hidden": 64})").at(0).compile(Compiler{context});
   CHECK_CONTAINS(registry::check_parity(context, *op, {{"rows", 3}}).failure, "y[0] is nan");
 }
 
 TEST_CASE("the rope reference turns pairs as the contract says") {
   using Definition = ops::Definition<RopeSpec>;
-  const auto plan = Definition::plan({.heads = 1, .head_dim = 8, .rotary_dim = 4, .pairing_dim = 6}, Arch::sm_90a);
-  const auto y = Definition::reference(plan.spec, {{"x", {1, 1, 7, 0, 0, 8, 9, 9}}, {"start_position", {3}}}).at("y");
+  const auto plan =
+      Definition::plan({.heads = 1, .head_dim = 8, .rotary_dim = 4, .pairing_dim = 6}, Arch::sm_90a);
+  const auto y =
+      Definition::reference(plan.spec, {{"x", {1, 1, 7, 0, 0, 8, 9, 9}}, {"start_position", {3}}}).at("y");
   const double slow = 3 * std::pow(10000, -2.0 / 6);
   const std::vector<double> expected{std::cos(3), std::cos(slow), 7, std::sin(3), std::sin(slow), 8, 9, 9};
   for (std::size_t i = 0; i < expected.size(); ++i) CHECK(y[i].value == doctest::Approx(expected[i]));

@@ -23,9 +23,11 @@ TEST_CASE("a bad spec's error names the cause") {
       {R"({"op": "rms_norm", "hidden": 8, "dtype": "f64"})", "dtype: expected one of bf16, f16, f32;"},
       {R"({"op": "rms_norm", "hidden": 8, "epsilon": -1})", "epsilon"},
       {R"({"op": "rms_norm", "hidden": 8, "tuning": {"warp": 1}})", "tuning: unknown field"},
-      {R"({"op": "rms_norm", "hidden": 8, "tuning": {"warps": 64}})", "tuning.warps must be a power of two from 1 to 32"},
+      {R"({"op": "rms_norm", "hidden": 8, "tuning": {"warps": 64}})",
+       "tuning.warps must be a power of two from 1 to 32"},
       {R"({"op": "rms_norm", "hidden": 8192, "tuning": {"threads_per_row": 32}})", "at most 128 bytes"},
-      {R"({"op": "rope", "heads": 1, "head_dim": 8, "rotary_dim": 5})", "rope: rotary_dim must be even, got 5"},
+      {R"({"op": "rope", "heads": 1, "head_dim": 8, "rotary_dim": 5})",
+       "rope: rotary_dim must be even, got 5"},
       {R"({"op": "rope", "heads": 1, "head_dim": 8, "rotary_dim": 10})", "rotary_dim must be 2 to 8"},
       {R"({"op": "rope", "heads": 1, "head_dim": 8, "pairing_dim": 6})", "pairing_dim must be 8 to 8"},
       {R"({"op": "rope", "heads": 1, "head_dim": 8, "theta": 0})", "theta"},
@@ -36,7 +38,8 @@ TEST_CASE("a bad spec's error names the cause") {
 }
 
 TEST_CASE("a spec means the same however it is typed") {
-  CHECK(plan("\xEF\xBB\xBF{\"OP\": \"RoPE\",\r\n\"Heads\": 2.0, \"head_dim\": 1e2, \"dtype\": \"Float16\", \"scale\": null}") ==
+  CHECK(plan("\xEF\xBB\xBF{\"OP\": \"RoPE\",\r\n\"Heads\": 2.0, \"head_dim\": 1e2, \"dtype\": \"Float16\", "
+             "\"scale\": null}") ==
         plan(R"({"op": "rope", "heads": 2, "head_dim": 100, "dtype": "f16", "theta": 10000})"));
 }
 

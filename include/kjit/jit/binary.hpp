@@ -49,7 +49,8 @@ class KJIT_API Binary {
 
  private:
   friend struct detail::Access;
-  Binary(std::shared_ptr<const jit::Entry> entry, Origin origin) : state_{std::move(entry)}, origin_{origin} {}
+  Binary(std::shared_ptr<const jit::Entry> entry, Origin origin)
+      : state_{std::move(entry)}, origin_{origin} {}
 
   std::shared_ptr<const jit::Entry> state_;
   Origin origin_;

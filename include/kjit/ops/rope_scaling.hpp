@@ -15,7 +15,8 @@ struct Llama3Scaling {
 };
 
 /// A spec's `frequencies` for Llama 3's long context.
-KJIT_API std::vector<double> llama3_frequencies(int rotary_dim, double theta, const Llama3Scaling& scaling = {});
+KJIT_API std::vector<double> llama3_frequencies(int rotary_dim, double theta,
+                                                const Llama3Scaling& scaling = {});
 
 /// Named as in a Hugging Face config's `rope_scaling`.
 struct YarnScaling {

@@ -94,7 +94,8 @@ class PinnedBuffer {
 
  public:
   PinnedBuffer() = default;
-  PinnedBuffer(const Context& context, std::size_t size) : memory_{detail::Memory::pinned(context, size, sizeof(T))} {}
+  PinnedBuffer(const Context& context, std::size_t size)
+      : memory_{detail::Memory::pinned(context, size, sizeof(T))} {}
 
   std::size_t size() const noexcept { return memory_.size(); }
   T* data() noexcept { return static_cast<T*>(memory_.data()); }

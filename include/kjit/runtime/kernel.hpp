@@ -48,9 +48,13 @@ struct KernelArgument {
 
   template <class T>
   static KernelArgument of(const T& value) noexcept {
-    static_assert(std::is_trivially_copyable_v<T>, "kernel arguments are copied as bytes; pass buffer.data()");
+    static_assert(std::is_trivially_copyable_v<T>,
+                  "kernel arguments are copied as bytes; pass buffer.data()");
     constexpr bool integer = std::is_integral_v<T> || std::is_pointer_v<T>;
-    return {&value, sizeof(T), integer ? Kind::integer : std::is_floating_point_v<T> ? Kind::floating : Kind::other};
+    return {&value, sizeof(T),
+            integer                       ? Kind::integer
+            : std::is_floating_point_v<T> ? Kind::floating
+                                          : Kind::other};
   }
 };
 
@@ -63,7 +67,8 @@ class KJIT_API Kernel {
   /// being floating-point or not.
   template <class... Arguments>
   void launch(const Stream& stream, const LaunchConfig& config, const Arguments&... arguments) const {
-    const std::array<detail::KernelArgument, sizeof...(Arguments)> list{detail::KernelArgument::of(arguments)...};
+    const std::array<detail::KernelArgument, sizeof...(Arguments)> list{
+        detail::KernelArgument::of(arguments)...};
     launch_list(stream, config, list);
   }
 
