@@ -7,7 +7,7 @@ namespace kjit::device {
 
 template <class T>
 struct alignas(16) Chunk {
-  static constexpr int size = 16 / sizeof(T);
+  KJIT_CONSTANT int size = 16 / sizeof(T);
   using Floats = Array<float, size>;
 
   static Chunk round(const Floats& values) {
@@ -87,8 +87,8 @@ void store_whole(T* first, const Chunk<T>& chunk) {
 /// past the row's end. `aligned` says that the row starts on 16 bytes.
 template <class T, int Width, int Threads>
 struct RowSlice {
-  static constexpr int size = Chunk<T>::size;
-  static constexpr int count = ceil_div(Width, size* Threads);
+  KJIT_CONSTANT int size = Chunk<T>::size;
+  KJIT_CONSTANT int count = ceil_div(Width, size* Threads);
 
   static Chunk<T> load_chunk(const T* row, int thread, int index, bool aligned) {
     const int first = (thread + index * Threads) * size;

@@ -10,13 +10,13 @@ namespace kjit::device {
 
 template <class T, int Dim, int Depth>
 class HeadTile {
-  static constexpr int chunks = ceil_div(Dim, Chunk<T>::size);
+  KJIT_CONSTANT int chunks = ceil_div(Dim, Chunk<T>::size);
 
  public:
   /// Threads across one head.
-  static constexpr int lanes = chunks < warp_size ? ceil_pow2(chunks) : warp_size;
-  static constexpr int side_by_side = warp_size / lanes;
-  static constexpr int heads = side_by_side * Depth;
+  KJIT_CONSTANT int lanes = chunks < warp_size ? ceil_pow2(chunks) : warp_size;
+  KJIT_CONSTANT int side_by_side = warp_size / lanes;
+  KJIT_CONSTANT int heads = side_by_side * Depth;
 
   using Slice = RowSlice<T, Dim, lanes>;
 

@@ -41,13 +41,13 @@ alignas(16) __device__ const auto turns_table = Config::turns;
 template <class Config>
 class ChunkRotator {
   using T = typename Config::Element;
-  static constexpr int size = Chunk<T>::size;
-  static constexpr int chunks = Config::turns.size / size;
-  static constexpr int half = Config::pairing_dim / 2;
+  KJIT_CONSTANT int size = Chunk<T>::size;
+  KJIT_CONSTANT int chunks = Config::turns.size / size;
+  KJIT_CONSTANT int half = Config::pairing_dim / 2;
 
  public:
   /// Whether `apply` reads the head from memory, because partners lie in other chunks.
-  static constexpr bool needs_head = !Config::interleaved;
+  KJIT_CONSTANT bool needs_head = !Config::interleaved;
 
   /// Reads only constants, so it may run before the previous kernel ends.
   void prepare(int chunk_index) {

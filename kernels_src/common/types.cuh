@@ -2,6 +2,14 @@
 // time.
 #pragma once
 
+// NVRTC gives every constant outside a function a place in memory, used or not, and each costs the driver 4
+// us to load. kjit's own kernels never take a constant's address, so they can do without.
+#ifdef KJIT_FOLD_CONSTANTS
+#define KJIT_CONSTANT static constexpr __device_builtin__
+#else
+#define KJIT_CONSTANT static constexpr
+#endif
+
 namespace kjit::device {
 
 using u8 = unsigned char;
@@ -21,13 +29,13 @@ struct f16 {
 };
 
 template <class A, class B>
-inline constexpr bool same_type = false;
+KJIT_CONSTANT bool same_type = false;
 template <class A>
-inline constexpr bool same_type<A, A> = true;
+KJIT_CONSTANT bool same_type<A, A> = true;
 
 template <class T, int N>
 struct Array {
-  static constexpr int size = N;
+  KJIT_CONSTANT int size = N;
 
   constexpr T& operator[](int index) { return values[index]; }
   constexpr const T& operator[](int index) const { return values[index]; }
@@ -35,8 +43,8 @@ struct Array {
   T values[N];
 };
 
-inline constexpr int warp_size = 32;
-inline constexpr u32 all_lanes = 0xffffffff;
+KJIT_CONSTANT int warp_size = 32;
+KJIT_CONSTANT u32 all_lanes = 0xffffffff;
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 constexpr int ceil_pow2(int value) { return value <= 1 ? 1 : 2 * ceil_pow2(ceil_div(value, 2)); }

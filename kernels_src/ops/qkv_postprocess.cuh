@@ -14,9 +14,9 @@ class QkvPostprocess {
   using Tile = HeadTile<T, Config::head_dim, Config::heads_per_thread>;
   using ValueTile = HeadTile<T, Config::value_head_dim, Config::heads_per_thread>;
 
-  static constexpr int query_tiles = ceil_div(Config::query_heads, Tile::heads);
-  static constexpr int key_tiles = ceil_div(Config::kv_heads, Tile::heads);
-  static constexpr int value_tiles = ceil_div(Config::kv_heads, ValueTile::heads);
+  KJIT_CONSTANT int query_tiles = ceil_div(Config::query_heads, Tile::heads);
+  KJIT_CONSTANT int key_tiles = ceil_div(Config::kv_heads, Tile::heads);
+  KJIT_CONSTANT int value_tiles = ceil_div(Config::kv_heads, ValueTile::heads);
 
   /// What a tile's heads need. One body serves all three parts, which keeps the compile short.
   struct Job {

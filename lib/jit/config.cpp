@@ -47,15 +47,17 @@ std::string literal(T value) {
 
 Config& Config::define(std::string_view name, const std::vector<Scalar>& values, bool array) {
   if (values.empty()) fail("config: the array {} is empty", quote(name));
-  std::vector<std::string> literals;
-  literals.reserve(values.size());
-  for (const Scalar& value : values) literals.push_back(std::visit([](auto v) { return literal(v); }, value));
+  std::string literals;
+  for (const Scalar& value : values) {
+    if (!literals.empty()) literals += ", ";
+    literals += std::visit([](auto v) { return literal(v); }, value);
+  }
 
   const std::string_view type = scalar_types[values[0].index()];
   declarations_[checked_name(name)] =
-      array ? fmt::format("static constexpr kjit::device::Array<{}, {}> {} = {{{{{}}}}};", type,
-                          values.size(), name, join(literals))
-            : fmt::format("static constexpr {} {} = {};", type, name, literals[0]);
+      array ? fmt::format("KJIT_CONSTANT kjit::device::Array<{}, {}> {} = {{{{{}}}}};", type, values.size(),
+                          name, literals)
+            : fmt::format("KJIT_CONSTANT {} {} = {};", type, name, literals);
   return *this;
 }
 

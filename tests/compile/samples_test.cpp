@@ -16,6 +16,7 @@ void compile_samples(Arch arch) {
     CHECK_CONTAINS(binary.ptx(), fmt::format(".target {}", to_string(arch)));
     CHECK(binary.log().find("warning") == std::string::npos);
     CHECK_FALSE(binary.kernels().empty());
+    CHECK(occurrences(binary.ptx(), "\n.global") <= 1);  // a table at most: each one slows loading
     if (arch != Arch::sm_90a) continue;
     for (const KernelResources& kernel : binary.kernels())
       CHECK(kernel.spill_bytes + kernel.stack_bytes == 0);
