@@ -7,6 +7,8 @@
 #include <kjit/ops/rms_norm.hpp>
 #include <kjit/ops/rope.hpp>
 #include <kjit/ops/rope_scaling.hpp>
+#include <kjit/registry/bundle.hpp>
+#include <kjit/registry/tune.hpp>
 #include <kjit/runtime/compiler.hpp>
 #include <kjit/runtime/context.hpp>
 #include <kjit/runtime/event.hpp>

@@ -25,6 +25,11 @@ struct Options {
   std::vector<std::string> expect;
 
   std::string max_size;
+
+  std::vector<std::string> archs;
+  std::string out;
+  std::string gpu_model;
+  bool dry_run = false;
 };
 
 Status list(const Options& options);
@@ -32,6 +37,8 @@ Status compile(const Options& options);
 Status inspect(const Options& options);
 Status check(const Options& options);
 Status bench(const Options& options);
+Status tune(const Options& options);
+Status bundle(const Options& options);
 Status doctor(const Options& options);
 
 Status cache_ls(const Options& options);

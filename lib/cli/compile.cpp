@@ -6,7 +6,7 @@
 namespace kjit::cli {
 
 Status compile(const Options& options) {
-  const Compiler compiler{chosen_arch(options)};
+  const Compiler compiler{chosen_arch(options), chosen_tuning(options)};
   const auto specs = chosen_specs(options.specs, compiler.arch());
   const auto compiled = registry::compile_all(compiler, specs);
 

@@ -1,7 +1,6 @@
 #include <array>
 
 #include <kjit/core/version.hpp>
-#include <kjit/ops/rms_norm.hpp>
 
 #include "cli/commands.hpp"
 #include "core/fail.hpp"
@@ -10,6 +9,7 @@
 #include "jit/disk_cache.hpp"
 #include "jit/nvrtc.hpp"
 #include "jit/toolkit.hpp"
+#include "runtime/compiler_state.hpp"
 
 namespace kjit::cli {
 namespace {
@@ -21,12 +21,10 @@ struct Probe {
   std::string_view needed_for;  // empty if kjit can do nothing without it
 };
 
-jit::NvrtcOutput trial_compile(Arch arch) {
-  return jit::nvrtc::compile(jit::make_unit({.source = R"(extern "C" __global__ void trial() {})"}, arch));
-}
+const Program trial{.name = "trial.cu", .source = R"(extern "C" __global__ void trial() {})"};
 
 std::string find_nvrtc() {
-  trial_compile(Arch::sm_80);
+  jit::nvrtc::compile(jit::make_unit(trial, Arch::sm_80));
   return fmt::format("{}, build {}, {}", jit::nvrtc::version(), jit::nvrtc::build_id(),
                      jit::nvrtc::path().native());
 }
@@ -43,7 +41,10 @@ std::string find_gpus() {
                                 format_bytes(device.memory_bytes)));
   }
   try {
-    RmsNorm::compile(Compiler{Context{}}, {.hidden = 128});
+    const CompilerOptions plain{.bundles = std::vector<fs::path>{}, .no_compile = false};
+    Compiler{Context{}, plain}.compile(trial).kernel("trial");
+  } catch (const Unavailable&) {
+    lines.emplace_back("no kernel was tried");  // NVRTC has a line of its own
   } catch (const DriverError& error) {
     fail<Unavailable>("{}. Update the driver, or use an NVRTC of its major version ({})", error.what(),
                       lines[0]);
@@ -55,9 +56,9 @@ std::string find_cache() {
   const jit::DiskCache cache{jit::default_cache_dir(), jit::default_cache_bytes()};
   try {
     cache.create();
-    const fs::path trial = temporary_name(cache.folder() / "trial");
-    write_file_atomically(trial, "trial");
-    fs::remove(trial);
+    const fs::path file = temporary_name(cache.folder() / "trial");
+    write_file_atomically(file, "trial");
+    fs::remove(file);
   } catch (const FileError& error) {
     fail<Unavailable>("{}. Set KJIT_CACHE_DIR to a writable folder", error.what());
   }
@@ -65,7 +66,18 @@ std::string find_cache() {
                      format_bytes(cache.max_bytes()));
 }
 
-constexpr std::array<Probe, 4> probes{{{"NVRTC", find_nvrtc, ""},
+std::string find_bundles() {
+  std::vector<std::string> found;
+  for (const fs::path& folder : detail::default_bundles()) {
+    const jit::Bundle bundle{folder};
+    for (const jit::BundleItem& item : bundle.items()) bundle.load(item.kernel_hash);
+    found.push_back(bundle.describe());
+  }
+  return found.empty() ? "none in KJIT_BUNDLE_PATH" : join(found);
+}
+
+constexpr std::array<Probe, 5> probes{{{"bundles", find_bundles, ""},
+                                       {"NVRTC", find_nvrtc, ""},
                                        {"nvdisasm", find_disassembler, "reading SASS"},
                                        {"GPU", find_gpus, "running kernels"},
                                        {"cache", find_cache, "keeping kernels between runs"}}};

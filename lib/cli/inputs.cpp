@@ -24,6 +24,12 @@ Arch chosen_arch(const Options& options) {
   return gpus.empty() ? Arch::sm_90a : gpus[0].arch();
 }
 
+CompilerOptions chosen_tuning(const Options& options) {
+  if (!options.gpu_model.empty()) return {.gpu_model = options.gpu_model};
+  if (!options.arch.empty() || !options.archs.empty() || devices().empty()) return {};
+  return {.gpu_model = devices()[0].name};
+}
+
 std::vector<registry::AnySpec> chosen_specs(const std::vector<std::string>& files, Arch arch) {
   std::vector<registry::AnySpec> all;
   for (const std::string& file : files) {

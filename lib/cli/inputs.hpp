@@ -9,6 +9,9 @@ namespace kjit::cli {
 /// --arch, or the first GPU's target, or sm_90a.
 Arch chosen_arch(const Options& options);
 
+/// --gpu-model, or the first GPU's unless a target was named.
+CompilerOptions chosen_tuning(const Options& options);
+
 /// The specs in all the files, each checked against its limits, so that an error can name its file.
 std::vector<registry::AnySpec> chosen_specs(const std::vector<std::string>& files, Arch arch);
 

@@ -38,7 +38,7 @@ std::vector<jit::Entry> chosen_entries(const Options& options) {
       entries.push_back(find_entry(name, options));
       continue;
     }
-    const Compiler compiler{chosen_arch(options)};
+    const Compiler compiler{chosen_arch(options), chosen_tuning(options)};
     for (const auto& op : registry::compile_all(compiler, chosen_specs({name}, compiler.arch()))) {
       entries.push_back(state_of(op->binary()));
       entries.back().spec = op->spec().dump();  // several specs can share one kernel

@@ -41,6 +41,15 @@ class Grammar {
                  false));
     json(on_gpu(specs(add(app_, "bench", "Time ops on the GPU; one of each by default", bench), false)));
 
+    command =
+        add(app_, "tune", "Find each spec's fastest plan on the GPU, for later compiles and bundles", tune);
+    json(on_gpu(specs(command, true)))->add_flag("--dry-run", options_.dry_run, "Store nothing");
+
+    command = gpu_model(add(app_, "bundle", "Build kernels into a folder for KJIT_BUNDLE_PATH", bundle));
+    command->add_option("SPEC", options_.specs, "Spec files, or bundles to build anew")->required();
+    repeated(command, "--arch", options_.archs, "A,...", "The targets; by default the GPU's");
+    command->add_option("--out", options_.out, "The bundle's folder")->required();
+
     CLI::App& cache = *app_.add_subcommand("cache", "Look after the disk cache")->require_subcommand(1);
     json(add(cache, "ls", "List the entries, most recently used first", cache_ls));
     add(cache, "verify", "Check every entry's checksum", cache_verify);
@@ -84,6 +93,12 @@ class Grammar {
 
   CLI::App* arch(CLI::App* command) {
     command->add_option("--arch", options_.arch, "The target; by default the GPU's, or sm_90a with none");
+    return gpu_model(command);
+  }
+
+  CLI::App* gpu_model(CLI::App* command) {
+    command->add_option("--gpu-model", options_.gpu_model,
+                        "Whose tuning to use, as `kjit doctor` names a GPU");
     return command;
   }
 

@@ -102,4 +102,11 @@ std::optional<std::string> environment(const char* name) {
   return value;
 }
 
+bool environment_flag(const char* name) {
+  const std::string value = lowercase(trim(environment(name).value_or("0")));
+  if (value == "1" || value == "true" || value == "yes" || value == "on") return true;
+  if (value == "0" || value == "false" || value == "no" || value == "off") return false;
+  fail("{} must be 1 or 0, got {}", name, quote(value));
+}
+
 }  // namespace kjit

@@ -41,4 +41,8 @@ std::string format_bytes(std::uint64_t bytes);
 /// An environment variable, unless it is unset or empty.
 std::optional<std::string> environment(const char* name);
 
+/// Whether an environment variable says 1, true, yes or on. Throws unless it says that, the opposite, or
+/// nothing.
+bool environment_flag(const char* name);
+
 }  // namespace kjit

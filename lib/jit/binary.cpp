@@ -11,6 +11,8 @@ std::string_view to_string(Origin origin) noexcept {
       return "nvrtc";
     case Origin::memory:
       return "memory";
+    case Origin::bundle:
+      return "bundle";
     case Origin::disk:
       return "disk";
   }

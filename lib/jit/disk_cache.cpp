@@ -60,6 +60,8 @@ fs::path DiskCache::path_of(std::string_view key) const {
   return folder_ / fmt::format("{}{}", key, entry_suffix);
 }
 
+fs::path DiskCache::sources_of(std::string_view key) const { return folder_ / fmt::format("{}.src", key); }
+
 std::optional<Entry> DiskCache::read(const std::string& key) const {
   const auto bytes = read_file_if_present(path_of(key), max_entry_bytes);
   if (!bytes) return std::nullopt;
@@ -130,7 +132,11 @@ std::vector<DiskCache::Item> DiskCache::prune(std::uint64_t bytes) const {
   return removed;
 }
 
-void DiskCache::remove(std::string_view key) const { ::unlink(path_of(key).c_str()); }
+void DiskCache::remove(std::string_view key) const {
+  std::error_code ignored;
+  fs::remove(path_of(key), ignored);
+  fs::remove_all(sources_of(key), ignored);
+}
 
 /// What killed processes left: half-written entries and lock files.
 void DiskCache::remove_leftovers() const {

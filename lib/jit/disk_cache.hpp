@@ -33,6 +33,9 @@ class DiskCache {
   std::uint64_t max_bytes() const noexcept { return max_bytes_; }
   fs::path path_of(std::string_view key) const;
 
+  /// Where an entry with line information has its source files. They go when it does.
+  fs::path sources_of(std::string_view key) const;
+
   /// The entry, marked as just used. A damaged one is removed with a warning, and counts as missing.
   std::optional<Entry> load(const std::string& key) const;
 

@@ -1,16 +1,23 @@
 #include "jit/store.hpp"
 
+#include <algorithm>
+
 #include "core/access.hpp"
+#include "core/fail.hpp"
 #include "core/hash.hpp"
 #include "core/log.hpp"
 #include "core/stopwatch.hpp"
+#include "core/text.hpp"
 #include "jit/kernel_info.hpp"
+#include "jit/line_info.hpp"
 #include "jit/nvrtc.hpp"
+#include "jit/profiler_range.hpp"
 
 namespace kjit::jit {
 namespace {
 
 Entry compile(const Unit& unit, const std::string& kernel_hash, const std::string& spec) {
+  const ProfilerRange range{"kjit compile " + spec};
   const Stopwatch stopwatch;
   NvrtcOutput output = nvrtc::compile(unit);
   Entry entry{.kernel_hash = kernel_hash,
@@ -27,15 +34,32 @@ Entry compile(const Unit& unit, const std::string& kernel_hash, const std::strin
   return entry;
 }
 
+const std::string& nvrtc_build_for(const std::string& spec) {
+  try {
+    return nvrtc::build_id();
+  } catch (const Unavailable& error) {
+    fail<Unavailable>("{} is in no bundle, and cannot be compiled: {}", spec, error.what());
+  }
+}
+
 }  // namespace
 
-Store::Store(const fs::path& cache_dir, std::uint64_t cache_bytes) : disk_{cache_dir, cache_bytes} {
+Store::Store(const StoreSettings& settings)
+    : settings_{settings},
+      bundles_{settings.bundles.begin(), settings.bundles.end()},
+      disk_{settings.cache_dir, settings.cache_bytes} {
+  const auto fits = [&](const Bundle& bundle) { return bundle.holds(settings.arch); };
+  if (!bundles_.empty() && std::ranges::none_of(bundles_, fits)) {
+    fail("no bundle is for {0}: {1}. Build one with `kjit bundle --arch {0}`", to_string(settings.arch),
+         describe_bundles());
+  }
   // OpenSSL starts up on first use, which belongs to set-up and not to the first request.
   checksum(Hasher{}.hex());
 }
 
-Binary Store::get(const Program& program, Arch arch, const std::string& spec) {
-  const Unit unit = make_unit(program, arch);
+Binary Store::get(const Program& program, const std::string& spec) {
+  Unit unit = make_unit(program, settings_.arch);
+  if (settings_.line_info) unit.options.emplace_back("--generate-line-info");
   const std::string kernel_hash = unit.kernel_hash();
 
   std::promise<SharedEntry> promise;
@@ -46,7 +70,7 @@ Binary Store::get(const Program& program, Arch arch, const std::string& spec) {
   if (!first) return detail::Access::make<Binary>(future.get(), Origin::memory);
 
   try {
-    auto [entry, origin] = fetch(unit, kernel_hash, spec);
+    auto [entry, origin] = fetch(std::move(unit), kernel_hash, spec);
     log::debug("{} came from {}", entry.key(), to_string(origin));
     promise.set_value(std::make_shared<const Entry>(std::move(entry)));
     return detail::Access::make<Binary>(future.get(), origin);
@@ -59,9 +83,14 @@ Binary Store::get(const Program& program, Arch arch, const std::string& spec) {
   }
 }
 
-std::pair<Entry, Origin> Store::fetch(const Unit& unit, const std::string& kernel_hash,
+std::pair<Entry, Origin> Store::fetch(Unit unit, const std::string& kernel_hash,
                                       const std::string& spec) const {
-  const std::string key = kernel_hash + "-" + nvrtc::build_id();
+  for (const Bundle& bundle : bundles_) {
+    if (auto entry = bundle.load(kernel_hash)) return {std::move(*entry), Origin::bundle};
+  }
+  if (settings_.no_compile) return {fetch_without_compiling(kernel_hash, spec), Origin::disk};
+
+  const std::string key = kernel_hash + "-" + nvrtc_build_for(spec);
   if (auto entry = disk_.load(key)) return {std::move(*entry), Origin::disk};
 
   const FileLock lock = disk_.lock(key);
@@ -69,9 +98,30 @@ std::pair<Entry, Origin> Store::fetch(const Unit& unit, const std::string& kerne
   if (lock.held()) {
     if (auto entry = disk_.load(key)) return {std::move(*entry), Origin::disk};
   }
+  if (settings_.line_info) place_sources(unit, disk_.sources_of(key));
   Entry entry = compile(unit, kernel_hash, spec);
   disk_.store(entry);
   return {std::move(entry), Origin::nvrtc};
+}
+
+Entry Store::fetch_without_compiling(const std::string& kernel_hash, const std::string& spec) const {
+  // Any NVRTC's build will do, since none need be installed.
+  for (const DiskCache::Item& item : disk_.list()) {
+    if (!item.key.starts_with(kernel_hash)) continue;
+    if (auto entry = disk_.load(item.key)) return std::move(*entry);
+  }
+  fail<Unavailable>(
+      "compiling is switched off, and no bundle has {} for {}. Add it with `kjit bundle`, built by this "
+      "version of "
+      "kjit. Bundles: {}",
+      spec, to_string(settings_.arch), describe_bundles());
+}
+
+std::string Store::describe_bundles() const {
+  std::vector<std::string> descriptions;
+  descriptions.reserve(bundles_.size());
+  for (const Bundle& bundle : bundles_) descriptions.push_back(bundle.describe());
+  return descriptions.empty() ? "none" : join(descriptions);
 }
 
 }  // namespace kjit::jit

@@ -8,26 +8,41 @@
 #include <kjit/jit/binary.hpp>
 #include <kjit/jit/program.hpp>
 
+#include "jit/bundle.hpp"
 #include "jit/disk_cache.hpp"
 #include "jit/unit.hpp"
 
 namespace kjit::jit {
 
-/// Gives each program's binary from the nearest place that has it: memory, then disk, then NVRTC.
+struct StoreSettings {
+  Arch arch;
+  fs::path cache_dir;
+  std::uint64_t cache_bytes;
+  std::vector<fs::path> bundles;
+  bool no_compile;
+  bool line_info;
+};
+
+/// Gives each program's binary from the nearest place that has it: memory, a bundle, disk, then NVRTC.
 /// Threads and processes that ask for one key at once share one compile.
 class Store {
  public:
-  Store(const fs::path& cache_dir, std::uint64_t cache_bytes);
+  explicit Store(const StoreSettings& settings);
 
   /// `spec` is what entries and messages call the program.
-  Binary get(const Program& program, Arch arch, const std::string& spec);
+  Binary get(const Program& program, const std::string& spec);
+
+  const std::vector<Bundle>& bundles() const noexcept { return bundles_; }
 
  private:
   using SharedEntry = std::shared_ptr<const Entry>;
 
-  std::pair<Entry, Origin> fetch(const Unit& unit, const std::string& kernel_hash,
-                                 const std::string& spec) const;
+  std::pair<Entry, Origin> fetch(Unit unit, const std::string& kernel_hash, const std::string& spec) const;
+  Entry fetch_without_compiling(const std::string& kernel_hash, const std::string& spec) const;
+  std::string describe_bundles() const;
 
+  StoreSettings settings_;
+  std::vector<Bundle> bundles_;
   DiskCache disk_;
   std::mutex mutex_;
   std::map<std::string, std::shared_future<SharedEntry>> memory_;

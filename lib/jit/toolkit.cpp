@@ -13,6 +13,8 @@ namespace {
 
 using Folders = std::vector<fs::path>;
 
+Folders added_toolkits;
+
 void append_path_list(Folders& folders, const char* variable) {
   const std::string list = environment(variable).value_or("");
   for (const std::string_view folder : split(list, ':')) folders.emplace_back(folder);
@@ -23,6 +25,7 @@ void append_toolkits(Folders& folders, std::string_view subfolder) {
   Folders roots;
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"}) append_path_list(roots, variable);
   roots.insert(roots.end(), {"/usr/local/cuda", "/opt/cuda", "/usr"});
+  roots.insert(roots.end(), added_toolkits.begin(), added_toolkits.end());
   for (const fs::path& root : roots) folders.push_back(root / subfolder);
 }
 
@@ -45,6 +48,8 @@ std::optional<fs::path> search(const char* variable, const Folders& folders,
 
 }  // namespace
 
+void add_toolkit(const fs::path& root) { added_toolkits.push_back(root); }
+
 fs::path find_nvrtc() {
   Folders folders;
   append_path_list(folders, "LD_LIBRARY_PATH");
@@ -54,9 +59,8 @@ fs::path find_nvrtc() {
   const auto found = search("KJIT_NVRTC", folders, {"libnvrtc.so.13", "libnvrtc.so.12"});
   if (!found) {
     fail<Unavailable>(
-        "NVRTC was not found. Install a CUDA toolkit (12.4 or newer), or set CUDA_HOME to one, or set "
-        "KJIT_NVRTC "
-        "to the path of libnvrtc.so");
+        "NVRTC was not found. Install a CUDA toolkit (12.4 or newer) or, for Python, nvidia-cuda-nvrtc; or "
+        "set CUDA_HOME to a toolkit, or KJIT_NVRTC to the path of libnvrtc.so");
   }
   return *found;
 }
@@ -70,7 +74,7 @@ fs::path find_nvdisasm() {
   if (!found) {
     fail<Unavailable>(
         "nvdisasm was not found. Run `make setup` in kjit's checkout, or install the toolkit's cuda-nvdisasm "
-        "package, or set KJIT_NVDISASM to its path");
+        "package or, for Python, nvidia-cuda-nvdisasm; or set KJIT_NVDISASM to its path");
   }
   return *found;
 }

@@ -6,6 +6,9 @@
 
 namespace kjit::jit {
 
+/// Another place to look, after the usual ones: where NVIDIA's wheels are. Call it before any compile.
+void add_toolkit(const fs::path& root);
+
 /// KJIT_NVRTC, or else the newest libnvrtc in the first folder that has one. Throws Unavailable.
 fs::path find_nvrtc();
 

@@ -5,6 +5,7 @@
 
 #include <kjit/ops/op.hpp>
 
+#include "core/log.hpp"
 #include "ops/spec_json.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/resource.hpp"
@@ -18,11 +19,37 @@ struct detail::OpState {
   std::optional<Kernel> kernel{};  // none when compiled for a target alone
 };
 
+namespace ops {
+
+template <class Spec>
+auto choose_plan(const detail::CompilerState& target, Spec spec) {
+  using Self = Definition<Spec>;
+  auto plan = blaming(Self::name, [&] { return Self::plan(spec, target.arch); });
+  if (!tuning_to_json<Spec>(spec.tuning).object().empty()) return plan;
+  const std::optional<Json> stored = target.tuning_for(spec_id(plan.spec));
+  if (!stored) return plan;
+  try {
+    spec.tuning = tuning_from_json<Spec>(*stored);
+    return Self::plan(spec, target.arch);
+  } catch (const InvalidArgument& error) {
+    log::warn("{}: the stored tuning {} is not used: {}", Self::name, stored->dump(), error.what());
+    return plan;
+  }
+}
+
+}  // namespace ops
+
+template <class Spec, class>
+std::string to_json(const Spec& spec) {
+  return ops::spec_to_json(spec).dump();
+}
+
 template <class Spec>
 Op<Spec> Op<Spec>::compile(const Compiler& compiler, const Spec& spec) {
   using Definition = ops::Definition<Spec>;
   detail::CompilerState& target = state_of(compiler);
-  auto plan = blaming(Definition::name, [&] { return Definition::plan(spec, target.arch); });
+  auto plan = ops::choose_plan(target, spec);
+  if (target.recorder) target.recorder->add(ops::spec_to_json(spec));
   const Module module = target.compile(Definition::program(plan), ops::spec_to_json(plan.spec).dump());
 
   detail::OpState<Spec> state{std::move(plan), module.binary()};

@@ -104,5 +104,6 @@ Launch<Params> Self::bind(const Plan& plan, const Spec::Args& args, const Device
 }  // namespace ops
 
 template class Op<QkvPostprocessSpec>;
+template std::string to_json(const QkvPostprocessSpec&);
 
 }  // namespace kjit

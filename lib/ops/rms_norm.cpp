@@ -155,5 +155,6 @@ std::vector<RmsNormSpec::Tuning> Self::candidates() {
 }  // namespace ops
 
 template class Op<RmsNormSpec>;
+template std::string to_json(const RmsNormSpec&);
 
 }  // namespace kjit

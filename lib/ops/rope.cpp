@@ -46,5 +46,6 @@ Launch<device::RopeParams> Self::bind(const Plan& plan, const Spec::Args& args, 
 }  // namespace ops
 
 template class Op<RopeSpec>;
+template std::string to_json(const RopeSpec&);
 
 }  // namespace kjit

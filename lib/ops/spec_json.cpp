@@ -4,6 +4,8 @@
 #include <array>
 #include <utility>
 
+#include "core/hash.hpp"
+
 namespace kjit::ops {
 namespace {
 
@@ -61,6 +63,13 @@ void read_field(const Json& json, int& value) {
 
 void read_field(const Json& json, std::vector<double>& values) {
   for (const Json& element : json.array()) values.push_back(element.number());
+}
+
+std::string hash_fields(std::string_view op, Json::Object fields, const Json::Object& defaults) {
+  std::erase_if(fields,
+                [&](const auto& field) { return std::ranges::find(defaults, field) != defaults.end(); });
+  std::ranges::sort(fields, {}, &Json::Object::value_type::first);
+  return fmt::format("{}-{:.16}", op, Hasher{}.add(Json{std::move(fields)}.dump()).hex());
 }
 
 const Json* FieldReader::take(std::string_view name) {

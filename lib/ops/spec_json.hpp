@@ -96,6 +96,22 @@ Json spec_to_json(const Spec& spec) {
   return std::move(writer.members);
 }
 
+/// The op's name and a hash of the fields that are not among `defaults`.
+std::string hash_fields(std::string_view op, Json::Object fields, const Json::Object& defaults);
+
+/// What stored tuning knows a planned spec by. It leaves out the tuning, and the fields that are at their
+/// defaults, so a field that a later release adds does not change it.
+template <class Spec>
+std::string spec_id(const Spec& planned) {
+  const auto fields_of = [](const Spec& spec) {
+    FieldWriter writer;
+    Definition<Spec>::fields(spec, writer);
+    return std::move(writer.members);
+  };
+  static const Json::Object defaults = fields_of({});
+  return hash_fields(Definition<Spec>::name, fields_of(planned), defaults);
+}
+
 template <class Spec>
 Spec spec_from_json(const Json& json) {
   Spec spec;

@@ -1,6 +1,7 @@
 #include "registry/any_spec.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "core/parallel.hpp"
 #include "ops/spec_json.hpp"
@@ -27,7 +28,35 @@ std::string brief(const Json& value) {
   return text;
 }
 
+constexpr std::array kind_names{"input", "output", "integer", "number"};
+
+Json describe(const std::vector<FieldInfo>& fields) {
+  Json::Array array;
+  for (const auto& [name, value, meaning] : fields) {
+    array.emplace_back(Json::Object{{"name", name}, {"default", value}, {"meaning", meaning}});
+  }
+  return array;
+}
+
+Json describe(const OpType& type) {
+  Json::Object arguments;
+  for (const auto& [name, kind] : type.arguments)
+    arguments.emplace_back(name, kind_names.at(static_cast<std::size_t>(kind)));
+  return Json::Object{{"op", type.name},
+                      {"summary", type.summary},
+                      {"fields", describe(type.fields)},
+                      {"tuning", describe(type.tuning_fields)},
+                      {"arguments", std::move(arguments)},
+                      {"sizes", to_json(type.check_sizes)}};
+}
+
 }  // namespace
+
+Json describe_ops() {
+  Json::Array all;
+  for (const OpType* type : op_types()) all.push_back(describe(*type));
+  return all;
+}
 
 AnySpec::AnySpec(const Json& json) : type_{type_of(json)}, json_{type_->normalize(json)} {}
 

@@ -30,6 +30,9 @@ class AnySpec {
   Json json_;
 };
 
+/// Each op's fields, defaults, tuning, arguments and sizes.
+Json describe_ops();
+
 /// One spec, or an array of them.
 std::vector<AnySpec> parse_specs(std::string_view text);
 std::vector<AnySpec> load_specs(const fs::path& path);

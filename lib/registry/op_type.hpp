@@ -38,6 +38,7 @@ class AnyOp {
 
   virtual const OpType& type() const = 0;
   virtual Json spec() const = 0;
+  virtual std::string spec_id() const = 0;
   virtual const Binary& binary() const = 0;
   virtual void execute(const Stream& stream, std::span<const Argument> arguments) const = 0;
 

@@ -34,6 +34,7 @@ class RegisteredOp final : public AnyOp {
 
   const OpType& type() const override { return type_; }
   Json spec() const override { return ops::spec_to_json(op_.spec()); }
+  std::string spec_id() const override { return ops::spec_id(op_.spec()); }
   const Binary& binary() const override { return op_.binary(); }
 
   void execute(const Stream& stream, std::span<const Argument> arguments) const override {

@@ -1,18 +1,60 @@
 #include "core/parallel.hpp"
+#include "core/text.hpp"
 #include "runtime/compiler_state.hpp"
+#include "runtime/context_state.hpp"
 
 namespace kjit {
+namespace detail {
+namespace {
 
-detail::CompilerState::CompilerState(Arch target, std::shared_ptr<ContextState> gpu,
-                                     const CompilerOptions& options)
+fs::path cache_dir(const CompilerOptions& options) {
+  return options.cache_dir ? *options.cache_dir : jit::default_cache_dir();
+}
+
+fs::path tuning_dir(const CompilerOptions& options) {
+  if (options.tuning_dir) return *options.tuning_dir;
+  return environment("KJIT_TUNING_DIR").value_or(cache_dir(options) / "tuning");
+}
+
+jit::StoreSettings store_settings(Arch arch, const CompilerOptions& options) {
+  return {.arch = arch,
+          .cache_dir = cache_dir(options),
+          .cache_bytes = options.cache_bytes ? *options.cache_bytes : jit::default_cache_bytes(),
+          .bundles = options.bundles ? *options.bundles : default_bundles(),
+          .no_compile = options.no_compile ? *options.no_compile : environment_flag("KJIT_NO_COMPILE"),
+          .line_info = options.line_info ? *options.line_info : environment_flag("KJIT_LINE_INFO")};
+}
+
+}  // namespace
+
+std::vector<fs::path> default_bundles() {
+  const std::string list = environment("KJIT_BUNDLE_PATH").value_or("");
+  const auto folders = split(list, ':');
+  return {folders.begin(), folders.end()};
+}
+
+CompilerState::CompilerState(Arch target, std::shared_ptr<ContextState> gpu, const CompilerOptions& options)
     : arch{target},
       context{std::move(gpu)},
-      store{options.cache_dir ? *options.cache_dir : jit::default_cache_dir(),
-            options.cache_bytes ? *options.cache_bytes : jit::default_cache_bytes()} {}
-
-Module detail::CompilerState::compile(const Program& program, const std::string& spec) {
-  return Access::make<Module>(store.get(program, arch, spec), context);
+      store{store_settings(target, options)},
+      tunings{tuning_dir(options), target,
+              options.gpu_model || !context ? options.gpu_model : context->device().name} {
+  const fs::path record = options.record.value_or(environment("KJIT_RECORD").value_or(""));
+  if (!record.empty()) recorder.emplace(record);
 }
+
+Module CompilerState::compile(const Program& program, const std::string& spec) {
+  return Access::make<Module>(store.get(program, spec), context);
+}
+
+std::optional<Json> CompilerState::tuning_for(const std::string& spec_id) const {
+  for (const jit::Bundle& bundle : store.bundles()) {
+    if (const Json* tuning = bundle.tuning_for(spec_id, arch)) return *tuning;
+  }
+  return tunings.find(spec_id);
+}
+
+}  // namespace detail
 
 Compiler::Compiler(const Context& context, const CompilerOptions& options)
     : state_{std::make_shared<detail::CompilerState>(context.device().arch(), detail::Access::state(context),

@@ -3,9 +3,14 @@
 #include <kjit/runtime/compiler.hpp>
 
 #include "core/access.hpp"
+#include "jit/spec_recorder.hpp"
 #include "jit/store.hpp"
+#include "jit/tuning_store.hpp"
 
 namespace kjit::detail {
+
+/// KJIT_BUNDLE_PATH, split at colons.
+std::vector<fs::path> default_bundles();
 
 struct CompilerState {
   CompilerState(Arch target, std::shared_ptr<ContextState> gpu, const CompilerOptions& options);
@@ -13,9 +18,14 @@ struct CompilerState {
   /// `spec` is what cache entries and messages call the program.
   Module compile(const Program& program, const std::string& spec);
 
+  /// A bundle's tuning comes before the tuner's, or the bundle's kernel would go unused.
+  std::optional<Json> tuning_for(const std::string& spec_id) const;
+
   Arch arch;
   std::shared_ptr<ContextState> context;  // null when compiling for a target alone
   jit::Store store;
+  jit::TuningStore tunings;
+  std::optional<jit::SpecRecorder> recorder;
 };
 
 }  // namespace kjit::detail

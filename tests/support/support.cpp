@@ -45,6 +45,12 @@ ProcessResult run_kjit(std::vector<std::string> arguments) {
 
 std::string read_text(const fs::path& path) { return read_file(path, 1U << 30U); }
 
+int occurrences(std::string_view text, std::string_view part) {
+  int count = 0;
+  for (auto at = text.find(part); at != std::string_view::npos; at = text.find(part, at + 1)) ++count;
+  return count;
+}
+
 Program tiny_program(int value) {
   return {
       .source = R"(extern "C" __global__ void fill(int* out, float scale) { *out = Config::value * scale; })",

@@ -34,12 +34,6 @@ struct Cache {
   ScopedVariable for_children{"KJIT_CACHE_DIR", folder};
 };
 
-int occurrences(std::string_view text, std::string_view part) {
-  int count = 0;
-  for (auto at = text.find(part); at != std::string_view::npos; at = text.find(part, at + 1)) ++count;
-  return count;
-}
-
 }  // namespace
 
 TEST_SUITE_BEGIN("unit");

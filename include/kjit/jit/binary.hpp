@@ -24,7 +24,7 @@ struct KernelResources {
 };
 
 /// Where a compile request was served from.
-enum class Origin { nvrtc, memory, disk };
+enum class Origin { nvrtc, memory, disk, bundle };
 
 KJIT_API std::string_view to_string(Origin origin) noexcept;
 

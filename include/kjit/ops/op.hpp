@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include <kjit/core/tensor.hpp>
 #include <kjit/runtime/compiler.hpp>
@@ -21,7 +22,8 @@ class KJIT_API Op {
  public:
   using Args = typename Spec::Args;
 
-  /// With a Compiler that has no Context, the op can be inspected but not executed.
+  /// A spec with no tuning takes a bundle's, or the tuner's, or the default. With a Compiler that has no
+  /// Context, the op can be inspected but not executed.
   static Op compile(const Compiler& compiler, const Spec& spec);
 
   /// Checks the tensors and queues the work. It never compiles, allocates or waits, so it can be captured.
@@ -37,5 +39,9 @@ class KJIT_API Op {
 
   std::shared_ptr<const detail::OpState<Spec>> state_;
 };
+
+/// A spec as spec files, `tune` and `write_bundle` take it.
+template <class Spec, class = typename Spec::Args>
+KJIT_API std::string to_json(const Spec& spec);
 
 }  // namespace kjit

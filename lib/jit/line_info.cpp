@@ -1,0 +1,40 @@
+#include "jit/line_info.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "core/log.hpp"
+#include "core/text.hpp"
+
+namespace kjit::jit {
+namespace {
+
+fs::path path_inside(fs::path folder, const fs::path& name) {
+  for (const fs::path& part : name.relative_path()) folder /= part == ".." ? "__" : part;
+  return folder;
+}
+
+/// NVRTC copies a path into the PTX without escaping it.
+void require_quotable(const std::string& path) {
+  if (std::ranges::any_of(path, [](unsigned char c) { return c < ' ' || c == '"' || c == '\\'; })) {
+    fail<FileError>("the path {} holds a quote, a backslash or a control character", quote(path));
+  }
+}
+
+}  // namespace
+
+void place_sources(Unit& unit, const fs::path& folder) {
+  try {
+    for (SourceFile& file : unit.files) {
+      const fs::path path = path_inside(folder, file.name);
+      require_quotable(path);
+      make_directories(path.parent_path(), 0700);
+      write_file_atomically(path, file.text);
+      file.text.insert(0, fmt::format("#line 1 \"{}\"\n", path.native()));
+    }
+  } catch (const FileError& error) {
+    log::warn("a profiler will not find this kernel's source: {}", error.what());
+  }
+}
+
+}  // namespace kjit::jit

@@ -1,0 +1,65 @@
+#include <kjit/registry/bundle.hpp>
+
+#include <set>
+
+#include "core/access.hpp"
+#include "core/fail.hpp"
+#include "jit/bundle.hpp"
+#include "registry/any_spec.hpp"
+
+namespace kjit {
+namespace {
+
+std::vector<registry::AnySpec> distinct_specs(const std::vector<std::string>& texts) {
+  std::vector<registry::AnySpec> specs;
+  std::set<std::string> seen;
+  for (const std::string& text : texts) {
+    for (registry::AnySpec& spec : registry::parse_specs(text)) {
+      if (seen.insert(spec.json().dump()).second) specs.push_back(std::move(spec));
+    }
+  }
+  return specs;
+}
+
+/// Bundles that the caller names lend their plans. Those of the environment do not, or old plans would
+/// silently outlive new tuning.
+Compiler compiler_for(Arch arch, CompilerOptions options) {
+  if (!options.bundles) options.bundles.emplace();
+  std::erase_if(*options.bundles, [&](const fs::path& folder) { return !jit::Bundle{folder}.holds(arch); });
+  options.no_compile = options.no_compile.value_or(false);
+  return Compiler{arch, options};
+}
+
+}  // namespace
+
+std::size_t write_bundle(const fs::path& folder, const BundleContents& contents,
+                         const CompilerOptions& options) {
+  const auto specs = distinct_specs(contents.specs);
+  if (specs.empty() && contents.programs.empty()) fail("a bundle needs at least one spec or program");
+  if (contents.archs.empty()) fail("a bundle needs at least one target");
+  jit::Bundle::require_replaceable(folder);
+
+  std::vector<jit::BundleItem> items;
+  std::vector<Binary> binaries;
+  std::set<std::string> hashes;
+  const auto add = [&](const Binary& binary) -> jit::BundleItem& {
+    const std::string& hash = state_of(binary).kernel_hash;
+    if (hashes.insert(hash).second) binaries.push_back(binary);
+    return items.emplace_back(jit::BundleItem{binary.arch(), hash});
+  };
+  for (const Arch arch : std::set(contents.archs.begin(), contents.archs.end())) {
+    const Compiler compiler = compiler_for(arch, options);
+    const auto compiled = registry::compile_all(compiler, specs);
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      jit::BundleItem& item = add(compiled[i]->binary());
+      item.spec = specs[i].json();
+      item.tuning = compiled[i]->spec().at("tuning");
+      if (item.spec.find("tuning") == nullptr) item.spec_id = compiled[i]->spec_id();
+    }
+    for (const Module& module : compiler.compile_all(contents.programs)) add(module.binary());
+  }
+  jit::Bundle::write(folder, items, binaries);
+  return binaries.size();
+}
+
+}  // namespace kjit
