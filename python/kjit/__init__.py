@@ -1,0 +1,46 @@
+"""GPU kernels for LLM inference, compiled at run time.
+
+norm = kjit.compile({"op": "rms_norm", "hidden": 4096})
+norm(x=x, weight=weight, y=y)
+"""
+
+from kjit import _core, _toolkit
+from kjit._compiler import Compiler
+from kjit._core import (
+    CompileError,
+    DriverError,
+    Error,
+    InvalidArgument,
+    KernelResources,
+    OutOfMemory,
+    Unavailable,
+)
+from kjit._op import Op, list_ops
+from kjit._program import Kernel, Module, Program
+
+__version__ = _core.version()
+__all__ = [
+    "CompileError",
+    "Compiler",
+    "DriverError",
+    "Error",
+    "InvalidArgument",
+    "Kernel",
+    "KernelResources",
+    "Module",
+    "Op",
+    "OutOfMemory",
+    "Program",
+    "Unavailable",
+    "compile",
+    "list_ops",
+    "tune",
+    "write_bundle",
+]
+
+_toolkit.add_nvidia_wheels()
+
+_default = Compiler()
+compile = _default.compile
+tune = _default.tune
+write_bundle = _default.write_bundle

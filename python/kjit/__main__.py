@@ -1,0 +1,17 @@
+"""The `kjit` command."""
+
+import signal
+import sys
+
+from kjit import _core
+
+
+def main() -> int:
+    # Python's handlers would not run until the command had ended.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    return _core.main(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,90 @@
+"""Users' own kernels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+
+from kjit import _core, _interop
+from kjit._compiled import Compiled
+
+Extents = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Program:
+    """CUDA C++ whose kernels are `extern "C"`.
+
+    Each item of `config` becomes a member of `struct Config`: a bool, an int, a float (as f32) or a list of
+    them as a constant, and a dtype's name as a type.
+    """
+
+    source: str
+    config: Mapping[str, object] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)
+    include_dirs: Sequence[str | PathLike[str]] = ()
+    options: Sequence[str] = ()
+    name: str = "kernel.cu"
+
+    def _native(self) -> _core.Program:
+        return _core.Program(
+            self.name, self.source, dict(self.config), dict(self.headers), self.include_dirs, self.options
+        )
+
+
+def _three(name: str, extents: Extents) -> list[int]:
+    given = list(extents) if isinstance(extents, Sequence) else [extents]
+    if not 1 <= len(given) <= 3:
+        raise _core.InvalidArgument(f"{name}: expected 1 to 3 extents, got {extents!r}")
+    return given + [1] * (3 - len(given))
+
+
+class Kernel:
+    def __init__(self, native: _core.Kernel, name: str, device: int) -> None:
+        self._native = native
+        self._name = name
+        self._device = device
+
+    def __call__(
+        self,
+        *arguments: object,
+        grid: Extents,
+        block: Extents,
+        shared_bytes: int = 0,
+        cluster: Extents = 1,
+        cooperative: bool = False,
+        dependent: bool = False,
+        stream: object = None,
+    ) -> None:
+        """Launches it. A tensor is passed as its address, None as a null pointer, and bytes as a struct."""
+        config = _core.LaunchConfig(
+            _three("grid", grid),
+            _three("block", block),
+            shared_bytes,
+            _three("cluster", cluster),
+            cooperative,
+            dependent,
+        )
+        handle = None if stream is None else _interop.stream_handle(stream)
+        if not self._native.launch(list(arguments), config, self._device, handle, False):
+            handle = _interop.current_stream(arguments) if handle is None else handle
+            exported = [
+                _interop.export(f"{self._name}: parameter {number}", value, handle, False)
+                for number, value in enumerate(arguments, 1)
+            ]
+            self._native.launch(exported, config, self._device, handle, True)
+
+
+class Module(Compiled):
+    """A compiled Program."""
+
+    def __init__(self, compilers: _core.Compilers, program: Program, arch: str | None, device: int) -> None:
+        self._program = program._native()
+        super().__init__(_core.compile_program(compilers, self._program, arch, device))
+        self._compilers = compilers
+        self._device = device
+
+    def kernel(self, name: str) -> Kernel:
+        """Loads the kernel on the GPU."""
+        native = _core.Kernel(self._compilers, self._program, name)
+        native.load(self._device)
+        return Kernel(native, name, self._device)

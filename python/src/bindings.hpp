@@ -1,0 +1,57 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "compilers.hpp"
+#include "core/fail.hpp"
+#include "dlpack.hpp"
+
+namespace kjit::python {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_ops(nb::module_& module);
+void bind_programs(nb::module_& module);
+
+/// Something compiled for each GPU that it is called on. The GIL guards it.
+template <class Compiled>
+class PerDevice {
+ public:
+  template <class Compile>
+  const Compiled& on(int device, const Compile& compile) {
+    if (const auto found = loaded_.find(device); found != loaded_.end()) return found->second;
+    Compiled compiled = [&] {
+      const nb::gil_scoped_release released;
+      return compile();
+    }();
+    return loaded_.try_emplace(device, std::move(compiled)).first->second;
+  }
+
+ private:
+  std::map<int, Compiled> loaded_;
+};
+
+/// The stream whose handle is given, or else the current one of the tensors' library.
+inline Stream stream_for(int device, std::optional<std::uintptr_t> handle, const TensorReader& tensors) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer
+  void* pointer = handle ? reinterpret_cast<void*>(*handle) : tensors.current_stream();
+  return Stream::borrow(context_of(device), static_cast<CUstream_st*>(pointer));
+}
+
+template <class T>
+T scalar_from(nb::handle value, std::string_view expected) {
+  T scalar{};
+  if (!nb::try_cast(value, scalar)) fail("expected {}, got {:.60}", expected, nb::repr(value).c_str());
+  return scalar;
+}
+
+inline bool is_plain_scalar(nb::handle value) {
+  return value.is_none() || PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr()) ||
+         PyBytes_Check(value.ptr());
+}
+
+}  // namespace kjit::python

@@ -1,0 +1,123 @@
+#include "dlpack.hpp"
+
+#include <nanobind/ndarray.h>
+
+#include <unordered_map>
+
+#include "core/fail.hpp"
+
+namespace kjit::python {
+
+using Tensor = nb::dlpack::dltensor;
+
+// The binary layouts of DLPack 1.3, which is newer than the distributions' dlpack.h.
+struct Version {
+  std::uint32_t major;
+  std::uint32_t minor;
+};
+
+struct VersionedTensor {
+  static constexpr std::uint64_t read_only = 1;
+
+  Version version;
+  void* manager;
+  void* deleter;
+  std::uint64_t flags;
+  Tensor tensor;
+};
+
+struct ExchangeApi {
+  Version version;
+  const void* previous;
+  void* allocate;
+  void* to_managed;
+  void* from_managed;
+  int (*view)(void* object, Tensor* tensor);
+  int (*current_stream)(std::int32_t device_type, std::int32_t device, void** stream);
+};
+
+namespace {
+
+constexpr std::int32_t cuda = nb::device::cuda::value;
+
+const ExchangeApi* find_api(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* api =
+      static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  return api->version.major == 1 && api->view != nullptr ? api : nullptr;
+}
+
+/// Looked up once for each type, under the GIL. Types are kept alive, so that no address is used twice.
+const ExchangeApi* api_of(nb::handle value) {
+  static std::unordered_map<PyObject*, const ExchangeApi*> apis;
+  const nb::handle type = value.type();
+  if (const auto known = apis.find(type.ptr()); known != apis.end()) return known->second;
+  const ExchangeApi* api = find_api(type);
+  return apis[type.inc_ref().ptr()] = api;
+}
+
+Tensor from_capsule(nb::handle capsule, bool written) {
+  const auto pointer = [&](const char* name) {
+    return PyCapsule_IsValid(capsule.ptr(), name) != 0 ? PyCapsule_GetPointer(capsule.ptr(), name) : nullptr;
+  };
+  if (const auto* tensor = static_cast<const Tensor*>(pointer("dltensor"))) return *tensor;
+  const auto* versioned = static_cast<const VersionedTensor*>(pointer("dltensor_versioned"));
+  if (versioned == nullptr || versioned->version.major != 1)
+    fail("expected a tensor, got a capsule that is not DLPack 1");
+  if (written && (versioned->flags & VersionedTensor::read_only) != 0)
+    fail("an output must not be read-only");
+  return versioned->tensor;
+}
+
+DType dtype_from(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto is = [&](Code code, int bits) {
+    return dtype.code == static_cast<std::uint8_t>(code) && dtype.bits == bits && dtype.lanes == 1;
+  };
+  if (is(Code::Bfloat, 16)) return DType::bf16;
+  if (is(Code::Float, 16)) return DType::f16;
+  if (is(Code::Float, 32)) return DType::f32;
+  if (is(Code::Int, 32)) return DType::i32;
+  if (is(Code::Int, 64)) return DType::i64;
+  if (is(Code::UInt, 8)) return DType::u8;
+  constexpr std::array kinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  fail("its dtype, {}{}, is none that kjit takes", dtype.code < kinds.size() ? kinds.at(dtype.code) : "float",
+       dtype.bits);
+}
+
+int device_from(nb::dlpack::device device) {
+  const std::int32_t type = device.device_type;
+  return type == cuda || type == nb::device::cuda_managed::value ? device.device_id : host_device;
+}
+
+}  // namespace
+
+bool TensorReader::can_read(nb::handle value) {
+  return PyCapsule_CheckExact(value.ptr()) || api_of(value) != nullptr;
+}
+
+TensorView TensorReader::read(nb::handle value, bool written) {
+  Tensor tensor;
+  if (const ExchangeApi* api = api_of(value)) {
+    if (api->view(value.ptr(), &tensor) != 0) fail("{}", nb::str(nb::python_error{}.value()).c_str());
+    if (api_ == nullptr) api_ = api;
+  } else {
+    tensor = from_capsule(value, written);
+  }
+  const auto rank = static_cast<std::size_t>(tensor.ndim);
+  TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset, dtype_from(tensor.dtype),
+                  device_from(tensor.device), Dims{std::span<const std::int64_t>{tensor.shape, rank}}};
+  if (tensor.strides != nullptr) view.strides = Dims{std::span<const std::int64_t>{tensor.strides, rank}};
+  if (!device_ && view.device != host_device) device_ = view.device;
+  return view;
+}
+
+void* TensorReader::current_stream() const {
+  void* stream = nullptr;
+  if (api_ != nullptr && device_ && api_->current_stream(cuda, *device_, &stream) != 0)
+    throw nb::python_error{};
+  return stream;
+}
+
+}  // namespace kjit::python

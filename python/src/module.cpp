@@ -1,0 +1,108 @@
+// kjit._core. The package's Python files give it its public form.
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string_view.h>
+
+#include <kjit/kjit.hpp>
+
+#include "bindings.hpp"
+#include "cli/commands.hpp"
+#include "jit/toolkit.hpp"
+#include "registry/tuner.hpp"
+
+namespace kjit::python {
+namespace {
+
+void bind_errors(nb::module_& module) {
+  const nb::exception<Error> error{module, "Error"};
+  const nb::exception<DriverError> driver{module, "DriverError", error};
+  const nb::exception<OutOfMemory> memory{module, "OutOfMemory", driver};
+  const nb::exception<CompileError> compile{module, "CompileError", error};
+  const nb::exception<Unavailable> unavailable{module, "Unavailable", error};
+  const nb::exception<InvalidArgument> invalid{module, "InvalidArgument",
+                                               nb::make_tuple(error, nb::handle{PyExc_ValueError})};
+}
+
+void bind_binary(nb::module_& module) {
+  nb::class_<KernelResources>(module, "KernelResources")
+      .def_ro("name", &KernelResources::name)
+      .def_ro("registers", &KernelResources::registers)
+      .def_ro("shared_bytes", &KernelResources::shared_bytes)
+      .def_ro("stack_bytes", &KernelResources::stack_bytes)
+      .def_ro("spill_bytes", &KernelResources::spill_bytes)
+      .def("__repr__", [](const KernelResources& k) {
+        return fmt::format(
+            "KernelResources(name='{}', registers={}, shared_bytes={}, stack_bytes={}, spill_bytes={})",
+            k.name, k.registers, k.shared_bytes, k.stack_bytes, k.spill_bytes);
+      });
+
+  nb::class_<Binary>(module, "Binary")
+      .def("key", &Binary::key)
+      .def("arch", [](const Binary& binary) { return to_string(binary.arch()); })
+      .def("origin", [](const Binary& binary) { return to_string(binary.origin()); })
+      .def("kernels",
+           [](const Binary& binary) { return std::vector(binary.kernels().begin(), binary.kernels().end()); })
+      .def("cubin",
+           [](const Binary& binary) {
+             return nb::bytes{binary.cubin().data(), binary.cubin().size()};
+           })
+      .def("ptx", &Binary::ptx)
+      .def("log", &Binary::log)
+      .def("source", &Binary::source)
+      .def("sass", &Binary::sass, WithoutGil{});
+}
+
+void bind_compilers(nb::module_& module) {
+  nb::class_<CompilerOptions>(module, "CompilerOptions")
+      .def(nb::init<>())
+      .def_rw("cache_dir", &CompilerOptions::cache_dir)
+      .def_rw("cache_bytes", &CompilerOptions::cache_bytes)
+      .def_rw("bundles", &CompilerOptions::bundles)
+      .def_rw("no_compile", &CompilerOptions::no_compile)
+      .def_rw("record", &CompilerOptions::record)
+      .def_rw("tuning_dir", &CompilerOptions::tuning_dir)
+      .def_rw("gpu_model", &CompilerOptions::gpu_model)
+      .def_rw("line_info", &CompilerOptions::line_info);
+  nb::class_<Compilers>(module, "Compilers").def(nb::init<CompilerOptions>());
+}
+
+std::string tune_spec(const Compilers& compilers, const std::string& spec, int device,
+                      const decltype(TuneOptions::sizes)& sizes, bool store,
+                      const decltype(TuneOptions::progress)& progress) {
+  return registry::to_json(tune(context_of(device), spec, {sizes, store, progress, compilers.options()}))
+      .dump();
+}
+
+std::size_t bundle_specs(const Compilers& compilers, const fs::path& folder, std::vector<std::string> specs,
+                         std::vector<Program> programs, const std::vector<std::string>& archs) {
+  BundleContents contents{std::move(specs), std::move(programs)};
+  for (const std::string& arch : archs) contents.archs.push_back(parse_arch(arch));
+  return write_bundle(folder, contents, compilers.options());
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  nb::set_leak_warnings(false);  // PyTorch's registry of custom ops holds ours past the interpreter's end
+  bind_errors(module);
+  bind_binary(module);
+  bind_compilers(module);
+  bind_ops(module);
+  bind_programs(module);
+  module.def("version", version);
+  module.def("add_toolkit", jit::add_toolkit);
+  module.def(
+      "device_count", [] { return devices().size(); }, WithoutGil{});
+  module.def("tune", tune_spec, WithoutGil{});
+  module.def("write_bundle", bundle_specs, WithoutGil{});
+  module.def(
+      "main",
+      [](const std::vector<fs::path>& words) -> int {
+        return cli::run({words.begin(), words.end()});
+      },
+      WithoutGil{});
+}
+
+}  // namespace kjit::python

@@ -1,0 +1,164 @@
+// Users' own kernels.
+
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+
+#include "bindings.hpp"
+#include "core/text.hpp"
+#include "ops/spec_json.hpp"
+#include "runtime/kernel_state.hpp"
+
+namespace kjit::python {
+namespace {
+
+template <class Set>
+void with_number(nb::handle value, const Set& set) {
+  if (PyBool_Check(value.ptr())) return set(bool{});
+  if (PyFloat_Check(value.ptr())) return set(float{});
+  if (int narrow = 0; nb::try_cast(value, narrow)) return set(int{});
+  set(std::int64_t{});
+}
+
+void set_config(Config& config, const std::string& name, nb::handle value) {
+  constexpr std::string_view expected = "a bool, an integer, a float, a list of them or a dtype's name";
+  if (nb::isinstance<nb::str>(value)) {
+    const auto text = nb::cast<std::string>(value);
+    DType dtype = text == "i32" ? DType::i32 : text == "i64" ? DType::i64 : DType::u8;
+    if (text != to_string(dtype)) ops::read_field(text, dtype);
+    config.set(name, dtype);
+  } else if (std::vector<int> narrow; nb::try_cast(value, narrow, false)) {
+    config.set(name, narrow);
+  } else if (std::vector<std::int64_t> wide; nb::try_cast(value, wide, false)) {
+    config.set(name, wide);
+  } else if (std::vector<float> reals; nb::try_cast(value, reals)) {
+    config.set(name, reals);
+  } else {
+    with_number(value, [&]<class T>(T /*type*/) { config.set(name, scalar_from<T>(value, expected)); });
+  }
+}
+
+template <class T>
+std::string bytes_of(T value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+/// An integer that fits `size` bytes, signed or not, since PTX does not say which.
+std::string integer_bytes(nb::handle value, std::size_t size) {
+  if (std::uint64_t large = 0; size == 8 && nb::try_cast(value, large)) return bytes_of(large);
+  const auto number = scalar_from<std::int64_t>(value, size == 8 ? "an integer or a tensor" : "an integer");
+  if (size < 8 &&
+      (number >= std::int64_t{1} << (8 * size) || number < -(std::int64_t{1} << (8 * size - 1)))) {
+    fail("{} does not fit {} bytes", number, size);
+  }
+  return bytes_of(number).substr(0, size);
+}
+
+std::string argument_bytes(nb::handle value, const jit::Parameter& parameter, int device) {
+  using Kind = jit::Parameter::Kind;
+  if (PyBytes_Check(value.ptr())) return {PyBytes_AsString(value.ptr()), nb::len(value)};
+  if (parameter.kind == Kind::bytes) fail("expected the {} bytes of a struct", parameter.size);
+  if (parameter.kind == Kind::floating) {
+    const auto number = scalar_from<double>(value, "a number");
+    return parameter.size == sizeof(float) ? bytes_of(static_cast<float>(number)) : bytes_of(number);
+  }
+  if (value.is_none()) return bytes_of<void*>(nullptr);
+  if (!TensorReader::can_read(value)) return integer_bytes(value, parameter.size);
+  const TensorView tensor = TensorReader{}.read(value, false);
+  if (tensor.device != device) fail("expected a tensor on GPU {}", device);
+  return bytes_of(tensor.data);
+}
+
+class NativeKernel {
+ public:
+  NativeKernel(std::shared_ptr<Compilers> compilers, Program program, std::string name)
+      : compilers_{std::move(compilers)}, program_{std::move(program)}, name_{std::move(name)} {}
+
+  void load(int device) { on(device); }
+
+  /// False, with nothing done, if a tensor must first be `exported` in Python.
+  bool launch(const nb::list& values, const LaunchConfig& config, int default_device,
+              std::optional<std::uintptr_t> stream, bool exported) {
+    TensorReader tensors;
+    for (const nb::handle value : values) {
+      if (TensorReader::can_read(value)) {
+        blaming(name_, [&] { tensors.read(value, false); });
+      } else if (!exported && !is_plain_scalar(value)) {
+        return false;
+      }
+    }
+    const int device = tensors.device().value_or(default_device);
+    const detail::KernelState& kernel = state_of(on(device));
+    if (values.size() != kernel.parameters.size()) {
+      fail("{}: the kernel takes {} arguments, got {}", name_, kernel.parameters.size(), values.size());
+    }
+    std::vector<std::string> bytes(values.size());
+    std::vector<detail::KernelArgument> arguments;
+    for (std::size_t i = 0; i < bytes.size(); ++i) {
+      try {
+        bytes[i] = argument_bytes(values[i], kernel.parameters[i], device);
+      } catch (const InvalidArgument& error) {
+        fail("{}: parameter {}: {}", name_, i + 1, error.what());
+      }
+      arguments.push_back({bytes[i].data(), bytes[i].size(), detail::KernelArgument::Kind::other});
+    }
+    kernel.launch(stream_for(device, stream, tensors), config, arguments);
+    return true;
+  }
+
+ private:
+  const Kernel& on(int device) {
+    return loaded_.on(device, [&] { return compilers_->for_device(device).compile(program_).kernel(name_); });
+  }
+
+  std::shared_ptr<Compilers> compilers_;
+  Program program_;
+  std::string name_;
+  PerDevice<Kernel> loaded_;
+};
+
+using Extents = std::array<std::int64_t, 3>;
+
+Dim3 dim3_from(const Extents& extents) { return {extents[0], extents[1], extents[2]}; }
+
+}  // namespace
+
+void bind_programs(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Program>(module, "Program")
+      .def("__init__", [](Program* self, std::string name, std::string source, const nb::dict& values,
+                          std::map<std::string, std::string> headers,
+                          std::vector<std::filesystem::path> include_dirs, std::vector<std::string> options) {
+        Config config;
+        for (const auto item : values) {
+          const auto key = scalar_from<std::string>(item.first, "a name");
+          blaming("config: " + quote(key), [&] { set_config(config, key, item.second); });
+        }
+        new (self) Program{std::move(name),    std::move(source),       std::move(config),
+                           std::move(headers), std::move(include_dirs), std::move(options)};
+      });
+
+  module.def(
+      "compile_program",
+      [](Compilers& compilers, const Program& program, const std::optional<std::string>& arch, int device) {
+        return (arch ? compilers.for_arch(parse_arch(*arch)) : compilers.for_device(device))
+            .compile(program)
+            .binary();
+      },
+      "compilers"_a, "program"_a, "arch"_a.none(), "device"_a, WithoutGil{});
+
+  nb::class_<LaunchConfig>(module, "LaunchConfig")
+      .def("__init__", [](LaunchConfig* self, Extents grid, Extents block, std::size_t shared_bytes,
+                          Extents cluster, bool cooperative, bool dependent) {
+        new (self) LaunchConfig{dim3_from(grid),    dim3_from(block), shared_bytes,
+                                dim3_from(cluster), cooperative,      dependent};
+      });
+
+  nb::class_<NativeKernel>(module, "Kernel")
+      .def(nb::init<std::shared_ptr<Compilers>, Program, std::string>())
+      .def("load", &NativeKernel::load)
+      .def("launch", &NativeKernel::launch, "arguments"_a, "config"_a, "default_device"_a, "stream"_a.none(),
+           "exported"_a);
+}
+
+}  // namespace kjit::python
