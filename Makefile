@@ -3,7 +3,7 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 
-.PHONY: all setup configure demo test clean
+.PHONY: all setup configure demo test install clean
 
 all: configure
 	cmake --build "$(BUILD)" --parallel $(JOBS) --target kjit kjit_cli
@@ -17,9 +17,14 @@ configure: setup
 demo: all
 	@scripts/demo "$(BUILD)"
 
-test: configure
+test: setup
+	python=$$(scripts/setup-python "$(BUILD)") && cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) \
+	  -DKJIT_BUILD_PYTHON=$$([ -n "$$python" ] && echo ON || echo OFF) -DPython_EXECUTABLE="$$python"
 	cmake --build "$(BUILD)" --parallel $(JOBS)
 	ctest --test-dir "$(BUILD)" --parallel $(JOBS) --output-on-failure
+
+install: all
+	cmake --install "$(BUILD)" $(if $(PREFIX),--prefix "$(PREFIX)")
 
 clean:
 	rm -rf "$(BUILD)"

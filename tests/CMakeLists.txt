@@ -9,8 +9,13 @@ target_compile_options(kjit_tests PRIVATE -O1)  # doctest's macros are slow to o
 target_precompile_headers(kjit_tests PRIVATE support/support.hpp)
 set_source_files_properties(support/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
-# The tests find the command beside themselves.
+# The tests find the command and their fixtures beside themselves.
 set_target_properties(kjit_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_dependencies(kjit_tests kjit_cli)
 
+file(COPY fixtures DESTINATION ${PROJECT_BINARY_DIR})
+
+if(KJIT_INSTALL)
+  add_test(NAME "installed package" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/installed ${PROJECT_BINARY_DIR})
+endif()
 doctest_discover_tests(kjit_tests ADD_LABELS 1 PROPERTIES SKIP_REGULAR_EXPRESSION "test cases: +0 ")
