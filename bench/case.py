@@ -1,0 +1,33 @@
+"""What a comparison consists of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+Tensors = Sequence[torch.Tensor]
+
+# Takes one set of inputs, and gives a call that computes the outputs from them.
+Contender = Callable[[Tensors], Callable[[], Tensors]]
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    shape: str
+    bytes_moved: int
+    make_inputs: Callable[[], Tensors]
+    kjit: Contender
+    peers: dict[str, Contender]
+
+
+def random(*shape: int) -> torch.Tensor:
+    return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
+
+
+def peer(function: Callable[..., Tensors]) -> Contender:
+    return lambda inputs: lambda: function(*inputs)
+
+
+def eager_and_compiled(function: Callable[..., Tensors]) -> dict[str, Contender]:
+    return {"PyTorch eager": peer(function), "torch.compile": peer(torch.compile(function, dynamic=False))}

@@ -1,0 +1,105 @@
+"""Times every op beside its peers, once they agree on the result, and rewrites the performance page."""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import kjit
+import norm_cases
+import render
+import torch
+from case import Case, Tensors, random
+
+ROTATED_BYTES = 400e6
+LEAST_CALLS = 16
+REPLAYS = 7
+AGREEMENT = 2**-7  # relative to the norm of an output: two roundings to bf16
+
+
+def microseconds(calls: list[Callable[[], Tensors]]) -> float:
+    """The median time of one call, from a graph that holds each in turn."""
+    for call in calls[:2]:
+        call()
+    calls = calls * -(-LEAST_CALLS // len(calls))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    graph.replay()
+    times: list[float] = []
+    for _ in range(REPLAYS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(calls))
+    return statistics.median(times)
+
+
+def require_agreement(case: Case, inputs: Tensors) -> None:
+    ours = case.kjit(inputs)()
+    for name, contender in case.peers.items():
+        for mine, theirs in zip(ours, contender(inputs)(), strict=True):
+            error = float((mine.float() - theirs.float().view_as(mine)).norm() / theirs.float().norm())
+            if not error <= AGREEMENT:
+                raise SystemExit(f"{case.op} {case.shape}: kjit and {name} differ by {error:.3g}")
+
+
+def measure(case: Case) -> dict[str, Any]:
+    copies = min(max(int(ROTATED_BYTES / case.bytes_moved) + 1, 2), 256)
+    input_sets = [case.make_inputs() for _ in range(copies)]
+    require_agreement(case, input_sets[0])
+    times = {
+        name: round(microseconds([contender(inputs) for inputs in input_sets]), 2)
+        for name, contender in ({"kjit": case.kjit} | case.peers).items()
+    }
+    print(case.op, case.shape, times, flush=True)
+    return {"op": case.op, "shape": case.shape, "bytes": case.bytes_moved, "microseconds": times}
+
+
+def python_call_microseconds() -> float:
+    """Host time, in bursts too short to fill the launch queue."""
+    norm = kjit.compile({"op": "rms_norm", "hidden": 4096})
+    x, weight, y = random(1, 4096), random(4096), random(1, 4096)
+    times = []
+    for _ in range(101):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(100):
+            norm(x=x, weight=weight, y=y)
+        times.append((time.perf_counter() - start) * 1e4)
+    return round(statistics.median(times), 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--op", action="append", help="time this op alone; may be repeated")
+    parser.add_argument("--out", type=Path, help="write the JSON here, and leave the page as it is")
+    options = parser.parse_args()
+    if options.op and not options.out:
+        parser.error("--op needs --out, since the page shows one whole run")
+    if unknown := set(options.op or ()) - {op["op"] for op in kjit.list_ops()}:
+        parser.error(f"unknown op: {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        raise SystemExit("PyTorch finds no GPU")
+
+    torch.manual_seed(0)
+    versions = torch.version.cuda, torch.__version__, torch.backends.cudnn.version()
+    results = {
+        "gpu": torch.cuda.get_device_name(),
+        "software": "CUDA {}, PyTorch {}, cuDNN {}".format(*versions),
+        "python_call_microseconds": python_call_microseconds(),
+        "cases": [measure(case) for case in norm_cases.cases() if not options.op or case.op in options.op],
+    }
+    (options.out or render.RESULTS).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    if not options.out:
+        render.main()
+
+
+if __name__ == "__main__":
+    main()

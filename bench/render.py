@@ -1,0 +1,73 @@
+"""Writes the table and the chart of docs/performance.md from docs/performance.json."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+RESULTS = DOCS / "performance.json"
+PAGE = DOCS / "performance.md"
+BEGIN, END = "<!-- begin: written by bench/render.py -->", "<!-- end -->"
+
+Row = dict[str, Any]
+
+
+def speedup(case: Row) -> float:
+    times: dict[str, float] = case["microseconds"]
+    return min(time for name, time in times.items() if name != "kjit") / times["kjit"]
+
+
+def table(op: str, cases: list[Row]) -> list[str]:
+    names = list(dict.fromkeys(name for case in cases for name in case["microseconds"]))
+    rows = [
+        [f"`{op}`", *names, "kjit, TB/s", "kjit against the best peer"],
+        ["---"] + ["--:"] * (len(names) + 2),
+    ]
+    for case in cases:
+        times = case["microseconds"]
+        cells = [f"{times[name]:,.1f}" if name in times else "" for name in names]
+        rows.append(
+            [case["shape"], *cells, f"{case['bytes'] / times['kjit'] / 1e6:.2f}", f"{speedup(case):.2f}x"]
+        )
+    return [f"| {' | '.join(row)} |" for row in rows]
+
+
+def section(results: Row) -> str:
+    lines = [f"{results['gpu']}; {results['software']}. Microseconds a call, in bf16.", ""]
+    for op in dict.fromkeys(case["op"] for case in results["cases"]):
+        lines += [*table(op, [case for case in results["cases"] if case["op"] == op]), ""]
+    lines.append(
+        f"A Python call of `rms_norm` takes {results['python_call_microseconds']:.1f} us of host time."
+    )
+    return "\n".join(lines)
+
+
+def draw(results: Row) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    cases = results["cases"][::-1]
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "kjit", "font.size": 9}):
+        figure = Figure(figsize=(8, 0.9 + 0.24 * len(cases)), layout="constrained")
+        axes = figure.subplots()
+        bars = axes.barh(
+            [f"{case['op']}  {case['shape']}" for case in cases], [speedup(case) for case in cases]
+        )
+        axes.bar_label(bars, fmt="%.2f", padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_xlabel(f"kjit's speed over the best peer's, on {results['gpu']}")
+        axes.margins(x=0.08, y=0.01)
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    results = json.loads(RESULTS.read_text(encoding="utf-8"))
+    page = PAGE.read_text(encoding="utf-8")
+    before, after = page[: page.index(BEGIN)], page[page.index(END) :]
+    PAGE.write_text(f"{before}{BEGIN}\n{section(results)}\n{after}", encoding="utf-8")
+    draw(results)
+
+
+if __name__ == "__main__":
+    main()
