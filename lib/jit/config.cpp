@@ -36,10 +36,12 @@ std::string literal(T value) {
                        single ? "U" : "ULL");
   } else if constexpr (std::is_signed_v<T>) {
     // The magnitude of the lowest value does not fit its type.
-    return value == std::numeric_limits<T>::min() ? fmt::format("{} - 1", value + 1)
-                                                  : fmt::format("{}", value);
+    return value == std::numeric_limits<T>::min() ? std::to_string(value + 1) + " - 1"
+                                                  : std::to_string(value);
+  } else if constexpr (std::same_as<T, bool>) {
+    return value ? "true" : "false";
   } else {
-    return fmt::format("{}{}", value, std::same_as<T, bool> ? "" : "U");
+    return std::to_string(value) + 'U';
   }
 }
 

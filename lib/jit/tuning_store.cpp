@@ -22,6 +22,11 @@ std::string file_name(std::string_view gpu_model) {
 TuningStore::TuningStore(const fs::path& folder, Arch arch, std::optional<std::string> gpu_model)
     : folder_{fs::absolute(folder) / to_string(arch)}, gpu_model_{std::move(gpu_model)} {}
 
+bool TuningStore::empty() const {
+  std::error_code ignored;
+  return !fs::exists(folder_, ignored);
+}
+
 fs::path TuningStore::file_for(const std::string& spec_id) const {
   if (gpu_model_) return folder_ / spec_id / file_name(*gpu_model_);
   std::vector<fs::path> files;

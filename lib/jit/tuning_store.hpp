@@ -16,6 +16,8 @@ class TuningStore {
   /// With no `gpu_model`, a spec's tuning is used if just one model has any.
   TuningStore(const fs::path& folder, Arch arch, std::optional<std::string> gpu_model);
 
+  bool empty() const;
+
   /// A file that cannot be read gives a warning, and counts as missing.
   std::optional<Json> find(const std::string& spec_id) const;
 

@@ -25,7 +25,7 @@ template <class Spec>
 auto choose_plan(const detail::CompilerState& target, Spec spec) {
   using Self = Definition<Spec>;
   auto plan = blaming(Self::name, [&] { return Self::plan(spec, target.arch); });
-  if (!tuning_to_json<Spec>(spec.tuning).object().empty()) return plan;
+  if (!target.has_tuning() || !tuning_to_json<Spec>(spec.tuning).object().empty()) return plan;
   const std::optional<Json> stored = target.tuning_for(spec_id(plan.spec));
   if (!stored) return plan;
   try {

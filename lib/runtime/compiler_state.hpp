@@ -18,6 +18,8 @@ struct CompilerState {
   /// `spec` is what cache entries and messages call the program.
   Module compile(const Program& program, const std::string& spec);
 
+  bool has_tuning() const { return !store.bundles().empty() || !tunings.empty(); }
+
   /// A bundle's tuning comes before the tuner's, or the bundle's kernel would go unused.
   std::optional<Json> tuning_for(const std::string& spec_id) const;
 
