@@ -20,7 +20,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ${PROJECT_IS_TOP_LEVEL})
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
+# g++ 12 sees uninitialised members in nested braced lists where there are none.
+add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
                     $<$<BOOL:${KJIT_WARNINGS_AS_ERRORS}>:-Werror>)
 
 include(cmake/dependencies.cmake)

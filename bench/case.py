@@ -1,8 +1,9 @@
 """What a comparison consists of."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import kjit
 import torch
 
 Tensors = Sequence[torch.Tensor]
@@ -19,10 +20,19 @@ class Case:
     make_inputs: Callable[[], Tensors]
     kjit: Contender
     peers: dict[str, Contender]
+    variants: dict[str, Contender] = field(default_factory=dict)  # other ways to call kjit
 
 
 def random(*shape: int) -> torch.Tensor:
     return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
+
+
+def writing(op: kjit.Op, outputs: dict[str, torch.Tensor], **inputs: torch.Tensor) -> Callable[[], Tensors]:
+    def call() -> Tensors:
+        op(**inputs, **outputs)
+        return list(outputs.values())
+
+    return call
 
 
 def peer(function: Callable[..., Tensors]) -> Contender:

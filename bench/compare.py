@@ -5,9 +5,11 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import attention_cases
 import kjit
 import norm_cases
 import render
@@ -43,7 +45,7 @@ def microseconds(calls: list[Callable[[], Tensors]]) -> float:
 
 def require_agreement(case: Case, inputs: Tensors) -> None:
     ours = case.kjit(inputs)()
-    for name, contender in case.peers.items():
+    for name, contender in (case.peers | case.variants).items():
         for mine, theirs in zip(ours, contender(inputs)(), strict=True):
             error = float((mine.float() - theirs.float().view_as(mine)).norm() / theirs.float().norm())
             if not error <= AGREEMENT:
@@ -56,7 +58,7 @@ def measure(case: Case) -> dict[str, Any]:
     require_agreement(case, input_sets[0])
     times = {
         name: round(microseconds([contender(inputs) for inputs in input_sets]), 2)
-        for name, contender in ({"kjit": case.kjit} | case.peers).items()
+        for name, contender in ({"kjit": case.kjit} | case.variants | case.peers).items()
     }
     print(case.op, case.shape, times, flush=True)
     return {"op": case.op, "shape": case.shape, "bytes": case.bytes_moved, "microseconds": times}
@@ -94,7 +96,11 @@ def main() -> None:
         "gpu": torch.cuda.get_device_name(),
         "software": "CUDA {}, PyTorch {}, cuDNN {}".format(*versions),
         "python_call_microseconds": python_call_microseconds(),
-        "cases": [measure(case) for case in norm_cases.cases() if not options.op or case.op in options.op],
+        "cases": [
+            measure(case)
+            for case in chain(norm_cases.cases(), attention_cases.cases())
+            if not options.op or case.op.split()[0] in options.op
+        ],
     }
     (options.out or render.RESULTS).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     if not options.out:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import kjit
 import torch
-from case import Case, Tensors, eager_and_compiled, random
+from case import Case, Tensors, eager_and_compiled, random, writing
 from torch.nn.functional import rms_norm
 
 HIDDEN, QUERY_HEADS, KV_HEADS, DIM = 4096, 32, 8, 128
@@ -21,14 +21,6 @@ def cos_and_sin(tokens: int) -> Tensors:
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     first, second = x.float().chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
-
-
-def writing(op: kjit.Op, outputs: dict[str, torch.Tensor], **inputs: torch.Tensor) -> Callable[[], Tensors]:
-    def call() -> Tensors:
-        op(**inputs, **outputs)
-        return list(outputs.values())
-
-    return call
 
 
 def norm_case(rows: int) -> Case:

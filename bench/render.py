@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
@@ -14,7 +15,7 @@ Row = dict[str, Any]
 
 def speedup(case: Row) -> float:
     times: dict[str, float] = case["microseconds"]
-    return min(time for name, time in times.items() if name != "kjit") / times["kjit"]
+    return min(time for name, time in times.items() if not name.startswith("kjit")) / times["kjit"]
 
 
 def table(op: str, cases: list[Row]) -> list[str]:
@@ -33,9 +34,13 @@ def table(op: str, cases: list[Row]) -> list[str]:
 
 
 def section(results: Row) -> str:
-    lines = [f"{results['gpu']}; {results['software']}. Microseconds a call, in bf16.", ""]
+    lines = [f"{results['gpu']}; {results['software']}. Microseconds a call.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
-        lines += [*table(op, [case for case in results["cases"] if case["op"] == op]), ""]
+        cases = [case for case in results["cases"] if case["op"] == op]
+        lines += table(op, cases)
+        if len(cases) > 1:
+            lines.append(f"\nGeometric mean: {geometric_mean(map(speedup, cases)):.2f}x.")
+        lines.append("")
     lines.append(
         f"A Python call of `rms_norm` takes {results['python_call_microseconds']:.1f} us of host time."
     )

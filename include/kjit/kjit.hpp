@@ -3,6 +3,8 @@
 
 #include <kjit/core/error.hpp>
 #include <kjit/core/version.hpp>
+#include <kjit/ops/decode_attention.hpp>
+#include <kjit/ops/merge_attention.hpp>
 #include <kjit/ops/qkv_postprocess.hpp>
 #include <kjit/ops/rms_norm.hpp>
 #include <kjit/ops/rope.hpp>

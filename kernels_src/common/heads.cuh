@@ -2,6 +2,7 @@
 // `Depth` heads, so one sine and cosine serve them all.
 #pragma once
 
+#include "fp8.cuh"
 #include "norm.cuh"
 #include "rotary.cuh"
 #include "views.h"
@@ -40,6 +41,26 @@ class HeadTile {
 #pragma unroll
     for (int d = 0; d < Depth; ++d) {
       if (head(d) < total_) slices_[d].store(to.row<T>(token, head(d)), lane(), aligned);
+    }
+  }
+
+  /// Stores each head over its scale, as token 0. Heads must be whole chunks, and start on 8 bytes.
+  void store_fp8(const OutputRows& to, const Scales& scales) const {
+    constexpr int size = Chunk<T>::size;
+    struct alignas(size) Bytes : Array<u32, size / 4> {};
+#pragma unroll
+    for (int d = 0; d < Depth; ++d) {
+      if (head(d) >= total_) continue;
+      const float factor = 1 / scales[head(d)];
+#pragma unroll
+      for (int c = 0; c < Slice::count; ++c) {
+        Bytes bytes{};
+#pragma unroll
+        for (int i = 0; i < size; ++i)
+          bytes[i / 4] |= e4m3_bits(slices_[d].chunks[c][i] * factor) << (i % 4 * 8);
+        if (lane() + c * lanes < chunks)
+          reinterpret_cast<Bytes*>(to.row<e4m3>(0, head(d)))[lane() + c * lanes] = bytes;
+      }
     }
   }
 

@@ -28,6 +28,10 @@ struct f16 {
   u16 bits;
 };
 
+struct e4m3 {
+  u8 bits;
+};
+
 template <class A, class B>
 KJIT_CONSTANT bool same_type = false;
 template <class A>

@@ -25,6 +25,7 @@ class QkvPostprocess {
     int heads;
     bool normalize;
     bool is_value;
+    bool cached;
   };
 
  public:
@@ -43,10 +44,12 @@ class QkvPostprocess {
 
  private:
   static Job job_for(const Params& p, int index) {
-    if (index < query_tiles) return {p.query, index, Config::query_heads, Config::normalize_query, false};
+    if (index < query_tiles)
+      return {p.query, index, Config::query_heads, Config::normalize_query, false, false};
     index -= query_tiles;
-    if (index < key_tiles) return {p.key, index, Config::kv_heads, Config::normalize_key, false};
-    return {p.value, index - key_tiles, Config::kv_heads, Config::normalize_value, true};
+    if (index < key_tiles)
+      return {p.key, index, Config::kv_heads, Config::normalize_key, false, Config::write_cache};
+    return {p.value, index - key_tiles, Config::kv_heads, Config::normalize_value, true, Config::write_cache};
   }
 
   template <class AnyTile>
@@ -58,6 +61,7 @@ class QkvPostprocess {
 
     wait_for_previous_kernel();
     const i64 position = p.positions[token];
+    const i64 slot = job.cached ? p.slots[token] : 0;
     tile.load(job.part.from, token, p.aligned);
     if (job.normalize) {
       tile.template normalize<Config::one_plus>(Config::epsilon, static_cast<const T*>(job.part.weight),
@@ -67,7 +71,22 @@ class QkvPostprocess {
       __shared__ typename Tile::Exchange exchange[Config::warps];
       if (!job.is_value) tile.rotate(rotator, position, exchange[threadIdx.x / warp_size]);
     }
+    if constexpr (Config::write_cache) {
+      if (job.cached) return store_in_cache(p, job.part, slot, tile);
+    }
     tile.store(job.part.to, token, p.aligned);
+  }
+
+  static void store_in_cache(const Params& p, const Params::Part& part, i64 slot, const auto& tile) {
+    using Cached = typename Config::Cached;
+    if (slot < 0 || slot >= p.slot_count) return;
+    const OutputRows heads{part.cache.row<Cached>(slot / p.rows_per_page, 0, slot % p.rows_per_page), 0,
+                           part.cache.head_stride};
+    if constexpr (same_type<Cached, e4m3>) {
+      tile.store_fp8(heads, part.scale);
+    } else {
+      tile.store(heads, 0, p.aligned);
+    }
   }
 };
 

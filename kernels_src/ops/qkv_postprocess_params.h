@@ -9,12 +9,17 @@ struct QkvPostprocessParams {
     InputRows from;
     OutputRows to;
     const void* weight;
+    Cache<void> cache;
+    Scales scale;
   };
 
   Part query;
   Part key;
   Part value;
   Positions positions;
+  Indices slots;
+  long long slot_count;
+  long long rows_per_page;
   long long tokens;
   bool aligned;  // every head starts on 16 bytes
 };

@@ -81,6 +81,17 @@ BasicTensorView<Void> BasicTensorView<Void>::reshape(const Dims& new_shape) cons
   return {data, dtype, device, new_shape, *new_strides};
 }
 
+template <class Void>
+BasicTensorView<Void> BasicTensorView<Void>::transpose(int first, int second) const {
+  if (std::min(first, second) < 0 || std::max(first, second) >= shape.rank()) {
+    fail("transpose: shape {} has no axes {} and {}", to_string(shape), first, second);
+  }
+  BasicTensorView swapped = *this;
+  std::swap(swapped.shape[first], swapped.shape[second]);
+  std::swap(swapped.strides[first], swapped.strides[second]);
+  return swapped;
+}
+
 template struct BasicTensorView<void>;
 template struct BasicTensorView<const void>;
 

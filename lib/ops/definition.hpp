@@ -19,6 +19,20 @@ struct Launch {
   Params params;
 };
 
+/// The same for an op whose blocks may leave parts in `params.workspace`, for its `merge_kernel`.
+template <class Params>
+struct SplitLaunch {
+  LaunchConfig config;
+  LaunchConfig merge_config;  // an empty grid if there is nothing to merge
+  Params params;
+  std::size_t workspace_bytes;
+};
+
+template <class Spec>
+concept Splits = requires {
+  Definition<Spec>::merge_kernel;
+};
+
 inline constexpr int warp_size = 32;
 inline constexpr int chunk_bytes = 16;
 

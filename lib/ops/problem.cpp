@@ -10,12 +10,24 @@ double activation(std::int64_t index, double noise) { return index % 251 == 17 ?
 
 double norm_weight(std::int64_t /*index*/, double noise) { return 1 + noise / 2; }
 
+double normal(std::int64_t /*index*/, double noise) { return noise; }
+
+double cache_scale(std::int64_t /*index*/, double noise) { return std::exp(noise / 2); }
+
+Operand::Generator listed(std::vector<std::int64_t> values) {
+  return [values = std::move(values)](std::int64_t index, double /*noise*/) {
+    return static_cast<double>(values[index]);
+  };
+}
+
 double round_to(DType dtype, double value) {
   switch (dtype) {
     case DType::bf16:
       return static_cast<float>(bf16{value});
     case DType::f16:
       return static_cast<float>(f16{value});
+    case DType::e4m3:
+      return static_cast<float>(e4m3{value});
     case DType::f32:
       return static_cast<float>(value);
     default:
@@ -31,6 +43,8 @@ double half_ulp(DType dtype, double magnitude) {
       return std::max(binade, 0x1p-126) * 0x1p-8;
     case DType::f16:
       return std::max(binade, 0x1p-14) * 0x1p-11;
+    case DType::e4m3:
+      return std::max(binade, 0x1p-6) * 0x1p-4;
     case DType::f32:
       return std::max(binade, 0x1p-126) * f32_roundoff;
     default:

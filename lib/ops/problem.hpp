@@ -38,6 +38,13 @@ double activation(std::int64_t index, double noise);
 /// Values around 1.
 double norm_weight(std::int64_t index, double noise);
 
+double normal(std::int64_t index, double noise);
+
+/// Positive values around 1.
+double cache_scale(std::int64_t index, double noise);
+
+Operand::Generator listed(std::vector<std::int64_t> values);
+
 /// The least that a call must move and compute.
 struct Work {
   double bytes = 0;
@@ -48,6 +55,7 @@ struct Problem {
   std::vector<Operand> operands;
   std::map<std::string, double> scalars{};
   Work work{};
+  bool aligned_only = false;  // the op refuses rows that do not start on 16 bytes
 };
 
 /// The inputs as rounded to their dtypes, dense and by name. A scalar has one element.

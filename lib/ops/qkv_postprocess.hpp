@@ -28,6 +28,8 @@ struct Definition<QkvPostprocessSpec> {
     visit("normalize_key", spec.normalize_key, "with key_weight");
     visit("normalize_value", spec.normalize_value, "with no weight");
     visit("weight", spec.weight, "for queries and keys: plain (w), one_plus (1 + w) or none");
+    visit("write_cache", spec.write_cache, "write keys and values to the slots of key_cache and value_cache");
+    visit("cache_dtype", spec.cache_dtype, "dtype, or e4m3");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) { head_tuning_fields(tuning, visit); }
@@ -44,6 +46,11 @@ struct Definition<QkvPostprocessSpec> {
     visit("query_in", args.query_in);
     visit("key_in", args.key_in);
     visit("value_in", args.value_in);
+    visit("key_cache", args.key_cache);
+    visit("value_cache", args.value_cache);
+    visit("slots", args.slots);
+    visit("key_scale", args.key_scale);
+    visit("value_scale", args.value_scale);
   }
 
   struct Plan {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -60,6 +61,43 @@ std::vector<Expected> reference_part(const Self::Spec& spec, const Part& part, c
   return result;
 }
 
+constexpr std::int64_t rows_per_page = 4;
+
+std::int64_t pages_for(std::int64_t tokens) { return tokens / rows_per_page + 2; }
+
+/// Last to first, with a gap. Two tokens fall outside the cache.
+double slot_of(std::int64_t token, std::int64_t tokens) {
+  if (token == 3 || token == 5)
+    return token == 3 ? -1 : static_cast<double>(pages_for(tokens) * rows_per_page);
+  return static_cast<double>(tokens - token);
+}
+
+bool is_cached(const Self::Spec& spec, const Part& part) { return spec.write_cache && part.name != "query"; }
+
+/// The cache once `heads` have been stored in it.
+std::vector<Expected> in_cache(const Self::Spec& spec, const Part& part, const std::vector<Expected>& heads,
+                               const Inputs& inputs) {
+  const std::vector<double>& slots = inputs.at("slots");
+  const std::int64_t slot_count = pages_for(std::ssize(slots)) * rows_per_page;
+  const auto scales = inputs.find(part.name + "_scale");
+  std::vector<Expected> cache(slot_count * part.width(), {NAN});
+  for (std::size_t i = 0; i < heads.size(); ++i) {
+    const auto slot = static_cast<std::int64_t>(slots[i / part.width()]);
+    if (slot < 0 || slot >= slot_count) continue;
+    const std::size_t head = i % part.width() / part.dim;
+    Expected element = heads[i];
+    if (spec.cache_dtype == DType::e4m3) {
+      const double scale = scales == inputs.end() ? 1 : scales->second[head];
+      const double magnitude = std::abs(element.value) + element.slack;
+      element = {std::clamp(element.value / scale, -448.0, 448.0),
+                 (element.slack + half_ulp(spec.dtype, magnitude) + 2 * f32_roundoff * magnitude) / scale};
+    }
+    cache[((slot / rows_per_page * part.heads + head) * rows_per_page + slot % rows_per_page) * part.dim +
+          i % part.dim] = element;
+  }
+  return cache;
+}
+
 }  // namespace
 
 std::vector<Sample<QkvPostprocessSpec>> Self::samples() {
@@ -106,7 +144,21 @@ std::vector<Sample<QkvPostprocessSpec>> Self::samples() {
             .head_dim = 512,
             .rotary_dim = 128,
             .pairing_dim = 512},
-           {{"tokens", 6}}}};
+           {{"tokens", 6}}},
+          {{.dtype = f16,
+            .query_heads = 6,
+            .kv_heads = 3,
+            .head_dim = 64,
+            .value_head_dim = 20,
+            .write_cache = true},
+           {{"tokens", 21}}},
+          {{.query_heads = 8,
+            .kv_heads = 5,
+            .head_dim = 72,
+            .normalize_value = false,
+            .write_cache = true,
+            .cache_dtype = e4m3},
+           {{"tokens", 90}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
@@ -117,18 +169,40 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   if (!with_options) problem.operands.push_back({"packed", spec.dtype, packed, activation});
   for (const Part& part : parts_of(spec)) {
     const Dims shape{tokens, part.heads, part.dim};
-    problem.operands.push_back({part.name, spec.dtype, shape});
+    if (is_cached(spec, part)) {
+      problem.operands.push_back({part.name + "_cache",
+                                  spec.cache_dtype.value_or(spec.dtype),
+                                  {pages_for(tokens), part.heads, rows_per_page, part.dim}});
+      const auto small = [](std::int64_t head, double noise) {
+        return cache_scale(head, noise) / 32;
+      };  // so that some saturate
+      if (with_options && spec.cache_dtype)
+        problem.operands.push_back({part.name + "_scale", DType::f32, {part.heads}, small});
+    } else {
+      problem.operands.push_back({part.name, spec.dtype, shape});
+    }
     if (with_options) problem.operands.push_back({part.name + "_in", spec.dtype, shape, activation});
     if (part.has_weight())
       problem.operands.push_back({part.name + "_weight", spec.dtype, {part.dim}, norm_weight});
   }
+  if (spec.write_cache) {
+    problem.operands.push_back(
+        {"slots", DType::i64, {tokens}, [tokens](std::int64_t token, double /*noise*/) {
+           return slot_of(token, tokens);
+         }});
+  }
+  problem.aligned_only = spec.cache_dtype == DType::e4m3;
   add_positions(problem, tokens, with_options);
   return problem;
 }
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   Outputs outputs;
-  for (const Part& part : parts_of(spec)) outputs[part.name] = reference_part(spec, part, inputs);
+  for (const Part& part : parts_of(spec)) {
+    outputs[part.name] = reference_part(spec, part, inputs);
+    if (is_cached(spec, part))
+      outputs[part.name + "_cache"] = in_cache(spec, part, outputs[part.name], inputs);
+  }
   return outputs;
 }
 

@@ -15,9 +15,12 @@ using Name = std::pair<std::string_view, Enum>;
 constexpr std::array<Name<NormWeight>, 3> norm_weights{
     {{"plain", NormWeight::plain}, {"one_plus", NormWeight::one_plus}, {"none", NormWeight::none}}};
 
-constexpr std::array<Name<DType>, 10> dtypes{{{"bf16", DType::bf16},
+constexpr std::array<Name<DType>, 13> dtypes{{{"bf16", DType::bf16},
                                               {"f16", DType::f16},
                                               {"f32", DType::f32},
+                                              {"e4m3", DType::e4m3},
+                                              {"fp8", DType::e4m3},
+                                              {"float8_e4m3fn", DType::e4m3},
                                               {"bfloat16", DType::bf16},
                                               {"float16", DType::f16},
                                               {"float32", DType::f32},

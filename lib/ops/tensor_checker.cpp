@@ -1,7 +1,7 @@
 #include "ops/tensor_checker.hpp"
 
 #include <algorithm>
-#include <array>
+#include <utility>
 
 #include "core/fail.hpp"
 
@@ -13,6 +13,13 @@ bool is_empty(const Dims& shape) { return std::ranges::find(shape, 0) != shape.e
 [[noreturn, gnu::cold]] void fail_device(std::string_view name, int expected, int given) {
   fail("{}: expected a tensor on GPU {}, got one {}", name, expected,
        given == host_device ? "in host memory" : fmt::format("on GPU {}", given));
+}
+
+DType index_dtype(std::string_view name, const ConstTensorView& view) {
+  if (view.dtype != DType::i32 && view.dtype != DType::i64) {
+    fail("{}: expected dtype i32 or i64, got {}", name, to_string(view.dtype));
+  }
+  return view.dtype;
 }
 
 }  // namespace
@@ -80,11 +87,43 @@ const void* TensorChecker::weight(std::string_view name, const ConstTensorView& 
 device::Indices TensorChecker::indices(std::string_view name, const ConstTensorView& view,
                                        std::int64_t count) const {
   if (!view) return {};
-  if (view.dtype != DType::i32 && view.dtype != DType::i64) {
-    fail("{}: expected dtype i32 or i64, got {}", name, to_string(view.dtype));
-  }
-  check(name, view, {count}, view.dtype);
+  check(name, view, {count}, index_dtype(name, view));
   return {view.data, view.strides[0], view.dtype == DType::i64};
+}
+
+device::Indices TensorChecker::index_table(std::string_view name, const ConstTensorView& view,
+                                           std::int64_t rows, std::int64_t columns) {
+  return {require(name, view, {rows, columns}, index_dtype(name, view)), 1, view.dtype == DType::i64};
+}
+
+device::OutputRows TensorChecker::per_head(std::string_view name, const TensorView& view, std::int64_t batch,
+                                           int count) {
+  if (!view) return {};
+  return {require(name, view, {batch, count}, DType::f32), view.strides[0], 1};
+}
+
+device::Scales TensorChecker::scales(std::string_view name, const ConstTensorView& view, int count,
+                                     bool fp8) const {
+  if (!view) return {};
+  if (!fp8) fail_unwanted(name, "the spec's cache_dtype is not e4m3");
+  const bool shared = view.shape == Dims{} || view.shape == Dims{1};
+  check(name, view, shared ? view.shape : Dims{count}, DType::f32);
+  return {static_cast<const float*>(view.data), shared ? 0 : view.strides[0]};
+}
+
+void* TensorChecker::workspace(const TensorView& view, std::int64_t bytes) const {
+  if (!view) return nullptr;
+  TensorChecker own{device_, view.dtype};
+  own.require("workspace", view, {extent("workspace", view, 0)});
+  own.require_aligned("workspace");
+  const std::int64_t given = view.shape[0] * static_cast<std::int64_t>(size_of(view.dtype));
+  if (given < bytes) fail("workspace: expected at least {} bytes, got {}", bytes, given);
+  return view.data;
+}
+
+void TensorChecker::require_aligned(std::string_view name, std::size_t bytes) {
+  if (std::exchange(address_bits_, 0) % bytes != 0)
+    fail("{}: its address and its strides must be multiples of {} bytes", name, bytes);
 }
 
 void TensorChecker::fail_extent(std::string_view name, const ConstTensorView& view, int axis) {

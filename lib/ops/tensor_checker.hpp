@@ -50,12 +50,35 @@ class TensorChecker {
     return {view.data, view.strides[0], merged ? dim : view.strides[1]};
   }
 
+  /// A tensor of three axes before its rows, or of three axes alone.
+  template <class Void>
+  device::Cache<Void> cache(std::string_view name, const BasicTensorView<Void>& view, const Dims& shape,
+                            DType dtype) {
+    return {require(name, view, shape, dtype), view.strides[0], view.strides[1], view.strides[2]};
+  }
+
+  /// An optional output of [batch, count] in f32.
+  device::OutputRows per_head(std::string_view name, const TensorView& view, std::int64_t batch, int count);
+
+  /// An optional f32 for all heads or for each, which only an FP8 cache may have.
+  device::Scales scales(std::string_view name, const ConstTensorView& view, int count, bool fp8) const;
+
+  /// An optional vector of any dtype, with at least `bytes`.
+  void* workspace(const TensorView& view, std::int64_t bytes) const;
+
+  /// Throws unless the rows checked since the last call start on `bytes`.
+  void require_aligned(std::string_view name, std::size_t bytes = 16);
+
   /// A [width] vector, which must be given if `needed` and only then. `why_not` ends the message otherwise.
   const void* weight(std::string_view name, const ConstTensorView& view, int width, bool needed,
                      std::string_view why_not);
 
   /// An optional [count] of i32 or i64, with any stride.
   device::Indices indices(std::string_view name, const ConstTensorView& view, std::int64_t count) const;
+
+  /// [rows, columns] of i32 or i64.
+  device::Indices index_table(std::string_view name, const ConstTensorView& view, std::int64_t rows,
+                              std::int64_t columns);
 
   template <class Void>
   static void forbid(std::string_view name, const BasicTensorView<Void>& view, std::string_view why) {

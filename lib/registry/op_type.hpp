@@ -41,6 +41,7 @@ class AnyOp {
   virtual std::string spec_id() const = 0;
   virtual const Binary& binary() const = 0;
   virtual void execute(const Stream& stream, std::span<const Argument> arguments) const = 0;
+  virtual std::size_t workspace_bytes(std::span<const Argument> arguments) const = 0;
 
   /// `with_options` uses the op's optional arguments.
   virtual ops::Problem problem(const ops::Sizes& sizes, bool with_options) const = 0;

@@ -24,6 +24,8 @@ auto with_element_type(DType dtype, const Visit& visit) {
       return visit(std::int32_t{});
     case DType::i64:
       return visit(std::int64_t{});
+    case DType::e4m3:
+      return visit(e4m3{});
     case DType::u8:
       break;
   }

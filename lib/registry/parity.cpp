@@ -18,7 +18,7 @@ constexpr std::array layout_names{"dense", "padded", "unaligned"};
 
 /// An operand's image on the host, and its copy on the device.
 struct Staged {
-  const ops::Operand& operand;
+  ops::Operand operand;
   GuardedTensor host;
   Buffer<std::byte> device;
 };
@@ -40,6 +40,7 @@ Parity inspect(Staged& staged, const Stream& stream, const ops::Outputs& expecte
   staged.device.download(stream, staged.host.bytes());
   stream.synchronize();
   if (!staged.host.guards_intact()) return {0, fmt::format("memory beside {} was written", operand.name)};
+  if (operand.name == "workspace") return {};
   return compare(operand.name, operand.dtype, staged.host.read(), expected.at(operand.name));
 }
 
@@ -75,12 +76,13 @@ Parity check_parity(const Context& context, const AnyOp& op, const ops::Sizes& s
   const Stream stream{context};
   const ops::Problem problem = op.problem(sizes, layout != Layout::dense);
   require_checkable(problem);
+  if (problem.aligned_only && layout == Layout::unaligned) layout = Layout::dense;
 
   ops::Inputs inputs;
   for (const auto& [name, value] : problem.scalars) inputs[name] = {value};
   std::vector<Staged> operands;
   std::map<std::string, TensorView> views;
-  for (const ops::Operand& operand : problem.operands) {
+  const auto stage = [&](const ops::Operand& operand) {
     GuardedTensor host{operand.dtype, operand.shape, layout};
     if (operand.generate) {
       host.write(inputs[operand.name] =
@@ -90,7 +92,10 @@ Parity check_parity(const Context& context, const AnyOp& op, const ops::Sizes& s
     device.upload(stream, host.bytes());
     views[operand.name] = host.view(device.data(), context.device().ordinal);
     operands.push_back({operand, std::move(host), std::move(device)});
-  }
+  };
+  std::ranges::for_each(problem.operands, stage);
+  const std::size_t workspace_bytes = op.workspace_bytes(arguments_for(op.type(), views, problem.scalars));
+  if (workspace_bytes > 0) stage({"workspace", DType::u8, {workspace_bytes}});
 
   op.execute(stream, arguments_for(op.type(), views, problem.scalars));
   const ops::Outputs expected = op.reference(inputs);

@@ -41,6 +41,10 @@ class RegisteredOp final : public AnyOp {
     op_.execute(stream, args_from(arguments));
   }
 
+  std::size_t workspace_bytes(std::span<const Argument> arguments) const override {
+    return op_.workspace_bytes(args_from(arguments));
+  }
+
   ops::Problem problem(const ops::Sizes& sizes, bool with_options) const override {
     return Definition::problem(op_.spec(), sizes, with_options);
   }

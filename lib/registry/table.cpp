@@ -1,5 +1,7 @@
 #include <array>
 
+#include "ops/decode_attention.hpp"
+#include "ops/merge_attention.hpp"
 #include "ops/qkv_postprocess.hpp"
 #include "ops/rms_norm.hpp"
 #include "ops/rope.hpp"
@@ -9,9 +11,9 @@ namespace kjit::registry {
 
 std::span<const OpType* const> op_types() {
   static const std::array table{
-      Registered<RmsNormSpec>::instance(),
-      Registered<RopeSpec>::instance(),
-      Registered<QkvPostprocessSpec>::instance(),
+      Registered<RmsNormSpec>::instance(),        Registered<RopeSpec>::instance(),
+      Registered<QkvPostprocessSpec>::instance(), Registered<DecodeAttentionSpec>::instance(),
+      Registered<MergeAttentionSpec>::instance(),
   };
   return table;
 }

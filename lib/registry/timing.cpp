@@ -60,6 +60,7 @@ Workload::Workload(const Context& context, const AnyOp& op, const ops::Sizes& si
     : context_{context}, stream_{context} {
   const ops::Problem problem = op.problem(sizes, false);
   work_ = problem.work;
+  scalars_ = problem.scalars;
   const auto copies =
       static_cast<std::size_t>(std::clamp(rotated_bytes / std::max(work_.bytes, 1.0) + 1, 2.0, 256.0));
   for (std::size_t copy = 0; copy < copies; ++copy) {
@@ -73,13 +74,18 @@ Workload::Workload(const Context& context, const AnyOp& op, const ops::Sizes& si
       views[operand.name] = {buffer.data(), operand.dtype, context.device().ordinal, operand.shape};
       buffers_.push_back(std::move(buffer));
     }
-    calls_.push_back(arguments_for(op.type(), views, problem.scalars));
+    copies_.push_back(std::move(views));
   }
 }
 
 double Workload::microseconds(const AnyOp& op) const {
-  return time_in_graph(context_, stream_, calls_.size(),
-                       [&](std::size_t i) { op.execute(stream_, calls_[i]); });
+  const std::size_t workspace_bytes = op.workspace_bytes(arguments_for(op.type(), copies_[0], scalars_));
+  auto workspace = context_.pool().allocate<std::uint8_t>(stream_, workspace_bytes);
+  return time_in_graph(context_, stream_, copies_.size(), [&](std::size_t copy) {
+    auto views = copies_[copy];
+    views["workspace"] = workspace;
+    op.execute(stream_, arguments_for(op.type(), views, scalars_));
+  });
 }
 
 double measure_bandwidth(const Context& context, const Compiler& compiler) {

@@ -1,6 +1,8 @@
 // Times GPU work by the method of docs/performance.md.
 #pragma once
 
+#include <map>
+#include <string>
 #include <vector>
 
 #include "registry/op_type.hpp"
@@ -23,7 +25,8 @@ class Workload {
   Stream stream_;
   ops::Work work_;
   std::vector<Buffer<std::byte>> buffers_;
-  std::vector<std::vector<Argument>> calls_;
+  std::vector<std::map<std::string, TensorView>> copies_;
+  std::map<std::string, double> scalars_;
 };
 
 /// How many bytes a second the card reads with a kernel that does nothing else.

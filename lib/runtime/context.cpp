@@ -57,7 +57,9 @@ CUmodule ContextState::load(const Binary& binary) {
   std::string key = binary.key();
   if (const auto loaded = modules_.find(key); loaded != modules_.end()) return loaded->second;
   CUmodule module = nullptr;
-  enter()->ModuleLoadData(&module, binary.cubin().data());
+  // Tests run an older target's code on a newer GPU, whose driver compiles the PTX for it.
+  enter()->ModuleLoadData(&module,
+                          binary.arch() < device_.arch() ? binary.ptx().data() : binary.cubin().data());
   return modules_[std::move(key)] = module;
 }
 

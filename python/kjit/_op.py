@@ -58,6 +58,15 @@ class Op(Compiled):
             return _torch.call(self._name, self._spec_json, stream, arguments)
         self._execute(stream, arguments)
 
+    def workspace_bytes(self, **arguments: object) -> int:
+        """How large a `workspace` a call with these arguments needs. It never shrinks as their shapes grow."""
+        size = self._native.workspace_bytes(arguments, False)
+        if size is None:
+            size = self._native.workspace_bytes(
+                self._export(arguments, _interop.current_stream(arguments.values())), True
+            )
+        return size or 0
+
     def _execute(self, stream: object, arguments: dict[str, object]) -> None:
         handle = None if stream is None else _interop.stream_handle(stream)
         if not self._native.call(arguments, handle, False):

@@ -72,6 +72,7 @@ Tensor from_capsule(nb::handle capsule, bool written) {
 
 DType dtype_from(nb::dlpack::dtype dtype) {
   using Code = nb::dlpack::dtype_code;
+  constexpr auto float8_e4m3fn = static_cast<Code>(10);
   const auto is = [&](Code code, int bits) {
     return dtype.code == static_cast<std::uint8_t>(code) && dtype.bits == bits && dtype.lanes == 1;
   };
@@ -81,6 +82,7 @@ DType dtype_from(nb::dlpack::dtype dtype) {
   if (is(Code::Int, 32)) return DType::i32;
   if (is(Code::Int, 64)) return DType::i64;
   if (is(Code::UInt, 8)) return DType::u8;
+  if (is(float8_e4m3fn, 8)) return DType::e4m3;
   constexpr std::array kinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
   fail("its dtype, {}{}, is none that kjit takes", dtype.code < kinds.size() ? kinds.at(dtype.code) : "float",
        dtype.bits);

@@ -33,14 +33,22 @@ class NativeOp {
 
   const registry::AnyOp& first() const { return *first_; }
 
-  /// False, with nothing done, if a tensor must first be `exported` in Python.
-  bool call(const nb::dict& given, std::optional<std::uintptr_t> stream, bool exported) {
+  // These give nothing, and do nothing, if a tensor must first be `exported` in Python.
+
+  std::optional<bool> call(const nb::dict& given, std::optional<std::uintptr_t> stream, bool exported) {
     TensorReader tensors;
     const auto arguments = read(given, tensors, exported);
-    if (!arguments) return false;
+    if (!arguments) return std::nullopt;
     const int device = tensors.device().value();
     on(device)->execute(stream_for(device, stream, tensors), *arguments);
     return true;
+  }
+
+  std::optional<std::size_t> workspace_bytes(const nb::dict& given, bool exported) {
+    TensorReader tensors;
+    const auto arguments = read(given, tensors, exported);
+    if (!arguments) return std::nullopt;
+    return on(tensors.device().value())->workspace_bytes(*arguments);
   }
 
  private:
@@ -99,6 +107,7 @@ void bind_ops(nb::module_& module) {
            "compilers"_a, "spec"_a, "arch"_a.none(), "device"_a)
       .def_prop_ro("spec", [](const NativeOp& op) { return op.first().spec().dump(); })
       .def_prop_ro("binary", [](const NativeOp& op) { return op.first().binary(); })
+      .def("workspace_bytes", &NativeOp::workspace_bytes, "arguments"_a, "exported"_a)
       .def("call", &NativeOp::call, "arguments"_a, "stream"_a.none(), "exported"_a);
 
   module.def("describe_ops", [] { return registry::describe_ops().dump(); });

@@ -2,6 +2,8 @@
 
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 
 import kjit
 import pytest
@@ -139,6 +141,61 @@ def test_an_own_kernel_takes_tensors_scalars_and_structs(torch):
     ):
         with pytest.raises(kjit.InvalidArgument, match=cause):
             fill(*arguments, grid=1, block=32)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_attention_errs_at_most_twice_as_much_as_pytorch(torch, dtype):
+    shapes = [(1, 1, 1, 64, 32), (1, 2, 2, 300, 64), (1, 32, 32, 2048, 128), (1, 32, 8, 2048, 128)]
+    shapes += [(1, 64, 8, 2048, 128), (1, 16, 1, 2048, 128), (2, 8, 2, 300, 64)]
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
+    random = partial(torch.randn, device="cuda", dtype=getattr(torch, dtype))
+    ratios = []
+    for (batch, heads, kv_heads, keys, dim), sharpness in product(shapes, (0.1, 1, 8)):
+        spec = {"dtype": dtype, "query_heads": heads, "kv_heads": kv_heads, "head_dim": dim}
+        q, (k, v) = sharpness * random(batch, heads, 1, dim), random(2, batch, kv_heads, keys, dim)
+        ours = torch.empty_like(q)
+        kjit.compile({"op": "decode_attention"} | spec)(
+            query=q[:, :, 0], key_cache=k, value_cache=v, output=ours[:, :, 0]
+        )
+        exact = attend(q.double(), k.double(), v.double())
+        ratios.append(float((ours - exact).abs().max() / (attend(q, k, v) - exact).abs().max()))
+    print("worst ratio of errors:", max(ratios))
+    assert all(ratio <= 2 for ratio in ratios)
+
+
+@pytest.mark.parametrize("cache_dtype", ["bfloat16", "float8_e4m3fn"])
+def test_a_compiled_step_appends_to_a_paged_cache_and_attends(torch, cache_dtype):
+    heads = {"query_heads": 8, "kv_heads": 2, "head_dim": 64, "cache_dtype": getattr(torch, cache_dtype)}
+    plain = {"normalize_query": False, "normalize_key": False, "normalize_value": False, "rotary_dim": 0}
+    append = kjit.compile({"op": "qkv_postprocess", "write_cache": True} | heads | plain)
+    attend = kjit.compile({"op": "decode_attention", "page_size": 16} | heads)
+    caches = [torch.zeros(90, 16, 2, 64, device="cuda", dtype=heads["cache_dtype"]) for _ in "kv"]
+    cache = {"key_cache": caches[0].transpose(1, 2), "value_cache": caches[1].transpose(1, 2)}
+    table = torch.randperm(90, device="cuda")[None]
+    packed = torch.randn(1400, 12, 64, device="cuda", dtype=torch.bfloat16)
+
+    def step(tokens, positions):
+        query = torch.empty_like(tokens[:, :8])
+        append(
+            packed=tokens.flatten(1),
+            query=query,
+            slots=table[0, positions // 16] * 16 + positions % 16,
+            **cache,
+        )
+        output = torch.empty_like(query[-1:])
+        attend(query=query[-1:], page_table=table, lengths=positions[-1:] + 1, output=output, **cache)
+        return output
+
+    positions = torch.arange(1400, device="cuda")
+    step(packed[:-1], positions[:-1])
+    output = torch.compile(step, fullgraph=True)(packed[-1:], positions[-1:])
+
+    k, v = packed[:, 8:].to(heads["cache_dtype"]).double().transpose(0, 1).chunk(2)
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        packed[-1, :8, None].double(), k, v, enable_gqa=True
+    )
+    torch.testing.assert_close(output[0].double(), exact[:, 0], rtol=2**-8, atol=1e-5)
+    assert attend.workspace_bytes(query=output, page_table=table, output=output, **cache) > 0
 
 
 def test_tuning_is_used_by_later_compiles(torch, tmp_path):

@@ -34,6 +34,12 @@ TEST_CASE("every sample compiles for sm_90a with no spills") { compile_samples(A
 TEST_CASE("every sample compiles for sm_100") { compile_samples(Arch::sm_100); }
 TEST_CASE("every sample compiles for sm_120") { compile_samples(Arch::sm_120); }
 
+TEST_CASE("attention runs on tensor cores") {
+  const auto op =
+      DecodeAttention::compile(Compiler{Arch::sm_80}, {.query_heads = 32, .kv_heads = 8, .head_dim = 128});
+  CHECK_CONTAINS(op.binary().sass(), "HMMA.16816.F32.BF16");
+}
+
 TEST_CASE("two tunings give two cubins") {
   const Compiler compiler{Arch::sm_90a};
   const auto cubin = [&](int warps) {

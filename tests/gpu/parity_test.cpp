@@ -1,5 +1,6 @@
 #include "ops/qkv_postprocess.hpp"
 #include "ops/rms_norm.hpp"
+#include "runtime/compiler_state.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {
@@ -17,6 +18,12 @@ NormWeight any_weight(Random& random) {
 TEST_SUITE_BEGIN("gpu");
 
 TEST_CASE_FIXTURE(Gpu, "every sample matches its float64 reference") {
+  for (const registry::OpType* type : registry::op_types()) check_parity(type->samples());
+}
+
+TEST_CASE_FIXTURE(Gpu, "every sample's sm_80 code matches too") {
+  compiler = Compiler{Arch::sm_80};
+  state_of(compiler).context = detail::Access::state(context);
   for (const registry::OpType* type : registry::op_types()) check_parity(type->samples());
 }
 

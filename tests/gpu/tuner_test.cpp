@@ -23,6 +23,9 @@ class Impostor final : public registry::AnyOp {
   void execute(const Stream& stream, std::span<const registry::Argument> arguments) const override {
     run_->execute(stream, arguments);
   }
+  std::size_t workspace_bytes(std::span<const registry::Argument> arguments) const override {
+    return run_->workspace_bytes(arguments);
+  }
 
  private:
   registry::SharedOp claimed_;

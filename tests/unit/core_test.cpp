@@ -29,6 +29,19 @@ TEST_CASE_TEMPLATE("16-bit floats round to nearest and ties to even", T, bf16, f
   CHECK(std::isnan(static_cast<float>(T{NAN})));
 }
 
+TEST_CASE("e4m3 round-trips and rounds to even and saturates") {
+  for (unsigned bits = 0; bits < 0x7f; ++bits) {
+    CHECK(e4m3{-static_cast<float>(std::bit_cast<e4m3>(static_cast<std::uint8_t>(bits)))}.bits ==
+          (bits | 0x80U));
+  }
+  CHECK(e4m3{1.0}.bits == 0x38);
+  CHECK(e4m3{0x1p-9}.bits == 1);
+  CHECK(static_cast<float>(e4m3{17.0}) == 16);
+  CHECK(static_cast<float>(e4m3{19.0}) == 20);
+  CHECK(static_cast<float>(e4m3{1e9}) == 448);
+  CHECK(std::isnan(static_cast<float>(e4m3{NAN})));
+}
+
 TEST_CASE("views slice and reshape without copying") {
   std::vector<float> data(24);
   const TensorView view{data.data(), DType::f32, host_device, {2, 3, 4}};
@@ -39,6 +52,7 @@ TEST_CASE("views slice and reshape without copying") {
   CHECK(part.shape == Dims{2, 2, 4});
   CHECK(part.reshape({2, 8}).strides == Dims{12, 1});
   CHECK_THROWS_AS(part.reshape({4, 4}), InvalidArgument);
+  CHECK(view.transpose(0, 1).strides == Dims{4, 12, 1});
   CHECK_THROWS_AS(view.slice(1, 2, 4), InvalidArgument);
   CHECK_THROWS_AS(Dims(1LL << 40, 1LL << 40).elements(), InvalidArgument);
 }

@@ -20,7 +20,7 @@ TEST_CASE("a bad spec's error names the cause") {
       {R"({"op": "rms_norm", "hidden": 8.5})", "hidden: expected an integer, got 8.5"},
       {R"({"op": "rms_norm", "hidden": 1e10})", "32 bits"},
       {R"({"op": "rms_norm", "hidden": 8, "Hidden": 9})", "twice"},
-      {R"({"op": "rms_norm", "hidden": 8, "dtype": "f64"})", "dtype: expected one of bf16, f16, f32;"},
+      {R"({"op": "rms_norm", "hidden": 8, "dtype": "f64"})", "dtype: expected one of bf16, f16, f32"},
       {R"({"op": "rms_norm", "hidden": 8, "epsilon": -1})", "epsilon"},
       {R"({"op": "rms_norm", "hidden": 8, "tuning": {"warp": 1}})", "tuning: unknown field"},
       {R"({"op": "rms_norm", "hidden": 8, "tuning": {"warps": 64}})",

@@ -9,11 +9,12 @@
 
 namespace kjit {
 
-enum class DType : std::uint8_t { bf16, f16, f32, i32, i64, u8 };
+enum class DType : std::uint8_t { bf16, f16, f32, i32, i64, u8, e4m3 };
 
 constexpr std::size_t size_of(DType dtype) noexcept {
   switch (dtype) {
     case DType::u8:
+    case DType::e4m3:
       return 1;
     case DType::bf16:
     case DType::f16:
@@ -47,6 +48,16 @@ struct KJIT_API f16 {
   std::uint16_t bits = 0;
 };
 
+/// Host storage for FP8 with 4 exponent bits and no infinity. Construction rounds to nearest, ties to even,
+/// and saturates at 448.
+struct KJIT_API e4m3 {
+  e4m3() = default;
+  explicit e4m3(double value) noexcept;
+  explicit operator float() const noexcept;
+
+  std::uint8_t bits = 0;
+};
+
 namespace detail {
 template <class T>
 struct DTypeOf;
@@ -59,6 +70,7 @@ template <> struct DTypeOf<float> : DTypeConstant<DType::f32> {};
 template <> struct DTypeOf<std::int32_t> : DTypeConstant<DType::i32> {};
 template <> struct DTypeOf<std::int64_t> : DTypeConstant<DType::i64> {};
 template <> struct DTypeOf<std::uint8_t> : DTypeConstant<DType::u8> {};
+template <> struct DTypeOf<e4m3> : DTypeConstant<DType::e4m3> {};
 // clang-format on
 }  // namespace detail
 

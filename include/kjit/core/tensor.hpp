@@ -71,6 +71,9 @@ struct KJIT_API BasicTensorView {
   /// Indices [begin, end) of one axis.
   BasicTensorView slice(int axis, std::int64_t begin, std::int64_t end) const;
 
+  /// Two axes swapped.
+  BasicTensorView transpose(int first, int second) const;
+
   /// The same elements under another shape. Throws if that would take a copy.
   BasicTensorView reshape(const Dims& new_shape) const;
 

@@ -26,8 +26,13 @@ class KJIT_API Op {
   /// Context, the op can be inspected but not executed.
   static Op compile(const Compiler& compiler, const Spec& spec);
 
-  /// Checks the tensors and queues the work. It never compiles, allocates or waits, so it can be captured.
+  /// Checks the tensors and queues the work. It never compiles or waits, and allocates only a workspace that
+  /// was left out, so it can be captured.
   void execute(const Stream& stream, const Args& args) const;
+
+  /// How large a `workspace` these arguments need; 0 if the op takes none. It depends on their shapes alone,
+  /// and never shrinks as they grow.
+  std::size_t workspace_bytes(const Args& args) const;
 
   /// The spec with every default filled in, its tuning included.
   const Spec& spec() const noexcept;

@@ -23,6 +23,15 @@ struct KJIT_API QkvPostprocessSpec {
     ConstTensorView query_in{};
     ConstTensorView key_in{};
     ConstTensorView value_in{};
+
+    // With `write_cache`, in place of `key` and `value`. Caches and scales are those of `decode_attention`.
+    TensorView key_cache{};  ///< [sequences or pages, kv_heads, rows, head_dim]
+    TensorView value_cache{};
+    /// [tokens] of i32 or i64: sequence or page * rows + row. A token whose slot is outside the cache, such
+    /// as -1, is not stored.
+    ConstTensorView slots{};
+    ConstTensorView key_scale{};  ///< An FP8 cache gets the rounded result divided by this, saturated at 448.
+    ConstTensorView value_scale{};
   };
 
   DType dtype = DType::bf16;
@@ -42,6 +51,8 @@ struct KJIT_API QkvPostprocessSpec {
   std::vector<double> frequencies{};
   double scale = 1;
   Tuning tuning{};
+  bool write_cache = false;
+  std::optional<DType> cache_dtype{};  ///< `dtype`, or e4m3 if both head dims are multiples of 8.
 };
 
 using QkvPostprocess = Op<QkvPostprocessSpec>;

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include <kjit/ops/op.hpp>
+
+namespace kjit {
+
+/// softmax(q Kᵀ * scale) V for one query token a sequence, accumulated in f32 and rounded once. Query head h
+/// reads KV head h / (query_heads / kv_heads). The same call gives the same bits on every run.
+struct KJIT_API DecodeAttentionSpec {
+  struct Tuning {
+    std::optional<int> warps{};          ///< In a block: 1, 2, 4 or 8.
+    std::optional<int> stages{};         ///< Tiles of 16 keys that each warp has in shared memory: 2 to 8.
+    std::optional<int> blocks_per_sm{};  ///< 1 to 8.
+    std::optional<int> cluster{};  ///< The most blocks that merge through shared memory: 1 before sm_90a.
+  };
+
+  /// Rows of `head_dim` must start on 16 bytes, or on 8 for FP8 rows whose size is no multiple of 16.
+  struct Args {
+    ConstTensorView query{};  ///< [batch, query_heads, head_dim]
+    /// [batch, kv_heads, keys, head_dim], or [pages, kv_heads, page_size, head_dim]. For a cache that is
+    /// stored with keys before heads, pass its `transpose(1, 2)`.
+    ConstTensorView key_cache{};
+    ConstTensorView value_cache{};
+    TensorView output{};           ///< Shaped as the query. Zeros for a sequence with no keys.
+    ConstTensorView lengths{};     ///< Optional: [batch] of i32 or i64. Nothing past a length is read.
+    ConstTensorView page_table{};  ///< [batch, pages a sequence] of i32 or i64, for a paged cache.
+    TensorView lse{};              ///< Optional: [batch, query_heads] of f32, the log of each softmax's sum.
+    TensorView workspace{};       ///< `workspace_bytes` of u8. Without it, `execute` takes one from the pool.
+    ConstTensorView key_scale{};  ///< Optional for FP8: f32, one or [kv_heads]. Multiplies what is stored.
+    ConstTensorView value_scale{};  ///< Likewise.
+  };
+
+  DType dtype = DType::bf16;  ///< bf16 or f16.
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;               ///< A multiple of 8, up to 256.
+  int page_size = 0;              ///< A power of two, or 0 for a contiguous cache.
+  std::optional<double> scale{};  ///< 1 / sqrt(head_dim) by default.
+  int window = 0;                 ///< Attends to this many last keys; 0 for all.
+  double soft_cap = 0;            ///< A scaled score s becomes soft_cap * tanh(s / soft_cap); 0 for none.
+  std::optional<DType> cache_dtype{};  ///< `dtype`, or e4m3.
+  bool batch_invariant = false;        ///< A sequence gets the same bits whatever shares its batch.
+  Tuning tuning{};
+};
+
+using DecodeAttention = Op<DecodeAttentionSpec>;
+
+}  // namespace kjit

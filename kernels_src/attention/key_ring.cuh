@@ -1,0 +1,132 @@
+// One warp's stream of keys and values, through a ring of tiles in shared memory that is its own. It runs
+// ahead from one sequence into the next, so memory stays busy while a sequence's result is merged.
+#pragma once
+
+#include "../common/async_copy.cuh"
+#include "schedule.cuh"
+
+namespace kjit::device {
+
+/// A place in a tile, laid out so that a column of 8 rows lies in different banks. Rows of whole cache lines
+/// are swizzled, since a copy is fastest between aligned lines. Others are padded.
+template <class Config>
+class TilePlace {
+  KJIT_CONSTANT bool swizzled = Config::row_pitch % 128 == 0;
+
+ public:
+  TilePlace(int row, int byte)
+      : offset_{static_cast<u32>(row * Config::row_pitch + (swizzled ? byte ^ row % 8 * 16 : byte))} {}
+
+  /// Its address in `tile`, moved by rows and bytes that have no bit in common with its own.
+  u32 in(u32 tile, int rows, int bytes) const {
+    if (!swizzled) return tile + offset_ + rows * Config::row_pitch + bytes;
+    return ((tile + offset_) ^ (rows % 8 * 16) ^ (bytes % 128)) + rows * Config::row_pitch +
+           bytes / 128 * 128;
+  }
+
+ private:
+  u32 offset_;
+};
+
+template <class Config>
+class KeyRing {
+  using Cached = typename Config::Cached;
+  KJIT_CONSTANT int row_bytes = Config::head_dim * sizeof(Cached);
+  KJIT_CONSTANT int piece_bytes = row_bytes % 16 == 0 ? 16 : 8;
+  KJIT_CONSTANT int padded_pieces = Config::padded_dim * sizeof(Cached) / piece_bytes;
+  KJIT_CONSTANT int lanes_per_row = ceil_pow2(padded_pieces);
+  KJIT_CONSTANT int rows_at_once = warp_size / lanes_per_row;
+  KJIT_CONSTANT bool paged = Config::page_size > 0;
+  KJIT_CONSTANT bool small_pages = paged && Config::page_size < tile_keys;
+
+ public:
+  KJIT_CONSTANT int tile_bytes = tile_keys * Config::row_pitch;
+  KJIT_CONSTANT int bytes = Config::stages * 2 * tile_bytes;
+
+  /// For `steps` steps from `start`. Keys that are not attended to are not read, and become zeros.
+  KeyRing(const DecodeAttentionParams& p, const Cursor<Config>& start, int steps, int head, int warp,
+          u32 shared)
+      : p_{p},
+        ahead_{start},
+        steps_left_{steps},
+        warp_{warp},
+        shared_{shared},
+        keys_{p.keys.row<const Cached>(0, head, 0) + own_byte() / sizeof(Cached)},
+        values_{p.values.row<const Cached>(0, head, 0) + own_byte() / sizeof(Cached)},
+        page_{find_page()} {}
+
+  /// The address of the next tile's keys, which its values follow. It gives up the tile before.
+  u32 next_tile() {
+    __syncwarp();
+#pragma unroll 1
+    for (; vacant_ > 0; --vacant_) fetch();
+    vacant_ = 1;
+    wait_for_copies<Config::stages - 1>();
+    __syncwarp();
+    return stage_address();
+  }
+
+ private:
+  static int own_row() { return threadIdx.x % warp_size / lanes_per_row; }
+  static int own_byte() { return threadIdx.x % lanes_per_row * piece_bytes; }
+
+  u32 stage_address() const { return shared_ + stage_ * 2 * tile_bytes; }
+
+  /// The page of the whole tile or, if pages are smaller than tiles, of the row with this thread's number.
+  int find_page() const {
+    if constexpr (!paged) return ahead_.sequence;
+    const int first = ahead_.tile(warp_);
+    const int key = small_pages ? first + threadIdx.x % tile_keys : max(first, ahead_.begin_key());
+    return ahead_.attends(key) ? p_.page_table.narrow(ahead_.sequence * p_.page_table_stride +
+                                                      key / max(Config::page_size, 1))
+                               : 0;
+  }
+
+  void fetch() {
+    if (steps_left_-- > 0) {
+      const Cursor<Config> at = ahead_;
+      const int page = min(static_cast<u32>(page_), p_.last_page);
+      // The next page is looked up first, since a load returns only after the copies that went before it.
+      ahead_.advance(p_);
+      page_ = find_page();
+      if (at.tile(warp_) < at.end_key) {
+        copy_tile(at, keys_, p_.keys, page, stage_address());
+        copy_tile(at, values_, p_.values, page, stage_address() + tile_bytes);
+      }
+    }
+    commit_copies();
+    stage_ = stage_ + 1 == Config::stages ? 0 : stage_ + 1;
+  }
+
+  void copy_tile(const Cursor<Config>& at, const Cached* own_piece, const Cache<const void>& cache, int page,
+                 u32 tile) const {
+    const bool in_row = row_bytes == lanes_per_row * piece_bytes || own_byte() < row_bytes;
+    const int key = at.tile(warp_) + own_row();
+    const auto source = [&](int its_page, int its_key) {
+      return own_piece + its_page * cache.page_stride +
+             (paged ? its_key & (Config::page_size - 1) : its_key) * cache.row_stride;
+    };
+    const Cached* from = source(page, key);
+#pragma unroll
+    for (int row = 0; row < tile_keys; row += rows_at_once, from += rows_at_once * cache.row_stride) {
+      if constexpr (small_pages) from = source(__shfl_sync(all_lanes, page, own_row() + row), key + row);
+      if (padded_pieces == lanes_per_row || own_byte() < padded_pieces * piece_bytes) {
+        copy_async<piece_bytes>(place_.in(tile, row, 0), from, in_row && at.attends(key + row));
+      }
+    }
+  }
+
+  const DecodeAttentionParams& p_;
+  Cursor<Config> ahead_;
+  int steps_left_;
+  int warp_;
+  u32 shared_;
+  const Cached* keys_;  // this thread's piece of the head's first row
+  const Cached* values_;
+  int page_;
+  TilePlace<Config> place_{own_row(), own_byte()};
+  int stage_ = 0;
+  int vacant_ = Config::stages;
+};
+
+}  // namespace kjit::device

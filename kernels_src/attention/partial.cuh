@@ -1,0 +1,100 @@
+// Attention over some of the keys, in a form that can be merged with attention over others.
+#pragma once
+
+#include "../common/types.cuh"
+
+namespace kjit::device {
+
+KJIT_CONSTANT float log2_e = 1.4426950408889634F;
+KJIT_CONSTANT float ln_2 = 0.6931471805599453F;
+
+/// The level of no keys. It is finite, so that the difference of two is not NaN.
+KJIT_CONSTANT float lowest_level = -3.4028234e38F;
+
+inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// Four of a head's dims. With each key weighted by 2^(score - level): the sum of the values, and of the
+/// weights.
+struct Partial {
+  /// In memory a head is a record: its sums for every dim, then the level and the weight, padded to 16 bytes.
+  template <int Dim>
+  static Partial load(const float* record, int first_dim) {
+    const float2 tail = *reinterpret_cast<const float2*>(record + Dim);
+    return {*reinterpret_cast<const float4*>(record + first_dim), tail.x, tail.y};
+  }
+
+  template <int Dim>
+  void store(float* record, int first_dim) const {
+    *reinterpret_cast<float4*>(record + first_dim) = sum;
+    if (first_dim == 0) *reinterpret_cast<float2*>(record + Dim) = {level, weight};
+  }
+
+  /// Moves to a level that is no lower.
+  void raise(float new_level) {
+    const float factor = fast_exp2(level - new_level);
+    *this = {{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor}, new_level, weight * factor};
+  }
+
+  void add(Partial other) {
+    other.raise(level);
+    sum = {sum.x + other.sum.x, sum.y + other.sum.y, sum.z + other.sum.z, sum.w + other.sum.w};
+    weight += other.weight;
+  }
+
+  /// The result, which is zero for no keys.
+  template <class T>
+  void store_output(T* four, float scale) const {
+    const float factor = weight == 0 ? 0 : __fdividef(scale, weight);
+    const float4 out{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+    if constexpr (same_type<T, float>) {
+      *reinterpret_cast<float4*>(four) = out;
+    } else {
+      *reinterpret_cast<uint2*>(four) = {pack_pair<T>(out.x, out.y), pack_pair<T>(out.z, out.w)};
+    }
+  }
+
+  float log_sum_exp() const { return (level + __log2f(weight)) * ln_2; }
+
+  float4 sum = {0, 0, 0, 0};
+  float level = lowest_level;
+  float weight = 0;
+};
+
+/// Merges `load(0)` to `load(count - 1)`, in an order that depends on the count alone. `lanes` neighbouring
+/// threads, a power of two, share the work, and the first gets the result. Each has `Depth` loads in flight.
+template <int Depth, class Load>
+Partial merge_partials(int count, int lanes, const Load& load) {
+  Partial total;
+#pragma unroll 1
+  for (int first = threadIdx.x & (lanes - 1); first < count; first += lanes * Depth) {
+    Partial parts[Depth];
+    float level = total.level;
+#pragma unroll
+    for (int i = 0; i < Depth; ++i) {
+      if (first + i * lanes < count) parts[i] = load(first + i * lanes);
+    }
+#pragma unroll
+    for (const Partial& part : parts) level = fmaxf(level, part.level);
+    total.raise(level);
+#pragma unroll
+    for (const Partial& part : parts) total.add(part);
+  }
+#pragma unroll 1
+  for (int half = lanes / 2; half > 0; half /= 2) {
+    const auto swap = [half](float value) { return __shfl_xor_sync(all_lanes, value, half); };
+    const float4 sum = total.sum;
+    const Partial other{
+        {swap(sum.x), swap(sum.y), swap(sum.z), swap(sum.w)}, swap(total.level), swap(total.weight)};
+    total.raise(fmaxf(total.level, other.level));
+    total.add(other);
+  }
+  return total;
+}
+
+/// The logarithm of how many lanes merge `count` parts with four loads each.
+inline int log_lanes_for(int count) { return min(32 - __clz((count - 1) / 4), 5); }
+
+}  // namespace kjit::device

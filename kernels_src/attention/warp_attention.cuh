@@ -1,0 +1,187 @@
+// One warp's running softmax over tiles of keys, for the query heads that share them.
+//
+// The products are transposed: scores are K * Qᵀ, and sums are Vᵀ * P. Heads then fall on the tensor core's
+// short side of 8, so a small group wastes little.
+#pragma once
+
+#include "../common/fp8.cuh"
+#include "../common/mma.cuh"
+#include "key_ring.cuh"
+#include "partial.cuh"
+
+namespace kjit::device {
+
+template <class Config>
+class WarpAttention {
+  using T = typename Config::Element;
+  KJIT_CONSTANT bool fp8 = sizeof(typename Config::Cached) == 1;
+  KJIT_CONSTANT int head_tiles = ceil_div(Config::heads_per_block, 8);
+  KJIT_CONSTANT int dim_tiles = Config::padded_dim / 16;
+  KJIT_CONSTANT int tiles_per_load = fp8 ? 2 : 1;
+
+  // The largest weight stays between 2^7 and 2^14. That suits f16's range, and the level seldom has to move.
+  KJIT_CONSTANT float headroom = 7;
+
+ public:
+  /// `query` is head `quad()` of `heads`, and `scale` multiplies each of their scores.
+  WarpAttention(const T* query, i64 head_stride, int heads, float scale) : scale_{scale} {
+#pragma unroll
+    for (int h = 0; h < head_tiles; ++h) {
+      levels_[h] = {lowest_level, lowest_level};
+#pragma unroll
+      for (int d = 0; d < dim_tiles; ++d) {
+        queries_[h][d] = 8 * h + quad() < heads ? load_query(query + 8 * h * head_stride, 16 * d) : MatrixB{};
+      }
+    }
+  }
+
+  /// Takes in the tile at a KeyRing's address, whose first key is `first`.
+  void add_tile(u32 tile, const Cursor<Config>& at, int first) {
+    MatrixC scores[head_tiles][2] = {};  // two chains of products, which overlap
+    for_each_matrix<false>(tile, [&](int d, const MatrixA& key) {
+#pragma unroll
+      for (int h = 0; h < head_tiles; ++h)
+        multiply_add<T>(scores[h][head_tiles == 1 ? d % 2 : 0], key, queries_[h][d]);
+    });
+
+    Weights weights[head_tiles];
+#pragma unroll
+    for (int h = 0; h < head_tiles; ++h) {
+      MatrixC logits;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const bool present = at.attends(first + quad() + i / 2 * 8);
+        logits[i] = present ? logit(scores[h][0][i] + scores[h][1][i]) : -__int_as_float(0x7f800000);
+      }
+      keep_level_near(h, logits);
+      weights[h] = weigh(h, logits);
+    }
+
+    for_each_matrix<true>(tile + KeyRing<Config>::tile_bytes, [&](int d, const MatrixA& value) {
+#pragma unroll
+      for (int h = 0; h < head_tiles; ++h) {
+        multiply_add<T>(sums_[h][d], value, weights[h].rest);
+        multiply_add<T>(sums_[h][d], value, weights[h].rounded);
+      }
+    });
+  }
+
+  /// Writes a Partial's record for each head.
+  void store(float (*records)[Config::record_floats]) const {
+#pragma unroll
+    for (int h = 0; h < head_tiles; ++h) {
+#pragma unroll
+      for (int column = 0; column < 2; ++column) {
+        const float weight = down_column(weights_[h][column], [](float a, float b) { return a + b; });
+        const int head = 8 * h + 2 * quad_lane() + column;
+        if (head >= Config::heads_per_block) continue;
+        float* record = records[head];
+        if (quad() == 0) *reinterpret_cast<float2*>(record + Config::head_dim) = {levels_[h][column], weight};
+#pragma unroll
+        for (int i = 0; i < 2 * dim_tiles; ++i) {
+          const int dim = i / 2 * 16 + (fp8 ? 2 * quad() + i % 2 : quad() + i % 2 * 8);
+          if (dim < Config::head_dim) record[dim] = sums_[h][i / 2][i % 2 * 2 + column];
+        }
+      }
+    }
+  }
+
+ private:
+  /// Weights as the sum of two values of T, so that their rounding does not show in the result.
+  struct Weights {
+    MatrixB rounded;
+    MatrixB rest;
+  };
+
+  /// FP8 keys come with even dims before odd ones, so their queries do too.
+  static MatrixB load_query(const T* head, int first_dim) {
+    const auto pair_at = [&](int offset) {
+      const int dim = first_dim + offset;
+      return Config::padded_dim == Config::head_dim || dim < Config::head_dim
+                 ? *reinterpret_cast<const u32*>(head + dim)
+                 : 0;
+    };
+    if constexpr (!fp8) return {pair_at(2 * quad_lane()), pair_at(2 * quad_lane() + 8)};
+    const u32 low = pair_at(4 * quad_lane());
+    const u32 high = pair_at(4 * quad_lane() + 2);
+    return {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
+  }
+
+  /// Calls `use(d, matrix)` for each 16 dims of a tile: keys by dims, or dims by keys if `Transposed`.
+  template <bool Transposed, class Use>
+  static void for_each_matrix(u32 tile, const Use& use) {
+    const TilePlace<Config> place(threadIdx.x % tile_keys, threadIdx.x % warp_size / tile_keys * 16);
+#pragma unroll
+    for (int d = 0; d < dim_tiles; d += tiles_per_load) {
+      const auto blocks = load_blocks<Transposed>(place.in(tile, 0, d / tiles_per_load * 32));
+#pragma unroll
+      for (int i = 0; i < tiles_per_load; ++i) {
+        const u32 top = blocks[2 * i];
+        const u32 bottom = blocks[2 * i + 1];
+        const MatrixA m = fp8 ? MatrixA{widen_even_bytes<T>(top), widen_even_bytes<T>(bottom),
+                                        widen_odd_bytes<T>(top), widen_odd_bytes<T>(bottom)}
+                              : blocks;
+        use(d + i, Transposed ? MatrixA{m[0], m[2], m[1], m[3]} : m);
+      }
+    }
+  }
+
+  template <class Combine>
+  static float down_column(float value, const Combine& combine) {
+#pragma unroll
+    for (int half = warp_size / 2; half >= 4; half /= 2)
+      value = combine(value, __shfl_xor_sync(all_lanes, value, half));
+    return value;
+  }
+
+  /// In powers of two.
+  float logit(float score) const {
+    if constexpr (Config::soft_cap > 0)
+      return Config::soft_cap * log2_e * tanhf(score * (scale_ / Config::soft_cap));
+    return __fmul_rn(score, scale_ * log2_e);
+  }
+
+  void keep_level_near(int h, const MatrixC& logits) {
+    const Array<float, 2> highest{fmaxf(logits[0], logits[2]), fmaxf(logits[1], logits[3])};
+    if (!__any_sync(all_lanes, fmaxf(highest[0] - levels_[h][0], highest[1] - levels_[h][1]) > 2 * headroom))
+      return;
+#pragma unroll
+    for (int column = 0; column < 2; ++column) {
+      const float top = down_column(highest[column], [](float a, float b) { return fmaxf(a, b); });
+      const float level = fmaxf(levels_[h][column], top - headroom);
+      const float factor = fast_exp2(levels_[h][column] - level);
+      levels_[h][column] = level;
+      weights_[h][column] *= factor;
+#pragma unroll
+      for (MatrixC& sum : sums_[h]) {
+        sum[column] *= factor;
+        sum[column + 2] *= factor;
+      }
+    }
+  }
+
+  Weights weigh(int h, const MatrixC& logits) {
+    Weights weights;
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      const float left = fast_exp2(logits[2 * block] - levels_[h][0]);
+      const float right = fast_exp2(logits[2 * block + 1] - levels_[h][1]);
+      weights_[h][0] += left;
+      weights_[h][1] += right;
+      const u32 rounded = pack_pair<T>(left, right);
+      const u32 rest = pack_pair<T>(left - to_float(T{static_cast<u16>(rounded)}),
+                                    right - to_float(T{static_cast<u16>(rounded >> 16)}));
+      weights.rounded[block] = transpose_block(rounded);
+      weights.rest[block] = transpose_block(rest);
+    }
+    return weights;
+  }
+
+  float scale_;
+  MatrixB queries_[head_tiles][dim_tiles];
+  MatrixC sums_[head_tiles][dim_tiles] = {};
+  Array<float, 2> levels_[head_tiles];        // of this thread's two heads
+  Array<float, 2> weights_[head_tiles] = {};  // over this thread's keys alone
+};
+
+}  // namespace kjit::device

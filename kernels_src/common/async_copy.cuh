@@ -1,0 +1,33 @@
+// Copies from global to shared memory that go on while the thread does.
+#pragma once
+
+#include "types.cuh"
+
+namespace kjit::device {
+
+inline u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+/// Copies 8 or 16 bytes. Unless `present`, it writes zeros and reads nothing. It takes no eviction hint,
+/// since ptxas before 13.4 sometimes turns one into an illegal instruction.
+template <int Bytes>
+void copy_async(u32 to, const void* from, bool present) {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(present ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(present ? 8 : 0)
+                 : "memory");
+  }
+}
+
+/// Ends a group of copies, which may be empty.
+inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until all but the thread's latest `Pending` groups have arrived.
+template <int Pending>
+void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace kjit::device

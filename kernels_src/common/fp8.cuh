@@ -1,0 +1,35 @@
+// FP8 (e4m3) by moving bits, which every target can do. An e4m3's exponent and mantissa, placed in the low
+// end of a wider type's exponent, are its value times a power of two, subnormals included.
+#pragma once
+
+#include "types.cuh"
+
+namespace kjit::device {
+
+/// Bytes 1 and 3 of a word as a pair of T. NaN becomes 480.
+template <class T>
+u32 widen_odd_bytes(u32 word) {
+  constexpr int shift = same_type<T, bf16> ? 4 : 1;
+  u32 pair = (word & 0x80008000) | (word & 0x7f007f00) >> shift;
+  if constexpr (same_type<T, bf16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(0x80008000));  // times 2^120
+  } else {
+    asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));  // times 2^8
+  }
+  return pair;
+}
+
+/// Bytes 0 and 2.
+template <class T>
+u32 widen_even_bytes(u32 word) {
+  return widen_odd_bytes<T>(word << 8);
+}
+
+/// Rounds to nearest with ties to even, and saturates at 448.
+inline u32 e4m3_bits(float value) {
+  const u32 scaled = __float_as_uint(__fmul_rn(fminf(fabsf(value), 448.0F), 0x1p-120F));
+  const u32 magnitude = (scaled + 0x7ffff + (scaled >> 20 & 1)) >> 20;
+  return value != value ? 0x7f : magnitude | (__float_as_uint(value) >> 24 & 0x80);
+}
+
+}  // namespace kjit::device

@@ -1,0 +1,37 @@
+// Each thread merges four dims of one head.
+
+#include "../attention/partial.cuh"
+#include "../common/dependent_launch.cuh"
+#include "merge_attention_params.h"
+
+namespace kjit::device {
+
+template <class Config>
+void merge_attention(const MergeAttentionParams& p) {
+  using T = typename Config::Element;
+  constexpr int items_per_head = Config::head_dim / 4;
+  const i64 item = i64{blockIdx.x} * (Config::warps * warp_size) + threadIdx.x;
+  const i64 sequence = item / items_per_head / Config::heads;
+  const int head = item / items_per_head % Config::heads;
+  const int first_dim = item % items_per_head * 4;
+
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  if (sequence >= p.batch) return;
+  const Partial total = merge_partials<4>(p.count, 1, [&](int part) {
+    struct alignas(4 * sizeof(T)) Four : Array<T, 4> {};
+    const Four x = *reinterpret_cast<const Four*>(p.parts.row<const T>(part, sequence, head) + first_dim);
+    const float level = *p.part_lse.row<const float>(part, sequence, head) * log2_e;
+    const Partial whole{{to_float(x[0]), to_float(x[1]), to_float(x[2]), to_float(x[3])}, level, 1};
+    return level < lowest_level ? Partial{} : whole;
+  });
+  total.store_output(p.output.row<T>(sequence, head) + first_dim, 1);
+  if (first_dim == 0 && p.lse.data != nullptr) *p.lse.row<float>(sequence, head) = total.log_sum_exp();
+}
+
+}  // namespace kjit::device
+
+extern "C" __global__ void __launch_bounds__(Config::warps * 32)
+    merge_attention(const __grid_constant__ kjit::device::MergeAttentionParams params) {
+  kjit::device::merge_attention<Config>(params);
+}
