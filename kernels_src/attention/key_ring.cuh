@@ -55,15 +55,22 @@ class KeyRing {
         values_{p.values.row<const Cached>(0, head, 0) + own_byte() / sizeof(Cached)},
         page_{find_page()} {}
 
-  /// The address of the next tile's keys, which its values follow. It gives up the tile before.
-  u32 next_tile() {
+  /// The address of the next tile of keys, once it has arrived. It gives up the tiles before.
+  u32 next_keys() {
     __syncwarp();
 #pragma unroll 1
     for (; vacant_ > 0; --vacant_) fetch();
     vacant_ = 1;
-    wait_for_copies<Config::stages - 1>();
+    wait_for_copies<2 * Config::stages - 1>();
     __syncwarp();
     return stage_address();
+  }
+
+  /// Their values, which may arrive while the keys are in use.
+  u32 values() const {
+    wait_for_copies<2 * Config::stages - 2>();
+    __syncwarp();
+    return stage_address() + tile_bytes;
   }
 
  private:
@@ -83,17 +90,17 @@ class KeyRing {
   }
 
   void fetch() {
-    if (steps_left_-- > 0) {
-      const Cursor<Config> at = ahead_;
-      const int page = min(static_cast<u32>(page_), p_.last_page);
-      // The next page is looked up first, since a load returns only after the copies that went before it.
+    const Cursor<Config> at = ahead_;
+    const int page = min(static_cast<u32>(page_), p_.last_page);
+    const bool wanted = steps_left_ > 0 && at.tile(warp_) < at.end_key;
+    // The next page is looked up first, since a load returns only after the copies that went before it.
+    if (--steps_left_ > 0) {
       ahead_.advance(p_);
       page_ = find_page();
-      if (at.tile(warp_) < at.end_key) {
-        copy_tile(at, keys_, p_.keys, page, stage_address());
-        copy_tile(at, values_, p_.values, page, stage_address() + tile_bytes);
-      }
     }
+    if (wanted) copy_tile(at, keys_, p_.keys, page, stage_address());
+    commit_copies();
+    if (wanted) copy_tile(at, values_, p_.values, page, stage_address() + tile_bytes);
     commit_copies();
     stage_ = stage_ + 1 == Config::stages ? 0 : stage_ + 1;
   }
@@ -107,7 +114,7 @@ class KeyRing {
              (paged ? its_key & (Config::page_size - 1) : its_key) * cache.row_stride;
     };
     const Cached* from = source(page, key);
-#pragma unroll
+#pragma unroll(small_pages ? 2 : tile_keys)
     for (int row = 0; row < tile_keys; row += rows_at_once, from += rows_at_once * cache.row_stride) {
       if constexpr (small_pages) from = source(__shfl_sync(all_lanes, page, own_row() + row), key + row);
       if (padded_pieces == lanes_per_row || own_byte() < padded_pieces * piece_bytes) {

@@ -1,8 +1,9 @@
 // Where attention's results go: to the output, or through the workspace to the kernel that merges them.
 #pragma once
 
-#include "../ops/decode_attention_params.h"
+#include "../common/dependent_launch.cuh"
 #include "partial.cuh"
+#include "schedule.cuh"
 
 namespace kjit::device {
 
@@ -22,27 +23,13 @@ class AttentionResults {
   }
 
   float* record(i64 slot, int head) const {
-    return reinterpret_cast<float*>(jobs() + p_.jobs) +
-           (slot * Config::query_heads + head) * Config::record_floats;
+    return static_cast<float*>(p_.workspace) + (slot * Config::query_heads + head) * Config::record_floats;
   }
 
-  // A job is posted by the worker that a sequence starts in. Only the last that starts there can be split, so
-  // a place for each worker is enough. Every place is written, since the workspace may hold anything.
-
-  bool posts_jobs() const { return p_.jobs > 0 && blockIdx.x == 0 && threadIdx.x == 0; }
-
-  void clear_job(int worker) const {
-    if (posts_jobs() && p_.jobs < p_.batch) jobs()[worker] = {};
-  }
-
-  void post_job(int worker, const MergeJob& job) const {
-    jobs()[p_.jobs < p_.batch ? worker : job.sequence] = job;
-  }
-
-  /// A block takes a slice (blockIdx.y) of one job's items.
+  /// The second kernel. A block takes a slice (blockIdx.y) of one job's items, which it finds before it waits.
   void merge_job() const {
-    const MergeJob job = jobs()[blockIdx.x];
-    if (job.parts < 2) return;
+    const MergeJob job = MergeJob::find<Config>(p_, blockIdx.x);
+    if (job.parts < 2) return wait_for_previous_kernel();
     constexpr int items = Config::query_heads * items_per_head;
     const int log_lanes = log_lanes_for(job.parts);
     const int at_once = Config::merge_threads >> log_lanes;
@@ -52,6 +39,7 @@ class AttentionResults {
       const int head = item / items_per_head;
       const int first_dim = item % items_per_head * 4;
       const float* records = record(job.first_slot, head);
+      wait_for_previous_kernel();
       const Partial total = merge_partials<4>(item < items ? job.parts : 0, 1 << log_lanes, [&](i64 part) {
         return Partial::load<dim>(records + part * (Config::query_heads * Config::record_floats), first_dim);
       });
@@ -60,8 +48,6 @@ class AttentionResults {
   }
 
  private:
-  MergeJob* jobs() const { return static_cast<MergeJob*>(p_.workspace); }
-
   const DecodeAttentionParams& p_;
 };
 

@@ -70,24 +70,20 @@ struct Share {
     return {size, worker * size, max(min(size, steps - worker * size), 1), sequence, 0};
   }
 
-  static Share of_batch(const DecodeAttentionParams& p, int worker, int workers) {
-    if (p.lengths.data == nullptr || p.batch == 1) {
+  static Share of_batch(const DecodeAttentionParams& p, int worker) {
+    const int total = steps_before(p, p.batch);
+    const int size = ceil_div(total / Config::steps_per_unit, p.workers) * Config::steps_per_unit;
+    Share share{size, worker * size, min(size, total - worker * size)};
+    if (share.count <= 0 || p.batch == 1) return share;
+    if (p.lengths.data == nullptr) {
       const int each = Cursor<Config>{p, 0}.steps;
-      Share share = of_total(each * p.batch, worker, workers);
       share.sequence = share.begin / each;
       share.sequence_begin = share.sequence * each;
       return share;
     }
 
-    const int lane = threadIdx.x % warp_size;
-    int total = 0;
-#pragma unroll 8
-    for (int sequence = lane; sequence < p.batch; sequence += warp_size)
-      total += Cursor<Config>{p, sequence}.steps;
-    Share share = of_total(__reduce_add_sync(all_lanes, total), worker, workers);
-    if (share.count <= 0) return share;
-
     // Find the 32 sequences that the run starts among, and then the one.
+    const int lane = threadIdx.x % warp_size;
     for (;; share.sequence += warp_size) {
       const int steps = Cursor<Config>{p, share.sequence + lane}.steps;
       const int all = __reduce_add_sync(all_lanes, steps);
@@ -102,9 +98,12 @@ struct Share {
     }
   }
 
-  static Share of_total(int total, int worker, int workers) {
-    const int size = ceil_div(total / Config::steps_per_unit, workers) * Config::steps_per_unit;
-    return {size, worker * size, min(size, total - worker * size)};
+  static int steps_before(const DecodeAttentionParams& p, int end) {
+    if (p.lengths.data == nullptr || p.batch == 1) return end * Cursor<Config>{p, 0}.steps;
+    int steps = 0;
+#pragma unroll 8
+    for (int sequence = threadIdx.x % warp_size; sequence < end; sequence += warp_size) steps += Cursor<Config>{p, sequence}.steps;
+    return __reduce_add_sync(all_lanes, steps);
   }
 
   static int running_sum(int value, int lane) {
@@ -121,6 +120,33 @@ struct Share {
   int count;               // zero or less if there is nothing to do
   int sequence = 0;        // the one that holds `begin`
   int sequence_begin = 0;  // its first step
+};
+
+/// Where in the workspace a part goes that starts at `step` of the batch. A sequence's parts are neighbours.
+template <class Config>
+int slot_of(int worker, int sequence, int step) {
+  return Config::batch_invariant ? step / Config::steps_per_unit : worker + sequence;
+}
+
+/// A sequence's parts in the workspace. With under two there is nothing to merge.
+struct MergeJob {
+  /// Job `index` is that sequence or, with fewer jobs than sequences, the one that that worker is first to go on with.
+  template <class Config>
+  static MergeJob find(const DecodeAttentionParams& p, int index) {
+    const bool by_worker = p.jobs < p.batch;
+    const auto share = Share<Config>::of_batch(p, by_worker ? index : 0);
+    const int sequence = by_worker ? share.sequence : index;
+    const int begin = by_worker ? share.sequence_begin : Share<Config>::steps_before(p, sequence);
+    const int steps = Cursor<Config>{p, sequence}.steps;
+    const int first_worker = begin / share.size;
+    if (by_worker && (share.count <= 0 || first_worker != index - 1)) return {};
+    const int parts = Config::batch_invariant ? steps / Config::steps_per_unit : (begin + steps - 1) / share.size - first_worker + 1;
+    return {sequence, slot_of<Config>(first_worker, sequence, begin), parts};
+  }
+
+  int sequence;
+  int first_slot;
+  int parts;
 };
 
 }  // namespace kjit::device

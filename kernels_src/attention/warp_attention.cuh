@@ -35,10 +35,12 @@ class WarpAttention {
     }
   }
 
-  /// Takes in the tile at a KeyRing's address, whose first key is `first`.
-  void add_tile(u32 tile, const Cursor<Config>& at, int first) {
+  /// Takes in the ring's next tile, whose first key is `first`.
+  void add_tile(KeyRing<Config>& ring, const Cursor<Config>& at, int first) {
+    const u32 keys = ring.next_keys();
+    if (first >= at.end_key) return;
     MatrixC scores[head_tiles][2] = {};  // two chains of products, which overlap
-    for_each_matrix<false>(tile, [&](int d, const MatrixA& key) {
+    for_each_matrix<false>(keys, [&](int d, const MatrixA& key) {
 #pragma unroll
       for (int h = 0; h < head_tiles; ++h)
         multiply_add<T>(scores[h][head_tiles == 1 ? d % 2 : 0], key, queries_[h][d]);
@@ -57,7 +59,7 @@ class WarpAttention {
       weights[h] = weigh(h, logits);
     }
 
-    for_each_matrix<true>(tile + KeyRing<Config>::tile_bytes, [&](int d, const MatrixA& value) {
+    for_each_matrix<true>(ring.values(), [&](int d, const MatrixA& value) {
 #pragma unroll
       for (int h = 0; h < head_tiles; ++h) {
         multiply_add<T>(sums_[h][d], value, weights[h].rest);

@@ -40,16 +40,18 @@ class DecodeAttention {
       if (p_.cluster > 1)
         shared_.mailbox.open(owned_items() * p_.cluster * (sizeof(float4) + sizeof(float2)));
     }
-    // What needs no tensor is worked out while the previous kernel ends.
+    // The merge kernel reads the lengths as soon as it starts, so it may start only once they are ready.
+    // Otherwise what needs no tensor is worked out while the previous kernel ends.
+    if (p_.jobs == 0) allow_next_kernel();
     if (p_.lengths.data != nullptr || Config::page_size > 0) wait_for_previous_kernel();
+    allow_next_kernel();
     const Share<Config> share =
         p_.cluster > 0 ? Share<Config>::of_sequence(p_, worker >> log_cluster(), rank(), p_.cluster)
-                       : Share<Config>::of_batch(p_, worker, gridDim.y);
+                       : Share<Config>::of_batch(p_, worker);
     Cursor<Config> at{p_, share.sequence, share.count > 0 ? share.begin - share.sequence_begin : 0};
     KeyRing<Config> ring{p_, at, share.count, kv_head(), warp, shared_address(shared_.rings[warp])};
     const T* queries = p_.query.row<const T>(0, first_head() + quad());
-    wait_for_previous_kernel();
-    results_.clear_job(worker);
+    if (share.count <= 0) return wait_for_previous_kernel();
 
 #pragma unroll 1
     for (int done = 0; done < share.count;) {
@@ -61,15 +63,11 @@ class DecodeAttention {
         if (p_.cluster > 1) return merge_in_cluster(at.sequence);
       }
 
-      const int slot = Config::batch_invariant ? (share.begin + done) / steps : worker + at.sequence;
+      const int slot = slot_of<Config>(worker, at.sequence, share.begin + done);
       merge_warps([&](int item, const Partial& total) {
         if (steps == at.steps) return results_.finish(total, at.sequence, head_of(item), first_dim_of(item));
         total.store<dim>(results_.record(slot, head_of(item)), first_dim_of(item));
       });
-      if (at.step == 0 && results_.posts_jobs()) {
-        const int parts = Config::batch_invariant ? at.steps / steps : ceil_div(done + at.steps, share.size);
-        results_.post_job(worker, {at.sequence, slot, parts});
-      }
       done += steps;
       at.step += steps - 1;
       at.advance(p_);
@@ -88,14 +86,13 @@ class DecodeAttention {
   /// Leaves every warp's records in shared memory.
   void attend(const T* queries, Cursor<Config> at, int steps, int warp, KeyRing<Config>& ring,
               bool records_in_use) const {
+    queries += at.sequence * p_.query.outer_stride;
+    wait_for_previous_kernel();
     const float key_scale = same_type<typename Config::Cached, e4m3> ? p_.key_scale[kv_head()] : 1;
-    WarpAttention<Config> attention{queries + at.sequence * p_.query.outer_stride, p_.query.inner_stride,
+    WarpAttention<Config> attention{queries, p_.query.inner_stride,
                                     heads(), Config::scale * key_scale};
 #pragma unroll 1
-    for (const int stop = at.step + steps; at.step < stop; ++at.step) {
-      const u32 tile = ring.next_tile();
-      if (at.tile(warp) < at.end_key) attention.add_tile(tile, at, at.tile(warp));
-    }
+    for (const int stop = at.step + steps; at.step < stop; ++at.step) attention.add_tile(ring, at, at.tile(warp));
     if (records_in_use) __syncthreads();
     attention.store(shared_.records[warp]);
     __syncthreads();
@@ -159,13 +156,11 @@ extern "C" __global__ void __launch_bounds__(Config::warps * 32, 1)
   using Kernel = kjit::device::DecodeAttention<Config>;
   extern __shared__ __align__(128) unsigned char shared[];
   static_assert(!Config::clusters || sizeof(Kernel::Shared) == Config::shared_bytes);
-  kjit::device::allow_next_kernel();
   Kernel{params, *reinterpret_cast<Kernel::Shared*>(shared)}.run();
 }
 
 extern "C" __global__ void __launch_bounds__(Config::merge_threads)
     decode_attention_merge(const __grid_constant__ kjit::device::DecodeAttentionParams params) {
   kjit::device::allow_next_kernel();
-  kjit::device::wait_for_previous_kernel();
   kjit::device::AttentionResults<Config>{params}.merge_job();
 }

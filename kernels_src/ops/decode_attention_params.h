@@ -4,13 +4,6 @@
 
 namespace kjit::device {
 
-/// A sequence that was split, and where its parts are in the workspace. With under two parts it is no job.
-struct alignas(16) MergeJob {
-  int sequence;
-  int first_slot;
-  int parts;
-};
-
 struct DecodeAttentionParams {
   InputRows query;
   Cache<const void> keys;
@@ -22,8 +15,9 @@ struct DecodeAttentionParams {
   long long page_table_stride;
   Scales key_scale;
   Scales value_scale;
-  void* workspace;  // `jobs` MergeJobs, then a record for each slot and query head
-  int jobs;         // one for each sequence if there are this many, and otherwise one for each worker
+  void* workspace;  // a record for each slot and query head
+  int workers;
+  int jobs;  // to merge: one for each sequence if there are this many, and otherwise one for each worker
   int batch;
   int capacity;     // the most keys that a sequence can have
   int least_units;  // that a sequence counts as, since even a short one has a cost

@@ -101,7 +101,7 @@ class Division {
     return balances ? std::min(units_, units_per_short_sequence) : 1;
   }
 
-  /// Places for MergeJobs, or 0 if no sequence can be split.
+  /// How many merges there can be: 0 if no sequence can be split.
   int jobs() const {
     if (cluster() > 0 || units_ == 1 || batch_ == 0) return 0;
     if (spec_.batch_invariant) return batch_;
@@ -121,7 +121,7 @@ class Division {
   /// It never shrinks as a batch or a cache grows, so one workspace for the largest serves all.
   std::int64_t workspace_bytes() const {
     const std::int64_t slots = spec_.batch_invariant ? batch_ * units_ : workers() + batch_;
-    return batch_ * std::int64_t{sizeof(device::MergeJob)} +
+    return 
            slots * spec_.query_heads * plan_.record_floats * 4;
   }
 
@@ -145,6 +145,7 @@ SplitLaunch<Params> Self::bind(const Plan& plan, const Spec::Args& args, const D
   params.workspace = check.workspace(args.workspace, division.workspace_bytes());
   params.cluster = division.cluster();
   params.least_units = division.least_units();
+  params.workers = division.workers();
   params.jobs = division.jobs();
 
   const bool clustered = params.cluster > 1;
