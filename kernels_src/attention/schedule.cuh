@@ -102,7 +102,8 @@ struct Share {
     if (p.lengths.data == nullptr || p.batch == 1) return end * Cursor<Config>{p, 0}.steps;
     int steps = 0;
 #pragma unroll 8
-    for (int sequence = threadIdx.x % warp_size; sequence < end; sequence += warp_size) steps += Cursor<Config>{p, sequence}.steps;
+    for (int sequence = threadIdx.x % warp_size; sequence < end; sequence += warp_size)
+      steps += Cursor<Config>{p, sequence}.steps;
     return __reduce_add_sync(all_lanes, steps);
   }
 
@@ -130,7 +131,8 @@ int slot_of(int worker, int sequence, int step) {
 
 /// A sequence's parts in the workspace. With under two there is nothing to merge.
 struct MergeJob {
-  /// Job `index` is that sequence or, with fewer jobs than sequences, the one that that worker is first to go on with.
+  /// Job `index` is that sequence or, with fewer jobs than sequences, the one that that worker is first to go
+  /// on with.
   template <class Config>
   static MergeJob find(const DecodeAttentionParams& p, int index) {
     const bool by_worker = p.jobs < p.batch;
@@ -140,7 +142,8 @@ struct MergeJob {
     const int steps = Cursor<Config>{p, sequence}.steps;
     const int first_worker = begin / share.size;
     if (by_worker && (share.count <= 0 || first_worker != index - 1)) return {};
-    const int parts = Config::batch_invariant ? steps / Config::steps_per_unit : (begin + steps - 1) / share.size - first_worker + 1;
+    const int parts = Config::batch_invariant ? steps / Config::steps_per_unit
+                                              : (begin + steps - 1) / share.size - first_worker + 1;
     return {sequence, slot_of<Config>(first_worker, sequence, begin), parts};
   }
 

@@ -14,6 +14,7 @@ namespace kjit::device {
 template <class Config>
 class WarpAttention {
   using T = typename Config::Element;
+  using Record = float[Config::record_floats];
   KJIT_CONSTANT bool fp8 = sizeof(typename Config::Cached) == 1;
   KJIT_CONSTANT int head_tiles = ceil_div(Config::heads_per_block, 8);
   KJIT_CONSTANT int dim_tiles = Config::padded_dim / 16;
@@ -23,14 +24,18 @@ class WarpAttention {
   KJIT_CONSTANT float headroom = 7;
 
  public:
+  /// Where registers are short, queries wait in the memory that the warp's records will take.
+  KJIT_CONSTANT bool parks_queries = head_tiles * dim_tiles > 24;
+
   /// `query` is head `quad()` of `heads`, and `scale` multiplies each of their scores.
-  WarpAttention(const T* query, i64 head_stride, int heads, float scale) : scale_{scale} {
+  WarpAttention(const T* query, i64 head_stride, int heads, float scale, Record* records)
+      : scale_{scale}, records_{records} {
 #pragma unroll
     for (int h = 0; h < head_tiles; ++h) {
       levels_[h] = {lowest_level, lowest_level};
 #pragma unroll
       for (int d = 0; d < dim_tiles; ++d) {
-        queries_[h][d] = 8 * h + quad() < heads ? load_query(query + 8 * h * head_stride, 16 * d) : MatrixB{};
+        query_at(h, d) = 8 * h + quad() < heads ? load_query(query + 8 * h * head_stride, 16 * d) : MatrixB{};
       }
     }
   }
@@ -43,7 +48,7 @@ class WarpAttention {
     for_each_matrix<false>(keys, [&](int d, const MatrixA& key) {
 #pragma unroll
       for (int h = 0; h < head_tiles; ++h)
-        multiply_add<T>(scores[h][head_tiles == 1 ? d % 2 : 0], key, queries_[h][d]);
+        multiply_add<T>(scores[h][head_tiles == 1 ? d % 2 : 0], key, query_at(h, d));
     });
 
     Weights weights[head_tiles];
@@ -69,7 +74,8 @@ class WarpAttention {
   }
 
   /// Writes a Partial's record for each head.
-  void store(float (*records)[Config::record_floats]) const {
+  void store() const {
+    if constexpr (parks_queries) __syncwarp();
 #pragma unroll
     for (int h = 0; h < head_tiles; ++h) {
 #pragma unroll
@@ -77,7 +83,7 @@ class WarpAttention {
         const float weight = down_column(weights_[h][column], [](float a, float b) { return a + b; });
         const int head = 8 * h + 2 * quad_lane() + column;
         if (head >= Config::heads_per_block) continue;
-        float* record = records[head];
+        float* record = records_[head];
         if (quad() == 0) *reinterpret_cast<float2*>(record + Config::head_dim) = {levels_[h][column], weight};
 #pragma unroll
         for (int i = 0; i < 2 * dim_tiles; ++i) {
@@ -94,6 +100,12 @@ class WarpAttention {
     MatrixB rounded;
     MatrixB rest;
   };
+
+  MatrixB& query_at(int h, int d) {
+    if (!parks_queries) return queries_[h][d];
+    struct alignas(8) Parked : MatrixB {};
+    return reinterpret_cast<Parked*>(records_)[(h * dim_tiles + d) * warp_size + threadIdx.x % warp_size];
+  }
 
   /// FP8 keys come with even dims before odd ones, so their queries do too.
   static MatrixB load_query(const T* head, int first_dim) {
@@ -180,6 +192,7 @@ class WarpAttention {
   }
 
   float scale_;
+  Record* records_;
   MatrixB queries_[head_tiles][dim_tiles];
   MatrixC sums_[head_tiles][dim_tiles] = {};
   Array<float, 2> levels_[head_tiles];        // of this thread's two heads

@@ -40,11 +40,8 @@ class DecodeAttention {
       if (p_.cluster > 1)
         shared_.mailbox.open(owned_items() * p_.cluster * (sizeof(float4) + sizeof(float2)));
     }
-    // The merge kernel reads the lengths as soon as it starts, so it may start only once they are ready.
-    // Otherwise what needs no tensor is worked out while the previous kernel ends.
-    if (p_.jobs == 0) allow_next_kernel();
+    // What needs no tensor is worked out while the previous kernel ends.
     if (p_.lengths.data != nullptr || Config::page_size > 0) wait_for_previous_kernel();
-    allow_next_kernel();
     const Share<Config> share =
         p_.cluster > 0 ? Share<Config>::of_sequence(p_, worker >> log_cluster(), rank(), p_.cluster)
                        : Share<Config>::of_batch(p_, worker);
@@ -86,15 +83,23 @@ class DecodeAttention {
   /// Leaves every warp's records in shared memory.
   void attend(const T* queries, Cursor<Config> at, int steps, int warp, KeyRing<Config>& ring,
               bool records_in_use) const {
+    using Attention = WarpAttention<Config>;
+    if (Attention::parks_queries && records_in_use) __syncthreads();
     queries += at.sequence * p_.query.outer_stride;
     wait_for_previous_kernel();
+    // The merge kernel reads the lengths as soon as it starts, so it must not start before now. A cluster
+    // puts the next kernel off for longer, or that kernel's blocks would be crowded onto the multiprocessors
+    // left idle.
+    if (p_.cluster == 0) allow_next_kernel();
     const float key_scale = same_type<typename Config::Cached, e4m3> ? p_.key_scale[kv_head()] : 1;
-    WarpAttention<Config> attention{queries, p_.query.inner_stride,
-                                    heads(), Config::scale * key_scale};
+    Attention attention{queries, p_.query.inner_stride, heads(), Config::scale * key_scale,
+                        shared_.records[warp]};
 #pragma unroll 1
-    for (const int stop = at.step + steps; at.step < stop; ++at.step) attention.add_tile(ring, at, at.tile(warp));
-    if (records_in_use) __syncthreads();
-    attention.store(shared_.records[warp]);
+    for (const int stop = at.step + steps; at.step < stop; ++at.step)
+      attention.add_tile(ring, at, at.tile(warp));
+    allow_next_kernel();
+    if (!Attention::parks_queries && records_in_use) __syncthreads();
+    attention.store();
     __syncthreads();
   }
 

@@ -101,8 +101,8 @@ inline CUdeviceptr to_device_pointer(const void* pointer) noexcept {
   return reinterpret_cast<CUdeviceptr>(pointer);
 }
 inline void* from_device_pointer(CUdeviceptr pointer) noexcept {
-  return reinterpret_cast<void*>(
-      pointer);  // NOLINT(performance-no-int-to-ptr): the driver's addresses are integers
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver's addresses are integers
+  return reinterpret_cast<void*>(pointer);
 }
 
 }  // namespace kjit::driver

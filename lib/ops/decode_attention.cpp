@@ -16,7 +16,8 @@ using Params = device::DecodeAttentionParams;
 
 constexpr int max_batch = 1 << 20;
 
-// Up to this much a block, one launch beats an even share of the card and a second launch.
+// Up to this much a block, counted once for every 8 heads, one launch beats an even share of the card and a
+// second launch.
 constexpr std::size_t max_cluster_block_bytes = 128 << 10;
 
 // Loading a query and merging its result take as long as streaming this many units.
@@ -92,8 +93,14 @@ class Division {
     if (spec_.batch_invariant || batch_ == 0 || batch_ > most_workers_) return 0;
     const auto available = static_cast<int>(std::bit_floor(static_cast<unsigned>(most_workers_ / batch_)));
     const int size = std::min({*spec_.tuning.cluster, available, ceil_pow2(units_)});
-    const std::size_t unit_bytes = 2 * size_of(*spec_.cache_dtype) * plan_.unit_keys * spec_.head_dim;
-    return ceil_div(units_, size) * unit_bytes <= max_cluster_block_bytes ? size : 0;
+    const std::size_t unit_bytes = 2 * size_of(*spec_.cache_dtype) * plan_.unit_keys * spec_.head_dim *
+                                   ceil_div(plan_.heads_per_block, 8);
+    const auto small_enough = [&](int blocks) {
+      return ceil_div(units_, blocks) * unit_bytes <= max_cluster_block_bytes;
+    };
+    // Clusters of 16 that fill the card do not spread evenly over it.
+    if (size == 16 && 2 * size * batch_ > most_workers_ && small_enough(8)) return 8;
+    return small_enough(size) ? size : 0;
   }
 
   int least_units() const {
@@ -121,8 +128,7 @@ class Division {
   /// It never shrinks as a batch or a cache grows, so one workspace for the largest serves all.
   std::int64_t workspace_bytes() const {
     const std::int64_t slots = spec_.batch_invariant ? batch_ * units_ : workers() + batch_;
-    return 
-           slots * spec_.query_heads * plan_.record_floats * 4;
+    return slots * spec_.query_heads * plan_.record_floats * 4;
   }
 
  private:

@@ -47,7 +47,7 @@ Self::Plan lay_out(const Self::Spec& spec) {
   const int row_bytes = plan.padded_dim * element_bytes;
   plan.row_pitch = row_bytes % 128 == 0 ? row_bytes : row_bytes + chunk_bytes;
 
-  // Eight heads take 3 registers for every 8 dims, and a thread can spare 192.
+  // The sums of eight heads take a register for every 4 dims, and a thread can spare 128.
   const int most_heads = 8 * std::min(512 / plan.padded_dim, 4);
   const int group = spec.query_heads / spec.kv_heads;
   plan.heads_per_block = ceil_div(group, ceil_div(group, most_heads));

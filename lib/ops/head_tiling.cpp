@@ -13,7 +13,7 @@ constexpr int max_warps = 8;
 
 void resolve_head_tuning(HeadTuning& tuning, const HeadShape& widest, int heads) {
   auto& [depth, warps] = tuning;
-  depth = depth.value_or(std::clamp(4 / widest.chunks_per_lane(), 1, widest.tiles(heads, 1)));
+  depth = depth.value_or(std::clamp(4 / widest.chunks_per_lane(), 1, std::min(widest.tiles(heads, 1), 2)));
   warps = warps.value_or(4);
   require_range("tuning.heads_per_thread", *depth, 1, max_chunks_per_thread / widest.chunks_per_lane(),
                 "a thread holds at most 128 bytes");

@@ -49,7 +49,7 @@ TEST_CASE("every head dim and group has a plan on every target") {
 
 TEST_CASE("small calls merge in a cluster and large ones in a second kernel") {
   const auto small = test::bind(grouped, args_for(grouped, 1, 2048));
-  CHECK(small.config.cluster == Dim3{1, 16});
+  CHECK(small.config.cluster == Dim3{1, 8});
   CHECK(small.merge_config.grid.count() == 0);
   CHECK(test::bind(grouped, args_for(grouped, 1, 2048), Arch::sm_80).params.jobs == 1);
 

@@ -136,6 +136,8 @@ TEST_CASE("version 1 of stored tuning is found and used") {
   CHECK(QkvPostprocess::compile(compiler, {.query_heads = 32, .kv_heads = 8, .head_dim = 128})
             .spec()
             .tuning.warps == 2);
+  CHECK(DecodeAttention::compile(compiler, {DType::bf16, 32, 8, 128}).spec().tuning.warps == 2);
+  CHECK(MergeAttention::compile(compiler, {DType::bf16, 32, 128}).spec().tuning.warps == 2);
 }
 
 TEST_CASE("line information points at source on disk and puts no path in the key") {

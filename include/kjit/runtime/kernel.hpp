@@ -51,6 +51,7 @@ struct KernelArgument {
     static_assert(std::is_trivially_copyable_v<T>,
                   "kernel arguments are copied as bytes; pass buffer.data()");
     constexpr bool integer = std::is_integral_v<T> || std::is_pointer_v<T>;
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): a pointer is passed as itself
     return {&value, sizeof(T),
             integer                       ? Kind::integer
             : std::is_floating_point_v<T> ? Kind::floating
