@@ -59,7 +59,7 @@ class Op(Compiled):
         self._execute(stream, arguments)
 
     def workspace_bytes(self, **arguments: object) -> int:
-        """How large a `workspace` a call with these arguments needs. It never shrinks as their shapes grow."""
+        """How large a `workspace` these arguments need. It never shrinks as their shapes grow."""
         size = self._native.workspace_bytes(arguments, False)
         if size is None:
             size = self._native.workspace_bytes(
