@@ -18,4 +18,8 @@ file(COPY fixtures DESTINATION ${PROJECT_BINARY_DIR})
 if(KJIT_INSTALL)
   add_test(NAME "installed package" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/installed ${PROJECT_BINARY_DIR})
 endif()
-doctest_discover_tests(kjit_tests ADD_LABELS 1 PROPERTIES SKIP_REGULAR_EXPRESSION "test cases: +0 ")
+
+# Tests that time the GPU must have it to themselves.
+set(skipped SKIP_REGULAR_EXPRESSION "test cases: +0 ")
+doctest_discover_tests(kjit_tests ADD_LABELS 1 TEST_SPEC --source-file-exclude=*tuner_test* PROPERTIES ${skipped})
+doctest_discover_tests(kjit_tests ADD_LABELS 1 TEST_SPEC --source-file=*tuner_test* PROPERTIES ${skipped} RUN_SERIAL ON)

@@ -18,7 +18,7 @@ namespace {
 struct Probe {
   std::string_view name;
   std::string (*find)();
-  std::string_view needed_for;  // empty if kjit can do nothing without it
+  std::string_view needed_for;  // empty if its failure stops everything
 };
 
 const Program trial{.name = "trial.cu", .source = R"(extern "C" __global__ void trial() {})"};
@@ -77,7 +77,7 @@ std::string find_bundles() {
 }
 
 constexpr std::array<Probe, 5> probes{{{"bundles", find_bundles, ""},
-                                       {"NVRTC", find_nvrtc, ""},
+                                       {"NVRTC", find_nvrtc, "kernels that are in no bundle"},
                                        {"nvdisasm", find_disassembler, "reading SASS"},
                                        {"GPU", find_gpus, "running kernels"},
                                        {"cache", find_cache, "keeping kernels between runs"}}};
@@ -93,7 +93,7 @@ Status doctor(const Options& /*options*/) {
     } catch (const Error& error) {
       fmt::print("missing  {:<10}{}{}\n", name, error.what(),
                  needed_for.empty() ? "" : fmt::format(". Needed only for {}", needed_for));
-      if (needed_for.empty()) status = failed;
+      if (needed_for.empty() || (find == find_nvrtc && detail::default_bundles().empty())) status = failed;
     }
   }
   return status;
