@@ -38,10 +38,16 @@ struct Partial {
     *this = {{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor}, new_level, weight * factor};
   }
 
+  /// For a part whose level is no higher.
   void add(Partial other) {
     other.raise(level);
     sum = {sum.x + other.sum.x, sum.y + other.sum.y, sum.z + other.sum.z, sum.w + other.sum.w};
     weight += other.weight;
+  }
+
+  void merge(const Partial& other) {
+    raise(fmaxf(level, other.level));
+    add(other);
   }
 
   /// The result, which is zero for no keys.
@@ -88,8 +94,7 @@ Partial merge_partials(int count, int lanes, const Load& load) {
     const float4 sum = total.sum;
     const Partial other{
         {swap(sum.x), swap(sum.y), swap(sum.z), swap(sum.w)}, swap(total.level), swap(total.weight)};
-    total.raise(fmaxf(total.level, other.level));
-    total.add(other);
+    total.merge(other);
   }
   return total;
 }

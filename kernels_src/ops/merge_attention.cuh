@@ -18,13 +18,20 @@ void merge_attention(const MergeAttentionParams& p) {
   allow_next_kernel();
   wait_for_previous_kernel();
   if (sequence >= p.batch) return;
-  const Partial total = merge_partials<4>(p.count, 1, [&](int part) {
-    struct alignas(4 * sizeof(T)) Four : Array<T, 4> {};
-    const Four x = *reinterpret_cast<const Four*>(p.parts.row<const T>(part, sequence, head) + first_dim);
-    const float level = *p.part_lse.row<const float>(part, sequence, head) * log2_e;
-    const Partial whole{{to_float(x[0]), to_float(x[1]), to_float(x[2]), to_float(x[3])}, level, 1};
-    return level < lowest_level ? Partial{} : whole;
-  });
+  Partial total;
+  for (int first = 0; first < p.count; first += 4) {
+    // Reading the last part again and masking it, in place of a branch, lets four loads fly at once.
+    total.merge(merge_partials<4>(4, 1, [&](int i) {
+      struct alignas(4 * sizeof(T)) Four : Array<T, 4> {};
+      const int part = min(first + i, p.count - 1);
+      const Four x = *reinterpret_cast<const Four*>(p.parts.row<const T>(part, sequence, head) + first_dim);
+      const float level = *p.part_lse.row<const float>(part, sequence, head) * log2_e;
+      const bool counts = (first + i < p.count) & !(level < lowest_level);
+      const auto value = [&](int d) { return __int_as_float(__float_as_int(to_float(x[d])) & -int{counts}); };
+      return Partial{
+          {value(0), value(1), value(2), value(3)}, counts ? level : lowest_level, counts ? 1.0F : 0};
+    }));
+  }
   total.store_output(p.output.row<T>(sequence, head) + first_dim, 1);
   if (first_dim == 0 && p.lse.data != nullptr) *p.lse.row<float>(sequence, head) = total.log_sum_exp();
 }

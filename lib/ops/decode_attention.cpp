@@ -15,10 +15,12 @@ using Self = Definition<DecodeAttentionSpec>;
 using Params = device::DecodeAttentionParams;
 
 constexpr int max_batch = 1 << 20;
+constexpr int max_grid_rows = 65535;
 
 // Up to this much a block, counted once for every 8 heads, one launch beats an even share of the card and a
 // second launch.
 constexpr std::size_t max_cluster_block_bytes = 128 << 10;
+constexpr std::size_t max_short_bytes = 256 << 10;
 
 // Loading a query and merging its result take as long as streaming this many units.
 constexpr int units_per_short_sequence = 3;
@@ -88,15 +90,21 @@ class Division {
 
   int workers() const { return std::min(most_workers_, batch_ * units_); }
 
+  /// With many short sequences, a block for each does best: the GPU hands them out as others end.
+  bool many_short() const {
+    return !spec_.batch_invariant && batch_ >= 8 * most_workers_ && batch_ <= max_grid_rows &&
+           units_ * unit_bytes() <= max_short_bytes;
+  }
+
   /// How many blocks share each sequence and merge it themselves, or 0 if workers share the batch.
   int cluster() const {
+    if (many_short()) return 1;
     if (spec_.batch_invariant || batch_ == 0 || batch_ > most_workers_) return 0;
     const auto available = static_cast<int>(std::bit_floor(static_cast<unsigned>(most_workers_ / batch_)));
     const int size = std::min({*spec_.tuning.cluster, available, ceil_pow2(units_)});
-    const std::size_t unit_bytes = 2 * size_of(*spec_.cache_dtype) * plan_.unit_keys * spec_.head_dim *
-                                   ceil_div(plan_.heads_per_block, 8);
+    const std::size_t unit_cost = unit_bytes() * ceil_div(plan_.heads_per_block, 8);
     const auto small_enough = [&](int blocks) {
-      return ceil_div(units_, blocks) * unit_bytes <= max_cluster_block_bytes;
+      return ceil_div(units_, blocks) * unit_cost <= max_cluster_block_bytes;
     };
     // Clusters of 16 that fill the card do not spread evenly over it.
     if (size == 16 && 2 * size * batch_ > most_workers_ && small_enough(8)) return 8;
@@ -132,6 +140,10 @@ class Division {
   }
 
  private:
+  std::size_t unit_bytes() const {
+    return 2 * size_of(*spec_.cache_dtype) * plan_.unit_keys * spec_.head_dim;
+  }
+
   const Self::Plan& plan_;
   const Self::Spec& spec_;
   int batch_;
@@ -158,8 +170,8 @@ SplitLaunch<Params> Self::bind(const Plan& plan, const Spec::Args& args, const D
   return {.config = {.grid = {plan.head_blocks,
                               params.cluster > 0 ? params.batch * params.cluster : division.workers()},
                      .block = *spec.tuning.warps * warp_size,
-                     .shared_bytes =
-                         static_cast<std::size_t>(clustered ? plan.shared_bytes : plan.spread_shared_bytes),
+                     .shared_bytes = static_cast<std::size_t>(
+                         clustered || division.many_short() ? plan.shared_bytes : plan.spread_shared_bytes),
                      .cluster = {1, clustered ? params.cluster : 1},
                      .dependent = true},
           .merge_config = {.grid = {params.jobs, division.merge_slices()},

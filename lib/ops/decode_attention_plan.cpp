@@ -73,8 +73,10 @@ void resolve_tuning(Self::Plan& plan, Arch arch) {
   if (warps) require_pow2("tuning.warps", *warps, 1, 8);
 
   const auto room_for = [&](int blocks) { return shared_bytes_of(arch) / blocks - 1024; };
+  const bool clusters = cluster != 1;
+  const int room = room_for(*blocks_per_sm);
   const auto fits = [&](int its_warps, int its_stages) {
-    return shared_bytes_for(plan, its_warps, its_stages, cluster != 1) <= room_for(*blocks_per_sm);
+    return shared_bytes_for(plan, its_warps, its_stages, clusters) <= room;
   };
   if (!warps) {
     // Short rows and large groups have more arithmetic for each byte.
@@ -86,12 +88,12 @@ void resolve_tuning(Self::Plan& plan, Arch arch) {
     stages = std::clamp((64 << 10) / (*blocks_per_sm * *warps * 2 * Self::tile_keys * plan.row_pitch), 2, 8);
     while (*stages > 2 && !fits(*warps, *stages)) --*stages;
   }
-  plan.shared_bytes = shared_bytes_for(plan, *warps, *stages, cluster != 1);
+  plan.shared_bytes = shared_bytes_for(plan, *warps, *stages, clusters);
   if (!fits(*warps, *stages)) {
     fail(
         "tuning.warps and tuning.stages of {} and {} need {} bytes of shared memory; with {} blocks_per_sm, "
         "{} has {}",
-        *warps, *stages, plan.shared_bytes, *blocks_per_sm, to_string(arch), room_for(*blocks_per_sm));
+        *warps, *stages, plan.shared_bytes, *blocks_per_sm, to_string(arch), room);
   }
   plan.spread_shared_bytes = std::max(plan.shared_bytes, room_for(*blocks_per_sm + 1) + 256);
 

@@ -69,6 +69,7 @@ TEST_CASE_FIXTURE(Gpu, "attention matches float64 for MHA and GQA and MQA") {
       samples.push_back(sample({dtype, query_heads, kv_heads, dim}, batch, keys));
     }
   }
+  samples.push_back(sample({DType::bf16, 32, 16, 64, 8}, 70, 200));  // a block for each short sequence
   check_parity(samples);
 }
 

@@ -53,6 +53,8 @@ TEST_CASE("small calls merge in a cluster and large ones in a second kernel") {
   CHECK(small.merge_config.grid.count() == 0);
   CHECK(test::bind(grouped, args_for(grouped, 1, 2048), Arch::sm_80).params.jobs == 1);
 
+  CHECK(test::bind(grouped, args_for(grouped, 256, 512)).config.grid == Dim3{8, 256});
+
   Spec::Args large = args_for(grouped, 64, 4096);
   CHECK(test::bind(grouped, large).config.grid == Dim3{8, 16});
   CHECK(test::bind(grouped, large).params.jobs == 16);
