@@ -1,5 +1,4 @@
 kjit_require(doctest doctest-dev)
-include(${doctest_DIR}/doctest.cmake)
 
 file(GLOB test_sources CONFIGURE_DEPENDS support/*.cpp unit/*.cpp compile/*.cpp gpu/*.cpp)
 add_executable(kjit_tests ${test_sources})
@@ -19,7 +18,16 @@ if(KJIT_INSTALL)
   add_test(NAME "installed package" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/installed ${PROJECT_BINARY_DIR})
 endif()
 
-# Tests that time the GPU must have it to themselves.
-set(skipped SKIP_REGULAR_EXPRESSION "test cases: +0 ")
-doctest_discover_tests(kjit_tests ADD_LABELS 1 TEST_SPEC --source-file-exclude=*tuner_test* PROPERTIES ${skipped})
-doctest_discover_tests(kjit_tests ADD_LABELS 1 TEST_SPEC --source-file=*tuner_test* PROPERTIES ${skipped} RUN_SERIAL ON)
+# A test for each file. One that runs nothing counts as skipped if it needs a GPU, and as failed otherwise.
+foreach(source IN LISTS test_sources)
+  if(source MATCHES "/((unit|compile|gpu)/[a-z_]+)_test\\.cpp$")
+    set(name ${CMAKE_MATCH_1})
+    add_test(NAME ${name} COMMAND kjit_tests --source-file=*/${name}_test.cpp)
+    if(name MATCHES "^gpu/")
+      set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "test cases: +0 ")
+    else()
+      set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+    endif()
+  endif()
+endforeach()
+set_tests_properties(gpu/tuner PROPERTIES RUN_SERIAL ON)  # it times the GPU

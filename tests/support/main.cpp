@@ -8,9 +8,7 @@ int main(int argc, char** argv) {
   const kjit::test::ScopedVariable private_cache{"KJIT_CACHE_DIR", cache.path()};
 
   doctest::Context context{argc, argv};
-  const bool listing = std::ranges::any_of(
-      std::span{argv, argv + argc}, [](std::string_view argument) { return argument.starts_with("--list"); });
-  if (!listing && kjit::environment("KJIT_REQUIRE_GPU").value_or("0") == "0" && kjit::devices().empty()) {
+  if (!kjit::environment_flag("KJIT_REQUIRE_GPU") && kjit::devices().empty()) {
     context.addFilter("test-suite-exclude", "gpu");
   }
   return context.run();
