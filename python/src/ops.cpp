@@ -79,6 +79,7 @@ class NativeOp {
     const auto found = std::ranges::find(known, name, &ArgumentInfo::name);
     if (found != known.end()) return static_cast<std::size_t>(found - known.begin());
     std::vector<std::string_view> names;
+    names.reserve(known.size());
     for (const ArgumentInfo& info : known) names.push_back(info.name);
     fail("{}: unknown argument {}; the arguments are {}", spec_.type().name, quote(name), join(names));
   }

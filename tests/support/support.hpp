@@ -17,11 +17,11 @@
 #include "core/files.hpp"
 #include "core/process.hpp"
 
-#define CHECK_CONTAINS(text, part)                     \
-  do {                                                 \
-    const std::string whole_text{text};                \
-    INFO(whole_text);                                  \
-    CHECK(whole_text.find(part) != std::string::npos); \
+#define CHECK_CONTAINS(text, part)                        \
+  do {                                                    \
+    const std::string whole_text{std::string_view{text}}; \
+    INFO(whole_text);                                     \
+    CHECK(whole_text.find(part) != std::string::npos);    \
   } while (false)
 
 /// The expression after `part` throws an `Exception` whose message holds `part`.
