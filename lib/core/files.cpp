@@ -44,6 +44,17 @@ std::string FileDescriptor::read_all(const fs::path& name, std::uint64_t max_byt
   fail<FileError>("{} is larger than the limit of {}", quote(name.native()), format_bytes(max_bytes));
 }
 
+void FileDescriptor::read_at(const fs::path& name, std::uint64_t offset, std::span<std::byte> bytes) const {
+  for (std::size_t done = 0; done < bytes.size();) {
+    const ssize_t count =
+        ::pread(descriptor_, &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done));
+    if (count == 0)
+      fail<FileError>("{} is truncated: it ends at byte {}", quote(name.native()), offset + done);
+    if (count > 0) done += static_cast<std::size_t>(count);
+    if (count < 0 && errno != EINTR) fail_on_file("read", name);
+  }
+}
+
 void FileDescriptor::write_all(const fs::path& name, std::string_view bytes) const {
   while (!bytes.empty()) {
     const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
@@ -71,11 +82,15 @@ fs::path temporary_name(const fs::path& path) {
 }
 
 void write_file_atomically(const fs::path& path, std::string_view bytes) {
+  write_file_atomically(path, [&](const FileDescriptor& file) { file.write_all(path, bytes); });
+}
+
+void write_file_atomically(const fs::path& path, const std::function<void(const FileDescriptor&)>& write) {
   const fs::path temporary = temporary_name(path);
   const FileDescriptor file{::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)};
   if (!file) fail_on_file("write", path);
   try {
-    file.write_all(path, bytes);
+    write(file);
     if (::rename(temporary.c_str(), path.c_str()) != 0) fail_on_file("write", path);
   } catch (...) {
     ::unlink(temporary.c_str());

@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -39,6 +41,8 @@ class FileDescriptor {
 
   /// Everything up to the end, from a file or a pipe. `name` is for messages.
   std::string read_all(const fs::path& name, std::uint64_t max_bytes) const;
+  /// Fills `bytes` from `offset` on, or throws.
+  void read_at(const fs::path& name, std::uint64_t offset, std::span<std::byte> bytes) const;
   void write_all(const fs::path& name, std::string_view bytes) const;
 
  private:
@@ -50,6 +54,7 @@ std::optional<std::string> read_file_if_present(const fs::path& path, std::uint6
 
 /// Readers see the old file or the whole new one. A writer that dies leaves `<name>.<random>.tmp` behind.
 void write_file_atomically(const fs::path& path, std::string_view bytes);
+void write_file_atomically(const fs::path& path, const std::function<void(const FileDescriptor&)>& write);
 
 /// A name beside `path` that no other thread or process will pick.
 fs::path temporary_name(const fs::path& path);
