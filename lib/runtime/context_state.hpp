@@ -11,6 +11,10 @@
 #include "driver/context_scope.hpp"
 #include "runtime/allocations.hpp"
 
+namespace kjit {
+class Staging;
+}
+
 namespace kjit::detail {
 
 /// A retained primary context. There is one per device, and every handle on that device holds it.
@@ -40,6 +44,8 @@ class ContextState {
 
   /// The pool of Context::pool(). Weak, because a pool holds its context.
   std::weak_ptr<PoolState> shared_pool;
+  std::weak_ptr<Staging> staging;
+  std::mutex staging_mutex;
 
  private:
   [[noreturn]] void fail_other_device(const ContextState& other, std::string_view what) const;
