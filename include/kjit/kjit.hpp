@@ -4,6 +4,9 @@
 #include <kjit/core/error.hpp>
 #include <kjit/core/version.hpp>
 #include <kjit/ops/decode_attention.hpp>
+#include <kjit/ops/gram.hpp>
+#include <kjit/ops/gram_accumulator.hpp>
+#include <kjit/ops/linear.hpp>
 #include <kjit/ops/merge_attention.hpp>
 #include <kjit/ops/qkv_postprocess.hpp>
 #include <kjit/ops/rms_norm.hpp>

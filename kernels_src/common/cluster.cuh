@@ -1,7 +1,7 @@
 // Messages between the blocks of a cluster, through their shared memory. Needs sm_90 or newer.
 #pragma once
 
-#include "async_copy.cuh"
+#include "barrier.cuh"
 
 namespace kjit::device {
 
@@ -54,11 +54,7 @@ class Mailbox {
   }
 
  private:
-  static u32 in_block(int rank, const void* shared) {
-    u32 address = shared_address(shared);
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-    return address;
-  }
+  static u32 in_block(int rank, const void* shared) { return address_in_block(rank, shared_address(shared)); }
 
   u64 barrier_;
 };

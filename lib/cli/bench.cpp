@@ -25,8 +25,9 @@ Status bench(const Options& options) {
       const double microseconds = workload.microseconds(*compiled[i]);
       const double speed = workload.work().bytes / microseconds * 1e6;
       if (!options.json) {
-        fmt::print("  {:<32}{:>10.2f} us{:>8.2f} TB/s{:>6.1f}% of the limit\n", registry::to_string(sizes),
-                   microseconds, speed / 1e12, 100 * speed / limit);
+        fmt::print("  {:<32}{:>10.2f} us{:>8.2f} TB/s{:>6.1f}% of the limit{:>8.1f} TFLOP/s\n",
+                   registry::to_string(sizes), microseconds, speed / 1e12, 100 * speed / limit,
+                   workload.work().flops / microseconds / 1e6);
       }
       rows.emplace_back(Json::Object{{"op", specs[i].type().name},
                                      {"spec", compiled[i]->spec()},

@@ -64,6 +64,7 @@
   X(FuncGetAttribute, 2020)           \
   X(FuncSetAttribute, 9000)           \
   X(FuncGetParamInfo, 12040)          \
+  X(TensorMapEncodeTiled, 12000)      \
   X(LaunchKernelEx, 11060)
 
 namespace kjit::driver {

@@ -155,7 +155,7 @@ class Division {
 
 }  // namespace
 
-SplitLaunch<Params> Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
+Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
   const Spec& spec = plan.spec;
   TensorChecker check{device.ordinal, spec.dtype};
   Params params = bind_tensors(spec, args, check);
@@ -179,6 +179,12 @@ SplitLaunch<Params> Self::bind(const Plan& plan, const Spec::Args& args, const D
                            .dependent = true},
           .params = params,
           .workspace_bytes = static_cast<std::size_t>(division.workspace_bytes())};
+}
+
+void Self::Call::enqueue(Queue& queue) {
+  if (merge_config.grid.count() > 0) params.workspace = queue.workspace(params.workspace, workspace_bytes);
+  queue.launch(0, config, params);
+  queue.launch(1, merge_config, params);
 }
 
 }  // namespace ops

@@ -14,7 +14,7 @@ struct Definition<DecodeAttentionSpec> {
   using Spec = DecodeAttentionSpec;
 
   static constexpr std::string_view name = "decode_attention";
-  static constexpr std::string_view merge_kernel = "decode_attention_merge";
+  static constexpr std::array<std::string_view, 2> kernels{name, "decode_attention_merge"};
   static constexpr std::string_view summary = "softmax(q K^T * scale) V, for one query token a sequence";
 
   static void fields(auto& spec, auto& visit) {
@@ -67,10 +67,19 @@ struct Definition<DecodeAttentionSpec> {
   static constexpr int merge_threads = 256;
   static constexpr int max_keys = 1 << 30;
 
+  /// Blocks may leave parts in the workspace, for the second kernel to merge.
+  struct Call {
+    void enqueue(Queue& queue);
+
+    LaunchConfig config;
+    LaunchConfig merge_config;  // an empty grid if there is nothing to merge
+    device::DecodeAttentionParams params;
+    std::size_t workspace_bytes;
+  };
+
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
-  static SplitLaunch<device::DecodeAttentionParams> bind(const Plan& plan, const Spec::Args& args,
-                                                         const Device& device);
+  static Call bind(const Plan& plan, const Spec::Args& args, const Device& device);
   static std::vector<Spec::Tuning> candidates();
 
   static std::vector<Sample<Spec>> samples();

@@ -14,12 +14,6 @@ using Self = Definition<DecodeAttentionSpec>;
 
 constexpr int invariant_unit_keys = 512;
 
-/// What one multiprocessor has. The driver takes 1 KiB of it for each block.
-int shared_bytes_of(Arch arch) {
-  if (arch == Arch::sm_90a || arch == Arch::sm_100) return 228 << 10;
-  return arch == Arch::sm_80 ? 164 << 10 : 100 << 10;
-}
-
 void resolve_fields(Self::Spec& spec) {
   require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
   spec.cache_dtype = spec.cache_dtype.value_or(spec.dtype);
@@ -72,7 +66,7 @@ void resolve_tuning(Self::Plan& plan, Arch arch) {
   if (stages) require_range("tuning.stages", *stages, 2, 8);
   if (warps) require_pow2("tuning.warps", *warps, 1, 8);
 
-  const auto room_for = [&](int blocks) { return shared_bytes_of(arch) / blocks - 1024; };
+  const auto room_for = [&](int blocks) { return shared_bytes_for_each(blocks, arch); };
   const bool clusters = cluster != 1;
   const int room = room_for(*blocks_per_sm);
   const auto fits = [&](int its_warps, int its_stages) {

@@ -1,39 +1,47 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
 #include <kjit/jit/program.hpp>
-#include <kjit/runtime/kernel.hpp>
+
+#include "ops/queue.hpp"
 
 namespace kjit::ops {
 
-/// All that kjit knows of an op. docs/adding-an-op.md lists the members of a specialisation.
+/// All that kjit knows of an op. docs/design.md lists the members of a specialisation.
 template <class Spec>
 struct Definition;
 
-/// What `bind` makes of a call's arguments.
+/// What `bind` makes of a call's arguments, for an op of one kernel. Other ops have a type of their own with
+/// `enqueue`, and with `workspace_bytes` if they take one.
 template <class Params>
 struct Launch {
+  void enqueue(Queue& queue) const { queue.launch(0, config, params); }
+
   LaunchConfig config;
   Params params;
 };
 
-/// The same for an op whose blocks may leave parts in `params.workspace`, for its `merge_kernel`.
-template <class Params>
-struct SplitLaunch {
-  LaunchConfig config;
-  LaunchConfig merge_config;  // an empty grid if there is nothing to merge
-  Params params;
-  std::size_t workspace_bytes;
-};
-
+/// An op's kernels: those that it lists, or the one of its own name.
 template <class Spec>
-concept Splits = requires {
-  Definition<Spec>::merge_kernel;
-};
+constexpr auto kernel_names() {
+  if constexpr (requires { Definition<Spec>::kernels; }) {
+    return Definition<Spec>::kernels;
+  } else {
+    return std::array{Definition<Spec>::name};
+  }
+}
 
 inline constexpr int warp_size = 32;
 inline constexpr int chunk_bytes = 16;
+
+/// The most shared memory that each of `blocks` may have, for all to fit on one multiprocessor.
+constexpr int shared_bytes_for_each(int blocks, Arch arch) {
+  constexpr int reserved = 1024;
+  const int kib = arch == Arch::sm_80 ? 164 : arch == Arch::sm_90a || arch == Arch::sm_100 ? 228 : 100;
+  return kib * 1024 / blocks - reserved;
+}
 
 }  // namespace kjit::ops

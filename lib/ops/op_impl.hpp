@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include <kjit/ops/op.hpp>
 
@@ -19,17 +20,16 @@ struct detail::OpState {
   Binary binary;
 
   // Empty when compiled for a target alone.
-  std::optional<Kernel> kernel{};
-  std::optional<Kernel> merge_kernel{};
+  std::vector<Kernel> kernels{};
   std::optional<Pool> pool{};
 
   auto bind(const typename Spec::Args& args, const Stream* stream) const {
     using Definition = ops::Definition<Spec>;
-    if (!kernel) {
+    if (kernels.empty()) {
       fail<Unavailable>("{} was compiled for a target alone; to run it, give the Compiler a Context",
                         Definition::name);
     }
-    const ContextState& context = *state_of(*kernel).context;
+    const ContextState& context = *state_of(kernels[0]).context;
     if (stream != nullptr) context.require_same(*state_of(*stream).context, "op");
     return blaming(Definition::name, [&] { return Definition::bind(plan, args, context.device()); });
   }
@@ -69,36 +69,25 @@ Op<Spec> Op<Spec>::compile(const Compiler& compiler, const Spec& spec) {
   const Module module = target.compile(Definition::program(plan), ops::spec_to_json(plan.spec).dump());
 
   detail::OpState<Spec> state{std::move(plan), module.binary()};
-  if (target.context) state.kernel = module.kernel(Definition::name);
-  if constexpr (ops::Splits<Spec>) {
-    if (target.context) state.merge_kernel = module.kernel(Definition::merge_kernel);
-    if (target.context) state.pool = Context{target.context->device().ordinal}.pool();
+  if (target.context) {
+    for (const std::string_view name : ops::kernel_names<Spec>())
+      state.kernels.push_back(module.kernel(name));
+    state.pool = Context{target.context->device().ordinal}.pool();
   }
   return Op{std::make_shared<const detail::OpState<Spec>>(std::move(state))};
 }
 
 template <class Spec>
 void Op<Spec>::execute(const Stream& stream, const Args& args) const {
-  auto launch = state_->bind(args, &stream);
-  if constexpr (ops::Splits<Spec>) {
-    Buffer<std::byte> pooled;  // freed in the stream's order, so after both kernels
-    if (!args.workspace && launch.merge_config.grid.count() > 0) {
-      if (state_of(stream).capturing())
-        fail("{}: workspace is missing, and a capture cannot take one from the pool",
-             ops::Definition<Spec>::name);
-      pooled = state_->pool->template allocate<std::byte>(stream, launch.workspace_bytes);
-      launch.params.workspace = pooled.data();
-    }
-    state_->kernel->launch(stream, launch.config, launch.params);
-    state_->merge_kernel->launch(stream, launch.merge_config, launch.params);
-  } else {
-    state_->kernel->launch(stream, launch.config, launch.params);
-  }
+  auto call = state_->bind(args, &stream);
+  ops::Queue queue{ops::Definition<Spec>::name, stream, state_->kernels, *state_->pool,
+                   state_->binary.arch()};
+  call.enqueue(queue);
 }
 
 template <class Spec>
 std::size_t Op<Spec>::workspace_bytes([[maybe_unused]] const Args& args) const {
-  if constexpr (ops::Splits<Spec>) {
+  if constexpr (requires { args.workspace; }) {
     Args without = args;
     without.workspace = {};
     return state_->bind(without, nullptr).workspace_bytes;

@@ -20,6 +20,15 @@ Operand::Generator listed(std::vector<std::int64_t> values) {
   };
 }
 
+double bytes_of(const std::vector<Operand>& operands) {
+  double bytes = 0;
+  for (const Operand& operand : operands) {
+    bytes += static_cast<double>(operand.shape.elements()) * static_cast<double>(size_of(operand.dtype)) *
+             (operand.updated ? 2 : 1);
+  }
+  return bytes;
+}
+
 double round_to(DType dtype, double value) {
   switch (dtype) {
     case DType::bf16:

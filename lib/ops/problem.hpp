@@ -30,6 +30,7 @@ struct Operand {
   DType dtype;
   Dims shape;
   Generator generate{};  // empty for an output
+  bool updated = false;  // an input that is an output too
 };
 
 /// Normal values, with a few that are 30 times larger.
@@ -44,6 +45,9 @@ double normal(std::int64_t index, double noise);
 double cache_scale(std::int64_t index, double noise);
 
 Operand::Generator listed(std::vector<std::int64_t> values);
+
+/// What reading the inputs and writing the outputs moves.
+double bytes_of(const std::vector<Operand>& operands);
 
 /// The least that a call must move and compute.
 struct Work {

@@ -33,7 +33,7 @@ void require_checkable(const ops::Problem& problem) {
 
 Parity inspect(Staged& staged, const Stream& stream, const ops::Outputs& expected) {
   const ops::Operand& operand = staged.operand;
-  if (operand.generate) {
+  if (operand.generate && !operand.updated) {
     const bool unchanged = std::ranges::equal(staged.device.to_host(stream), staged.host.bytes());
     return {0, unchanged ? "" : fmt::format("the input {} was changed", operand.name)};
   }

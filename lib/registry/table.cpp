@@ -1,6 +1,8 @@
 #include <array>
 
 #include "ops/decode_attention.hpp"
+#include "ops/gram.hpp"
+#include "ops/linear.hpp"
 #include "ops/merge_attention.hpp"
 #include "ops/qkv_postprocess.hpp"
 #include "ops/rms_norm.hpp"
@@ -13,7 +15,8 @@ std::span<const OpType* const> op_types() {
   static const std::array table{
       Registered<RmsNormSpec>::instance(),        Registered<RopeSpec>::instance(),
       Registered<QkvPostprocessSpec>::instance(), Registered<DecodeAttentionSpec>::instance(),
-      Registered<MergeAttentionSpec>::instance(),
+      Registered<MergeAttentionSpec>::instance(), Registered<GramSpec>::instance(),
+      Registered<LinearSpec>::instance(),
   };
   return table;
 }

@@ -15,6 +15,8 @@ void compile_samples(Arch arch) {
     CHECK(binary.cubin().starts_with("\177ELF"));
     CHECK_CONTAINS(binary.ptx(), fmt::format(".target {}", to_string(arch)));
     CHECK(binary.log().find("warning") == std::string::npos);
+    CHECK(binary.log().find("serialized") ==
+          std::string::npos);  // how ptxas reports a wgmma that it must wait for
     CHECK_FALSE(binary.kernels().empty());
     CHECK(occurrences(binary.ptx(), "\n.global") <= 1);  // a table at most: each one slows loading
     if (arch != Arch::sm_90a) continue;
@@ -38,6 +40,15 @@ TEST_CASE("attention runs on tensor cores") {
   const auto op =
       DecodeAttention::compile(Compiler{Arch::sm_80}, {.query_heads = 32, .kv_heads = 8, .head_dim = 128});
   CHECK_CONTAINS(op.binary().sass(), "HMMA.16816.F32.BF16");
+}
+
+TEST_CASE("products use each target's own tensor core instruction") {
+  for (const auto& [arch, mnemonic] : {std::pair{Arch::sm_90a, "HGMMA"}, {Arch::sm_80, "HMMA"}}) {
+    const Compiler compiler{arch};
+    CHECK_CONTAINS(Linear::compile(compiler, {.in_features = 8, .out_features = 8}).binary().sass(),
+                   mnemonic);
+    CHECK_CONTAINS(Gram::compile(compiler, {.dtype = DType::f32, .columns = 391}).binary().sass(), mnemonic);
+  }
 }
 
 TEST_CASE("two tunings give two cubins") {

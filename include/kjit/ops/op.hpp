@@ -30,8 +30,8 @@ class KJIT_API Op {
   /// was left out, so it can be captured.
   void execute(const Stream& stream, const Args& args) const;
 
-  /// How large a `workspace` these arguments need; 0 if the op takes none. It depends on their shapes alone,
-  /// and never shrinks as they grow.
+  /// How large a `workspace` these arguments need; 0 if the op takes none. It depends on their shapes and
+  /// alignment alone, and never shrinks as they grow.
   std::size_t workspace_bytes(const Args& args) const;
 
   /// The spec with every default filled in, its tuning included.
@@ -40,6 +40,7 @@ class KJIT_API Op {
   const Binary& binary() const noexcept;
 
  private:
+  friend struct detail::Access;
   explicit Op(std::shared_ptr<const detail::OpState<Spec>> state) : state_{std::move(state)} {}
 
   std::shared_ptr<const detail::OpState<Spec>> state_;

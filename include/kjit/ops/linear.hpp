@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+
+#include <kjit/ops/op.hpp>
+
+namespace kjit {
+
+/// How a layer's product is cut up. What is 0 or unset is chosen for each call, from its row count.
+struct TileTuning {
+  std::optional<int> tile_features{};  ///< Weight rows in a tile: 64 or 128.
+  std::optional<int> tile_rows{};      ///< The most rows of x in a tile: a multiple of 8, up to 256.
+  std::optional<int> splits{};         ///< Blocks that share a tile's inputs: up to 8 on sm_90a, elsewhere 1.
+  std::optional<int> stages{};         ///< The most that shared memory holds: 2 to 24.
+};
+
+/// y = x Wᵀ + bias, then SwiGLU, then + residual: all in f32, and rounded once. The same call gives the same
+/// bits on every run.
+struct KJIT_API LinearSpec {
+  using Tuning = TileTuning;
+
+  /// Rows must start on 16 bytes.
+  struct Args {
+    ConstTensorView x{};  ///< [..., in_features]
+    ConstTensorView
+        weight{};    ///< [out_features, in_features]. For SwiGLU, the gate's rows and then as many up rows.
+    TensorView y{};  ///< [..., out_features], in `output_dtype`.
+    ConstTensorView bias{};      ///< One for each row of the weight, if the spec has `bias`.
+    ConstTensorView residual{};  ///< Shaped as y, in `dtype`, if the spec has `residual`. It may be y itself.
+  };
+
+  DType dtype = DType::bf16;  ///< bf16 or f16.
+  int in_features = 0;        ///< A multiple of 8.
+  int out_features = 0;       ///< A multiple of 8.
+  bool bias = false;
+  bool residual = false;
+  bool swiglu = false;                  ///< silu(gate) * up.
+  std::optional<DType> output_dtype{};  ///< `dtype`, or f32.
+  Tuning tuning{};
+};
+
+using Linear = Op<LinearSpec>;
+
+}  // namespace kjit

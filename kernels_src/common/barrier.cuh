@@ -1,0 +1,55 @@
+// Barriers in shared memory that count arrivals, and on sm_90 the bytes of copies too.
+#pragma once
+
+#include "async_copy.cuh"
+
+namespace kjit::device {
+
+/// The address that the same place has in the shared memory of another block of the cluster.
+inline u32 address_in_block(int rank, u32 address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+/// Refers to 8 bytes of shared memory. A phase ends when all that it expects has arrived.
+struct Barrier {
+  void initialize(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
+  }
+
+  void arrive_in_block(int rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(rank, address))
+                 : "memory");
+  }
+
+  void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  /// Arrives once the thread's calls of `copy_async` so far have landed.
+  void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+
+  /// Waits for the end of the phase whose number has this parity. The first is 0, so 1 passes a new barrier.
+  void wait(u32 parity) const {
+#if __CUDA_ARCH__ >= 900
+#define KJIT_POLL "try_wait"
+#else
+#define KJIT_POLL "test_wait"
+#endif
+    asm volatile("{ .reg .pred done; again: mbarrier." KJIT_POLL
+                 ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address),
+                 "r"(parity)
+                 : "memory");
+#undef KJIT_POLL
+  }
+
+  u32 address;
+};
+
+}  // namespace kjit::device

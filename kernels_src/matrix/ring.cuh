@@ -1,0 +1,79 @@
+// Stages of shared memory that loaders fill and groups drain, each side at its own pace.
+#pragma once
+
+#include "stage.cuh"
+
+namespace kjit::device {
+
+/// One thread's place in the ring.
+class Ring {
+ public:
+  Ring(const Schedule& schedule, u32 barriers, u32 stages, int rank)
+      : schedule_{schedule}, barriers_{barriers}, stages_{stages}, rank_{rank} {}
+
+  /// By the block's first warp.
+  void initialize(int draining_warps) const {
+    if (threadIdx.x >= schedule_.stages) return;
+    full(threadIdx.x).initialize(loading_threads);
+    empty(threadIdx.x).initialize(draining_warps << schedule_.paired);
+  }
+
+  /// Waits for a free stage, which `load(Stage)` must fill to its last byte.
+  template <class Load>
+  void fill(const Load& load) {
+    empty(index_).wait(parity_ ^ 1);
+    if constexpr (hopper) full(index_).arrive_expecting(schedule_.stage_bytes);
+    load(Stage{address(), full(index_), index_ % 2 == rank_});
+    if constexpr (!hopper) full(index_).arrive_after_copies();
+    advance();
+  }
+
+  /// A block must stay while its copies are under way, and while its partner may still signal to it.
+  void finish_filling() {
+    if constexpr (!hopper) asm volatile("cp.async.wait_all;" ::: "memory");
+    for (int i = 0; hopper && schedule_.paired && i < schedule_.stages; ++i, advance())
+      empty(index_).wait(parity_ ^ 1);
+  }
+
+  struct Taken {
+    u32 address;
+    int index;
+  };
+
+  /// Waits for the next full stage.
+  Taken take() {
+    full(index_).wait(parity_);
+    const Taken taken{address(), index_};
+    advance();
+    return taken;
+  }
+
+  /// By each warp, when it has read all that it needs of a stage.
+  void release(int index) const {
+    const int lane = threadIdx.x % warp_size;
+    if constexpr (hopper) {
+      if (schedule_.paired && lane == 0) empty(index).arrive_in_block(rank_ ^ 1);
+    }
+    if (lane == 0) empty(index).arrive();
+  }
+
+ private:
+  Barrier full(int index) const { return {barriers_ + 16 * index}; }
+  Barrier empty(int index) const { return {barriers_ + 16 * index + 8}; }
+  u32 address() const { return stages_ + index_ * schedule_.stage_bytes; }
+
+  void advance() {
+    if (++index_ < schedule_.stages) return;
+    index_ = 0;
+    parity_ ^= 1;
+  }
+
+  const Schedule& schedule_;
+  u32 barriers_;
+  u32 stages_;
+  int rank_;
+  int index_ = 0;
+  u32 parity_ = 0;
+};
+
+}  // namespace kjit::device

@@ -1,0 +1,95 @@
+// How a matrix product is cut into tiles and steps, for both the host compiler and NVRTC.
+//
+// A product is C = A Bᵀ. A group of four warps holds 64 rows of C by `width` columns. It is C's rows that
+// lie side by side in memory, so in a linear layer they are the features, and the columns are the tokens.
+#pragma once
+
+namespace kjit::device {
+
+enum : int {
+  group_threads = 128,
+  group_rows = 64,
+  panel_columns = 64,     // operands arrive in panels of this many 16-bit columns,
+  panel_row_bytes = 128,  // which is what the swizzle spans
+  fragment_columns = 8,
+  max_stages = 24,
+  pass_columns = 32,             // results leave through shared memory, this many columns at a time
+  pass_stride = group_rows + 4,  // in floats; the padding spreads a fragment over all banks
+  barrier_bytes = 512,
+};
+
+/// The tile widths that a kernel has code for, in ascending order.
+template <int... Columns>
+struct Widths {};
+
+/// A 16-bit operand in global memory, whose rows start on 16 bytes.
+struct alignas(64) Matrix {
+  unsigned long long tensor_map[16];  // the rest again, in the form that Hopper's copy engine reads
+  const void* data;
+  long long stride;
+  int rows;
+  int columns;
+  int panel_rows;
+};
+
+/// A tile's place, counted in tiles.
+struct Tile {
+  int down;
+  int across;
+};
+
+struct Range {
+  int begin;
+  int end;
+
+  constexpr int size() const { return end - begin; }
+};
+
+struct Schedule {
+  int groups;  // of warps that multiply, one below the other
+  int width;
+  int stages;
+  int stage_bytes;
+  int steps;   // along the shared dimension; a step fills a stage
+  int splits;  // blocks of a cluster that share out one tile's steps
+  int paired;  // 1 if two blocks of a cluster take tiles one below the other, and share what they load
+  int down;    // tiles, or pairs of them
+  int across;
+  int band;  // tiles across that are finished before the next are begun, so that operands stay in L2
+
+  constexpr int cluster() const { return splits << paired; }
+  constexpr int jobs() const { return down * across; }
+
+  constexpr Tile tile(int job, int rank) const {
+    const int first = job / (band * down) * band;
+    const int tiles = across - first < band ? across - first : band;
+    const int within = job - first * down;
+    return {(within / tiles << paired) + (rank & paired), first + within % tiles};
+  }
+
+  constexpr Range steps_of(int rank) const {
+    return splits == 1 ? Range{0, steps} : Range{steps * rank / splits, steps * (rank + 1) / splits};
+  }
+
+  /// How many fragments of a split tile one block sums and stores, at most.
+  constexpr int share() const { return (width / fragment_columns + splits - 1) / splits; }
+
+  constexpr Range fragments_of(int rank) const {
+    const int all = width / fragment_columns;
+    if (splits == 1) return {0, all};
+    const auto start = [&](int of) { return of * share() < all ? of * share() : all; };
+    return {start(rank), start(rank + 1)};
+  }
+
+  // Shared memory holds barriers, a pass for each group, the stages, and the sums that other blocks send.
+  static constexpr int ring_offset(int group_count) {
+    return (barrier_bytes + group_count * pass_columns * pass_stride * 4 + 1023) / 1024 * 1024;
+  }
+  constexpr int inbox_offset() const { return ring_offset(groups) + stages * stage_bytes; }
+  constexpr int inbox_bytes(int fragments) const {
+    return (splits - 1) * fragments * groups * group_threads * 16;
+  }
+  constexpr int shared_bytes() const { return inbox_offset() + inbox_bytes(share()); }
+};
+
+}  // namespace kjit::device

@@ -1,0 +1,92 @@
+// Loads panels into shared memory: by the copy engine on Hopper, and by a group's threads elsewhere.
+//
+// Either way a panel's rows are 128 bytes, chunk c of row r lies at c ^ (r % 8), and what is past the matrix
+// reads as zero.
+#pragma once
+
+#include "../common/barrier.cuh"
+#include "schedule.h"
+
+#define KJIT_HOPPER (__CUDA_ARCH__ == 900)
+
+namespace kjit::device {
+
+KJIT_CONSTANT bool hopper = KJIT_HOPPER;
+KJIT_CONSTANT int loading_threads = hopper ? 1 : group_threads;
+
+constexpr u32 swizzled(int row, int chunk) { return row * panel_row_bytes + (chunk ^ row % 8) * 16; }
+
+/// One stage of a ring, while it is being filled.
+struct Stage {
+#if KJIT_HOPPER
+  void load(int offset, const Matrix& matrix, int row, int column) const {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+        "[%4];" ::"r"(address + offset),
+        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(full.address)
+        : "memory");
+  }
+
+  /// For data that is read once, and so should leave L2 first.
+  void stream(int offset, const Matrix& matrix, int row, int column) const {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+        "[%1, {%2, %3}], [%4], policy; }" ::"r"(address + offset),
+        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(full.address)
+        : "memory");
+  }
+
+  /// Into both blocks of a pair. Both make the call, and they take turns to do the work.
+  void load_for_pair(int offset, const Matrix& matrix, int row, int column) const {
+    if (!own_turn) return;
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(address + offset),
+        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(full.address), "h"(u16{0b11})
+        : "memory");
+  }
+#else
+  void load(int offset, const Matrix& matrix, int row, int column) const {
+    constexpr int chunks = panel_row_bytes / 16;
+    const int chunk = threadIdx.x % chunks;
+    const int own_column = column + chunk * 8;
+    const auto* first = static_cast<const u16*>(matrix.data);
+#pragma unroll 4
+    for (int r = threadIdx.x % group_threads / chunks; r < matrix.panel_rows; r += group_threads / chunks) {
+      const bool present = row + r < matrix.rows && own_column < matrix.columns;
+      copy_async<16>(address + offset + swizzled(r, chunk),
+                     present ? first + (row + r) * matrix.stride + own_column : first, present);
+    }
+  }
+
+  void stream(int offset, const Matrix& matrix, int row, int column) const {
+    load(offset, matrix, row, column);
+  }
+  void load_for_pair(int offset, const Matrix& matrix, int row, int column) const {
+    load(offset, matrix, row, column);
+  }
+#endif
+
+  u32 address;
+  Barrier full;
+  bool own_turn;
+};
+
+/// Gets a matrix ready for its first load.
+inline void prefetch_tensor_map([[maybe_unused]] const Matrix& matrix) {
+#if KJIT_HOPPER
+  asm volatile("prefetch.tensormap [%0];" ::"l"(matrix.tensor_map));
+#endif
+}
+
+/// Brings a panel into L2. Writes pass through L2 too, so this is safe even while the panel is being written.
+inline void prefetch_panel([[maybe_unused]] const Matrix& matrix, [[maybe_unused]] int row,
+                           [[maybe_unused]] int column) {
+#if KJIT_HOPPER
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(matrix.tensor_map),
+               "r"(column), "r"(row));
+#endif
+}
+
+}  // namespace kjit::device

@@ -1,0 +1,137 @@
+// A group's part of a tile, in registers, and the products that add to it.
+#pragma once
+
+#include "../common/mma.cuh"
+#include "ring.cuh"
+#if KJIT_HOPPER
+#include "wgmma.cuh"
+#endif
+
+namespace kjit::device {
+
+/// An operand's panels in a stage. Each of their rows is a row of the operand, or, if `Transposed`, a column:
+/// a panel then has 64 of each, and the operand's next 64 rows are in the next panel.
+template <bool Transposed>
+struct Panels {
+  KJIT_CONSTANT int bytes = 64 * panel_row_bytes;
+  KJIT_CONSTANT int slices = panel_columns / 16;
+
+#if KJIT_HOPPER
+  u64 descriptor(int slice) const {
+    return describe_panels(address, bytes) + slice * (Transposed ? panel_row_bytes : 2);
+  }
+#else
+  /// The 16 x 16 elements of one slice, from `row` on.
+  MatrixA load(int row, int slice) const {
+    const int lane = threadIdx.x % warp_size;
+    const int own_row = row + lane / 8 % 2 * 8;
+    const int half = 2 * slice + lane / 16;
+    return load_blocks<Transposed>(
+        address + (Transposed ? own_row / 64 * bytes + swizzled(half * 8 + lane % 8, own_row % 64 / 8)
+                              : swizzled(own_row + lane % 8, half)));
+  }
+#endif
+
+  u32 address;
+};
+
+/// A width known when compiling, which wgmma needs.
+template <int Columns>
+struct FixedWidth {
+  KJIT_CONSTANT int columns = Columns;
+};
+
+struct AnyWidth {
+  int columns;
+};
+
+/// Calls `body` with one of the listed widths, in the form that the target's products take.
+template <int First, int... Rest, class Body>
+void with_width(Widths<First, Rest...> /*choices*/, int width, const Body& body) {
+  if constexpr (!hopper) {
+    body(AnyWidth{width});
+  } else if constexpr (sizeof...(Rest) == 0) {
+    body(FixedWidth<First>{});
+  } else {
+    if (width == First) return body(FixedWidth<First>{});
+    with_width(Widths<Rest...>{}, width, body);
+  }
+}
+
+/// 64 rows by up to `MaxWidth` columns, as fragments of 16 x 8. wgmma gives each warp 16 whole rows.
+/// Elsewhere the warps stand two by two, which nearly halves their reads of shared memory.
+template <int MaxWidth>
+struct Sums {
+  KJIT_CONSTANT int count = MaxWidth / fragment_columns;
+
+  static int warp() { return threadIdx.x / warp_size % 4; }
+  static int row_of(int fragment) { return hopper ? warp() * 16 : warp() / 2 * 32 + fragment / 2 % 2 * 16; }
+  static int column_of(int fragment) {
+    return hopper ? fragment * 8 : fragment / 4 * 32 + warp() % 2 * 16 + fragment % 2 * 8;
+  }
+
+  /// Adds the product of one slice of `a` and one of `b`, or starts anew from it. Call it inside `consume`.
+  template <class T, class Width, bool Transposed>
+  void multiply([[maybe_unused]] Width width, Panels<Transposed> a, int a_slice, Panels<Transposed> b,
+                int b_slice, bool anew) {
+#if KJIT_HOPPER
+    start_product<T, Width::columns, Transposed>(fragments, a.descriptor(a_slice), b.descriptor(b_slice),
+                                                 !anew);
+#else
+    if (anew) fragments = {};
+    const MatrixA top = a.load(row_of(0), a_slice);
+    const MatrixA bottom = a.load(row_of(2), a_slice);
+#pragma unroll
+    for (int f = 0; f < count; f += 4) {
+      if (column_of(f) >= width.columns) break;
+      const MatrixA both = b.load(column_of(f), b_slice);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        multiply_add<T>(fragments[f + i], i < 2 ? top : bottom, {both[i % 2], both[i % 2 + 2]});
+    }
+#endif
+  }
+
+  /// Calls `multiply(stage's address, whether it is the first)` for the ring's next `steps` stages.
+  template <class Multiply>
+  void consume(Ring& ring, int steps, const Multiply& multiply) {
+#if KJIT_HOPPER
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const Ring::Taken stage = ring.take();
+      begin_products();
+      multiply(stage.address, step == 0);
+      commit_products();
+      wait_for_products<1>();
+      if (step > 0) ring.release(previous);
+      previous = stage.index;
+    }
+    wait_for_products<0>();
+    ring.release(previous);
+#else
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const Ring::Taken stage = ring.take();
+      multiply(stage.address, step == 0);
+      __syncwarp();
+      ring.release(stage.index);
+    }
+#endif
+  }
+
+  /// Keeps the compiler from moving other uses of the sums to where products are under way.
+  void settle() {
+#pragma unroll
+    for (int i = 0; i < 4 * count; ++i) asm volatile("" : "+f"(fragments[i / 4][i % 4])::"memory");
+  }
+
+  void operator+=(const Sums& other) {
+#pragma unroll
+    for (int i = 0; i < 4 * count; ++i) fragments[i / 4][i % 4] += other.fragments[i / 4][i % 4];
+  }
+
+  Array<MatrixC, count> fragments;
+};
+
+}  // namespace kjit::device

@@ -1,0 +1,118 @@
+#include "ops/layer_tiling.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/math.hpp"
+#include "kernels_src/ops/linear_params.h"
+#include "ops/spec_checks.hpp"
+
+namespace kjit::ops {
+namespace {
+
+using device::Schedule;
+
+template <int... Columns>
+std::span<const int> list_of(device::Widths<Columns...> /*widths*/) {
+  static constexpr std::array list{Columns...};
+  return list;
+}
+
+/// Fitted to an H100. It has only to rank schedules.
+double estimate_nanoseconds(const Schedule& s, double weight_bytes, int multiprocessors) {
+  constexpr double memory_rate = 3000;  // bytes a nanosecond
+  constexpr double l2_rate = 10000;
+  constexpr double cluster_rate = 20;
+  const int blocks = s.jobs() * s.splits;
+  const int steps = ceil_div(s.steps, s.splits);
+  const double step = std::max({160.0, 1.25 * device::linear_depth(s.width, true) * s.groups * (s.width + 16),
+                                s.stage_bytes * std::min(blocks, multiprocessors) / l2_rate});
+  const double sum_splits = s.splits == 1 ? 0 : 200.0 * s.splits + s.inbox_bytes(s.share()) / cluster_rate;
+  const double products = ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7.0 * s.width / s.splits);
+  const double reading = weight_bytes / memory_rate;
+  return std::sqrt(products * products + reading * reading) + sum_splits;
+}
+
+}  // namespace
+
+std::vector<TileTuning> tile_candidates() {
+  std::vector<TileTuning> candidates;
+  for (const int features : {64, 128}) {
+    for (const int splits : {1, 2, 4}) candidates.push_back({features, 0, splits, 0});
+  }
+  for (const int rows : {64, 128, 256}) candidates.push_back({0, rows, 0, 0});
+  for (const int stages : {4, 12}) candidates.push_back({0, 0, 0, stages});
+  return candidates;
+}
+
+TileTuning LayerTiling::checked(TileTuning tuning, Arch arch) {
+  auto& [features, rows, splits, stages] = tuning;
+  for (auto* field : {&features, &rows, &splits, &stages}) *field = field->value_or(0);
+  if (*features != 0) require_pow2("tuning.tile_features", *features, 64, 128);
+  require_range("tuning.tile_rows", *rows, 0, 256);
+  require_multiple("tuning.tile_rows", *rows, device::fragment_columns);
+  require_splits(*splits, 0, arch);
+  if (*stages != 0) require_range("tuning.stages", *stages, 2, device::max_stages);
+  return tuning;
+}
+
+int LayerTiling::max_width(int groups) const { return arch == Arch::sm_90a && groups == 2 ? 256 : 128; }
+
+Schedule LayerTiling::schedule_for(int rows, int groups, int width) const {
+  const int depth = device::linear_depth(width, arch == Arch::sm_90a);
+  return {.groups = groups,
+          .width = width,
+          .stage_bytes = depth * (groups * device::group_rows + width) * device::panel_row_bytes,
+          .steps = ceil_div(inputs, depth * device::panel_columns),
+          .splits = 1,
+          .down = ceil_div(weight_rows, groups * device::group_rows),
+          .across = ceil_div(rows, width),
+          .band = 8};
+}
+
+template <class Visit>
+void LayerTiling::for_each_tile(int rows, const Visit& visit) const {
+  const int wanted = *tuning.tile_rows == 0 ? rows : std::min(rows, *tuning.tile_rows);
+  for (const int groups : {1, 2}) {
+    if (*tuning.tile_features != 0 && *tuning.tile_features != groups * device::group_rows) continue;
+    for (const int width : groups == 1 ? list_of(device::NarrowWidths{}) : list_of(device::WideWidths{})) {
+      if (arch != Arch::sm_90a && width % 16 != 0) continue;
+      const bool last = width >= wanted || width == max_width(groups);
+      if (last || (*tuning.tile_rows == 0 && width >= 32)) visit(schedule_for(rows, groups, width));
+      if (last) break;
+    }
+  }
+}
+
+LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
+  const int room = shared_bytes_for_each(1, arch);
+  Schedule best{};
+  double best_time = std::numeric_limits<double>::infinity();
+  const auto consider = [&](Schedule schedule, int splits) {
+    schedule.splits = std::clamp(splits, 1, schedule.steps);
+    schedule.stages = 2;
+    while (schedule.shared_bytes() > room) --schedule.splits;
+    const double time = estimate_nanoseconds(schedule, 2.0 * weight_rows * inputs, multiprocessors);
+    if (time < best_time) best = schedule;
+    best_time = std::min(time, best_time);
+  };
+  for_each_tile(std::max(rows, 1), [&](const Schedule& schedule) {
+    consider(schedule, *tuning.splits);
+    if (*tuning.splits != 0 || arch != Arch::sm_90a) return;
+    for (int splits = 2; splits <= splits_that_fit(schedule.jobs(), multiprocessors); ++splits)
+      consider(schedule, splits);
+  });
+
+  if (arch == Arch::sm_90a && best.width > 136 && best.splits == 1 && best.jobs() > multiprocessors) {
+    best.paired = 1;
+    best.down = ceil_div(best.down, 2);
+  }
+  const int most_stages = *tuning.stages != 0 ? *tuning.stages : 8;
+  const int residents = best.groups == 1 && best.width <= 32 ? 2 : 1;
+  fit_stages(best, shared_bytes_for_each(residents, arch), most_stages);
+  if (best.stages < 3) fit_stages(best, room, most_stages);
+  return {best, launch_config(best, residents * multiprocessors, arch)};
+}
+
+}  // namespace kjit::ops

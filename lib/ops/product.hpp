@@ -1,0 +1,42 @@
+// What the ops on the matrix pipeline share on the host.
+#pragma once
+
+#include <kjit/core/tensor.hpp>
+#include <kjit/runtime/device.hpp>
+
+#include "ops/definition.hpp"
+#include "ops/tensor_checker.hpp"
+
+namespace kjit::ops {
+
+inline constexpr int max_features = 1 << 20;
+inline constexpr int max_splits = 8;
+
+/// Leading axes, taken as one.
+struct FlatRows {
+  std::int64_t count;
+  std::int64_t stride;
+};
+
+/// Throws unless one stride walks all of the view's rows.
+FlatRows flatten_rows(std::string_view name, const ConstTensorView& view);
+
+/// The shape of `view` with another last axis.
+Dims with_width(std::string_view name, const ConstTensorView& view, int width);
+
+/// An operand of the pipeline, but for its `panel_rows`.
+device::Matrix require_matrix(TensorChecker& check, std::string_view name, const ConstTensorView& view,
+                              const Dims& shape);
+
+void require_splits(int splits, int least, Arch arch);
+
+/// The most splits with which all jobs still run at once.
+int splits_that_fit(int jobs, int multiprocessors);
+
+/// Gives the schedule as many stages as fit in `room`, up to `most`. Fewer than 2 will not do.
+void fit_stages(device::Schedule& schedule, int room, int most);
+
+/// A block for each split of each job, or, with no splits, up to `blocks` that take one job after another.
+LaunchConfig launch_config(const device::Schedule& schedule, int blocks, Arch arch);
+
+}  // namespace kjit::ops
