@@ -6,6 +6,7 @@ norm(x=x, weight=weight, y=y)
 
 from kjit import _core, _toolkit
 from kjit._compiler import Compiler
+from kjit._compiler import default_compiler as _default
 from kjit._core import (
     CompileError,
     DriverError,
@@ -15,6 +16,7 @@ from kjit._core import (
     OutOfMemory,
     Unavailable,
 )
+from kjit._gram import GramAccumulator
 from kjit._op import Op, list_ops
 from kjit._program import Kernel, Module, Program
 
@@ -24,6 +26,7 @@ __all__ = [
     "Compiler",
     "DriverError",
     "Error",
+    "GramAccumulator",
     "InvalidArgument",
     "Kernel",
     "KernelResources",
@@ -40,7 +43,6 @@ __all__ = [
 
 _toolkit.add_nvidia_wheels()
 
-_default = Compiler()
 compile = _default.compile
 tune = _default.tune
 write_bundle = _default.write_bundle

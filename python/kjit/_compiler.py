@@ -95,3 +95,6 @@ class Compiler:
         return _core.write_bundle(
             self._compilers, folder, specs, programs, [archs] if isinstance(archs, str) else archs
         )
+
+
+default_compiler = Compiler()

@@ -42,6 +42,18 @@ def current_stream(values: Iterable[Any]) -> int:
     return 0
 
 
+def library_stream(device: int) -> int:
+    """For a call without tensors: PyTorch's current stream on `device`, or CuPy's, or the default one."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch is not None and torch.cuda.is_initialized():
+        return stream_handle(torch.cuda.current_stream(device))
+    return 0 if cupy is None else stream_handle(cupy.cuda.get_current_stream(device))
+
+
+def is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPU_TYPES
+
+
 def export(name: str, value: Any, stream: int, written: bool) -> object:
     """A tensor's DLPack capsule, once its library has made `stream` wait for it. Other values pass."""
     if not hasattr(value, "__dlpack__"):
@@ -52,8 +64,7 @@ def export(name: str, value: Any, stream: int, written: bool) -> object:
     if library == "torch":
         value = value.detach()
     try:
-        on_gpu = value.__dlpack_device__()[0] in _DLPACK_GPU_TYPES
-        consumer = (stream or _DLPACK_DEFAULT_STREAM) if on_gpu else None
+        consumer = (stream or _DLPACK_DEFAULT_STREAM) if is_on_gpu(value) else None
         try:
             return value.__dlpack__(stream=consumer, max_version=(1, 0))
         except TypeError:  # from before DLPack 1

@@ -14,6 +14,7 @@ namespace kjit::python {
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+void bind_gram(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_programs(nb::module_& module);
 

@@ -89,6 +89,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_binary(module);
   bind_compilers(module);
+  bind_gram(module);
   bind_ops(module);
   bind_programs(module);
   module.def("version", version);
