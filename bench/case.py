@@ -21,6 +21,7 @@ class Case:
     kjit: Contender
     peers: dict[str, Contender]
     variants: dict[str, Contender] = field(default_factory=dict)  # other ways to call kjit
+    flops: int = 0
 
 
 def random(*shape: int) -> torch.Tensor:

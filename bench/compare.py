@@ -12,6 +12,7 @@ from typing import Any
 import attention_cases
 import kjit
 import norm_cases
+import product_cases
 import render
 import torch
 from case import Case, Tensors, random
@@ -22,8 +23,8 @@ REPLAYS = 7
 AGREEMENT = 2**-7  # relative to the norm of an output: two roundings to bf16
 
 
-def microseconds(calls: list[Callable[[], Tensors]]) -> float:
-    """The median time of one call, from a graph that holds each in turn."""
+def capture(calls: list[Callable[[], Tensors]]) -> Callable[[], float]:
+    """Gives a function that times one call, from a graph that holds each in turn."""
     for call in calls[:2]:
         call()
     calls = calls * -(-LEAST_CALLS // len(calls))
@@ -31,16 +32,17 @@ def microseconds(calls: list[Callable[[], Tensors]]) -> float:
     with torch.cuda.graph(graph):
         for call in calls:
             call()
-    graph.replay()
-    times: list[float] = []
-    for _ in range(REPLAYS):
+
+    def microseconds() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(calls))
-    return statistics.median(times)
+        return float(start.elapsed_time(end) * 1e3 / len(calls))
+
+    return microseconds
 
 
 def require_agreement(case: Case, inputs: Tensors) -> None:
@@ -56,12 +58,19 @@ def measure(case: Case) -> dict[str, Any]:
     copies = min(max(int(ROTATED_BYTES / case.bytes_moved) + 1, 2), 256)
     input_sets = [case.make_inputs() for _ in range(copies)]
     require_agreement(case, input_sets[0])
-    times = {
-        name: round(microseconds([contender(inputs) for inputs in input_sets]), 2)
-        for name, contender in ({"kjit": case.kjit} | case.variants | case.peers).items()
-    }
+    contenders = {"kjit": case.kjit} | case.variants | case.peers
+    timers = {name: capture([make(inputs) for inputs in input_sets]) for name, make in contenders.items()}
+    # In turns, because the card lowers its clock under a long load, which would favour whoever went first.
+    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(REPLAYS)]
+    times = {name: round(statistics.median(each[name] for each in rounds), 2) for name in timers}
     print(case.op, case.shape, times, flush=True)
-    return {"op": case.op, "shape": case.shape, "bytes": case.bytes_moved, "microseconds": times}
+    return {
+        "op": case.op,
+        "shape": case.shape,
+        "bytes": case.bytes_moved,
+        "flops": case.flops,
+        "microseconds": times,
+    }
 
 
 def python_call_microseconds() -> float:
@@ -76,6 +85,16 @@ def python_call_microseconds() -> float:
             norm(x=x, weight=weight, y=y)
         times.append((time.perf_counter() - start) * 1e4)
     return round(statistics.median(times), 2)
+
+
+def gram_read_seconds() -> float:
+    """The first read of an H of 14,336 columns, into a new array."""
+    gram = kjit.GramAccumulator(14336)
+    gram.add(random(128, gram.columns))
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    _kept = gram.read()
+    return round(time.perf_counter() - start, 3)
 
 
 def main() -> None:
@@ -96,9 +115,10 @@ def main() -> None:
         "gpu": torch.cuda.get_device_name(),
         "software": "CUDA {}, PyTorch {}, cuDNN {}".format(*versions),
         "python_call_microseconds": python_call_microseconds(),
+        "gram_read_seconds": gram_read_seconds(),
         "cases": [
             measure(case)
-            for case in chain(norm_cases.cases(), attention_cases.cases())
+            for case in chain(norm_cases.cases(), attention_cases.cases(), product_cases.cases())
             if not options.op or case.op.split()[0] in options.op
         ],
     }

@@ -20,16 +20,16 @@ def speedup(case: Row) -> float:
 
 def table(op: str, cases: list[Row]) -> list[str]:
     names = list(dict.fromkeys(name for case in cases for name in case["microseconds"]))
+    rates = {"bytes": "TB/s"} | ({"flops": "TFLOP/s"} if cases[0]["flops"] else {})
     rows = [
-        [f"`{op}`", *names, "kjit, TB/s", "kjit against the best peer"],
-        ["---"] + ["--:"] * (len(names) + 2),
+        [f"`{op}`", *names, *(f"kjit, {unit}" for unit in rates.values()), "kjit against the best peer"],
+        ["---"] + ["--:"] * (len(names) + len(rates) + 1),
     ]
     for case in cases:
         times = case["microseconds"]
         cells = [f"{times[name]:,.1f}" if name in times else "" for name in names]
-        rows.append(
-            [case["shape"], *cells, f"{case['bytes'] / times['kjit'] / 1e6:.2f}", f"{speedup(case):.2f}x"]
-        )
+        cells += [f"{case[work] / times['kjit'] / 1e6:.3g}" for work in rates]
+        rows.append([case["shape"], *cells, f"{speedup(case):.2f}x"])
     return [f"| {' | '.join(row)} |" for row in rows]
 
 
@@ -42,7 +42,8 @@ def section(results: Row) -> str:
             lines.append(f"\nGeometric mean: {geometric_mean(map(speedup, cases)):.2f}x.")
         lines.append("")
     lines.append(
-        f"A Python call of `rms_norm` takes {results['python_call_microseconds']:.1f} us of host time."
+        f"A Python call of `rms_norm` takes {results['python_call_microseconds']:.1f} us of host time. "
+        f"Reading an H of 14,336 columns into a new float64 array takes {results['gram_read_seconds']:.2f} s."
     )
     return "\n".join(lines)
 
