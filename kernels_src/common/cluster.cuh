@@ -5,6 +5,17 @@
 
 namespace kjit::device {
 
+#define KJIT_SPECIAL_REGISTER(function, name)     \
+  inline int function() {                         \
+    int value;                                    \
+    asm("mov.u32 %0, %%" name ";" : "=r"(value)); \
+    return value;                                 \
+  }
+KJIT_SPECIAL_REGISTER(rank_in_cluster, "cluster_ctarank")
+KJIT_SPECIAL_REGISTER(cluster_index, "clusterid.x")
+KJIT_SPECIAL_REGISTER(cluster_count, "nclusterid.x")
+#undef KJIT_SPECIAL_REGISTER
+
 /// Counts the bytes that arrive for one block. It lives in shared memory, at the same place in every block.
 class Mailbox {
  public:
@@ -25,11 +36,12 @@ class Mailbox {
   static void wait_until_all_open() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
   /// Writes to the same `place` in the shared memory of block `rank`.
-  void send(int rank, float4* place, float4 value) {
+  void send(int rank, float4* place, float4 value, bool wanted = true) {
     asm volatile(
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
-            in_block(rank, place)),
-        "r"(in_block(rank, this)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+        "{ .reg .pred p; setp.ne.b32 p, %6, 0;"
+        "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1]; }" ::
+            "r"(in_block(rank, place)),
+        "r"(in_block(rank, this)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(int{wanted})
         : "memory");
   }
 

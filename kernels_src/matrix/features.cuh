@@ -23,6 +23,23 @@ struct alignas(4 * sizeof(T)) Four {
     return *reinterpret_cast<const Four*>(static_cast<const T*>(base) + index);
   }
 
+  /// In assembly, because the compiler would branch around each store.
+  void store_if(bool wanted, T* place) const {
+    const auto* words = reinterpret_cast<const u32*>(this);
+    if constexpr (same_type<T, float>) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+              int{wanted}),
+          "l"(place), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+          : "memory");
+    } else {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int{wanted}),
+          "l"(place), "r"(words[0]), "r"(words[1])
+          : "memory");
+    }
+  }
+
   float operator[](int index) const { return to_float(elements[index]); }
 
   T elements[4];
@@ -41,39 +58,42 @@ class FeatureWriter {
   KJIT_CONSTANT int rounds = pass_columns / tokens_at_once;
 
  public:
-  /// Made before the product, which then hides the loading of the bias.
-  FeatureWriter(const void* bias, int all_features, int first_feature)
-      : feature_{first_feature + row()}, present_{feature_ < all_features} {
-    if (!Config::bias || !present_) return;
-    bias_ = Four<T>::at(bias, feature_);
-    if constexpr (Config::swiglu) up_bias_ = Four<T>::at(bias, all_features + feature_);
+  /// Made before the product, which then hides the loading of the bias and the making of addresses.
+  template <class Params>
+  FeatureWriter(const Params& p, int first_feature, int first_token, int tokens)
+      : y_step_{p.y_stride * tokens_at_once}, residual_step_{p.residual_stride * tokens_at_once} {
+    const int feature = first_feature + row();
+    const int token = first_token + column();
+    columns_ = feature < p.features ? tokens - first_token : 0;
+    y_ = static_cast<Output*>(p.y) + token * p.y_stride + feature;
+    residual_ = static_cast<const T*>(p.residual) + token * p.residual_stride + feature;
+    if (!Config::bias || columns_ == 0) return;
+    bias_ = Four<T>::at(p.bias, feature);
+    if constexpr (Config::swiglu) up_bias_ = Four<T>::at(p.bias, p.features + feature);
   }
 
-  template <class Params>
-  void write(const Pass& pass, int first_token, int tokens, const Params& p) const {
-    if (!present_) return;
-    const int first = pass.columns.begin + threadIdx.x % group_threads / (features / 4);
-    const int end = min(pass.columns.end, tokens - first_token);
+  void write(const Pass& pass) const {
+    const Range own{pass.own.begin - column(), min(pass.own.end, columns_) - column()};
+    const int first = pass.first / tokens_at_once;
     // All loads come first, since y may be the residual and no load can then pass a store.
     Array<Four<T>, rounds> residual;
+    Array<Four<Output>, rounds> y;
 #pragma unroll
     for (int i = 0; i < rounds; ++i) {
-      const int column = first + i * tokens_at_once;
-      if (Config::residual && column < end)
-        residual[i] = Four<T>::at(p.residual, (first_token + column) * p.residual_stride + feature_);
+      if (Config::residual && own.holds((first + i) * tokens_at_once))
+        residual[i] = Four<T>::at(residual_, (first + i) * residual_step_);
     }
 #pragma unroll
-    for (int i = 0; i < rounds; ++i) {
-      const int column = first + i * tokens_at_once;
-      const auto y = Four<Output>::round(finish(pass.column(column), residual[i]));
-      if (column < end)
-        *reinterpret_cast<Four<Output>*>(static_cast<Output*>(p.y) + (first_token + column) * p.y_stride +
-                                         feature_) = y;
-    }
+    for (int i = 0; i < rounds; ++i)
+      y[i] = Four<Output>::round(finish(pass.column(column() + i * tokens_at_once), residual[i]));
+#pragma unroll
+    for (int i = 0; i < rounds; ++i)
+      y[i].store_if(own.holds((first + i) * tokens_at_once), y_ + (first + i) * y_step_);
   }
 
  private:
   static int row() { return threadIdx.x % (features / 4) * 4; }
+  static int column() { return threadIdx.x % group_threads / (features / 4); }
 
   Array<float, 4> finish(const float* sums, const Four<T>& residual) const {
     const auto own = Four<float>::at(sums, row());
@@ -89,8 +109,11 @@ class FeatureWriter {
     return values;
   }
 
-  int feature_;
-  bool present_;
+  Output* y_;
+  const T* residual_;
+  i64 y_step_;
+  i64 residual_step_;
+  int columns_;  // of the tile that are inside y
   Four<T> bias_{};
   Four<T> up_bias_{};
 };

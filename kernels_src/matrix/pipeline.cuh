@@ -9,10 +9,11 @@ namespace kjit::device {
 
 /// Some columns of a group's sums, in shared memory, where any of its threads may read them.
 struct Pass {
-  const float* column(int index) const { return values + index % pass_columns * pass_stride; }
+  const float* column(int index) const { return values + index * pass_stride; }
 
   const float* values;
-  Range columns;  // of the tile
+  int first;  // the tile's column that is the pass's first
+  Range own;  // the tile's columns that are this block's to store
 };
 
 template <int Groups>
@@ -23,13 +24,15 @@ class Pipeline {
   KJIT_CONSTANT int threads =
       Groups * group_threads + (hopper && !lends_registers ? warp_size : group_threads);
 
-  explicit Pipeline(const Schedule& schedule)
+  template <class... Matrices>
+  explicit Pipeline(const Schedule& schedule, const Matrices&... operands)
       : schedule_{schedule},
         group_{warp_index() / 4},
-        rank_{hopper ? static_cast<int>(blockIdx.x) % schedule.cluster() : 0},
+        rank_{hopper ? rank_in_cluster() : 0},
         steps_{schedule.steps_of(rank_)},
         ring_{schedule, shared_address(shared()) + 16,
               shared_address(shared()) + Schedule::ring_offset(Groups), rank_} {
+    if (warp_index() == 4 * Groups && elected()) (prefetch_tensor_map(operands), ...);
     ring_.initialize(4 * Groups);
     if constexpr (hopper) {
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -46,7 +49,7 @@ class Pipeline {
   void run(const Load& load, const Multiply& multiply) {
     if (group_ == Groups) {
       if constexpr (lends_registers) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-      if (threadIdx.x < Groups * group_threads + loading_threads) {
+      if (!hopper || (warp_index() == 4 * Groups && elected())) {
         load();
         ring_.finish_filling();
       }
@@ -64,36 +67,40 @@ class Pipeline {
   /// Calls `visit(job)` for each of this block's jobs.
   template <class Visit>
   void for_each_job(const Visit& visit) const {
-    const int clusters = gridDim.x / schedule_.cluster();
 #pragma unroll 1
-    for (int job = first_job(); job < schedule_.jobs(); job += clusters) visit(job);
+    for (int job = first_job(); job < schedule_.jobs(); job += clusters()) visit(job);
   }
 
-  int first_job() const { return blockIdx.x / schedule_.cluster(); }
-  bool is_last(int job) const { return job + gridDim.x / schedule_.cluster() >= schedule_.jobs(); }
+  static int first_job() { return hopper ? cluster_index() : blockIdx.x; }
+  static int clusters() { return hopper ? cluster_count() : gridDim.x; }
+  bool is_last(int job) const { return job + clusters() >= schedule_.jobs(); }
 
   /// Calls `store(Pass)` in each thread of the group, for the tile's columns that are this block's to store.
   template <int MaxWidth, class Store>
   void drain(Sums<MaxWidth>& sums, const Store& store) {
+    const bool split = hopper && schedule_.splits > 1;
     if constexpr (hopper) {
-      if (schedule_.splits > 1) sum_splits(sums);
+      if (split) exchange(sums);
     }
     float* values = reinterpret_cast<float*>(shared() + barrier_bytes) + group_ * pass_columns * pass_stride;
     const Range own = own_fragments();
-    const int end = own.end * fragment_columns;
-#pragma unroll 1
-    for (int begin = own.begin * fragment_columns; begin < end;) {
-      const int pass = begin / pass_columns;
-      const int next = min((pass + 1) * pass_columns, end);
+#pragma unroll
+    for (int first = 0; first < sums.count; first += pass_fragments) {
+      if (first >= own.end) break;
+      if (split && first + pass_fragments <= own.begin) continue;
+      if (split) add_received(sums, first, own);
       synchronize_group();
-      write_pass(sums, pass, values);
+      write_pass(sums, first, values);
       synchronize_group();
-      store(Pass{values, {begin, next}});
-      begin = next;
+      store(
+          Pass{values, first * fragment_columns, {own.begin * fragment_columns, own.end * fragment_columns}});
     }
   }
 
  private:
+  KJIT_CONSTANT int pass_fragments = pass_columns / fragment_columns;
+  KJIT_CONSTANT int fragment_size = Groups * group_threads;
+
   static u8* shared() {
     extern __shared__ __align__(1024) u8 pipeline_memory[];
     return pipeline_memory;
@@ -111,32 +118,39 @@ class Pipeline {
     }
   }
 
-  /// Each block sends the others their shares of its sums, and adds up its own share in a fixed order.
+  float4* inbox() const {
+    return reinterpret_cast<float4*>(shared() + schedule_.inbox_offset()) + threadIdx.x;
+  }
+
+  /// Sends the other blocks their shares of the sums, and waits for this block's.
   template <int MaxWidth>
-  void sum_splits(Sums<MaxWidth>& sums) {
-    constexpr int fragment_size = Groups * group_threads;
+  void exchange(const Sums<MaxWidth>& sums) {
     const int share = schedule_.share();
-    float4* inbox = reinterpret_cast<float4*>(shared() + schedule_.inbox_offset()) + threadIdx.x;
     Mailbox::wait_until_all_open();
-    int owner = 0;
-    int place = 0;
-#pragma unroll
-    for (int f = 0; f < sums.count; ++f) {
-      const MatrixC& c = sums.fragments[f];
-      if (owner != rank_ && f * fragment_columns < schedule_.width) {
-        mailbox().send(owner, inbox + ((rank_ - (rank_ > owner)) * share + place) * fragment_size,
-                       {c[0], c[1], c[2], c[3]});
-      }
-      if (++place == share) place = 0, ++owner;
-    }
-    mailbox().wait();
-    const Range own = own_fragments();
 #pragma unroll 1
-    for (int sender = 0; sender < schedule_.splits - 1; ++sender) {
+    for (int other = 1; other < schedule_.splits; ++other) {
+      const int owner = rank_ + other - (rank_ + other < schedule_.splits ? 0 : +schedule_.splits);
+      const Range theirs = schedule_.fragments_of(owner);
+      float4* place = inbox() + ((other - 1) * share - theirs.begin) * fragment_size;
 #pragma unroll
       for (int f = 0; f < sums.count; ++f) {
-        if (f < own.begin || f >= own.end) continue;
-        const float4 sent = inbox[(sender * share + f - own.begin) * fragment_size];
+        if (f % pass_fragments == 0 && f >= theirs.end) break;
+        const MatrixC& c = sums.fragments[f];
+        mailbox().send(owner, place + f * fragment_size, {c[0], c[1], c[2], c[3]}, theirs.holds(f));
+      }
+    }
+    mailbox().wait();
+  }
+
+  /// For one pass, in a fixed order.
+  template <int MaxWidth>
+  void add_received(Sums<MaxWidth>& sums, int first, Range own) const {
+#pragma unroll 1
+    for (int sender = 0; sender < schedule_.splits - 1; ++sender) {
+      const float4* place = inbox() + (sender * schedule_.share() - own.begin) * fragment_size;
+#pragma unroll
+      for (int f = first; f < first + pass_fragments; ++f) {
+        const float4 sent = own.holds(f) ? place[f * fragment_size] : float4{};
         MatrixC& c = sums.fragments[f];
         c = {c[0] + sent.x, c[1] + sent.y, c[2] + sent.z, c[3] + sent.w};
       }
@@ -144,21 +158,13 @@ class Pipeline {
   }
 
   template <int MaxWidth>
-  static void write_pass(const Sums<MaxWidth>& sums, int pass, float* values) {
-    constexpr int per_pass = pass_columns / fragment_columns;
-    // Registers cannot be indexed at run time, so every pass has its own code. The mask and the assembly
-    // keep the compiler from folding them into one.
+  static void write_pass(const Sums<MaxWidth>& sums, int first, float* values) {
+    float* own = values + (sums.column_of(0) + 2 * quad_lane()) * pass_stride + sums.row_of(0) + quad();
 #pragma unroll
-    for (int first = 0; first < sums.count; first += per_pass) {
-      if ((1 << pass & 1 << first / per_pass) == 0) continue;
-#pragma unroll
-      for (int i = 0; i < 4 * per_pass; ++i) {
-        const int column = sums.column_of(i / 4) + 2 * quad_lane() + i % 2;
-        const int row = sums.row_of(i / 4) + quad() + i / 2 % 2 * 8;
-        asm volatile("st.shared.f32 [%0], %1;" ::"r"(shared_address(values + column * pass_stride + row)),
-                     "f"(sums.fragments[first + i / 4][i % 4])
-                     : "memory");
-      }
+    for (int i = 0; i < 4 * pass_fragments; ++i) {
+      const int column = sums.column_of(i / 4) - sums.column_of(0) + i % 2;
+      const int row = sums.row_of(i / 4) - sums.row_of(0) + i / 2 % 2 * 8;
+      own[column * pass_stride + row] = sums.fragments[first + i / 4][i % 4];
     }
   }
 

@@ -11,11 +11,14 @@ class Ring {
   Ring(const Schedule& schedule, u32 barriers, u32 stages, int rank)
       : schedule_{schedule}, barriers_{barriers}, stages_{stages}, rank_{rank} {}
 
-  /// By the block's first warp.
+  /// By the whole block. A warp's threads would only take turns, so each warp has stages of its own.
   void initialize(int draining_warps) const {
-    if (threadIdx.x >= schedule_.stages) return;
-    full(threadIdx.x).initialize(loading_threads);
-    empty(threadIdx.x).initialize(draining_warps << schedule_.paired);
+#pragma unroll 1
+    for (int index = warp_index(); index < schedule_.stages; index += blockDim.x / warp_size) {
+      if (!elected()) continue;
+      full(index).initialize(loading_threads);
+      empty(index).initialize(draining_warps << schedule_.paired);
+    }
   }
 
   /// Waits for a free stage, which `load(Stage)` must fill to its last byte.
@@ -23,7 +26,7 @@ class Ring {
   void fill(const Load& load) {
     empty(index_).wait(parity_ ^ 1);
     if constexpr (hopper) full(index_).arrive_expecting(schedule_.stage_bytes);
-    load(Stage{address(), full(index_), index_ % 2 == rank_});
+    load(Stage{address(), full(index_), (index_ & 1) == rank_});
     if constexpr (!hopper) full(index_).arrive_after_copies();
     advance();
   }

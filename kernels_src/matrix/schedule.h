@@ -4,6 +4,8 @@
 // lie side by side in memory, so in a linear layer they are the features, and the columns are the tokens.
 #pragma once
 
+#include "../common/divisor.h"
+
 namespace kjit::device {
 
 enum : int {
@@ -43,6 +45,18 @@ struct Range {
   int end;
 
   constexpr int size() const { return end - begin; }
+  constexpr bool holds(int index) const { return begin <= index && index < end; }
+};
+
+/// Tiles across are taken in bands, each finished before the next is begun, so that operands stay in L2.
+struct Bands {
+  enum : int { size = 8 };
+
+  Bands() = default;
+  constexpr explicit Bands(int count) : tiles{count}, last{(count - 1) % size + 1} {}
+
+  int tiles;
+  Divisor last;  // the tiles in the last band
 };
 
 struct Schedule {
@@ -50,25 +64,26 @@ struct Schedule {
   int width;
   int stages;
   int stage_bytes;
-  int steps;   // along the shared dimension; a step fills a stage
-  int splits;  // blocks of a cluster that share out one tile's steps
-  int paired;  // 1 if two blocks of a cluster take tiles one below the other, and share what they load
-  int down;    // tiles, or pairs of them
-  int across;
-  int band;  // tiles across that are finished before the next are begun, so that operands stay in L2
+  int steps;       // along the shared dimension; a step fills a stage
+  Divisor splits;  // blocks of a cluster that share out one tile's steps
+  int paired;      // 1 if two blocks of a cluster take tiles one below the other, and share what they load
+  Divisor down;    // tiles, or pairs of them
+  Bands across;
 
   constexpr int cluster() const { return splits << paired; }
-  constexpr int jobs() const { return down * across; }
+  constexpr int jobs() const { return down * across.tiles; }
 
   constexpr Tile tile(int job, int rank) const {
-    const int first = job / (band * down) * band;
-    const int tiles = across - first < band ? across - first : band;
+    const int first = job / Bands::size / down * Bands::size;
     const int within = job - first * down;
-    return {(within / tiles << paired) + (rank & paired), first + within % tiles};
+    const bool whole = first + Bands::size <= across.tiles;
+    const int row = whole ? within / Bands::size : within / across.last;
+    return {(row << paired) + (rank & paired), first + within - row * (whole ? Bands::size : +across.last)};
   }
 
   constexpr Range steps_of(int rank) const {
-    return splits == 1 ? Range{0, steps} : Range{steps * rank / splits, steps * (rank + 1) / splits};
+    const int split = rank >> paired;
+    return {steps * split / splits, steps * (split + 1) / splits};
   }
 
   /// How many fragments of a split tile one block sums and stores, at most.
@@ -76,9 +91,8 @@ struct Schedule {
 
   constexpr Range fragments_of(int rank) const {
     const int all = width / fragment_columns;
-    if (splits == 1) return {0, all};
     const auto start = [&](int of) { return of * share() < all ? of * share() : all; };
-    return {start(rank), start(rank + 1)};
+    return {start(rank >> paired), start((rank >> paired) + 1)};
   }
 
   // Shared memory holds barriers, a pass for each group, the stages, and the sums that other blocks send.

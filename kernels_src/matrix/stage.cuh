@@ -16,6 +16,32 @@ KJIT_CONSTANT int loading_threads = hopper ? 1 : group_threads;
 
 constexpr u32 swizzled(int row, int chunk) { return row * panel_row_bytes + (chunk ^ row % 8) * 16; }
 
+/// True in one thread of the warp. On Hopper the compiler knows that, and issues copies without a loop.
+inline bool elected() {
+#if KJIT_HOPPER
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen != 0;
+#else
+  return threadIdx.x % warp_size == 0;
+#endif
+}
+
+/// How L2 treats what is loaded. Data that is read once should leave it first.
+struct Eviction {
+  explicit Eviction([[maybe_unused]] bool read_once) {
+#if KJIT_HOPPER
+    if (read_once) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    }
+#endif
+  }
+
+  u64 policy = 0;
+};
+
 /// One stage of a ring, while it is being filled.
 struct Stage {
 #if KJIT_HOPPER
@@ -27,13 +53,11 @@ struct Stage {
         : "memory");
   }
 
-  /// For data that is read once, and so should leave L2 first.
-  void stream(int offset, const Matrix& matrix, int row, int column) const {
+  void load(int offset, const Matrix& matrix, int row, int column, Eviction eviction) const {
     asm volatile(
-        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
-        "[%1, {%2, %3}], [%4], policy; }" ::"r"(address + offset),
-        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(full.address)
+        "[%1, {%2, %3}], [%4], %5;" ::"r"(address + offset),
+        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(full.address), "l"(eviction.policy)
         : "memory");
   }
 
@@ -60,7 +84,7 @@ struct Stage {
     }
   }
 
-  void stream(int offset, const Matrix& matrix, int row, int column) const {
+  void load(int offset, const Matrix& matrix, int row, int column, Eviction /*eviction*/) const {
     load(offset, matrix, row, column);
   }
   void load_for_pair(int offset, const Matrix& matrix, int row, int column) const {

@@ -18,7 +18,7 @@ class Gram {
   KJIT_CONSTANT int run_steps = split ? 2 : 4;
 
  public:
-  explicit Gram(const GramParams& params) : p_{params}, pipeline_{params.schedule} {}
+  explicit Gram(const GramParams& params) : p_{params}, pipeline_{params.schedule, params.x} {}
 
   void run() {
     pipeline_.run([&] { load(); }, [&] { multiply(); });
@@ -34,7 +34,6 @@ class Gram {
 
   void load() {
     const Range steps = pipeline_.steps();
-    prefetch_tensor_map(p_.x);
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
       const Tile tile = tile_of(job, pipeline_.rank());
@@ -102,21 +101,21 @@ class Gram {
     const int column = tile.across * gram_tile + pipeline_.group() * group_rows + place;
     if (column >= Config::columns) return;
     const float column_scale = split ? p_.scales[column] : 1.0F;
-    const int first = pass.columns.begin + threadIdx.x % group_threads / group_rows;
-    const int end = min(pass.columns.end, column + 1 - tile.down * gram_tile);
+    const int first = pass.first + threadIdx.x % group_threads / group_rows;
+    const Range own{pass.own.begin, min(pass.own.end, column + 1 - tile.down * gram_tile)};
     Array<float, pass_columns / rows_at_once> values;
 #pragma unroll
     for (int i = 0; i < values.size; ++i) {
       const int index = first + i * rows_at_once;
-      values[i] = pass.column(index)[place];
-      if (split && index < end)
+      values[i] = pass.column(index - pass.first)[place];
+      if (split && index < own.end)
         values[i] = values[i] * p_.scales[tile.down * gram_tile + index] * column_scale;
     }
     int row = tile.down * gram_tile + first;
     float* element = p_.packed + packed_row(row, Config::columns) + column;
 #pragma unroll
     for (int i = 0; i < values.size; ++i, row += rows_at_once) {
-      if (first + i * rows_at_once < end)
+      if (own.holds(first + i * rows_at_once))
         asm volatile("red.global.add.f32 [%0], %1;" ::"l"(element), "f"(values[i]) : "memory");
       element += 2 * (Config::columns - row) - 3;  // two rows on
     }

@@ -16,7 +16,8 @@ class Linear {
   KJIT_CONSTANT int group_bytes = group_rows * panel_row_bytes;
 
  public:
-  explicit Linear(const LinearParams& params) : p_{params}, pipeline_{params.schedule} {}
+  explicit Linear(const LinearParams& params)
+      : p_{params}, pipeline_{params.schedule, params.weight, params.x} {}
 
   void run() {
     pipeline_.run([&] { load(); }, [&] { multiply(); });
@@ -40,11 +41,9 @@ class Linear {
     }
   }
 
-  void load_pair(const Stage& stage, int start, Tile tile, int column) const {
-    for_each_part(tile, [&](int offset, int row) {
-      if (p_.schedule.across == 1) return stage.stream(start + offset, p_.weight, row, column);
-      stage.load(start + offset, p_.weight, row, column);
-    });
+  void load_pair(const Stage& stage, int start, Tile tile, int column, Eviction eviction) const {
+    for_each_part(tile,
+                  [&](int offset, int row) { stage.load(start + offset, p_.weight, row, column, eviction); });
     const int token = tile.across * p_.schedule.width;
     if (p_.schedule.paired) return stage.load_for_pair(start + Groups * group_bytes, p_.x, token, column);
     stage.load(start + Groups * group_bytes, p_.x, token, column);
@@ -54,7 +53,7 @@ class Linear {
     const Range steps = pipeline_.steps();
     const int depth = depth_of(p_.schedule.width);
     const Tile first = tile_of(pipeline_.first_job());
-    prefetch_tensor_map(p_.x);
+    const Eviction eviction{p_.schedule.across.tiles == 1};
     for (int panel = 0; panel < min(p_.early_panels, steps.size() * depth); ++panel) {
       const int column = (steps.begin * depth + panel) * panel_columns;
       for_each_part(first, [&](int /*offset*/, int row) { prefetch_panel(p_.weight, row, column); });
@@ -67,7 +66,8 @@ class Linear {
         pipeline_.ring().fill([&](const Stage& stage) {
 #pragma unroll 1
           for (int d = 0; d < depth; ++d)
-            load_pair(stage, d * pair_bytes(p_.schedule.width), tile, (step * depth + d) * panel_columns);
+            load_pair(stage, d * pair_bytes(p_.schedule.width), tile, (step * depth + d) * panel_columns,
+                      eviction);
         });
       }
     });
@@ -90,7 +90,8 @@ class Linear {
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
       const Tile tile = tile_of(job);
-      const FeatureWriter<Config> writer{p_.bias, p_.features, first_feature(tile, pipeline_.group())};
+      const FeatureWriter<Config> writer{p_, first_feature(tile, pipeline_.group()),
+                                         tile.across * p_.schedule.width, p_.x.rows};
       Sums<MaxWidth> sums{};
       sums.settle();
       with_width(Choices{}, p_.schedule.width, [&](auto width) {
@@ -98,9 +99,7 @@ class Linear {
                      [&](u32 stage, bool /*first*/) { multiply_stage(sums, width, stage); });
       });
       sums.settle();
-      pipeline_.drain(sums, [&](const Pass& pass) {
-        writer.write(pass, tile.across * p_.schedule.width, p_.x.rows, p_);
-      });
+      pipeline_.drain(sums, [&](const Pass& pass) { writer.write(pass); });
     });
   }
 

@@ -86,13 +86,12 @@ Schedule Self::Call::schedule(int operand_rows) const {
                     .steps = ceil_div(operand_rows, device::gram_step_rows),
                     .splits = 1,
                     .down = triangle.down(),
-                    .across = triangle.across(),
-                    .band = 12};
+                    .across = device::Bands{triangle.across()}};
   schedule.splits =
       std::clamp(std::min(splits_that_fit(schedule.jobs(), multiprocessors), schedule.steps / least_steps), 1,
                  *plan.spec.tuning.splits);
   schedule.paired = plan.arch == Arch::sm_90a && schedule.jobs() > multiprocessors ? 1 : 0;
-  schedule.down = ceil_div(schedule.down, 1 << schedule.paired);
+  schedule.down = ceil_div<int>(schedule.down, 1 << schedule.paired);
   fit_stages(schedule, shared_bytes_for_each(1, plan.arch), *plan.spec.tuning.stages);
   return schedule;
 }

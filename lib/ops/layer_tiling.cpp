@@ -29,7 +29,8 @@ double estimate_nanoseconds(const Schedule& s, double weight_bytes, int multipro
   const double step = std::max({160.0, 1.25 * device::linear_depth(s.width, true) * s.groups * (s.width + 16),
                                 s.stage_bytes * std::min(blocks, multiprocessors) / l2_rate});
   const double sum_splits = s.splits == 1 ? 0 : 200.0 * s.splits + s.inbox_bytes(s.share()) / cluster_rate;
-  const double products = ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7.0 * s.width / s.splits);
+  const double products =
+      ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7.0 * s.share() * device::fragment_columns);
   const double reading = weight_bytes / memory_rate;
   return std::sqrt(products * products + reading * reading) + sum_splits;
 }
@@ -67,8 +68,7 @@ Schedule LayerTiling::schedule_for(int rows, int groups, int width) const {
           .steps = ceil_div(inputs, depth * device::panel_columns),
           .splits = 1,
           .down = ceil_div(weight_rows, groups * device::group_rows),
-          .across = ceil_div(rows, width),
-          .band = 8};
+          .across = device::Bands{ceil_div(rows, width)}};
 }
 
 template <class Visit>
@@ -92,7 +92,7 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
   const auto consider = [&](Schedule schedule, int splits) {
     schedule.splits = std::clamp(splits, 1, schedule.steps);
     schedule.stages = 2;
-    while (schedule.shared_bytes() > room) --schedule.splits;
+    while (schedule.shared_bytes() > room) schedule.splits = schedule.splits - 1;
     const double time = estimate_nanoseconds(schedule, 2.0 * weight_rows * inputs, multiprocessors);
     if (time < best_time) best = schedule;
     best_time = std::min(time, best_time);
@@ -106,7 +106,7 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
 
   if (arch == Arch::sm_90a && best.width > 136 && best.splits == 1 && best.jobs() > multiprocessors) {
     best.paired = 1;
-    best.down = ceil_div(best.down, 2);
+    best.down = ceil_div<int>(best.down, 2);
   }
   const int most_stages = *tuning.stages != 0 ? *tuning.stages : 8;
   const int residents = best.groups == 1 && best.width <= 32 ? 2 : 1;

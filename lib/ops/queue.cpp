@@ -24,7 +24,7 @@ void Queue::map(device::Matrix& matrix) const {
   state_of(stream_).context->enter()->TensorMapEncodeTiled(
       reinterpret_cast<CUtensorMap*>(matrix.tensor_map), CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
       const_cast<void*>(matrix.data), size.data(), &row_bytes, panel.data(), every_element.data(),
-      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 

@@ -1,3 +1,4 @@
+#include <limits>
 #include <set>
 
 #include "core/math.hpp"
@@ -24,7 +25,7 @@ bool covers_all_once(const Schedule& schedule) {
   for (int job = 0; job < schedule.jobs(); ++job) {
     for (int rank = 0; rank <= schedule.paired; ++rank) {
       const auto [down, across] = schedule.tile(job, rank);
-      if (down >= schedule.down << schedule.paired || across >= schedule.across ||
+      if (down >= schedule.down << schedule.paired || across >= schedule.across.tiles ||
           !tiles.emplace(down, across).second)
         return false;
     }
@@ -61,7 +62,7 @@ TEST_CASE("any layer with any tuning gets a schedule that fits and covers it") {
     const Schedule schedule = bind_layer(spec, rows, arch).params.schedule;
     CHECK(schedule.stages >= 2);
     CHECK(schedule.shared_bytes() <= ops::shared_bytes_for_each(1, arch));
-    CHECK(schedule.across == ceil_div(rows, schedule.width));
+    CHECK(schedule.across.tiles == ceil_div(rows, schedule.width));
     CHECK((schedule.down << schedule.paired) * schedule.groups * device::group_rows >= spec.out_features);
     CHECK(covers_all_once(schedule));
   }
@@ -74,6 +75,17 @@ TEST_CASE("one layer takes narrow split tiles for one row, and wide ones for man
   CHECK(bind_layer(spec, 128).params.schedule.splits == 2);
   CHECK(bind_layer(spec, 520).params.schedule.width == 136);
   CHECK(bind_layer(spec, 4096).params.schedule.width == 256);
+}
+
+TEST_CASE("a prepared divisor divides exactly") {
+  Random random{2};
+  constexpr int most = std::numeric_limits<int>::max();
+  for (int trial = 0; trial < 2000; ++trial) {
+    const int divisor = random.between(1, most >> random.between(0, 30));
+    for (const int dividend :
+         {0, divisor - 1, divisor, random.between(0, most), most / divisor * divisor - 1, most})
+      REQUIRE(dividend / device::Divisor{divisor} == dividend / divisor);
+  }
 }
 
 TEST_CASE("the folded triangle holds each upper tile once") {
