@@ -27,7 +27,7 @@ inline bool elected() {
 #endif
 }
 
-/// How L2 treats what is loaded. Data that is read once should leave it first.
+/// How L2 treats what is loaded. Data that is read in one go should leave it first.
 struct Eviction {
   explicit Eviction([[maybe_unused]] bool read_once) {
 #if KJIT_HOPPER

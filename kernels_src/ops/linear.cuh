@@ -53,7 +53,7 @@ class Linear {
     const Range steps = pipeline_.steps();
     const int depth = depth_of(p_.schedule.width);
     const Tile first = tile_of(pipeline_.first_job());
-    const Eviction eviction{p_.schedule.across.tiles == 1};
+    const Eviction eviction{p_.schedule.across.tiles <= Bands::size};
     for (int panel = 0; panel < min(p_.early_panels, steps.size() * depth); ++panel) {
       const int column = (steps.begin * depth + panel) * panel_columns;
       for_each_part(first, [&](int /*offset*/, int row) { prefetch_panel(p_.weight, row, column); });

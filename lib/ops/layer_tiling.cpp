@@ -22,17 +22,18 @@ std::span<const int> list_of(device::Widths<Columns...> /*widths*/) {
 /// Fitted to an H100. It has only to rank schedules.
 double estimate_nanoseconds(const Schedule& s, double weight_bytes, int multiprocessors) {
   constexpr double memory_rate = 3000;  // bytes a nanosecond
-  constexpr double l2_rate = 10000;
-  constexpr double cluster_rate = 20;
+  constexpr double l2_rate = 12000;
+  constexpr double cluster_rate = 40;
   const int blocks = s.jobs() * s.splits;
   const int steps = ceil_div(s.steps, s.splits);
-  const double step = std::max({160.0, 1.25 * device::linear_depth(s.width, true) * s.groups * (s.width + 16),
+  const double step = std::max({200.0, 1.25 * device::linear_depth(s.width, true) * s.groups * (s.width + 16),
                                 s.stage_bytes * std::min(blocks, multiprocessors) / l2_rate});
-  const double sum_splits = s.splits == 1 ? 0 : 200.0 * s.splits + s.inbox_bytes(s.share()) / cluster_rate;
   const double products =
-      ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7.0 * s.share() * device::fragment_columns);
+      ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7 * s.share() * device::fragment_columns);
   const double reading = weight_bytes / memory_rate;
-  return std::sqrt(products * products + reading * reading) + sum_splits;
+  const double both = std::sqrt(std::hypot(products * products, reading * reading));  // a soft maximum
+  const double start = 500.0 * s.groups + (s.splits > 2 ? 1000 * s.splits : 100 * (s.splits - 1));
+  return start + both + s.inbox_bytes(s.share()) / cluster_rate;
 }
 
 }  // namespace
@@ -108,8 +109,10 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
     best.paired = 1;
     best.down = ceil_div<int>(best.down, 2);
   }
-  const int most_stages = *tuning.stages != 0 ? *tuning.stages : 8;
-  const int residents = best.groups == 1 && best.width <= 32 ? 2 : 1;
+  const bool narrow = best.width <= 32;
+  const bool one_wave = best.jobs() * best.splits <= multiprocessors;
+  const int most_stages = *tuning.stages != 0 ? *tuning.stages : !narrow ? 8 : one_wave ? 12 : 4;
+  const int residents = best.groups == 1 && narrow && !one_wave ? 2 : 1;
   fit_stages(best, shared_bytes_for_each(residents, arch), most_stages);
   if (best.stages < 3) fit_stages(best, room, most_stages);
   return {best, launch_config(best, residents * multiprocessors, arch)};

@@ -60,7 +60,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
 
   const auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
   params.schedule = schedule;
-  params.early_panels = schedule.width <= 32 ? 8 : 0;
+  params.early_panels = schedule.width <= 32 ? 8 : schedule.width <= 128 ? 4 : 0;
   params.features = spec.out_features;
   params.x.panel_rows = schedule.width;
   params.weight.panel_rows = spec.swiglu ? device::group_rows / 2 : schedule.groups * device::group_rows;
