@@ -37,7 +37,7 @@ add_custom_command(
 
 # The library with its internals in reach, for the CLI and the tests. Users link the shared one.
 file(GLOB library_sources CONFIGURE_DEPENDS
-     lib/core/*.cpp lib/jit/*.cpp lib/driver/*.cpp lib/runtime/*.cpp lib/ops/*.cpp lib/registry/*.cpp)
+     lib/core/*.cpp lib/jit/*.cpp lib/driver/*.cpp lib/runtime/*.cpp lib/ops/*.cpp lib/quant/*.cpp lib/registry/*.cpp)
 add_library(kjit_objects OBJECT ${library_sources} embedded_files.cpp)
 target_include_directories(kjit_objects PUBLIC include lib .)
 target_include_directories(kjit_objects SYSTEM PUBLIC ${KJIT_CUDA_INCLUDE_DIR})
@@ -53,6 +53,12 @@ target_compile_features(kjit PUBLIC cxx_std_20)
 # Compatibility is promised for source, so each minor release has a binary interface of its own.
 set_target_properties(kjit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_link_options(kjit PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+
+# GPTQ is in libkjit too. It is optional at run time, when it loads cuBLAS and cuSOLVER.
+add_library(kjit_quant INTERFACE)
+add_library(kjit::quant ALIAS kjit_quant)
+target_link_libraries(kjit_quant INTERFACE kjit)
+set_target_properties(kjit_quant PROPERTIES EXPORT_NAME quant)
 
 if(KJIT_BUILD_CLI OR KJIT_BUILD_TESTS OR KJIT_BUILD_PYTHON)
   add_subdirectory(lib/cli)

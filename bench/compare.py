@@ -13,6 +13,7 @@ import attention_cases
 import kjit
 import norm_cases
 import product_cases
+import quant_cases
 import render
 import torch
 from case import Case, Tensors, random
@@ -116,9 +117,12 @@ def main() -> None:
         "software": "CUDA {}, PyTorch {}, cuDNN {}".format(*versions),
         "python_call_microseconds": python_call_microseconds(),
         "gram_read_seconds": gram_read_seconds(),
+        "gptq_seconds": {inputs: quant_cases.gptq_seconds(inputs) for inputs in (4096, 14336)},
         "cases": [
             measure(case)
-            for case in chain(norm_cases.cases(), attention_cases.cases(), product_cases.cases())
+            for case in chain(
+                norm_cases.cases(), attention_cases.cases(), product_cases.cases(), quant_cases.cases()
+            )
             if not options.op or case.op.split()[0] in options.op
         ],
     }

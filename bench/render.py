@@ -45,6 +45,8 @@ def section(results: Row) -> str:
         f"A Python call of `rms_norm` takes {results['python_call_microseconds']:.1f} us of host time. "
         f"Reading an H of 14,336 columns into a new float64 array takes {results['gram_read_seconds']:.2f} s."
     )
+    gptq = (f"{time:.3f} s with {int(inputs):,} inputs" for inputs, time in results["gptq_seconds"].items())
+    lines.append(f"GPTQ on a layer of 4,096 outputs takes {', and '.join(gptq)}.")
     return "\n".join(lines)
 
 

@@ -6,6 +6,9 @@
 namespace kjit::device {
 
 inline u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+inline const u8* shared_pointer(u32 address) {
+  return static_cast<const u8*>(__cvta_shared_to_generic(address));
+}
 
 /// Copies 8 or 16 bytes. Unless `present`, it writes zeros and reads nothing. It takes no eviction hint,
 /// since ptxas before 13.4 sometimes turns one into an illegal instruction.

@@ -12,6 +12,7 @@
 
 namespace kjit::device {
 
+using i8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
 using i32 = int;

@@ -1,6 +1,7 @@
 // The end of a linear layer: bias, SwiGLU and residual in f32, and then the one rounding.
 #pragma once
 
+#include "layer.h"
 #include "pipeline.cuh"
 
 namespace kjit::device {
@@ -47,32 +48,45 @@ struct alignas(4 * sizeof(T)) Four {
 
 inline float silu(float value) { return __fdividef(value, 1.0F + __expf(-value)); }
 
-/// Each thread of a group keeps to four features, and takes every few tokens.
-template <class Config>
+/// Each thread of a group keeps to four features, and takes every few tokens. If `Ragged`, the count of
+/// features may be any, and so they are read and written one by one.
+template <class Config, bool Ragged = false>
 class FeatureWriter {
   using T = typename Config::Element;
   using Output = typename Config::Output;
 
   KJIT_CONSTANT int features = Config::swiglu ? group_rows / 2 : group_rows;
-  KJIT_CONSTANT int tokens_at_once = group_threads / (features / 4);
-  KJIT_CONSTANT int rounds = pass_columns / tokens_at_once;
 
  public:
+  KJIT_CONSTANT int tokens_at_once = group_threads / (features / 4);
+
+  static int row() { return threadIdx.x % (features / 4) * 4; }
+  static int column() { return threadIdx.x % group_threads / (features / 4); }
+
   /// Made before the product, which then hides the loading of the bias and the making of addresses.
-  template <class Params>
-  FeatureWriter(const Params& p, int first_feature, int first_token, int tokens)
+  FeatureWriter(const LayerOutput& p, int first_feature, int first_token, int tokens)
       : y_step_{p.y_stride * tokens_at_once}, residual_step_{p.residual_stride * tokens_at_once} {
     const int feature = first_feature + row();
     const int token = first_token + column();
-    columns_ = feature < p.features ? tokens - first_token : 0;
+    rows_ = p.features - feature;
+    columns_ = rows_ > 0 ? tokens - first_token : 0;
     y_ = static_cast<Output*>(p.y) + token * p.y_stride + feature;
     residual_ = static_cast<const T*>(p.residual) + token * p.residual_stride + feature;
     if (!Config::bias || columns_ == 0) return;
-    bias_ = Four<T>::at(p.bias, feature);
+    if constexpr (Ragged) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        bias_.elements[i] = static_cast<const T*>(p.bias)[feature + min(i, rows_ - 1)];
+    } else {
+      bias_ = Four<T>::at(p.bias, feature);
+    }
     if constexpr (Config::swiglu) up_bias_ = Four<T>::at(p.bias, p.features + feature);
   }
 
-  void write(const Pass& pass) const {
+  /// `scale(four sums, turn)` comes first. A thread's tokens are numbered by their turn, from 0.
+  template <class Scale>
+  void write(const Pass& pass, const Scale& scale) const {
+    constexpr int rounds = pass_columns / tokens_at_once;
     const Range own{pass.own.begin - column(), min(pass.own.end, columns_) - column()};
     const int first = pass.first / tokens_at_once;
     // All loads come first, since y may be the residual and no load can then pass a store.
@@ -84,19 +98,29 @@ class FeatureWriter {
         residual[i] = Four<T>::at(residual_, (first + i) * residual_step_);
     }
 #pragma unroll
-    for (int i = 0; i < rounds; ++i)
-      y[i] = Four<Output>::round(finish(pass.column(column() + i * tokens_at_once), residual[i]));
+    for (int i = 0; i < rounds; ++i) {
+      const float* sums = pass.column(column() + i * tokens_at_once);
+      y[i] = Four<Output>::round(finish(scale(Four<float>::at(sums, row()), first + i), sums, residual[i]));
+    }
 #pragma unroll
     for (int i = 0; i < rounds; ++i)
-      y[i].store_if(own.holds((first + i) * tokens_at_once), y_ + (first + i) * y_step_);
+      store_if(own.holds((first + i) * tokens_at_once), y[i], y_ + (first + i) * y_step_);
+  }
+
+  void write(const Pass& pass) const {
+    write(pass, [](const Four<float>& sums, int /*turn*/) { return sums; });
   }
 
  private:
-  static int row() { return threadIdx.x % (features / 4) * 4; }
-  static int column() { return threadIdx.x % group_threads / (features / 4); }
+  void store_if(bool wanted, const Four<Output>& y, Output* place) const {
+    if constexpr (!Ragged) y.store_if(wanted, place);
+#pragma unroll
+    for (int i = 0; Ragged && i < 4; ++i) {
+      if (wanted && i < rows_) place[i] = y.elements[i];
+    }
+  }
 
-  Array<float, 4> finish(const float* sums, const Four<T>& residual) const {
-    const auto own = Four<float>::at(sums, row());
+  Array<float, 4> finish(const Four<float>& own, const float* sums, const Four<T>& residual) const {
     const auto up = Config::swiglu ? Four<float>::at(sums, features + row()) : own;
     Array<float, 4> values;
 #pragma unroll
@@ -113,6 +137,7 @@ class FeatureWriter {
   const T* residual_;
   i64 y_step_;
   i64 residual_step_;
+  int rows_;     // from the thread's first to the end of y
   int columns_;  // of the tile that are inside y
   Four<T> bias_{};
   Four<T> up_bias_{};

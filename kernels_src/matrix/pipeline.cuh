@@ -76,8 +76,8 @@ class Pipeline {
   bool is_last(int job) const { return job + clusters() >= schedule_.jobs(); }
 
   /// Calls `store(Pass)` in each thread of the group, for the tile's columns that are this block's to store.
-  template <int MaxWidth, class Store>
-  void drain(Sums<MaxWidth>& sums, const Store& store) {
+  template <class TileSums, class Store>
+  void drain(TileSums& sums, const Store& store) {
     const bool split = hopper && schedule_.splits > 1;
     if constexpr (hopper) {
       if (split) exchange(sums);
@@ -123,8 +123,8 @@ class Pipeline {
   }
 
   /// Sends the other blocks their shares of the sums, and waits for this block's.
-  template <int MaxWidth>
-  void exchange(const Sums<MaxWidth>& sums) {
+  template <class TileSums>
+  void exchange(const TileSums& sums) {
     const int share = schedule_.share();
     Mailbox::wait_until_all_open();
 #pragma unroll 1
@@ -135,36 +135,33 @@ class Pipeline {
 #pragma unroll
       for (int f = 0; f < sums.count; ++f) {
         if (f % pass_fragments == 0 && f >= theirs.end) break;
-        const MatrixC& c = sums.fragments[f];
-        mailbox().send(owner, place + f * fragment_size, {c[0], c[1], c[2], c[3]}, theirs.holds(f));
+        mailbox().send(owner, place + f * fragment_size,
+                       {sums.bits(f, 0), sums.bits(f, 1), sums.bits(f, 2), sums.bits(f, 3)}, theirs.holds(f));
       }
     }
     mailbox().wait();
   }
 
   /// For one pass, in a fixed order.
-  template <int MaxWidth>
-  void add_received(Sums<MaxWidth>& sums, int first, Range own) const {
+  template <class TileSums>
+  void add_received(TileSums& sums, int first, Range own) const {
 #pragma unroll 1
     for (int sender = 0; sender < schedule_.splits - 1; ++sender) {
       const float4* place = inbox() + (sender * schedule_.share() - own.begin) * fragment_size;
 #pragma unroll
-      for (int f = first; f < first + pass_fragments; ++f) {
-        const float4 sent = own.holds(f) ? place[f * fragment_size] : float4{};
-        MatrixC& c = sums.fragments[f];
-        c = {c[0] + sent.x, c[1] + sent.y, c[2] + sent.z, c[3] + sent.w};
-      }
+      for (int f = first; f < first + pass_fragments; ++f)
+        sums.add_bits(f, own.holds(f) ? place[f * fragment_size] : float4{});
     }
   }
 
-  template <int MaxWidth>
-  static void write_pass(const Sums<MaxWidth>& sums, int first, float* values) {
+  template <class TileSums>
+  static void write_pass(const TileSums& sums, int first, float* values) {
     float* own = values + (sums.column_of(0) + 2 * quad_lane()) * pass_stride + sums.row_of(0) + quad();
 #pragma unroll
     for (int i = 0; i < 4 * pass_fragments; ++i) {
       const int column = sums.column_of(i / 4) - sums.column_of(0) + i % 2;
       const int row = sums.row_of(i / 4) - sums.row_of(0) + i / 2 % 2 * 8;
-      own[column * pass_stride + row] = sums.fragments[first + i / 4][i % 4];
+      own[column * pass_stride + row] = sums.bits(first + i / 4, i % 4);
     }
   }
 

@@ -21,11 +21,11 @@ class Ring {
     }
   }
 
-  /// Waits for a free stage, which `load(Stage)` must fill to its last byte.
+  /// Waits for a free stage, into which `load(Stage)` must put just these `bytes`.
   template <class Load>
-  void fill(const Load& load) {
+  void fill(int bytes, const Load& load) {
     empty(index_).wait(parity_ ^ 1);
-    if constexpr (hopper) full(index_).arrive_expecting(schedule_.stage_bytes);
+    if constexpr (hopper) full(index_).arrive_expecting(bytes);
     load(Stage{address(), full(index_), (index_ & 1) == rank_});
     if constexpr (!hopper) full(index_).arrive_after_copies();
     advance();

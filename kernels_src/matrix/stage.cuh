@@ -70,6 +70,16 @@ struct Stage {
         "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(full.address), "h"(u16{0b11})
         : "memory");
   }
+
+  /// As they are. All of the arguments are multiples of 16.
+  void load_bytes(int offset, const u8* source, int bytes, Eviction eviction) const {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+        "[%3], "
+        "%4;" ::"r"(address + offset),
+        "l"(source), "r"(bytes), "r"(full.address), "l"(eviction.policy)
+        : "memory");
+  }
 #else
   void load(int offset, const Matrix& matrix, int row, int column) const {
     constexpr int chunks = panel_row_bytes / 16;
@@ -89,6 +99,11 @@ struct Stage {
   }
   void load_for_pair(int offset, const Matrix& matrix, int row, int column) const {
     load(offset, matrix, row, column);
+  }
+
+  void load_bytes(int offset, const u8* source, int bytes, Eviction /*eviction*/) const {
+    for (int i = threadIdx.x % group_threads * 16; i < bytes; i += group_threads * 16)
+      copy_async<16>(address + offset + i, source + i, true);
   }
 #endif
 
@@ -110,6 +125,12 @@ inline void prefetch_panel([[maybe_unused]] const Matrix& matrix, [[maybe_unused
 #if KJIT_HOPPER
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(matrix.tensor_map),
                "r"(column), "r"(row));
+#endif
+}
+
+inline void prefetch_bytes([[maybe_unused]] const u8* source, [[maybe_unused]] int bytes) {
+#if KJIT_HOPPER
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
 #endif
 }
 

@@ -38,12 +38,24 @@ struct Panels {
 /// A width known when compiling, which wgmma needs.
 template <int Columns>
 struct FixedWidth {
+  KJIT_CONSTANT int known = Columns;
   KJIT_CONSTANT int columns = Columns;
 };
 
 struct AnyWidth {
+  KJIT_CONSTANT int known = 0;
   int columns;
 };
+
+/// Returns when all but the latest `Pending` of the warp's batches of products are done with their operands.
+template <int Pending>
+void finish_products() {
+#if KJIT_HOPPER
+  wait_for_products<Pending>();
+#else
+  __syncwarp();
+#endif
+}
 
 /// Calls `body` with one of the listed widths, in the form that the target's products take.
 template <int First, int... Rest, class Body>
@@ -59,15 +71,17 @@ void with_width(Widths<First, Rest...> /*choices*/, int width, const Body& body)
 }
 
 /// 64 rows by up to `MaxWidth` columns, as fragments of 16 x 8. wgmma gives each warp 16 whole rows.
-/// Elsewhere the warps stand two by two, which nearly halves their reads of shared memory.
-template <int MaxWidth>
+/// Elsewhere the warps may stand two by two, which nearly halves their reads of shared memory.
+template <int MaxWidth, class Value = float, bool WholeRows = hopper>
 struct Sums {
   KJIT_CONSTANT int count = MaxWidth / fragment_columns;
 
   static int warp() { return threadIdx.x / warp_size % 4; }
-  static int row_of(int fragment) { return hopper ? warp() * 16 : warp() / 2 * 32 + fragment / 2 % 2 * 16; }
+  static int row_of(int fragment) {
+    return WholeRows ? warp() * 16 : warp() / 2 * 32 + fragment / 2 % 2 * 16;
+  }
   static int column_of(int fragment) {
-    return hopper ? fragment * 8 : fragment / 4 * 32 + warp() % 2 * 16 + fragment % 2 * 8;
+    return WholeRows ? fragment * 8 : fragment / 4 * 32 + warp() % 2 * 16 + fragment % 2 * 8;
   }
 
   /// Adds the product of one slice of `a` and one of `b`, or starts anew from it. Call it inside `consume`.
@@ -123,7 +137,13 @@ struct Sums {
   /// Keeps the compiler from moving other uses of the sums to where products are under way.
   void settle() {
 #pragma unroll
-    for (int i = 0; i < 4 * count; ++i) asm volatile("" : "+f"(fragments[i / 4][i % 4])::"memory");
+    for (int i = 0; i < 4 * count; ++i) {
+      if constexpr (same_type<Value, float>) {
+        asm volatile("" : "+f"(fragments[i / 4][i % 4])::"memory");
+      } else {
+        asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
+      }
+    }
   }
 
   void operator+=(const Sums& other) {
@@ -131,7 +151,28 @@ struct Sums {
     for (int i = 0; i < 4 * count; ++i) fragments[i / 4][i % 4] += other.fragments[i / 4][i % 4];
   }
 
-  Array<MatrixC, count> fragments;
+  /// Integer sums travel through shared memory as the floats with their bits.
+  float bits(int fragment, int index) const {
+    if constexpr (same_type<Value, float>) {
+      return fragments[fragment][index];
+    } else {
+      return __int_as_float(fragments[fragment][index]);
+    }
+  }
+
+  void add_bits(int fragment, float4 bits) {
+    const float sent[] = {bits.x, bits.y, bits.z, bits.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (same_type<Value, float>) {
+        fragments[fragment][i] += sent[i];
+      } else {
+        fragments[fragment][i] += __float_as_int(sent[i]);
+      }
+    }
+  }
+
+  Array<Array<Value, 4>, count> fragments;
 };
 
 }  // namespace kjit::device

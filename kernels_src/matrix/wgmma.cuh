@@ -27,8 +27,8 @@ void wait_for_products() {
 /// sums = a bᵀ, plus sums if `add`, where a is 64 x 16 and b is Width x 16.
 template <class T, int Width, bool Transposed, class Fragments>
 void start_product(Fragments& sums, u64 a, u64 b, bool add) {
-#define KJIT_SET_ADD(fragment, a, b, add, transposed) "{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;"
-#define KJIT_INPUT_NAMES(fragment, a, b, add, transposed) \
+#define KJIT_SET_ADD(fragment, a, b, add, ...) "{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;"
+#define KJIT_INPUT_NAMES(fragment, a, b, add, transposed, ...) \
   "}, %" #a ", %" #b ", add, 1, 1, %" #transposed ", %" #transposed "; }"
 #define KJIT_WGMMA(width, type)                                                                             \
   asm volatile(KJIT_OPERANDS_##width(                                                                       \

@@ -40,7 +40,7 @@ class Gram {
       const bool shared = p_.schedule.paired && tile_of(job, pipeline_.rank() ^ 1).across == tile.across;
 #pragma unroll 1
       for (int step = steps.begin; step < steps.end; ++step) {
-        pipeline_.ring().fill([&](const Stage& stage) {
+        pipeline_.ring().fill(p_.schedule.stage_bytes, [&](const Stage& stage) {
           const int row = step * gram_step_rows;
 #pragma unroll
           for (int half = 0; half < 2; ++half) {

@@ -37,7 +37,7 @@ class Linear {
   void for_each_part(Tile tile, const Visit& visit) const {
 #pragma unroll
     for (int i = 0; i < (Config::swiglu ? 2 * Groups : 1); ++i) {
-      visit(i * group_bytes / 2, first_feature(tile, i / 2) + i % 2 * p_.features);
+      visit(i * group_bytes / 2, first_feature(tile, i / 2) + i % 2 * p_.output.features);
     }
   }
 
@@ -63,7 +63,7 @@ class Linear {
       const Tile tile = tile_of(job);
 #pragma unroll 1
       for (int step = steps.begin; step < steps.end; ++step) {
-        pipeline_.ring().fill([&](const Stage& stage) {
+        pipeline_.ring().fill(p_.schedule.stage_bytes, [&](const Stage& stage) {
 #pragma unroll 1
           for (int d = 0; d < depth; ++d)
             load_pair(stage, d * pair_bytes(p_.schedule.width), tile, (step * depth + d) * panel_columns,
@@ -90,7 +90,7 @@ class Linear {
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
       const Tile tile = tile_of(job);
-      const FeatureWriter<Config> writer{p_, first_feature(tile, pipeline_.group()),
+      const FeatureWriter<Config> writer{p_.output, first_feature(tile, pipeline_.group()),
                                          tile.across * p_.schedule.width, p_.x.rows};
       Sums<MaxWidth> sums{};
       sums.settle();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../matrix/schedule.h"
+#include "../matrix/layer.h"
 
 namespace kjit::device {
 
@@ -15,12 +15,7 @@ struct LinearParams {
   Matrix x;
   Schedule schedule;
   int early_panels;  // of the weights, which are brought into L2 while the previous kernel ends
-  int features;
-  const void* bias;
-  const void* residual;
-  long long residual_stride;
-  void* y;
-  long long y_stride;
+  LayerOutput output;
 };
 
 }  // namespace kjit::device

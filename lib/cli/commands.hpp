@@ -37,6 +37,7 @@ Status compile(const Options& options);
 Status inspect(const Options& options);
 Status check(const Options& options);
 Status bench(const Options& options);
+Status report(const Options& options);
 Status tune(const Options& options);
 Status bundle(const Options& options);
 Status doctor(const Options& options);

@@ -41,6 +41,11 @@ class Grammar {
                  false));
     json(on_gpu(specs(add(app_, "bench", "Time ops on the GPU; one of each by default", bench), false)));
 
+    command = add(app_, "report", "Write what a run shows of an op, and what may be claimed of it", report);
+    on_gpu(arch(specs(command, true)))
+        ->add_option("--out", options_.out, "The folder for report.json and report.md")
+        ->required();
+
     command =
         add(app_, "tune", "Find each spec's fastest plan on the GPU, for later compiles and bundles", tune);
     json(on_gpu(specs(command, true)))->add_flag("--dry-run", options_.dry_run, "Store nothing");
@@ -118,7 +123,7 @@ class Grammar {
   Command chosen_ = nullptr;
 };
 
-Status report(std::string_view message, Status status) {
+Status complain(std::string_view message, Status status) {
   std::fflush(stdout);
   fmt::print(stderr, "kjit: {}\n", message);
   return status;
@@ -129,11 +134,11 @@ Status report(std::string_view message, Status status) {
 Status run(std::vector<std::string> arguments) {
   try {
     const Status status = Grammar{}.run(std::move(arguments));
-    return std::fflush(stdout) == 0 ? status : report("the output could not be written", failed);
+    return std::fflush(stdout) == 0 ? status : complain("the output could not be written", failed);
   } catch (const InvalidArgument& error) {
-    return report(error.what(), bad_input);
+    return complain(error.what(), bad_input);
   } catch (const std::exception& error) {
-    return report(error.what(), failed);
+    return complain(error.what(), failed);
   }
 }
 

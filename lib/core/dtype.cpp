@@ -20,6 +20,8 @@ std::string_view to_string(DType dtype) noexcept {
       return "u8";
     case DType::e4m3:
       return "e4m3";
+    case DType::i8:
+      return "i8";
   }
   return "unknown";
 }

@@ -44,6 +44,8 @@ class Json {
   std::string dump(bool pretty = false) const;
 
   bool is_null() const noexcept { return std::holds_alternative<std::monostate>(value_); }
+  bool is_real() const noexcept { return std::holds_alternative<double>(value_); }
+  bool is_string() const noexcept { return std::holds_alternative<std::string>(value_); }
   bool is_array() const noexcept { return std::holds_alternative<Array>(value_); }
 
   // Each throws "expected ..., got ..." for a value of another kind. 1e4 counts as an integer.

@@ -29,15 +29,8 @@ void append_toolkits(Folders& folders, std::string_view subfolder) {
   for (const fs::path& root : roots) folders.push_back(root / subfolder);
 }
 
-/// The file named by `variable`, if that is set; otherwise the first of `names` in the first folder with one.
-std::optional<fs::path> search(const char* variable, const Folders& folders,
-                               std::initializer_list<std::string_view> names) {
-  if (const auto chosen = environment(variable)) {
-    std::error_code ignored;
-    if (!fs::is_regular_file(*chosen, ignored))
-      fail<Unavailable>("{} is {}, which is no file", variable, quote(*chosen));
-    return fs::absolute(*chosen);
-  }
+/// The first of `names` in the first folder with one.
+std::optional<fs::path> search(const Folders& folders, std::initializer_list<std::string_view> names) {
   for (const fs::path& folder : folders) {
     for (const std::string_view name : names) {
       if (const fs::path path = folder / name; ::access(path.c_str(), R_OK) == 0) return fs::absolute(path);
@@ -46,17 +39,31 @@ std::optional<fs::path> search(const char* variable, const Folders& folders,
   return std::nullopt;
 }
 
+std::optional<fs::path> named_by(const char* variable) {
+  const auto chosen = environment(variable);
+  if (!chosen) return std::nullopt;
+  std::error_code ignored;
+  if (!fs::is_regular_file(*chosen, ignored))
+    fail<Unavailable>("{} is {}, which is no file", variable, quote(*chosen));
+  return fs::absolute(*chosen);
+}
+
 }  // namespace
 
 void add_toolkit(const fs::path& root) { added_toolkits.push_back(root); }
 
-fs::path find_nvrtc() {
+std::optional<fs::path> find_library(std::initializer_list<std::string_view> names) {
   Folders folders;
   append_path_list(folders, "LD_LIBRARY_PATH");
   for (const char* subfolder : {"lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"}) {
     append_toolkits(folders, subfolder);
   }
-  const auto found = search("KJIT_NVRTC", folders, {"libnvrtc.so.13", "libnvrtc.so.12"});
+  return search(folders, names);
+}
+
+fs::path find_nvrtc() {
+  auto found = named_by("KJIT_NVRTC");
+  if (!found) found = find_library({"libnvrtc.so.13", "libnvrtc.so.12"});
   if (!found) {
     fail<Unavailable>(
         "NVRTC was not found. Install a CUDA toolkit (12.4 or newer) or, for Python, nvidia-cuda-nvrtc; or "
@@ -70,7 +77,8 @@ fs::path find_nvdisasm() {
   Folders folders{fs::read_symlink("/proc/self/exe", ignored).parent_path()};
   append_path_list(folders, "PATH");
   append_toolkits(folders, "bin");
-  const auto found = search("KJIT_NVDISASM", folders, {"nvdisasm"});
+  auto found = named_by("KJIT_NVDISASM");
+  if (!found) found = search(folders, {"nvdisasm"});
   if (!found) {
     fail<Unavailable>(
         "nvdisasm was not found. Run `make setup` in kjit's checkout, or install the toolkit's cuda-nvdisasm "

@@ -24,10 +24,12 @@ struct Launch {
   Params params;
 };
 
-/// An op's kernels: those that it lists, or the one of its own name.
+/// An op's kernels: those that it lists, for all plans or for this one, or the one of its own name.
 template <class Spec>
-constexpr auto kernel_names() {
-  if constexpr (requires { Definition<Spec>::kernels; }) {
+auto kernel_names([[maybe_unused]] const typename Definition<Spec>::Plan& plan) {
+  if constexpr (requires { Definition<Spec>::kernels_of(plan); }) {
+    return Definition<Spec>::kernels_of(plan);
+  } else if constexpr (requires { Definition<Spec>::kernels; }) {
     return Definition<Spec>::kernels;
   } else {
     return std::array{Definition<Spec>::name};

@@ -22,12 +22,6 @@ namespace {
 using Kernels = ops::Definition<GramSpec>;
 constexpr int helper_threads = 256;
 
-Context context_of(const Compiler& compiler) {
-  const auto& context = state_of(compiler).context;
-  if (!context) fail<Unavailable>("gram: an accumulator needs a Compiler that has a Context");
-  return Context{context->device().ordinal};
-}
-
 /// Calls `visit(first, count)` for parts of `items`, each large enough to be worth a thread.
 void in_parallel(std::size_t items, std::size_t item_bytes,
                  const std::function<void(std::size_t, std::size_t)>& visit) {
@@ -42,7 +36,7 @@ class detail::GramState {
  public:
   GramState(Compiler compiler, Stream stream, int column_count, const std::optional<Pool>& given)
       : columns{column_count},
-        context{context_of(compiler)},
+        context{context_of(compiler, "gram: an accumulator")},
         pool{given.value_or(context.pool())},
         home{std::move(stream)},
         packed{pool.allocate<float>(home, GramAccumulator::bytes_for(columns) / sizeof(float))},

@@ -5,38 +5,30 @@
 #include <limits>
 
 #include "core/math.hpp"
-#include "kernels_src/ops/linear_params.h"
 #include "ops/spec_checks.hpp"
 
 namespace kjit::ops {
-namespace {
 
 using device::Schedule;
 
-template <int... Columns>
-std::span<const int> list_of(device::Widths<Columns...> /*widths*/) {
-  static constexpr std::array list{Columns...};
-  return list;
-}
-
-/// Fitted to an H100. It has only to rank schedules.
-double estimate_nanoseconds(const Schedule& s, double weight_bytes, int multiprocessors) {
+double LayerTiling::estimate_nanoseconds(const Schedule& s, int multiprocessors) const {
   constexpr double memory_rate = 3000;  // bytes a nanosecond
   constexpr double l2_rate = 12000;
   constexpr double cluster_rate = 40;
   const int blocks = s.jobs() * s.splits;
   const int steps = ceil_div(s.steps, s.splits);
-  const double step = std::max({200.0, 1.25 * device::linear_depth(s.width, true) * s.groups * (s.width + 16),
-                                s.stage_bytes * std::min(blocks, multiprocessors) / l2_rate});
+  const device::StageContents stage = kernels.stage(s.width);
+  const double panel = std::max(kernels.column_nanoseconds * (s.width + 16), kernels.unpack_nanoseconds);
+  const double step = std::max(
+      {200.0, stage.panels * s.groups * panel, s.stage_bytes * std::min(blocks, multiprocessors) / l2_rate});
   const double products =
       ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7 * s.share() * device::fragment_columns);
-  const double reading = weight_bytes / memory_rate;
+  const double reading =
+      1.0 * weight_rows / int{device::group_rows} * inputs / stage.inputs * stage.weight_bytes / memory_rate;
   const double both = std::sqrt(std::hypot(products * products, reading * reading));  // a soft maximum
   const double start = 500.0 * s.groups + (s.splits > 2 ? 1000 * s.splits : 100 * (s.splits - 1));
   return start + both + s.inbox_bytes(s.share()) / cluster_rate;
 }
-
-}  // namespace
 
 std::vector<TileTuning> tile_candidates() {
   std::vector<TileTuning> candidates;
@@ -62,11 +54,11 @@ TileTuning LayerTiling::checked(TileTuning tuning, Arch arch) {
 int LayerTiling::max_width(int groups) const { return arch == Arch::sm_90a && groups == 2 ? 256 : 128; }
 
 Schedule LayerTiling::schedule_for(int rows, int groups, int width) const {
-  const int depth = device::linear_depth(width, arch == Arch::sm_90a);
+  const device::StageContents stage = kernels.stage(width);
   return {.groups = groups,
           .width = width,
-          .stage_bytes = depth * (groups * device::group_rows + width) * device::panel_row_bytes,
-          .steps = ceil_div(inputs, depth * device::panel_columns),
+          .stage_bytes = round_up(stage.bytes(groups, width), 1024),
+          .steps = ceil_div(inputs, stage.inputs),
           .splits = 1,
           .down = ceil_div(weight_rows, groups * device::group_rows),
           .across = device::Bands{ceil_div(rows, width)}};
@@ -77,7 +69,7 @@ void LayerTiling::for_each_tile(int rows, const Visit& visit) const {
   const int wanted = *tuning.tile_rows == 0 ? rows : std::min(rows, *tuning.tile_rows);
   for (const int groups : {1, 2}) {
     if (*tuning.tile_features != 0 && *tuning.tile_features != groups * device::group_rows) continue;
-    for (const int width : groups == 1 ? list_of(device::NarrowWidths{}) : list_of(device::WideWidths{})) {
+    for (const int width : kernels.widths.at(groups - 1)) {
       if (arch != Arch::sm_90a && width % 16 != 0) continue;
       const bool last = width >= wanted || width == max_width(groups);
       if (last || (*tuning.tile_rows == 0 && width >= 32)) visit(schedule_for(rows, groups, width));
@@ -94,7 +86,7 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
     schedule.splits = std::clamp(splits, 1, schedule.steps);
     schedule.stages = 2;
     while (schedule.shared_bytes() > room) schedule.splits = schedule.splits - 1;
-    const double time = estimate_nanoseconds(schedule, 2.0 * weight_rows * inputs, multiprocessors);
+    const double time = estimate_nanoseconds(schedule, multiprocessors);
     if (time < best_time) best = schedule;
     best_time = std::min(time, best_time);
   };
@@ -105,14 +97,15 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
       consider(schedule, splits);
   });
 
-  if (arch == Arch::sm_90a && best.width > 136 && best.splits == 1 && best.jobs() > multiprocessors) {
+  if (arch == Arch::sm_90a && best.width >= kernels.least_paired_width && best.splits == 1 &&
+      best.jobs() > multiprocessors) {
     best.paired = 1;
     best.down = ceil_div<int>(best.down, 2);
   }
   const bool narrow = best.width <= 32;
   const bool one_wave = best.jobs() * best.splits <= multiprocessors;
   const int most_stages = *tuning.stages != 0 ? *tuning.stages : !narrow ? 8 : one_wave ? 12 : 4;
-  const int residents = best.groups == 1 && narrow && !one_wave ? 2 : 1;
+  const int residents = best.groups == 1 && narrow && !one_wave ? kernels.narrow_residents : 1;
   fit_stages(best, shared_bytes_for_each(residents, arch), most_stages);
   if (best.stages < 3) fit_stages(best, room, most_stages);
   return {best, launch_config(best, residents * multiprocessors, arch)};

@@ -1,10 +1,13 @@
 // Chooses a layer's tiles for each call, from its row count.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include <kjit/ops/linear.hpp>
 
+#include "kernels_src/matrix/layer.h"
+#include "ops/problem.hpp"
 #include "ops/product.hpp"
 
 namespace kjit::ops {
@@ -17,6 +20,25 @@ void tile_tuning_fields(auto& tuning, auto& visit) {
 }
 
 std::vector<TileTuning> tile_candidates();
+
+inline std::vector<Sizes> layer_bench_sizes() {
+  return {{{"rows", 1}}, {{"rows", 16}}, {{"rows", 128}}, {{"rows", 4096}}};
+}
+
+template <int... Columns>
+std::vector<int> list_of(device::Widths<Columns...> /*widths*/) {
+  return {Columns...};
+}
+
+/// What the choice depends on in an op's kernels. Times are for one group and one panel, on an H100.
+struct LayerKernels {
+  std::array<std::vector<int>, 2> widths;  // with one group, and with two
+  std::function<device::StageContents(int width)> stage;
+  double column_nanoseconds = 1.25;
+  double unpack_nanoseconds = 0;
+  int narrow_residents = 2;  // blocks of one group and up to 32 columns that a multiprocessor should hold
+  int least_paired_width = 176;
+};
 
 struct LayerTiling {
   /// Checks the tuning, and sets what is unset to 0.
@@ -33,6 +55,9 @@ struct LayerTiling {
 
   device::Schedule schedule_for(int rows, int groups, int width) const;
 
+  /// Fitted to an H100. It has only to rank schedules.
+  double estimate_nanoseconds(const device::Schedule& schedule, int multiprocessors) const;
+
   /// Calls `visit(Schedule)` for each shape of tile that the tuning allows and that is worth a look.
   template <class Visit>
   void for_each_tile(int rows, const Visit& visit) const;
@@ -41,6 +66,7 @@ struct LayerTiling {
   TileTuning tuning;
   int weight_rows;
   int inputs;
+  LayerKernels kernels;
 };
 
 }  // namespace kjit::ops

@@ -11,6 +11,15 @@ namespace {
 
 using Self = Definition<LinearSpec>;
 
+LayerKernels layer_kernels(Arch arch) {
+  return {.widths = {list_of(device::NarrowWidths{}), list_of(device::WideWidths{})},
+          .stage = [arch](int width) {
+            const int depth = device::linear_depth(width, arch == Arch::sm_90a);
+            return device::StageContents{depth, depth * device::panel_columns,
+                                         depth * device::group_rows * device::panel_row_bytes};
+          }};
+}
+
 }  // namespace
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
@@ -22,7 +31,9 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   require_range("out_features", spec.out_features, 8, max_features);
   require_multiple("out_features", spec.out_features, 8);
   spec.tuning = LayerTiling::checked(spec.tuning, arch);
-  return {spec, {arch, spec.tuning, spec.out_features * (spec.swiglu ? 2 : 1), spec.in_features}};
+  return {
+      spec,
+      {arch, spec.tuning, spec.out_features * (spec.swiglu ? 2 : 1), spec.in_features, layer_kernels(arch)}};
 }
 
 Program Self::program(const Plan& plan) {
@@ -40,20 +51,14 @@ Program Self::program(const Plan& plan) {
 Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
   const Spec& spec = plan.spec;
   TensorChecker check{device.ordinal, spec.dtype};
-  const Dims y_shape = with_width("x", args.x, spec.out_features);
   device::LinearParams params{};
   params.x = require_matrix(check, "x", args.x, with_width("x", args.x, spec.in_features));
   params.weight = require_matrix(check, "weight", args.weight, {plan.tiling.weight_rows, spec.in_features});
-  params.y = check.require("y", args.y, y_shape, spec.output_dtype.value_or(spec.dtype));
-  check.require_aligned("y");
-  params.y_stride = flatten_rows("y", args.y).stride;
-  params.bias =
-      check.weight("bias", args.bias, plan.tiling.weight_rows, spec.bias, "the spec's bias is false");
-  check.require_aligned("bias");
+  params.output = require_output(check, spec, args, plan.tiling.weight_rows);
   if (spec.residual) {
-    params.residual = check.require("residual", args.residual, y_shape);
+    params.output.residual = check.require("residual", args.residual, args.y.shape);
     check.require_aligned("residual");
-    params.residual_stride = flatten_rows("residual", args.residual).stride;
+    params.output.residual_stride = flatten_rows("residual", args.residual).stride;
   } else {
     TensorChecker::forbid("residual", args.residual, "the spec's residual is false");
   }
@@ -61,7 +66,6 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   const auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
   params.schedule = schedule;
   params.early_panels = schedule.width <= 32 ? 8 : schedule.width <= 128 ? 4 : 0;
-  params.features = spec.out_features;
   params.x.panel_rows = schedule.width;
   params.weight.panel_rows = spec.swiglu ? device::group_rows / 2 : schedule.groups * device::group_rows;
   return {config, params};

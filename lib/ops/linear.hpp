@@ -55,9 +55,7 @@ struct Definition<LinearSpec> {
 
   static std::vector<Sample<Spec>> samples();
   static Sizes check_sizes() { return {{"rows", 19}}; }
-  static std::vector<Sizes> bench_sizes() {
-    return {{{"rows", 1}}, {{"rows", 16}}, {{"rows", 128}}, {{"rows", 4096}}};
-  }
+  static std::vector<Sizes> bench_sizes() { return layer_bench_sizes(); }
   static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);
   static Outputs reference(const Spec& spec, const Inputs& inputs);
 };

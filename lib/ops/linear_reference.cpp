@@ -8,10 +8,6 @@ namespace {
 
 using Self = Definition<LinearSpec>;
 
-Expected plus(Expected sum, double term) {
-  return {sum.value + term, sum.slack + std::abs(sum.value + term) * f32_roundoff};
-}
-
 Expected swiglu(Expected gate, Expected up) {
   constexpr double steepest = 1.1;  // silu's largest slope
   const double silu = gate.value / (1 + std::exp(-gate.value));

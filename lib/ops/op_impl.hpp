@@ -70,7 +70,7 @@ Op<Spec> Op<Spec>::compile(const Compiler& compiler, const Spec& spec) {
 
   detail::OpState<Spec> state{std::move(plan), module.binary()};
   if (target.context) {
-    for (const std::string_view name : ops::kernel_names<Spec>())
+    for (const std::string_view name : ops::kernel_names<Spec>(state.plan))
       state.kernels.push_back(module.kernel(name));
     state.pool = Context{target.context->device().ordinal}.pool();
   }

@@ -29,6 +29,15 @@ double bytes_of(const std::vector<Operand>& operands) {
   return bytes;
 }
 
+Expected plus(Expected sum, double term) {
+  return {sum.value + term, sum.slack + std::abs(sum.value + term) * f32_roundoff};
+}
+
+Expected times(Expected product, double factor) {
+  return {product.value * factor,
+          std::abs(factor) * (product.slack + std::abs(product.value) * f32_roundoff)};
+}
+
 double round_to(DType dtype, double value) {
   switch (dtype) {
     case DType::bf16:

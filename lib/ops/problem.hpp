@@ -53,6 +53,7 @@ double bytes_of(const std::vector<Operand>& operands);
 struct Work {
   double bytes = 0;
   double flops = 0;
+  double skipped_flops = 0;  // what a dense product would spend on top, on zeros
 };
 
 struct Problem {
@@ -75,6 +76,10 @@ using Outputs = std::map<std::string, std::vector<Expected>>;
 
 /// The relative error of one f32 operation.
 inline constexpr double f32_roundoff = 0x1p-24;
+
+/// One more f32 operation.
+Expected plus(Expected sum, double term);
+Expected times(Expected product, double factor);
 
 /// The nearest value that `dtype` holds.
 double round_to(DType dtype, double value);

@@ -4,6 +4,7 @@
 #include <kjit/core/tensor.hpp>
 #include <kjit/runtime/device.hpp>
 
+#include "kernels_src/matrix/layer.h"
 #include "ops/definition.hpp"
 #include "ops/tensor_checker.hpp"
 
@@ -27,6 +28,21 @@ Dims with_width(std::string_view name, const ConstTensorView& view, int width);
 /// An operand of the pipeline, but for its `panel_rows`.
 device::Matrix require_matrix(TensorChecker& check, std::string_view name, const ConstTensorView& view,
                               const Dims& shape);
+
+/// A layer's y and bias. Unless its features are a multiple of 8, they need no alignment.
+template <class Spec>
+device::LayerOutput require_output(TensorChecker check, const Spec& spec, const typename Spec::Args& args,
+                                   int biases) {
+  const std::size_t alignment = spec.out_features % 8 == 0 ? chunk_bytes : 1;
+  device::LayerOutput output{spec.out_features};
+  output.y = check.require("y", args.y, with_width("x", args.x, spec.out_features),
+                           spec.output_dtype.value_or(spec.dtype));
+  check.require_aligned("y", alignment);
+  output.y_stride = flatten_rows("y", args.y).stride;
+  output.bias = check.weight("bias", args.bias, biases, spec.bias, "the spec's bias is false");
+  check.require_aligned("bias", alignment);
+  return output;
+}
 
 void require_splits(int splits, int least, Arch arch);
 

@@ -15,6 +15,12 @@ using Name = std::pair<std::string_view, Enum>;
 constexpr std::array<Name<NormWeight>, 3> norm_weights{
     {{"plain", NormWeight::plain}, {"one_plus", NormWeight::one_plus}, {"none", NormWeight::none}}};
 
+constexpr std::array<Name<Sparsity>, 2> sparsities{
+    {{"2:4", Sparsity::two_of_four}, {"none", Sparsity::none}}};
+
+constexpr std::array<Name<Activation>, 3> activations{
+    {{"float", Activation::floating}, {"int8", Activation::int8}, {"int4", Activation::int4}}};
+
 constexpr std::array<Name<DType>, 13> dtypes{{{"bf16", DType::bf16},
                                               {"f16", DType::f16},
                                               {"f32", DType::f32},
@@ -41,13 +47,18 @@ Enum read_enum(const Json& json, const std::array<Name<Enum>, Count>& names) {
   fail("expected one of {}; got {}", join(choices), quote(json.string()));
 }
 
-}  // namespace
-
-Json field_json(NormWeight value) {
-  const auto* found = std::ranges::find(norm_weights, value, &Name<NormWeight>::second);
-  if (found == norm_weights.end()) fail("weight: {} is no NormWeight", static_cast<int>(value));
+template <class Enum, std::size_t Count>
+Json name_of(std::string_view field, Enum value, const std::array<Name<Enum>, Count>& names) {
+  const auto* found = std::ranges::find(names, value, &Name<Enum>::second);
+  if (found == names.end()) fail("{}: {} is none of its enum's values", field, static_cast<int>(value));
   return found->first;
 }
+
+}  // namespace
+
+Json field_json(NormWeight value) { return name_of("weight", value, norm_weights); }
+Json field_json(Sparsity value) { return name_of("sparsity", value, sparsities); }
+Json field_json(Activation value) { return name_of("activation", value, activations); }
 
 Json field_json(const std::vector<double>& values) {
   return values.empty() ? Json{} : Json{Json::Array(values.begin(), values.end())};
@@ -57,6 +68,8 @@ void read_field(const Json& json, bool& value) { value = json.boolean(); }
 void read_field(const Json& json, double& value) { value = json.number(); }
 void read_field(const Json& json, DType& value) { value = read_enum(json, dtypes); }
 void read_field(const Json& json, NormWeight& value) { value = read_enum(json, norm_weights); }
+void read_field(const Json& json, Sparsity& value) { value = read_enum(json, sparsities); }
+void read_field(const Json& json, Activation& value) { value = read_enum(json, activations); }
 
 void read_field(const Json& json, int& value) {
   const std::int64_t wide = json.integer();

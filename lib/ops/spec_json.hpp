@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include <kjit/ops/quant_linear.hpp>
 #include <kjit/ops/rms_norm.hpp>
 
 #include "core/fail.hpp"
@@ -19,6 +20,8 @@ inline Json field_json(int value) { return value; }
 inline Json field_json(double value) { return value; }
 inline Json field_json(DType value) { return to_string(value); }
 Json field_json(NormWeight value);
+Json field_json(Sparsity value);
+Json field_json(Activation value);
 Json field_json(const std::vector<double>& values);
 
 void read_field(const Json& json, bool& value);
@@ -26,6 +29,8 @@ void read_field(const Json& json, int& value);
 void read_field(const Json& json, double& value);
 void read_field(const Json& json, DType& value);
 void read_field(const Json& json, NormWeight& value);
+void read_field(const Json& json, Sparsity& value);
+void read_field(const Json& json, Activation& value);
 void read_field(const Json& json, std::vector<double>& values);
 
 template <class T>

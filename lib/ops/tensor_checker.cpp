@@ -11,8 +11,10 @@ namespace {
 bool is_empty(const Dims& shape) { return std::ranges::find(shape, 0) != shape.end(); }
 
 [[noreturn, gnu::cold]] void fail_device(std::string_view name, int expected, int given) {
-  fail("{}: expected a tensor on GPU {}, got one {}", name, expected,
-       given == host_device ? "in host memory" : fmt::format("on GPU {}", given));
+  const auto place = [](int device) {
+    return device == host_device ? "in host memory" : fmt::format("on GPU {}", device);
+  };
+  fail("{}: expected a tensor {}, got one {}", name, place(expected), place(given));
 }
 
 DType index_dtype(std::string_view name, const ConstTensorView& view) {

@@ -52,7 +52,7 @@ void GuardedTensor::for_each_row(const Visit& visit) const {
 void GuardedTensor::write(std::span<const double> values) {
   for_each_row([&](std::size_t first, std::size_t offset) {
     for (std::size_t i = 0; i < width(); ++i)
-      write_element(dtype_, values[first + i], &bytes_[offset + i * size_of(dtype_)]);
+      ops::write_element(dtype_, values[first + i], &bytes_[offset + i * size_of(dtype_)]);
   });
 }
 
@@ -60,7 +60,7 @@ std::vector<double> GuardedTensor::read() const {
   std::vector<double> values(static_cast<std::size_t>(shape_.elements()));
   for_each_row([&](std::size_t first, std::size_t offset) {
     for (std::size_t i = 0; i < width(); ++i)
-      values[first + i] = read_element(dtype_, &bytes_[offset + i * size_of(dtype_)]);
+      values[first + i] = ops::read_element(dtype_, &bytes_[offset + i * size_of(dtype_)]);
   });
   return values;
 }

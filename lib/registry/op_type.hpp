@@ -46,6 +46,9 @@ class AnyOp {
   /// `with_options` uses the op's optional arguments.
   virtual ops::Problem problem(const ops::Sizes& sizes, bool with_options) const = 0;
   virtual ops::Outputs reference(const ops::Inputs& inputs) const = 0;
+
+  /// The same op as a plain kernel, or null if it has none.
+  virtual Json plain_spec() const = 0;
 };
 
 using SharedOp = std::shared_ptr<const AnyOp>;

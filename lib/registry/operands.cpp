@@ -1,38 +1,12 @@
 #include "registry/operands.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <numbers>
 
 #include "core/math.hpp"
 #include "core/parallel.hpp"
 
 namespace kjit::registry {
-namespace {
-
-/// Calls `visit` with a value of the host type for `dtype`.
-template <class Visit>
-auto with_element_type(DType dtype, const Visit& visit) {
-  switch (dtype) {
-    case DType::bf16:
-      return visit(bf16{});
-    case DType::f16:
-      return visit(f16{});
-    case DType::f32:
-      return visit(float{});
-    case DType::i32:
-      return visit(std::int32_t{});
-    case DType::i64:
-      return visit(std::int64_t{});
-    case DType::e4m3:
-      return visit(e4m3{});
-    case DType::u8:
-      break;
-  }
-  return visit(std::uint8_t{});
-}
-
-}  // namespace
 
 double noise_at(std::uint64_t seed, std::int64_t index) {
   // SplitMix64, and then the sum of its four quarters.
@@ -56,20 +30,6 @@ std::vector<double> generate(const ops::Operand& operand, std::uint64_t seed, st
     }
   });
   return values;
-}
-
-void write_element(DType dtype, double value, std::byte* bytes) {
-  with_element_type(dtype, [&]<class T>(T element) {
-    element = static_cast<T>(value);
-    std::memcpy(bytes, &element, sizeof(T));
-  });
-}
-
-double read_element(DType dtype, const std::byte* bytes) {
-  return with_element_type(dtype, [&]<class T>(T element) {
-    std::memcpy(&element, bytes, sizeof(T));
-    return static_cast<double>(static_cast<std::conditional_t<std::is_class_v<T>, float, T>>(element));
-  });
 }
 
 std::vector<Argument> arguments_for(const OpType& type, const std::map<std::string, TensorView>& tensors,

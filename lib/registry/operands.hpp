@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "ops/element.hpp"
 #include "registry/op_type.hpp"
 
 namespace kjit::registry {
@@ -16,9 +17,6 @@ double noise_at(std::uint64_t seed, std::int64_t index);
 
 /// The first `count` elements of an input, rounded to its dtype.
 std::vector<double> generate(const ops::Operand& operand, std::uint64_t seed, std::int64_t count);
-
-void write_element(DType dtype, double value, std::byte* bytes);
-double read_element(DType dtype, const std::byte* bytes);
 
 /// One call's arguments, in the op's order.
 std::vector<Argument> arguments_for(const OpType& type, const std::map<std::string, TensorView>& tensors,

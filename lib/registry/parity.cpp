@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/fail.hpp"
+#include "core/stopwatch.hpp"
 #include "core/text.hpp"
 #include "registry/operands.hpp"
 
@@ -48,6 +49,8 @@ Parity inspect(Staged& staged, const Stream& stream, const ops::Outputs& expecte
 
 void Parity::merge(const Parity& other) {
   worst = std::max(worst, other.worst);
+  largest_error = std::max(largest_error, other.largest_error);
+  reference_microseconds = std::max(reference_microseconds, other.reference_microseconds);
   if (passed()) failure = other.failure;
 }
 
@@ -61,7 +64,9 @@ Parity compare(std::string_view name, DType dtype, std::span<const double> resul
     const auto [value, slack] = expected[i];
     if (results[i] == value || (std::isnan(value) && std::isnan(results[i]))) continue;
     const double tolerance = slack + ops::half_ulp(dtype, std::abs(value) + slack);
-    const double share = std::abs(results[i] - value) / tolerance;
+    const double error = std::abs(results[i] - value);
+    const double share = error / tolerance;
+    parity.largest_error = std::max(parity.largest_error, std::isnan(error) ? HUGE_VAL : error);
     parity.worst = std::max(parity.worst, std::isnan(share) ? HUGE_VAL : share);
     if (parity.worst > 1 && parity.passed()) {
       parity.failure = fmt::format("{}[{}] is {:.9g}, expected {:.9g} within {:.3g}", name, i, results[i],
@@ -98,8 +103,9 @@ Parity check_parity(const Context& context, const AnyOp& op, const ops::Sizes& s
   if (workspace_bytes > 0) stage({"workspace", DType::u8, {workspace_bytes}});
 
   op.execute(stream, arguments_for(op.type(), views, problem.scalars));
+  const Stopwatch watch;
   const ops::Outputs expected = op.reference(inputs);
-  Parity parity;
+  Parity parity{.reference_microseconds = watch.microseconds()};
   for (Staged& staged : operands) parity.merge(inspect(staged, stream, expected));
   if (!parity.passed())
     parity.failure += fmt::format(" ({} tensors)", layout_names.at(static_cast<std::size_t>(layout)));

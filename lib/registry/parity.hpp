@@ -12,6 +12,8 @@ namespace kjit::registry {
 struct Parity {
   double worst = 0;     // the largest error, as a share of its element's tolerance
   std::string failure;  // the first thing that was wrong
+  double largest_error = 0;
+  double reference_microseconds = 0;
 
   bool passed() const { return failure.empty(); }
   void merge(const Parity& other);

@@ -53,6 +53,14 @@ class RegisteredOp final : public AnyOp {
     return Definition::reference(op_.spec(), inputs);
   }
 
+  Json plain_spec() const override {
+    if constexpr (requires { Definition::plain(op_.spec()); }) {
+      return ops::spec_to_json(Definition::plain(op_.spec()));
+    } else {
+      return {};
+    }
+  }
+
  private:
   static typename Spec::Args args_from(std::span<const Argument> arguments) {
     typename Spec::Args args;

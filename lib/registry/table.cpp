@@ -5,6 +5,7 @@
 #include "ops/linear.hpp"
 #include "ops/merge_attention.hpp"
 #include "ops/qkv_postprocess.hpp"
+#include "ops/quant_linear.hpp"
 #include "ops/rms_norm.hpp"
 #include "ops/rope.hpp"
 #include "registry/registered.hpp"
@@ -16,7 +17,7 @@ std::span<const OpType* const> op_types() {
       Registered<RmsNormSpec>::instance(),        Registered<RopeSpec>::instance(),
       Registered<QkvPostprocessSpec>::instance(), Registered<DecodeAttentionSpec>::instance(),
       Registered<MergeAttentionSpec>::instance(), Registered<GramSpec>::instance(),
-      Registered<LinearSpec>::instance(),
+      Registered<LinearSpec>::instance(),         Registered<QuantLinearSpec>::instance(),
   };
   return table;
 }

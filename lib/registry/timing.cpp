@@ -41,12 +41,12 @@ double time_in_graph(const Context& context, const Stream& stream, std::size_t c
 /// An input of any size from a bounded amount of host work: its first elements, over and over.
 void fill_repeating(const Stream& stream, Buffer<std::byte>& buffer, const ops::Operand& operand,
                     std::uint64_t seed) {
-  constexpr std::int64_t block_elements = 1 << 22;
+  constexpr std::int64_t block_elements = 15 << 18;  // whole threads of packed weights, of 3 to 8 words
   const std::size_t element_bytes = size_of(operand.dtype);
   const auto values = generate(operand, seed, std::min(operand.shape.elements(), block_elements));
   std::vector<std::byte> block(values.size() * element_bytes);
   for (std::size_t i = 0; i < values.size(); ++i)
-    write_element(operand.dtype, values[i], &block[i * element_bytes]);
+    ops::write_element(operand.dtype, values[i], &block[i * element_bytes]);
 
   stream.copy(buffer.data(), block.data(), block.size());
   for (std::size_t filled = block.size(); filled < buffer.bytes(); filled *= 2) {

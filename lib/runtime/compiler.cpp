@@ -1,3 +1,4 @@
+#include "core/fail.hpp"
 #include "core/parallel.hpp"
 #include "core/text.hpp"
 #include "runtime/compiler_state.hpp"
@@ -69,6 +70,12 @@ Module Compiler::compile(const Program& program) const { return state_->compile(
 
 std::vector<Module> Compiler::compile_all(std::span<const Program> programs) const {
   return parallel_map(programs, [this](const Program& program) { return compile(program); });
+}
+
+Context context_of(const Compiler& compiler, std::string_view user) {
+  const auto& context = state_of(compiler).context;
+  if (!context) fail<Unavailable>("{} needs a Compiler that has a Context", user);
+  return Context{context->device().ordinal};
 }
 
 }  // namespace kjit

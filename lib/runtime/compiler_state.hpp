@@ -31,3 +31,10 @@ struct CompilerState {
 };
 
 }  // namespace kjit::detail
+
+namespace kjit {
+
+/// Throws Unavailable, naming `user`, for a Compiler that has a target alone.
+Context context_of(const Compiler& compiler, std::string_view user);
+
+}  // namespace kjit

@@ -16,8 +16,10 @@ from kjit._core import (
     OutOfMemory,
     Unavailable,
 )
+from kjit._gptq import gptq
 from kjit._gram import GramAccumulator
 from kjit._op import Op, list_ops
+from kjit._packed import PackedWeights
 from kjit._program import Kernel, Module, Program
 
 __version__ = _core.version()
@@ -33,9 +35,11 @@ __all__ = [
     "Module",
     "Op",
     "OutOfMemory",
+    "PackedWeights",
     "Program",
     "Unavailable",
     "compile",
+    "gptq",
     "list_ops",
     "tune",
     "write_bundle",

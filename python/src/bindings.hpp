@@ -17,6 +17,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_gram(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_programs(nb::module_& module);
+void bind_quant(nb::module_& module);
 
 /// Something compiled for each GPU that it is called on. The GIL guards it.
 template <class Compiled>
@@ -41,6 +42,15 @@ inline Stream stream_for(int device, std::optional<std::uintptr_t> handle, const
   // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer
   void* pointer = handle ? reinterpret_cast<void*>(*handle) : tensors.current_stream();
   return Stream::borrow(context_of(device), static_cast<CUstream_st*>(pointer));
+}
+
+inline Stream stream_on(int device, std::uintptr_t handle = 0) { return stream_for(device, handle, {}); }
+
+inline TensorView tensor_from(std::string_view name, nb::handle value, bool written) {
+  return blaming(name, [&] {
+    if (!TensorReader::can_read(value)) fail("expected a tensor, got {}", nb::inst_name(value).c_str());
+    return TensorReader{}.read(value, written);
+  });
 }
 
 template <class T>

@@ -81,6 +81,7 @@ DType dtype_from(nb::dlpack::dtype dtype) {
   if (is(Code::Float, 32)) return DType::f32;
   if (is(Code::Int, 32)) return DType::i32;
   if (is(Code::Int, 64)) return DType::i64;
+  if (is(Code::Int, 8)) return DType::i8;
   if (is(Code::UInt, 8)) return DType::u8;
   if (is(float8_e4m3fn, 8)) return DType::e4m3;
   constexpr std::array kinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};

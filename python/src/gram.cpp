@@ -1,61 +1,13 @@
+#include "gram.hpp"
+
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/unique_ptr.h>
-
-#include <kjit/ops/gram_accumulator.hpp>
-
-#include "bindings.hpp"
-#include "core/log.hpp"
 
 namespace kjit::python {
 namespace {
 
 using Path = std::filesystem::path;
-
-Stream stream_on(int device, std::uintptr_t handle = 0) { return stream_for(device, handle, {}); }
-
-TensorView tensor_from(std::string_view name, nb::handle value, bool written) {
-  return blaming(name, [&] {
-    if (!TensorReader::can_read(value)) fail("expected a tensor, got {}", nb::inst_name(value).c_str());
-    return TensorReader{}.read(value, written);
-  });
-}
-
-class NativeGram {
- public:
-  NativeGram(int ordinal, GramAccumulator accumulator)
-      : device{ordinal}, accumulator_{std::move(accumulator)} {}
-
-  /// Other libraries cannot take memory from kjit's pool, so it goes back to the device.
-  ~NativeGram() try {
-    accumulator_.reset();
-    stream_on(device).synchronize();
-    context_of(device).pool().trim();
-  } catch (const std::exception& error) {
-    log::warn("gram: {}", error.what());
-    return;
-  }
-
-  /// Calls `use(accumulator, stream)` without the GIL, one thread at a time.
-  template <class Use>
-  auto on(std::uintptr_t stream, const Use& use) {
-    const nb::gil_scoped_release released;
-    const std::scoped_lock lock{mutex_};
-    return use(*accumulator_, stream_on(device, stream));
-  }
-
-  void merge(std::uintptr_t stream, NativeGram& other) {
-    const nb::gil_scoped_release released;
-    const std::scoped_lock lock{mutex_, other.mutex_};
-    accumulator_->merge(stream_on(device, stream), *other.accumulator_);
-  }
-
-  const int device;
-
- private:
-  std::recursive_mutex mutex_;
-  std::optional<GramAccumulator> accumulator_;
-};
 
 void read_to_host(NativeGram& self, std::uintptr_t stream, nb::handle out, int first_row) {
   nb::ndarray<double, nb::ndim<2>, nb::c_contig, nb::device::cpu> rows;

@@ -92,6 +92,7 @@ NB_MODULE(_core, module) {
   bind_gram(module);
   bind_ops(module);
   bind_programs(module);
+  bind_quant(module);
   module.def("version", version);
   module.def("add_toolkit", jit::add_toolkit);
   module.def(

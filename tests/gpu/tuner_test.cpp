@@ -2,35 +2,10 @@
 
 #include "registry/timing.hpp"
 #include "support/gpu.hpp"
+#include "support/impostor.hpp"
 
 namespace kjit::test {
 namespace {
-
-/// Claims one op's spec, and runs another's kernel.
-class Impostor final : public registry::AnyOp {
- public:
-  Impostor(registry::SharedOp claimed, registry::SharedOp run)
-      : claimed_{std::move(claimed)}, run_{std::move(run)} {}
-
-  const registry::OpType& type() const override { return claimed_->type(); }
-  Json spec() const override { return claimed_->spec(); }
-  std::string spec_id() const override { return claimed_->spec_id(); }
-  const Binary& binary() const override { return run_->binary(); }
-  ops::Problem problem(const ops::Sizes& sizes, bool options) const override {
-    return claimed_->problem(sizes, options);
-  }
-  ops::Outputs reference(const ops::Inputs& inputs) const override { return claimed_->reference(inputs); }
-  void execute(const Stream& stream, std::span<const registry::Argument> arguments) const override {
-    run_->execute(stream, arguments);
-  }
-  std::size_t workspace_bytes(std::span<const registry::Argument> arguments) const override {
-    return run_->workspace_bytes(arguments);
-  }
-
- private:
-  registry::SharedOp claimed_;
-  registry::SharedOp run_;
-};
 
 registry::SharedOp compile(const Compiler& compiler, const RmsNormSpec& spec) {
   return registry::parse_specs(to_json(spec)).at(0).compile(compiler);

@@ -11,4 +11,4 @@ else()
 endif()
 
 add_executable(consumer consumer.cpp)
-target_link_libraries(consumer PRIVATE kjit::kjit)
+target_link_libraries(consumer PRIVATE kjit::kjit kjit::quant)

@@ -18,7 +18,7 @@ DeviceTensor Gpu::output(DType dtype, const Dims& shape) const {
 DeviceTensor Gpu::upload(DType dtype, const Dims& shape, const std::vector<double>& values) const {
   std::vector<std::byte> bytes(values.size() * size_of(dtype));
   for (std::size_t i = 0; i < values.size(); ++i)
-    registry::write_element(dtype, values[i], &bytes[i * size_of(dtype)]);
+    ops::write_element(dtype, values[i], &bytes[i * size_of(dtype)]);
   DeviceTensor tensor = output(dtype, shape);
   tensor.memory.upload(stream, bytes);
   return tensor;
@@ -33,7 +33,7 @@ std::vector<double> Gpu::values_of(const DeviceTensor& tensor) const {
   const auto bytes = tensor.memory.to_host(stream);
   std::vector<double> values;
   for (std::size_t i = 0; i < bytes.size(); i += size_of(tensor.dtype)) {
-    values.push_back(registry::read_element(tensor.dtype, &bytes[i]));
+    values.push_back(ops::read_element(tensor.dtype, &bytes[i]));
   }
   return values;
 }

@@ -139,6 +139,7 @@ TEST_CASE("version 1 of stored tuning is found and used") {
   CHECK(DecodeAttention::compile(compiler, {DType::bf16, 32, 8, 128}).spec().tuning.warps == 2);
   CHECK(MergeAttention::compile(compiler, {DType::bf16, 32, 128}).spec().tuning.warps == 2);
   CHECK(Linear::compile(compiler, {DType::bf16, 4096, 4096}).spec().tuning.stages == 3);
+  CHECK(QuantLinear::compile(compiler, {DType::bf16, 4096, 4096}).spec().tuning.stages == 3);
   CHECK(Gram::compile(compiler, {DType::bf16, 2176}).spec().tuning.stages == 3);
 }
 

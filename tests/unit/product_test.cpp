@@ -4,6 +4,7 @@
 #include "core/math.hpp"
 #include "ops/gram.hpp"
 #include "ops/linear.hpp"
+#include "ops/quant_linear.hpp"
 #include "support/bind.hpp"
 
 namespace kjit::test {
@@ -59,12 +60,23 @@ TEST_CASE("any layer with any tuning gets a schedule that fits and covers it") {
                                      or_unset(random.between(2, 24))}};
     const int rows = size(11);
     INFO(to_json(spec), " at ", rows, " rows on ", to_string(arch));
-    const Schedule schedule = bind_layer(spec, rows, arch).params.schedule;
-    CHECK(schedule.stages >= 2);
-    CHECK(schedule.shared_bytes() <= ops::shared_bytes_for_each(1, arch));
-    CHECK(schedule.across.tiles == ceil_div(rows, schedule.width));
-    CHECK((schedule.down << schedule.paired) * schedule.groups * device::group_rows >= spec.out_features);
-    CHECK(covers_all_once(schedule));
+    const int group_size = random.one_of({0, 32, 128});
+    const QuantLinearSpec quantised{.in_features = 4 * spec.in_features,
+                                    .out_features = spec.out_features,
+                                    .bits = random.one_of({4, 6, 8}),
+                                    .sparsity = random.one_of({Sparsity::none, Sparsity::two_of_four}),
+                                    .group_size = group_size,
+                                    .activation = group_size == 0 ? Activation::int8 : Activation::floating,
+                                    .tuning = spec.tuning};
+    const auto tiling = ops::Definition<QuantLinearSpec>::plan(quantised, arch).tiling;
+    for (const Schedule& schedule :
+         {bind_layer(spec, rows, arch).params.schedule, tiling.choose(rows, 132).schedule}) {
+      CHECK(schedule.stages >= 2);
+      CHECK(schedule.shared_bytes() <= ops::shared_bytes_for_each(1, arch));
+      CHECK(schedule.across.tiles == ceil_div(rows, schedule.width));
+      CHECK((schedule.down << schedule.paired) * schedule.groups * device::group_rows >= spec.out_features);
+      CHECK(covers_all_once(schedule));
+    }
   }
 }
 

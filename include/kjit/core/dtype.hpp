@@ -9,10 +9,11 @@
 
 namespace kjit {
 
-enum class DType : std::uint8_t { bf16, f16, f32, i32, i64, u8, e4m3 };
+enum class DType : std::uint8_t { bf16, f16, f32, i32, i64, u8, e4m3, i8 };
 
 constexpr std::size_t size_of(DType dtype) noexcept {
   switch (dtype) {
+    case DType::i8:
     case DType::u8:
     case DType::e4m3:
       return 1;
@@ -71,6 +72,7 @@ template <> struct DTypeOf<std::int32_t> : DTypeConstant<DType::i32> {};
 template <> struct DTypeOf<std::int64_t> : DTypeConstant<DType::i64> {};
 template <> struct DTypeOf<std::uint8_t> : DTypeConstant<DType::u8> {};
 template <> struct DTypeOf<e4m3> : DTypeConstant<DType::e4m3> {};
+template <> struct DTypeOf<std::int8_t> : DTypeConstant<DType::i8> {};
 // clang-format on
 }  // namespace detail
 

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include <kjit/ops/quant_linear.hpp>
+
+namespace kjit {
+
+namespace detail {
+struct PackedState;
+}
+
+/// As in QuantLinearSpec. `dtype` is that of the scales, and so of the layer.
+struct WeightFormat {
+  DType dtype = DType::bf16;
+  int bits = 6;
+  Sparsity sparsity = Sparsity::two_of_four;
+  int group_size = 128;
+};
+
+/// A layer's weights as signed integers and scales, on the host or on a GPU. They never change, and copies
+/// share them.
+class KJIT_API PackedWeights {
+ public:
+  /// From [out_features, in_features] of bf16, f16 or f32 on the host. For 2:4 the largest two of four are
+  /// kept. A group's scale takes its largest magnitude to the largest integer, and weights go to the nearest.
+  static PackedWeights from_floats(const ConstTensorView& weight, const WeightFormat& format = {});
+
+  /// From [out_features, in_features] of i8, i32 or i64 and [out_features, groups] of floats, on the host.
+  /// Nothing is rounded: what the format cannot hold is refused, with its row and column.
+  static PackedWeights from_integers(const ConstTensorView& integers, const ConstTensorView& scales,
+                                     const WeightFormat& format = {});
+
+  /// As `save` left them, on the host.
+  static PackedWeights load(const std::filesystem::path& path);
+
+  /// Writes a safetensors file. If that fails, any old file stays as it was.
+  void save(const std::filesystem::path& path) const;
+
+  /// A copy in Buffers from `pool`, which are freed in the order of `stream`. It waits for the stream.
+  PackedWeights to_device(const Pool& pool, const Stream& stream) const;
+  PackedWeights to_host() const;
+
+  /// Row by row. A weight is its integer times its group's scale.
+  struct Unpacked {
+    std::vector<std::int8_t> integers;
+    std::vector<float> scales;
+  };
+
+  Unpacked unpack() const;
+
+  /// The layer that takes these weights.
+  QuantLinearSpec spec() const;
+
+  /// The arguments of that layer.
+  ConstTensorView weight() const;
+  ConstTensorView scales() const;
+
+ private:
+  friend struct detail::Access;
+  explicit PackedWeights(std::shared_ptr<const detail::PackedState> state) : state_{std::move(state)} {}
+
+  std::shared_ptr<const detail::PackedState> state_;
+};
+
+}  // namespace kjit

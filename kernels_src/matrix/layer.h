@@ -1,0 +1,28 @@
+// What the linear layers share, for both the host compiler and NVRTC.
+#pragma once
+
+#include "schedule.h"
+
+namespace kjit::device {
+
+/// A stage holds panels of x, and each group's weights for the same inputs.
+struct StageContents {
+  constexpr int bytes(int groups, int width) const {
+    return panels * width * panel_row_bytes + groups * weight_bytes;
+  }
+
+  int panels;
+  int inputs;
+  int weight_bytes;
+};
+
+struct LayerOutput {
+  int features;
+  const void* bias;
+  const void* residual;
+  long long residual_stride;
+  void* y;
+  long long y_stride;
+};
+
+}  // namespace kjit::device

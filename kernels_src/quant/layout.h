@@ -1,0 +1,106 @@
+// Where packed weights keep each integer, for both the host compiler and NVRTC. docs/formats.md describes it.
+#pragma once
+
+#include "../matrix/schedule.h"
+
+namespace kjit::device {
+
+enum : int { block_inputs = 64 };
+
+/// A block is 64 rows by 64 inputs, dealt out to 128 threads as tensor cores want it. With 2:4, a row stores
+/// two integers of each four, and each thread's last word says where they belong.
+struct WeightLayout {
+  constexpr int thread_words() const { return sparse ? bits / 2 + 1 : bits; }
+  constexpr int block_words() const { return group_threads * thread_words(); }
+  constexpr int stored_columns() const { return sparse ? block_inputs / 2 : block_inputs; }
+
+  /// Integers are stored with this added, which makes them unsigned.
+  constexpr int offset() const { return 1 << (bits - 1); }
+
+  constexpr int groups(int inputs) const { return group_size == 0 ? 1 : (inputs - 1) / group_size + 1; }
+  constexpr int group_of(int input) const { return group_size == 0 ? 0 : input / group_size; }
+
+  /// Four stored integers of one row, a byte each.
+  constexpr unsigned quartet(const unsigned* words, int index) const {
+    if (bits == 8) return words[index];
+    if (bits == 4) return words[index / 2] >> index % 2 * 4 & 0x0f0f0f0f;
+    const unsigned* three = words + index / 4 * 3;
+    if (index % 4 < 3) return three[index % 4] & 0x3f3f3f3f;
+    return (three[0] >> 6 & 0x03030303) | (three[1] >> 4 & 0x0c0c0c0c) | (three[2] >> 2 & 0x30303030);
+  }
+
+  constexpr void add_quartet(unsigned* words, int index, unsigned bytes) const {
+    if (bits != 6) {
+      words[index * bits / 8] |= bytes << index * bits % 8;
+    } else if (index % 4 < 3) {
+      words[index / 4 * 3 + index % 4] |= bytes;
+    } else {
+      for (int i = 0; i < 3; ++i) words[index / 4 * 3 + i] |= (bytes << (6 - 2 * i)) & 0xc0c0c0c0;
+    }
+  }
+
+  struct Entry {
+    int input;  // in the block
+    int value;
+  };
+
+  constexpr Entry entry(const unsigned* block, int row, int stored) const {
+    const unsigned* quad = block + (row / 16 * 32 + row % 8 * 4) * thread_words();
+    const int half = row / 8 % 2;
+    const unsigned bytes = quartet(quad + stored % 8 / 2 * thread_words(), stored / 16 * 2 + half);
+    const int value = static_cast<int>(bytes >> (stored % 16 / 8 * 16 + stored % 2 * 8) & 0xff) - offset();
+    if (!sparse) return {stored, value};
+    const unsigned places = quad[(stored / 8 + 1) * thread_words() - 1];
+    return {stored / 2 * 4 + static_cast<int>(places >> (half * 16 + stored % 8 * 2) & 3), value};
+  }
+
+  /// Writes one thread's words. `integer(row, input)` reads the block, which must keep to the sparsity.
+  template <class Integer>
+  constexpr void pack(unsigned* words, int thread, const Integer& integer) const {
+    const int top = thread / 32 * 16 + thread % 32 / 4;
+    const auto input_of = [&](int row, int stored) {
+      return sparse ? stored / 2 * 4 + place(integer, row, stored) : stored;
+    };
+    for (int i = 0; i < thread_words(); ++i) words[i] = 0;
+    for (int index = 0; index < stored_columns() / 8; ++index) {
+      const int row = top + index % 2 * 8;
+      unsigned bytes = 0;
+      for (int b = 0; b < 4; ++b) {
+        const int stored = index / 2 * 16 + b / 2 * 8 + thread % 4 * 2 + b % 2;
+        bytes |= static_cast<unsigned>(integer(row, input_of(row, stored)) + offset()) << 8 * b;
+      }
+      add_quartet(words, index, bytes);
+    }
+    for (int i = 0; sparse && i < 16; ++i) {
+      const int place_in_four = place(integer, top + i / 8 * 8, thread % 4 * 8 + i % 8);
+      words[thread_words() - 1] |= static_cast<unsigned>(place_in_four) << 2 * i;
+    }
+  }
+
+  /// Which of its four inputs a stored column holds. If fewer than two are non-zero, the first zeros fill in.
+  template <class Integer>
+  static constexpr int place(const Integer& integer, int row, int stored) {
+    unsigned kept = 0;
+    for (int i = 0; i < 4; ++i) kept |= integer(row, stored / 2 * 4 + i) != 0 ? 1U << i : 0;
+    if ((kept & (kept - 1)) == 0) kept |= kept <= 1 ? 3 : 1;
+    if (stored % 2 == 1) return kept >= 8 ? 3 : kept >= 4 ? 2 : 1;
+    return (kept & 1) != 0 ? 0 : (kept & 2) != 0 ? 1 : 2;
+  }
+
+  int bits;
+  bool sparse;
+  int group_size;  // 0 for one scale a row
+};
+
+/// A bit for each of the two largest of four scores. The first wins a tie.
+constexpr unsigned largest_two(const float* scores) {
+  unsigned kept = 0;
+  for (int i = 0; i < 4; ++i) {
+    int ahead = 0;
+    for (int j = 0; j < 4; ++j) ahead += scores[j] > scores[i] || (scores[j] == scores[i] && j < i) ? 1 : 0;
+    kept |= ahead < 2 ? 1U << i : 0;
+  }
+  return kept;
+}
+
+}  // namespace kjit::device

@@ -1,0 +1,128 @@
+// Products of unpacked weights in registers with a panel of x in shared memory.
+#pragma once
+
+#include "../matrix/sums.cuh"
+#include "unpack.cuh"
+
+namespace kjit::device {
+
+#if KJIT_HOPPER
+
+/// sums += a bᵀ. For 16-bit types, `Selector` says which threads' `places` count.
+template <class Config, int Width, int Selector, class Fragments>
+void start_unpacked_product(Fragments& sums, const MatrixA& a, u64 b, u32 places) {
+  constexpr bool integer = Config::integer;
+  constexpr bool half = !integer && same_type<typename Config::Element, f16>;
+#define KJIT_DENSE(fragment, a0, a1, a2, a3, b, ...) "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b
+#define KJIT_SPARSE(fragment, a0, a1, a2, a3, b, places, selector) \
+  KJIT_DENSE(fragment, a0, a1, a2, a3, b) ", %" #places ", %" #selector
+#define KJIT_WGMMA(width, sp, shape, Inputs, flags, SUM)                                             \
+  asm volatile("wgmma.mma_async" sp ".sync.aligned.m64n" #width shape                                \
+               " {%0, %1, %2, %3" KJIT_OPERANDS_##width(KJIT_SUM_NAMES, Inputs) flags                \
+               : KJIT_##SUM##_FRAGMENT(0) KJIT_OPERANDS_##width(KJIT_##SUM##_SUMS, KJIT_NO_OPERANDS) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(places), "n"(Selector));
+#define KJIT_BOTH(width, dense_k, sparse_k, types, flags, SUM)                                      \
+  {                                                                                                 \
+    if constexpr (Config::sparse) KJIT_WGMMA(width, ".sp", sparse_k types, KJIT_SPARSE, flags, SUM) \
+    if constexpr (!Config::sparse) KJIT_WGMMA(width, "", dense_k types, KJIT_DENSE, flags, SUM)     \
+  }
+#define KJIT_CASE(width)                                                                       \
+  if constexpr (Width == width) {                                                              \
+    if constexpr (integer) KJIT_BOTH(width, "k32", "k64", ".s32.s8.s8", ", 1;", INT)           \
+    if constexpr (half) KJIT_BOTH(width, "k16", "k32", ".f32.f16.f16", ", 1, 1, 1, 0;", FLOAT) \
+    if constexpr (!integer && !half)                                                           \
+      KJIT_BOTH(width, "k16", "k32", ".f32.bf16.bf16", ", 1, 1, 1, 0;", FLOAT)                 \
+    return;                                                                                    \
+  }
+  // clang-format off
+  KJIT_CASE(8) KJIT_CASE(16) KJIT_CASE(32) KJIT_CASE(64) KJIT_CASE(96) KJIT_CASE(128) KJIT_CASE(176) KJIT_CASE(256)
+  __trap();
+  // clang-format on
+#undef KJIT_CASE
+#undef KJIT_BOTH
+#undef KJIT_WGMMA
+#undef KJIT_SPARSE
+#undef KJIT_DENSE
+}
+
+/// Adds the product with one half of a panel. It goes on by itself, and reads `slice` until it is waited for.
+template <class Config, int Half, class Width, class Fragments>
+void multiply_slice(Fragments& sums, Width /*width*/, const Slice<Config::sparse>& slice, u32 stage,
+                    int panel_offset) {
+  begin_products();
+#pragma unroll
+  for (int i = 0; i < slice.parts.size; ++i) {
+    start_unpacked_product<Config, Width::columns, Config::integer ? 0 : Half>(
+        sums, slice.parts[i], Panels<false>{stage}.descriptor(2 * Half + i) + panel_offset / 16,
+        slice.places);
+  }
+  commit_products();
+}
+
+#else
+
+template <class Config, int Selector, class Value>
+void multiply_sparse(Array<Value, 4>& c, const MatrixA& a, const Array<u32, 4>& b, u32 places) {
+// The form without the promise of ordered places is for assemblers from before CUDA 12.5.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205
+#define KJIT_SPARSE "mma.sp::ordered_metadata"
+#else
+#define KJIT_SPARSE "mma.sp"
+#endif
+#define KJIT_MMA(shape, sum)                                                                                 \
+  asm(KJIT_SPARSE ".sync.aligned." shape                                                                     \
+                  " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"     \
+      : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                                                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(places), \
+        "n"(Selector))
+  if constexpr (Config::s4) {
+    KJIT_MMA("m16n8k128.row.col.s32.s4.s4.s32", "+r");
+  } else if constexpr (Config::integer) {
+    KJIT_MMA("m16n8k64.row.col.s32.s8.s8.s32", "+r");
+  } else if constexpr (same_type<typename Config::Element, bf16>) {
+    KJIT_MMA("m16n8k32.row.col.f32.bf16.bf16.f32", "+f");
+  } else {
+    KJIT_MMA("m16n8k32.row.col.f32.f16.f16.f32", "+f");
+  }
+#undef KJIT_MMA
+#undef KJIT_SPARSE
+}
+
+template <class Config, class Value>
+void multiply_dense(Array<Value, 4>& c, const MatrixA& a, const MatrixB& b) {
+#define KJIT_MMA(shape)                                                                            \
+  asm("mma.sync.aligned." shape " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                                             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (Config::s4) {
+    KJIT_MMA("m16n8k64.row.col.s32.s4.s4.s32");
+  } else if constexpr (Config::integer) {
+    KJIT_MMA("m16n8k32.row.col.s32.s8.s8.s32");
+  } else {
+    multiply_add<typename Config::Element>(c, a, b);
+  }
+#undef KJIT_MMA
+}
+
+/// Adds the product with one half of a panel.
+template <class Config, int Half, class Width, class Fragments>
+void multiply_slice(Fragments& sums, Width width, const Slice<Config::sparse>& slice, u32 stage,
+                    int panel_offset) {
+  const int lane = threadIdx.x % warp_size;
+#pragma unroll
+  for (int f = 0; f < sums.size; ++f) {
+    if (f % 2 == 0 && f * fragment_columns >= width.columns) break;
+    const auto b = load_blocks<false>(stage + panel_offset +
+                                      swizzled(f * fragment_columns + lane % 8, 4 * Half + lane / 8));
+    if constexpr (Config::sparse) {
+      multiply_sparse<Config, Config::integer ? 0 : Half>(sums[f], slice.parts[0], b, slice.places);
+    } else {
+      multiply_dense<Config>(sums[f], slice.parts[0], {b[0], b[1]});
+      multiply_dense<Config>(sums[f], slice.parts[1], {b[2], b[3]});
+    }
+  }
+}
+
+#endif
+
+}  // namespace kjit::device

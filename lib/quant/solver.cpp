@@ -1,0 +1,129 @@
+#include "quant/solver.hpp"
+
+#include <dlfcn.h>
+
+#include "core/fail.hpp"
+#include "jit/toolkit.hpp"
+#include "runtime/resource.hpp"
+
+namespace kjit::quant {
+namespace {
+
+// Declared here, as in cublas_api.h and cusolverDn.h, so that kjit builds without those.
+using Handle = void*;
+enum Constant : int { plain = 0, transposed = 1, lower = 0, real_f32 = 0 };
+
+class Library {
+ public:
+  /// A copy that the process already has comes first, so that it is shared with PyTorch.
+  Library(const char* title, std::initializer_list<std::string_view> names) {
+    for (const std::string_view name : names) {
+      if (handle_ == nullptr) handle_ = ::dlopen(std::string{name}.c_str(), RTLD_NOW | RTLD_NOLOAD);
+    }
+    if (handle_ != nullptr) return;
+    const auto path = jit::find_library(names);
+    if (!path) {
+      fail<Unavailable>(
+          "gptq: {} was not found ({}). Install it with a CUDA toolkit or PyTorch, or set CUDA_HOME", title,
+          *names.begin());
+    }
+    handle_ = ::dlopen(path->c_str(), RTLD_NOW);
+    if (handle_ == nullptr) fail<Unavailable>("gptq: {} could not be loaded: {}", title, ::dlerror());
+  }
+
+  template <class... Parameters>
+  class Function {
+   public:
+    Function(const Library& library, const char* name)
+        : name_{name}, unchecked{reinterpret_cast<int (*)(Parameters...)>(::dlsym(library.handle_, name))} {
+      if (unchecked == nullptr) fail<Unavailable>("gptq: the library lacks {}", name);
+    }
+
+    void operator()(Parameters... arguments) const {
+      if (const int status = unchecked(arguments...); status != 0)
+        fail<Error>("gptq: {} failed with status {}", name_, status);
+    }
+
+   private:
+    const char* name_;
+
+   public:
+    int (*const unchecked)(Parameters...);
+  };
+
+ private:
+  void* handle_ = nullptr;
+};
+
+template <class... Parameters>
+using Function = Library::Function<Parameters...>;
+
+struct Api {
+  Library blas{"cuBLAS", {"libcublas.so.13", "libcublas.so.12"}};
+  Function<Handle*> create_blas{blas, "cublasCreate_v2"};
+  Function<Handle> destroy_blas{blas, "cublasDestroy_v2"};
+  Function<Handle, CUstream> set_blas_stream{blas, "cublasSetStream_v2"};
+  Function<Handle, int, int, int, int, int, const float*, const float*, int, const float*, int, const float*,
+           float*, int>
+      gemm{blas, "cublasSgemm_v2"};
+
+  Library solver{"cuSOLVER", {"libcusolver.so.12", "libcusolver.so.11"}};
+  Function<Handle*> create_solver{solver, "cusolverDnCreate"};
+  Function<Handle> destroy_solver{solver, "cusolverDnDestroy"};
+  Function<Handle, CUstream> set_solver_stream{solver, "cusolverDnSetStream"};
+  Function<Handle, void*, int, std::int64_t, int, void*, std::int64_t, int, std::size_t*, std::size_t*>
+      potrf_bytes{solver, "cusolverDnXpotrf_bufferSize"};
+  Function<Handle, void*, int, std::int64_t, int, void*, std::int64_t, int, void*, std::size_t, void*,
+           std::size_t, int*>
+      potrf{solver, "cusolverDnXpotrf"};
+};
+
+const Api& api() {
+  static const Api loaded;
+  return loaded;
+}
+
+}  // namespace
+
+Solver::Solver(Context context) : context_{std::move(context)} {
+  const auto scope = state_of(context_).enter();
+  api().create_blas(&blas_);
+  try {
+    api().create_solver(&solver_);
+  } catch (const Error&) {
+    api().destroy_blas.unchecked(blas_);
+    throw;
+  }
+}
+
+Solver::~Solver() {
+  const auto scope = state_of(context_).enter();
+  api().destroy_solver.unchecked(solver_);
+  api().destroy_blas.unchecked(blas_);
+}
+
+bool Solver::factor(const Stream& stream, float* matrix, int size) const {
+  const auto scope = state_of(context_).enter();
+  std::size_t device_bytes = 0;
+  std::size_t host_bytes = 0;
+  api().set_solver_stream(solver_, stream.handle());
+  api().potrf_bytes(solver_, nullptr, lower, size, real_f32, matrix, size, real_f32, &device_bytes,
+                    &host_bytes);
+  auto on_device = context_.pool().allocate<std::byte>(stream, device_bytes);
+  std::vector<std::byte> on_host(host_bytes);
+  auto failed_column = context_.pool().allocate<int>(stream, 1);
+  api().potrf(solver_, nullptr, lower, size, real_f32, matrix, size, real_f32, on_device.data(), device_bytes,
+              on_host.data(), host_bytes, failed_column.data());
+  return failed_column.to_host(stream)[0] == 0;
+}
+
+void Solver::multiply(const Stream& stream, Columns a, Columns b, int depth, Columns c, bool add) const {
+  const auto scope = state_of(context_).enter();
+  const float one = 1;
+  const float kept = add ? 1 : 0;
+  api().set_blas_stream(blas_, stream.handle());
+  api().gemm(blas_, transposed, plain, a.count, b.count, depth, &one, a.data, a.stride, b.data, b.stride,
+             &kept, c.data, c.stride);
+}
+
+}  // namespace kjit::quant

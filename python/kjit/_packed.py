@@ -1,0 +1,121 @@
+import json
+from collections.abc import Callable
+from typing import Any
+
+from kjit import _core, _interop
+from kjit._compiler import Path, _spec_json
+
+_DLPACK_HOST, _DLPACK_GPU = 1, 2
+
+
+def format_json(like: object, dtype: object, bits: int, sparsity: str, group_size: int) -> str:
+    """Unless it is given, the dtype is float16 for a tensor of that, and otherwise bfloat16."""
+    if dtype is None:
+        dtype = "f16" if str(getattr(like, "dtype", "")).removeprefix("torch.") == "float16" else "bf16"
+    return _spec_json({"dtype": dtype, "bits": bits, "sparsity": sparsity, "group_size": group_size})
+
+
+def _on_host(name: str, tensor: Any) -> object:
+    if hasattr(tensor, "cpu"):
+        tensor = tensor.detach().cpu().contiguous()
+    return _interop.export(name, tensor, 0, written=False)
+
+
+class _Shared:
+    """Memory that is complete and never changes, so it needs no stream."""
+
+    def __init__(self, capsule: Callable[[], object], device: int | None) -> None:
+        self._capsule = capsule
+        self._device = device
+
+    def __dlpack__(self, **_options: object) -> object:
+        return self._capsule()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (_DLPACK_HOST, 0) if self._device is None else (_DLPACK_GPU, self._device)
+
+
+class PackedWeights:
+    """A layer's weights as signed integers and scales, on the host or on a GPU. They never change."""
+
+    def __init__(self, native: _core.PackedWeights) -> None:
+        self._native = native
+
+    @classmethod
+    def from_floats(
+        cls,
+        weight: object,
+        *,
+        bits: int = 6,
+        sparsity: str = "2:4",
+        group_size: int = 128,
+        dtype: object = None,
+    ) -> "PackedWeights":
+        """Keeps the largest two of four for 2:4, and rounds to nearest. The result is on the host."""
+        text = format_json(weight, dtype, bits, sparsity, group_size)
+        return cls(_core.PackedWeights.from_floats(_on_host("weight", weight), text))
+
+    @classmethod
+    def from_integers(
+        cls,
+        integers: object,
+        scales: object,
+        *,
+        bits: int = 6,
+        sparsity: str = "2:4",
+        group_size: int = 128,
+        dtype: object = None,
+    ) -> "PackedWeights":
+        """From [out_features, in_features] and [out_features, groups]. Nothing is rounded."""
+        text = format_json(scales, dtype, bits, sparsity, group_size)
+        return cls(
+            _core.PackedWeights.from_integers(
+                _on_host("integers", integers), _on_host("scales", scales), text
+            )
+        )
+
+    @classmethod
+    def load(cls, path: Path) -> "PackedWeights":
+        """As `save` left them, on the host."""
+        return cls(_core.PackedWeights.load(path))
+
+    def save(self, path: Path) -> None:
+        """Writes a safetensors file. If that fails, any old file stays as it was."""
+        self._native.save(path)
+
+    def to_device(self, device: int | None = None) -> "PackedWeights":
+        """A copy on `device`, or on PyTorch's current GPU. It is freed in the default stream's order."""
+        return PackedWeights(self._native.to_device(_interop.current_device() if device is None else device))
+
+    def to_host(self) -> "PackedWeights":
+        return PackedWeights(self._native.to_host())
+
+    def unpack(self) -> tuple[Any, Any]:
+        """NumPy arrays: the integers in int8, and the scales in float32."""
+        return self._native.unpack()
+
+    def dequantize(self) -> Any:
+        """Each integer times its scale, which float32 holds exactly."""
+        integers, scales = self.unpack()
+        return integers * scales.repeat(self.spec["group_size"] or 1, axis=1)[:, : integers.shape[1]]
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """The `quant_linear` that takes these weights."""
+        spec: dict[str, Any] = json.loads(self._native.spec())
+        return spec
+
+    @property
+    def device(self) -> int | None:
+        """None for the host."""
+        return None if self._native.device() < 0 else self._native.device()
+
+    @property
+    def weight(self) -> object:
+        """The op's argument of this name. Other libraries can share it through DLPack, but must not write."""
+        return _Shared(self._native.weight, self.device)
+
+    @property
+    def scales(self) -> object:
+        """Likewise."""
+        return _Shared(self._native.scales, self.device)

@@ -1,0 +1,64 @@
+"""PyTorch modules. Importing this imports PyTorch."""
+
+from typing import Any
+
+import torch
+
+import kjit
+
+_DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
+
+
+class QuantLinear(torch.nn.Module):  # type: ignore[misc]
+    """Stands in for a `torch.nn.Linear`, for inference. It keeps its own copy of the weights, in buffers."""
+
+    def __init__(
+        self, weights: kjit.PackedWeights, bias: torch.Tensor | None = None, *, activation: str = "float"
+    ) -> None:
+        super().__init__()
+        self._op = kjit.compile(weights.spec | {"bias": bias is not None, "activation": activation})
+        self.spec = self._op.spec
+        self.in_features, self.out_features = self.spec["in_features"], self.spec["out_features"]
+        self.register_buffer("packed", torch.from_dlpack(weights.weight).clone())
+        self.register_buffer("scales", torch.from_dlpack(weights.scales).clone())
+        self.register_buffer("bias", None if bias is None else bias.detach().to(self.scales, copy=True))
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: torch.nn.Linear,
+        gram: kjit.GramAccumulator | None = None,
+        *,
+        activation: str = "float",
+        **weight_format: Any,
+    ) -> "QuantLinear":
+        """By GPTQ if there is a `gram`, or else by rounding to nearest. `weight_format` is as for either."""
+        if gram is None:
+            weights = kjit.PackedWeights.from_floats(linear.weight, **weight_format)
+        else:
+            weights = kjit.gptq(linear.weight, gram, **weight_format)
+        layer: QuantLinear = cls(weights, linear.bias, activation=activation).to(linear.weight.device)
+        return layer
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Computes in the weights' dtype, and answers in x's."""
+        dtype = _DTYPES[self.spec["dtype"]]
+        y = x.new_empty((*x.shape[:-1], self.out_features), dtype=dtype)
+        optional = {} if self.bias is None else {"bias": self.bias.to(dtype)}
+        if self.spec["activation"] != "float":
+            rows = x.numel() // self.in_features
+            optional["workspace"] = x.new_empty(rows * (self.in_features + 4), dtype=torch.uint8)
+        self._op(
+            x=x.to(dtype).contiguous(), weight=self.packed, scales=self.scales.to(dtype), y=y, **optional
+        )
+        return y.to(x.dtype)
+
+    def extra_repr(self) -> str:
+        shown = ("in_features", "out_features", "bits", "sparsity", "group_size", "activation", "bias")
+        return ", ".join(f"{name}={self.spec[name]}" for name in shown)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_op": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_op": kjit.compile(state["spec"] | {"tuning": None})})

@@ -1,0 +1,105 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/pair.h>
+
+#include <kjit/quant/gptq.hpp>
+
+#include "gram.hpp"
+#include "ops/quant_linear.hpp"
+#include "ops/spec_json.hpp"
+
+namespace kjit::python {
+namespace {
+
+WeightFormat format_from(const std::string& text) {
+  const auto spec = ops::spec_from_json<QuantLinearSpec>(Json::parse(text));
+  return {spec.dtype, spec.bits, spec.sparsity, spec.group_size};
+}
+
+/// A DLPack capsule that keeps the weights alive.
+nb::ndarray<> share(const PackedWeights& weights, const ConstTensorView& view) {
+  using Code = nb::dlpack::dtype_code;
+  const Code code = view.dtype == DType::i32    ? Code::Int
+                    : view.dtype == DType::bf16 ? Code::Bfloat
+                                                : Code::Float;
+  const nb::dlpack::dtype dtype{static_cast<std::uint8_t>(code),
+                                static_cast<std::uint8_t>(8 * size_of(view.dtype)), 1};
+  const bool on_host = view.device == host_device;
+  return {const_cast<void*>(view.data),
+          {static_cast<std::size_t>(view.shape[0]), static_cast<std::size_t>(view.shape[1])},
+          nb::cast(weights, nb::rv_policy::copy),
+          {},
+          dtype,
+          on_host ? nb::device::cpu::value : nb::device::cuda::value,
+          on_host ? 0 : view.device};
+}
+
+template <class T>
+nb::object numpy_rows(std::vector<T>& values, std::size_t rows) {
+  return nb::ndarray<nb::numpy, T>{values.data(), {rows, values.size() / rows}, nb::handle{}}.cast(
+      nb::rv_policy::copy);
+}
+
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+/// Other libraries cannot take memory from kjit's pool, so the scratch goes back to the device.
+std::pair<PackedWeights, double> run_gptq(const quant::Gptq& gptq, nb::handle weight, NativeGram& gram,
+                                          const std::string& format) {
+  return gram.on(
+      0, [&, view = tensor_from("gptq: weight", weight, false)](auto& accumulator, const Stream& stream) {
+        const auto [weights, damping] = gptq.quantize(stream, view, accumulator, format_from(format));
+        stream.synchronize();
+        context_of(gram.device).pool().trim();
+        return std::pair{weights, damping};
+      });
+}
+
+}  // namespace
+
+void bind_quant(nb::module_& module) {
+  using Self = const PackedWeights&;
+  nb::class_<PackedWeights>(module, "PackedWeights")
+      .def_static("from_floats",
+                  [](nb::handle weight, const std::string& format) {
+                    const TensorView view = tensor_from("weight", weight, false);
+                    return without_gil([&] { return PackedWeights::from_floats(view, format_from(format)); });
+                  })
+      .def_static("from_integers",
+                  [](nb::handle integers, nb::handle scales, const std::string& format) {
+                    const std::pair views{tensor_from("integers", integers, false),
+                                          tensor_from("scales", scales, false)};
+                    return without_gil([&] {
+                      return PackedWeights::from_integers(views.first, views.second, format_from(format));
+                    });
+                  })
+      .def_static("load", PackedWeights::load, WithoutGil{})
+      .def("save", &PackedWeights::save, WithoutGil{})
+      .def("to_host", &PackedWeights::to_host, WithoutGil{})
+      .def(
+          "to_device",
+          [](Self self, int device) { return self.to_device(context_of(device).pool(), stream_on(device)); },
+          WithoutGil{})
+      .def("unpack",
+           [](Self self) {
+             auto [integers, scales] = without_gil([&] { return self.unpack(); });
+             const auto rows = static_cast<std::size_t>(self.spec().out_features);
+             return std::pair{numpy_rows(integers, rows), numpy_rows(scales, rows)};
+           })
+      .def("spec", [](Self self) { return to_json(self.spec()); })
+      .def("device", [](Self self) { return self.weight().device; })
+      .def("weight", [](Self self) { return share(self, self.weight()); })
+      .def("scales", [](Self self) { return share(self, self.scales()); });
+
+  nb::class_<quant::Gptq>(module, "Gptq")
+      .def_static(
+          "create",
+          [](Compilers& compilers, int device) { return quant::Gptq{compilers.for_device(device)}; },
+          WithoutGil{})
+      .def("quantize", run_gptq);
+}
+
+}  // namespace kjit::python

@@ -1,0 +1,149 @@
+#include "ops/quant_linear.hpp"
+#include "ops/dot.hpp"
+#include "runtime/compiler_state.hpp"
+#include "support/gpu.hpp"
+#include "support/weights.hpp"
+
+namespace kjit::test {
+namespace {
+
+using Samples = std::vector<ops::Sample<Json>>;
+
+QuantLinearSpec layer(const WeightFormat& format, Activation activation, int inputs, int outputs) {
+  const int group_size = activation == Activation::floating ? format.group_size : 0;
+  return {format.dtype, inputs, outputs, format.bits, format.sparsity, group_size, activation};
+}
+
+Samples every_format(unsigned seed) {
+  Random random{seed};
+  Samples samples;
+  for (const WeightFormat& format : every_width_and_sparsity(random)) {
+    for (const Activation activation : {Activation::floating, Activation::int8, Activation::int4}) {
+      if (activation == Activation::int4 && format.bits != 4) continue;
+      QuantLinearSpec spec = layer(format, activation, 32 * random.between(1, 30),
+                                   random.one_of({1, 8}) * random.between(1, 70));
+      spec.bias = random.coin();
+      if (random.coin()) spec.output_dtype = DType::f32;
+      for (const int most : {16, 100, 400})
+        samples.push_back({ops::spec_to_json(spec), {{"rows", random.between(1, most)}}});
+    }
+  }
+  return samples;
+}
+
+struct Layers : Gpu {
+  std::vector<double> run(const QuantLinearSpec& spec, const PackedWeights& weights,
+                          const DeviceTensor& x) const {
+    const PackedWeights on_gpu = weights.to_device(context.pool(), stream);
+    const DeviceTensor y = output(spec.output_dtype.value_or(spec.dtype), {x.shape[0], spec.out_features});
+    QuantLinear::compile(compiler, spec).execute(stream, {x, on_gpu.weight(), on_gpu.scales(), y});
+    return values_of(y);
+  }
+
+  double largest_error(QuantLinearSpec spec, const PackedWeights::Unpacked& weights,
+                       const DeviceTensor& x) const {
+    const ops::PackedShape shape{spec};
+    spec.output_dtype = DType::f32;
+    const std::vector<double> y = run(spec, pack(shape, weights), x);
+    const auto expected = ops::multiply_rows(values_of(x), dequantize(shape, weights), shape.inputs, 0);
+    double largest = 0;
+    for (std::size_t i = 0; i < y.size(); ++i)
+      largest = std::isfinite(y[i]) ? std::max(largest, std::abs(y[i] - expected[i].value)) : HUGE_VAL;
+    return largest;
+  }
+
+  Random choices{5};
+};
+
+}  // namespace
+
+TEST_SUITE_BEGIN("gpu");
+
+TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 in every format") { check_parity(every_format(1)); }
+
+TEST_CASE_FIXTURE(Gpu, "quant_linear's sm_80 code matches float64") {
+  compiler = Compiler{Arch::sm_80};
+  state_of(compiler).context = detail::Access::state(context);
+  check_parity(every_format(2));
+}
+
+TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 in every tile width and split") {
+  Random random{3};
+  Samples samples;
+  for (QuantLinearSpec spec :
+       {layer({}, Activation::floating, 1312, 200), layer({}, Activation::int8, 1312, 200),
+        layer({DType::bf16, 4, Sparsity::none}, Activation::floating, 1312, 200)}) {
+    for (const int features : {64, 128}) {
+      for (const int rows : {8, 16, 32, 64, 96, 128, 176, 256}) {
+        const bool split = compiler.arch() == Arch::sm_90a && random.coin();
+        spec.tuning = {features, rows, split ? random.between(2, 8) : 1, random.between(2, 5)};
+        samples.push_back({ops::spec_to_json(spec), {{"rows", 2 * rows - 3}}});
+      }
+    }
+  }
+  check_parity(samples);
+}
+
+TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 at large sizes") {
+  Samples samples;
+  for (const Activation activation : {Activation::floating, Activation::int8}) {
+    for (const auto& [inputs, outputs, rows] :
+         {std::tuple{10944, 136, 1}, {10944, 136, 130}, {352, 1160, 4096}, {96, 40008, 5}})
+      samples.push_back({ops::spec_to_json(layer({}, activation, inputs, outputs)), {{"rows", rows}}});
+  }
+  check_parity(samples);
+}
+
+TEST_CASE_FIXTURE(Layers, "the plain kernel is within 1e-5 of float64") {
+  for (const WeightFormat& format : every_width_and_sparsity(choices)) {
+    QuantLinearSpec spec = layer(format, Activation::floating, 10944, 70);
+    spec.tensor_cores = false;
+    const ops::PackedShape shape{spec};
+    const auto weights = random_integers(shape, choices, 0x1p-8F / static_cast<float>(shape.layout.offset()));
+    const double error = largest_error(spec, weights, random(format.dtype, {9, 10944}, ops::normal));
+    MESSAGE(to_json(spec), ": ", error);
+    CHECK(error <= 1e-5);
+  }
+}
+
+TEST_CASE_FIXTURE(Layers, "integer sums are exact") {
+  for (const auto& [bits, activation] : {std::pair{6, Activation::int8}, {4, Activation::int4}}) {
+    QuantLinearSpec spec = layer({.bits = bits}, activation, 10944, 72);
+    const auto weights = random_integers(ops::PackedShape{spec}, choices, 1);
+    const double most = ops::largest_activation(activation);
+    const auto whole = [most](std::int64_t /*index*/, double noise) {
+      return std::clamp(std::round(noise * most), -most, most);
+    };
+    for (const bool tensor_cores : {true, false}) {
+      spec.tensor_cores = tensor_cores;
+      for (const int rows : {3, 150})
+        CHECK(largest_error(spec, weights, random(DType::bf16, {rows, 10944}, whole)) == 0);
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(Layers, "a quantised row that is zero or not finite affects itself alone") {
+  const QuantLinearSpec spec = layer({}, Activation::int8, 32, 8);
+  const ops::PackedShape shape{spec};
+  std::vector<double> x(std::size_t{4} * 32);
+  x[32] = NAN;
+  x[64] = INFINITY;
+  x[96] = 1;
+  const auto y = run(spec, pack(shape, random_integers(shape, choices, 1)), upload(DType::bf16, {4, 32}, x));
+  for (int i = 0; i < 32; ++i) CHECK((i < 8 ? y[i] == 0 : std::isfinite(y[i]) == (i >= 24)));
+}
+
+TEST_CASE_FIXTURE(Layers, "quant_linear gives the same bits on every run") {
+  const QuantLinearSpec spec = layer({}, Activation::floating, 4096, 1024);
+  const ops::PackedShape shape{spec};
+  const PackedWeights weights = pack(shape, random_integers(shape, choices, 0x1p-10F));
+  for (const int rows : {1, 128, 1100}) {
+    const DeviceTensor x = random(DType::bf16, {rows, 4096});
+    const std::vector<double> first = run(spec, weights, x);
+    for (int again = 0; again < 4; ++again) CHECK(run(spec, weights, x) == first);
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace kjit::test

@@ -1,0 +1,131 @@
+#include "ops/quant_linear.hpp"
+#include "support/bind.hpp"
+#include "support/weights.hpp"
+
+namespace kjit::test {
+namespace {
+
+using ops::PackedShape;
+
+fs::path fixture() { return build_dir() / "fixtures/packed-weights-1.safetensors"; }
+
+bool round_trips(const PackedShape& shape, const PackedWeights::Unpacked& weights) {
+  const auto [integers, scales] = pack(shape, weights).unpack();
+  return integers == weights.integers && scales == weights.scales;
+}
+
+}  // namespace
+
+TEST_SUITE_BEGIN("unit");
+
+TEST_CASE("every pair of values in every 2:4 pattern round-trips") {
+  for (const int bits : {4, 6, 8}) {
+    const int values = 1 << bits;
+    PackedWeights::Unpacked weights{.scales = std::vector<float>(values, 1)};
+    for (int pair = 0; pair < values * values; ++pair) {
+      for (const auto& [first, second] : {std::pair{0, 1}, {0, 2}, {0, 3}, {1, 2}, {1, 3}, {2, 3}}) {
+        const auto four = weights.integers.insert(weights.integers.end(), 4, 0);
+        four[first] = static_cast<std::int8_t>(pair / values - values / 2);
+        four[second] = static_cast<std::int8_t>(pair % values - values / 2);
+      }
+    }
+    for (const Sparsity sparsity : {Sparsity::two_of_four, Sparsity::none})
+      CHECK(round_trips({{DType::bf16, bits, sparsity, 0}, values, 24 * values}, weights));
+  }
+}
+
+TEST_CASE("weights of any format and shape round-trip through memory and a file") {
+  Random random{1};
+  const TempDir folder;
+  for (unsigned trial = 0; trial < 5; ++trial) {
+    for (const WeightFormat& format : every_width_and_sparsity(Random{trial})) {
+      const PackedShape shape{format, random.between(1, 140), 32 * random.between(1, 9)};
+      const auto weights = random_integers(shape, random, 0x1p-7F);
+      CHECK(round_trips(shape, weights));
+      pack(shape, weights).save(folder / "w");
+      const PackedWeights loaded = PackedWeights::load(folder / "w");
+      CHECK(dequantize(PackedShape{loaded.spec()}, loaded.unpack()) == dequantize(shape, weights));
+    }
+  }
+}
+
+TEST_CASE("floats keep the largest two of four and go to the nearest integer") {
+  std::vector<float> weight{1.2F, -14, 0.9F, 3.1F, 5, 5, 5, 5, 0, 0, -2.9F, 0};
+  weight.resize(64);
+  const WeightFormat format{DType::f16, 4, Sparsity::two_of_four, 32};
+  auto [integers, scales] = PackedWeights::from_floats(host_matrix(weight, 1), format).unpack();
+  integers.resize(12);
+  CHECK(integers == std::vector<std::int8_t>{0, -7, 0, 2, 2, 2, 0, 0, 0, 0, -1, 0});
+  CHECK(scales == std::vector<float>{2, 0});
+
+  weight[37] = NAN;
+  CHECK_ERROR(InvalidArgument, "row 1, column 5", PackedWeights::from_floats(host_matrix(weight, 2), format));
+  weight[37] = 1e5;
+  CHECK_ERROR(InvalidArgument, "for f16", PackedWeights::from_floats(host_matrix(weight, 2), format));
+}
+
+TEST_CASE("integers that the format cannot hold are refused with row and column") {
+  const auto refusal = [](std::initializer_list<std::int32_t> from_column_8, float scale = 1) {
+    std::vector<std::int32_t> integers(std::size_t{70} * 32);
+    std::ranges::copy(from_column_8, &integers[66 * 32 + 8]);
+    const std::vector<float> scales(70, scale);
+    return message_of<InvalidArgument>(
+        [&] { PackedWeights::from_integers(host_matrix(integers, 70), host_matrix(scales, 70)); });
+  };
+  CHECK_CONTAINS(refusal({0, 32}), "row 66, column 9: 6 bits hold -32 to 31, got 32");
+  CHECK_CONTAINS(refusal({-33}), "row 66, column 8");
+  CHECK_CONTAINS(refusal({257}), "row 66, column 8");
+  CHECK_CONTAINS(refusal({1, 0, 1, 1}), "row 66, column 11: a third non-zero among four breaks 2:4");
+  CHECK_CONTAINS(refusal({}, 0.1F), "round the scales to bf16");
+  CHECK_CONTAINS(refusal({}, NAN), "not finite");
+}
+
+TEST_CASE("a packed file of version 1 opens and is written the same today") {
+  const PackedWeights loaded = PackedWeights::load(fixture());
+  const auto weights = loaded.unpack();
+  for (int i = 0; i < 2 * 32; ++i)
+    CHECK(weights.integers.at(i) == (i % 4 == 0 || i % 4 == i / 4 % 4 ? i - 32 : 0));
+  CHECK(weights.scales == std::vector<float>{0.5, 3});
+  const TempDir folder;
+  pack(PackedShape{loaded.spec()}, weights).save(folder / "w");
+  CHECK(read_text(folder / "w") == read_text(fixture()));
+}
+
+TEST_CASE("a damaged packed file is refused with the cause") {
+  const TempDir folder;
+  const std::string whole = read_text(fixture());
+  const auto load_with = [&](std::size_t place, std::string_view bytes) {
+    return PackedWeights::load(folder.write("bad", std::string{whole}.replace(place, bytes.size(), bytes)));
+  };
+  CHECK_ERROR(FileError, "truncated",
+              PackedWeights::load(folder.write("cut", whole.substr(0, whole.size() - 1))));
+  CHECK_ERROR(FileError, "kjit-packed-weights",
+              PackedWeights::load(build_dir() / "fixtures/gram-1.safetensors"));
+  CHECK_ERROR(FileError, "update kjit", load_with(whole.find(R"("version":"1")"), R"("version":"2")"));
+  CHECK_ERROR(FileError, "bits: expected 4, 6 or 8", load_with(whole.find(R"("bits":"6")"), R"("bits":"5")"));
+  CHECK_ERROR(FileError, "expected I32 [1, 384]", load_with(whole.find(R"("bits":"6")"), R"("bits":"4")"));
+  CHECK_ERROR(FileError, "word 511 of weight is no 2:4 pattern", load_with(whole.size() - 129, "\x45"));
+  CHECK_ERROR(FileError, "not finite", load_with(whole.size() - 2, "\xff\xff"));
+}
+
+TEST_CASE("bad quantised layers are refused by name") {
+  const auto plan = [](const QuantLinearSpec& spec) {
+    return ops::Definition<QuantLinearSpec>::plan(spec, Arch::sm_90a);
+  };
+  CHECK_ERROR(InvalidArgument, "in_features", plan({.in_features = 48, .out_features = 1}));
+  CHECK_ERROR(InvalidArgument, "group_size", plan({.in_features = 32, .out_features = 1, .group_size = 16}));
+  CHECK_ERROR(InvalidArgument, "integer activations need 0",
+              plan({.in_features = 32, .out_features = 1, .activation = Activation::int8}));
+  CHECK_ERROR(InvalidArgument, "int4 activations need 4",
+              plan({.in_features = 32, .out_features = 1, .group_size = 0, .activation = Activation::int4}));
+  CHECK_ERROR(
+      InvalidArgument, "overflow",
+      plan({.in_features = 1 << 18, .out_features = 1, .group_size = 0, .activation = Activation::int8}));
+  CHECK_ERROR(InvalidArgument, "weight: expected shape [1, 512]",
+              bind(QuantLinearSpec{.in_features = 32, .out_features = 1},
+                   {.x = tensor({1, 32}), .weight = tensor({1, 384}, DType::i32)}));
+}
+
+TEST_SUITE_END();
+
+}  // namespace kjit::test
