@@ -160,8 +160,9 @@ extern "C" __global__ void gptq_prepare(const GptqParams p, float mean, float da
   }
 }
 
-/// A block for each panel, and a thread for each column of its U.
-extern "C" __global__ void gptq_invert(const GptqParams p) {
+/// A block for each panel, and a thread for each column of its U. cuSOLVER does not report every
+/// pivot that fails, so this looks at them too.
+extern "C" __global__ void gptq_invert(const GptqParams p, int* failed) {
   const i64 corner = p.padded - 1 - blockIdx.x * gptq_panel;
   const auto r = [&](int i, int j) { return __ldg(p.factor + (corner - j) * p.padded + corner - i); };
   float* column = p.inverses + blockIdx.x * gptq_panel * gptq_panel + threadIdx.x;
@@ -169,6 +170,7 @@ extern "C" __global__ void gptq_invert(const GptqParams p) {
     float rest = i == threadIdx.x ? 1 : 0;
     for (int k = i + 1; k < gptq_panel; ++k) rest -= r(i, k) * column[k * gptq_panel];
     column[i * gptq_panel] = rest / r(i, i);
+    if (!(r(i, i) > 0) || !isfinite(rest)) *failed = 1;
   }
 }
 

@@ -57,9 +57,10 @@ class Run {
   /// Gives the damping that it took.
   double factor(const GramAccumulator& gram) {
     p_.factor = scratch<float>({p_.padded, p_.padded});
+    p_.inverses = scratch<float>({p_.padded, panel});
     for (const double damping : dampings) {
       prepare(gram, static_cast<float>(damping));
-      if (!solver_.factor(stream_, p_.factor, p_.padded)) continue;
+      if (!solver_.factor(stream_, p_.factor, p_.padded) || !invert_panels()) continue;
       if (damping != dampings[0])
         log::warn("gptq: H could not be factored with a damping of {}, so it was raised to {}", dampings[0],
                   damping);
@@ -71,7 +72,6 @@ class Run {
   PackedWeights round() {
     detail::PackedState::OnDevice packed{shape_, pool_, stream_};
     const Dims all_integers{shape_.tiles() * device::group_rows, p_.padded};
-    p_.inverses = scratch<float>({p_.padded, panel});
     p_.carried = scratch<float>({p_.rows, p_.padded});
     p_.errors = scratch<float>({p_.rows, panel});
     p_.integers = scratch<std::int8_t>(all_integers);
@@ -80,7 +80,6 @@ class Run {
     stream_.fill(p_.integers, std::byte{0}, all_integers.elements());
     stream_.fill(p_.scales, std::byte{0}, packed.scales.bytes());
 
-    launch("gptq_invert", {.grid = p_.padded / panel, .block = panel});
     const Kernel round_panel = module_.kernel("gptq_round");
     for (int index = 0; index < p_.padded / panel; ++index) {
       round_panel.launch(stream_, a_warp_a_row(), p_, index);
@@ -109,6 +108,13 @@ class Run {
     launch("gptq_prepare", {.grid = p_.padded / 2, .block = threads}, mean, damping, bad_row);
     if (const int row = download(bad_row, 1)[0]; row < p_.columns)
       fail("gptq: row {} of H is not finite", row);
+  }
+
+  bool invert_panels() {
+    auto* failed = scratch<int>({1});
+    stream_.fill(failed, std::byte{0}, sizeof(int));
+    launch("gptq_invert", {.grid = p_.padded / panel, .block = panel}, failed);
+    return download(failed, 1)[0] == 0;
   }
 
   template <class T>

@@ -15,7 +15,8 @@ class Solver {
   Solver& operator=(const Solver&) = delete;
   ~Solver();
 
-  /// Puts L, where the matrix is LLᵀ, in its lower triangle. Waits, and says whether there is such an L.
+  /// Puts L, where the matrix is LLᵀ, in its lower triangle. Waits, and gives false if it found that there is
+  /// none.
   bool factor(const Stream& stream, float* matrix, int size) const;
 
   struct Columns {
