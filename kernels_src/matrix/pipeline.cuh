@@ -30,8 +30,7 @@ class Pipeline {
         group_{warp_index() / 4},
         rank_{hopper ? rank_in_cluster() : 0},
         steps_{schedule.steps_of(rank_)},
-        ring_{schedule, shared_address(shared()) + 16,
-              shared_address(shared()) + Schedule::ring_offset(Groups), rank_} {
+        ring_{schedule, base_address() + 16, base_address() + Schedule::ring_offset(Groups), rank_} {
     if (warp_index() == 4 * Groups && elected()) (prefetch_tensor_map(operands), ...);
     ring_.initialize(4 * Groups);
     if constexpr (hopper) {
@@ -105,6 +104,9 @@ class Pipeline {
     extern __shared__ __align__(1024) u8 pipeline_memory[];
     return pipeline_memory;
   }
+
+  /// The shuffle makes the compiler keep it, rather than read a slow special register in every step.
+  static u32 base_address() { return __shfl_sync(all_lanes, shared_address(shared()), 0); }
 
   static Mailbox& mailbox() { return *reinterpret_cast<Mailbox*>(shared()); }
   Range own_fragments() const { return schedule_.fragments_of(rank_); }

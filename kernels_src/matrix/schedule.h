@@ -72,6 +72,7 @@ struct Schedule {
 
   constexpr int cluster() const { return splits << paired; }
   constexpr int jobs() const { return down * across.tiles; }
+  constexpr int blocks() const { return jobs() * cluster(); }  // if all jobs ran at once
 
   constexpr Tile tile(int job, int rank) const {
     const int first = job / Bands::size / down * Bands::size;

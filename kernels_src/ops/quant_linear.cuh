@@ -2,7 +2,7 @@
 
 #include "../matrix/features.cuh"
 #include "../quant/products.cuh"
-#include "quant_linear_params.h"
+#include "../quant/weight_stream.cuh"
 
 namespace kjit::device {
 
@@ -46,7 +46,7 @@ template <class Config, int Groups, class Choices, int MaxWidth>
 class QuantLinear {
   using TileSums = Sums<MaxWidth, typename Config::Sum, true>;
 
-  KJIT_CONSTANT int block_bytes = layout_of<Config>().block_words() * 4;
+  KJIT_CONSTANT int block_bytes = layout_of<Config>().block_bytes();
 
  public:
   explicit QuantLinear(const QuantLinearParams& params) : p_{params}, pipeline_{params.schedule, params.x} {}
@@ -65,91 +65,44 @@ class QuantLinear {
   /// A group past the last tile of weights takes that one again, and stores nothing.
   int weight_tile(Tile tile, int group) const { return min(tile.down * Groups + group, p_.weight.tiles - 1); }
 
-  /// Equal pieces of memory, one after the other.
-  struct Run {
-    const u8* piece(int index) const { return static_cast<const u8*>(start) + index * piece_bytes; }
+  WeightStream<Config> stream_of(Tile tile, int group) const { return {p_.weight, weight_tile(tile, group)}; }
 
-    const void* start;
-    int piece_bytes;
-    int pieces;
-  };
-
-  Run blocks_of(int tile) const {
-    return {p_.weight.words + tile * p_.weight.words_stride, block_bytes,
-            ceil_div(p_.weight.inputs, block_inputs)};
-  }
-
-  Run scales_of(int tile) const {
-    return {p_.weight.scales + tile * p_.weight.scales_stride, scale_row_bytes,
-            layout_of<Config>().groups(p_.weight.inputs)};
-  }
-
-  /// Past the end, the last piece stands in. It is valid, and x is zero there.
-  static void load_pieces(const Stage& stage, int offset, const Run& run, int first, int count,
-                          Eviction eviction) {
-    if (first + count <= run.pieces)
-      return stage.load_bytes(offset, run.piece(first), count * run.piece_bytes, eviction);
+  /// One thread runs this at the pace of memory, so all that can be is known when compiling.
+  template <class Width>
+  void load_tile(Width width, Tile tile, Eviction eviction) {
+    constexpr QuantStage shape = stage_for(Width::known);
+    const Range steps = pipeline_.steps();
+    const int token = tile.across * width.columns;
+    const WeightStream<Config> streams[] = {stream_of(tile, 0), stream_of(tile, Groups - 1)};
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      stage.load_bytes(offset + i * run.piece_bytes, run.piece(min(first + i, run.pieces - 1)),
-                       run.piece_bytes, eviction);
-    }
-  }
-
-  void load_step(const Stage& stage, const QuantStage& shape, Tile tile, int step, Eviction eviction) const {
-    const int width = p_.schedule.width;
+    for (int step = steps.begin; step < steps.end; ++step) {
+      pipeline_.ring().fill(shape.contents.bytes(Groups, width.columns), [&](const Stage& stage) {
 #pragma unroll
-    for (int group = 0; group < Groups; ++group) {
-      const int offset = shape.contents.bytes(group, width);
-      const int own = weight_tile(tile, group);
-      load_pieces(stage, offset, blocks_of(own), step * shape.blocks, shape.blocks, eviction);
-      if constexpr (Config::group_size != 0) {
-        load_pieces(stage, offset + shape.blocks * block_bytes, scales_of(own),
-                    layout_of<Config>().group_of(step * shape.contents.inputs), shape.scale_rows, eviction);
-      }
-    }
-#pragma unroll 1
-    for (int panel = 0; panel < shape.contents.panels; ++panel) {
-      const int offset = panel * width * panel_row_bytes;
-      const int column = (step * shape.contents.panels + panel) * panel_columns;
-      if (p_.schedule.paired) {
-        stage.load_for_pair(offset, p_.x, tile.across * width, column);
-      } else {
-        stage.load(offset, p_.x, tile.across * width, column);
-      }
-    }
-  }
-
-  void prefetch(const QuantStage& shape, Tile tile, Range steps) const {
-    const int first = steps.begin * shape.contents.inputs;
-    const int last = min(steps.end * shape.contents.inputs, p_.weight.inputs) - 1;
-    const auto fetch = [](const Run& run, int from, int to) {
-      prefetch_bytes(run.piece(from), (to - from + 1) * run.piece_bytes);
-    };
+        for (int group = 0; group < Groups; ++group)
+          streams[group].load(stage, shape.contents.bytes(group, width.columns), shape, step, eviction);
+        const auto for_each_panel = [&](const auto& load) {
 #pragma unroll
-    for (int group = 0; group < Groups; ++group) {
-      const int own = weight_tile(tile, group);
-      fetch(scales_of(own), layout_of<Config>().group_of(first), layout_of<Config>().group_of(last));
-      fetch(blocks_of(own), first / block_inputs, last / block_inputs);
+          for (int i = 0; i < shape.contents.panels; ++i)
+            load(i * width.columns * panel_row_bytes, (step * shape.contents.panels + i) * panel_columns);
+        };
+        if (Groups > 1 && p_.schedule.paired) {
+          for_each_panel([&](int offset, int column) { stage.load_for_pair(offset, p_.x, token, column); });
+        } else {
+          for_each_panel([&](int offset, int column) { stage.load(offset, p_.x, token, column); });
+        }
+      });
     }
   }
 
   void load() {
-    const Range steps = pipeline_.steps();
-    const QuantStage shape = stage_for(p_.schedule.width);
+    const int first = pipeline_.steps().begin * stage_for(p_.schedule.width).contents.inputs;
+#pragma unroll
+    for (int group = 0; group < Groups; ++group)
+      stream_of(tile_of(pipeline_.first_job()), group).prefetch(first, p_.early_inputs);
     const Eviction eviction{p_.schedule.across.tiles <= Bands::size};
-    if (p_.early_steps > 0) {
-      prefetch(shape, tile_of(pipeline_.first_job()),
-               {steps.begin, min(steps.begin + p_.early_steps, steps.end)});
-    }
     wait_for_previous_kernel();
-    pipeline_.for_each_job([&](int job) {
-      const Tile tile = tile_of(job);
-#pragma unroll 1
-      for (int step = steps.begin; step < steps.end; ++step) {
-        pipeline_.ring().fill(shape.contents.bytes(Groups, p_.schedule.width),
-                              [&](const Stage& stage) { load_step(stage, shape, tile, step, eviction); });
-      }
+    with_width(Choices{}, p_.schedule.width, [&](auto width) {
+      pipeline_.for_each_job([&](int job) { load_tile(width, tile_of(job), eviction); });
     });
     allow_next_kernel();
   }

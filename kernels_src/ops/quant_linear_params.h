@@ -25,7 +25,7 @@ struct QuantStage {
                                                         : 1},
         scale_rows{layout.group_size == 0 ? 0 : layout.groups(blocks * block_inputs)},
         contents{integer ? blocks / 2 : blocks, blocks * block_inputs,
-                 blocks * layout.block_words() * 4 + scale_rows * scale_row_bytes} {}
+                 blocks * layout.block_bytes() + scale_rows * scale_row_bytes} {}
 
   int blocks;
   int scale_rows;
@@ -44,7 +44,7 @@ struct PackedOperand {
 struct QuantLinearParams {
   Matrix x;  // if it is quantised, each two bytes count as an element
   Schedule schedule;
-  int early_steps;  // whose weights are brought into L2 while the previous kernel ends
+  int early_inputs;  // whose weights are brought into L2 while the previous kernel ends
   PackedOperand weight;
   const float* token_scales;
   LayerOutput output;

@@ -12,6 +12,7 @@ enum : int { block_inputs = 64 };
 struct WeightLayout {
   constexpr int thread_words() const { return sparse ? bits / 2 + 1 : bits; }
   constexpr int block_words() const { return group_threads * thread_words(); }
+  constexpr int block_bytes() const { return 4 * block_words(); }
   constexpr int stored_columns() const { return sparse ? block_inputs / 2 : block_inputs; }
 
   /// Integers are stored with this added, which makes them unsigned.

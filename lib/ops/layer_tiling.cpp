@@ -13,14 +13,13 @@ using device::Schedule;
 
 double LayerTiling::estimate_nanoseconds(const Schedule& s, int multiprocessors) const {
   constexpr double memory_rate = 3000;  // bytes a nanosecond
-  constexpr double l2_rate = 12000;
   constexpr double cluster_rate = 40;
-  const int blocks = s.jobs() * s.splits;
+  const int blocks = s.blocks();
   const int steps = ceil_div(s.steps, s.splits);
   const device::StageContents stage = kernels.stage(s.width);
   const double panel = std::max(kernels.column_nanoseconds * (s.width + 16), kernels.unpack_nanoseconds);
-  const double step = std::max(
-      {200.0, stage.panels * s.groups * panel, s.stage_bytes * std::min(blocks, multiprocessors) / l2_rate});
+  const double step = std::max({200.0, stage.panels * s.groups * panel,
+                                s.stage_bytes * std::min(blocks, multiprocessors) / kernels.load_rate});
   const double products =
       ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7 * s.share() * device::fragment_columns);
   const double reading =
@@ -69,6 +68,7 @@ void LayerTiling::for_each_tile(int rows, const Visit& visit) const {
   const int wanted = *tuning.tile_rows == 0 ? rows : std::min(rows, *tuning.tile_rows);
   for (const int groups : {1, 2}) {
     if (*tuning.tile_features != 0 && *tuning.tile_features != groups * device::group_rows) continue;
+    if (*tuning.tile_features == 0 && groups == 2 && wanted <= 16) continue;  // small blocks share out better
     for (const int width : kernels.widths.at(groups - 1)) {
       if (arch != Arch::sm_90a && width % 16 != 0) continue;
       const bool last = width >= wanted || width == max_width(groups);
@@ -97,17 +97,22 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
       consider(schedule, splits);
   });
 
-  if (arch == Arch::sm_90a && best.width >= kernels.least_paired_width && best.splits == 1 &&
-      best.jobs() > multiprocessors) {
+  if (arch == Arch::sm_90a && best.width >= kernels.least_paired_width && best.groups == 2 &&
+      best.splits == 1 && best.jobs() > multiprocessors) {
     best.paired = 1;
     best.down = ceil_div<int>(best.down, 2);
   }
   const bool narrow = best.width <= 32;
-  const bool one_wave = best.jobs() * best.splits <= multiprocessors;
-  const int most_stages = *tuning.stages != 0 ? *tuning.stages : !narrow ? 8 : one_wave ? 12 : 4;
-  const int residents = best.groups == 1 && narrow && !one_wave ? kernels.narrow_residents : 1;
-  fit_stages(best, shared_bytes_for_each(residents, arch), most_stages);
-  if (best.stages < 3) fit_stages(best, room, most_stages);
+  const bool one_wave = best.blocks() <= multiprocessors;
+  const int most_stages = *tuning.stages != 0 ? *tuning.stages
+                          : !narrow           ? 8
+                          : one_wave          ? kernels.narrow_stages
+                                              : 4;
+  int residents = best.groups == 1 && narrow && !one_wave ? kernels.narrow_residents : 1;
+  for (;; residents /= 2) {
+    fit_stages(best, shared_bytes_for_each(residents, arch), most_stages);
+    if (best.stages >= 2 || residents == 1) break;
+  }
   return {best, launch_config(best, residents * multiprocessors, arch)};
 }
 

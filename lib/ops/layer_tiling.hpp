@@ -36,7 +36,12 @@ struct LayerKernels {
   std::function<device::StageContents(int width)> stage;
   double column_nanoseconds = 1.25;
   double unpack_nanoseconds = 0;
-  int narrow_residents = 2;  // blocks of one group and up to 32 columns that a multiprocessor should hold
+  double load_rate = 12000;  // bytes a nanosecond, into all stages together
+
+  // For tiles of up to 32 columns.
+  int narrow_stages = 12;    // if each block has a multiprocessor to itself
+  int narrow_residents = 2;  // otherwise, the blocks of one group that share one
+
   int least_paired_width = 176;
 };
 

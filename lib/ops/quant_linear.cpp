@@ -23,8 +23,10 @@ LayerKernels layer_kernels(device::WeightLayout layout, bool integer, Arch arch)
               [=](int width) {
                 return device::QuantStage{layout, integer, width, arch == Arch::sm_90a}.contents;
               },
-          .column_nanoseconds = layout.sparse ? 0.8 : 1.25,
-          .unpack_nanoseconds = layout.sparse ? 40.0 : 55.0,
+          .column_nanoseconds = layout.sparse ? 0.7 : 1.25,
+          .unpack_nanoseconds = layout.sparse ? 80.0 : 110.0,
+          .load_rate = 18000,
+          .narrow_stages = 6,
           .narrow_residents = arch == Arch::sm_90a ? 4 : 2,
           .least_paired_width = 128};
 }
@@ -127,7 +129,9 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   call.kernel += schedule.groups == 2 ? 2 : schedule.width > 32 ? 1 : 0;
   call.config = config;
   params.schedule = schedule;
-  params.early_steps = schedule.width <= 128 ? 8 : 0;
+  // More would hold up the previous kernel's own loads.
+  const bool narrow_wave = schedule.width <= 32 && schedule.blocks() <= device.multiprocessors;
+  params.early_inputs = narrow_wave ? 1024 : schedule.width <= 128 ? 256 : 0;
   params.x.panel_rows = schedule.width;
   return call;
 }

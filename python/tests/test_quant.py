@@ -80,6 +80,12 @@ def test_the_module_stands_in_for_linear(torch, activation):
     assert y.dtype == x.dtype
     assert (y - linear(x)).norm() < 0.015 * y.norm()
 
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = layer(x)
+    graph.replay()
+    assert torch.equal(captured, y)
+
     other = QuantLinear.from_linear(torch.nn.Linear(256, 75), **options).cuda().float()
     other.load_state_dict(layer.state_dict())
     for same in (other, copy.deepcopy(layer), torch.compile(layer, fullgraph=True, backend="aot_eager")):

@@ -89,6 +89,21 @@ TEST_CASE("one layer takes narrow split tiles for one row, and wide ones for man
   CHECK(bind_layer(spec, 4096).params.schedule.width == 256);
 }
 
+TEST_CASE("a quantised layer fills the chip at one row") {
+  const auto choose = [](int outputs, int rows) {
+    return ops::Definition<QuantLinearSpec>::plan({DType::bf16, 4096, outputs, 4, Sparsity::none},
+                                                  Arch::sm_90a)
+        .tiling.choose(rows, 132);
+  };
+  for (const int rows : {1, 16}) {
+    CHECK(choose(4096, rows).schedule.splits == 2);
+    CHECK(choose(4096, rows).config.grid.x == 128);
+    CHECK(choose(28672, rows).config.grid.x == 448);
+  }
+  CHECK(choose(4096, 4096).schedule.width == 256);
+  CHECK(choose(4096, 4096).schedule.paired == 1);
+}
+
 TEST_CASE("a prepared divisor divides exactly") {
   Random random{2};
   constexpr int most = std::numeric_limits<int>::max();
