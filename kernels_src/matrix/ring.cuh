@@ -17,7 +17,7 @@ class Ring {
     for (int index = warp_index(); index < schedule_.stages; index += blockDim.x / warp_size) {
       if (!elected()) continue;
       full(index).initialize(loading_threads);
-      empty(index).initialize(draining_warps << schedule_.paired);
+      empty(index).initialize(hopper ? draining_warps << schedule_.paired : draining_warps * warp_size);
     }
   }
 
@@ -51,13 +51,14 @@ class Ring {
     return taken;
   }
 
-  /// By each warp, when it has read all that it needs of a stage.
+  /// By each thread, when it has read all that it needs of a stage. On Hopper, the wait for the products has
+  /// brought a warp together, so one thread speaks for it.
   void release(int index) const {
     const int lane = threadIdx.x % warp_size;
     if constexpr (hopper) {
       if (schedule_.paired && lane == 0) empty(index).arrive_in_block(rank_ ^ 1);
     }
-    if (lane == 0) empty(index).arrive();
+    if (!hopper || lane == 0) empty(index).arrive();
   }
 
  private:

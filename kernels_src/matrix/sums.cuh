@@ -52,8 +52,6 @@ template <int Pending>
 void finish_products() {
 #if KJIT_HOPPER
   wait_for_products<Pending>();
-#else
-  __syncwarp();
 #endif
 }
 
@@ -128,7 +126,6 @@ struct Sums {
     for (int step = 0; step < steps; ++step) {
       const Ring::Taken stage = ring.take();
       multiply(stage.address, step == 0);
-      __syncwarp();
       ring.release(stage.index);
     }
 #endif

@@ -88,7 +88,7 @@ Parity check_parity(const Context& context, const AnyOp& op, const ops::Sizes& s
   std::vector<Staged> operands;
   std::map<std::string, TensorView> views;
   const auto stage = [&](const ops::Operand& operand) {
-    GuardedTensor host{operand.dtype, operand.shape, layout};
+    GuardedTensor host{operand.dtype, operand.shape, operand.name == "workspace" ? Layout::dense : layout};
     if (operand.generate) {
       host.write(inputs[operand.name] =
                      generate(operand, seed * 64 + operands.size(), operand.shape.elements()));
