@@ -1,6 +1,7 @@
 // The end of a linear layer: bias, SwiGLU and residual in f32, and then the one rounding.
 #pragma once
 
+#include "../common/activation.cuh"
 #include "layer.h"
 #include "pipeline.cuh"
 
@@ -45,8 +46,6 @@ struct alignas(4 * sizeof(T)) Four {
 
   T elements[4];
 };
-
-inline float silu(float value) { return __fdividef(value, 1.0F + __expf(-value)); }
 
 /// Each thread of a group keeps to four features, and takes every few tokens. If `Ragged`, the count of
 /// features may be any, and so they are read and written one by one.

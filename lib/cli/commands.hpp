@@ -1,6 +1,7 @@
 // The commands of `kjit`. Each prints to stdout and throws on bad input.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,8 +9,10 @@ namespace kjit::cli {
 
 enum Status { success = 0, failed = 1, bad_input = 2 };
 
+class Language;
+
 /// Parses a command line, without the program's name, and runs it.
-Status run(std::vector<std::string> arguments);
+Status run(std::vector<std::string> arguments, Language* language = nullptr);
 
 /// What the command line said. Each command reads the members that it has flags for.
 struct Options {
@@ -30,6 +33,26 @@ struct Options {
   std::string out;
   std::string gpu_model;
   bool dry_run = false;
+
+  Language* language = nullptr;
+  std::string model;
+  bool cpu = false;
+
+  std::optional<std::string> prompt;
+  std::vector<std::string> tokens;
+  bool raw = false;
+  bool ignore_end = false;
+  std::string max_tokens = "256";
+  double temperature = 0;
+  std::string top_k = "0";
+  double top_p = 1;
+  std::string seed = "0";
+
+  std::string corpus;
+  std::string steps = "32";
+  std::optional<double> bound;
+  bool transformers = false;
+  bool changed_kernel = false;
 };
 
 Status list(const Options& options);
@@ -41,6 +64,10 @@ Status report(const Options& options);
 Status tune(const Options& options);
 Status bundle(const Options& options);
 Status doctor(const Options& options);
+
+Status generate(const Options& options);
+Status corpus_build(const Options& options);
+Status corpus_check(const Options& options);
 
 Status cache_ls(const Options& options);
 Status cache_verify(const Options& options);

@@ -17,7 +17,8 @@ using Command = Status (*)(const Options&);
 
 class Grammar {
  public:
-  Grammar() {
+  explicit Grammar(Language* language) {
+    options_.language = language;
     app_.set_version_flag("--version", std::string{version()});
     app_.require_subcommand(1);
     app_.footer(
@@ -55,6 +56,9 @@ class Grammar {
     repeated(command, "--arch", options_.archs, "A,...", "The targets; by default the GPU's");
     command->add_option("--out", options_.out, "The bundle's folder")->required();
 
+    add_generate();
+    add_corpus();
+
     CLI::App& cache = *app_.add_subcommand("cache", "Look after the disk cache")->require_subcommand(1);
     json(add(cache, "ls", "List the entries, most recently used first", cache_ls));
     add(cache, "verify", "Check every entry's checksum", cache_verify);
@@ -84,6 +88,52 @@ class Grammar {
  private:
   CLI::App* add(CLI::App& parent, const std::string& name, const std::string& help, Command command) {
     return parent.add_subcommand(name, help)->callback([this, command] { chosen_ = command; });
+  }
+
+  void add_generate() {
+    CLI::App* command = model(add(app_, "generate", "Continue a prompt with a language model", generate));
+    auto* prompt =
+        command->add_option("--prompt", options_.prompt, "Text, as a turn of chat; needs the Python package");
+    command->add_option("--tokens", options_.tokens, "Token ids, which also gives ids back")
+        ->type_name("ID,...")
+        ->allow_extra_args(false)
+        ->excludes(prompt);
+    command->add_flag("--raw", options_.raw, "Leave out the chat template")->needs(prompt);
+    command->add_option("--max-tokens", options_.max_tokens, "The most to generate; 256 by default")
+        ->type_name("N");
+    command->add_flag("--ignore-end", options_.ignore_end, "Go on past the end of text");
+    command->add_option("--temperature", options_.temperature, "0, the default, is greedy");
+    command->add_option("--top-k", options_.top_k, "Draw from this many tokens; 0 for all")->type_name("N");
+    command->add_option("--top-p", options_.top_p, "Draw from the fewest tokens with this probability");
+    command->add_option("--seed", options_.seed, "Of the draws")->type_name("N");
+  }
+
+  void add_corpus() {
+    CLI::App& corpus =
+        *app_.add_subcommand("corpus", "Hold a model to what it once generated")->require_subcommand(1);
+    CLI::App* command =
+        model(add(corpus, "build", "Record greedy tokens and top logits for 50 fixed prompts", corpus_build));
+    command->add_option("--out", options_.out, "The corpus's file")->required();
+    command->add_flag("--transformers", options_.transformers,
+                      "Record transformers' run in f32; needs the Python package");
+    command->add_option("--steps", options_.steps, "Tokens for each prompt; 32 by default")->type_name("N");
+    command->add_option("--bound", options_.bound, "The logit error to allow, in place of the measured one");
+
+    command = model(
+        add(corpus, "check", "Require the recorded tokens, and name the first that differs", corpus_check));
+    command->add_option("CORPUS", options_.corpus, "The corpus's file")->required();
+    auto* changed = command->add_flag("--changed-kernel", options_.changed_kernel,
+                                      "Require logits within the bound, and let close calls differ");
+    command->add_option("--bound", options_.bound, "In place of the stored one")->needs(changed);
+  }
+
+  CLI::App* model(CLI::App* command) {
+    command
+        ->add_option("MODEL", options_.model, "A Hugging Face folder or, with the Python package, a hub name")
+        ->required();
+    command->add_flag("--cpu", options_.cpu, "Run in f32 on the CPU")
+        ->excludes(command->add_option("--device", options_.device, "Which GPU"));
+    return command;
   }
 
   static void repeated(CLI::App* command, const std::string& flag, std::vector<std::string>& values,
@@ -131,9 +181,9 @@ Status complain(std::string_view message, Status status) {
 
 }  // namespace
 
-Status run(std::vector<std::string> arguments) {
+Status run(std::vector<std::string> arguments, Language* language) {
   try {
-    const Status status = Grammar{}.run(std::move(arguments));
+    const Status status = Grammar{language}.run(std::move(arguments));
     return std::fflush(stdout) == 0 ? status : complain("the output could not be written", failed);
   } catch (const InvalidArgument& error) {
     return complain(error.what(), bad_input);

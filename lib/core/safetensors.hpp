@@ -32,6 +32,9 @@ class SafetensorsReader {
   const std::string& text(std::string_view key) const;
   std::int64_t integer(std::string_view key, std::int64_t least, std::int64_t most) const;
 
+  bool has(std::string_view name) const { return entries_.contains(name); }
+  const StoredTensor& tensor(std::string_view name) const { return entry(name).tensor; }
+
   /// Throws unless the file has this tensor, with this dtype and shape.
   void require(const StoredTensor& expected) const;
 

@@ -18,11 +18,7 @@ void resolve_fields(Self::Spec& spec) {
   require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
   spec.cache_dtype = spec.cache_dtype.value_or(spec.dtype);
   require_dtype("cache_dtype", *spec.cache_dtype, {spec.dtype, DType::e4m3});
-  require_range("kv_heads", spec.kv_heads, 1, 4096);
-  require_range("query_heads", spec.query_heads, spec.kv_heads, 32768);
-  if (spec.query_heads % spec.kv_heads != 0) {
-    fail("query_heads must be a multiple of kv_heads ({}), got {}", spec.kv_heads, spec.query_heads);
-  }
+  require_groups("query_heads", spec.query_heads, "kv_heads", spec.kv_heads);
   require_range("head_dim", spec.head_dim, 8, 256);
   require_multiple("head_dim", spec.head_dim, 8);
   if (spec.page_size != 0) require_pow2("page_size", spec.page_size, 1, Self::max_keys, "or 0 for no pages");

@@ -9,12 +9,8 @@ namespace {
 using Self = Definition<LinearSpec>;
 
 Expected swiglu(Expected gate, Expected up) {
-  constexpr double steepest = 1.1;  // silu's largest slope
-  const double silu = gate.value / (1 + std::exp(-gate.value));
-  // The fast exponential loses a rounding for each unit of its argument.
-  const double silu_slack =
-      steepest * gate.slack + std::abs(silu) * (12 + 2 * std::abs(gate.value)) * f32_roundoff;
-  return {silu * up.value, silu_slack * (std::abs(up.value) + up.slack) + std::abs(silu) * up.slack};
+  const auto [value, slack] = silu(gate);
+  return {value * up.value, slack * (std::abs(up.value) + up.slack) + std::abs(value) * up.slack};
 }
 
 }  // namespace

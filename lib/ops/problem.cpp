@@ -38,6 +38,18 @@ Expected times(Expected product, double factor) {
           std::abs(factor) * (product.slack + std::abs(product.value) * f32_roundoff)};
 }
 
+Expected sigmoid(double value) {
+  constexpr double flushed = 0x1p-120;  // a fast division gives zero below about this
+  const double result = 1 / (1 + std::exp(-value));
+  return {result, result * (12 + 2 * std::abs(value)) * f32_roundoff + flushed};
+}
+
+Expected silu(Expected sum) {
+  constexpr double steepest = 1.1;
+  const auto [share, slack] = sigmoid(sum.value);
+  return {sum.value * share, steepest * sum.slack + std::abs(sum.value) * slack};
+}
+
 double round_to(DType dtype, double value) {
   switch (dtype) {
     case DType::bf16:

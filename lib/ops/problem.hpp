@@ -81,6 +81,10 @@ inline constexpr double f32_roundoff = 0x1p-24;
 Expected plus(Expected sum, double term);
 Expected times(Expected product, double factor);
 
+/// With the fast exponential, which loses a rounding for each unit of its argument.
+Expected sigmoid(double value);
+Expected silu(Expected sum);
+
 /// The nearest value that `dtype` holds.
 double round_to(DType dtype, double value);
 

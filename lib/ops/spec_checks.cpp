@@ -32,6 +32,13 @@ void require_multiple(std::string_view field, int value, int step) {
   fail("{} must be {}, got {}", field, step == 2 ? "even" : fmt::format("a multiple of {}", step), value);
 }
 
+void require_groups(std::string_view field, int heads, std::string_view shared_field, int shared) {
+  require_range(shared_field, shared, 1, 4096);
+  require_range(field, heads, shared, 32768);
+  if (heads % shared != 0)
+    fail("{} must be a multiple of {} ({}), got {}", field, shared_field, shared, heads);
+}
+
 void require_positive(std::string_view field, double value) {
   if (value > 0 && value <= max_float) return;
   fail("{} must be positive and at most {:.3g}, got {}", field, max_float, value);

@@ -15,6 +15,9 @@ void require_range(std::string_view field, int value, int least, int most, std::
 void require_pow2(std::string_view field, int value, int least, int most, std::string_view why = {});
 void require_multiple(std::string_view field, int value, int step);
 
+/// Heads that share those of another kind in equal groups.
+void require_groups(std::string_view field, int heads, std::string_view shared_field, int shared);
+
 /// The value must also be a finite f32, since that is what kernels compute in.
 void require_positive(std::string_view field, double value);
 void require_not_negative(std::string_view field, double value);

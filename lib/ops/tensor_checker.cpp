@@ -79,6 +79,12 @@ void TensorChecker::check_distinct(std::string_view name, const TensorView& view
   }
 }
 
+int TensorChecker::count(std::string_view name, const ConstTensorView& view, int axis, int most) {
+  if (extent(name, view, axis) > most)
+    fail("{}: axis {} may be {} long, got {}", name, axis, most, to_string(view.shape));
+  return static_cast<int>(view.shape[axis]);
+}
+
 const void* TensorChecker::weight(std::string_view name, const ConstTensorView& view, int width, bool needed,
                                   std::string_view why_not) {
   if (needed) return require(name, view, {width});

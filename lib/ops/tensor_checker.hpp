@@ -26,6 +26,9 @@ class TensorChecker {
     return view.shape[axis];
   }
 
+  /// The same, with a limit.
+  static int count(std::string_view name, const ConstTensorView& view, int axis, int most);
+
   /// A tensor of exactly this shape, whose last axis is dense. An output must not overlap itself.
   template <class Void>
   Void* require(std::string_view name, const BasicTensorView<Void>& view, const Dims& shape, DType dtype) {
@@ -48,6 +51,25 @@ class TensorChecker {
     require(name, view, merged ? Dims{tokens, std::int64_t{count} * dim} : Dims{tokens, count, dim});
     if (merged && count > 1) note_offset(dim);
     return {view.data, view.strides[0], merged ? dim : view.strides[1]};
+  }
+
+  /// A tensor of two or three axes.
+  template <class Void>
+  device::Rows<Void> rows(std::string_view name, const BasicTensorView<Void>& view, const Dims& shape) {
+    return {require(name, view, shape), view.strides[0], view.strides[1]};
+  }
+
+  // The same two, for rows that must start on 16 bytes.
+  auto aligned_rows(std::string_view name, const auto& view, const Dims& shape) {
+    const auto checked = rows(name, view, shape);
+    require_aligned(name);
+    return checked;
+  }
+
+  auto aligned_heads(std::string_view name, const auto& view, std::int64_t tokens, int count, int dim) {
+    const auto checked = heads(name, view, tokens, count, dim);
+    require_aligned(name);
+    return checked;
   }
 
   /// A tensor of three axes before its rows, or of three axes alone.

@@ -45,7 +45,8 @@ CompilerState::CompilerState(Arch target, std::shared_ptr<ContextState> gpu, con
 }
 
 Module CompilerState::compile(const Program& program, const std::string& spec) {
-  return Access::make<Module>(store.get(program, spec), context);
+  return Access::make<Module>(rewrite ? store.get(rewrite(program), spec) : store.get(program, spec),
+                              context);
 }
 
 std::optional<Json> CompilerState::tuning_for(const std::string& spec_id) const {

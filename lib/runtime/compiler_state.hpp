@@ -28,6 +28,7 @@ struct CompilerState {
   jit::Store store;
   jit::TuningStore tunings;
   std::optional<jit::SpecRecorder> recorder;
+  std::function<Program(Program)> rewrite;  // for tests that plant a fault in a kernel
 };
 
 }  // namespace kjit::detail

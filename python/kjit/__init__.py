@@ -16,6 +16,7 @@ from kjit._core import (
     OutOfMemory,
     Unavailable,
 )
+from kjit._decoder import Decoder
 from kjit._gptq import gptq
 from kjit._gram import GramAccumulator
 from kjit._op import Op, list_ops
@@ -26,6 +27,7 @@ __version__ = _core.version()
 __all__ = [
     "CompileError",
     "Compiler",
+    "Decoder",
     "DriverError",
     "Error",
     "GramAccumulator",

@@ -4,13 +4,14 @@ import signal
 import sys
 
 from kjit import _core
+from kjit._language import Language
 
 
 def main() -> int:
     # Python's handlers would not run until the command had ended.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    return _core.main(sys.argv[1:])
+    return _core.main(sys.argv[1:], Language())
 
 
 if __name__ == "__main__":

@@ -14,6 +14,13 @@ namespace kjit::python {
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+void bind_decoder(nb::module_& module);
 void bind_gram(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_programs(nb::module_& module);

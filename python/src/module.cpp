@@ -10,6 +10,7 @@
 #include "bindings.hpp"
 #include "cli/commands.hpp"
 #include "jit/toolkit.hpp"
+#include "language.hpp"
 #include "registry/tuner.hpp"
 
 namespace kjit::python {
@@ -89,6 +90,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_binary(module);
   bind_compilers(module);
+  bind_decoder(module);
   bind_gram(module);
   bind_ops(module);
   bind_programs(module);
@@ -101,8 +103,9 @@ NB_MODULE(_core, module) {
   module.def("write_bundle", bundle_specs, WithoutGil{});
   module.def(
       "main",
-      [](const std::vector<fs::path>& words) -> int {
-        return cli::run({words.begin(), words.end()});
+      [](const std::vector<fs::path>& words, nb::handle helper) -> int {
+        PythonLanguage language{helper};
+        return cli::run({words.begin(), words.end()}, &language);
       },
       WithoutGil{});
 }

@@ -40,12 +40,6 @@ nb::object numpy_rows(std::vector<T>& values, std::size_t rows) {
       nb::rv_policy::copy);
 }
 
-template <class Work>
-auto without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
-
 /// Other libraries cannot take memory from kjit's pool, so the scratch goes back to the device.
 std::pair<PackedWeights, double> run_gptq(const quant::Gptq& gptq, nb::handle weight, NativeGram& gram,
                                           const std::string& format) {

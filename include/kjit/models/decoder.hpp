@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <kjit/runtime/compiler.hpp>
+
+namespace kjit {
+
+namespace detail {
+struct DecoderState;
+}
+
+struct DecoderOptions {
+  std::optional<int> max_context{};  ///< In tokens. By default 8,192, or the model's limit if that is less.
+  int chunk = 2048;                  ///< Prefill takes this many tokens at a time, which bounds its scratch.
+};
+
+struct GenerateOptions {
+  int max_tokens = 128;
+
+  // As for the `sample` op, but greedy by default.
+  double temperature = 0;
+  int top_k = 0;
+  double top_p = 1;
+  std::int64_t seed = 0;
+
+  std::optional<std::vector<int>> end_tokens{};  ///< By default the model's.
+
+  /// Hears of each token while the GPU works on the next. Returning false stops.
+  std::function<bool(int token)> on_token{};
+};
+
+/// A language model and one sequence's context. It serves qwen3_5, qwen3, qwen2 and llama.
+///
+/// One thread at a time may use it. A call that is refused leaves the context as it was.
+class KJIT_API Decoder {
+ public:
+  /// From a Hugging Face folder, to run in bf16 on the Compiler's GPU.
+  static Decoder load(const Compiler& compiler, const std::filesystem::path& folder,
+                      const DecoderOptions& options = {});
+
+  /// The same model in f32 on the CPU. It is slow, and there to be compared with.
+  static Decoder load_reference(const std::filesystem::path& folder, const DecoderOptions& options = {});
+
+  Decoder(Decoder&& other) noexcept;
+  Decoder& operator=(Decoder&& other) noexcept;
+  ~Decoder();
+
+  /// Appends tokens to the context. Neither this nor `step` waits for the GPU to finish.
+  void prefill(std::span<const int> tokens);
+  void step(int token);
+
+  /// The scores of the token that comes next.
+  std::vector<float> logits() const;
+
+  /// Appends the prompt, which may be empty if the context is not, and then each token that it chooses. Gives
+  /// those, an end token included. The context must have room for `max_tokens`.
+  std::vector<int> generate(std::span<const int> prompt, const GenerateOptions& options = {});
+
+  /// Empties the context.
+  void reset();
+
+  /// How many tokens the context holds.
+  int position() const;
+  int max_context() const;
+  int vocabulary() const;
+  const std::vector<int>& end_tokens() const;
+
+ private:
+  explicit Decoder(std::unique_ptr<detail::DecoderState> state);
+
+  detail::DecoderState& state() const;
+
+  std::unique_ptr<detail::DecoderState> state_;
+};
+
+}  // namespace kjit

@@ -1,0 +1,78 @@
+// A small matrix of a 16-bit type in shared memory, on its way from global memory to tensor cores.
+#pragma once
+
+#include "async_copy.cuh"
+#include "chunk.cuh"
+#include "mma.cuh"
+
+namespace kjit::device {
+
+/// `Columns` is a multiple of 16. Rows are padded, which spreads any eight over all banks.
+template <int Rows, int Columns>
+struct SharedTile {
+  KJIT_CONSTANT int pitch = 2 * Columns + 16;
+  KJIT_CONSTANT int bytes = Rows * pitch;
+
+  /// Starts a copy by a block of `Threads`. What is past `rows` or `columns` becomes zero.
+  template <int Threads, class T>
+  void load(const T* first, i64 stride, int rows = Rows, int columns = Columns) const {
+    constexpr int chunks = Columns / 8;
+#pragma unroll 8
+    for (int turn = 0; turn < ceil_div(Rows * chunks, Threads); ++turn) {
+      const u32 index = turn * Threads + threadIdx.x;
+      const int row = index / chunks;
+      const int column = index % chunks * 8;
+      const bool present = row < rows && column < columns;
+      if (Rows * chunks % Threads == 0 || row < Rows)
+        copy_async<16>(address + row * pitch + 2 * column, present ? first + row * stride + column : first,
+                       present);
+    }
+  }
+
+  /// 16 x 16 from this corner on.
+  template <bool Transposed = false>
+  MatrixA square(int row, int column) const {
+    const int lane = threadIdx.x % warp_size;
+    return load_blocks<Transposed>(address + (row + lane % 16) * pitch + 2 * column + lane / 16 * 16);
+  }
+
+  /// The square as the right-hand side of two products: of a times its transpose, a half of its rows each,
+  Array<MatrixB, 2> by_rows(int row, int column) const {
+    const MatrixA blocks = square(row, column);
+    return {MatrixB{blocks[0], blocks[2]}, MatrixB{blocks[1], blocks[3]}};
+  }
+
+  /// or of a times the square itself, a half of its columns each.
+  Array<MatrixB, 2> by_columns(int row, int column) const {
+    const MatrixA blocks = square<true>(row, column);
+    return {MatrixB{blocks[0], blocks[1]}, MatrixB{blocks[2], blocks[3]}};
+  }
+
+  template <class T>
+  Chunk<T> chunk(int row, int index) const {
+    return *reinterpret_cast<const Chunk<T>*>(shared_pointer(address + row * pitch + 16 * index));
+  }
+
+  u32 address;
+};
+
+/// Adds a times two halves to two neighbouring sums.
+template <class T>
+void multiply_add(MatrixC* sums, const MatrixA& a, const Array<MatrixB, 2>& halves) {
+  multiply_add<T>(sums[0], a, halves[0]);
+  multiply_add<T>(sums[1], a, halves[1]);
+}
+
+/// Two neighbouring sums, rounded, as the left-hand side of the next product.
+template <class T>
+MatrixA as_operand(const MatrixC* sums) {
+  return {pack_pair<T>(sums[0][0], sums[0][1]), pack_pair<T>(sums[0][2], sums[0][3]),
+          pack_pair<T>(sums[1][0], sums[1][1]), pack_pair<T>(sums[1][2], sums[1][3])};
+}
+
+inline u32 dynamic_shared_address() {
+  extern __shared__ __align__(16) u8 tile_memory[];
+  return shared_address(tile_memory);
+}
+
+}  // namespace kjit::device

@@ -1,0 +1,33 @@
+// What both forms of the delta rule make of a token before it meets the state.
+#pragma once
+
+#include "../common/types.cuh"
+#include "../ops/delta_rule_params.h"
+
+namespace kjit::device {
+
+struct Gates {
+  static Gates of(const DeltaRuleParams& p, int token, int head) {
+    const float a = to_float(p.a.row<const bf16>(token, 0)[head]) + p.dt_bias[head];
+    const float b = to_float(p.b.row<const bf16>(token, 0)[head]);
+    return {-expf(p.a_log[head]) * (a > 20 ? a : log1pf(expf(a))), __fdividef(1, 1 + expf(-b))};
+  }
+
+  float log_decay;
+  float beta;
+};
+
+template <class Config>
+constexpr int key_head_of(int value_head) {
+  return value_head / (Config::value_heads / Config::key_heads);
+}
+
+// Queries and keys are multiplied as they came, and these factors normalise the products.
+inline float key_factor(float squares) { return rsqrtf(squares + 1e-6F); }
+
+template <class Config>
+float query_factor(float squares) {
+  return key_factor(squares) * Config::query_scale;
+}
+
+}  // namespace kjit::device

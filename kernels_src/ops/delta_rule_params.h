@@ -1,0 +1,42 @@
+#pragma once
+
+#include "../common/views.h"
+
+namespace kjit::device {
+
+enum : int {
+  delta_chunk = 32,        // tokens
+  delta_step_columns = 8,  // of the state, for a warp
+};
+
+/// What a chunk does to one value head, apart from the state. Matrices are bf16 in two parts, which add up.
+struct DeltaChunk {
+  enum Matrix : int { solve_high, solve_low, mix_high, mix_low, matrices };
+
+  /// For each token.
+  struct Factors {
+    float recall[delta_chunk];   // of Sᵀk
+    float readout[delta_chunk];  // of Sᵀq
+    float write[delta_chunk];    // of k eᵀ in the next state
+    float decay[delta_chunk];    // since the chunk began
+  };
+
+  unsigned short matrix[matrices][delta_chunk][delta_chunk];
+  Factors factors;
+};
+
+struct DeltaRuleParams {
+  InputRows query;
+  InputRows key;
+  InputRows value;
+  InputRows a;
+  InputRows b;
+  const float* a_log;
+  const float* dt_bias;
+  OutputRows state;
+  OutputRows output;
+  DeltaChunk* chunks;  // [chunks, value heads]
+  int tokens;
+};
+
+}  // namespace kjit::device

@@ -1,0 +1,127 @@
+#include <algorithm>
+
+#include <kjit/core/version.hpp>
+
+#include "cli/model_inputs.hpp"
+#include "core/fail.hpp"
+#include "core/log.hpp"
+#include "core/text.hpp"
+#include "jit/nvrtc.hpp"
+#include "models/checkpoint.hpp"
+#include "models/gate.hpp"
+#include "ops/spec_checks.hpp"
+
+namespace kjit::cli {
+namespace {
+
+using models::Corpus;
+using models::CorpusItem;
+
+std::vector<CorpusItem> tokenized_prompts(const Options& options, const fs::path& folder,
+                                          const models::ModelConfig& config, int most_generated) {
+  const bool tokenizer = options.language != nullptr && options.language->open_tokenizer(folder);
+  if (!tokenizer) log::warn("there is no tokenizer at hand, so the prompts' UTF-8 bytes stand for token ids");
+  const int most = std::clamp(config.max_positions - most_generated, 1, models::max_prompt_tokens);
+  std::vector<CorpusItem> items = models::fixed_prompts();
+  for (CorpusItem& item : items) {
+    std::vector<int>& tokens = item.prompt_tokens;
+    if (tokenizer) {
+      tokens = options.language->encode(item.prompt, false, false);
+    } else {
+      for (const unsigned char byte : item.prompt) tokens.push_back(byte % config.vocabulary);
+    }
+    tokens.resize(std::min<std::size_t>(tokens.size(), most));
+    config.require_tokens(tokens);
+  }
+  return items;
+}
+
+Corpus from_transformers(const Options& options, const fs::path& folder, const Corpus& prompts,
+                         const std::vector<int>& end_tokens) {
+  std::vector<std::vector<int>> tokens;
+  for (const CorpusItem& item : prompts.items) tokens.push_back(item.prompt_tokens);
+  const auto device = options.cpu || devices().empty() ? std::nullopt : std::optional{options.device};
+  Corpus corpus =
+      Corpus::from_json(Json::parse(language_for(options, "--transformers")
+                                        .record(folder, tokens, prompts.most_generated, end_tokens, device)));
+  for (std::size_t i = 0; i < corpus.items.size(); ++i) corpus.items[i].prompt = prompts.items.at(i).prompt;
+  if (prompts.bound) corpus.bound = prompts.bound;
+  return corpus;
+}
+
+std::int64_t context_for(const Corpus& corpus) {
+  std::int64_t longest = 0;
+  for (const CorpusItem& item : corpus.items) {
+    const std::int64_t generated =
+        item.generated.empty() ? corpus.most_generated : std::ssize(item.generated);
+    longest = std::max(longest, std::ssize(item.prompt_tokens) + generated - 1);
+  }
+  return longest;
+}
+
+void require_known_tokens(const Corpus& corpus, const models::ModelConfig& config) {
+  for (const CorpusItem& item : corpus.items) {
+    blaming("prompt " + item.id.dump(), [&] {
+      config.require_tokens(item.prompt_tokens);
+      config.require_tokens(item.generated);
+      for (const models::TopLogits& top : item.steps) config.require_tokens(top.tokens);
+    });
+  }
+}
+
+}  // namespace
+
+Status corpus_build(const Options& options) {
+  Corpus corpus{.most_generated = parse_int("--steps", options.steps), .bound = options.bound};
+  ops::require_range("--steps", corpus.most_generated, 1, 512);
+  ops::require_not_negative("--bound", options.bound.value_or(0));
+  const fs::path folder = chosen_model(options);
+  const models::Checkpoint checkpoint{folder};
+  make_directories(fs::absolute(options.out).parent_path());
+  corpus.items = tokenized_prompts(options, folder, checkpoint.config(), corpus.most_generated);
+
+  if (options.transformers) {
+    corpus = from_transformers(options, folder, corpus, checkpoint.config().end_tokens);
+  } else {
+    Decoder decoder = load_decoder(options, folder, context_for(corpus));
+    models::record(decoder, corpus, !options.cpu);
+    corpus.gpu = options.cpu ? "cpu" : Context{options.device}.device().name;
+    corpus.source = options.cpu ? "kjit reference" : "kjit";
+    corpus.versions =
+        Json::Object{{"kjit", version()}, {"nvrtc", options.cpu ? Json{} : Json{jit::nvrtc::version()}}};
+  }
+  corpus.git_sha = KJIT_GIT_SHA;
+  corpus.model_hash = checkpoint.hash();
+  corpus.save(options.out);
+  fmt::print("{} prompts from {} on {}, with a logit bound of {:.3g}\n", corpus.items.size(), corpus.source,
+             corpus.gpu, *corpus.bound);
+  return success;
+}
+
+Status corpus_check(const Options& options) {
+  Corpus corpus = Corpus::load(options.corpus);
+  const auto mode = options.changed_kernel ? models::GateMode::changed_kernel : models::GateMode::exact;
+  if (options.changed_kernel && !corpus.bound)
+    fail("{} holds no logits, so it serves the exact mode alone", quote(options.corpus));
+  if (options.bound) corpus.bound = options.bound;
+  ops::require_not_negative("--bound", options.bound.value_or(0));
+  const fs::path folder = chosen_model(options);
+  const models::Checkpoint checkpoint{folder};
+  blaming(quote(options.corpus), [&] { require_known_tokens(corpus, checkpoint.config()); });
+  if (!corpus.model_hash.empty() && corpus.model_hash != checkpoint.hash())
+    log::warn("the corpus was built from other weights than these");
+
+  Decoder decoder = load_decoder(options, folder, context_for(corpus));
+  const models::Verdict verdict = models::check(decoder, corpus, mode);
+  if (!verdict.failure.empty()) {
+    fmt::print("FAIL  {}\n", verdict.failure);
+    return failed;
+  }
+  fmt::print("ok  {} prompts, {} steps{}\n", corpus.items.size(), verdict.steps,
+             corpus.bound ? fmt::format("; the largest logit error is {:.3g}, and the bound {:.3g}",
+                                        verdict.largest_error, *corpus.bound)
+                          : "");
+  return success;
+}
+
+}  // namespace kjit::cli

@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <cctype>
+
+#include "cli/model_inputs.hpp"
+#include "core/fail.hpp"
+#include "core/stopwatch.hpp"
+#include "core/text.hpp"
+#include "models/config.hpp"
+#include "ops/sample.hpp"
+
+namespace kjit::cli {
+namespace {
+
+std::vector<int> parse_tokens(const std::vector<std::string>& lists) {
+  std::string all = join(lists, ",");
+  std::ranges::replace_if(
+      all, [](unsigned char letter) { return std::isspace(letter) != 0 || letter == '[' || letter == ']'; },
+      ',');
+  std::vector<int> tokens;
+  for (const std::string_view piece : split(all, ',')) tokens.push_back(parse_int("--tokens", piece));
+  return tokens;
+}
+
+std::vector<int> encode_prompt(const Options& options, const fs::path& folder) {
+  if (options.prompt->empty()) return {};
+  Language& language = language_for(options, "--prompt");
+  if (!language.open_tokenizer(folder)) fail("{} has no tokenizer; give --tokens", quote(folder.native()));
+  return language.encode(*options.prompt, true, !options.raw);
+}
+
+void show(std::string_view text) {
+  fmt::print("{}", text);
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+Status generate(const Options& options) {
+  const Stopwatch since_start;
+  if (!options.prompt && options.tokens.empty()) fail("give --prompt or --tokens");
+  const fs::path folder = chosen_model(options);
+  const auto config = models::ModelConfig::load(folder);
+  const std::vector<int> prompt =
+      options.prompt ? encode_prompt(options, folder) : parse_tokens(options.tokens);
+  config.require_tokens(prompt);
+  GenerateOptions how{parse_int("--max-tokens", options.max_tokens),
+                      options.temperature,
+                      parse_int("--top-k", options.top_k),
+                      options.top_p,
+                      blaming("--seed", [&] { return parse_count(options.seed); }),
+                      config.end_tokens};
+  ops::require_range("--max-tokens", how.max_tokens, 1, INT32_MAX);
+  const ops::Draw checked{how.temperature, how.top_k, how.top_p, how.seed};
+  if (const auto end = options.prompt ? options.language->end_token() : std::nullopt)
+    how.end_tokens->push_back(*end);
+  if (options.ignore_end) how.end_tokens->clear();
+
+  // By default it stops where the model's context ends.
+  if (const auto room = config.max_positions - std::ssize(prompt);
+      room > 0 && options.max_tokens == Options{}.max_tokens)
+    how.max_tokens = static_cast<int>(std::min<std::int64_t>(how.max_tokens, room));
+  Decoder decoder = load_decoder(options, folder, std::ssize(prompt) + how.max_tokens);
+
+  const double loaded = since_start.microseconds();
+  std::vector<double> times;
+  how.on_token = [&](int token) {
+    times.push_back(since_start.microseconds());
+    show(options.prompt ? options.language->decode(token)
+                        : fmt::format("{}{}", times.size() > 1 ? "," : "", token));
+    return true;
+  };
+  decoder.generate(prompt, how);
+  show((options.prompt ? options.language->decode({}) : "") + '\n');
+
+  const auto rate = [](std::size_t tokens, double microseconds) {
+    return static_cast<double>(tokens) / microseconds * 1e6;
+  };
+  fmt::print(stderr, "loaded in {:.2f} s; {} prompt tokens at {:.0f} tokens/s; {} generated{}\n",
+             loaded / 1e6, prompt.size(), rate(prompt.size(), times[0] - loaded), times.size(),
+             times.size() > 1
+                 ? fmt::format(" at {:.1f} tokens/s", rate(times.size() - 1, times.back() - times[0]))
+                 : "");
+  return success;
+}
+
+}  // namespace kjit::cli

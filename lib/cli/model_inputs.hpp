@@ -1,0 +1,23 @@
+// What the commands that run a model make of their options.
+#pragma once
+
+#include <kjit/models/decoder.hpp>
+
+#include "cli/commands.hpp"
+#include "cli/language.hpp"
+
+namespace kjit::cli {
+
+/// Throws, naming `what` needs it, in the command that is built without Python.
+Language& language_for(const Options& options, std::string_view what);
+
+/// MODEL if it is a folder, or else that name on the hub.
+fs::path chosen_model(const Options& options);
+
+/// On the GPU of --device, or the reference with --cpu.
+Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_t max_context);
+
+/// A count as people type it, which must fit an int.
+int parse_int(std::string_view flag, std::string_view text);
+
+}  // namespace kjit::cli

@@ -1,0 +1,126 @@
+#include "models/checkpoint.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/hash.hpp"
+#include "core/json_file.hpp"
+#include "core/math.hpp"
+#include "core/parallel.hpp"
+#include "ops/element.hpp"
+
+namespace kjit::models {
+namespace {
+
+constexpr const char* single_name = "model.safetensors";
+constexpr const char* index_name = "model.safetensors.index.json";
+constexpr std::size_t piece_elements = 1 << 20;
+
+}  // namespace
+
+Checkpoint::Checkpoint(const fs::path& folder) : folder_{folder}, config_{ModelConfig::load(folder)} {
+  open_shards();
+  const std::string nested = "model.language_model.";
+  sources_ = sources_of(
+      config_, has(nested + "embed_tokens.weight") || has(nested + "norm.weight") ? nested : "model.");
+  for_each_part(sources_, [&](const Source::Part& part) {
+    const SafetensorsReader& shard = shard_of(part.name);
+    dtype_of(part.name);
+    shard.require({part.name, shard.tensor(part.name).dtype, part.shape});
+  });
+}
+
+void Checkpoint::open_shards() {
+  std::error_code ignored;
+  if (fs::exists(folder_ / single_name, ignored)) {
+    shards_.emplace(single_name, folder_ / single_name);
+    return;
+  }
+  if (!fs::exists(folder_ / index_name, ignored))
+    fail<FileError>("{} has neither {} nor {}", quote(folder_.native()), single_name, index_name);
+  with_json_file(folder_ / index_name, [&](const Json& index) {
+    for (const auto& [tensor, shard] : index.at("weight_map").object()) {
+      if (shard.string().find('/') != std::string::npos)
+        fail("the shard {} is not in the folder itself", quote(shard.string()));
+      shard_names_[tensor] = shard.string();
+    }
+  });
+  for (const auto& [tensor, shard] : shard_names_) shards_.try_emplace(shard, folder_ / shard);
+}
+
+bool Checkpoint::has(const std::string& name) const {
+  return std::ranges::any_of(shards_, [&](const auto& shard) { return shard.second.has(name); });
+}
+
+const SafetensorsReader& Checkpoint::shard_of(const std::string& name) const {
+  if (const auto found = shard_names_.find(name); found != shard_names_.end())
+    return shards_.at(found->second);
+  if (!shards_.contains(single_name))
+    fail<FileError>("{}: the tensor {} is missing", quote((folder_ / index_name).native()), quote(name));
+  return shards_.at(single_name);
+}
+
+DType Checkpoint::dtype_of(const std::string& name) const {
+  const std::string& stored = shard_of(name).tensor(name).dtype;
+  for (const DType dtype : {DType::bf16, DType::f16, DType::f32}) {
+    if (lowercase(stored) == to_string(dtype)) return dtype;
+  }
+  shard_of(name).refuse(
+      fmt::format("tensor {}: expected BF16, F16 or F32, got {}", quote(name), quote(stored)));
+}
+
+void Checkpoint::read_part(const std::string& name, DType dtype, std::size_t first,
+                           std::span<std::byte> bytes) const {
+  const DType stored = dtype_of(name);
+  const std::size_t size = size_of(dtype);
+  const std::size_t count = bytes.size() / size;
+  parallel_for(ceil_div(count, piece_elements), [&](std::size_t piece) {
+    const std::size_t start = piece * piece_elements;
+    const std::size_t length = std::min(piece_elements, count - start);
+    const std::span own = bytes.subspan(start * size, length * size);
+    std::vector<std::byte> raw(stored == dtype ? 0 : length * size_of(stored));
+    shard_of(name).read(name, (first + start) * size_of(stored), stored == dtype ? own : raw);
+    for (std::size_t i = 0; stored != dtype && i < length; ++i)
+      ops::write_element(dtype, ops::read_element(stored, &raw[i * size_of(stored)]), &own[i * size]);
+  });
+}
+
+void Checkpoint::read(const Source& source, DType dtype, std::size_t first,
+                      std::span<std::byte> bytes) const {
+  const std::size_t size = size_of(dtype);
+  if (source.transposed) {
+    std::vector<std::byte> stored(source.shape.elements() * size);
+    read_part(source.parts[0].name, dtype, 0, stored);
+    for (std::size_t i = first; i < first + bytes.size() / size; ++i)
+      std::memcpy(&bytes[(i - first) * size],
+                  &stored[(i % source.shape[1] * source.shape[0] + i / source.shape[1]) * size], size);
+    return;
+  }
+  for (const Source::Part& part : source.parts) {
+    const auto elements = static_cast<std::size_t>(part.shape.elements());
+    const std::size_t skipped = std::min(first, elements);
+    const std::size_t taken = std::min((elements - skipped) * size, bytes.size());
+    read_part(part.name, dtype, skipped, bytes.first(taken));
+    bytes = bytes.subspan(taken);
+    first -= skipped;
+  }
+  std::ranges::fill(bytes, std::byte{0});
+}
+
+std::string Checkpoint::hash() const {
+  Hasher hasher;
+  std::string piece;
+  for_each_part(sources_, [&](const Source::Part& part) {
+    const SafetensorsReader& shard = shard_of(part.name);
+    const std::uint64_t bytes = shard.tensor(part.name).bytes();
+    hasher.add(shard.tensor(part.name).dtype).add(to_string(part.shape));
+    for (std::uint64_t offset = 0; offset < bytes; offset += piece.size()) {
+      piece.resize(std::min<std::uint64_t>(piece_elements, bytes - offset));
+      shard.read(part.name, offset, std::as_writable_bytes(std::span{piece}));
+      hasher.add(piece);
+    }
+  });
+  return hasher.hex();
+}
+
+}  // namespace kjit::models

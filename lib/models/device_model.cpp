@@ -1,0 +1,59 @@
+#include "models/device_model.hpp"
+
+#include "runtime/staging.hpp"
+
+namespace kjit::models {
+
+DeviceModel::DeviceModel(const Context& gpu, const Checkpoint& checkpoint, int max_context)
+    : config{checkpoint.config()}, context{gpu} {
+  const auto staging = Staging::of(context);
+  weights = load_weights(checkpoint.sources(), [&](const Source& source) {
+    const TensorView weight = allocate(source.dtype, source.shape);
+    const std::size_t size = size_of(source.dtype);
+    staging->upload(
+        stream, source.shape.elements(), size,
+        [&](std::size_t first, std::size_t count, std::byte* chunk) {
+          checkpoint.read(source, source.dtype, first, {chunk, count * size});
+        },
+        [&](std::size_t first, std::size_t count, std::byte* chunk) {
+          stream.copy(static_cast<std::byte*>(weight.data) + first * size, chunk, count * size);
+        });
+    return weight;
+  });
+  if (config.tied) weights.head = weights.embedding;
+
+  for (const Mixer mixer : config.layers) {
+    Memory& memory = memories.emplace_back();
+    if (mixer == Mixer::attention) {
+      memory.keys =
+          allocate(DType::bf16, {1, config.attention.kv_heads, max_context, config.attention.head_dim});
+      memory.values = allocate(DType::bf16, memory.keys.shape);
+    } else {
+      memory.recent = allocate(DType::bf16, {config.delta.conv_width - 1, config.delta.channels()});
+      memory.state =
+          allocate(DType::f32, {config.delta.value_heads, config.delta.key_dim, config.delta.value_dim});
+    }
+  }
+  counters = allocate(DType::i32, {2});
+  token = allocate(DType::i32, {1});
+  logits = allocate(DType::f32, {1, padded_rows(config.vocabulary)});
+  reset();
+}
+
+TensorView DeviceModel::allocate(DType dtype, const Dims& shape) {
+  auto& buffer =
+      buffers_.emplace_back(context.pool().allocate<std::byte>(stream, {shape.elements(), size_of(dtype)}));
+  return {buffer.data(), dtype, context.device().ordinal, shape};
+}
+
+void DeviceModel::reset() const {
+  static constexpr std::array start{0, 1};
+  stream.copy(counters.data, start.data(), sizeof start);
+  for (const Memory& memory : memories) {
+    for (const TensorView& view : {memory.recent, memory.state}) {
+      if (view) stream.fill(view.data, std::byte{0}, view.shape.elements() * size_of(view.dtype));
+    }
+  }
+}
+
+}  // namespace kjit::models

@@ -1,0 +1,40 @@
+// A model's weights and one sequence's context, on the GPU.
+#pragma once
+
+#include <kjit/runtime/context.hpp>
+
+#include "models/engine.hpp"
+
+namespace kjit::models {
+
+class DeviceModel {
+ public:
+  DeviceModel(const Context& gpu, const Checkpoint& checkpoint, int max_context);
+
+  /// Uninitialised, and freed with the model.
+  TensorView allocate(DType dtype, const Dims& shape);
+
+  void reset() const;
+
+  /// What a layer keeps of the tokens so far.
+  struct Memory {
+    TensorView keys;  // [1, KV heads, context, dim]
+    TensorView values;
+    TensorView recent;  // inputs of the convolution
+    TensorView state;
+  };
+
+  ModelConfig config;
+  Context context;
+  Stream stream{context};
+  Weights<TensorView> weights;
+  std::vector<Memory> memories;
+  TensorView counters;  // of i32: the next token's position, and the length of the context with it
+  TensorView token;     // the next
+  TensorView logits;    // [1, padded vocabulary]
+
+ private:
+  std::vector<Buffer<std::byte>> buffers_;
+};
+
+}  // namespace kjit::models

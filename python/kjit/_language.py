@@ -1,0 +1,90 @@
+"""Text and the model hub, through Hugging Face's libraries. They are imported when first needed."""
+
+import importlib
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kjit._core import InvalidArgument, Unavailable
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def require(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Unavailable(
+            f"this needs the Python package {module}, which cannot be imported: {error}"
+        ) from error
+
+
+def download(name: str) -> Path:
+    hub = require("huggingface_hub")
+    patterns = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's errors have no common base
+        raise InvalidArgument(f"{name!r} is no folder, and the hub did not give it: {error}") from error
+
+
+class Language:
+    """What the command calls. lib/cli/language.hpp describes the methods."""
+
+    download = staticmethod(download)
+
+    def __init__(self) -> None:
+        self._tokenizer: Any = None
+        self._tokens: list[int] = []  # those of the latest text given out, and any that wait
+        self._given = 0
+
+    def open_tokenizer(self, folder: Path) -> bool:
+        if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+            return False
+        self._tokenizer = require("transformers").AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False
+        )
+        return True
+
+    def encode(self, text: str, as_prompt: bool, chat: bool) -> list[int]:
+        if chat and self._tokenizer.chat_template:
+            turn = [{"role": "user", "content": text}]
+            text = self._tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+            as_prompt = False
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=as_prompt)
+        self._tokens, self._given = tokens[-1:], len(tokens[-1:])
+        return tokens
+
+    def end_token(self) -> int | None:
+        token: int | None = self._tokenizer.eos_token_id
+        return token
+
+    def decode(self, token: int | None) -> str:
+        """A token's text depends on the one before it, and a character may take several."""
+        if token is not None:
+            self._tokens.append(token)
+        before, after = (self._text(tokens) for tokens in (self._tokens[: self._given], self._tokens))
+        if token is not None and (after == before or after.endswith("\N{REPLACEMENT CHARACTER}")):
+            return ""
+        self._tokens = self._tokens[self._given :]
+        self._given = len(self._tokens)
+        return after[len(before) :]
+
+    def record(
+        self,
+        folder: Path,
+        prompts: list[list[int]],
+        most_generated: int,
+        end_tokens: list[int],
+        device: int | None,
+    ) -> str:
+        require("torch")
+        require("transformers")
+        from kjit import _transformers
+
+        return _transformers.record(folder, prompts, most_generated, end_tokens, device)
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(
+            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )

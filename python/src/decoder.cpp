@@ -1,0 +1,53 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/unique_ptr.h>
+
+#include <kjit/models/decoder.hpp>
+
+#include "bindings.hpp"
+
+namespace kjit::python {
+
+void bind_decoder(nb::module_& module) {
+  using Tokens = const std::vector<int>&;
+  nb::class_<GenerateOptions>(module, "GenerateOptions")
+      .def(nb::init<int, double, int, double, std::int64_t, std::optional<std::vector<int>>>(), nb::arg{},
+           nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}.none());
+
+  // kjit.Decoder holds a lock around these.
+  nb::class_<Decoder>(module, "Decoder")
+      .def_static(
+          "load",
+          [](Compilers& compilers, const std::filesystem::path& folder, std::optional<int> device,
+             std::optional<int> max_context, int chunk) {
+            const DecoderOptions options{max_context, chunk};
+            return device ? Decoder::load(compilers.for_device(*device), folder, options)
+                          : Decoder::load_reference(folder, options);
+          },
+          nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), nb::arg{}, WithoutGil{})
+      .def(
+          "prefill", [](Decoder& self, Tokens tokens) { self.prefill(tokens); }, WithoutGil{})
+      .def("step", &Decoder::step, WithoutGil{})
+      .def("reset", &Decoder::reset, WithoutGil{})
+      .def(
+          "generate",
+          [](Decoder& self, Tokens prompt, GenerateOptions options,
+             const std::function<bool(int)>& on_token) {
+            options.on_token = [&](int token) { return on_token(token); };
+            return self.generate(prompt, options);
+          },
+          WithoutGil{})
+      .def("logits",
+           [](const Decoder& self) {
+             std::vector<float> logits = without_gil([&] { return self.logits(); });
+             return nb::ndarray<nb::numpy, float>{logits.data(), {logits.size()}, nb::handle{}}.cast(
+                 nb::rv_policy::copy);
+           })
+      .def_prop_ro("position", &Decoder::position)
+      .def_prop_ro("max_context", &Decoder::max_context)
+      .def_prop_ro("vocabulary", &Decoder::vocabulary)
+      .def_prop_ro("end_tokens", &Decoder::end_tokens);
+}
+
+}  // namespace kjit::python

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <nanobind/stl/filesystem.h>
+
+#include "bindings.hpp"
+#include "cli/language.hpp"
+
+namespace kjit::python {
+
+/// Hands the command's calls to a kjit._language.Language. They come without the GIL.
+class PythonLanguage final : public cli::Language {
+ public:
+  explicit PythonLanguage(nb::handle language) : language_{language} {}
+
+  fs::path download(const std::string& name) override { return call<fs::path>("download", name); }
+  bool open_tokenizer(const fs::path& folder) override { return call<bool>("open_tokenizer", folder); }
+  std::vector<int> encode(const std::string& text, bool as_prompt, bool chat) override {
+    return call<std::vector<int>>("encode", text, as_prompt, chat);
+  }
+  std::optional<int> end_token() override { return call<std::optional<int>>("end_token"); }
+  std::string decode(std::optional<int> token) override { return call<std::string>("decode", token); }
+  std::string record(const fs::path& folder, const std::vector<std::vector<int>>& prompts, int most_generated,
+                     const std::vector<int>& end_tokens, std::optional<int> device) override {
+    return call<std::string>("record", folder, prompts, most_generated, end_tokens, device);
+  }
+
+ private:
+  template <class Result>
+  Result call(const char* method, const auto&... arguments) const {
+    const nb::gil_scoped_acquire held;
+    try {
+      return nb::cast<Result>(language_.attr(method)(arguments...));
+    } catch (const nb::python_error& error) {
+      const std::string message = nb::str(error.value()).c_str();
+      if (error.matches(PyExc_ValueError) || error.matches(PyExc_OSError)) fail("{}", message);
+      fail<Error>("{}", message);
+    } catch (const nb::cast_error&) {
+      fail("{}: the text is not valid UTF-8", method);
+    }
+  }
+
+  nb::handle language_;
+};
+
+}  // namespace kjit::python

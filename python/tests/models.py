@@ -1,0 +1,99 @@
+"""Checkpoints made by transformers. `python models.py FOLDER` saves the cut one: see KJIT_TEST_CUT_MODEL."""
+
+import sys
+
+from real_layers import MODEL
+
+SMALL = {
+    "vocab_size": 1003,
+    "hidden_size": 128,
+    "intermediate_size": 264,
+    "num_hidden_layers": 4,
+    "max_position_embeddings": 4096,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+CONFIGS = {
+    "qwen3_5": SMALL
+    | {
+        "model_type": "qwen3_5_text",
+        "head_dim": 64,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 48,
+    },
+    "qwen3": SMALL | {"model_type": "qwen3", "head_dim": 48, "tie_word_embeddings": True},
+    "qwen2": SMALL | {"model_type": "qwen2", "rope_parameters": YARN},
+    "llama": SMALL
+    | {"model_type": "llama", "rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True},
+    "qwen3_5 0.8B": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "max_position_embeddings": 262144,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    },
+}
+
+
+def mean_and_spread(name, shape, hybrid):
+    """Default initialisation hides faults, so norms are uneven, the state remembers, and attention is sharp."""
+    if "A_log" in name:
+        return -3.5, 1
+    if "norm" in name:
+        return (0 if hybrid and "linear_attn" not in name else 1) + ("q_norm" in name), 0.3
+    if "bias" in name or "conv1d" in name:
+        return 0, 0.5
+    return 0, (2 if any(part in name for part in ("embed", "lm_head", "q_proj")) else 1) / shape[1] ** 0.5
+
+
+def save_random(name, folder, device="cpu"):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[name]), dtype=torch.bfloat16)
+    for key, tensor in model.named_parameters():
+        tensor.data.normal_(*mean_and_spread(key, tensor.shape, name.startswith("qwen3_5")))
+    model.save_pretrained(folder, max_shard_size="600KB" if name == "qwen3_5" else "5GB")
+    return folder
+
+
+def save_cut(folder):
+    """Layers 0 and 3 of the real model, with 2,048 rows of its vocabulary."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    model.model.layers = torch.nn.ModuleList([model.model.layers[0], model.model.layers[3]])
+    model.config.num_hidden_layers = 2
+    model.resize_token_embeddings(2048)
+    model.save_pretrained(folder)
+    return folder
+
+
+if __name__ == "__main__":
+    save_cut(sys.argv[1])

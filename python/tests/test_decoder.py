@@ -1,0 +1,120 @@
+import json
+import os
+import subprocess
+import sys
+
+import kjit
+import models
+import numpy as np
+import pytest
+
+pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from kjit._transformers import Oracle  # noqa: E402
+
+FAMILIES = ["qwen3_5", "qwen3", "qwen2", "llama"]
+
+
+@pytest.fixture(scope="module")
+def real_model():
+    try:
+        return kjit._language.download(models.MODEL)
+    except kjit.InvalidArgument as error:
+        pytest.skip(str(error))
+
+
+def random_tokens(count, decoder):
+    return np.random.default_rng(count).integers(decoder.vocabulary, size=count).tolist()
+
+
+def logits_along(decoder, prompt, tokens):
+    decoder.reset()
+    decoder.prefill(prompt)
+    steps = []
+    for token in tokens:
+        steps.append(decoder.logits())
+        decoder.step(token)
+    return np.stack(steps)
+
+
+def run_kjit(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "kjit", *map(str, arguments)], capture_output=True, text=True
+    )
+
+
+def compare_reference(folder, make_prompt):
+    decoder = kjit.Decoder(folder, reference=True)
+    prompt = make_prompt(decoder)
+    tokens, expected, _ = Oracle(folder, None).run(prompt, 32)
+    error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
+    print(f"{folder.name}: the reference differs from transformers by {error:.2g}")
+    assert error < 1e-3
+    decoder.reset()
+    assert decoder.generate(prompt, max_tokens=32, end_tokens=[]) == tokens
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_reference_matches_transformers(name, tmp_path):
+    compare_reference(models.save_random(name, tmp_path), lambda decoder: random_tokens(70, decoder))
+
+
+def test_the_reference_matches_transformers_on_real_weights(real_model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
+    compare_reference(real_model, lambda _: tokenizer.encode("A lighthouse keeper's day began with"))
+
+
+def test_the_command_streams_the_text_of_transformers(real_model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
+    question = "Repeat this: 长江 🌧"
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_dict=False
+    )
+    tokens, _, _ = Oracle(real_model, None).run(prompt, 24, [tokenizer.eos_token_id])
+    result = run_kjit("generate", models.MODEL, "--cpu", "--prompt", question, "--max-tokens", 24)
+    assert result.stdout == tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
+    assert "tokens/s" in result.stderr
+
+
+def test_a_corpus_from_transformers_holds_the_reference(tmp_path):
+    folder, corpus = models.save_random("llama", tmp_path), tmp_path / "corpus.json"
+    built = run_kjit("corpus", "build", folder, "--transformers", "--cpu", "--steps", 3, "--out", corpus)
+    assert built.returncode == 0, built.stderr
+    lengths = [
+        len(item["prompt_token_ids"]) for item in json.loads(corpus.read_text(encoding="utf-8"))["items"]
+    ]
+    assert (len(lengths), min(lengths), max(lengths)) == (50, 1, 480)
+    assert run_kjit("corpus", "check", folder, corpus, "--cpu").returncode == 0
+
+
+@pytest.mark.parametrize("name", [*models.CONFIGS, "cut"])
+def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path, request):
+    if name != "cut":
+        folder = models.save_random(name, tmp_path, "cuda")
+    elif not (folder := os.environ.get("KJIT_TEST_CUT_MODEL")):
+        request.getfixturevalue("real_model")
+        folder = models.save_cut(tmp_path)
+    decoder = kjit.Decoder(folder, max_context=600)
+    prompt = random_tokens(520, decoder)
+    tokens, expected, their_error = Oracle(folder, 0).run(prompt, 33)
+    error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
+    print(
+        f"{name}: logit error {error:.3g}, transformers' {their_error:.3g}, {len(set(tokens))} different tokens"
+    )
+    assert error <= 2 * their_error
+    assert name == "cut" or len(set(tokens)) > 12
+
+    def after(*parts, by_steps=False):
+        decoder.reset()
+        for part in filter(None, parts):
+            decoder.step(*part) if by_steps else decoder.prefill(part)
+        return decoder.logits()
+
+    for count in (1, 63, 64, 65, 520):
+        whole = after(prompt[:count])
+        steps = after(*([token] for token in prompt[:count]), by_steps=True)
+        halves = after(prompt[: count // 3], prompt[count // 3 : count])
+        differences = [float(np.abs(other - whole).max()) for other in (steps, halves)]
+        print(f"  {count} tokens: steps differ by {differences[0]:.3g}, two parts by {differences[1]:.3g}")
+        assert all(difference <= 2 * their_error for difference in differences)

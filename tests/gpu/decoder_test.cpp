@@ -1,0 +1,112 @@
+#include "models/gate.hpp"
+#include "ops/sample.hpp"
+#include "runtime/compiler_state.hpp"
+#include "support/gpu.hpp"
+#include "support/random_model.hpp"
+
+namespace kjit::test {
+namespace {
+
+using models::Corpus;
+using models::GateMode;
+
+struct Model : Gpu {
+  Model() { write_random_model(folder); }
+
+  Decoder load(const DecoderOptions& options = {}) const {
+    return Decoder::load(compiler, folder.path(), options);
+  }
+
+  Corpus record() const {
+    Corpus corpus;
+    for (const int length : {1, 40, 150}) corpus.items.push_back({length, "", random_tokens(length)});
+    Decoder decoder = load();
+    models::record(decoder, corpus, true);
+    return corpus;
+  }
+
+  /// With one kernel's source changed.
+  Decoder load_faulty(const std::string& file, const std::string& right, const std::string& wrong) const {
+    const Compiler faulty{context};
+    state_of(faulty).rewrite = [&](Program program) {
+      if (program.name.ends_with(file))
+        program.source.replace(program.source.find(right), right.size(), wrong);
+      return program;
+    };
+    return Decoder::load(faulty, folder.path());
+  }
+
+  TempDir folder;
+};
+
+}  // namespace
+
+TEST_SUITE_BEGIN("gpu");
+
+TEST_CASE_FIXTURE(Model, "a decoder repeats itself and stays within its bound of the reference") {
+  const Corpus corpus = record();
+  corpus.save(folder / "first");
+  record().save(folder / "second");
+  CHECK((read_text(folder / "first") == read_text(folder / "second")));
+  Decoder reference = Decoder::load_reference(folder.path());
+  CHECK(models::check(reference, corpus, GateMode::changed_kernel).failure == "");
+  Decoder chunked = load({.max_context = 200, .chunk = 33});
+  CHECK(models::check(chunked, corpus, GateMode::changed_kernel).failure == "");
+}
+
+TEST_CASE_FIXTURE(Model, "generate gives the tokens of steps, and draws as the op's reference does") {
+  Decoder decoder = load();
+  for (const double temperature : {0.0, 0.9}) {
+    const GenerateOptions options{20, temperature, 30, 0.9, 5, std::vector<int>{}};
+    decoder.reset();
+    const std::vector<int> tokens = decoder.generate(random_tokens(11), options);
+    const std::vector<float> after = decoder.logits();
+    decoder.reset();
+    decoder.prefill(random_tokens(11));
+    for (const int token : tokens) {
+      CHECK(token == ops::Draw{temperature, 30, 0.9, 5}.choose(decoder.logits(), decoder.position(), 0));
+      decoder.step(token);
+    }
+    CHECK(decoder.logits() == after);
+  }
+}
+
+TEST_CASE_FIXTURE(Model, "the changed-kernel mode catches planted faults") {
+  const Corpus corpus = record();
+  for (const auto& [file, right, wrong] :
+       {std::array<std::string, 3>{"delta_rule.cuh", "recalled = decay * ", "recalled = "},
+        {"rms_norm.cuh", "scaled<Config::one_plus>", "scaled<false>"},
+        {"qkv_postprocess.cuh", "p.positions[token];",
+         "p.positions[token] + (p.tokens == 1 && p.positions[0] > 0);"}}) {
+    Decoder faulty = load_faulty(file, right, wrong);
+    const std::string failure = models::check(faulty, corpus, GateMode::changed_kernel).failure;
+    MESSAGE(file, ": ", failure);
+    CHECK_FALSE(failure.empty());
+  }
+}
+
+TEST_CASE_FIXTURE(Model, "a decoder's sm_80 code stays within the bound") {
+  const Corpus corpus = record();
+  compiler = Compiler{Arch::sm_80};
+  state_of(compiler).context = detail::Access::state(context);
+  Decoder older = load();
+  CHECK(models::check(older, corpus, GateMode::changed_kernel).failure == "");
+}
+
+TEST_CASE_FIXTURE(Model, "a long prompt takes no memory beyond what loading did") {
+  const auto bytes_for = [&](int max_context) {
+    const std::size_t before = context.pool().used_bytes();
+    Decoder decoder = load({max_context, 64});
+    const std::size_t loaded = context.pool().used_bytes();
+    decoder.prefill(random_tokens(max_context));
+    CHECK(std::isfinite(decoder.logits()[0]));
+    CHECK(context.pool().used_bytes() == loaded);
+    return loaded - before;
+  };
+  constexpr std::size_t cache_and_position = 2 * 2 * 2 * 32 * 2 + 4;
+  CHECK(bytes_for(4096) - bytes_for(2048) <= 2048 * cache_and_position + (128 << 10));
+}
+
+TEST_SUITE_END();
+
+}  // namespace kjit::test

@@ -1,0 +1,56 @@
+#include "support/random_model.hpp"
+
+#include "models/weights.hpp"
+#include "registry/operands.hpp"
+
+namespace kjit::test {
+namespace {
+
+double element_of(const StoredTensor& tensor, NormWeight norm, double noise) {
+  const auto has = [&](std::string_view part) { return tensor.name.find(part) != std::string::npos; };
+  const double base = norm == NormWeight::one_plus && !has("linear_attn") ? 0 : 1;
+  if (has("A_log")) return noise - 3;
+  if (has("norm")) return base + (has("q_norm") ? 1 : 0) + 0.3 * noise;
+  if (has("bias") || has("conv1d")) return noise / 2;
+  return (has("embed") || has("lm_head") ? 2 : 1) * noise / std::sqrt(tensor.shape[1]);
+}
+
+}  // namespace
+
+void write_random_model(const TempDir& folder, std::string_view config,
+                        const std::function<void(std::vector<StoredTensor>&)>& change) {
+  folder.write("config.json", config);
+  const auto parsed = models::ModelConfig::load(folder.path());
+  std::vector<StoredTensor> tensors;
+  models::for_each_part(models::sources_of(parsed, "model.language_model."), [&](const auto& part) {
+    tensors.push_back({part.name, part.name.ends_with("A_log") ? "F32" : "BF16", part.shape});
+  });
+  if (change) change(tensors);
+  write_safetensors(folder / "model.safetensors", {}, tensors, [&](const ByteSink& sink) {
+    for (const StoredTensor& tensor : tensors) {
+      const DType dtype = tensor.dtype == "F32" ? DType::f32 : DType::bf16;
+      std::vector<std::byte> bytes(tensor.bytes());
+      for (std::int64_t i = 0; i < tensor.shape.elements(); ++i) {
+        const double value = element_of(tensor, parsed.norm, registry::noise_at(&tensor - tensors.data(), i));
+        ops::write_element(dtype, ops::round_to(DType::bf16, value), &bytes[i * size_of(dtype)]);
+      }
+      sink(bytes);
+    }
+  });
+}
+
+std::vector<int> random_tokens(int count, unsigned seed) {
+  Random random{seed};
+  std::vector<int> tokens(count);
+  for (int& token : tokens) token = random.between(0, 300);
+  return tokens;
+}
+
+double largest_difference(const std::vector<float>& a, const std::vector<float>& b) {
+  double largest = 0;
+  for (std::size_t i = 0; i < a.size(); ++i)
+    largest = std::isfinite(a[i] - b.at(i)) ? std::max<double>(largest, std::abs(a[i] - b[i])) : HUGE_VAL;
+  return largest;
+}
+
+}  // namespace kjit::test

@@ -1,0 +1,157 @@
+#include <set>
+
+#include "core/json.hpp"
+#include "models/checkpoint.hpp"
+#include "support/random_model.hpp"
+
+namespace kjit::test {
+namespace {
+
+std::string replaced(std::string_view text, std::string_view part, std::string_view by) {
+  return std::string{text}.replace(text.find(part), part.size(), by);
+}
+
+struct Model {
+  Model() { write_random_model(folder); }
+
+  Decoder load(const DecoderOptions& options = {}) const {
+    return Decoder::load_reference(folder.path(), options);
+  }
+
+  std::vector<float> logits() const {
+    Decoder decoder = load();
+    decoder.prefill(random_tokens(9));
+    return decoder.logits();
+  }
+
+  Decoder load_with(std::string_view part, std::string_view by) const {
+    folder.write("config.json", replaced(hybrid_config, part, by));
+    return load();
+  }
+
+  TempDir folder;
+};
+
+}  // namespace
+
+TEST_SUITE_BEGIN("unit");
+
+TEST_CASE_FIXTURE(Model, "the reference gives the same logits by steps and by chunks") {
+  Decoder decoder = load({.chunk = 4});
+  for (const int token : random_tokens(9)) decoder.step(token);
+  CHECK(decoder.logits() == logits());
+  decoder.reset();
+  decoder.prefill(random_tokens(9));
+  CHECK(decoder.logits() == logits());
+}
+
+TEST_CASE_FIXTURE(Model, "generate keeps its tokens in the context and stops when it should") {
+  Decoder decoder = load();
+  const std::vector<int> prompt = random_tokens(5);
+  const auto run = [&](const GenerateOptions& options) {
+    decoder.reset();
+    return decoder.generate(prompt, options);
+  };
+  const std::vector<int> all = run({.max_tokens = 12, .end_tokens = std::vector<int>{}});
+  CHECK(decoder.position() == 17);
+  CHECK(std::set(all.begin(), all.end()).size() > 6);
+  CHECK(run({.max_tokens = 12, .end_tokens = {{all[2]}}}).size() == 3);
+  CHECK(decoder.generate({}, {.max_tokens = 1}).at(0) == all[3]);
+  CHECK(run({.on_token = [](int /*token*/) { return false; }}).size() == 1);
+
+  const GenerateOptions drawn{.max_tokens = 8, .temperature = 1, .seed = 3};
+  CHECK(run(drawn) == run(drawn));
+  CHECK(run(drawn) != run({.max_tokens = 8, .temperature = 1, .seed = 4}));
+}
+
+TEST_CASE_FIXTURE(Model, "bad tokens and a full context are refused and change nothing") {
+  Decoder decoder = load({.max_context = 10});
+  CHECK_ERROR(InvalidArgument, "the prompt is empty", decoder.prefill({}));
+  CHECK_ERROR(InvalidArgument, "the prompt is empty", decoder.generate({}, {.max_tokens = 1}));
+  CHECK_ERROR(InvalidArgument, "the context is empty", decoder.logits());
+  CHECK_ERROR(InvalidArgument, "token id 301, at index 1, is out of range",
+              decoder.prefill(std::array{1, 301}));
+  CHECK_ERROR(InvalidArgument, "token id -1", decoder.step(-1));
+  CHECK_ERROR(InvalidArgument, "top_p", decoder.generate(std::array{1}, {.max_tokens = 1, .top_p = 0}));
+  decoder.prefill(random_tokens(9));
+  CHECK_ERROR(InvalidArgument, "the context is full", decoder.prefill(random_tokens(2)));
+  CHECK_ERROR(InvalidArgument, "the context is full", decoder.generate(std::array{1}, {.max_tokens = 1}));
+  CHECK(decoder.logits() == logits());
+  decoder.step(1);
+  CHECK_ERROR(InvalidArgument, "max_context is 10", decoder.step(1));
+  CHECK_ERROR(InvalidArgument, "max_position_embeddings", load({.max_context = 5000}));
+}
+
+TEST_CASE_FIXTURE(Model, "a config is read as people save it, or refused by key") {
+  const std::vector<float> clean = logits();
+  folder.write("config.json",
+               "\xef\xbb\xbf" + replaced(replaced(replaced(hybrid_config, "10000", "1e4"), "\n", "\r\n"),
+                                         "qwen3_5", "Qwen3_5"));
+  CHECK(logits() == clean);
+  folder.write("generation_config.json", R"({"eos_token_id": 9})");
+  folder.write(
+      "tokenizer_config.json",
+      R"({"eos_token": "<e>", "added_tokens_decoder": {"4": {"content": "<e>"}, "5": {"content": "<f>"}}})");
+  CHECK(load().end_tokens() == std::vector{4, 7, 9});
+
+  CHECK_ERROR(InvalidArgument, "model_type \"qwen3_5_moe\" is not supported",
+              load_with("qwen3_5", "qwen3_5_moe"));
+  CHECK_ERROR(InvalidArgument, "config.json\": hidden_size is missing", load_with("hidden_size", "other"));
+  CHECK_ERROR(InvalidArgument, "num_hidden_layers", load_with("layers\": 4", "layers\": 1e9"));
+  CHECK_ERROR(InvalidArgument, "multiple of num_key_value_heads",
+              load_with("value_heads\": 2", "value_heads\": 3"));
+  CHECK_ERROR(InvalidArgument, "rope_type \"longrope\"",
+              load_with("\"rope_theta\"", "\"rope_type\": \"longrope\", \"rope_theta\""));
+  CHECK_ERROR(InvalidArgument, "\"lm_head.weight\" is missing", load_with("true", "false"));
+  CHECK_ERROR(InvalidArgument, "gate_proj.weight\": expected BF16 [112, 64], got \"BF16\" [104, 64]",
+              load_with("104", "112"));
+}
+
+TEST_CASE_FIXTURE(Model, "damaged weights are refused with the cause") {
+  const std::string whole = read_text(folder / "model.safetensors");
+  folder.write("model.safetensors", whole.substr(0, whole.size() - 2));
+  CHECK_ERROR(FileError, "truncated", load());
+  folder.write("model.safetensors",
+               replaced(replaced(whole, "\"model.language_model.embed", "\"model.language_model."),
+                        "[0,38528]", "[900000,938528]"));
+  CHECK_ERROR(FileError, "offsets lie outside", load());
+  write_random_model(folder, hybrid_config, [](auto& tensors) { tensors.back().name += "_"; });
+  CHECK_ERROR(FileError, "layers.3.self_attn.k_norm.weight\" is missing", load());
+  write_random_model(folder, hybrid_config, [](auto& tensors) { tensors.back().dtype = "I16"; });
+  CHECK_ERROR(FileError, "expected BF16, F16 or F32, got \"I16\"", load());
+  fs::remove(folder / "model.safetensors");
+  CHECK_ERROR(FileError, "has neither", load());
+}
+
+TEST_CASE_FIXTURE(Model, "an index names the shards") {
+  const std::vector<float> single = logits();
+  const models::Checkpoint checkpoint{folder.path()};
+  const auto write_index = [&](const char* shard) {
+    Json::Object map;
+    models::for_each_part(checkpoint.sources(),
+                          [&](const auto& part) { map.emplace_back(part.name, shard); });
+    folder.write("model.safetensors.index.json", Json{Json::Object{{"weight_map", map}}}.dump());
+  };
+  fs::rename(folder / "model.safetensors", folder / "shard");
+  write_index("shard");
+  CHECK(logits() == single);
+  CHECK(models::Checkpoint{folder.path()}.hash() == checkpoint.hash());
+  write_index("absent");
+  CHECK_ERROR(FileError, "absent", load());
+  write_index("../shard");
+  CHECK_ERROR(InvalidArgument, "not in the folder itself", load());
+}
+
+TEST_CASE_FIXTURE(Model, "kjit generate takes and gives token ids") {
+  const std::vector<int> expected = load().generate(std::array{1, 20, 3}, {.max_tokens = 2});
+  const ProcessResult result =
+      run_kjit({"generate", folder.path(), "--cpu", "--tokens", "1, 2e1,3", "--max-tokens", "2"});
+  CHECK(result.output == fmt::format("{},{}\n", expected.at(0), expected.at(1)));
+  CHECK_CONTAINS(result.errors, "tokens/s");
+  CHECK(run_kjit({"generate", folder.path(), "--tokens", "301"}).status == 2);
+  CHECK_CONTAINS(run_kjit({"generate", folder.path(), "--prompt", "Hello"}).errors, "Python package");
+}
+
+TEST_SUITE_END();
+
+}  // namespace kjit::test
