@@ -43,8 +43,9 @@ class Oracle:
 
     @staticmethod
     def _feed(model: Any, tokens: torch.Tensor, previous: Any) -> Any:
-        cache = None if previous is None else previous.past_key_values
-        return model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        # The cache goes back in under the name that it came out with, which depends on the release.
+        cache = {name: value for name, value in (previous or {}).items() if name != "logits"}
+        return model(tokens, use_cache=True, logits_to_keep=1, **cache)
 
 
 def record(

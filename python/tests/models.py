@@ -59,7 +59,7 @@ CONFIGS = {
 
 
 def mean_and_spread(name, shape, hybrid):
-    """Default initialisation hides faults, so norms are uneven, the state remembers, and attention is sharp."""
+    """Default initialisation hides faults, so norms are uneven, states remember and attention is sharp."""
     if "A_log" in name:
         return -3.5, 1
     if "norm" in name:

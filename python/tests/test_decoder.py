@@ -99,9 +99,7 @@ def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path
     prompt = random_tokens(520, decoder)
     tokens, expected, their_error = Oracle(folder, 0).run(prompt, 33)
     error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
-    print(
-        f"{name}: logit error {error:.3g}, transformers' {their_error:.3g}, {len(set(tokens))} different tokens"
-    )
+    print(f"{name}: logit error {error:.3g}, transformers' {their_error:.3g}, {len(set(tokens))} tokens")
     assert error <= 2 * their_error
     assert name == "cut" or len(set(tokens)) > 12
 
