@@ -22,6 +22,12 @@ void causal_conv(const CausalConvParams& p) {
   };
 
   allow_next_kernel();
+  if (first == 0) {
+#pragma unroll
+    for (int i = 0; i < Config::width; ++i) prefetch_into_l2(p.weight.row<const T>(i, 0) + channel);
+#pragma unroll
+    for (int i = 0; i < past; ++i) prefetch_into_l2(p.state.row<T>(i, 0) + channel);
+  }
   wait_for_previous_kernel();
   if (first >= p.tokens) return;
   Array<Chunk<T>, Config::width> taps;

@@ -19,7 +19,8 @@ class DeltaSteps {
 
   void run() {
 #pragma unroll
-    for (int r = 0; r < rows; ++r) asm volatile("prefetch.global.L2 [%0];" ::"l"(&stored(r)));
+    for (int r = 0; r < rows; ++r) prefetch_into_l2(&stored(r));
+    prefetch_into_l2((threadIdx.x == 0 ? p_.a_log : p_.dt_bias) + head_);
     wait_for_previous_kernel();
 #pragma unroll
     for (int r = 0; r < rows; ++r) state_[r] = stored(r);

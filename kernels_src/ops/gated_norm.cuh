@@ -19,6 +19,7 @@ void gated_norm(const GatedNormParams& p) {
   const int head = row % Config::heads;
 
   allow_next_kernel();
+  if (Config::normalize && own_row == 0) prefetch_into_l2(p.weight + thread * Config::head_dim / threads);
   wait_for_previous_kernel();
   Slice x = Slice::load(p.x.row<const T>(token, head), thread, true);
   const Slice gate = Slice::load(p.gate.row<const T>(token, head), thread, true);

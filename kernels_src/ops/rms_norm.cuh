@@ -32,6 +32,11 @@ void rms_norm(const RmsNormParams& p, float* scratch) {
   const T* weight = static_cast<const T*>(p.weight);
 
   allow_next_kernel();
+  if (early_weights && own_row == 0) {
+#pragma unroll
+    for (int c = 0; c < Slice::count; ++c)
+      prefetch_into_l2(weight + min((c * threads + thread) * Chunk<T>::size, Config::hidden - 1));
+  }
   wait_for_previous_kernel();
   Slice x = Slice::load(p.x.row<const T>(outer, inner), thread, p.aligned);
   const Slice w = early_weights ? Slice::load(weight, thread, p.aligned) : Slice{};
