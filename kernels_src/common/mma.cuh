@@ -37,6 +37,25 @@ void multiply_add(MatrixC& c, const MatrixA& a, const MatrixB& b) {
 #undef KJIT_MMA
 }
 
+/// Adds a times two halves to two neighbouring sums.
+template <class T>
+void multiply_add(MatrixC* sums, const MatrixA& a, const Array<MatrixB, 2>& halves) {
+  multiply_add<T>(sums[0], a, halves[0]);
+  multiply_add<T>(sums[1], a, halves[1]);
+}
+
+/// Two neighbouring sums, rounded, as the left-hand side of the next product.
+template <class T>
+MatrixA as_operand(const MatrixC* sums) {
+  return {pack_pair<T>(sums[0][0], sums[0][1]), pack_pair<T>(sums[0][2], sums[0][3]),
+          pack_pair<T>(sums[1][0], sums[1][1]), pack_pair<T>(sums[1][2], sums[1][3])};
+}
+
+/// Four blocks as two right-hand sides. Each is two neighbouring registers, or it would have to be moved.
+inline Array<MatrixB, 2> as_halves(const Array<u32, 4>& blocks) {
+  return {MatrixB{blocks[0], blocks[1]}, MatrixB{blocks[2], blocks[3]}};
+}
+
 /// Four blocks from shared memory, each one transposed if asked. Thread i gives row i % 8 of block i / 8.
 template <bool Transposed>
 Array<u32, 4> load_blocks(u32 row_address) {

@@ -19,13 +19,14 @@ struct SharedTile {
     constexpr int chunks = Columns / 8;
 #pragma unroll 8
     for (int turn = 0; turn < ceil_div(Rows * chunks, Threads); ++turn) {
-      const u32 index = turn * Threads + threadIdx.x;
-      const int row = index / chunks;
+      // Where the threads cover whole rows, each keeps its column, and only its row goes up by turns.
+      const int skipped = Threads % chunks == 0 ? turn * (Threads / chunks) : 0;
+      const u32 index = turn * Threads - skipped * chunks + threadIdx.x;
+      const int row = skipped + index / chunks;
       const int column = index % chunks * 8;
-      const bool present = row < rows && column < columns;
+      const T* source = first + index / chunks * stride + column + skipped * stride;
       if (Rows * chunks % Threads == 0 || row < Rows)
-        copy_async<16>(address + row * pitch + 2 * column, present ? first + row * stride + column : first,
-                       present);
+        copy_async<16>(address + row * pitch + 2 * column, source, row < rows && column < columns);
     }
   }
 
@@ -38,15 +39,13 @@ struct SharedTile {
 
   /// The square as the right-hand side of two products: of a times its transpose, a half of its rows each,
   Array<MatrixB, 2> by_rows(int row, int column) const {
-    const MatrixA blocks = square(row, column);
-    return {MatrixB{blocks[0], blocks[2]}, MatrixB{blocks[1], blocks[3]}};
+    const int lane = threadIdx.x % warp_size;
+    const int own_row = row + lane / 16 * 8 + lane % 8;
+    return as_halves(load_blocks<false>(address + own_row * pitch + 2 * column + lane / 8 % 2 * 16));
   }
 
   /// or of a times the square itself, a half of its columns each.
-  Array<MatrixB, 2> by_columns(int row, int column) const {
-    const MatrixA blocks = square<true>(row, column);
-    return {MatrixB{blocks[0], blocks[1]}, MatrixB{blocks[2], blocks[3]}};
-  }
+  Array<MatrixB, 2> by_columns(int row, int column) const { return as_halves(square<true>(row, column)); }
 
   template <class T>
   Chunk<T> chunk(int row, int index) const {
@@ -55,20 +54,6 @@ struct SharedTile {
 
   u32 address;
 };
-
-/// Adds a times two halves to two neighbouring sums.
-template <class T>
-void multiply_add(MatrixC* sums, const MatrixA& a, const Array<MatrixB, 2>& halves) {
-  multiply_add<T>(sums[0], a, halves[0]);
-  multiply_add<T>(sums[1], a, halves[1]);
-}
-
-/// Two neighbouring sums, rounded, as the left-hand side of the next product.
-template <class T>
-MatrixA as_operand(const MatrixC* sums) {
-  return {pack_pair<T>(sums[0][0], sums[0][1]), pack_pair<T>(sums[0][2], sums[0][3]),
-          pack_pair<T>(sums[1][0], sums[1][1]), pack_pair<T>(sums[1][2], sums[1][3])};
-}
 
 inline u32 dynamic_shared_address() {
   extern __shared__ __align__(16) u8 tile_memory[];

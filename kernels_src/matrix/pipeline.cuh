@@ -3,6 +3,7 @@
 
 #include "../common/cluster.cuh"
 #include "../common/dependent_launch.cuh"
+#include "roles.cuh"
 #include "sums.cuh"
 
 namespace kjit::device {
@@ -19,10 +20,7 @@ struct Pass {
 template <int Groups>
 class Pipeline {
  public:
-  /// Hopper needs one thread to load, but registers change hands by whole groups.
-  KJIT_CONSTANT bool lends_registers = hopper && Groups > 1;
-  KJIT_CONSTANT int threads =
-      Groups * group_threads + (hopper && !lends_registers ? warp_size : group_threads);
+  KJIT_CONSTANT int threads = Roles<Groups>::threads;
 
   template <class... Matrices>
   explicit Pipeline(const Schedule& schedule, const Matrices&... operands)
@@ -46,16 +44,11 @@ class Pipeline {
   /// Gives each thread its role.
   template <class Load, class Multiply>
   void run(const Load& load, const Multiply& multiply) {
-    if (group_ == Groups) {
-      if constexpr (lends_registers) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-      if (!hopper || (warp_index() == 4 * Groups && elected())) {
-        load();
-        ring_.finish_filling();
-      }
-    } else {
-      if constexpr (lends_registers) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-      multiply();
-    }
+    const auto load_and_finish = [&] {
+      load();
+      ring_.finish_filling();
+    };
+    Roles<Groups>::assign(group_, load_and_finish, multiply);
   }
 
   Ring& ring() { return ring_; }

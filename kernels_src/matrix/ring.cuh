@@ -5,19 +5,25 @@
 
 namespace kjit::device {
 
-/// One thread's place in the ring.
-class Ring {
+struct TakenStage {
+  u32 address;
+  int index;
+};
+
+/// One thread's place in the ring. `Shape` has a Schedule's `stages`, `stage_bytes` and `paired`.
+template <class Shape>
+class BasicRing {
  public:
-  Ring(const Schedule& schedule, u32 barriers, u32 stages, int rank)
-      : schedule_{schedule}, barriers_{barriers}, stages_{stages}, rank_{rank} {}
+  BasicRing(Shape shape, u32 barriers, u32 stages, int rank = 0)
+      : shape_{shape}, barriers_{barriers}, stages_{stages}, rank_{rank} {}
 
   /// By the whole block. A warp's threads would only take turns, so each warp has stages of its own.
   void initialize(int draining_warps) const {
 #pragma unroll 1
-    for (int index = warp_index(); index < schedule_.stages; index += blockDim.x / warp_size) {
+    for (int index = warp_index(); index < shape_.stages; index += blockDim.x / warp_size) {
       if (!elected()) continue;
       full(index).initialize(loading_threads);
-      empty(index).initialize(hopper ? draining_warps << schedule_.paired : draining_warps * warp_size);
+      empty(index).initialize(hopper ? draining_warps << shape_.paired : draining_warps * warp_size);
     }
   }
 
@@ -34,19 +40,14 @@ class Ring {
   /// A block must stay while its copies are under way, and while its partner may still signal to it.
   void finish_filling() {
     if constexpr (!hopper) asm volatile("cp.async.wait_all;" ::: "memory");
-    for (int i = 0; hopper && schedule_.paired && i < schedule_.stages; ++i, advance())
+    for (int i = 0; hopper && shape_.paired && i < shape_.stages; ++i, advance())
       empty(index_).wait(parity_ ^ 1);
   }
 
-  struct Taken {
-    u32 address;
-    int index;
-  };
-
   /// Waits for the next full stage.
-  Taken take() {
+  TakenStage take() {
     full(index_).wait(parity_);
-    const Taken taken{address(), index_};
+    const TakenStage taken{address(), index_};
     advance();
     return taken;
   }
@@ -56,7 +57,7 @@ class Ring {
   void release(int index) const {
     const int lane = threadIdx.x % warp_size;
     if constexpr (hopper) {
-      if (schedule_.paired && lane == 0) empty(index).arrive_in_block(rank_ ^ 1);
+      if (shape_.paired && lane == 0) empty(index).arrive_in_block(rank_ ^ 1);
     }
     if (!hopper || lane == 0) empty(index).arrive();
   }
@@ -64,20 +65,32 @@ class Ring {
  private:
   Barrier full(int index) const { return {barriers_ + 16 * index}; }
   Barrier empty(int index) const { return {barriers_ + 16 * index + 8}; }
-  u32 address() const { return stages_ + index_ * schedule_.stage_bytes; }
+  u32 address() const { return stages_ + index_ * shape_.stage_bytes; }
 
   void advance() {
-    if (++index_ < schedule_.stages) return;
+    if (++index_ < shape_.stages) return;
     index_ = 0;
     parity_ ^= 1;
   }
 
-  const Schedule& schedule_;
+  Shape shape_;
   u32 barriers_;
   u32 stages_;
   int rank_;
   int index_ = 0;
   u32 parity_ = 0;
 };
+
+using Ring = BasicRing<const Schedule&>;
+
+template <int Stages, int Bytes>
+struct FixedRingShape {
+  KJIT_CONSTANT int stages = Stages;
+  KJIT_CONSTANT int stage_bytes = Bytes;
+  KJIT_CONSTANT int paired = 0;
+};
+
+template <int Stages, int Bytes>
+using FixedRing = BasicRing<FixedRingShape<Stages, Bytes>>;
 
 }  // namespace kjit::device

@@ -32,6 +32,8 @@ struct alignas(64) Matrix {
   int rows;
   int columns;
   int panel_rows;
+  int layers;  // if not 0, it is a stack of so many matrices
+  long long layer_stride;
 };
 
 /// A tile's place, counted in tiles.

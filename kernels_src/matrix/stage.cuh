@@ -61,6 +61,15 @@ struct Stage {
         : "memory");
   }
 
+  void load_from_layer(int offset, const Matrix& matrix, int layer, int row, int column) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
+        "%4}], "
+        "[%5];" ::"r"(address + offset),
+        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(layer), "r"(full.address)
+        : "memory");
+  }
+
   /// Into both blocks of a pair. Both make the call, and they take turns to do the work.
   void load_for_pair(int offset, const Matrix& matrix, int row, int column) const {
     if (!own_turn) return;
@@ -81,11 +90,11 @@ struct Stage {
         : "memory");
   }
 #else
-  void load(int offset, const Matrix& matrix, int row, int column) const {
+  void load_from_layer(int offset, const Matrix& matrix, int layer, int row, int column) const {
     constexpr int chunks = panel_row_bytes / 16;
     const int chunk = threadIdx.x % chunks;
     const int own_column = column + chunk * 8;
-    const auto* first = static_cast<const u16*>(matrix.data);
+    const auto* first = static_cast<const u16*>(matrix.data) + layer * matrix.layer_stride;
 #pragma unroll 4
     for (int r = threadIdx.x % group_threads / chunks; r < matrix.panel_rows; r += group_threads / chunks) {
       const bool present = row + r < matrix.rows && own_column < matrix.columns;
@@ -94,6 +103,9 @@ struct Stage {
     }
   }
 
+  void load(int offset, const Matrix& matrix, int row, int column) const {
+    load_from_layer(offset, matrix, 0, row, column);
+  }
   void load(int offset, const Matrix& matrix, int row, int column, Eviction /*eviction*/) const {
     load(offset, matrix, row, column);
   }

@@ -10,10 +10,10 @@
 namespace kjit::device {
 
 /// An operand's panels in a stage. Each of their rows is a row of the operand, or, if `Transposed`, a column:
-/// a panel then has 64 of each, and the operand's next 64 rows are in the next panel.
-template <bool Transposed>
+/// a panel then has 64 of the operand's rows, and the next 64 are in the next panel.
+template <bool Transposed, int Rows = 64>
 struct Panels {
-  KJIT_CONSTANT int bytes = 64 * panel_row_bytes;
+  KJIT_CONSTANT int bytes = Rows * panel_row_bytes;
   KJIT_CONSTANT int slices = panel_columns / 16;
 
 #if KJIT_HOPPER
@@ -21,14 +21,20 @@ struct Panels {
     return describe_panels(address, bytes) + slice * (Transposed ? panel_row_bytes : 2);
   }
 #else
-  /// The 16 x 16 elements of one slice, from `row` on.
-  MatrixA load(int row, int slice) const {
-    const int lane = threadIdx.x % warp_size;
-    const int own_row = row + lane / 8 % 2 * 8;
-    const int half = 2 * slice + lane / 16;
-    return load_blocks<Transposed>(
-        address + (Transposed ? own_row / 64 * bytes + swizzled(half * 8 + lane % 8, own_row % 64 / 8)
-                              : swizzled(own_row + lane % 8, half)));
+  // The 16 x 16 elements of one slice from `row` on, as a product's left-hand side or as two right-hand ones.
+  MatrixA left(int row, int slice) const {
+    return blocks(row + threadIdx.x / 8 % 2 * 8, 2 * slice + threadIdx.x / 16 % 2);
+  }
+  Array<MatrixB, 2> right(int row, int slice) const {
+    return as_halves(blocks(row + threadIdx.x / 16 % 2 * 8, 2 * slice + threadIdx.x / 8 % 2));
+  }
+
+  /// Each eight threads name one block, by its first row and its half of a slice.
+  Array<u32, 4> blocks(int row, int half) const {
+    const int line = threadIdx.x % 8;
+    return load_blocks<Transposed>(address + (Transposed
+                                                  ? row / 64 * bytes + swizzled(half * 8 + line, row % 64 / 8)
+                                                  : swizzled(row + line, half)));
   }
 #endif
 
@@ -91,15 +97,14 @@ struct Sums {
                                                  !anew);
 #else
     if (anew) fragments = {};
-    const MatrixA top = a.load(row_of(0), a_slice);
-    const MatrixA bottom = a.load(row_of(2), a_slice);
+    const MatrixA top = a.left(row_of(0), a_slice);
+    const MatrixA bottom = a.left(row_of(2), a_slice);
 #pragma unroll
     for (int f = 0; f < count; f += 4) {
       if (column_of(f) >= width.columns) break;
-      const MatrixA both = b.load(column_of(f), b_slice);
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        multiply_add<T>(fragments[f + i], i < 2 ? top : bottom, {both[i % 2], both[i % 2 + 2]});
+      const auto halves = b.right(column_of(f), b_slice);
+      multiply_add<T>(&fragments[f], top, halves);
+      multiply_add<T>(&fragments[f + 2], bottom, halves);
     }
 #endif
   }
@@ -111,7 +116,7 @@ struct Sums {
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const Ring::Taken stage = ring.take();
+      const TakenStage stage = ring.take();
       begin_products();
       multiply(stage.address, step == 0);
       commit_products();
@@ -124,7 +129,7 @@ struct Sums {
 #else
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const Ring::Taken stage = ring.take();
+      const TakenStage stage = ring.take();
       multiply(stage.address, step == 0);
       ring.release(stage.index);
     }

@@ -5,8 +5,9 @@
 namespace kjit::device {
 
 enum : int {
-  delta_chunk = 32,        // tokens
-  delta_step_columns = 8,  // of the state, for a warp
+  delta_chunk = 32,         // tokens
+  delta_step_columns = 8,   // of the state, for a warp
+  delta_scan_columns = 16,  // and for a block
 };
 
 /// What a chunk does to one value head, apart from the state. Matrices are bf16 in two parts, which add up.

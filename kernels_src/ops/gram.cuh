@@ -14,8 +14,6 @@ class Gram {
 
   KJIT_CONSTANT bool split = same_type<typename Config::Element, float>;
   KJIT_CONSTANT int side = ceil_div(Config::columns, gram_tile);
-  // Tensor cores truncate as they add, so they only ever sum a short run of rows.
-  KJIT_CONSTANT int run_steps = split ? 2 : 4;
 
  public:
   explicit Gram(const GramParams& params) : p_{params}, pipeline_{params.schedule, params.x} {}
@@ -76,10 +74,15 @@ class Gram {
     }
   }
 
+  /// Tensor cores truncate each term that they add, so they only ever sum a short run of rows. On the
+  /// diagonal all terms have one sign, and their losses do not cancel.
+  static int run_steps_of(Tile tile) { return tile.down == tile.across ? 1 : split ? 2 : 4; }
+
   void multiply() {
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
       const Tile tile = tile_of(job, pipeline_.rank());
+      const int run_steps = run_steps_of(tile);
       Sums<gram_tile> total{};
 #pragma unroll 1
       for (int left = pipeline_.steps().size(); left > 0; left -= run_steps) {

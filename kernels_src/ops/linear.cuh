@@ -59,6 +59,7 @@ class Linear {
       for_each_part(first, [&](int /*offset*/, int row) { prefetch_panel(p_.weight, row, column); });
     }
     wait_for_previous_kernel();
+    allow_next_kernel();
     pipeline_.for_each_job([&](int job) {
       const Tile tile = tile_of(job);
 #pragma unroll 1
@@ -71,7 +72,6 @@ class Linear {
         });
       }
     });
-    allow_next_kernel();
   }
 
   template <class Width>

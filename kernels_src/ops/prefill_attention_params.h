@@ -1,16 +1,19 @@
 #pragma once
 
 #include "../common/views.h"
+#include "../matrix/schedule.h"
 
 namespace kjit::device {
 
+enum : int { prefill_barrier_bytes = 1024 };  // the queries follow them in shared memory, then the stages
+
+/// Each matrix has a layer for each head.
 struct PrefillAttentionParams {
-  InputRows query;
-  InputRows keys;  // [KV heads, keys]
-  InputRows values;
+  Matrix query;
+  Matrix keys;  // the last are the tokens' own
+  Matrix values;
   OutputRows output;
-  int tokens;
-  int length;  // of the cache, whose last keys are the tokens' own
+  int jobs;
 };
 
 }  // namespace kjit::device

@@ -141,7 +141,7 @@ class QuantLinear {
     const int own_offset = shape.contents.bytes(pipeline_.group(), width.columns);
 #pragma unroll 1
     for (int left = pipeline_.steps().size(); left > 0; --left) {
-      const Ring::Taken stage = pipeline_.ring().take();
+      const TakenStage stage = pipeline_.ring().take();
       const Fetched<shape.blocks, shape.scale_rows> weights{shared_pointer(stage.address + own_offset)};
 #pragma unroll
       for (int i = 0; i < shape.contents.panels; ++i) {

@@ -9,8 +9,22 @@
 
 namespace kjit {
 namespace ops {
+namespace {
 
 using Self = Definition<DeltaRuleSpec>;
+
+/// The kernel checks this against its own layout.
+int scan_bytes(int key_dim, int stages, int warps) {
+  using device::DeltaChunk;
+  constexpr int chunk = device::delta_chunk;
+  constexpr int columns = device::delta_scan_columns;
+  const auto tile = [](int rows, int width) { return rows * (2 * width + 16); };
+  const int stage = 2 * tile(chunk, key_dim) + tile(chunk, columns) +
+                    tile(DeltaChunk::matrices * chunk, chunk) + tile(1, sizeof(DeltaChunk::Factors) / 2);
+  return stages * stage + 2 * warps * chunk * columns * int{sizeof(float)};
+}
+
+}  // namespace
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
   require_dtype("dtype", spec.dtype, {DType::bf16});
@@ -19,15 +33,14 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   require_multiple("key_dim", spec.key_dim, 16);
   require_range("value_dim", spec.value_dim, 16, 1024);
   require_multiple("value_dim", spec.value_dim, 16);
-  const int threads = resolve(spec.tuning, 4);
-  const auto tile = [](int rows, int columns) { return rows * (2 * columns + 16); };
-  constexpr int chunk = device::delta_chunk;
-  const int bytes = 2 * (2 * tile(chunk, spec.key_dim) + tile(chunk, 16 * *spec.tuning.warps) +
-                         tile(device::DeltaChunk::matrices * chunk, chunk) +
-                         tile(1, sizeof(device::DeltaChunk::Factors) / 2));
-  if (bytes > shared_bytes_for_each(1, arch))
-    fail("tuning.warps: {} do not fit the shared memory of {}", *spec.tuning.warps, to_string(arch));
-  return {spec, threads, bytes};
+  const auto fits = [&](int stages, int warps) {
+    return scan_bytes(spec.key_dim, stages, warps) <= shared_bytes_for_each(1, arch);
+  };
+  const int threads = resolve(spec.tuning, fits(2, 4) ? 4 : 1);
+  const int warps = *spec.tuning.warps;
+  if (!fits(2, warps)) fail("tuning.warps: {} do not fit the shared memory of {}", warps, to_string(arch));
+  const int stages = fits(3, warps) ? 3 : 2;
+  return {spec, threads, stages, scan_bytes(spec.key_dim, stages, warps)};
 }
 
 Program Self::program(const Plan& plan) {
@@ -38,6 +51,7 @@ Program Self::program(const Plan& plan) {
       .set("key_dim", spec.key_dim)
       .set("value_dim", spec.value_dim)
       .set("query_scale", static_cast<float>(1 / std::sqrt(spec.key_dim)))
+      .set("stages", plan.stages)
       .set("shared_bytes", plan.shared_bytes)
       .set("warps", *spec.tuning.warps);
   return jit::embedded_program("kjit/ops/delta_rule.cuh", std::move(config));
@@ -80,9 +94,8 @@ void Self::Call::enqueue(Queue& queue) {
     return queue.launch(0, for_each_head(spec.value_dim / device::delta_step_columns, warp_size), params);
   params.chunks = static_cast<device::DeltaChunk*>(queue.workspace(params.chunks, workspace_bytes));
   queue.launch(1, for_each_head(ceil_div<int>(params.tokens, device::delta_chunk), warp_size), params);
-  queue.launch(
-      2, for_each_head(ceil_div(spec.value_dim, 16 * *spec.tuning.warps), plan.threads, plan.shared_bytes),
-      params);
+  queue.launch(2, for_each_head(spec.value_dim / device::delta_scan_columns, plan.threads, plan.shared_bytes),
+               params);
 }
 
 }  // namespace ops

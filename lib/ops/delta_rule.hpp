@@ -40,6 +40,7 @@ struct Definition<DeltaRuleSpec> : WarpTuned {
   struct Plan {
     Spec spec;
     int threads;
+    int stages;
     int shared_bytes;
   };
 

@@ -36,8 +36,9 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   std::vector<double> transposed(columns * depth);
   for (std::size_t i = 0; i < x.size(); ++i) transposed[i % columns * depth + i / columns] = x[i];
 
-  // A run in the tensor core is at most 16 instructions that each truncate a sum of one sign; f32's split
-  // costs 12 more. The runs' sums are then added with ordinary rounding.
+  // A run in the tensor core is at most 16 instructions that each truncate their sum. On the diagonal, where
+  // the terms' own losses add up too, it is 4. f32's split costs 12 more. The runs' sums are added with
+  // ordinary rounding.
   const double roundings =
       32 + (spec.dtype == DType::f32 ? 12 : 0) + std::sqrt(static_cast<double>(rows) / 64);
   const std::vector<Expected> full = multiply_rows(transposed, transposed, depth, roundings);

@@ -25,7 +25,11 @@ double LayerTiling::estimate_nanoseconds(const Schedule& s, int multiprocessors)
   const double reading =
       1.0 * weight_rows / int{device::group_rows} * inputs / stage.inputs * stage.weight_bytes / memory_rate;
   const double both = std::sqrt(std::hypot(products * products, reading * reading));  // a soft maximum
-  const double start = 500.0 * s.groups + (s.splits > 2 ? 1000 * s.splits : 100 * (s.splits - 1));
+  // Large clusters are slow to find room on a full chip.
+  const double clustering = s.splits <= 2                  ? 100 * (s.splits - 1)
+                            : 2 * blocks > multiprocessors ? 1000 * s.splits
+                                                           : 300 * s.splits - 500;
+  const double start = 500.0 * s.groups + clustering;
   return start + both + s.inbox_bytes(s.share()) / cluster_rate;
 }
 
@@ -108,9 +112,11 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
                           : !narrow           ? 8
                           : one_wave          ? kernels.narrow_stages
                                               : 4;
+  // What a short job would never fill is left for the next kernel to start in.
+  const int useful_stages = one_wave ? std::max(ceil_div(best.steps, best.splits), 2) : most_stages;
   int residents = best.groups == 1 && narrow && !one_wave ? kernels.narrow_residents : 1;
   for (;; residents /= 2) {
-    fit_stages(best, shared_bytes_for_each(residents, arch), most_stages);
+    fit_stages(best, shared_bytes_for_each(residents, arch), std::min(most_stages, useful_stages));
     if (best.stages >= 2 || residents == 1) break;
   }
   return {best, launch_config(best, residents * multiprocessors, arch)};

@@ -65,7 +65,8 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
 
   const auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
   params.schedule = schedule;
-  params.early_panels = schedule.width <= 32 ? 8 : schedule.width <= 128 ? 4 : 0;
+  const bool waits_for_weights = schedule.across.tiles <= 2 && schedule.width <= 128;
+  params.early_panels = !waits_for_weights ? 0 : schedule.width <= 32 ? 8 : 4;
   params.x.panel_rows = schedule.width;
   params.weight.panel_rows = spec.swiglu ? device::group_rows / 2 : schedule.groups * device::group_rows;
   return {config, params};

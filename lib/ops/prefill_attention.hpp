@@ -3,16 +3,18 @@
 #include <kjit/ops/prefill_attention.hpp>
 
 #include "kernels_src/ops/prefill_attention_params.h"
-#include "ops/warp_tuned.hpp"
+#include "ops/definition.hpp"
+#include "ops/problem.hpp"
 
 namespace kjit::ops {
 
 template <>
-struct Definition<PrefillAttentionSpec> : WarpTuned {
+struct Definition<PrefillAttentionSpec> {
   using Spec = PrefillAttentionSpec;
 
   static constexpr std::string_view name = "prefill_attention";
   static constexpr std::string_view summary = "causal attention of a sequence's last tokens over its cache";
+  static constexpr std::array<std::string_view, 2> kernels{name, "prefill_attention_wide"};
 
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "bf16 or f16");
@@ -20,6 +22,10 @@ struct Definition<PrefillAttentionSpec> : WarpTuned {
     visit("kv_heads", spec.kv_heads, "1 to 4096");
     visit("head_dim", spec.head_dim, "a multiple of 8, up to 256");
     visit("scale", spec.scale, "1 / sqrt(head_dim) by default");
+  }
+
+  static void tuning_fields(auto& tuning, auto& visit) {
+    visit("tile_tokens", tuning.tile_tokens, "for a block: 64, 128, or 0 to choose per call");
   }
 
   static void arguments(auto& args, auto& visit) {
@@ -30,16 +36,26 @@ struct Definition<PrefillAttentionSpec> : WarpTuned {
   }
 
   struct Plan {
+    int shared_bytes(int groups) const;
+
     Spec spec;
-    int threads;
+    Arch arch;
+    int most_groups;
     int tile_keys;
-    int shared_bytes;
+    int stages;
+  };
+
+  struct Call {
+    void enqueue(Queue& queue);
+
+    LaunchConfig config;
+    device::PrefillAttentionParams params;
   };
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
-  static Launch<device::PrefillAttentionParams> bind(const Plan& plan, const Spec::Args& args,
-                                                     const Device& device);
+  static Call bind(const Plan& plan, const Spec::Args& args, const Device& device);
+  static std::vector<Spec::Tuning> candidates() { return {{0}, {64}, {128}}; }
 
   static std::vector<Sample<Spec>> samples();
   static Sizes check_sizes() { return {{"tokens", 77}, {"cached", 45}}; }

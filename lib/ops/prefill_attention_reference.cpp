@@ -12,6 +12,7 @@ using Self = Definition<PrefillAttentionSpec>;
 std::vector<Sample<PrefillAttentionSpec>> Self::samples() {
   return {{{.query_heads = 8, .kv_heads = 2, .head_dim = 256}, {{"tokens", 130}, {"cached", 0}}},
           {{DType::f16, 6, 3, 72}, {{"tokens", 33}, {"cached", 200}}},
+          {{DType::bf16, 48, 8, 128}, {{"tokens", 131}, {"cached", 140}}},
           {{DType::bf16, 3, 3, 8, 0.5}, {{"tokens", 1}, {"cached", 64}}}};
 }
 

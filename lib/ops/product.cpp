@@ -58,12 +58,16 @@ void fit_stages(device::Schedule& schedule, int room, int most) {
   schedule.stages = std::min((room - schedule.shared_bytes()) / schedule.stage_bytes, most);
 }
 
+int block_threads(int groups, Arch arch) {
+  const int loaders = arch == Arch::sm_90a && groups == 1 ? warp_size : device::group_threads;
+  return groups * device::group_threads + loaders;
+}
+
 LaunchConfig launch_config(const device::Schedule& schedule, int blocks, Arch arch) {
   const int clusters =
       schedule.splits > 1 ? schedule.jobs() : std::min(schedule.jobs(), blocks / schedule.cluster());
-  const int loaders = arch == Arch::sm_90a && schedule.groups == 1 ? warp_size : device::group_threads;
   return {.grid = std::int64_t{clusters} * schedule.cluster(),
-          .block = schedule.groups * device::group_threads + loaders,
+          .block = block_threads(schedule.groups, arch),
           .shared_bytes = static_cast<std::size_t>(schedule.shared_bytes()),
           .cluster = schedule.cluster(),
           .dependent = true};

@@ -52,6 +52,9 @@ int splits_that_fit(int jobs, int multiprocessors);
 /// Gives the schedule as many stages as fit in `room`, up to `most`. Fewer than 2 will not do.
 void fit_stages(device::Schedule& schedule, int room, int most);
 
+/// Those of the groups that multiply, and the loaders.
+int block_threads(int groups, Arch arch);
+
 /// A block for each split of each job, or, with no splits, up to `blocks` that take one job after another.
 LaunchConfig launch_config(const device::Schedule& schedule, int blocks, Arch arch);
 

@@ -9,6 +9,7 @@
 namespace kjit::ops {
 
 inline constexpr int max_heads = 65536;
+inline constexpr int max_tokens = 1 << 24;
 
 /// `why`, if given, says where the limit comes from.
 void require_range(std::string_view field, int value, int least, int most, std::string_view why = {});

@@ -11,7 +11,6 @@
 
 namespace kjit::ops {
 
-inline constexpr int max_tokens = 1 << 24;
 inline constexpr int max_vocabulary = 1 << 20;
 
 /// The part of a Definition that ops with a WarpTuning share.

@@ -48,6 +48,7 @@ TEST_CASE("products use each target's own tensor core instruction") {
     CHECK_CONTAINS(Linear::compile(compiler, {.in_features = 8, .out_features = 8}).binary().sass(),
                    mnemonic);
     CHECK_CONTAINS(Gram::compile(compiler, {.dtype = DType::f32, .columns = 391}).binary().sass(), mnemonic);
+    CHECK_CONTAINS(PrefillAttention::compile(compiler, {DType::bf16, 8, 2, 64}).binary().sass(), mnemonic);
   }
 }
 

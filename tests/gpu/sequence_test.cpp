@@ -25,6 +25,18 @@ TEST_CASE_FIXTURE(Gpu, "random prefill attention specs match float64") {
   check_parity(samples);
 }
 
+TEST_CASE_FIXTURE(Gpu, "prefill attention matches float64 when a block takes many jobs") {
+  Samples samples;
+  for (const int tile_tokens : {64, 128}) {
+    for (const int dim : {16, 128, 136}) {
+      const PrefillAttentionSpec spec{DType::bf16, 96, 4, dim, {}, {tile_tokens}};
+      if (tile_tokens == 64 || dim <= 128 || compiler.arch() == Arch::sm_90a)
+        samples.push_back({ops::spec_to_json(spec), {{"tokens", 260}, {"cached", dim == 16 ? 700 : 5}}});
+    }
+  }
+  check_parity(samples);
+}
+
 TEST_CASE_FIXTURE(Gpu, "the delta rule matches float64 by steps and by chunks") {
   Samples samples;
   for (const DeltaRuleSpec& spec : {DeltaRuleSpec{DType::bf16, 5, 5, 128, 128},

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <optional>
+
 #include <kjit/ops/op.hpp>
-#include <kjit/ops/warp_tuning.hpp>
 
 namespace kjit {
 
@@ -9,9 +10,11 @@ namespace kjit {
 /// the cache. Softmax weights are rounded to `dtype`, and sums are in f32. Query head h reads KV head h /
 /// group.
 struct KJIT_API PrefillAttentionSpec {
-  using Tuning = WarpTuning;
+  struct Tuning {
+    std::optional<int> tile_tokens{};  ///< For a block: 64, 128, or 0 to choose for each call.
+  };
 
-  /// Rows of `head_dim` must start on 16 bytes.
+  /// Rows of `head_dim` must start on 16 bytes, and no input may have a negative stride.
   struct Args {
     ConstTensorView query{};      ///< [tokens, query_heads, head_dim], or with the last two axes merged.
     ConstTensorView key_cache{};  ///< [kv_heads, keys, head_dim], cut off after the last token's key.
