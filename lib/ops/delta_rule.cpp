@@ -1,5 +1,6 @@
 #include "ops/delta_rule.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/math.hpp"
@@ -40,7 +41,7 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   const int warps = *spec.tuning.warps;
   if (!fits(2, warps)) fail("tuning.warps: {} do not fit the shared memory of {}", warps, to_string(arch));
   const int stages = fits(3, warps) ? 3 : 2;
-  return {spec, threads, stages, scan_bytes(spec.key_dim, stages, warps)};
+  return {spec, arch, threads, stages, scan_bytes(spec.key_dim, stages, warps)};
 }
 
 Program Self::program(const Plan& plan) {
@@ -78,7 +79,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   const std::size_t bytes = sizeof(device::DeltaChunk) * chunks * spec.value_heads;
   params.chunks =
       static_cast<device::DeltaChunk*>(check.workspace(args.workspace, static_cast<std::int64_t>(bytes)));
-  return {plan, params, bytes};
+  return {plan, params, bytes, device.multiprocessors};
 }
 
 void Self::Call::enqueue(Queue& queue) {
@@ -94,8 +95,13 @@ void Self::Call::enqueue(Queue& queue) {
     return queue.launch(0, for_each_head(spec.value_dim / device::delta_step_columns, warp_size), params);
   params.chunks = static_cast<device::DeltaChunk*>(queue.workspace(params.chunks, workspace_bytes));
   queue.launch(1, for_each_head(ceil_div<int>(params.tokens, device::delta_chunk), warp_size), params);
-  queue.launch(2, for_each_head(spec.value_dim / device::delta_scan_columns, plan.threads, plan.shared_bytes),
-               params);
+
+  // Blocks that start early go wherever there is room, so asking for half of it keeps them one to a
+  // multiprocessor.
+  const int strips = spec.value_dim / device::delta_scan_columns;
+  const int least_bytes =
+      strips * spec.value_heads <= multiprocessors ? shared_bytes_for_each(2, plan.arch) + 1024 : 0;
+  queue.launch(2, for_each_head(strips, plan.threads, std::max(plan.shared_bytes, least_bytes)), params);
 }
 
 }  // namespace ops

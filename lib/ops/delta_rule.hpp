@@ -39,6 +39,7 @@ struct Definition<DeltaRuleSpec> : WarpTuned {
 
   struct Plan {
     Spec spec;
+    Arch arch;
     int threads;
     int stages;
     int shared_bytes;
@@ -50,6 +51,7 @@ struct Definition<DeltaRuleSpec> : WarpTuned {
     const Plan& plan;
     device::DeltaRuleParams params;
     std::size_t workspace_bytes;
+    int multiprocessors;
   };
 
   static Plan plan(Spec spec, Arch arch);

@@ -64,8 +64,10 @@ def mean_and_spread(name, shape, hybrid):
         return -3.5, 1
     if "norm" in name:
         return (0 if hybrid and "linear_attn" not in name else 1) + ("q_norm" in name), 0.3
-    if "bias" in name or "conv1d" in name:
+    if "dt_bias" in name or "conv1d" in name:
         return 0, 0.5
+    if "bias" in name:
+        return 0, 0.5 if "q_proj" in name or "k_proj" in name else 0.05  # more would drown the tokens
     return 0, (2 if any(part in name for part in ("embed", "lm_head", "q_proj")) else 1) / shape[1] ** 0.5
 
 

@@ -91,7 +91,7 @@ def test_a_corpus_from_transformers_holds_the_reference(tmp_path):
 @pytest.mark.parametrize("name", [*models.CONFIGS, "cut"])
 def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path, request):
     if name != "cut":
-        folder = models.save_random(name, tmp_path, "cuda")
+        folder = models.save_random(name, tmp_path, "cpu" if name in FAMILIES else "cuda")
     elif not (folder := os.environ.get("KJIT_TEST_CUT_MODEL")):
         request.getfixturevalue("real_model")
         folder = models.save_cut(tmp_path)
