@@ -179,7 +179,7 @@ ModelConfig ModelConfig::load(const fs::path& folder) {
   if_present("generation_config.json", [&](const Json& json) { add_end_tokens(Keys{&json}, ends); });
   if_present("tokenizer_config.json", [&](const Json& json) { add_chat_end_token(json, ends); });
   std::ranges::sort(ends);
-  ends.erase(std::ranges::unique(ends).begin(), ends.end());
+  ends.erase(std::unique(ends.begin(), ends.end()), ends.end());
   return config;
 }
 

@@ -19,6 +19,7 @@ unsigned cutoff_of(const Draw& draw, std::vector<unsigned> ranks) {
   if (draw.top_k > 0 && draw.top_k < std::ssize(ranks))
     ranks.erase(std::ranges::upper_bound(ranks, +ranks[draw.top_k - 1]), ranks.end());
   std::vector<double> masses;
+  masses.reserve(ranks.size());
   double total = 0;
   for (const unsigned rank : ranks)
     masses.push_back(total += std::exp(-1.0 * rank / int{device::ranks_per_unit}));

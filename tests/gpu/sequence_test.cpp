@@ -61,8 +61,8 @@ TEST_CASE_FIXTURE(Gpu, "a convolution carries its state through any count of tok
 TEST_CASE_FIXTURE(Gpu, "draws follow the softmax of the tokens that are kept") {
   constexpr int rows = 40000;
   const std::vector<double> shares{0.1, 0.4, 0.05, 0.25, 0.2};
-  std::vector<double> halved;
-  for (const double share : shares) halved.push_back(std::log(share) / 2);
+  std::vector<double> halved = shares;
+  for (double& share : halved) share = std::log(share) / 2;
   const DeviceTensor row = upload(DType::f32, {1, 5}, halved);
   const TensorView logits{row.data, row.dtype, row.device, {rows, 5}, {0, 1}};
   const auto sample = Sampler::compile(compiler, {.vocabulary = 5});
