@@ -1,4 +1,4 @@
-"""decode_attention beside cuDNN and FlashAttention 2, and merge_attention beside PyTorch."""
+"""Attention beside cuDNN and FlashAttention 2, and merge_attention beside PyTorch."""
 
 from collections.abc import Callable, Iterator
 
@@ -92,6 +92,37 @@ def attention_case(shape: tuple[int, int, int, int, int], fp8: bool = False) -> 
     )
 
 
+def causal(which: SDPBackend) -> Contender:
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Tensors:
+        with sdpa_kernel(which):
+            heads = query.transpose(0, 1)[None], key[None], value[None]
+            return [scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)[0].transpose(0, 1)]
+
+    return peer(attend)
+
+
+def prefill_case(shape: tuple[int, int, int, int]) -> Case:
+    query_heads, kv_heads, tokens, dim = shape
+    op = kjit.compile(
+        {"op": "prefill_attention", "query_heads": query_heads, "kv_heads": kv_heads, "head_dim": dim}
+    )
+    return Case(
+        "prefill_attention",
+        f"1 x {query_heads}/{kv_heads} x {tokens} x {dim}",
+        4 * (query_heads + kv_heads) * tokens * dim,
+        lambda: (random(tokens, query_heads, dim), *random(2, kv_heads, tokens, dim)),
+        lambda inputs: writing(
+            op,
+            {"output": torch.empty_like(inputs[0])},
+            query=inputs[0],
+            key_cache=inputs[1],
+            value_cache=inputs[2],
+        ),
+        {"cuDNN": causal(SDPBackend.CUDNN_ATTENTION), "FlashAttention 2": causal(SDPBackend.FLASH_ATTENTION)},
+        flops=2 * query_heads * tokens * tokens * dim,
+    )
+
+
 def merge_in_torch(parts: torch.Tensor, part_lse: torch.Tensor) -> Tensors:
     return [(parts * part_lse.softmax(0)[..., None]).sum(0).to(parts.dtype)]
 
@@ -114,4 +145,5 @@ def merge_case(batch: int) -> Case:
 def cases() -> Iterator[Case]:
     yield from map(attention_case, SHAPES)
     yield attention_case((64, 64, 8, 4096, 128), fp8=True)
+    yield from map(prefill_case, ((8, 2, 520, 256), (32, 8, 4096, 128)))
     yield from map(merge_case, (1, 256))

@@ -18,6 +18,10 @@ def speedup(case: Row) -> float:
     return min(time for name, time in times.items() if not name.startswith("kjit")) / times["kjit"]
 
 
+def three_digits(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,g}"
+
+
 def table(op: str, cases: list[Row]) -> list[str]:
     names = list(dict.fromkeys(name for case in cases for name in case["microseconds"]))
     rates = {"bytes": "TB/s"} | ({"flops": "TFLOP/s"} if cases[0]["flops"] else {})
@@ -28,13 +32,27 @@ def table(op: str, cases: list[Row]) -> list[str]:
     for case in cases:
         times = case["microseconds"]
         cells = [f"{times[name]:,.1f}" if name in times else "" for name in names]
-        cells += [f"{case[work] / times['kjit'] / 1e6:.3g}" for work in rates]
+        cells += [three_digits(case[work] / times["kjit"] / 1e6) for work in rates]
         rows.append([case["shape"], *cells, f"{speedup(case):.2f}x"])
     return [f"| {' | '.join(row)} |" for row in rows]
 
 
+def decoder_table(decoder: Row) -> list[str]:
+    return [
+        "| Qwen3.5-0.8B's shape, and the prompt's length | Prefill, tokens/s | Decode, tokens/s |",
+        "| --- | --: | --: |",
+        *(
+            f"| {name} | {rate['prefill']:,} | {rate['decode']:,} |"
+            for name, rate in decoder["rates"].items()
+        ),
+        "",
+        f"With a warm cache, a new process gives a token and ends in {decoder['first_token_seconds']} s.",
+    ]
+
+
 def section(results: Row) -> str:
-    lines = [f"{results['gpu']}; {results['software']}. Microseconds a call.", ""]
+    lines = [f"{results['gpu']}; {results['software']}.", "", *decoder_table(results["decoder"]), ""]
+    lines += ["Ops are in microseconds a call.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
         cases = [case for case in results["cases"] if case["op"] == op]
         lines += table(op, cases)
