@@ -51,10 +51,14 @@ struct Partial {
   }
 
   /// The result, which is zero for no keys.
+  float4 output(float scale = 1) const {
+    const float factor = weight == 0 ? 0 : __fdividef(scale, weight);
+    return {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+  }
+
   template <class T>
   void store_output(T* four, float scale) const {
-    const float factor = weight == 0 ? 0 : __fdividef(scale, weight);
-    const float4 out{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+    const float4 out = output(scale);
     if constexpr (same_type<T, float>) {
       *reinterpret_cast<float4*>(four) = out;
     } else {

@@ -5,12 +5,10 @@
 // itself.
 #pragma once
 
-#include "../common/types.cuh"
 #include "../ops/decode_attention_params.h"
+#include "key_tile.cuh"
 
 namespace kjit::device {
-
-KJIT_CONSTANT int tile_keys = 16;
 
 /// A place in the batch's steps.
 template <class Config>

@@ -6,7 +6,7 @@
 
 #include "../common/fp8.cuh"
 #include "../common/mma.cuh"
-#include "key_ring.cuh"
+#include "key_tile.cuh"
 #include "partial.cuh"
 
 namespace kjit::device {
@@ -40,10 +40,10 @@ class WarpAttention {
     }
   }
 
-  /// Takes in the ring's next tile, whose first key is `first`.
-  void add_tile(KeyRing<Config>& ring, const Cursor<Config>& at, int first) {
-    const u32 keys = ring.next_keys();
-    if (first >= at.end_key) return;
+  /// Takes in the rows of a tile for which `attends(row)`. `values()` gives their address, and may wait for
+  /// them.
+  template <class Attends, class Values>
+  void add_tile(u32 keys, const Attends& attends, const Values& values) {
     MatrixC scores[head_tiles][2] = {};  // two chains of products, which overlap
     for_each_matrix<false>(keys, [&](int d, const MatrixA& key) {
 #pragma unroll
@@ -57,14 +57,14 @@ class WarpAttention {
       MatrixC logits;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const bool present = at.attends(first + quad() + i / 2 * 8);
+        const bool present = attends(quad() + i / 2 * 8);
         logits[i] = present ? logit(scores[h][0][i] + scores[h][1][i]) : -__int_as_float(0x7f800000);
       }
       keep_level_near(h, logits);
       weights[h] = weigh(h, logits);
     }
 
-    for_each_matrix<true>(ring.values(), [&](int d, const MatrixA& value) {
+    for_each_matrix<true>(values(), [&](int d, const MatrixA& value) {
 #pragma unroll
       for (int h = 0; h < head_tiles; ++h) {
         multiply_add<T>(sums_[h][d], value, weights[h].rest);

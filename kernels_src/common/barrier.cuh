@@ -35,6 +35,11 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
 
+  /// Keeps the phase from ending until they have, but is no arrival.
+  void expect_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   /// Waits for the end of the phase whose number has this parity. The first is 0, so 1 passes a new barrier.
   void wait(u32 parity) const {
 #if __CUDA_ARCH__ >= 900
@@ -50,6 +55,23 @@ struct Barrier {
   }
 
   u32 address;
+};
+
+/// Ends the kernel with an error if a wait takes about half a minute. For sm_90 and newer.
+struct BoundedBarrier : Barrier {
+  void wait(u32 parity) const {
+    asm volatile(
+        "{ .reg .pred p; .reg .u64 limit, now;"
+        "  mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra done;"
+        "  mov.u64 now, %%clock64; add.u64 limit, now, 1 << 36;"
+        "again:"
+        "  mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra done;"
+        "  mov.u64 now, %%clock64; setp.lt.u64 p, now, limit; @p bra again;"
+        "  trap;"
+        "done: }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
 };
 
 }  // namespace kjit::device

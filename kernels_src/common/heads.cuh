@@ -64,15 +64,20 @@ class HeadTile {
     }
   }
 
-  /// Normalises each head. `weight` may be null.
+  /// For `normalize`. `weight` may be null.
   template <bool OnePlus>
-  void normalize(float epsilon, const T* weight, bool aligned) {
+  static Slice load_weights(const T* weight, bool aligned) {
     Slice weights;
 #pragma unroll
     for (int c = 0; c < Slice::count; ++c) {
       weights.chunks[c] =
           weight != nullptr ? Slice::load_chunk(weight, lane(), c, aligned) : Chunk<T>::filled(!OnePlus);
     }
+    return weights;
+  }
+
+  template <bool OnePlus>
+  void normalize(float epsilon, const Slice& weights) {
 #pragma unroll
     for (Slice& slice : slices_) {
       const float scale = inverse_rms(slice, epsilon);
@@ -97,10 +102,6 @@ class HeadTile {
     }
   }
 
- private:
-  static int column() { return threadIdx.x % warp_size / lanes; }
-  int head(int depth) const { return first_ + depth * side_by_side; }
-
   void publish(Exchange& exchange) const {
 #pragma unroll
     for (int d = 0; d < Depth; ++d) {
@@ -109,6 +110,10 @@ class HeadTile {
     }
     __syncwarp();
   }
+
+ private:
+  static int column() { return threadIdx.x % warp_size / lanes; }
+  int head(int depth) const { return first_ + depth * side_by_side; }
 
   int first_;
   int total_;

@@ -7,6 +7,11 @@
 
 namespace kjit::device {
 
+template <int Width>
+float inverse_rms_of(float squares, float epsilon) {
+  return rsqrtf(__fmaf_rn(squares, 1.0F / Width, epsilon));
+}
+
 /// rsqrt(mean(x²) + epsilon). Called as `group_sum` is.
 template <class T, int Width, int Threads>
 float inverse_rms(const RowSlice<T, Width, Threads>& x, float epsilon, float* scratch = nullptr) {
@@ -17,7 +22,7 @@ float inverse_rms(const RowSlice<T, Width, Threads>& x, float epsilon, float* sc
     for (int i = 0; i < Chunk<T>::size; ++i)
       squares[c] = __fmaf_rn(x.chunks[c][i], x.chunks[c][i], squares[c]);
   }
-  return rsqrtf(__fmaf_rn(group_sum<Threads>(halving_sum(squares), scratch), 1.0F / Width, epsilon));
+  return inverse_rms_of<Width>(group_sum<Threads>(halving_sum(squares), scratch), epsilon);
 }
 
 /// x * scale, rounded once.

@@ -13,9 +13,9 @@ struct SharedTile {
   KJIT_CONSTANT int pitch = 2 * Columns + 16;
   KJIT_CONSTANT int bytes = Rows * pitch;
 
-  /// Starts a copy by a block of `Threads`. What is past `rows` or `columns` becomes zero.
+  /// Starts a copy by a block of `Threads`. What is past `rows` becomes zero.
   template <int Threads, class T>
-  void load(const T* first, i64 stride, int rows = Rows, int columns = Columns) const {
+  void load(const T* first, i64 stride, int rows = Rows) const {
     constexpr int chunks = Columns / 8;
 #pragma unroll 8
     for (int turn = 0; turn < ceil_div(Rows * chunks, Threads); ++turn) {
@@ -26,7 +26,7 @@ struct SharedTile {
       const int column = index % chunks * 8;
       const T* source = first + index / chunks * stride + column + skipped * stride;
       if (Rows * chunks % Threads == 0 || row < Rows)
-        copy_async<16>(address + row * pitch + 2 * column, source, row < rows && column < columns);
+        copy_async<16>(address + row * pitch + 2 * column, source, row < rows);
     }
   }
 

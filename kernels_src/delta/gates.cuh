@@ -7,10 +7,14 @@
 namespace kjit::device {
 
 struct Gates {
+  static Gates of(bf16 a, bf16 b, float a_log, float dt_bias) {
+    const float time = to_float(a) + dt_bias;
+    return {-expf(a_log) * (time > 20 ? time : log1pf(expf(time))), __fdividef(1, 1 + expf(-to_float(b)))};
+  }
+
   static Gates of(const DeltaRuleParams& p, int token, int head) {
-    const float a = to_float(p.a.row<const bf16>(token, 0)[head]) + p.dt_bias[head];
-    const float b = to_float(p.b.row<const bf16>(token, 0)[head]);
-    return {-expf(p.a_log[head]) * (a > 20 ? a : log1pf(expf(a))), __fdividef(1, 1 + expf(-b))};
+    return of(p.a.row<const bf16>(token, 0)[head], p.b.row<const bf16>(token, 0)[head], p.a_log[head],
+              p.dt_bias[head]);
   }
 
   float log_decay;

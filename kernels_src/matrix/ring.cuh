@@ -11,7 +11,7 @@ struct TakenStage {
 };
 
 /// One thread's place in the ring. `Shape` has a Schedule's `stages`, `stage_bytes` and `paired`.
-template <class Shape>
+template <class Shape, class Signal = Barrier>
 class BasicRing {
  public:
   BasicRing(Shape shape, u32 barriers, u32 stages, int rank = 0)
@@ -35,6 +35,21 @@ class BasicRing {
     load(Stage{address(), full(index_), (index_ & 1) == rank_});
     if constexpr (!hopper) full(index_).arrive_after_copies();
     advance();
+  }
+
+  /// Waits for a free stage, whose `full` barrier the caller must arrive at.
+  Stage claim() {
+    empty(index_).wait(parity_ ^ 1);
+    const Stage stage{address(), full(index_), (index_ & 1) == rank_};
+    advance();
+    return stage;
+  }
+
+  /// Waits until the stage that was claimed so many before the latest is full. At first there is no such
+  /// stage.
+  void wait_for_earlier(int distance) const {
+    const int index = index_ - 1 - distance;
+    full(index < 0 ? index + shape_.stages : index).wait(parity_ ^ (index < 0));
   }
 
   /// A block must stay while its copies are under way, and while its partner may still signal to it.
@@ -63,8 +78,8 @@ class BasicRing {
   }
 
  private:
-  Barrier full(int index) const { return {barriers_ + 16 * index}; }
-  Barrier empty(int index) const { return {barriers_ + 16 * index + 8}; }
+  Signal full(int index) const { return {barriers_ + 16 * index}; }
+  Signal empty(int index) const { return {barriers_ + 16 * index + 8}; }
   u32 address() const { return stages_ + index_ * shape_.stage_bytes; }
 
   void advance() {
@@ -90,7 +105,7 @@ struct FixedRingShape {
   KJIT_CONSTANT int paired = 0;
 };
 
-template <int Stages, int Bytes>
-using FixedRing = BasicRing<FixedRingShape<Stages, Bytes>>;
+template <int Stages, int Bytes, class Signal = Barrier>
+using FixedRing = BasicRing<FixedRingShape<Stages, Bytes>, Signal>;
 
 }  // namespace kjit::device

@@ -4,6 +4,7 @@
 // A sequence that several blocks share is merged in one of two ways. If the blocks are a cluster, they write
 // to each other's shared memory. Otherwise they leave their parts in the workspace, for a second kernel.
 
+#include "../attention/key_ring.cuh"
 #include "../attention/results.cuh"
 #include "../attention/warp_attention.cuh"
 #include "../common/cluster.cuh"
@@ -95,8 +96,13 @@ class DecodeAttention {
     Attention attention{queries, p_.query.inner_stride, heads(), Config::scale * key_scale,
                         shared_.records[warp]};
 #pragma unroll 1
-    for (const int stop = at.step + steps; at.step < stop; ++at.step)
-      attention.add_tile(ring, at, at.tile(warp));
+    for (const int stop = at.step + steps; at.step < stop; ++at.step) {
+      const int first = at.tile(warp);
+      const u32 keys = ring.next_keys();
+      if (first < at.end_key)
+        attention.add_tile(
+            keys, [&](int row) { return at.attends(first + row); }, [&] { return ring.values(); });
+    }
     allow_next_kernel();
     if (!Attention::parks_queries && records_in_use) __syncthreads();
     attention.store();

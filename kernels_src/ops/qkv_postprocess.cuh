@@ -64,8 +64,9 @@ class QkvPostprocess {
     const i64 slot = job.cached ? p.slots[token] : 0;
     tile.load(job.part.from, token, p.aligned);
     if (job.normalize) {
-      tile.template normalize<Config::one_plus>(Config::epsilon, static_cast<const T*>(job.part.weight),
-                                                p.aligned);
+      const auto weights =
+          AnyTile::template load_weights<Config::one_plus>(static_cast<const T*>(job.part.weight), p.aligned);
+      tile.template normalize<Config::one_plus>(Config::epsilon, weights);
     }
     if constexpr (may_rotate) {
       __shared__ typename Tile::Exchange exchange[Config::warps];

@@ -2,24 +2,13 @@
 // last rank that takes part. All sums are of integers, so a seed gives the same token on every run.
 
 #include "../common/dependent_launch.cuh"
-#include "../common/types.cuh"
+#include "../common/standing.cuh"
 #include "sample_params.h"
 
 namespace kjit::device {
 
 inline float logit_at(const SampleParams& p, i64 row, int token) {
   return to_float(p.logits.row<const Config::Element>(row, 0)[token]);
-}
-
-/// Orders by score, and then puts the first token ahead. NaN comes last.
-inline u64 standing(float score, u32 token) {
-  const u32 bits = __float_as_uint(score + 0.0F);
-  return u64{score != score ? 0 : bits >> 31 != 0 ? ~bits : bits | 0x80000000} << 32 | ~token;
-}
-
-inline u64 best_in_warp(u64 own) {
-  for (int half = warp_size / 2; half > 0; half /= 2) own = max(own, __shfl_xor_sync(all_lanes, own, half));
-  return own;
 }
 
 inline u64 best_in_block(u64 own) {
@@ -37,7 +26,7 @@ class RankSearch {
   explicit RankSearch(const SampleParams& p) : p_{p} {
     u64 best = 0;
     for_each_logit([&](float logit, int token) { best = max(best, standing(logit, token)); });
-    highest_ = logit_at(p, blockIdx.x, ~static_cast<u32>(best_in_block(best)));
+    highest_ = logit_at(p, blockIdx.x, token_of(best_in_block(best)));
   }
 
   float highest() const { return highest_; }
@@ -158,7 +147,7 @@ extern "C" __global__ void sample_finish(const __grid_constant__ SampleParams p)
     best =
         max(best, p.best[blockIdx.x * Config::parts + min(i * warp_size + threadIdx.x, Config::parts - 1)]);
   best = best_in_warp(best);
-  if (threadIdx.x == 0) p.tokens[blockIdx.x] = ~static_cast<u32>(best);
+  if (threadIdx.x == 0) p.tokens[blockIdx.x] = token_of(best);
 }
 
 }  // namespace kjit::device

@@ -19,7 +19,7 @@ TensorView shaped(const TensorView& scratch, const Dims& shape) {
   return {scratch.data, scratch.dtype, scratch.device, shape};
 }
 
-class ComposedEngine final : public Engine {
+class ComposedEngine final : public DeviceEngine {
  public:
   ComposedEngine(const Compiler& compiler, const Checkpoint& checkpoint, Capacity capacity)
       : ops_{compiler, checkpoint.config()},
@@ -42,26 +42,34 @@ class ComposedEngine final : public Engine {
     step_->launch(stream_);
   }
 
-  int draw_and_step(const ops::Draw& draw, int position) override {
+  DeviceModel& model() override { return model_; }
+
+  void draw(const ops::Draw& how, int position) override {
     ops_.sample->execute(stream_, {.logits = model_.logits.slice(1, 0, config_.vocabulary),
                                    .tokens = model_.token,
-                                   .temperature = draw.temperature,
-                                   .top_k = draw.top_k,
-                                   .top_p = draw.top_p,
-                                   .seed = draw.seed,
+                                   .temperature = how.temperature,
+                                   .top_k = how.top_k,
+                                   .top_p = how.top_p,
+                                   .seed = how.seed,
                                    .start_position = position,
                                    .workspace = workspace_});
+  }
+
+  void draw_and_step(const Run& run, int position) override {
+    draw(run.draw, position);
     stream_.copy(drawn_.data(), model_.token.data, sizeof(int));
     token_drawn_.record(stream_);
     step_->launch(stream_);
     token_drawn_.synchronize();
-    return drawn_[0];
+    model_.require_sound();
+    run.hear(drawn_[0]);
   }
 
   std::vector<float> logits() const override {
     std::vector<float> values(config_.vocabulary);
     stream_.copy(values.data(), model_.logits.data, values.size() * sizeof(float));
     stream_.synchronize();
+    model_.require_sound();
     return values;
   }
 
@@ -237,8 +245,8 @@ class ComposedEngine final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> composed_engine(const Compiler& compiler, const Checkpoint& checkpoint,
-                                        Capacity capacity) {
+std::unique_ptr<DeviceEngine> composed_engine(const Compiler& compiler, const Checkpoint& checkpoint,
+                                              Capacity capacity) {
   return std::make_unique<ComposedEngine>(compiler, checkpoint, capacity);
 }
 

@@ -3,18 +3,20 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "models/engine.hpp"
+#include "core/log.hpp"
+#include "models/megakernel_engine.hpp"
 
 namespace kjit {
 
 struct detail::DecoderState {
   DecoderState(const models::Checkpoint& checkpoint, const DecoderOptions& options)
-      : config{checkpoint.config()} {
+      : config{checkpoint.config()}, max_blocks{options.max_blocks.value_or(INT32_MAX)} {
     capacity.context = options.max_context.value_or(std::min(config.max_positions, 8192));
     ops::require_range("max_context", capacity.context, 1, config.max_positions,
                        "the model's max_position_embeddings");
     ops::require_range("chunk", options.chunk, 1, ops::max_tokens);
     capacity.chunk = std::min(options.chunk, capacity.context);
+    ops::require_range("max_blocks", max_blocks, 1, INT32_MAX);
   }
 
   void require_room(std::int64_t tokens) const {
@@ -23,23 +25,57 @@ struct detail::DecoderState {
          position, tokens, capacity.context);
   }
 
+  /// The engine in use, for a call that changes something.
+  models::Engine& change() {
+    ++changes;
+    return *engine;
+  }
+
   models::ModelConfig config;
+  int max_blocks;
   models::Capacity capacity{};
-  std::unique_ptr<models::Engine> engine;
+  std::optional<Compiler> compiler;
+
+  std::unique_ptr<models::Engine> reference;
+  std::unique_ptr<models::DeviceEngine> composed;
+  std::unique_ptr<models::MegakernelEngine> megakernel;
+  models::Engine* engine = nullptr;
+
   int position = 0;
+  std::uint64_t changes = 0;
 };
+
+namespace {
+
+void require_possible(DecoderEngine engine, bool on_gpu) {
+  if (on_gpu ? engine == DecoderEngine::composed || engine == DecoderEngine::megakernel
+             : engine == DecoderEngine::reference)
+    return;
+  fail("engine: a decoder on the {}, got {}",
+       on_gpu ? "GPU has composed and megakernel" : "CPU has reference alone", to_string(engine));
+}
+
+}  // namespace
 
 Decoder Decoder::load(const Compiler& compiler, const fs::path& folder, const DecoderOptions& options) {
   const models::Checkpoint checkpoint{folder};
   auto state = std::make_unique<detail::DecoderState>(checkpoint, options);
-  state->engine = models::composed_engine(compiler, checkpoint, state->capacity);
-  return Decoder{std::move(state)};
+  // The megakernel is the faster wherever it serves.
+  const DecoderEngine engine = options.engine.value_or(DecoderEngine::megakernel);
+  require_possible(engine, true);
+  state->compiler = compiler;
+  state->composed = models::composed_engine(compiler, checkpoint, state->capacity);
+  Decoder decoder{std::move(state)};
+  decoder.use_engine(engine);
+  return decoder;
 }
 
 Decoder Decoder::load_reference(const fs::path& folder, const DecoderOptions& options) {
   const models::Checkpoint checkpoint{folder};
   auto state = std::make_unique<detail::DecoderState>(checkpoint, options);
-  state->engine = models::reference_engine(checkpoint);
+  require_possible(options.engine.value_or(DecoderEngine::reference), false);
+  state->reference = models::reference_engine(checkpoint);
+  state->engine = state->reference.get();
   return Decoder{std::move(state)};
 }
 
@@ -59,7 +95,7 @@ void Decoder::prefill(std::span<const int> tokens) {
   self.require_room(std::ssize(tokens));
   while (!tokens.empty()) {
     const auto count = static_cast<int>(std::min<std::size_t>(self.capacity.chunk, tokens.size()));
-    self.engine->prefill(tokens.first(count), self.position, count == std::ssize(tokens));
+    self.change().prefill(tokens.first(count), self.position, count == std::ssize(tokens));
     self.position += count;
     tokens = tokens.subspan(count);
   }
@@ -69,7 +105,7 @@ void Decoder::step(int token) {
   detail::DecoderState& self = state();
   self.config.require_tokens({&token, 1});
   self.require_room(1);
-  self.engine->step(token, self.position);
+  self.change().step(token, self.position);
   ++self.position;
 }
 
@@ -87,17 +123,61 @@ std::vector<int> Decoder::generate(std::span<const int> prompt, const GenerateOp
 
   const std::vector<int>& ends = options.end_tokens ? *options.end_tokens : end_tokens();
   std::vector<int> tokens;
-  while (std::ssize(tokens) < options.max_tokens) {
-    self.require_room(1);  // `on_token` may have used some
-    const int token = tokens.emplace_back(self.engine->draw_and_step(draw, self.position));
+  bool going = true;
+  // `on_token` may itself use the decoder, and then a new run must start from what it left.
+  const auto hear = [&](int token) {
+    tokens.push_back(token);
     ++self.position;
-    if ((options.on_token && !options.on_token(token)) || std::ranges::find(ends, token) != ends.end()) break;
+    const std::uint64_t changes = self.changes;
+    going = (!options.on_token || options.on_token(token)) && std::ranges::find(ends, token) == ends.end();
+    return going && self.changes == changes;
+  };
+  while (going && std::ssize(tokens) < options.max_tokens) {
+    self.require_room(1);
+    const int most =
+        std::min(options.max_tokens - static_cast<int>(tokens.size()), max_context() - self.position);
+    self.change().draw_and_step({draw, most, ends, hear, options.on_token != nullptr}, self.position);
   }
   return tokens;
 }
 
+void Decoder::use_engine(DecoderEngine engine) {
+  detail::DecoderState& self = state();
+  require_possible(engine, self.composed != nullptr);
+  if (engine == DecoderEngine::reference) return;
+  if (engine == DecoderEngine::megakernel && !self.megakernel) {
+    try {
+      self.megakernel =
+          std::make_unique<models::MegakernelEngine>(*self.compiler, *self.composed, self.max_blocks);
+    } catch (const Unavailable& error) {
+      log::warn("the composed engine takes the megakernel's place: {}", error.what());
+    }
+  }
+  ++self.changes;
+  self.engine = self.composed.get();
+  if (engine == DecoderEngine::megakernel && self.megakernel) self.engine = self.megakernel.get();
+}
+
+DecoderEngine Decoder::engine() const {
+  const detail::DecoderState& self = state();
+  if (self.reference) return DecoderEngine::reference;
+  return self.engine == self.composed.get() ? DecoderEngine::composed : DecoderEngine::megakernel;
+}
+
+std::string Decoder::trace_step(int token) {
+  detail::DecoderState& self = state();
+  if (engine() != DecoderEngine::megakernel)
+    fail("a trace needs the megakernel, and the engine is {}", to_string(engine()));
+  self.config.require_tokens({&token, 1});
+  self.require_room(1);
+  ++self.changes;
+  std::string trace = self.megakernel->trace_step(token, self.position);
+  ++self.position;
+  return trace;
+}
+
 void Decoder::reset() {
-  state().engine->reset();
+  state().change().reset();
   state().position = 0;
 }
 

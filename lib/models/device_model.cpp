@@ -1,11 +1,14 @@
 #include "models/device_model.hpp"
 
+#include <atomic>
+
+#include "core/fail.hpp"
 #include "runtime/staging.hpp"
 
 namespace kjit::models {
 
-DeviceModel::DeviceModel(const Context& gpu, const Checkpoint& checkpoint, int max_context)
-    : config{checkpoint.config()}, context{gpu} {
+DeviceModel::DeviceModel(const Context& gpu, const Checkpoint& checkpoint, int context_tokens)
+    : config{checkpoint.config()}, max_context{context_tokens}, context{gpu} {
   const auto staging = Staging::of(context);
   weights = load_weights(checkpoint.sources(), [&](const Source& source) {
     const TensorView weight = allocate(source.dtype, source.shape);
@@ -37,6 +40,8 @@ DeviceModel::DeviceModel(const Context& gpu, const Checkpoint& checkpoint, int m
   counters = allocate(DType::i32, {2});
   token = allocate(DType::i32, {1});
   logits = allocate(DType::f32, {1, padded_rows(config.vocabulary)});
+  gave_up = allocate(DType::i32, {1});
+  spoilt[0] = 0;
   reset();
 }
 
@@ -46,7 +51,18 @@ TensorView DeviceModel::allocate(DType dtype, const Dims& shape) {
   return {buffer.data(), dtype, context.device().ordinal, shape};
 }
 
-void DeviceModel::reset() const {
+void DeviceModel::require_sound() const {
+  if (std::atomic_ref{spoilt[0]}.load() == 0) return;
+  fail<Error>(
+      "a block of the megakernel waited too long for another, so the context is lost: reset the decoder");
+}
+
+void DeviceModel::reset() {
+  if (std::atomic_ref{spoilt[0]}.load() != 0) {
+    stream.synchronize();
+    spoilt[0] = 0;
+  }
+  stream.fill(gave_up.data, std::byte{0}, sizeof(int));
   static constexpr std::array start{0, 1};
   stream.copy(counters.data, start.data(), sizeof start);
   for (const Memory& memory : memories) {

@@ -9,12 +9,15 @@ namespace kjit::models {
 
 class DeviceModel {
  public:
-  DeviceModel(const Context& gpu, const Checkpoint& checkpoint, int max_context);
+  DeviceModel(const Context& gpu, const Checkpoint& checkpoint, int context_tokens);
 
   /// Uninitialised, and freed with the model.
   TensorView allocate(DType dtype, const Dims& shape);
 
-  void reset() const;
+  void reset();
+
+  /// Throws if a step is known to have gone wrong since then.
+  void require_sound() const;
 
   /// What a layer keeps of the tokens so far.
   struct Memory {
@@ -25,6 +28,7 @@ class DeviceModel {
   };
 
   ModelConfig config;
+  int max_context;
   Context context;
   Stream stream{context};
   Weights<TensorView> weights;
@@ -32,6 +36,8 @@ class DeviceModel {
   TensorView counters;  // of i32: the next token's position, and the length of the context with it
   TensorView token;     // the next
   TensorView logits;    // [1, padded vocabulary]
+  TensorView gave_up;   // an i32 that the megakernel sets if a wait is too long
+  mutable PinnedBuffer<int> spoilt{context, 1};  // the same, for the host
 
  private:
   std::vector<Buffer<std::byte>> buffers_;

@@ -94,10 +94,10 @@ class ReferenceEngine final : public Engine {
 
   void step(int token, int position) override { prefill({&token, 1}, position, true); }
 
-  int draw_and_step(const ops::Draw& draw, int position) override {
-    const int token = draw.choose(logits_, position, 0);
+  void draw_and_step(const Run& run, int position) override {
+    const int token = run.draw.choose(logits_, position, 0);
     step(token, position);
-    return token;
+    run.hear(token);
   }
 
   std::vector<float> logits() const override { return logits_; }

@@ -129,14 +129,24 @@ class GenerateOptions:
     ) -> None: ...
 
 class Decoder:
+    engine: str
     position: int
     max_context: int
     vocabulary: int
     end_tokens: list[int]
     @staticmethod
     def load(
-        compilers: Compilers, folder: _Path, device: int | None, max_context: int | None, chunk: int, /
+        compilers: Compilers,
+        folder: _Path,
+        device: int | None,
+        max_context: int | None,
+        chunk: int,
+        engine: str | None,
+        max_blocks: int | None,
+        /,
     ) -> Decoder: ...
+    def use_engine(self, name: str, /) -> None: ...
+    def trace_step(self, token: int, /) -> str: ...
     def prefill(self, tokens: list[int], /) -> None: ...
     def step(self, token: int, /) -> None: ...
     def reset(self) -> None: ...

@@ -22,6 +22,8 @@ class Decoder:
     """A language model and one sequence's context, from a Hugging Face folder or a name on the hub.
 
     It runs in bfloat16 on `device`, or with `reference` in float32 on the CPU. Threads take turns.
+    `engine` is as for `use_engine`, and by default the faster. The megakernel takes at most `max_blocks`
+    multiprocessors.
     """
 
     def __init__(
@@ -33,11 +35,13 @@ class Decoder:
         device: int | None = None,
         reference: bool = False,
         compiler: Compiler = default_compiler,
+        engine: str | None = None,
+        max_blocks: int | None = None,
     ) -> None:
         folder = _language.download(model) if isinstance(model, str) and not os.path.isdir(model) else model
         device = _interop.current_device() if device is None else device
         self._native = _core.Decoder.load(
-            compiler._compilers, folder, None if reference else device, max_context, chunk
+            compiler._compilers, folder, None if reference else device, max_context, chunk, engine, max_blocks
         )
         self._lock = threading.RLock()
 
@@ -78,6 +82,16 @@ class Decoder:
                 _token_ids(prompt), options, lambda token: on_token(token) is not False
             )
 
+    def use_engine(self, name: str) -> None:
+        """Takes later steps with "composed" or "megakernel". Falls back to "composed", and logs why."""
+        with self._lock:
+            self._native.use_engine(name)
+
+    def trace_step(self, token: SupportsIndex) -> str:
+        """As `step`, with the megakernel. Returns the JSON of a Chrome trace of its phases."""
+        with self._lock:
+            return self._native.trace_step(*_token_ids([token]))
+
     def reset(self) -> None:
         """Empties the context."""
         with self._lock:
@@ -87,6 +101,10 @@ class Decoder:
     def position(self) -> int:
         """How many tokens the context holds."""
         return self._native.position
+
+    @property
+    def engine(self) -> str:
+        return self._native.engine
 
     @property
     def max_context(self) -> int:

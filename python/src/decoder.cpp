@@ -6,6 +6,7 @@
 #include <kjit/models/decoder.hpp>
 
 #include "bindings.hpp"
+#include "models/engine_names.hpp"
 
 namespace kjit::python {
 
@@ -20,15 +21,24 @@ void bind_decoder(nb::module_& module) {
       .def_static(
           "load",
           [](Compilers& compilers, const std::filesystem::path& folder, std::optional<int> device,
-             std::optional<int> max_context, int chunk) {
-            const DecoderOptions options{max_context, chunk};
+             std::optional<int> max_context, int chunk, const std::optional<std::string>& engine,
+             std::optional<int> max_blocks) {
+            DecoderOptions options{.max_context = max_context, .chunk = chunk, .max_blocks = max_blocks};
+            if (engine) options.engine = models::parse_engine(*engine);
             return device ? Decoder::load(compilers.for_device(*device), folder, options)
                           : Decoder::load_reference(folder, options);
           },
-          nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), nb::arg{}, WithoutGil{})
+          nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), nb::arg{}, nb::arg{}.none(),
+          nb::arg{}.none(), WithoutGil{})
       .def(
           "prefill", [](Decoder& self, Tokens tokens) { self.prefill(tokens); }, WithoutGil{})
       .def("step", &Decoder::step, WithoutGil{})
+      .def("trace_step", &Decoder::trace_step, WithoutGil{})
+      .def(
+          "use_engine",
+          [](Decoder& self, const std::string& name) { self.use_engine(models::parse_engine(name)); },
+          WithoutGil{})
+      .def_prop_ro("engine", [](const Decoder& self) { return std::string{to_string(self.engine())}; })
       .def("reset", &Decoder::reset, WithoutGil{})
       .def(
           "generate",

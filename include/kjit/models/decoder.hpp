@@ -6,6 +6,8 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include <kjit/runtime/compiler.hpp>
@@ -16,9 +18,20 @@ namespace detail {
 struct DecoderState;
 }
 
+/// What takes a Decoder's steps.
+enum class DecoderEngine {
+  composed,    ///< A graph of separate ops.
+  megakernel,  ///< One launch for many whole steps.
+  reference,   ///< The CPU, for `load_reference` alone.
+};
+
+KJIT_API std::string_view to_string(DecoderEngine engine) noexcept;
+
 struct DecoderOptions {
   std::optional<int> max_context{};  ///< In tokens. By default 8,192, or the model's limit if that is less.
   int chunk = 2048;                  ///< Prefill takes this many tokens at a time, which bounds its scratch.
+  std::optional<DecoderEngine> engine{};  ///< As for `use_engine`. By default the faster.
+  std::optional<int> max_blocks{};  ///< The megakernel takes at most so many multiprocessors. By default all.
 };
 
 struct GenerateOptions {
@@ -62,6 +75,14 @@ class KJIT_API Decoder {
   /// Appends the prompt, which may be empty if the context is not, and then each token that it chooses. Gives
   /// those, an end token included. The context must have room for `max_tokens`.
   std::vector<int> generate(std::span<const int> prompt, const GenerateOptions& options = {});
+
+  /// Takes later steps with this engine, and keeps the context. Where the megakernel cannot serve the model
+  /// or the GPU, it logs the reason and uses the composed engine.
+  void use_engine(DecoderEngine engine);
+  DecoderEngine engine() const;
+
+  /// As `step`, with the megakernel. Gives each block's time in each phase, as the JSON of a Chrome trace.
+  std::string trace_step(int token);
 
   /// Empties the context.
   void reset();

@@ -1,0 +1,21 @@
+// A token and its score in one word, so that an argmax is a maximum.
+#pragma once
+
+#include "types.cuh"
+
+namespace kjit::device {
+
+/// Orders by score, and then puts the first token ahead. NaN comes last.
+inline u64 standing(float score, u32 token) {
+  const u32 bits = __float_as_uint(score + 0.0F);
+  return u64{score != score ? 0 : bits >> 31 != 0 ? ~bits : bits | 0x80000000} << 32 | ~token;
+}
+
+inline int token_of(u64 standing) { return ~static_cast<u32>(standing); }
+
+inline u64 best_in_warp(u64 own) {
+  for (int half = warp_size / 2; half > 0; half /= 2) own = max(own, __shfl_xor_sync(all_lanes, own, half));
+  return own;
+}
+
+}  // namespace kjit::device

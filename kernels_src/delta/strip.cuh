@@ -1,0 +1,91 @@
+// The gated delta rule for one token.
+#pragma once
+
+#include "../common/dependent_launch.cuh"
+#include "gates.cuh"
+
+namespace kjit::device {
+
+/// Eight columns of a state, in a warp's registers. Each pair of threads has a sixteenth of the rows.
+template <class Config>
+class StateStrip {
+  KJIT_CONSTANT int rows = Config::key_dim / 16;
+
+  struct alignas(16) Four : Array<float, 4> {};
+
+ public:
+  KJIT_CONSTANT int per_head = Config::value_dim / delta_step_columns;
+
+  StateStrip(float* first, i64 row_stride) : own_{first + own_column()}, row_stride_{row_stride} {}
+
+  void prefetch() const {
+#pragma unroll
+    for (int r = 0; r < rows; ++r) prefetch_into_l2(&stored(r));
+  }
+
+  void load() {
+#pragma unroll
+    for (int r = 0; r < rows; ++r) state_[r] = stored(r);
+  }
+
+  void store() const {
+#pragma unroll
+    for (int r = 0; r < rows; ++r) stored(r) = state_[r];
+  }
+
+  /// In one pass over the old state: e = β (v - α Sᵀk), and o = α Sᵀq + (k·q) e. Even threads get the first
+  /// four of o, and odd ones the rest.
+  uint2 step(const bf16* whole_query, const bf16* whole_key, const bf16* eight_values, Gates gates) {
+    Array<float, rows> key;
+    Array<float, rows> query;
+    Array<float, 4> values;
+#pragma unroll
+    for (int r = 0; r < rows; ++r) {
+      key[r] = to_float(whole_key[row(r)]);
+      query[r] = to_float(whole_query[row(r)]);
+    }
+#pragma unroll
+    for (int c = 0; c < 4; ++c) values[c] = to_float(eight_values[own_column() + c]);
+    const float decay = expf(gates.log_decay);
+    const float key_scale = key_factor(dot(key, [&](int r) { return key[r]; }));
+    const float query_scale = query_factor<Config>(dot(query, [&](int r) { return query[r]; }));
+    const float overlap = dot(key, [&](int r) { return query[r]; });
+
+    Array<float, 4> outputs;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const auto state = [&](int r) { return state_[r][c]; };
+      const float recalled = decay * key_scale * dot(key, state);
+      const float written = gates.beta * (values[c] - recalled) * key_scale;
+      outputs[c] = query_scale * (decay * dot(query, state) + overlap * written);
+#pragma unroll
+      for (int r = 0; r < rows; ++r) state_[r][c] = decay * state_[r][c] + key[r] * written;
+    }
+    return {pack_pair<bf16>(outputs[0], outputs[1]), pack_pair<bf16>(outputs[2], outputs[3])};
+  }
+
+ private:
+  static int own_column() { return threadIdx.x % 2 * 4; }
+  static int row(int index) { return index * 16 + threadIdx.x % warp_size / 2; }
+  Four& stored(int index) const { return *reinterpret_cast<Four*>(own_ + row(index) * row_stride_); }
+
+  static float over_rows(float value) {
+#pragma unroll
+    for (int half = warp_size / 2; half > 1; half /= 2) value += __shfl_xor_sync(all_lanes, value, half);
+    return value;
+  }
+
+  template <class Left, class Right>
+  static float dot(const Left& left, const Right& right) {
+    float sum = 0;
+#pragma unroll
+    for (int r = 0; r < rows; ++r) sum += left[r] * right(r);
+    return over_rows(sum);
+  }
+
+  float* own_;
+  i64 row_stride_;
+  Array<Four, rows> state_;
+};
+
+}  // namespace kjit::device

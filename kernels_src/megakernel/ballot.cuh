@@ -1,0 +1,56 @@
+// The end of a step: the blocks agree on the next token, and on whether to go on. The loading warp does this,
+// since it is idle by then.
+#pragma once
+
+#include "../common/standing.cuh"
+#include "exchange.cuh"
+
+namespace kjit::device::megakernel {
+
+KJIT_CONSTANT int no_token = -1;
+
+class Ballot {
+  KJIT_CONSTANT int verdict = Config::blocks;  // its place comes after each block's best token
+
+ public:
+  Ballot(const Block& block, int step)
+      : p_{block.p},
+        step_{step},
+        number_{p_.last_phase + step + 1},
+        places_{p_.channels.ballots + step % 2 * 2 * (verdict + 1)} {}
+
+  /// By one thread of the grid, so that all blocks hear the same.
+  void ask_host() const {
+    const Packet allowed = live(p_.mailbox->allowed_steps);
+    send(places_ + 2 * verdict, number_,
+         uint2{phase_of(allowed) == p_.last_phase && step_ + 1 < bits_of(allowed), 0});
+  }
+
+  /// The fences let the next step's loader see this one's keys.
+  int count(const Shared& shared) const {
+    const u64 own = best_in_warp(shared.best[lane() % workers]);
+    __threadfence();
+    if (lane() == 0)
+      send(places_ + 2 * blockIdx.x, number_, uint2{static_cast<u32>(own), static_cast<u32>(own >> 32)});
+    const auto got = receive<ceil_div(verdict + 1, warp_size)>(p_, number_, [&](int i) {
+      return i * warp_size + lane() <= verdict ? places_ + 2 * (i * warp_size + lane()) : nullptr;
+    });
+    __threadfence();
+    u64 best = 0;
+#pragma unroll
+    for (int i = 0; i < got.size; ++i) {
+      if (i * warp_size + lane() < verdict) best = max(best, u64{got[i].y} << 32 | got[i].x);
+    }
+    best = best_in_warp(best);
+    const bool allowed = __shfl_sync(all_lanes, got[verdict / warp_size].x, verdict % warp_size) != 0;
+    return allowed && live(*p_.gave_up) == 0 ? token_of(best) : no_token;
+  }
+
+ private:
+  const Params& p_;
+  int step_;
+  u32 number_;
+  Packet* places_;
+};
+
+}  // namespace kjit::device::megakernel

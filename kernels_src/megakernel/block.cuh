@@ -1,0 +1,79 @@
+// What a block's threads carry from phase to phase.
+#pragma once
+
+#include "../matrix/ring.cuh"
+#include "shapes.cuh"
+
+namespace kjit::device::megakernel {
+
+/// Four bf16, which is what two packets hold.
+using Four = uint2;
+
+struct Shared {
+  KJIT_CONSTANT int widest_input = larger(larger(Config::hidden, Config::intermediate),
+                                          larger(AttentionShape::outputs, DeltaShape::outputs));
+
+  struct DeltaInputs {
+    bf16 query[Config::key_dim];
+    bf16 key[Config::key_dim];
+    bf16 values[8];
+    bf16 a[4];
+    bf16 b[4];
+  };
+
+  u8 stages[Config::stages][stage_bytes];
+  float sums[workers][pass_rows];
+  union {
+    struct {
+      Four inputs[widest_input / 4];
+      alignas(16) DeltaInputs delta[workers];
+    };
+    struct {
+      AttentionShape::Heads::Exchange heads[AttentionShape::query_tiles + 2];  // then the key, and the value
+      float records[Config::attention_warps][AttentionShape::group][Config::record_floats];
+    };
+  };
+  u64 barriers[Config::stages][2];
+  u64 best[workers];
+  float squares[workers];
+  int next_token;
+  Layer layers[Config::layers];
+};
+
+inline void sync_workers() { asm volatile("bar.sync 1, %0;" ::"n"(int{worker_threads}) : "memory"); }
+
+struct Block {
+  using Ring = FixedRing<Config::stages, stage_bytes, BoundedBarrier>;
+
+  Block(const Params& params, Shared& memory)
+      : p{params}, shared{memory}, ring{{}, shared_address(shared.barriers), shared_address(shared.stages)} {}
+
+  /// Every block runs every phase, whether it has a share of it or not.
+  template <class Work>
+  void run(Phase name, const Work& work) {
+    ++phase;
+    if (traces_) span_->phase = name;
+    mark(&Span::begin);
+    work();
+    mark(&Span::end);
+    span_ += Config::blocks;
+  }
+
+  void mark(u64 Span::*moment) const {
+    if (traces_) asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(span_->*moment));
+  }
+
+  const Params& p;
+  Shared& shared;
+  Ring ring;
+  int warp = warp_index();
+  int position = p.position;
+  u32 phase = p.last_phase;
+  float2 residual{};  // this thread's pair of the block's share of the hidden state
+
+ private:
+  bool traces_ = p.timeline != nullptr && threadIdx.x == 0;
+  Span* span_ = p.timeline + blockIdx.x;
+};
+
+}  // namespace kjit::device::megakernel

@@ -1,0 +1,32 @@
+// The megakernel for one model on one target. This needs no GPU.
+#pragma once
+
+#include <kjit/core/arch.hpp>
+#include <kjit/jit/program.hpp>
+
+#include "models/config.hpp"
+
+namespace kjit::models {
+
+struct MegakernelPlan {
+  /// Throws Unavailable, with the reason, for what the megakernel cannot serve.
+  MegakernelPlan(const ModelConfig& config, Arch arch, int grid);
+
+  /// The sizes of its Channels.
+  struct Packets {
+    int hidden;
+    int projected;
+    int partials;
+    int mixed;
+    int inner;
+    int ballots;
+  };
+
+  int blocks;
+  int stages = 0;
+  int shared_bytes = 0;
+  Packets packets{};
+  Program program;
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,32 @@
+#include "support/model_configs.hpp"
+
+#include "support/random_model.hpp"
+
+namespace kjit::test {
+
+std::vector<std::string> small_configs() {
+  const auto with = [](std::string_view keys) {
+    return fmt::format(
+        R"({{"vocab_size": 301, "max_position_embeddings": 65536, "num_hidden_layers": 2, {}}})", keys);
+  };
+  return {
+      std::string{hybrid_config},
+      with(R"("model_type": "qwen3", "hidden_size": 1160, "intermediate_size": 136, "num_attention_heads": 12,
+                  "num_key_value_heads": 1, "head_dim": 128)"),
+      with(R"("model_type": "qwen2", "hidden_size": 280, "intermediate_size": 9480, "num_attention_heads": 7,
+                  "num_key_value_heads": 1)"),
+      with(R"("model_type": "llama", "hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3,
+                  "attention_bias": true, "mlp_bias": true)"),
+      with(R"("model_type": "qwen3_5", "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 1,
+                  "layer_types": ["linear_attention", "linear_attention"], "linear_num_key_heads": 3,
+                  "linear_num_value_heads": 39, "linear_key_head_dim": 80, "linear_value_head_dim": 144,
+                  "linear_conv_kernel_dim": 3)")};
+}
+
+models::ModelConfig parse_config(std::string_view text) {
+  const TempDir folder;
+  folder.write("config.json", text);
+  return models::ModelConfig::load(folder.path());
+}
+
+}  // namespace kjit::test

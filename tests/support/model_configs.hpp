@@ -1,0 +1,32 @@
+// The config.json of some models.
+#pragma once
+
+#include "models/config.hpp"
+
+namespace kjit::test {
+
+inline constexpr std::string_view qwen3_5_0_8b_config = R"({
+  "model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 1024, "intermediate_size": 3584,
+  "max_position_embeddings": 262144, "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
+  "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16, "linear_key_head_dim": 128,
+  "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4
+})";
+
+inline constexpr std::string_view qwen3_5_4b_config = R"({
+  "model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 2560, "intermediate_size": 9216,
+  "max_position_embeddings": 262144, "num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4,
+  "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+  "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4
+})";
+
+inline constexpr std::string_view llama_1b_config = R"({
+  "model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192,
+  "max_position_embeddings": 131072, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8
+})";
+
+/// Each family, with 301 tokens and with sizes that are awkward in different ways.
+std::vector<std::string> small_configs();
+
+models::ModelConfig parse_config(std::string_view text);
+
+}  // namespace kjit::test
