@@ -2,7 +2,6 @@
 // ahead from one sequence into the next, so memory stays busy while a sequence's result is merged.
 #pragma once
 
-#include "../common/async_copy.cuh"
 #include "schedule.cuh"
 
 namespace kjit::device {
@@ -10,16 +9,12 @@ namespace kjit::device {
 template <class Config>
 class KeyRing {
   using Cached = typename Config::Cached;
-  KJIT_CONSTANT int row_bytes = Config::head_dim * sizeof(Cached);
-  KJIT_CONSTANT int piece_bytes = row_bytes % 16 == 0 ? 16 : 8;
-  KJIT_CONSTANT int padded_pieces = Config::padded_dim * sizeof(Cached) / piece_bytes;
-  KJIT_CONSTANT int lanes_per_row = ceil_pow2(padded_pieces);
-  KJIT_CONSTANT int rows_at_once = warp_size / lanes_per_row;
+  using Copier = TileCopier<Config>;
+  KJIT_CONSTANT int tile_bytes = Copier::tile_bytes;
   KJIT_CONSTANT bool paged = Config::page_size > 0;
   KJIT_CONSTANT bool small_pages = paged && Config::page_size < tile_keys;
 
  public:
-  KJIT_CONSTANT int tile_bytes = tile_keys * Config::row_pitch;
   KJIT_CONSTANT int bytes = Config::stages * 2 * tile_bytes;
 
   /// For `steps` steps from `start`. Keys that are not attended to are not read, and become zeros.
@@ -30,8 +25,8 @@ class KeyRing {
         steps_left_{steps},
         warp_{warp},
         shared_{shared},
-        keys_{p.keys.row<const Cached>(0, head, 0) + own_byte() / sizeof(Cached)},
-        values_{p.values.row<const Cached>(0, head, 0) + own_byte() / sizeof(Cached)},
+        keys_{p.keys.row<const Cached>(0, head, 0) + Copier::own_dim()},
+        values_{p.values.row<const Cached>(0, head, 0) + Copier::own_dim()},
         page_{find_page()} {}
 
   /// The address of the next tile of keys, once it has arrived. It gives up the tiles before.
@@ -53,9 +48,6 @@ class KeyRing {
   }
 
  private:
-  static int own_row() { return threadIdx.x % warp_size / lanes_per_row; }
-  static int own_byte() { return threadIdx.x % lanes_per_row * piece_bytes; }
-
   u32 stage_address() const { return shared_ + stage_ * 2 * tile_bytes; }
 
   /// The page of the whole tile or, if pages are smaller than tiles, of the row with this thread's number.
@@ -86,19 +78,18 @@ class KeyRing {
 
   void copy_tile(const Cursor<Config>& at, const Cached* own_piece, const Cache<const void>& cache, int page,
                  u32 tile) const {
-    const bool in_row = row_bytes == lanes_per_row * piece_bytes || own_byte() < row_bytes;
-    const int key = at.tile(warp_) + own_row();
+    const int key = at.tile(warp_) + Copier::own_row();
     const auto source = [&](int its_page, int its_key) {
       return own_piece + its_page * cache.page_stride +
              (paged ? its_key & (Config::page_size - 1) : its_key) * cache.row_stride;
     };
     const Cached* from = source(page, key);
 #pragma unroll(small_pages ? 2 : tile_keys)
-    for (int row = 0; row < tile_keys; row += rows_at_once, from += rows_at_once * cache.row_stride) {
-      if constexpr (small_pages) from = source(__shfl_sync(all_lanes, page, own_row() + row), key + row);
-      if (padded_pieces == lanes_per_row || own_byte() < padded_pieces * piece_bytes) {
-        copy_async<piece_bytes>(place_.in(tile, row, 0), from, in_row && at.attends(key + row));
-      }
+    for (int row = 0; row < tile_keys;
+         row += Copier::rows_at_once, from += Copier::rows_at_once * cache.row_stride) {
+      if constexpr (small_pages)
+        from = source(__shfl_sync(all_lanes, page, Copier::own_row() + row), key + row);
+      copier_.copy(tile, row, from, at.attends(key + row));
     }
   }
 
@@ -110,7 +101,7 @@ class KeyRing {
   const Cached* keys_;  // this thread's piece of the head's first row
   const Cached* values_;
   int page_;
-  TilePlace<Config> place_{own_row(), own_byte()};
+  Copier copier_;
   int stage_ = 0;
   int vacant_ = Config::stages;
 };

@@ -1,7 +1,7 @@
 // The keys, or the values, that a warp takes at a time, in shared memory.
 #pragma once
 
-#include "../common/types.cuh"
+#include "../common/async_copy.cuh"
 
 namespace kjit::device {
 
@@ -26,6 +26,35 @@ class TilePlace {
 
  private:
   u32 offset_;
+};
+
+/// A warp's copies into tiles. A thread has the same piece of every so many rows.
+template <class Config>
+class TileCopier {
+  using Cached = typename Config::Cached;
+  KJIT_CONSTANT int row_bytes = Config::head_dim * sizeof(Cached);
+  KJIT_CONSTANT int piece_bytes = row_bytes % 16 == 0 ? 16 : 8;
+  KJIT_CONSTANT int padded_pieces = Config::padded_dim * sizeof(Cached) / piece_bytes;
+  KJIT_CONSTANT int lanes_per_row = ceil_pow2(padded_pieces);
+
+ public:
+  KJIT_CONSTANT int tile_bytes = tile_keys * Config::row_pitch;
+  KJIT_CONSTANT int rows_at_once = warp_size / lanes_per_row;
+
+  static int own_row() { return threadIdx.x % warp_size / lanes_per_row; }
+  static int own_dim() { return own_byte() / sizeof(Cached); }
+
+  /// Into the row that is `rows` past its own. Unless `present`, and past the head's end, it writes zeros.
+  void copy(u32 tile, int rows, const Cached* piece, bool present) const {
+    const bool in_row = row_bytes == lanes_per_row * piece_bytes || own_byte() < row_bytes;
+    if (padded_pieces == lanes_per_row || own_byte() < padded_pieces * piece_bytes)
+      copy_async<piece_bytes>(place_.in(tile, rows, 0), piece, in_row && present);
+  }
+
+ private:
+  static int own_byte() { return threadIdx.x % lanes_per_row * piece_bytes; }
+
+  TilePlace<Config> place_{own_row(), own_byte()};
 };
 
 }  // namespace kjit::device

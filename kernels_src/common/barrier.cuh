@@ -40,6 +40,16 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory");
   }
 
+  /// Whether `wait` would return at once.
+  bool has_ended(u32 parity) const {
+    u32 ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(ended)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return ended != 0;
+  }
+
   /// Waits for the end of the phase whose number has this parity. The first is 0, so 1 passes a new barrier.
   void wait(u32 parity) const {
 #if __CUDA_ARCH__ >= 900

@@ -9,7 +9,7 @@ namespace kjit::device::megakernel {
 
 inline Packet* record_of(const Block& block, int split, int head) {
   return block.p.channels.partials +
-         (split * Config::kv_heads * AttentionShape::group + head) * Config::record_floats;
+         (split * Config::kv_heads * AttentionShape::group + head) * record_packets(Config::head_dim);
 }
 
 /// A block attends for the query heads of one KV head, over its split of the keys, and sends a Partial's
@@ -134,12 +134,10 @@ class SplitAttention {
           min(share_.tiles.count, Config::attention_warps), 1,
           [&](int warp) { return Partial::load<dim>(block_.shared.records[warp][head], first_dim); });
       Packet* record = record_of(block_, share_.split, share_.head * Shape::group + head);
-      const auto send_floats = [&](int place, float a, float b) {
-        send(record + place, block_.phase, {__float_as_uint(a), __float_as_uint(b)});
-      };
-      send_floats(first_dim, total.sum.x, total.sum.y);
-      send_floats(first_dim + 2, total.sum.z, total.sum.w);
-      if (first_dim == 0) send_floats(dim, total.level, total.weight);
+      send(record + first_dim / 2, block_.phase,
+           narrow({total.sum.x, total.sum.y, total.sum.z, total.sum.w}));
+      if (first_dim == 0)
+        send(record + dim / 2, block_.phase, {__float_as_uint(total.level), __float_as_uint(total.weight)});
     }
   }
 
@@ -171,10 +169,10 @@ inline void merge_splits(Block& block, int splits) {
     }
     const Partial total = merge_partials<1>(own < share.count ? splits : 0, 1 << log_lanes, [&](int split) {
       const Packet* record = record_of(block, split, first / dim);
-      const auto got = receive<3>(block.p, block.phase - 1,
-                                  [&](int i) { return record + (i < 2 ? first % dim + 2 * i : dim); });
-      const auto at = [&](int i) { return __uint_as_float(i % 2 == 0 ? got[i / 2].x : got[i / 2].y); };
-      return Partial{{at(0), at(1), at(2), at(3)}, at(4), at(5)};
+      const auto got = receive<2>(block.p, block.phase - 1,
+                                  [&](int i) { return four_at(record, i == 0 ? first % dim : dim); });
+      const auto [x, y, z, w] = widen(got[0]).values;
+      return Partial{{x, y, z, w}, __uint_as_float(got[1].x), __uint_as_float(got[1].y)};
     });
     block.mark(&Span::has_inputs);
     const auto [x, y, z, w] = total.output();

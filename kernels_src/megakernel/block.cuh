@@ -60,7 +60,11 @@ struct Block {
   }
 
   void mark(u64 Span::*moment) const {
-    if (traces_) asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(span_->*moment));
+    // A warp runs on past a barrier until it next touches memory, hence the first store.
+    if (traces_)
+      asm volatile(
+          "{ .reg .u64 t; st.volatile.global.u64 [%0], 0; mov.u64 t, %%globaltimer; st.volatile.global.u64 "
+          "[%0], t; }" ::"l"(&(span_->*moment)));
   }
 
   const Params& p;

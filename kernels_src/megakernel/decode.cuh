@@ -106,10 +106,10 @@ inline void decode(const Params& p, Shared& shared) {
   const int token = p.token >= 0 ? p.token : *p.drawn;
   __syncthreads();
   if (block.warp < workers) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
     work(block, token);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
     if (block.warp == workers) serve(block, token);
   }
 }

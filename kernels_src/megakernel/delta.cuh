@@ -101,6 +101,8 @@ class GatedHeads {
   KJIT_CONSTANT int depth = smaller(ceil_div(Config::value_heads, side_by_side), ceil_div(4, per_lane));
   KJIT_CONSTANT int count = depth * per_lane;
 
+  struct alignas(16) Weights : Array<float, 4> {};
+
  public:
   explicit GatedHeads(const float* weight) : weight_{weight} {}
 
@@ -120,37 +122,32 @@ class GatedHeads {
     const auto wanted = [&](int i) { return head_of(i) < Config::value_heads && four_of(i) < head_fours; };
     const auto index_of = [&](int i) { return head_of(i) * head_fours + four_of(i); };
 
-    Array<float4, per_lane> weights;
+    Array<Weights, per_lane> weights;
 #pragma unroll
     for (int i = 0; i < per_lane; ++i)
-      weights[i] = __ldg(reinterpret_cast<const float4*>(weight_) + min(four_of(i), head_fours - 1));
-    const auto gates = receive<count>(block.p, block.phase - 2, [&](int i) {
-      return four_at(block.p.channels.projected, DeltaShape::channels + 4 * index_of(i), wanted(i));
-    });
-    Array<Array<float, 4>, count> factors;
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-      const auto [x, y, z, w] = weights[i % per_lane];
-      const Array<float, 4> gate = widen(gates[i]);
-      factors[i] = {silu(gate[0]) * x, silu(gate[1]) * y, silu(gate[2]) * z, silu(gate[3]) * w};
-    }
-
-    const auto outputs = receive<count>(block.p, block.phase - 1, [&](int i) {
-      return four_at(block.p.channels.mixed, 4 * index_of(i), wanted(i));
-    });
+      weights[i] = reinterpret_cast<const Weights*>(weight_)[min(four_of(i), head_fours - 1)];
+    // The outputs, and then their gates.
+    const auto got = receive_each<2 * count>(
+        block.p, [&](int i) { return block.phase - 1 - i / count; },
+        [&](int i) {
+          const Packet* channel =
+              i < count ? block.p.channels.mixed : block.p.channels.projected + DeltaShape::channels / 2;
+          return four_at(channel, 4 * index_of(i % count), wanted(i % count));
+        });
+    Array<Array<float, 4>, count> gated;
     Array<float, depth> squares{};
 #pragma unroll
     for (int i = 0; i < 4 * count; ++i) {
-      const float value = widen(outputs[i / 4])[i % 4];
+      const float value = widen(got[i / 4])[i % 4];
       squares[i / 4 / per_lane] += value * value;
-      factors[i / 4][i % 4] *= value;
+      gated[i / 4][i % 4] = value * silu(widen(got[count + i / 4])[i % 4]) * weights[i / 4 % per_lane][i % 4];
     }
 #pragma unroll
     for (int d = 0; d < depth; ++d) squares[d] = group_sum<lanes>(squares[d]);
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const float scale = inverse_rms_of<Config::value_dim>(squares[i / per_lane], Config::epsilon);
-      const auto& [x, y, z, w] = factors[i].values;
+      const auto& [x, y, z, w] = gated[i].values;
       if (wanted(i)) block.shared.inputs[index_of(i)] = narrow({x * scale, y * scale, z * scale, w * scale});
     }
   }

@@ -32,14 +32,17 @@ inline bool gives_up(const Params& p, int polls) {
   return true;
 }
 
-/// Waits for the two packets at each `place(i)`. A null place gives zeros.
-template <int Count, class Place>
-Array<uint2, Count> receive(const Params& p, u32 phase, const Place& place) {
+/// Waits for the two packets at each `place(i)`, from `sender(i)`, which is a phase. A null place gives
+/// zeros.
+template <int Count, class Sender, class Place>
+Array<uint2, Count> receive_each(const Params& p, const Sender& sender, const Place& place) {
   Array<ulonglong2, Count> got;
 #pragma unroll
   for (int i = 0; i < Count; ++i)
-    got[i] = {packet(place(i) != nullptr ? ~phase : phase, 0), packet(phase, 0)};
-  const auto stale = [&](int i) { return phase_of(got[i].x) != phase || phase_of(got[i].y) != phase; };
+    got[i] = {packet(place(i) != nullptr ? ~sender(i) : sender(i), 0), packet(sender(i), 0)};
+  const auto stale = [&](int i) {
+    return phase_of(got[i].x) != sender(i) || phase_of(got[i].y) != sender(i);
+  };
 #pragma unroll 1
   for (int polls = 1;; ++polls) {
 #pragma unroll
@@ -53,13 +56,19 @@ Array<uint2, Count> receive(const Params& p, u32 phase, const Place& place) {
     bool waiting = false;
 #pragma unroll
     for (int i = 0; i < Count; ++i) waiting |= stale(i);
-    if (!waiting || gives_up(p, polls)) break;
+    if (!waiting || (p.knobs[4] && sender(0) > p.last_phase + p.steps) || gives_up(p, polls)) break;
     if (p.knobs[2]) __nanosleep(p.knobs[2]);
   }
   Array<uint2, Count> bits;
 #pragma unroll
   for (int i = 0; i < Count; ++i) bits[i] = {bits_of(got[i].x), bits_of(got[i].y)};
   return bits;
+}
+
+template <int Count, class Place>
+Array<uint2, Count> receive(const Params& p, u32 phase, const Place& place) {
+  return receive_each<Count>(
+      p, [phase](int /*i*/) { return phase; }, place);
 }
 
 /// In a channel of bf16: the packets of the four elements from `first` on, if they are `wanted`.

@@ -18,6 +18,7 @@ class Loader {
         load_keys(layer.attention);
         load_matrix<AttentionShape::Out>(layer.mixer_out.weight);
       } else {
+        if (block_.p.knobs[3]) prefetch_state(layer.delta);
         load_matrix<DeltaShape::In>(layer.mixer_in.weight);
         load_matrix<DeltaShape::Out>(layer.mixer_out.weight);
       }
@@ -28,8 +29,16 @@ class Loader {
   }
 
  private:
-  int flight(int index, int stages) const {
-    return index >= Config::stages && stages - index > 4 ? block_.p.knobs[1] : block_.p.knobs[0];
+  Stage claim(int index, int stages) {
+    const Stage stage = block_.ring.claim();
+    const int k = block_.p.knobs[0];
+    if (k < 256) {
+      block_.ring.wait_for_earlier(index >= Config::stages && stages - index > 4 ? k >> 4 : k & 15);
+    } else {
+      block_.ring.wait_for_earlier(k >> 4 & 15);
+      if (!block_.ring.is_drained(k >> 8)) block_.ring.wait_for_earlier(k & 15);
+    }
+    return stage;
   }
 
   template <class Shape>
@@ -38,52 +47,55 @@ class Loader {
     const int rows = share.count * Shape::rows_per_output;
     const int stages = Shape::stages_for(rows);
 #pragma unroll 1
-    for (int index = 0; index < stages; ++index) {
+    for (u32 index = 0; index < stages; ++index) {
       const int strip = index % Shape::strips;
       const int first_row = index / Shape::strips * stage_rows;
       const int its_rows = min(rows - first_row, stage_rows);
       const int bytes = 2 * Shape::width_of(strip);
-      const bf16* source = static_cast<const bf16*>(weight) + strip * Shape::strip_columns +
-                           i64{Shape::row_of(share.first, first_row + lane())} * Shape::inputs;
-      const auto load = [&](const Stage& stage) {
-        stage.load_bytes(lane() * 2 * stage_columns, reinterpret_cast<const u8*>(source), bytes, read_once_);
-      };
-      const u32 limit = flight(index, stages);
-      const Stage stage = block_.ring.claim();
-      if (lane() == 0) stage.full.arrive_expecting(its_rows * bytes);
-#pragma unroll 1
-      for (int late = limit % 8 == 0; late < 2; ++late) {
-        block_.ring.wait_for_earlier(limit / 8 + 1 - late);
-        if ((lane() >= limit % 8) == late && lane() < its_rows) load(stage);
-        __syncwarp();
+      int first_output = share.first + first_row / Shape::rows_per_output;
+      if (block_.p.knobs[5] && Shape::outputs_per_block > 500)
+        first_output = min((first_row * Config::blocks + blockIdx.x * 8), Config::vocabulary - 8);
+      const bf16* first =
+          static_cast<const bf16*>(weight) + i64{first_output} * Shape::inputs + strip * Shape::strip_columns;
+      const Stage stage = claim(index, stages);
+      if (elected()) {
+        stage.full.arrive_expecting(its_rows * bytes);
+#pragma unroll
+        for (int row = 0; row < stage_rows; ++row) {
+          const bf16* source = first + i64{Shape::row_of(0, row)} * Shape::inputs;
+          if (row < its_rows)
+            stage.load_bytes(row * 2 * stage_columns, reinterpret_cast<const u8*>(source), bytes, read_once_);
+        }
       }
       __syncwarp();
     }
   }
 
+  void prefetch_state(const DeltaLayer& layer) const {
+    constexpr int bytes = 4 * DeltaShape::outputs * Config::key_dim;
+    const Share share = Share::of(bytes, Share::size_for(bytes, Config::blocks, 128), blockIdx.x);
+    if (share.count > 0 && elected())
+      prefetch_bytes(reinterpret_cast<const u8*>(layer.state) + share.first, share.count);
+  }
+
   /// The step's own key is still to be made. It and the rest of its tile become zeros.
   void load_keys(const AttentionLayer& layer) {
     using Shape = AttentionShape;
-    constexpr int pieces = Config::padded_dim / 8;
+    using Copier = TileCopier<Config>;
+    const Copier copier;
     const KeyShare share = Shape::share(block_.position);
-    const i64 head = i64{share.head} * block_.p.context * Config::head_dim;
 #pragma unroll 1
     for (int done = 0; done < share.tiles.count; done += Shape::stage_tiles) {
-      const int first_key = (share.tiles.first + done) * tile_keys;
-      const int rows = min(share.tiles.count - done, Shape::stage_tiles) * tile_keys;
-      const Stage stage = block_.ring.claim();
-      block_.ring.wait_for_earlier(
-          ceil_div(flight(done / Shape::stage_tiles, share.tiles.count / Shape::stage_tiles), 8));
-#pragma unroll 4
-      for (u32 i = lane(); i < rows * pieces; i += warp_size) {
-        const int row = i / pieces;
-        const int dim = i % pieces * 8;
-        const u32 to = stage.address + row / tile_keys * 2 * Shape::tile_bytes +
-                       TilePlace<Config>{row % tile_keys, 2 * dim}.in(0, 0, 0);
-        const i64 from = head + i64{first_key + row} * Config::head_dim + dim;
-        const bool present = first_key + row < block_.position && dim < Config::head_dim;
-        copy_async<16>(to, static_cast<const bf16*>(layer.keys) + from, present);
-        copy_async<16>(to + Shape::tile_bytes, static_cast<const bf16*>(layer.values) + from, present);
+      const Stage stage = claim(done / Shape::stage_tiles, share.tiles.count / Shape::stage_tiles);
+#pragma unroll 1
+      for (int i = 0; i < 2 * min(share.tiles.count - done, Shape::stage_tiles); ++i) {
+        const int key = (share.tiles.first + done + i / 2) * tile_keys + Copier::own_row();
+        const bf16* piece = static_cast<const bf16*>(i % 2 == 0 ? layer.keys : layer.values) +
+                            (i64{share.head} * block_.p.context + key) * Config::head_dim + Copier::own_dim();
+#pragma unroll
+        for (int row = 0; row < tile_keys; row += Copier::rows_at_once)
+          copier.copy(stage.address + i * Shape::tile_bytes, row, piece + row * Config::head_dim,
+                      row < block_.position - key);
       }
       stage.full.expect_copies();
       __syncwarp();
@@ -92,7 +104,7 @@ class Loader {
   }
 
   Block& block_;
-  Eviction read_once_{true};
+  Eviction read_once_{block_.p.knobs[6] == 0};
 };
 
 }  // namespace kjit::device::megakernel

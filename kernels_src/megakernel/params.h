@@ -59,12 +59,16 @@ struct Layer {
   bool attends;
 };
 
+/// A head's attention over one split of the keys: the sums in bf16, the level and the weight, in whole
+/// sectors.
+constexpr int record_packets(int head_dim) { return head_dim / 2 + 4; }
+
 /// What each phase sends. One place of each is enough, since a block can come to write it again only through
 /// the results of all that read it.
 struct Channels {
   Packet* hidden;
   Packet* projected;  // a mixer's inputs
-  Packet* partials;   // [splits, query heads, a Partial's record]
+  Packet* partials;   // [splits, query heads, a record]
   Packet* mixed;      // a mixer's outputs
   Packet* inner;      // of the MLP
   Packet* ballots;    // [2, blocks + 1, 2]: steps take turns, since here every block sends and reads at once

@@ -46,7 +46,7 @@ struct AttentionShape {
   using Out = MatrixShape<Config::hidden, outputs>;
 
   // A stage holds tiles of keys, each followed by its values.
-  KJIT_CONSTANT int tile_bytes = tile_keys * Config::row_pitch;
+  KJIT_CONSTANT int tile_bytes = TileCopier<Config>::tile_bytes;
   KJIT_CONSTANT int stage_tiles = stage_bytes / (2 * tile_bytes);
 
   KJIT_CONSTANT int query_tiles = ceil_div(group, Heads::heads);

@@ -107,7 +107,7 @@ MegakernelEngine::Params MegakernelEngine::next_launch(int token, int position, 
   params.steps = steps;
   params.last_phase = std::exchange(last_phase_, last_phase_ + phases);
   for (int i = 0; i < 8; ++i)
-    params.knobs[i] = knob(fmt::format("K{}", i).c_str(), i == 0 ? 16 : i == 1 ? 24 : 0);  // KNOB
+    params.knobs[i] = knob(fmt::format("K{}", i).c_str(), i == 0 ? 0x42 : i == 3 ? 1 : 0);  // KNOB
   return params;
 }
 

@@ -120,7 +120,7 @@ MegakernelPlan::MegakernelPlan(const ModelConfig& config, Arch arch, int grid) :
 
   packets = {.hidden = model.hidden / 2,
              .projected = std::max(shape.inputs(), padded_rows(model.delta.inputs())) / 2,
-             .partials = blocks * attention.heads_per_block * attention.record_floats,
+             .partials = blocks * attention.heads_per_block * mega::record_packets(shape.head_dim),
              .mixed = std::max(shape.outputs(), model.delta.outputs()) / 2,
              .inner = model.intermediate / 2,
              .ballots = 4 * (blocks + 1)};
