@@ -11,8 +11,6 @@ template <class Config>
 class StateStrip {
   KJIT_CONSTANT int rows = Config::key_dim / 16;
 
-  struct alignas(16) Four : Array<float, 4> {};
-
  public:
   KJIT_CONSTANT int per_head = Config::value_dim / delta_step_columns;
 
@@ -20,17 +18,22 @@ class StateStrip {
 
   void prefetch() const {
 #pragma unroll
-    for (int r = 0; r < rows; ++r) prefetch_into_l2(&stored(r));
+    for (int r = 0; r < rows; ++r) prefetch_into_l2(stored(r));
   }
 
+  /// As a stream, since the state is not used again for a whole step.
   void load() {
 #pragma unroll
-    for (int r = 0; r < rows; ++r) state_[r] = stored(r);
+    for (int r = 0; r < rows; ++r) {
+      const float4 four = __ldcs(stored(r));
+      state_[r] = {four.x, four.y, four.z, four.w};
+    }
   }
 
   void store() const {
 #pragma unroll
-    for (int r = 0; r < rows; ++r) stored(r) = state_[r];
+    for (int r = 0; r < rows; ++r)
+      __stcs(stored(r), float4{state_[r][0], state_[r][1], state_[r][2], state_[r][3]});
   }
 
   /// In one pass over the old state: e = β (v - α Sᵀk), and o = α Sᵀq + (k·q) e. Even threads get the first
@@ -67,7 +70,7 @@ class StateStrip {
  private:
   static int own_column() { return threadIdx.x % 2 * 4; }
   static int row(int index) { return index * 16 + threadIdx.x % warp_size / 2; }
-  Four& stored(int index) const { return *reinterpret_cast<Four*>(own_ + row(index) * row_stride_); }
+  float4* stored(int index) const { return reinterpret_cast<float4*>(own_ + row(index) * row_stride_); }
 
   static float over_rows(float value) {
 #pragma unroll
@@ -85,7 +88,7 @@ class StateStrip {
 
   float* own_;
   i64 row_stride_;
-  Array<Four, rows> state_;
+  Array<Array<float, 4>, rows> state_;
 };
 
 }  // namespace kjit::device

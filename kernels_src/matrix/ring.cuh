@@ -45,15 +45,10 @@ class BasicRing {
     return stage;
   }
 
-  /// Of the stage that was claimed so many before the latest. Both hold while there is no such stage.
-  bool has_landed(int distance) const { return has_passed(full(0), distance); }
-  bool is_drained(int distance) const { return has_passed(empty(0), distance); }
-
-  /// Waits until the stage that was claimed so many before the latest is full. At first there is no such
-  /// stage.
-  void wait_for_earlier(int distance) const {
-    const int index = index_ - 1 - distance;
-    full(index < 0 ? index + shape_.stages : index).wait(parity_ ^ (index < 0));
+  /// These two are of the stage that was claimed so many before the latest, and pass while there is none.
+  void wait_until_full(int distance) const { full(earlier(distance)).wait(parity_ ^ (distance >= index_)); }
+  bool is_drained(int distance) const {
+    return empty(earlier(distance)).has_ended(parity_ ^ (distance >= index_));
   }
 
   /// A block must stay while its copies are under way, and while its partner may still signal to it.
@@ -86,11 +81,7 @@ class BasicRing {
   Signal empty(int index) const { return {barriers_ + 16 * index + 8}; }
   u32 address() const { return stages_ + index_ * shape_.stage_bytes; }
 
-  bool has_passed(Barrier of_first, int distance) const {
-    const int index = index_ - 1 - distance;
-    return Barrier{of_first.address + 16 * (index < 0 ? index + shape_.stages : index)}.has_ended(
-        parity_ ^ (index < 0));
-  }
+  int earlier(int distance) const { return index_ - 1 - distance + (distance >= index_ ? shape_.stages : 0); }
 
   void advance() {
     if (++index_ < shape_.stages) return;

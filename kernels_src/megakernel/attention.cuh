@@ -102,17 +102,16 @@ class SplitAttention {
 
   /// The first few workers take the tiles in turn.
   void attend() const {
-    const int active_warps = min(share_.tiles.count, Config::attention_warps);
+    const int active_warps = min(share_.tiles.count, attention_warps);
     WarpAttention<Config> attention{heads_of(0) + quad() * head_pitch, head_pitch,
                                     block_.warp < active_warps ? Shape::group : 0, Config::attention_scale,
-                                    block_.shared.records[block_.warp % Config::attention_warps]};
+                                    block_.shared.records[block_.warp % attention_warps]};
 #pragma unroll 1
     for (int done = 0; done < share_.tiles.count; done += Shape::stage_tiles) {
       const TakenStage stage = block_.ring.take();
       const int end = block_.warp < active_warps ? min(share_.tiles.count - done, Shape::stage_tiles) : 0;
 #pragma unroll 1
-      for (int i = (block_.warp - done) & (Config::attention_warps - 1); i < end;
-           i += Config::attention_warps) {
+      for (int i = (block_.warp - done) & (attention_warps - 1); i < end; i += attention_warps) {
         const u32 keys = stage.address + i * 2 * Shape::tile_bytes;
         const int latest = block_.position - (share_.tiles.first + done + i) * tile_keys;
         if (latest < tile_keys) insert_latest(keys);
@@ -130,8 +129,8 @@ class SplitAttention {
     for (u32 item = threadIdx.x; item < Shape::group * dim / 4; item += worker_threads) {
       const int head = item / (dim / 4);
       const int first_dim = item % (dim / 4) * 4;
-      const Partial total = merge_partials<Config::attention_warps>(
-          min(share_.tiles.count, Config::attention_warps), 1,
+      const Partial total = merge_partials<attention_warps>(
+          min(share_.tiles.count, attention_warps), 1,
           [&](int warp) { return Partial::load<dim>(block_.shared.records[warp][head], first_dim); });
       Packet* record = record_of(block_, share_.split, share_.head * Shape::group + head);
       send(record + first_dim / 2, block_.phase,
@@ -151,7 +150,7 @@ class SplitAttention {
 inline void merge_splits(Block& block, int splits) {
   constexpr int dim = Config::head_dim;
   constexpr int fours = AttentionShape::outputs / 4;
-  const Share share = Share::of(fours, Share::size_for(fours, Config::blocks, 1), blockIdx.x);
+  const Share share = Share::of(fours, Share::size_for(fours, Config::blocks, 1), block_index());
   const int log_lanes = min(32 - __clz(splits - 1), 5);
 #pragma unroll 1
   for (int done = 0; done + (block.warp * warp_size >> log_lanes) < share.count;

@@ -31,7 +31,7 @@ class Ballot {
     const u64 own = best_in_warp(shared.best[lane() % workers]);
     __threadfence();
     if (lane() == 0)
-      send(places_ + 2 * blockIdx.x, number_, uint2{static_cast<u32>(own), static_cast<u32>(own >> 32)});
+      send(places_ + 2 * block_index(), number_, uint2{static_cast<u32>(own), static_cast<u32>(own >> 32)});
     const auto got = receive<ceil_div(verdict + 1, warp_size)>(p_, number_, [&](int i) {
       return i * warp_size + lane() <= verdict ? places_ + 2 * (i * warp_size + lane()) : nullptr;
     });

@@ -30,7 +30,7 @@ struct Shared {
     };
     struct {
       AttentionShape::Heads::Exchange heads[AttentionShape::query_tiles + 2];  // then the key, and the value
-      float records[Config::attention_warps][AttentionShape::group][Config::record_floats];
+      float records[attention_warps][AttentionShape::group][Config::record_floats];
     };
   };
   u64 barriers[Config::stages][2];
@@ -77,7 +77,7 @@ struct Block {
 
  private:
   bool traces_ = p.timeline != nullptr && threadIdx.x == 0;
-  Span* span_ = p.timeline + blockIdx.x;
+  Span* span_ = p.timeline + block_index();
 };
 
 }  // namespace kjit::device::megakernel

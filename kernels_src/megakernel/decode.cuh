@@ -79,7 +79,7 @@ inline void work(Block& block, int token) {
 /// Loads for the workers, and deals with the host and the other blocks between steps.
 inline void serve(Block& block, int token) {
   const Params& p = block.p;
-  const bool reports = blockIdx.x == 0 && lane() == 0;
+  const bool reports = block_index() == 0 && lane() == 0;
 #pragma unroll 1
   for (int step = 0; token != no_token; ++step) {
     const bool last = is_last(p, step, token);
@@ -106,10 +106,10 @@ inline void decode(const Params& p, Shared& shared) {
   const int token = p.token >= 0 ? p.token : *p.drawn;
   __syncthreads();
   if (block.warp < workers) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
     work(block, token);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
     if (block.warp == workers) serve(block, token);
   }
 }

@@ -72,7 +72,9 @@ inline const Shared::DeltaInputs& receive_delta_inputs(Block& block, int head, i
 inline void recur(Block& block, const DeltaLayer& layer) {
   using Strip = StateStrip<Config>;
   constexpr int strips = Config::value_heads * Strip::per_head;
-  const Share share = Share::of(strips, Share::size_for(strips, Config::blocks, 1), blockIdx.x);
+  constexpr int per_line =
+      128 / (sizeof(float) * delta_step_columns);  // whole cache lines are written back faster
+  const Share share = Share::of(strips, Share::size_for(strips, Config::blocks, per_line), block_index());
 #pragma unroll 1
   for (u32 index = share.first + block.warp; index < share.first + share.count; index += workers) {
     const int head = index / Strip::per_head;

@@ -56,8 +56,7 @@ Array<uint2, Count> receive_each(const Params& p, const Sender& sender, const Pl
     bool waiting = false;
 #pragma unroll
     for (int i = 0; i < Count; ++i) waiting |= stale(i);
-    if (!waiting || (p.knobs[4] && sender(0) > p.last_phase + p.steps) || gives_up(p, polls)) break;
-    if (p.knobs[2]) __nanosleep(p.knobs[2]);
+    if (!waiting || gives_up(p, polls)) break;
   }
   Array<uint2, Count> bits;
 #pragma unroll

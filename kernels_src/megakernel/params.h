@@ -12,6 +12,8 @@ enum : int {
   stage_columns = 128 * workers,
   stage_bytes = 2 * stage_rows * stage_columns,
   pass_rows = 128,  // of a block's share of a matrix, whose sums shared memory holds at once
+  least_stages = 8,
+  attention_warps = 4,
   max_steps = 256,  // in a launch
   max_end_tokens = 16,
 };
@@ -115,7 +117,6 @@ struct Params {
   int end_tokens[max_end_tokens];
   unsigned last_phase;  // of earlier launches
   Span* timeline;       // [phases, blocks] of a single step, or null
-  int knobs[8];
 };
 
 }  // namespace kjit::device::megakernel

@@ -17,15 +17,15 @@ class StageProduct {
 
  public:
   /// Moves the ring's next stage into registers.
-  void take(Block& block, int strip) {
+  void take(Block& block, int lane, int strip) {
     const TakenStage stage = block.ring.take();
     const int width = Shape::width_of(strip);
-    const int row = lane() % 8;
-    const int first = block.warp * columns + lane() / 16 * 64;
+    const int row = lane % 8;
+    const int first = block.warp * columns + lane / 16 * 64;
     if (Shape::inputs % stage_columns == 0 || block.warp * columns < width) {
 #pragma unroll
       for (int i = 0; i < weights_.size; ++i) {
-        const int column = first + ((2 * i + lane() / 8 % 2) ^ row) * 8;
+        const int column = first + ((2 * i + lane / 8 % 2) ^ row) * 8;
         // Past a row's end may lie NaN, which zeros in the vector would not cancel.
         weights_[i] = load_blocks<false>(
             stage.address + 2 * (row * stage_columns + (ragged ? min(column, width - 8) : column)));
@@ -36,12 +36,12 @@ class StageProduct {
   }
 
   /// This thread's part of row `quad()`.
-  float times_inputs(const Block& block, int strip) const {
+  float times_inputs(const Block& block, int lane, int strip) const {
     const u32* pairs = reinterpret_cast<const u32*>(block.shared.inputs) + strip * Shape::strip_columns / 2;
     MatrixB vector;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int column = block.warp * columns + half * 64 + 2 * lane();
+      const int column = block.warp * columns + half * 64 + 2 * lane;
       vector[half] =
           Shape::inputs % stage_columns == 0 || column < Shape::width_of(strip) ? pairs[column / 2] : 0;
     }

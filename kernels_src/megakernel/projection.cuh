@@ -15,8 +15,7 @@ class Projection {
   KJIT_CONSTANT int passes = ceil_div(Shape::outputs_per_block, pass_outputs);
 
   /// So many stages go through registers together. The first do so before the inputs have come.
-  KJIT_CONSTANT int batch =
-      smaller(Config::batch, Shape::stages_for(Shape::outputs_per_block* Shape::rows_per_output));
+  KJIT_CONSTANT int batch = smaller(4, Shape::stages_for(Shape::outputs_per_block* Shape::rows_per_output));
 
   struct alignas(4 * pair_rows) Sums : Array<float, pair_rows> {};
 
@@ -56,14 +55,14 @@ class Projection {
     for (u32 first = 0; first < stages; first += batch) {
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
-        if (first + i < stages) products[i].take(block_, (first + i) % Shape::strips);
+        if (first + i < stages) products[i].take(block_, lane_, (first + i) % Shape::strips);
       }
       if (first_pass && first == 0) gather();
       Array<float, batch> sums;
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
         const int strip = (first + i) % Shape::strips;
-        sums[i] = sum = (strip == 0 ? 0 : sum) + products[i].times_inputs(block_, strip);
+        sums[i] = sum = (strip == 0 ? 0 : sum) + products[i].times_inputs(block_, lane_, strip);
       }
 #pragma unroll
       for (float& part : sums.values) part = group_sum<4>(part);
@@ -106,6 +105,7 @@ class Projection {
   Block& block_;
   const Inputs& inputs_;
   const void* bias_;
+  int lane_ = fresh_lane();
   float scale_ = 1;
 };
 

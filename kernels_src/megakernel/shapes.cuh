@@ -14,6 +14,22 @@ constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 inline int lane() { return threadIdx.x % warp_size; }
 
+// These two are read afresh, or the compiler would work out every phase's addresses at the start, and spill
+// some.
+
+inline int fresh_lane() {
+  int index;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < warp_size);
+  return index;
+}
+
+inline int block_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
+
 /// A block takes a run of the outputs. Their rows arrive eight at a time, in as many strips of columns as it
 /// takes. A gated output has two rows, which arrive side by side.
 template <int Outputs, int Inputs, bool Gated = false>
@@ -24,7 +40,7 @@ struct MatrixShape {
   KJIT_CONSTANT int strips = ceil_div(Inputs, stage_columns);
   KJIT_CONSTANT int strip_columns = round_up(ceil_div(Inputs, strips), stage_columns / workers);
 
-  static Share share() { return Share::of(Outputs, outputs_per_block, blockIdx.x); }
+  static Share share() { return Share::of(Outputs, outputs_per_block, block_index()); }
   static constexpr int stages_for(int rows) { return ceil_div(rows, stage_rows) * strips; }
   static int width_of(int strip) { return min(strip_columns, Inputs - strip * strip_columns); }
 
@@ -52,8 +68,8 @@ struct AttentionShape {
   KJIT_CONSTANT int query_tiles = ceil_div(group, Heads::heads);
 
   static KeyShare share(int position) {
-    return {position / tile_keys + 1, larger(stage_tiles, Config::least_tiles), Config::kv_heads,
-            Config::blocks, static_cast<int>(blockIdx.x)};
+    return {position / tile_keys + 1, larger(stage_tiles, attention_warps), Config::kv_heads, Config::blocks,
+            block_index()};
   }
 };
 

@@ -12,10 +12,6 @@ namespace kjit::models {
 namespace {
 
 namespace mega = device::megakernel;
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
-}  // KNOB
 
 constexpr int drawn_token = -1;
 
@@ -106,8 +102,6 @@ MegakernelEngine::Params MegakernelEngine::next_launch(int token, int position, 
   params.position = position;
   params.steps = steps;
   params.last_phase = std::exchange(last_phase_, last_phase_ + phases);
-  for (int i = 0; i < 8; ++i)
-    params.knobs[i] = knob(fmt::format("K{}", i).c_str(), i == 0 ? 0x42 : i == 3 ? 1 : 0);  // KNOB
   return params;
 }
 

@@ -17,12 +17,6 @@ namespace {
 namespace mega = device::megakernel;
 using Attention = ops::Definition<DecodeAttentionSpec>;
 
-constexpr int least_stages = 6;
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
-}  // KNOB
-
 /// The kernel names both mixers, so one that the model lacks gets the smallest shape.
 ModelConfig with_both_mixers(ModelConfig model) {
   if (!model.has(Mixer::attention)) model.attention = {1, 1, 16, false, false, false, false, {1}, 1};
@@ -43,13 +37,13 @@ void require_served(const ModelConfig& model, Arch arch, int blocks) {
 }
 
 /// No less than the kernel's `Shared` has beside its stages.
-int scratch_bytes(const ModelConfig& model, const Attention::Plan& attention, int attention_warps) {
+int scratch_bytes(const ModelConfig& model, const Attention::Plan& attention) {
   const int inputs =
       2 * std::max({model.hidden, model.intermediate, model.attention.outputs(), model.delta.outputs()});
   const int delta_inputs = mega::workers * (4 * model.delta.key_dim + 32);
   const ops::HeadShape head{DType::bf16, model.attention.head_dim};
   const int heads = (head.tiles(attention.heads_per_block, 1) + 2) * ops::warp_size * ops::chunk_bytes;
-  const int records = attention_warps * attention.heads_per_block * attention.record_floats * 4;
+  const int records = mega::attention_warps * attention.heads_per_block * attention.record_floats * 4;
   const int layers = static_cast<int>(model.layers.size() * sizeof(mega::Layer));
   return mega::workers * mega::pass_rows * 4 + std::max(inputs + delta_inputs, heads + records) + layers +
          512;
@@ -106,12 +100,9 @@ MegakernelPlan::MegakernelPlan(const ModelConfig& config, Arch arch, int grid) :
   const auto attention =
       Attention::plan({DType::bf16, shape.query_heads, shape.kv_heads, shape.head_dim}, arch);
 
-  // Narrow heads have more tiles in a stage, and their records leave more room.
-  const int attention_warps = knob("K_AW", attention.padded_dim > 128 ? 2 : 4);
-  const int scratch = scratch_bytes(model, attention, attention_warps);
-  stages =
-      std::min(knob("K_STAGES", 99), (ops::shared_bytes_for_each(1, arch) - scratch) / mega::stage_bytes);
-  if (stages < least_stages)
+  const int scratch = scratch_bytes(model, attention);
+  stages = (ops::shared_bytes_for_each(1, arch) - scratch) / mega::stage_bytes;
+  if (stages < mega::least_stages)
     fail<Unavailable>(
         "the model's vectors and list of layers take {} bytes of shared memory, which leaves too little for "
         "weights",
@@ -129,12 +120,7 @@ MegakernelPlan::MegakernelPlan(const ModelConfig& config, Arch arch, int grid) :
   describe_model(values, model);
   describe_attention(values, shape, attention);
   describe_delta(values, model.delta);
-  values.set("blocks", blocks)
-      .set("stages", stages)
-      .set("shared_bytes", shared_bytes)
-      .set("attention_warps", attention_warps)
-      .set("batch", knob("K_BATCH", 4))
-      .set("least_tiles", knob("K_TILES", 2));
+  values.set("blocks", blocks).set("stages", stages).set("shared_bytes", shared_bytes);
   program = jit::embedded_program("kjit/megakernel/decode.cuh", std::move(values));
 }
 
