@@ -119,7 +119,7 @@ def main() -> None:
         "python_call_microseconds": python_call_microseconds(),
         "gram_read_seconds": gram_read_seconds(),
         "gptq_seconds": {inputs: quant_cases.gptq_seconds(inputs) for inputs in (4096, 14336)},
-        "decoder": None if options.op else decoder.measure_random_model(),
+        "decoder": None if options.op else decoder.measure_random_models(),
         "cases": [
             measure(case)
             for case in chain(

@@ -1,5 +1,6 @@
-"""A whole model of Qwen3.5-0.8B's shape with random weights, beside transformers, by the wall clock."""
+"""Whole models with random weights, on both engines and beside transformers, by the wall clock."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -7,14 +8,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import kjit
 import torch
 import transformers
 
 PROMPT, LONG_PROMPT, GENERATED = 520, 32768, 128
+SAMPLED = {"temperature": 0.8, "top_k": 40}
 
-Rates = dict[str, int]  # tokens a second
+Row = dict[str, Any]
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -23,13 +26,14 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def median_rates(run: Callable[[], tuple[float, float]], repeats: int) -> Rates:
+def median_rates(run: Callable[[], tuple[float, float]], repeats: int) -> tuple[int, int]:
+    """Of prefill and of decode, in tokens a second."""
     run()
     prefill, decode = zip(*(run() for _ in range(repeats)), strict=True)
-    return {"prefill": round(statistics.median(prefill)), "decode": round(statistics.median(decode))}
+    return round(statistics.median(prefill)), round(statistics.median(decode))
 
 
-def kjit_rates(decoder: kjit.Decoder, length: int, repeats: int) -> Rates:
+def kjit_rates(decoder: kjit.Decoder, length: int, draw: Row) -> Row:
     prompt = torch.randint(decoder.vocabulary, (length,)).tolist()
 
     def run() -> tuple[float, float]:
@@ -40,14 +44,19 @@ def kjit_rates(decoder: kjit.Decoder, length: int, repeats: int) -> Rates:
             max_tokens=GENERATED + 1,
             end_tokens=[],
             on_token=lambda _: times.append(time.perf_counter()),
+            **draw,
         )
         decoder.logits()  # so that the next run does not wait for this one's last step
         return length / (times[1] - times[0]), GENERATED / (times[-1] - times[1])
 
-    return median_rates(run, repeats)
+    rates: Row = {}
+    for engine in ("composed", "megakernel"):
+        decoder.use_engine(engine)
+        rates["prefill"], rates[decoder.engine] = median_rates(run, 5)
+    return rates
 
 
-def transformers_rates(folder: Path, steps: int = 16) -> Rates:
+def transformers_rates(folder: Path, steps: int = 16) -> Row:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
     prompt = torch.randint(model.config.vocab_size, (1, PROMPT), device="cuda")
 
@@ -58,30 +67,51 @@ def transformers_rates(folder: Path, steps: int = 16) -> Rates:
         first = generating(1)
         return PROMPT / first, steps / (generating(steps + 1) - first)
 
-    return median_rates(run, 3)
+    prefill, decode = median_rates(run, 3)
+    return {"version": transformers.__version__, "prefill": prefill, "decode": decode}
 
 
-def measure(folder: Path) -> dict[str, object]:
-    decoder = kjit.Decoder(folder, max_context=LONG_PROMPT + GENERATED + 1)
+def first_token_seconds(folder: Path) -> Row:
     command = [sys.executable, "-m", "kjit", "generate", str(folder), "--tokens=1,2,3", "--max-tokens=1"]
-    starts = [seconds(lambda: subprocess.run(command, check=True, capture_output=True)) for _ in range(3)]
-    return {
-        "rates": {
-            f"kjit, {PROMPT:,} tokens": kjit_rates(decoder, PROMPT, 7),
-            f"kjit, {LONG_PROMPT:,} tokens": kjit_rates(decoder, LONG_PROMPT, 3),
-            f"transformers {transformers.__version__}, {PROMPT:,} tokens": transformers_rates(folder),
-        },
-        "first_token_seconds": round(statistics.median(starts), 2),
-    }
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"KJIT_CACHE_DIR": cache}
+        cold, *warm = (
+            seconds(lambda: subprocess.run(command, check=True, capture_output=True, env=environment))
+            for _ in range(4)
+        )
+    return {"cold": round(cold, 1), "warm": round(statistics.median(warm), 2)}
 
 
-def measure_random_model() -> dict[str, object]:
+def measure(shape: str, folder: Path, runs: list[tuple[int, Row]]) -> list[Row]:
+    decoder = kjit.Decoder(folder, max_context=max(length for length, _ in runs) + GENERATED + 1)
+    # The embeddings are tied, so a step reads all of the weights.
+    weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    return [
+        {"shape": shape, "prompt": length, "sampled": bool(draw), "weight_bytes": weight_bytes}
+        | kjit_rates(decoder, length, draw)
+        for length, draw in runs
+    ]
+
+
+def measure_random_models() -> Row:
     sys.path.append(str(Path(__file__).resolve().parent.parent / "python" / "tests"))
     import models
 
-    with tempfile.TemporaryDirectory() as folder:
-        return measure(models.save_random("qwen3_5 0.8B", Path(folder), "cuda"))
+    results: Row = {"rates": []}
+    shapes: list[tuple[str, str, list[tuple[int, Row]]]] = [
+        ("Qwen3.5-0.8B", "qwen3_5 0.8B", [(PROMPT, {}), (PROMPT, SAMPLED), (LONG_PROMPT, {})]),
+        ("Llama-3.2-1B", "llama 1B", [(32, {}), (PROMPT, {})]),
+        ("Qwen3.5-4B", "qwen3_5 4B", [(PROMPT, {})]),
+    ]
+    for shape, config, runs in shapes:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = models.save_random(config, Path(scratch), "cuda")
+            if not results["rates"]:
+                results["transformers"] = transformers_rates(folder)
+                results["first_token_seconds"] = first_token_seconds(folder)
+            results["rates"] += measure(shape, folder, runs)
+    return results
 
 
 if __name__ == "__main__":
-    print(measure_random_model())
+    print(measure_random_models())

@@ -37,16 +37,23 @@ def table(op: str, cases: list[Row]) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in rows]
 
 
+def decoder_row(run: Row) -> str:
+    cells = [f"{run[key]:,}" if key in run else "" for key in ("prompt", "prefill", "composed", "megakernel")]
+    read = three_digits(run["weight_bytes"] * run["megakernel"] / 1e12) if "megakernel" in run else ""
+    return f"| {run['shape']}{', sampled' if run['sampled'] else ''} | {' | '.join(cells)} | {read} |"
+
+
 def decoder_table(decoder: Row) -> list[str]:
+    peer, first = decoder["transformers"], decoder["first_token_seconds"]
     return [
-        "| Qwen3.5-0.8B's shape, and the prompt's length | Prefill, tokens/s | Decode, tokens/s |",
-        "| --- | --: | --: |",
-        *(
-            f"| {name} | {rate['prefill']:,} | {rate['decode']:,} |"
-            for name, rate in decoder["rates"].items()
-        ),
+        "Models are in tokens a second.",
         "",
-        f"With a warm cache, a new process gives a token and ends in {decoder['first_token_seconds']} s.",
+        "| Shape | Prompt's tokens | Prefill | Decode, composed | Decode, megakernel | Its weights, TB/s |",
+        "| --- | --: | --: | --: | --: | --: |",
+        *map(decoder_row, decoder["rates"]),
+        "",
+        f"On the first row, transformers {peer['version']} does {peer['prefill']:,} and {peer['decode']}. "
+        f"A new process gives a token and ends in {first['warm']} s, or {first['cold']} s with no cache.",
     ]
 
 

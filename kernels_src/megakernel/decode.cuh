@@ -64,7 +64,7 @@ inline void meet_between_steps() {
   asm volatile("bar.sync 2, %0;" ::"n"(worker_threads + warp_size) : "memory");
 }
 
-inline void work(Block& block, int token) {
+inline void work(Block block, int token) {
 #pragma unroll 1
   for (int step = 0; token != no_token; ++step, ++block.position) {
     const bool last = is_last(block.p, step, token);
@@ -77,7 +77,7 @@ inline void work(Block& block, int token) {
 }
 
 /// Loads for the workers, and deals with the host and the other blocks between steps.
-inline void serve(Block& block, int token) {
+inline void serve(Block block, int token) {
   const Params& p = block.p;
   const bool reports = block_index() == 0 && lane() == 0;
 #pragma unroll 1
@@ -99,18 +99,17 @@ inline void serve(Block& block, int token) {
 }
 
 inline void decode(const Params& p, Shared& shared) {
-  Block block{p, shared};
-  block.ring.initialize(workers);
+  Block{p, shared}.ring.initialize(workers);
   for (u32 i = threadIdx.x; i < sizeof shared.layers / sizeof(u64); i += block_threads)
     reinterpret_cast<u64*>(shared.layers)[i] = reinterpret_cast<const u64*>(p.layers)[i];
   const int token = p.token >= 0 ? p.token : *p.drawn;
   __syncthreads();
-  if (block.warp < workers) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
-    work(block, token);
+  if (warp_index() < workers) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
+    work({p, shared}, token);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
-    if (block.warp == workers) serve(block, token);
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
+    if (warp_index() == workers) serve({p, shared}, token);
   }
 }
 

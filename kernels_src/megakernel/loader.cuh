@@ -43,6 +43,7 @@ class Loader {
   template <class Shape>
   void load_matrix(const Matrix& matrix) {
     const Share share = Shape::share();
+    const int lane = fresh_lane();
     const int rows = share.count * Shape::rows_per_output;
 #pragma unroll 1
     for (u32 index = 0; index < Shape::stages_for(rows); ++index) {
@@ -51,11 +52,11 @@ class Loader {
       const int its_rows = min(rows - first_row, stage_rows);
       const int bytes = 2 * Shape::width_of(strip);
       const i64 first =
-          i64{Shape::row_of(share.first, first_row + lane())} * Shape::inputs + strip * Shape::strip_columns;
+          i64{Shape::row_of(share.first, first_row + lane)} * Shape::inputs + strip * Shape::strip_columns;
       const Stage stage = claim();
-      if (lane() == 0) stage.full.arrive_expecting(its_rows * bytes);
-      if (lane() < its_rows)
-        stage.load_bytes(lane() * 2 * stage_columns, static_cast<const u8*>(matrix.weight) + 2 * first, bytes,
+      if (lane == 0) stage.full.arrive_expecting(its_rows * bytes);
+      if (lane < its_rows)
+        stage.load_bytes(lane * 2 * stage_columns, static_cast<const u8*>(matrix.weight) + 2 * first, bytes,
                          read_once_);
       __syncwarp();
     }

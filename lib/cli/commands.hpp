@@ -37,6 +37,7 @@ struct Options {
   Language* language = nullptr;
   std::string model;
   bool cpu = false;
+  std::optional<std::string> engine;
 
   std::optional<std::string> prompt;
   std::vector<std::string> tokens;
@@ -47,6 +48,7 @@ struct Options {
   std::string top_k = "0";
   double top_p = 1;
   std::string seed = "0";
+  std::optional<std::string> trace;
 
   std::string corpus;
   std::string steps = "32";

@@ -49,6 +49,10 @@ Corpus from_transformers(const Options& options, const fs::path& folder, const C
   return corpus;
 }
 
+std::string source_name(DecoderEngine engine) {
+  return engine == DecoderEngine::composed ? "kjit" : fmt::format("kjit {}", to_string(engine));
+}
+
 std::int64_t context_for(const Corpus& corpus) {
   std::int64_t longest = 0;
   for (const CorpusItem& item : corpus.items) {
@@ -86,7 +90,7 @@ Status corpus_build(const Options& options) {
     Decoder decoder = load_decoder(options, folder, context_for(corpus));
     models::record(decoder, corpus, !options.cpu);
     corpus.gpu = options.cpu ? "cpu" : Context{options.device}.device().name;
-    corpus.source = options.cpu ? "kjit reference" : "kjit";
+    corpus.source = source_name(decoder.engine());
     corpus.versions =
         Json::Object{{"kjit", version()}, {"nvrtc", options.cpu ? Json{} : Json{jit::nvrtc::version()}}};
   }
@@ -111,7 +115,10 @@ Status corpus_check(const Options& options) {
   if (!corpus.model_hash.empty() && corpus.model_hash != checkpoint.hash())
     log::warn("the corpus was built from other weights than these");
 
-  Decoder decoder = load_decoder(options, folder, context_for(corpus));
+  // The engines round differently, so the exact mode needs the one that made the corpus.
+  const bool composed = corpus.source == source_name(DecoderEngine::composed);
+  Decoder decoder = load_decoder(options, folder, context_for(corpus),
+                                 composed ? std::optional{DecoderEngine::composed} : std::nullopt);
   const models::Verdict verdict = models::check(decoder, corpus, mode);
   if (!verdict.failure.empty()) {
     fmt::print("FAIL  {}\n", verdict.failure);

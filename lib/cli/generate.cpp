@@ -38,6 +38,7 @@ void show(std::string_view text) {
 Status generate(const Options& options) {
   const Stopwatch since_start;
   if (!options.prompt && options.tokens.empty()) fail("give --prompt or --tokens");
+  if (options.trace && options.trace->empty()) fail("--trace needs a file's name");
   const fs::path folder = chosen_model(options);
   const auto config = models::ModelConfig::load(folder);
   const std::vector<int> prompt =
@@ -56,10 +57,16 @@ Status generate(const Options& options) {
   if (options.ignore_end) how.end_tokens->clear();
 
   // By default it stops where the model's context ends.
-  if (const auto room = config.max_positions - std::ssize(prompt);
+  const std::int64_t other_tokens = std::ssize(prompt) + (options.trace ? 1 : 0);
+  if (const auto room = config.max_positions - other_tokens;
       room > 0 && options.max_tokens == Options{}.max_tokens)
     how.max_tokens = static_cast<int>(std::min<std::int64_t>(how.max_tokens, room));
-  Decoder decoder = load_decoder(options, folder, std::ssize(prompt) + how.max_tokens);
+  Decoder decoder = load_decoder(options, folder, other_tokens + how.max_tokens);
+  if (options.trace) {
+    if (decoder.engine() != DecoderEngine::megakernel)
+      fail("--trace needs the megakernel, and the engine is {}", to_string(decoder.engine()));
+    make_directories(fs::absolute(*options.trace).parent_path());
+  }
 
   const double loaded = since_start.microseconds();
   std::vector<double> times;
@@ -69,17 +76,19 @@ Status generate(const Options& options) {
                         : fmt::format("{}{}", times.size() > 1 ? "," : "", token));
     return true;
   };
-  decoder.generate(prompt, how);
+  const int last = decoder.generate(prompt, how).back();
   show((options.prompt ? options.language->decode({}) : "") + '\n');
 
   const auto rate = [](std::size_t tokens, double microseconds) {
     return static_cast<double>(tokens) / microseconds * 1e6;
   };
-  fmt::print(stderr, "loaded in {:.2f} s; {} prompt tokens at {:.0f} tokens/s; {} generated{}\n",
+  fmt::print(stderr, "loaded in {:.2f} s; {} prompt tokens at {:.0f} tokens/s; {} generated{}; engine: {}\n",
              loaded / 1e6, prompt.size(), rate(prompt.size(), times[0] - loaded), times.size(),
              times.size() > 1
                  ? fmt::format(" at {:.1f} tokens/s", rate(times.size() - 1, times.back() - times[0]))
-                 : "");
+                 : "",
+             to_string(decoder.engine()));
+  if (options.trace) write_file_atomically(*options.trace, decoder.trace_step(last));
   return success;
 }
 

@@ -3,6 +3,7 @@
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "models/checkpoint.hpp"
+#include "models/engine_names.hpp"
 
 namespace kjit::cli {
 
@@ -20,15 +21,17 @@ fs::path chosen_model(const Options& options) {
   return options.language->download(options.model);
 }
 
-Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_t max_context) {
+Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_t max_context,
+                     std::optional<DecoderEngine> usual) {
   const int most =
       models::Checkpoint{folder}.config().max_positions;  // so that bad files are named even with no GPU
   if (max_context > most)
     fail("the context would be full: {} tokens are needed, and the model's max_position_embeddings is {}",
          max_context, most);
-  const DecoderOptions room{.max_context = static_cast<int>(max_context)};
-  return options.cpu ? Decoder::load_reference(folder, room)
-                     : Decoder::load(Compiler{Context{options.device}}, folder, room);
+  DecoderOptions how{.max_context = static_cast<int>(max_context)};
+  if (options.cpu) return Decoder::load_reference(folder, how);
+  how.engine = options.engine ? models::parse_engine(*options.engine) : usual;
+  return Decoder::load(Compiler{Context{options.device}}, folder, how);
 }
 
 int parse_int(std::string_view flag, std::string_view text) {

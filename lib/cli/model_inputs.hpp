@@ -14,8 +14,9 @@ Language& language_for(const Options& options, std::string_view what);
 /// MODEL if it is a folder, or else that name on the hub.
 fs::path chosen_model(const Options& options);
 
-/// On the GPU of --device, or the reference with --cpu.
-Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_t max_context);
+/// On the GPU of --device, or the reference with --cpu. `usual` is the GPU's engine if there is no --engine.
+Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_t max_context,
+                     std::optional<DecoderEngine> usual = {});
 
 /// A count as people type it, which must fit an int.
 int parse_int(std::string_view flag, std::string_view text);

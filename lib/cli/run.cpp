@@ -106,6 +106,9 @@ class Grammar {
     command->add_option("--top-k", options_.top_k, "Draw from this many tokens; 0 for all")->type_name("N");
     command->add_option("--top-p", options_.top_p, "Draw from the fewest tokens with this probability");
     command->add_option("--seed", options_.seed, "Of the draws")->type_name("N");
+    command->add_option("--trace", options_.trace, "Save a Chrome trace of one more step of the megakernel")
+        ->type_name("FILE")
+        ->excludes("--cpu");
   }
 
   void add_corpus() {
@@ -114,25 +117,32 @@ class Grammar {
     CLI::App* command =
         model(add(corpus, "build", "Record greedy tokens and top logits for 50 fixed prompts", corpus_build));
     command->add_option("--out", options_.out, "The corpus's file")->required();
-    command->add_flag("--transformers", options_.transformers,
-                      "Record transformers' run in f32; needs the Python package");
+    command
+        ->add_flag("--transformers", options_.transformers,
+                   "Record transformers' run in f32; needs the Python package")
+        ->excludes("--engine");
     command->add_option("--steps", options_.steps, "Tokens for each prompt; 32 by default")->type_name("N");
     command->add_option("--bound", options_.bound, "The logit error to allow, in place of the measured one");
 
     command = model(
-        add(corpus, "check", "Require the recorded tokens, and name the first that differs", corpus_check));
+        add(corpus, "check", "Require the recorded tokens, and name the first that differs", corpus_check),
+        "the one that built the corpus");
     command->add_option("CORPUS", options_.corpus, "The corpus's file")->required();
     auto* changed = command->add_flag("--changed-kernel", options_.changed_kernel,
                                       "Require logits within the bound, and let close calls differ");
     command->add_option("--bound", options_.bound, "In place of the stored one")->needs(changed);
   }
 
-  CLI::App* model(CLI::App* command) {
+  CLI::App* model(CLI::App* command, const std::string& usual_engine = "the faster") {
     command
         ->add_option("MODEL", options_.model, "A Hugging Face folder or, with the Python package, a hub name")
         ->required();
     command->add_flag("--cpu", options_.cpu, "Run in f32 on the CPU")
-        ->excludes(command->add_option("--device", options_.device, "Which GPU"));
+        ->excludes(command->add_option("--device", options_.device, "Which GPU"))
+        ->excludes(command
+                       ->add_option("--engine", options_.engine,
+                                    "composed or megakernel; by default " + usual_engine)
+                       ->type_name("NAME"));
     return command;
   }
 

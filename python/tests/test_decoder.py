@@ -98,9 +98,11 @@ def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path
     decoder = kjit.Decoder(folder, max_context=600)
     prompt = random_tokens(520, decoder)
     tokens, expected, their_error = Oracle(folder, 0).run(prompt, 33)
-    error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
-    print(f"{name}: logit error {error:.3g}, transformers' {their_error:.3g}, {len(set(tokens))} tokens")
-    assert error <= 2 * their_error
+    for engine in ("composed", "megakernel"):
+        decoder.use_engine(engine)
+        error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
+        print(f"{name}, {decoder.engine}: logit error {error:.3g}, transformers' {their_error:.3g}")
+        assert error <= 2 * their_error
     assert name == "cut" or len(set(tokens)) > 12
 
     def after(*parts, by_steps=False):
@@ -116,3 +118,44 @@ def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path
         differences = [float(np.abs(other - whole).max()) for other in (steps, halves)]
         print(f"  {count} tokens: steps differ by {differences[0]:.3g}, two parts by {differences[1]:.3g}")
         assert all(difference <= 2 * their_error for difference in differences)
+
+
+@pytest.fixture
+def hopper(torch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the megakernel needs sm_90a")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_megakernel_passes_the_gates_of_both_peers(hopper, name, tmp_path):
+    folder, corpus = models.save_random(name, tmp_path), tmp_path / "corpus.json"
+    for peer in (["--engine=composed"], ["--transformers", "--steps=6"]):
+        built = run_kjit("corpus", "build", folder, "--out", corpus, *peer)
+        assert built.returncode == 0, built.stderr
+        checked = run_kjit("corpus", "check", folder, corpus, "--engine=megakernel", "--changed-kernel")
+        print(name, peer[0], checked.stdout, end="")
+        assert (checked.returncode, checked.stderr) == (0, "")
+
+
+def test_the_megakernel_is_right_at_any_length_and_repeats_itself(hopper, tmp_path, monkeypatch):
+    # With grouped heads, attention in float32 would hold all its scores at once.
+    monkeypatch.setattr("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: False)
+    folder = models.save_random("qwen3_5 0.8B", tmp_path, "cuda")
+    oracle = Oracle(folder, 0)
+    whole, cut = (kjit.Decoder(folder, max_context=32800, max_blocks=blocks) for blocks in (None, 82))
+    assert whole.engine == cut.engine == "megakernel"
+    for cached in (1, 520, 32768):
+        prompt = random_tokens(cached, whole)
+        tokens, expected, their_error = oracle.run(prompt, 17)
+        errors = [
+            np.abs(logits_along(each, prompt, tokens) - expected.numpy()).max() for each in (whole, cut)
+        ]
+        print(f"{cached} cached: errors {errors[0]:.3g} and {errors[1]:.3g}, transformers' {their_error:.3g}")
+        assert all(error <= 2 * their_error for error in errors)
+
+    def outcome():
+        whole.reset()
+        return tuple(whole.generate(random_tokens(520, whole), end_tokens=[])), whole.logits().tobytes()
+
+    assert len({outcome() for _ in range(100)}) == 1
+    assert json.loads(whole.trace_step(1))["traceEvents"]

@@ -1,6 +1,7 @@
 #include "models/gate.hpp"
 #include "ops/sample.hpp"
 #include "runtime/compiler_state.hpp"
+#include "support/faults.hpp"
 #include "support/gpu.hpp"
 #include "support/random_model.hpp"
 
@@ -13,7 +14,8 @@ using models::GateMode;
 struct Model : Gpu {
   Model() { write_random_model(folder); }
 
-  Decoder load(const DecoderOptions& options = {}) const {
+  Decoder load(DecoderOptions options = {}) const {
+    options.engine = DecoderEngine::composed;
     return Decoder::load(compiler, folder.path(), options);
   }
 
@@ -23,17 +25,6 @@ struct Model : Gpu {
     Decoder decoder = load();
     models::record(decoder, corpus, true);
     return corpus;
-  }
-
-  /// With one kernel's source changed.
-  Decoder load_faulty(const std::string& file, const std::string& right, const std::string& wrong) const {
-    const Compiler faulty{context};
-    state_of(faulty).rewrite = [&](Program program) {
-      if (program.name.ends_with(file))
-        program.source.replace(program.source.find(right), right.size(), wrong);
-      return program;
-    };
-    return Decoder::load(faulty, folder.path());
   }
 
   TempDir folder;
@@ -56,7 +47,9 @@ TEST_CASE_FIXTURE(Model, "a decoder repeats itself and stays within its bound of
 
 TEST_CASE_FIXTURE(Model, "generate gives the tokens of steps, and draws as the op's reference does") {
   Decoder decoder = load();
-  for (const double temperature : {0.0, 0.9}) {
+  using enum DecoderEngine;
+  for (const auto& [temperature, engine] : {std::pair{0.0, composed}, {0.9, composed}, {0.9, megakernel}}) {
+    decoder.use_engine(engine);
     const GenerateOptions options{20, temperature, 30, 0.9, 5, std::vector<int>{}};
     decoder.reset();
     const std::vector<int> tokens = decoder.generate(random_tokens(11), options);
@@ -73,14 +66,14 @@ TEST_CASE_FIXTURE(Model, "generate gives the tokens of steps, and draws as the o
 
 TEST_CASE_FIXTURE(Model, "the changed-kernel mode catches planted faults") {
   const Corpus corpus = record();
-  for (const auto& [file, right, wrong] :
-       {std::array<std::string, 3>{"delta_rule.cuh", "recalled = decay * ", "recalled = "},
-        {"rms_norm.cuh", "scaled<Config::one_plus>", "scaled<false>"},
-        {"qkv_postprocess.cuh", "p.positions[token];",
-         "p.positions[token] + (p.tokens == 1 && p.positions[0] > 0);"}}) {
-    Decoder faulty = load_faulty(file, right, wrong);
+  for (const Fault& fault : {Fault{"delta/strip.cuh", "recalled = decay * ", "recalled = "},
+                             Fault{"ops/rms_norm.cuh", "scaled<Config::one_plus>", "scaled<false>"},
+                             Fault{"ops/qkv_postprocess.cuh", "p.positions[token];",
+                                   "p.positions[token] + (p.tokens == 1 && p.positions[0] > 0);"}}) {
+    compiler = faulty_compiler(context, fault);
+    Decoder faulty = load();
     const std::string failure = models::check(faulty, corpus, GateMode::changed_kernel).failure;
-    MESSAGE(file, ": ", failure);
+    MESSAGE(fault.file, ": ", failure);
     CHECK_FALSE(failure.empty());
   }
 }

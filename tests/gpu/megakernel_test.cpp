@@ -1,9 +1,10 @@
-#include <thread>
+// What the megakernel computes.
 
-#include "core/json.hpp"
-#include "core/log.hpp"
+#include <numeric>
+
 #include "models/gate.hpp"
-#include "runtime/compiler_state.hpp"
+#include "models/megakernel_plan.hpp"
+#include "support/faults.hpp"
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
@@ -12,68 +13,134 @@ namespace kjit::test {
 namespace {
 
 using enum DecoderEngine;
+using models::GateMode;
 
-const std::vector<int> no_ends;
+struct Family : Gpu {
+  void choose(std::string_view config, const std::vector<int>& grids) const {
+    write_random_model(folder, config);
+    std::vector<Program> programs;
+    programs.reserve(grids.size());
+    for (const int blocks : grids) {
+      const int grid = std::min(blocks, context.device().multiprocessors);
+      programs.push_back(models::MegakernelPlan{parse_config(config), compiler.arch(), grid}.program);
+    }
+    compiler.compile_all(programs);
+  }
 
-struct Megakernel : Gpu {
-  Megakernel() { write_random_model(folder); }
-
-  Decoder load(const DecoderOptions& options = {}) const {
-    Decoder decoder = Decoder::load(compiler, folder.path(), options);
-    REQUIRE(decoder.engine() == options.engine.value_or(megakernel));
+  Decoder load(DecoderEngine engine, int blocks = all) const {
+    Decoder decoder = Decoder::load(compiler, folder.path(),
+                                    {.max_context = 33000, .engine = engine, .max_blocks = blocks});
+    REQUIRE(decoder.engine() == engine);
     return decoder;
   }
 
+  models::Corpus record_composed() const {
+    models::Corpus corpus;
+    for (const int length : {1, 40, 150}) corpus.items.push_back({length, "", random_tokens(length)});
+    Decoder decoder = load(composed);
+    models::record(decoder, corpus, true);
+    return corpus;
+  }
+
+  static constexpr int all = 1000;
   TempDir folder;
 };
 
-std::vector<std::vector<float>> logits_after(Decoder& decoder, int cached, int steps) {
+/// Of each step, end to end.
+std::vector<float> logits_after(Decoder& decoder, int cached, int steps) {
   decoder.reset();
   if (cached > 0) decoder.prefill(random_tokens(cached));
-  std::vector<std::vector<float>> all;
+  std::vector<float> all;
   for (const int token : random_tokens(steps, 2)) {
     decoder.step(token);
-    all.push_back(decoder.logits());
+    std::ranges::copy(decoder.logits(), std::back_inserter(all));
   }
   return all;
 }
 
-double worst_difference(const std::vector<std::vector<float>>& a, const std::vector<std::vector<float>>& b) {
-  double worst = 0;
-  for (std::size_t i = 0; i < a.size(); ++i) worst = std::max(worst, largest_difference(a[i], b[i]));
-  return worst;
+double mean_difference(const std::vector<float>& a, const std::vector<float>& b) {
+  const auto distance = [](float x, float y) { return std::abs(x - y); };
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus{}, distance) /
+         static_cast<double>(a.size());
 }
 
 }  // namespace
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(Megakernel, "the megakernel is as near the reference as the composed engine is") {
+TEST_CASE_FIXTURE(Family, "the megakernel is as near the reference as the composed engine is") {
+  const std::vector grids{all, 82, 10};
   for (const std::string& config : small_configs()) {
     INFO(config);
-    write_random_model(folder, config);
-    Decoder reference_decoder = Decoder::load_reference(folder.path());
-    const auto expected = logits_after(reference_decoder, 0, 70);
-    Decoder ops = load({.engine = composed});
-    const double bound = 2 * worst_difference(logits_after(ops, 0, 70), expected);
-    for (const int blocks : {1000, 82, 10}) {
-      Decoder decoder = load({.max_blocks = blocks});
-      const double error = worst_difference(logits_after(decoder, 0, 70), expected);
-      MESSAGE(blocks, " blocks: ", error, " of ", bound);
-      CHECK(error <= bound);
+    choose(config, grids);
+    Decoder exact = Decoder::load_reference(folder.path());
+    Decoder ops = load(composed);
+    const std::vector<float> expected = logits_after(exact, 0, 140);
+    const double theirs = mean_difference(logits_after(ops, 0, 140), expected);
+    for (const int blocks : grids) {
+      Decoder decoder = load(megakernel, blocks);
+      const double ours = mean_difference(logits_after(decoder, 0, 140), expected);
+      MESSAGE("mean error with up to ", blocks, " blocks: ", ours, "; composed: ", theirs);
+      CHECK(ours <= 1.25 * theirs);
     }
   }
 }
 
-TEST_CASE_FIXTURE(Megakernel, "the megakernel runs a few steps") {
-  Decoder decoder = load({.max_context = 64, .max_blocks = 12});
-  const std::vector<int> tokens =
-      decoder.generate(random_tokens(47), {.max_tokens = 3, .end_tokens = no_ends});
-  const std::vector<float> logits = decoder.logits();
-  decoder.reset();
-  decoder.prefill(random_tokens(47));
-  for (const int token : tokens) decoder.step(token);
-  CHECK(decoder.logits() == logits);
+TEST_CASE_FIXTURE(Family, "the megakernel passes the composed engine's gate at any length") {
+  const std::vector grids{all, 82};
+  for (const std::string& config : small_configs()) {
+    INFO(config);
+    choose(config, grids);
+    const models::Corpus corpus = record_composed();
+    Decoder ops = load(composed);
+    for (const int blocks : grids) {
+      Decoder decoder = load(megakernel, blocks);
+      const models::Verdict verdict = models::check(decoder, corpus, GateMode::changed_kernel);
+      CHECK(verdict.failure == "");
+      double largest = verdict.largest_error;
+      for (const int cached : {1, 520, 32768})
+        largest = std::max(
+            largest, largest_difference(logits_after(decoder, cached, 18), logits_after(ops, cached, 18)));
+      MESSAGE("largest error with up to ", blocks, " blocks: ", largest, "; E: ", *corpus.bound);
+      CHECK(largest <= *corpus.bound);
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(Family, "the gate catches faults that are planted in the megakernel") {
+  choose(small_configs()[0], {});
+  const models::Corpus corpus = record_composed();
+  for (const Fault& fault :
+       {Fault{"megakernel/attention.cuh", "if (latest < tile_keys) insert_latest(keys);", ""},
+        Fault{"megakernel/attention.cuh", "rotator, block_.position", "rotator, block_.position + 1"},
+        Fault{"megakernel/attention.cuh", "share.count ? splits : 0", "share.count ? min(splits, 2) : 0"},
+        Fault{"megakernel/delta.cuh", "if (i > 0) recent_", "if (i > 1) recent_"}}) {
+    compiler = faulty_compiler(context, fault);
+    Decoder faulty = load(megakernel);
+    const std::string failure = models::check(faulty, corpus, GateMode::changed_kernel).failure;
+    MESSAGE(fault.right, ": ", failure);
+    CHECK_FALSE(failure.empty());
+  }
+}
+
+TEST_CASE_FIXTURE(Family, "the engines can take turns") {
+  choose(small_configs()[0], {});
+  const double bound = *record_composed().bound;
+  Decoder ops = load(composed);
+  Decoder mixed = load(composed);
+  Random random{3};
+  for (const int token : random_tokens(100)) {
+    mixed.use_engine(random.coin() ? composed : megakernel);
+    if (random.between(0, 5) == 0) {
+      const std::vector<int> prompt = random_tokens(random.between(1, 9), token);
+      const std::vector<int> tokens = mixed.generate(prompt, {.max_tokens = 3});
+      ops.prefill(prompt);
+      for (const int drawn : tokens) ops.step(drawn);
+    }
+    ops.step(token);
+    mixed.step(token);
+    CHECK(largest_difference(mixed.logits(), ops.logits()) <= bound);
+  }
 }
 
 TEST_SUITE_END();

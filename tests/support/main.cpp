@@ -8,8 +8,10 @@ int main(int argc, char** argv) {
   const kjit::test::ScopedVariable private_cache{"KJIT_CACHE_DIR", cache.path()};
 
   doctest::Context context{argc, argv};
-  if (!kjit::environment_flag("KJIT_REQUIRE_GPU") && kjit::devices().empty()) {
+  const std::vector<kjit::Device> gpus = kjit::devices();
+  if (gpus.empty() && !kjit::environment_flag("KJIT_REQUIRE_GPU"))
     context.addFilter("test-suite-exclude", "gpu");
-  }
+  if (!gpus.empty() && gpus[0].compute_capability != 90)
+    context.addFilter("source-file-exclude", "*gpu/megakernel_*");
   return context.run();
 }

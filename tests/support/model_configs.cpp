@@ -9,8 +9,10 @@ std::vector<std::string> small_configs() {
     return fmt::format(
         R"({{"vocab_size": 301, "max_position_embeddings": 65536, "num_hidden_layers": 2, {}}})", keys);
   };
+  std::string hybrid{hybrid_config};
+  hybrid.replace(hybrid.find("4096"), 4, "65536");
   return {
-      std::string{hybrid_config},
+      hybrid,
       with(R"("model_type": "qwen3", "hidden_size": 1160, "intermediate_size": 136, "num_attention_heads": 12,
                   "num_key_value_heads": 1, "head_dim": 128)"),
       with(R"("model_type": "qwen2", "hidden_size": 280, "intermediate_size": 9480, "num_attention_heads": 7,

@@ -24,7 +24,7 @@ inline constexpr std::string_view llama_1b_config = R"({
   "max_position_embeddings": 131072, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8
 })";
 
-/// Each family, with 301 tokens and with sizes that are awkward in different ways.
+/// Each family, with 301 tokens and with sizes that are awkward in different ways. The first has both mixers.
 std::vector<std::string> small_configs();
 
 models::ModelConfig parse_config(std::string_view text);

@@ -1,0 +1,97 @@
+#include "core/json.hpp"
+#include "kernels_src/megakernel/shares.h"
+#include "models/megakernel_plan.hpp"
+#include "models/timeline.hpp"
+#include "support/model_configs.hpp"
+#include "support/random_model.hpp"
+
+namespace kjit::test {
+
+using device::megakernel::KeyShare;
+using device::megakernel::Share;
+using models::MegakernelPlan;
+
+TEST_SUITE_BEGIN("unit");
+
+TEST_CASE("shares cover their items once, in whole units") {
+  Random random{1};
+  for (int trial = 0; trial < 300; ++trial) {
+    const int unit = random.one_of({1, 2, 4});
+    const int items = unit * random.between(1, random.one_of({20, 300000}));
+    const int blocks = random.between(1, 150);
+    int next = 0;
+    for (int block = 0; block < blocks; ++block) {
+      const Share share = Share::of(items, Share::size_for(items, blocks, unit), block);
+      REQUIRE((share.count == 0 || (share.first == next && share.count % unit == 0)));
+      next += share.count;
+    }
+    CHECK(next == items);
+  }
+}
+
+TEST_CASE("every head's keys are split among blocks, and one has the latest") {
+  Random random{2};
+  for (int trial = 0; trial < 300; ++trial) {
+    const int tiles = random.between(1, random.one_of({10, 3000, 1 << 26}));
+    const int heads = random.between(1, 40);
+    const int blocks = random.between(heads, 150);
+    std::vector<int> next(heads);
+    for (int block = blocks - 1; block >= 0; --block) {
+      const KeyShare share{tiles, 4, heads, blocks, block};
+      REQUIRE((share.tiles.count > 0) == (share.split < share.splits));
+      if (share.tiles.count == 0) continue;
+      REQUIRE(share.tiles.first == next[share.head]);
+      next[share.head] += share.tiles.count;
+      REQUIRE(share.has_latest() == (next[share.head] == tiles));
+    }
+    CHECK(next == std::vector<int>(heads, tiles));
+  }
+}
+
+TEST_CASE("the megakernel's plan names what it cannot serve") {
+  const models::ModelConfig config = parse_config(qwen3_5_4b_config);
+  CHECK(MegakernelPlan{config, Arch::sm_90a, 132}.stages == 12);
+  CHECK_ERROR(Unavailable, "needs sm_90a, and the target is sm_86", MegakernelPlan{config, Arch::sm_86, 82});
+  CHECK_ERROR(Unavailable, "needs 20 blocks", MegakernelPlan{config, Arch::sm_90a, 19});
+  models::ModelConfig changed = config;
+  changed.attention.kv_heads = 1;
+  CHECK_ERROR(Unavailable, "at most 8 query heads", MegakernelPlan{changed, Arch::sm_90a, 132});
+  changed = config;
+  changed.intermediate = 1 << 16;
+  CHECK_ERROR(Unavailable, "shared memory", MegakernelPlan{changed, Arch::sm_90a, 132});
+}
+
+TEST_CASE("a timeline becomes nested events in microseconds") {
+  using enum device::megakernel::Phase;
+  const std::vector<device::megakernel::Span> spans{{7500, 0, 0, 8000, embed},
+                                                    {7000, 0, 0, 8000, embed},
+                                                    {8000, 8250, 9000, 9500, mixer_in},
+                                                    {8000, 0, 0, 8000, mixer_in},
+                                                    {},
+                                                    {}};
+  const Json::Array events = Json::parse(models::chrome_trace(spans, 2)).at("traceEvents").array();
+  REQUIRE(events.size() == 6);
+  CHECK(events[0].at("ts").number() == 0.5);
+  CHECK(events[4].dump() ==
+        R"({"name":"wait for inputs","ph":"X","pid":0,"tid":0,"ts":1.25,"dur":0.75,"args":{"layer":0}})");
+}
+
+TEST_CASE("an engine that a decoder cannot have is refused") {
+  const TempDir folder;
+  write_random_model(folder);
+  Decoder decoder = Decoder::load_reference(folder.path());
+  CHECK(decoder.engine() == DecoderEngine::reference);
+  CHECK_ERROR(InvalidArgument, "got megakernel", decoder.use_engine(DecoderEngine::megakernel));
+  CHECK_ERROR(InvalidArgument, "a trace needs the megakernel", decoder.trace_step(1));
+  const Compiler compiler{Arch::sm_90a};
+  CHECK_ERROR(InvalidArgument, "got reference",
+              Decoder::load(compiler, folder.path(), {.engine = DecoderEngine::reference}));
+  CHECK_ERROR(InvalidArgument, "max_blocks", Decoder::load(compiler, folder.path(), {.max_blocks = 0}));
+  const ProcessResult result = run_kjit({"generate", folder.path(), "--tokens=1", "--engine=fast"});
+  CHECK(result.status == 2);
+  CHECK_CONTAINS(result.errors, "expected composed or megakernel");
+}
+
+TEST_SUITE_END();
+
+}  // namespace kjit::test
