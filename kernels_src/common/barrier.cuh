@@ -35,11 +35,6 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
 
-  /// Keeps the phase from ending until they have, but is no arrival.
-  void expect_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory");
-  }
-
   /// Whether `wait` would return at once.
   bool has_ended(u32 parity) const {
     u32 ended;

@@ -34,13 +34,18 @@ Chunk<T> scaled(const Chunk<T>& x, float scale) {
   return Chunk<T>::round(y);
 }
 
-/// x * scale * w, or x * scale * (1 + w), rounded once.
+/// x * scale * w, or x * scale * (1 + w).
+template <bool OnePlus>
+float weighted(float x, float scale, float w) {
+  return __fmul_rn(__fmul_rn(x, scale), OnePlus ? __fadd_rn(1.0F, w) : w);
+}
+
+/// The same, rounded once.
 template <bool OnePlus, class T>
 Chunk<T> scaled(const Chunk<T>& x, float scale, const Chunk<T>& w) {
   typename Chunk<T>::Floats y;
 #pragma unroll
-  for (int i = 0; i < y.size; ++i)
-    y[i] = __fmul_rn(__fmul_rn(x[i], scale), OnePlus ? __fadd_rn(1.0F, w[i]) : w[i]);
+  for (int i = 0; i < y.size; ++i) y[i] = weighted<OnePlus>(x[i], scale, w[i]);
   return Chunk<T>::round(y);
 }
 

@@ -18,11 +18,11 @@ class BasicRing {
       : shape_{shape}, barriers_{barriers}, stages_{stages}, rank_{rank} {}
 
   /// By the whole block. A warp's threads would only take turns, so each warp has stages of its own.
-  void initialize(int draining_warps) const {
+  void initialize(int draining_warps, int filling_threads = loading_threads) const {
 #pragma unroll 1
     for (int index = warp_index(); index < shape_.stages; index += blockDim.x / warp_size) {
       if (!elected()) continue;
-      full(index).initialize(loading_threads);
+      full(index).initialize(filling_threads);
       empty(index).initialize(hopper ? draining_warps << shape_.paired : draining_warps * warp_size);
     }
   }
@@ -37,7 +37,7 @@ class BasicRing {
     advance();
   }
 
-  /// Waits for a free stage, whose `full` barrier the caller must arrive at.
+  /// Waits for a free stage, whose `full` barrier each filling thread must arrive at.
   Stage claim() {
     empty(index_).wait(parity_ ^ 1);
     const Stage stage{address(), full(index_), (index_ & 1) == rank_};

@@ -7,10 +7,36 @@
 
 namespace kjit::device::megakernel {
 
-inline Packet* record_of(const Block& block, int split, int head) {
-  return block.p.channels.partials +
-         (split * Config::kv_heads * AttentionShape::group + head) * record_packets(Config::head_dim);
-}
+/// A Partial on its way. The first two of every four sums lie together, so that a warp's stores fill cache
+/// lines.
+class PartialPlace {
+ public:
+  PartialPlace(const Block& block, int split, int head, int first_dim)
+      : record_{block.p.channels.partials +
+                (split * Config::kv_heads * AttentionShape::group + head) * record_packets(Config::head_dim)},
+        first_dim_{first_dim} {}
+
+  void put(const Block& block, const Partial& part) const {
+    const auto send_two = [&](int i, float a, float b) {
+      send(pair(i), block.phase, {__float_as_uint(a), __float_as_uint(b)});
+    };
+    send_two(0, part.sum.x, part.sum.y);
+    send_two(1, part.sum.z, part.sum.w);
+    if (first_dim_ == 0) send_two(2, part.level, part.weight);
+  }
+
+  Partial take(const Block& block) const {
+    const auto got = receive<3>(block.p, block.phase - 1, [&](int i) { return pair(i); });
+    const auto at = [&](int i) { return __uint_as_float(i % 2 == 0 ? got[i / 2].x : got[i / 2].y); };
+    return {{at(0), at(1), at(2), at(3)}, at(4), at(5)};
+  }
+
+ private:
+  Packet* pair(int i) const { return record_ + i * Config::head_dim / 2 + (i < 2 ? first_dim_ / 2 : 0); }
+
+  Packet* record_;
+  int first_dim_;
+};
 
 /// A block attends for the query heads of one KV head, over its split of the keys, and sends a Partial's
 /// record for each. The block with the latest keys also makes the step's own, and caches it.
@@ -132,11 +158,7 @@ class SplitAttention {
       const Partial total = merge_partials<attention_warps>(
           min(share_.tiles.count, attention_warps), 1,
           [&](int warp) { return Partial::load<dim>(block_.shared.records[warp][head], first_dim); });
-      Packet* record = record_of(block_, share_.split, share_.head * Shape::group + head);
-      send(record + first_dim / 2, block_.phase,
-           narrow({total.sum.x, total.sum.y, total.sum.z, total.sum.w}));
-      if (first_dim == 0)
-        send(record + dim / 2, block_.phase, {__float_as_uint(total.level), __float_as_uint(total.weight)});
+      PartialPlace{block_, share_.split, share_.head * Shape::group + head, first_dim}.put(block_, total);
     }
   }
 
@@ -167,17 +189,14 @@ inline void merge_splits(Block& block, int splits) {
       for (float& factor : factors.values) factor = sigmoid(factor);
     }
     const Partial total = merge_partials<1>(own < share.count ? splits : 0, 1 << log_lanes, [&](int split) {
-      const Packet* record = record_of(block, split, first / dim);
-      const auto got = receive<2>(block.p, block.phase - 1,
-                                  [&](int i) { return four_at(record, i == 0 ? first % dim : dim); });
-      const auto [x, y, z, w] = widen(got[0]).values;
-      return Partial{{x, y, z, w}, __uint_as_float(got[1].x), __uint_as_float(got[1].y)};
+      return PartialPlace(block, split, first / dim, first % dim).take(block);
     });
     block.mark(&Span::has_inputs);
-    const auto [x, y, z, w] = total.output();
-    if (sends)
-      send(block.p.channels.mixed + first / 2, block.phase,
-           narrow({x * factors[0], y * factors[1], z * factors[2], w * factors[3]}));
+    const float4 exact = total.output();
+    Array<float, 4> outputs = widen(narrow({exact.x, exact.y, exact.z, exact.w}));
+#pragma unroll
+    for (int e = 0; e < 4; ++e) outputs[e] *= factors[e];
+    if (sends) send(block.p.channels.mixed + first / 2, block.phase, narrow(outputs));
   }
 }
 

@@ -35,7 +35,7 @@ struct Shared {
   };
   u64 barriers[Config::stages][2];
   u64 best[workers];
-  float squares[workers];
+  Array<float, workers> squares;
   int next_token;
   Layer layers[Config::layers];
 };

@@ -99,7 +99,7 @@ inline void serve(Block block, int token) {
 }
 
 inline void decode(const Params& p, Shared& shared) {
-  Block{p, shared}.ring.initialize(workers);
+  Block{p, shared}.ring.initialize(workers, warp_size);
   for (u32 i = threadIdx.x; i < sizeof shared.layers / sizeof(u64); i += block_threads)
     reinterpret_cast<u64*>(shared.layers)[i] = reinterpret_cast<const u64*>(p.layers)[i];
   const int token = p.token >= 0 ? p.token : *p.drawn;

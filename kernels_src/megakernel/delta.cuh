@@ -72,8 +72,8 @@ inline const Shared::DeltaInputs& receive_delta_inputs(Block& block, int head, i
 inline void recur(Block& block, const DeltaLayer& layer) {
   using Strip = StateStrip<Config>;
   constexpr int strips = Config::value_heads * Strip::per_head;
-  constexpr int per_line =
-      128 / (sizeof(float) * delta_step_columns);  // whole cache lines are written back faster
+  // A block has whole cache lines, which are written back faster.
+  constexpr int per_line = 128 / (sizeof(float) * delta_step_columns);
   const Share share = Share::of(strips, Share::size_for(strips, Config::blocks, per_line), block_index());
 #pragma unroll 1
   for (u32 index = share.first + block.warp; index < share.first + share.count; index += workers) {
@@ -113,8 +113,6 @@ class GatedHeads {
     for (int head = 0; head < Config::value_heads; head += depth * side_by_side) gather_from(block, head);
   }
 
-  static float scale(const Block& /*block*/) { return 1; }
-
  private:
   void gather_from(Block& block, int first_head) const {
     const auto head_of = [&](int i) {
@@ -136,21 +134,19 @@ class GatedHeads {
               i < count ? block.p.channels.mixed : block.p.channels.projected + DeltaShape::channels / 2;
           return four_at(channel, 4 * index_of(i % count), wanted(i % count));
         });
-    Array<Array<float, 4>, count> gated;
     Array<float, depth> squares{};
 #pragma unroll
-    for (int i = 0; i < 4 * count; ++i) {
-      const float value = widen(got[i / 4])[i % 4];
-      squares[i / 4 / per_lane] += value * value;
-      gated[i / 4][i % 4] = value * silu(widen(got[count + i / 4])[i % 4]) * weights[i / 4 % per_lane][i % 4];
-    }
+    for (int i = 0; i < count; ++i) squares[i / per_lane] += sum_of_squares(got[i]);
 #pragma unroll
-    for (int d = 0; d < depth; ++d) squares[d] = group_sum<lanes>(squares[d]);
+    for (float& sum : squares.values) sum = group_sum<lanes>(sum);
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const float scale = inverse_rms_of<Config::value_dim>(squares[i / per_lane], Config::epsilon);
-      const auto& [x, y, z, w] = gated[i].values;
-      if (wanted(i)) block.shared.inputs[index_of(i)] = narrow({x * scale, y * scale, z * scale, w * scale});
+      Array<float, 4> x = widen(got[i]);
+#pragma unroll
+      for (int e = 0; e < 4; ++e)
+        x[e] = silu(widen(got[count + i])[e]) * weights[i % per_lane][e] * (x[e] * scale);
+      if (wanted(i)) block.shared.inputs[index_of(i)] = narrow(x);
     }
   }
 

@@ -89,6 +89,11 @@ inline Four narrow(const Array<float, 4>& four) {
   return {pack_pair<bf16>(four[0], four[1]), pack_pair<bf16>(four[2], four[3])};
 }
 
+inline float sum_of_squares(Four four) {
+  const Array<float, 4> x = widen(four);
+  return x[0] * x[0] + x[1] * x[1] + (x[2] * x[2] + x[3] * x[3]);
+}
+
 /// The two elements from `first` on of a bf16 vector.
 inline u32 pair_at(const void* vector, i64 first) { return static_cast<const u32*>(vector)[first / 2]; }
 

@@ -1,75 +1,76 @@
-// Ways to bring the previous phase's results into `Shared::inputs`. All workers call `gather`, and once they
-// have met, `scale` gives what the product's results are still to be multiplied by.
+// Ways for all workers to bring the previous phase's results into `Shared::inputs`.
 #pragma once
 
 #include "exchange.cuh"
 
 namespace kjit::device::megakernel {
 
-/// Stores `change(four, prepared)` for each four elements, where `prepared` is `prepare(their index)`, which
-/// is called before the wait.
-template <int Width, class Prepare, class Change>
-void gather_vector(Block& block, const Packet* channel, const Prepare& prepare, const Change& change) {
-  constexpr int fours = Width / 4;
-  constexpr int rounds = ceil_div(fours, 9 * worker_threads);
-  constexpr int each = ceil_div(fours, rounds * worker_threads);
-#pragma unroll 1
-  for (int round = 0; round < rounds; ++round) {
-    const auto index_of = [&](int i) {
-      return (round * each + i) * worker_threads + threadIdx.x % worker_threads;
-    };
-    Array<decltype(prepare(0)), each> prepared;
+/// A thread's part of a vector: every `worker_threads`th four elements, `Count` times from some turn on.
+template <int Width, int Count = ceil_div(Width / 4, worker_threads)>
+struct VectorPart {
+  int index(int i) const { return (first_turn + i) * worker_threads + threadIdx.x % worker_threads; }
+  bool has(int i) const { return index(i) < Width / 4; }
+
+  Array<Four, Count> receive_from(const Block& block, const Packet* channel) const {
+    return receive<Count>(block.p, block.phase - 1,
+                          [&](int i) { return four_at(channel, 4 * index(i), has(i)); });
+  }
+
+  void store(Block& block, const Array<Four, Count>& fours) const {
 #pragma unroll
-    for (int i = 0; i < each; ++i) prepared[i] = prepare(min(index_of(i), fours - 1));
-    const auto got = receive<each>(block.p, block.phase - 1, [&](int i) {
-      return four_at(channel, 4 * index_of(i), index_of(i) < fours);
-    });
-#pragma unroll
-    for (int i = 0; i < each; ++i) {
-      if (index_of(i) < fours) block.shared.inputs[index_of(i)] = change(got[i], prepared[i]);
+    for (int i = 0; i < Count; ++i) {
+      if (has(i)) block.shared.inputs[index(i)] = fours[i];
     }
   }
-  __syncwarp();
-}
+
+  int first_turn = 0;
+};
 
 template <int Width>
 struct PlainInputs {
-  void gather(Block& block) const {
-    gather_vector<Width>(
-        block, channel, [](int /*index*/) { return 0; }, [](Four four, int /*nothing*/) { return four; });
-  }
+  KJIT_CONSTANT int turns = ceil_div(Width / 4, worker_threads);
+  KJIT_CONSTANT int at_once = ceil_div(turns, ceil_div(turns, 9));  // more would not fit the registers
 
-  static float scale(const Block& /*block*/) { return 1; }
+  void gather(Block& block) const {
+#pragma unroll 1
+    for (int turn = 0; turn < turns; turn += at_once) {
+      const VectorPart<Width, at_once> part{turn};
+      part.store(block, part.receive_from(block, channel));
+    }
+  }
 
   const Packet* channel;
 };
 
-/// The hidden state under an RMS norm. Dividing by the RMS is left to the results, so nothing waits for it.
+/// The hidden state under an RMS norm.
 struct NormedHidden {
   void gather(Block& block) const {
-    float squares = 0;
-    gather_vector<Config::hidden>(
-        block, block.p.channels.hidden,
-        [&](int index) { return __ldg(static_cast<const Four*>(weight) + index); },
-        [&](Four four, Four its_weights) {
-          Array<float, 4> x = widen(four);
-          const Array<float, 4> w = widen(its_weights);
+    const VectorPart<Config::hidden> part;
+    decltype(part.receive_from(block, nullptr)) weights{};
 #pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            squares += x[i] * x[i];
-            x[i] *= Config::one_plus ? 1 + w[i] : w[i];
-          }
-          return narrow(x);
-        });
-    squares = group_sum<warp_size>(squares);
-    if (lane() == 0) block.shared.squares[block.warp] = squares;
+    for (int i = 0; i < weights.size; ++i) {
+      if (part.has(i)) weights[i] = __ldg(static_cast<const Four*>(weight) + part.index(i));
+    }
+    auto fours = part.receive_from(block, block.p.channels.hidden);
+    float squares = 0;
+#pragma unroll
+    for (const Four four : fours.values) squares += sum_of_squares(four);
+    const float scale = inverse_rms_of<Config::hidden>(sum_over_workers(block, squares), Config::epsilon);
+#pragma unroll
+    for (int i = 0; i < fours.size; ++i) {
+      Array<float, 4> x = widen(fours[i]);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) x[e] = weighted<Config::one_plus>(x[e], scale, widen(weights[i])[e]);
+      fours[i] = narrow(x);
+    }
+    part.store(block, fours);
   }
 
-  static float scale(const Block& block) {
-    Array<float, workers> squares;
-#pragma unroll
-    for (int warp = 0; warp < workers; ++warp) squares[warp] = block.shared.squares[warp];
-    return inverse_rms_of<Config::hidden>(halving_sum(squares), Config::epsilon);
+  static float sum_over_workers(Block& block, float value) {
+    value = group_sum<warp_size>(value);
+    if (lane() == 0) block.shared.squares[block.warp] = value;
+    sync_workers();
+    return halving_sum(block.shared.squares);
   }
 
   const void* weight;

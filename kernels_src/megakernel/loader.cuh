@@ -54,7 +54,7 @@ class Loader {
       const i64 first =
           i64{Shape::row_of(share.first, first_row + lane)} * Shape::inputs + strip * Shape::strip_columns;
       const Stage stage = claim();
-      if (lane == 0) stage.full.arrive_expecting(its_rows * bytes);
+      stage.full.arrive_expecting(lane < its_rows ? bytes : 0);
       if (lane < its_rows)
         stage.load_bytes(lane * 2 * stage_columns, static_cast<const u8*>(matrix.weight) + 2 * first, bytes,
                          read_once_);
@@ -81,9 +81,7 @@ class Loader {
           copier.copy(stage.address + i * Shape::tile_bytes, row, piece + row * Config::head_dim,
                       row < block_.position - key);
       }
-      stage.full.expect_copies();
-      __syncwarp();
-      if (lane() == 0) stage.full.arrive();
+      stage.full.arrive_after_copies();
     }
   }
 

@@ -61,9 +61,8 @@ struct Layer {
   bool attends;
 };
 
-/// A head's attention over one split of the keys: the sums in bf16, the level and the weight, in whole
-/// sectors.
-constexpr int record_packets(int head_dim) { return head_dim / 2 + 4; }
+/// A head's attention over one split of the keys: its sums, the level and the weight, in whole sectors.
+constexpr int record_packets(int head_dim) { return head_dim + 4; }
 
 /// What each phase sends. One place of each is enough, since a block can come to write it again only through
 /// the results of all that read it.

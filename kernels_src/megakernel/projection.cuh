@@ -7,7 +7,7 @@
 
 namespace kjit::device::megakernel {
 
-/// `Inputs` is one of inputs.cuh.
+/// `Inputs` has a `gather`, as in inputs.cuh.
 template <class Shape, class Inputs>
 class Projection {
   KJIT_CONSTANT int pair_rows = 2 * Shape::rows_per_output;
@@ -80,7 +80,6 @@ class Projection {
     inputs_.gather(block_);
     sync_workers();
     block_.mark(&Span::has_inputs);
-    scale_ = inputs_.scale(block_);
   }
 
   float2 own_outputs(const Array<u32, Shape::rows_per_output>& biases) const {
@@ -93,8 +92,8 @@ class Projection {
     }
     const auto pair_of = [&](int half) {
       const float2 bias = widen(biases[half]);
-      return float2{halving_sum(terms[half]) * scale_ + bias.x,
-                    halving_sum(terms[half + Shape::rows_per_output]) * scale_ + bias.y};
+      return float2{halving_sum(terms[half]) + bias.x,
+                    halving_sum(terms[half + Shape::rows_per_output]) + bias.y};
     };
     if constexpr (Shape::rows_per_output == 1) return pair_of(0);
     const float2 gate = pair_of(0);
@@ -106,7 +105,6 @@ class Projection {
   const Inputs& inputs_;
   const void* bias_;
   int lane_ = fresh_lane();
-  float scale_ = 1;
 };
 
 template <class Shape, class Inputs, class Prepare>
@@ -129,7 +127,7 @@ void project_onto_hidden(Block& block, const Inputs& inputs, const void* bias) {
   static_assert(Shape::outputs_per_block <= pass_rows);
   project<Shape>(block, inputs, bias, [&](int first) {
     return [&block, first](float2 outputs) {
-      block.residual = {block.residual.x + outputs.x, block.residual.y + outputs.y};
+      block.residual = widen(pack_pair<bf16>(block.residual.x + outputs.x, block.residual.y + outputs.y));
       send_pair(block, block.p.channels.hidden, first, block.residual);
     };
   });
