@@ -34,6 +34,8 @@ struct Shared {
     };
   };
   u64 barriers[Config::stages][2];
+  u64 step_done;
+  u64 token_chosen;
   u64 best[workers];
   Array<float, workers> squares;
   int next_token;
@@ -66,6 +68,10 @@ struct Block {
           "{ .reg .u64 t; st.volatile.global.u64 [%0], 0; mov.u64 t, %%globaltimer; st.volatile.global.u64 "
           "[%0], t; }" ::"l"(&(span_->*moment)));
   }
+
+  // Between steps, the workers and the loading warp wait for each other.
+  BoundedBarrier step_done() const { return {shared_address(&shared.step_done)}; }
+  BoundedBarrier token_chosen() const { return {shared_address(&shared.token_chosen)}; }
 
   const Params& p;
   Shared& shared;

@@ -60,18 +60,14 @@ inline bool is_last(const Params& p, int step, int token) {
   return last;
 }
 
-inline void meet_between_steps() {
-  asm volatile("bar.sync 2, %0;" ::"n"(worker_threads + warp_size) : "memory");
-}
-
 inline void work(Block block, int token) {
 #pragma unroll 1
   for (int step = 0; token != no_token; ++step, ++block.position) {
     const bool last = is_last(block.p, step, token);
     compute_step(block, token);
-    meet_between_steps();
+    block.step_done().arrive();
     if (last) return;
-    meet_between_steps();
+    block.token_chosen().wait(step % 2);
     token = block.shared.next_token;
   }
 }
@@ -88,18 +84,23 @@ inline void serve(Block block, int token) {
     Loader{block}.load_step();
     ++block.position;
     if (reports && !last) ballot.ask_host();
-    meet_between_steps();
+    block.step_done().wait(step % 2);
     if (last) break;
     token = ballot.count(block.shared);
     if (lane() == 0) block.shared.next_token = token;
-    meet_between_steps();
+    block.token_chosen().arrive();
   }
   if (reports) *reinterpret_cast<int2*>(p.counters) = {block.position, block.position + 1};
   if (lane() == 0 && live(*p.gave_up) != 0) *p.spoilt = 1;
 }
 
 inline void decode(const Params& p, Shared& shared) {
-  Block{p, shared}.ring.initialize(workers, warp_size);
+  const Block block{p, shared};
+  block.ring.initialize(workers, warp_size);
+  if (threadIdx.x == 0) {
+    block.step_done().initialize(worker_threads);
+    block.token_chosen().initialize(warp_size);
+  }
   for (u32 i = threadIdx.x; i < sizeof shared.layers / sizeof(u64); i += block_threads)
     reinterpret_cast<u64*>(shared.layers)[i] = reinterpret_cast<const u64*>(p.layers)[i];
   const int token = p.token >= 0 ? p.token : *p.drawn;
