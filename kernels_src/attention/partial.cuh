@@ -1,7 +1,7 @@
 // Attention over some of the keys, in a form that can be merged with attention over others.
 #pragma once
 
-#include "../common/types.cuh"
+#include "../common/four.cuh"
 
 namespace kjit::device {
 
@@ -10,6 +10,9 @@ KJIT_CONSTANT float ln_2 = 0.6931471805599453F;
 
 /// The level of no keys. It is finite, so that the difference of two is not NaN.
 KJIT_CONSTANT float lowest_level = -3.4028234e38F;
+
+/// The score of a key that is not attended to.
+inline float hidden_score() { return -__int_as_float(0x7f800000); }
 
 inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -51,19 +54,15 @@ struct Partial {
   }
 
   /// The result, which is zero for no keys.
-  float4 output(float scale = 1) const {
+  template <class T>
+  Four<T> output(float scale = 1) const {
     const float factor = weight == 0 ? 0 : __fdividef(scale, weight);
-    return {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+    return Four<T>::round({sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor});
   }
 
   template <class T>
   void store_output(T* four, float scale) const {
-    const float4 out = output(scale);
-    if constexpr (same_type<T, float>) {
-      *reinterpret_cast<float4*>(four) = out;
-    } else {
-      *reinterpret_cast<uint2*>(four) = {pack_pair<T>(out.x, out.y), pack_pair<T>(out.z, out.w)};
-    }
+    *reinterpret_cast<Four<T>*>(four) = output<T>(scale);
   }
 
   float log_sum_exp() const { return (level + __log2f(weight)) * ln_2; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/mma.cuh"
+#include "../common/reduce.cuh"
 #include "partial.cuh"
 
 namespace kjit::device {
@@ -18,7 +19,7 @@ class RunningSoftmax {
     const int own_last = last_seen + quad() - 2 * quad_lane();
 #pragma unroll
     for (int i = 0; i < 4 * scores.size; ++i) {
-      if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > own_last) scores[i / 4][i % 4] = -__int_as_float(0x7f800000);
+      if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > own_last) scores[i / 4][i % 4] = hidden_score();
     }
   }
 
@@ -32,8 +33,7 @@ class RunningSoftmax {
 #pragma unroll
       for (int f = 0; f < scores.size; ++f)
         highest = fmaxf(highest, fmaxf(scores[f][2 * row], scores[f][2 * row + 1]));
-      highest = fmaxf(highest, __shfl_xor_sync(all_lanes, highest, 1));
-      highest = fmaxf(highest, __shfl_xor_sync(all_lanes, highest, 2));
+      highest = across_lanes<1, 4>(highest, Larger{});
       const auto weight_of = [&](float score) { return fast_exp2((score - highest) * Config::log2_scale); };
       fading[row] = weight_of(highest_[row]);
       highest_[row] = highest;

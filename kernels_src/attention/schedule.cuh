@@ -81,7 +81,7 @@ struct Share {
     }
 
     // Find the 32 sequences that the run starts among, and then the one.
-    const int lane = threadIdx.x % warp_size;
+    const int lane = lane_index();
     for (;; share.sequence += warp_size) {
       const int steps = Cursor<Config>{p, share.sequence + lane}.steps;
       const int all = __reduce_add_sync(all_lanes, steps);
@@ -100,7 +100,7 @@ struct Share {
     if (p.lengths.data == nullptr || p.batch == 1) return end * Cursor<Config>{p, 0}.steps;
     int steps = 0;
 #pragma unroll 8
-    for (int sequence = threadIdx.x % warp_size; sequence < end; sequence += warp_size)
+    for (int sequence = lane_index(); sequence < end; sequence += warp_size)
       steps += Cursor<Config>{p, sequence}.steps;
     return __reduce_add_sync(all_lanes, steps);
   }

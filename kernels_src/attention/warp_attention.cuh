@@ -6,6 +6,7 @@
 
 #include "../common/fp8.cuh"
 #include "../common/mma.cuh"
+#include "../common/reduce.cuh"
 #include "key_tile.cuh"
 #include "partial.cuh"
 
@@ -58,7 +59,7 @@ class WarpAttention {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const bool present = attends(quad() + i / 2 * 8);
-        logits[i] = present ? logit(scores[h][0][i] + scores[h][1][i]) : -__int_as_float(0x7f800000);
+        logits[i] = present ? logit(scores[h][0][i] + scores[h][1][i]) : hidden_score();
       }
       keep_level_near(h, logits);
       weights[h] = weigh(h, logits);
@@ -80,7 +81,7 @@ class WarpAttention {
     for (int h = 0; h < head_tiles; ++h) {
 #pragma unroll
       for (int column = 0; column < 2; ++column) {
-        const float weight = down_column(weights_[h][column], [](float a, float b) { return a + b; });
+        const float weight = across_lanes<4, warp_size>(weights_[h][column], Plus{});
         const int head = 8 * h + 2 * quad_lane() + column;
         if (head >= Config::heads_per_block) continue;
         float* record = records_[head];
@@ -104,7 +105,7 @@ class WarpAttention {
   MatrixB& query_at(int h, int d) {
     if (!parks_queries) return queries_[h][d];
     struct alignas(8) Parked : MatrixB {};
-    return reinterpret_cast<Parked*>(records_)[(h * dim_tiles + d) * warp_size + threadIdx.x % warp_size];
+    return reinterpret_cast<Parked*>(records_)[(h * dim_tiles + d) * warp_size + lane_index()];
   }
 
   /// FP8 keys come with even dims before odd ones, so their queries do too.
@@ -140,14 +141,6 @@ class WarpAttention {
     }
   }
 
-  template <class Combine>
-  static float down_column(float value, const Combine& combine) {
-#pragma unroll
-    for (int half = warp_size / 2; half >= 4; half /= 2)
-      value = combine(value, __shfl_xor_sync(all_lanes, value, half));
-    return value;
-  }
-
   /// In powers of two.
   float logit(float score) const {
     if constexpr (Config::soft_cap > 0)
@@ -161,7 +154,7 @@ class WarpAttention {
       return;
 #pragma unroll
     for (int column = 0; column < 2; ++column) {
-      const float top = down_column(highest[column], [](float a, float b) { return fmaxf(a, b); });
+      const float top = across_lanes<4, warp_size>(highest[column], Larger{});
       const float level = fmaxf(levels_[h][column], top - headroom);
       const float factor = fast_exp2(levels_[h][column] - level);
       levels_[h][column] = level;

@@ -11,6 +11,15 @@ inline u32 address_in_block(int rank, u32 address) {
   return address;
 }
 
+/// Some of a block's warps meet. `Name` is a constant, or the block would reserve all sixteen.
+template <int Name, int Threads>
+void sync_threads_at() {
+  asm volatile("bar.sync %0, %1;" ::"n"(Name), "n"(Threads) : "memory");
+}
+
+/// Between initialising barriers and their use by the copy engine or by other blocks.
+inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
 /// Refers to 8 bytes of shared memory. A phase ends when all that it expects has arrived.
 struct Barrier {
   void initialize(int arrivals) const {

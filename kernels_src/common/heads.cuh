@@ -15,7 +15,7 @@ class HeadTile {
 
  public:
   /// Threads across one head.
-  KJIT_CONSTANT int lanes = chunks < warp_size ? ceil_pow2(chunks) : warp_size;
+  KJIT_CONSTANT int lanes = smaller(ceil_pow2(chunks), warp_size);
   KJIT_CONSTANT int side_by_side = warp_size / lanes;
   KJIT_CONSTANT int heads = side_by_side * Depth;
 

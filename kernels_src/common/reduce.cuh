@@ -19,6 +19,26 @@ float halving_sum(Array<float, N> terms) {
   }
 }
 
+struct Plus {
+  float operator()(float a, float b) const { return __fadd_rn(a, b); }
+};
+
+struct Larger {
+  template <class T>
+  T operator()(T a, T b) const {
+    return max(a, b);
+  }
+};
+
+/// Combines the values of every `Stride`th thread in each run of `Lanes`, and gives all of them the result.
+template <int Stride, int Lanes, class T, class Combine>
+T across_lanes(T value, const Combine& combine) {
+#pragma unroll
+  for (int half = Lanes / 2; half >= Stride; half /= 2)
+    value = combine(value, __shfl_xor_sync(all_lanes, value, half));
+  return value;
+}
+
 /// The sum over each group of `Threads` neighbouring threads, given to all of them. The whole warp must call
 /// it. For groups wider than a warp the whole block must, and `scratch` is a shared float for each thread.
 template <int Threads>
@@ -27,17 +47,13 @@ float group_sum(float value, float* scratch = nullptr) {
   if constexpr (Threads > warp_size) {
     scratch[threadIdx.x] = value;
     __syncthreads();
-    const float* column = scratch + threadIdx.x / Threads * Threads + threadIdx.x % warp_size;
+    const float* column = scratch + threadIdx.x / Threads * Threads + lane_index();
     Array<float, Threads / warp_size> terms;
 #pragma unroll
     for (int warp = 0; warp < terms.size; ++warp) terms[warp] = column[warp * warp_size];
     value = halving_sum(terms);
   }
-#pragma unroll
-  for (int half = (Threads < warp_size ? Threads : warp_size) / 2; half > 0; half /= 2) {
-    value = __fadd_rn(value, __shfl_xor_sync(all_lanes, value, half));
-  }
-  return value;
+  return across_lanes<1, smaller(Threads, warp_size)>(value, Plus{});
 }
 
 }  // namespace kjit::device

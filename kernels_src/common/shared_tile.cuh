@@ -33,13 +33,13 @@ struct SharedTile {
   /// 16 x 16 from this corner on.
   template <bool Transposed = false>
   MatrixA square(int row, int column) const {
-    const int lane = threadIdx.x % warp_size;
+    const int lane = lane_index();
     return load_blocks<Transposed>(address + (row + lane % 16) * pitch + 2 * column + lane / 16 * 16);
   }
 
   /// The square as the right-hand side of two products: of a times its transpose, a half of its rows each,
   Array<MatrixB, 2> by_rows(int row, int column) const {
-    const int lane = threadIdx.x % warp_size;
+    const int lane = lane_index();
     const int own_row = row + lane / 16 * 8 + lane % 8;
     return as_halves(load_blocks<false>(address + own_row * pitch + 2 * column + lane / 8 % 2 * 16));
   }

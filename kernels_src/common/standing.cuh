@@ -1,7 +1,7 @@
 // A token and its score in one word, so that an argmax is a maximum.
 #pragma once
 
-#include "types.cuh"
+#include "reduce.cuh"
 
 namespace kjit::device {
 
@@ -13,9 +13,6 @@ inline u64 standing(float score, u32 token) {
 
 inline int token_of(u64 standing) { return ~static_cast<u32>(standing); }
 
-inline u64 best_in_warp(u64 own) {
-  for (int half = warp_size / 2; half > 0; half /= 2) own = max(own, __shfl_xor_sync(all_lanes, own, half));
-  return own;
-}
+inline u64 best_in_warp(u64 own) { return across_lanes<1, warp_size>(own, Larger{}); }
 
 }  // namespace kjit::device

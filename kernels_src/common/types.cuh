@@ -52,7 +52,12 @@ KJIT_CONSTANT int warp_size = 32;
 KJIT_CONSTANT u32 all_lanes = 0xffffffff;
 
 constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
+constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
+constexpr int larger(int a, int b) { return a > b ? a : b; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int ceil_pow2(int value) { return value <= 1 ? 1 : 2 * ceil_pow2(ceil_div(value, 2)); }
+
+inline int lane_index() { return threadIdx.x % warp_size; }
 
 /// The warp's number in its block. The shuffle shows the compiler that branches on it do not diverge.
 inline int warp_index() { return __shfl_sync(all_lanes, threadIdx.x / warp_size, 0); }
@@ -76,6 +81,11 @@ u32 pack_pair(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   }
   return word;
+}
+
+/// The opposite, for bf16.
+inline float2 unpack_pair(u32 word) {
+  return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
 }
 
 /// Rounds to nearest, with ties to even.

@@ -57,14 +57,14 @@ class ChunkScan {
     void give(const PerToken& own) {
 #pragma unroll
       for (int f = 0; f < own.size; ++f)
-        parts[warp_index()][f][threadIdx.x % warp_size] = {own[f][0], own[f][1], own[f][2], own[f][3]};
+        parts[warp_index()][f][lane_index()] = {own[f][0], own[f][1], own[f][2], own[f][3]};
     }
 
     MatrixC sum(int fragment, const float* factors) const {
       MatrixC total{};
 #pragma unroll
       for (int warp = 0; warp < Config::warps; ++warp) {
-        const float4 part = parts[warp][fragment][threadIdx.x % warp_size];
+        const float4 part = parts[warp][fragment][lane_index()];
         total = {total[0] + part.x, total[1] + part.y, total[2] + part.z, total[3] + part.w};
       }
       return scaled(total, fragment, factors);

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "../common/dependent_launch.cuh"
+#include "../common/four.cuh"
+#include "../common/reduce.cuh"
 #include "gates.cuh"
 
 namespace kjit::device {
@@ -38,7 +40,7 @@ class StateStrip {
 
   /// In one pass over the old state: e = β (v - α Sᵀk), and o = α Sᵀq + (k·q) e. Even threads get the first
   /// four of o, and odd ones the rest.
-  uint2 step(const bf16* whole_query, const bf16* whole_key, const bf16* eight_values, Gates gates) {
+  Four<bf16> step(const bf16* whole_query, const bf16* whole_key, const bf16* eight_values, Gates gates) {
     Array<float, rows> key;
     Array<float, rows> query;
     Array<float, 4> values;
@@ -64,7 +66,7 @@ class StateStrip {
 #pragma unroll
       for (int r = 0; r < rows; ++r) state_[r][c] = decay * state_[r][c] + key[r] * written;
     }
-    return {pack_pair<bf16>(outputs[0], outputs[1]), pack_pair<bf16>(outputs[2], outputs[3])};
+    return Four<bf16>::round(outputs);
   }
 
  private:
@@ -72,18 +74,12 @@ class StateStrip {
   static int row(int index) { return index * 16 + threadIdx.x % warp_size / 2; }
   float4* stored(int index) const { return reinterpret_cast<float4*>(own_ + row(index) * row_stride_); }
 
-  static float over_rows(float value) {
-#pragma unroll
-    for (int half = warp_size / 2; half > 1; half /= 2) value += __shfl_xor_sync(all_lanes, value, half);
-    return value;
-  }
-
   template <class Left, class Right>
   static float dot(const Left& left, const Right& right) {
     float sum = 0;
 #pragma unroll
     for (int r = 0; r < rows; ++r) sum += left[r] * right(r);
-    return over_rows(sum);
+    return across_lanes<2, warp_size>(sum, Plus{});
   }
 
   float* own_;

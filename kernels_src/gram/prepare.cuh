@@ -41,14 +41,14 @@ struct Strip {
   }
 
   const GramPrepareParams& p;
-  int column = blockIdx.x * gram_strip_columns + threadIdx.x % warp_size;
+  int column = blockIdx.x * gram_strip_columns + lane_index();
 };
 
 /// The biased exponent of the largest magnitude in the thread's column.
 template <int Columns>
 int largest_exponent(const Strip<float, Columns>& strip) {
   __shared__ float largest[gram_prepare_threads / warp_size][warp_size];
-  const int lane = threadIdx.x % warp_size;
+  const int lane = lane_index();
   float own = 0;
   strip.for_each({0, strip.p.rows}, [&](int /*row*/, float value) { own = fmaxf(own, fabsf(value)); });
   largest[threadIdx.x / warp_size][lane] = own;

@@ -32,7 +32,7 @@ class Pipeline {
     if (warp_index() == 4 * Groups && elected()) (prefetch_tensor_map(operands), ...);
     ring_.initialize(4 * Groups);
     if constexpr (hopper) {
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+      publish_barriers();
       if (schedule.cluster() > 1) mailbox().open(schedule.inbox_bytes(own_fragments().size()));
     }
     __syncthreads();
@@ -104,13 +104,9 @@ class Pipeline {
   static Mailbox& mailbox() { return *reinterpret_cast<Mailbox*>(shared()); }
   Range own_fragments() const { return schedule_.fragments_of(rank_); }
 
-  /// The barriers are named by constants, or the block would reserve all sixteen.
   void synchronize_group() const {
-    if (Groups == 1 || group_ == 0) {
-      asm volatile("bar.sync 1, %0;" ::"n"(int{group_threads}) : "memory");
-    } else {
-      asm volatile("bar.sync 2, %0;" ::"n"(int{group_threads}) : "memory");
-    }
+    if (Groups == 1 || group_ == 0) return sync_threads_at<1, group_threads>();
+    sync_threads_at<2, group_threads>();
   }
 
   float4* inbox() const {

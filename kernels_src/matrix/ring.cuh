@@ -17,14 +17,9 @@ class BasicRing {
   BasicRing(Shape shape, u32 barriers, u32 stages, int rank = 0)
       : shape_{shape}, barriers_{barriers}, stages_{stages}, rank_{rank} {}
 
-  /// By the whole block. A warp's threads would only take turns, so each warp has stages of its own.
-  void initialize(int draining_warps, int filling_threads = loading_threads) const {
-#pragma unroll 1
-    for (int index = warp_index(); index < shape_.stages; index += blockDim.x / warp_size) {
-      if (!elected()) continue;
-      full(index).initialize(filling_threads);
-      empty(index).initialize(hopper ? draining_warps << shape_.paired : draining_warps * warp_size);
-    }
+  /// By the whole block.
+  void initialize(int draining_warps) const {
+    initialize_for(loading_threads, hopper ? draining_warps << shape_.paired : draining_warps * warp_size);
   }
 
   /// Waits for a free stage, into which `load(Stage)` must put just these `bytes`.
@@ -35,20 +30,6 @@ class BasicRing {
     load(Stage{address(), full(index_), (index_ & 1) == rank_});
     if constexpr (!hopper) full(index_).arrive_after_copies();
     advance();
-  }
-
-  /// Waits for a free stage, whose `full` barrier each filling thread must arrive at.
-  Stage claim() {
-    empty(index_).wait(parity_ ^ 1);
-    const Stage stage{address(), full(index_), (index_ & 1) == rank_};
-    advance();
-    return stage;
-  }
-
-  /// These two are of the stage that was claimed so many before the latest, and pass while there is none.
-  void wait_until_full(int distance) const { full(earlier(distance)).wait(parity_ ^ (distance >= index_)); }
-  bool is_drained(int distance) const {
-    return empty(earlier(distance)).has_ended(parity_ ^ (distance >= index_));
   }
 
   /// A block must stay while its copies are under way, and while its partner may still signal to it.
@@ -69,19 +50,27 @@ class BasicRing {
   /// By each thread, when it has read all that it needs of a stage. On Hopper, the wait for the products has
   /// brought a warp together, so one thread speaks for it.
   void release(int index) const {
-    const int lane = threadIdx.x % warp_size;
+    const int lane = lane_index();
     if constexpr (hopper) {
       if (shape_.paired && lane == 0) empty(index).arrive_in_block(rank_ ^ 1);
     }
     if (!hopper || lane == 0) empty(index).arrive();
   }
 
- private:
+ protected:
+  /// A warp's threads would only take turns, so each warp has stages of its own.
+  void initialize_for(int fillers, int drainers) const {
+#pragma unroll 1
+    for (int index = warp_index(); index < shape_.stages; index += blockDim.x / warp_size) {
+      if (!elected()) continue;
+      full(index).initialize(fillers);
+      empty(index).initialize(drainers);
+    }
+  }
+
   Signal full(int index) const { return {barriers_ + 16 * index}; }
   Signal empty(int index) const { return {barriers_ + 16 * index + 8}; }
   u32 address() const { return stages_ + index_ * shape_.stage_bytes; }
-
-  int earlier(int distance) const { return index_ - 1 - distance + (distance >= index_ ? shape_.stages : 0); }
 
   void advance() {
     if (++index_ < shape_.stages) return;

@@ -5,6 +5,17 @@
 
 namespace kjit::device {
 
+// On Hopper, a whole group may give up all but so many registers a thread, and another may then take them.
+template <int Count>
+void keep_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
 template <int Groups>
 struct Roles {
   /// Hopper needs one thread to load, but registers change hands by whole groups.
@@ -15,10 +26,10 @@ struct Roles {
   template <class Load, class Multiply>
   static void assign(int group, const Load& load, const Multiply& multiply) {
     if (group == Groups) {
-      if constexpr (lends_registers) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+      if constexpr (lends_registers) keep_registers<40>();
       if (!hopper || (warp_index() == 4 * Groups && elected())) load();
     } else {
-      if constexpr (lends_registers) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+      if constexpr (lends_registers) take_registers<232>();
       multiply();
     }
   }

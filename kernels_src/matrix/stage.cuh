@@ -23,7 +23,7 @@ inline bool elected() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
   return chosen != 0;
 #else
-  return threadIdx.x % warp_size == 0;
+  return lane_index() == 0;
 #endif
 }
 

@@ -3,40 +3,10 @@
 
 #include "../attention/warp_attention.cuh"
 #include "inputs.cuh"
+#include "merge.cuh"
 #include "projection.cuh"
 
 namespace kjit::device::megakernel {
-
-/// A Partial on its way. The first two of every four sums lie together, so that a warp's stores fill cache
-/// lines.
-class PartialPlace {
- public:
-  PartialPlace(const Block& block, int split, int head, int first_dim)
-      : record_{block.p.channels.partials +
-                (split * Config::kv_heads * AttentionShape::group + head) * record_packets(Config::head_dim)},
-        first_dim_{first_dim} {}
-
-  void put(const Block& block, const Partial& part) const {
-    const auto send_two = [&](int i, float a, float b) {
-      send(pair(i), block.phase, {__float_as_uint(a), __float_as_uint(b)});
-    };
-    send_two(0, part.sum.x, part.sum.y);
-    send_two(1, part.sum.z, part.sum.w);
-    if (first_dim_ == 0) send_two(2, part.level, part.weight);
-  }
-
-  Partial take(const Block& block) const {
-    const auto got = receive<3>(block.p, block.phase - 1, [&](int i) { return pair(i); });
-    const auto at = [&](int i) { return __uint_as_float(i % 2 == 0 ? got[i / 2].x : got[i / 2].y); };
-    return {{at(0), at(1), at(2), at(3)}, at(4), at(5)};
-  }
-
- private:
-  Packet* pair(int i) const { return record_ + i * Config::head_dim / 2 + (i < 2 ? first_dim_ / 2 : 0); }
-
-  Packet* record_;
-  int first_dim_;
-};
 
 /// A block attends for the query heads of one KV head, over its split of the keys, and sends a Partial's
 /// record for each. The block with the latest keys also makes the step's own, and caches it.
@@ -70,16 +40,17 @@ class SplitAttention {
   /// Copies `count` heads, from an element of the projection on.
   void receive_heads(int first, int count, bf16* to) const {
     constexpr int fours = dim / 4;
-    const auto head_of = [](int i) { return (i * warp_size + lane()) / fours; };
-    const auto dim_of = [](int i) { return (i * warp_size + lane()) % fours * 4; };
-    const auto got =
-        receive<ceil_div(Heads::heads * fours, warp_size)>(block_.p, block_.phase - 1, [&](int i) {
+    const auto head_of = [](int i) { return (i * warp_size + lane_index()) / fours; };
+    const auto dim_of = [](int i) { return (i * warp_size + lane_index()) % fours * 4; };
+    const auto got = receive<Four<bf16>, ceil_div(Heads::heads * fours, warp_size)>(
+        block_.p, block_.phase - 1, [&](int i) {
           return four_at(block_.p.channels.projected, first + head_of(i) * Shape::query_stride + dim_of(i),
                          head_of(i) < count);
         });
 #pragma unroll
     for (int i = 0; i < got.size; ++i) {
-      if (head_of(i) < count) *reinterpret_cast<Four*>(to + head_of(i) * head_pitch + dim_of(i)) = got[i];
+      if (head_of(i) < count)
+        *reinterpret_cast<Four<bf16>*>(to + head_of(i) * head_pitch + dim_of(i)) = got[i];
     }
     __syncwarp();
   }
@@ -114,12 +85,12 @@ class SplitAttention {
 
   /// Puts the step's key and value in the row that the loader left empty.
   void insert_latest(u32 keys) const {
-    if (lane() < dim / 8) {
-      const u32 place = keys + TilePlace<Config>{block_.position % tile_keys, 16 * lane()}.in(0, 0, 0);
+    if (lane_index() < dim / 8) {
+      const u32 place = keys + TilePlace<Config>{block_.position % tile_keys, 16 * lane_index()}.in(0, 0, 0);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         *reinterpret_cast<uint4*>(__cvta_shared_to_generic(place + i * Shape::tile_bytes)) =
-            reinterpret_cast<const uint4*>(heads_of(key_tile + i))[lane()];
+            reinterpret_cast<const uint4*>(heads_of(key_tile + i))[lane_index()];
       }
     }
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // the copy engine writes here next
@@ -144,7 +115,6 @@ class SplitAttention {
         attention.add_tile(
             keys, [&](int row) { return row <= latest; }, [&] { return keys + Shape::tile_bytes; });
       }
-      __syncwarp();
       block_.ring.release(stage.index);
     }
     if (block_.warp < active_warps) attention.store();
@@ -166,39 +136,6 @@ class SplitAttention {
   const AttentionLayer& layer_;
   KeyShare share_;
 };
-
-/// The heads' outputs are spread over the grid in fours, and neighbouring threads take the splits of one
-/// four.
-inline void merge_splits(Block& block, int splits) {
-  constexpr int dim = Config::head_dim;
-  constexpr int fours = AttentionShape::outputs / 4;
-  const Share share = Share::of(fours, Share::size_for(fours, Config::blocks, 1), block_index());
-  const int log_lanes = min(32 - __clz(splits - 1), 5);
-#pragma unroll 1
-  for (int done = 0; done + (block.warp * warp_size >> log_lanes) < share.count;
-       done += worker_threads >> log_lanes) {
-    const int own = done + (threadIdx.x >> log_lanes);
-    const u32 first = 4 * (share.first + own);
-    const bool sends = own < share.count && (threadIdx.x & ((1 << log_lanes) - 1)) == 0;
-    Array<float, 4> factors{1, 1, 1, 1};
-    if constexpr (Config::gated_attention) {
-      const int first_gate = first / dim * 2 * dim + dim + first % dim;
-      factors = widen(receive<1>(block.p, block.phase - 2, [&](int /*i*/) {
-        return four_at(block.p.channels.projected, first_gate, sends);
-      })[0]);
-      for (float& factor : factors.values) factor = sigmoid(factor);
-    }
-    const Partial total = merge_partials<1>(own < share.count ? splits : 0, 1 << log_lanes, [&](int split) {
-      return PartialPlace(block, split, first / dim, first % dim).take(block);
-    });
-    block.mark(&Span::has_inputs);
-    const float4 exact = total.output();
-    Array<float, 4> outputs = widen(narrow({exact.x, exact.y, exact.z, exact.w}));
-#pragma unroll
-    for (int e = 0; e < 4; ++e) outputs[e] *= factors[e];
-    if (sends) send(block.p.channels.mixed + first / 2, block.phase, narrow(outputs));
-  }
-}
 
 inline void attention_mixer(Block& block, const Layer& layer, const KeyShare& share) {
   using Shape = AttentionShape;

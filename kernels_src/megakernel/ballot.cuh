@@ -23,26 +23,25 @@ class Ballot {
   void ask_host() const {
     const Packet allowed = live(p_.mailbox->allowed_steps);
     send(places_ + 2 * verdict, number_,
-         uint2{phase_of(allowed) == p_.last_phase && step_ + 1 < bits_of(allowed), 0});
+         u64{phase_of(allowed) == p_.last_phase && step_ + 1 < bits_of(allowed)});
   }
 
   /// The fences let the next step's loader see this one's keys.
   int count(const Shared& shared) const {
-    const u64 own = best_in_warp(shared.best[lane() % workers]);
+    const u64 own = best_in_warp(shared.best[lane_index() % workers]);
     __threadfence();
-    if (lane() == 0)
-      send(places_ + 2 * block_index(), number_, uint2{static_cast<u32>(own), static_cast<u32>(own >> 32)});
-    const auto got = receive<ceil_div(verdict + 1, warp_size)>(p_, number_, [&](int i) {
-      return i * warp_size + lane() <= verdict ? places_ + 2 * (i * warp_size + lane()) : nullptr;
+    if (lane_index() == 0) send(places_ + 2 * block_index(), number_, own);
+    const auto got = receive<u64, ceil_div(verdict + 1, warp_size)>(p_, number_, [&](int i) {
+      return i * warp_size + lane_index() <= verdict ? places_ + 2 * (i * warp_size + lane_index()) : nullptr;
     });
     __threadfence();
     u64 best = 0;
 #pragma unroll
     for (int i = 0; i < got.size; ++i) {
-      if (i * warp_size + lane() < verdict) best = max(best, u64{got[i].y} << 32 | got[i].x);
+      if (i * warp_size + lane_index() < verdict) best = max(best, got[i]);
     }
     best = best_in_warp(best);
-    const bool allowed = __shfl_sync(all_lanes, got[verdict / warp_size].x, verdict % warp_size) != 0;
+    const bool allowed = __shfl_sync(all_lanes, got[verdict / warp_size], verdict % warp_size) != 0;
     return allowed && live(*p_.gave_up) == 0 ? token_of(best) : no_token;
   }
 

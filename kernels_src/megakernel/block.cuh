@@ -1,13 +1,11 @@
 // What a block's threads carry from phase to phase.
 #pragma once
 
-#include "../matrix/ring.cuh"
+#include "../common/four.cuh"
+#include "ring.cuh"
 #include "shapes.cuh"
 
 namespace kjit::device::megakernel {
-
-/// Four bf16, which is what two packets hold.
-using Four = uint2;
 
 struct Shared {
   KJIT_CONSTANT int widest_input = larger(larger(Config::hidden, Config::intermediate),
@@ -25,7 +23,7 @@ struct Shared {
   float sums[workers][pass_rows];
   union {
     struct {
-      Four inputs[widest_input / 4];
+      Four<bf16> inputs[widest_input / 4];
       alignas(16) DeltaInputs delta[workers];
     };
     struct {
@@ -42,13 +40,11 @@ struct Shared {
   Layer layers[Config::layers];
 };
 
-inline void sync_workers() { asm volatile("bar.sync 1, %0;" ::"n"(int{worker_threads}) : "memory"); }
+inline void sync_workers() { sync_threads_at<1, worker_threads>(); }
 
 struct Block {
-  using Ring = FixedRing<Config::stages, stage_bytes, BoundedBarrier>;
-
   Block(const Params& params, Shared& memory)
-      : p{params}, shared{memory}, ring{{}, shared_address(shared.barriers), shared_address(shared.stages)} {}
+      : p{params}, shared{memory}, ring{shared_address(shared.barriers), shared_address(shared.stages)} {}
 
   /// Every block runs every phase, whether it has a share of it or not.
   template <class Work>
@@ -75,7 +71,7 @@ struct Block {
 
   const Params& p;
   Shared& shared;
-  Ring ring;
+  StreamRing ring;
   int warp = warp_index();
   int position = p.position;
   u32 phase = p.last_phase;

@@ -1,5 +1,6 @@
 // Whole steps of a model in one launch, with a block on each multiprocessor. docs/design.md has the plan.
 
+#include "../matrix/roles.cuh"
 #include "attention.cuh"
 #include "ballot.cuh"
 #include "delta.cuh"
@@ -11,7 +12,7 @@ inline void embed(Block& block, int token) {
   const Share share = MlpOut::share();
   if (2 * threadIdx.x >= share.count) return;
   const int first = share.first + 2 * threadIdx.x;
-  block.residual = widen(pair_at(block.p.embedding, i64{token} * Config::hidden + first));
+  block.residual = unpack_pair(pair_at(block.p.embedding, i64{token} * Config::hidden + first));
   send_pair(block, block.p.channels.hidden, first, block.residual);
 }
 
@@ -35,7 +36,7 @@ inline void head(Block& block) {
     };
   });
   best = best_in_warp(best);
-  if (lane() == 0) block.shared.best[block.warp] = best;
+  if (lane_index() == 0) block.shared.best[block.warp] = best;
 }
 
 inline void compute_step(Block& block, int token) {
@@ -75,7 +76,7 @@ inline void work(Block block, int token) {
 /// Loads for the workers, and deals with the host and the other blocks between steps.
 inline void serve(Block block, int token) {
   const Params& p = block.p;
-  const bool reports = block_index() == 0 && lane() == 0;
+  const bool reports = block_index() == 0 && lane_index() == 0;
 #pragma unroll 1
   for (int step = 0; token != no_token; ++step) {
     const bool last = is_last(p, step, token);
@@ -87,29 +88,30 @@ inline void serve(Block block, int token) {
     block.step_done().wait(step % 2);
     if (last) break;
     token = ballot.count(block.shared);
-    if (lane() == 0) block.shared.next_token = token;
+    if (lane_index() == 0) block.shared.next_token = token;
     block.token_chosen().arrive();
   }
   if (reports) *reinterpret_cast<int2*>(p.counters) = {block.position, block.position + 1};
-  if (lane() == 0 && live(*p.gave_up) != 0) *p.spoilt = 1;
+  if (lane_index() == 0 && live(*p.gave_up) != 0) *p.spoilt = 1;
 }
 
 inline void decode(const Params& p, Shared& shared) {
   const Block block{p, shared};
-  block.ring.initialize(workers, warp_size);
+  block.ring.initialize();
   if (threadIdx.x == 0) {
     block.step_done().initialize(worker_threads);
     block.token_chosen().initialize(warp_size);
   }
+  publish_barriers();
   for (u32 i = threadIdx.x; i < sizeof shared.layers / sizeof(u64); i += block_threads)
     reinterpret_cast<u64*>(shared.layers)[i] = reinterpret_cast<const u64*>(p.layers)[i];
   const int token = p.token >= 0 ? p.token : *p.drawn;
   __syncthreads();
   if (warp_index() < workers) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
+    take_registers<208>();
     work({p, shared}, token);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
+    keep_registers<88>();
     if (warp_index() == workers) serve({p, shared}, token);
   }
 }

@@ -28,8 +28,9 @@ class Convolution {
 #pragma unroll
     for (int i = 0; i <= past; ++i) {
       const u32 pair = i < past ? earlier_[i] : pack_pair<bf16>(inputs.x, inputs.y);
-      sum = {__fmaf_rn(widen(taps_[i]).x, widen(pair).x, sum.x),
-             __fmaf_rn(widen(taps_[i]).y, widen(pair).y, sum.y)};
+      const float2 tap = unpack_pair(taps_[i]);
+      const float2 input = unpack_pair(pair);
+      sum = {__fmaf_rn(tap.x, input.x, sum.x), __fmaf_rn(tap.y, input.y, sum.y)};
       if (i > 0) recent_[(i - 1) * channels / 2] = pair;
     }
     return {silu(sum.x), silu(sum.y)};
@@ -45,7 +46,7 @@ class Convolution {
 /// A warp's copy of what one strip of a head's state needs.
 inline const Shared::DeltaInputs& receive_delta_inputs(Block& block, int head, int column) {
   constexpr int key_fours = Config::key_dim / 4;
-  constexpr int fours = sizeof(Shared::DeltaInputs) / sizeof(Four);
+  constexpr int fours = sizeof(Shared::DeltaInputs) / sizeof(Four<bf16>);
   const int first_query = key_head_of<Config>(head) * Config::key_dim;
   const auto first_of = [&](int four) {
     const int rest = four - 2 * key_fours;
@@ -54,15 +55,16 @@ inline const Shared::DeltaInputs& receive_delta_inputs(Block& block, int head, i
            : rest < 2       ? DeltaShape::first_value + head * Config::value_dim + column + 4 * rest
                             : ((rest == 2 ? DeltaShape::first_a : DeltaShape::first_b) + head) / 4 * 4;
   };
-  const auto got = receive<ceil_div(fours, warp_size)>(block.p, block.phase - 1, [&](int i) {
-    const int four = i * warp_size + lane();
+  const auto got = receive<Four<bf16>, ceil_div(fours, warp_size)>(block.p, block.phase - 1, [&](int i) {
+    const int four = i * warp_size + lane_index();
     return four_at(block.p.channels.projected, first_of(four), four < fours);
   });
   Shared::DeltaInputs& inputs = block.shared.delta[block.warp];
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < got.size; ++i) {
-    if (i * warp_size + lane() < fours) reinterpret_cast<Four*>(&inputs)[i * warp_size + lane()] = got[i];
+    if (i * warp_size + lane_index() < fours)
+      reinterpret_cast<Four<bf16>*>(&inputs)[i * warp_size + lane_index()] = got[i];
   }
   __syncwarp();
   return inputs;
@@ -87,9 +89,9 @@ inline void recur(Block& block, const DeltaLayer& layer) {
     block.mark(&Span::has_inputs);
     const Gates gates =
         Gates::of(inputs.a[head % 4], inputs.b[(DeltaShape::first_b + head) % 4], a_log, dt_bias);
-    const Four outputs = strip.step(inputs.query, inputs.key, inputs.values, gates);
-    if (lane() < 2)
-      send(block.p.channels.mixed + index * delta_step_columns / 2 + 2 * lane(), block.phase, outputs);
+    const Four<bf16> outputs = strip.step(inputs.query, inputs.key, inputs.values, gates);
+    if (lane_index() < 2)
+      send(block.p.channels.mixed + index * delta_step_columns / 2 + 2 * lane_index(), block.phase, outputs);
     strip.store();
   }
 }
@@ -102,8 +104,6 @@ class GatedHeads {
   KJIT_CONSTANT int side_by_side = worker_threads / lanes;
   KJIT_CONSTANT int depth = smaller(ceil_div(Config::value_heads, side_by_side), ceil_div(4, per_lane));
   KJIT_CONSTANT int count = depth * per_lane;
-
-  struct alignas(16) Weights : Array<float, 4> {};
 
  public:
   explicit GatedHeads(const float* weight) : weight_{weight} {}
@@ -122,12 +122,12 @@ class GatedHeads {
     const auto wanted = [&](int i) { return head_of(i) < Config::value_heads && four_of(i) < head_fours; };
     const auto index_of = [&](int i) { return head_of(i) * head_fours + four_of(i); };
 
-    Array<Weights, per_lane> weights;
+    Array<Four<float>, per_lane> weights;
 #pragma unroll
     for (int i = 0; i < per_lane; ++i)
-      weights[i] = reinterpret_cast<const Weights*>(weight_)[min(four_of(i), head_fours - 1)];
+      weights[i] = Four<float>::at(weight_, 4 * min(four_of(i), head_fours - 1));
     // The outputs, and then their gates.
-    const auto got = receive_each<2 * count>(
+    const auto got = receive_each<Four<bf16>, 2 * count>(
         block.p, [&](int i) { return block.phase - 1 - i / count; },
         [&](int i) {
           const Packet* channel =
@@ -142,11 +142,11 @@ class GatedHeads {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const float scale = inverse_rms_of<Config::value_dim>(squares[i / per_lane], Config::epsilon);
-      Array<float, 4> x = widen(got[i]);
+      Array<float, 4> y;
 #pragma unroll
       for (int e = 0; e < 4; ++e)
-        x[e] = silu(widen(got[count + i])[e]) * weights[i % per_lane][e] * (x[e] * scale);
-      if (wanted(i)) block.shared.inputs[index_of(i)] = narrow(x);
+        y[e] = silu(got[count + i][e]) * weights[i % per_lane][e] * (got[i][e] * scale);
+      if (wanted(i)) block.shared.inputs[index_of(i)] = Four<bf16>::round(y);
     }
   }
 

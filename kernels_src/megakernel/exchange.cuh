@@ -9,11 +9,10 @@ namespace kjit::device::megakernel {
 /// Some seconds of asking.
 KJIT_CONSTANT int max_polls = 1 << 22;
 
-inline void send(Packet* to, u32 phase, u32 bits) {
-  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(packet(phase, bits)) : "memory");
-}
-
-inline void send(Packet* to, u32 phase, uint2 bits) {
+/// Any 8 bytes, as two packets.
+template <class T>
+void send(Packet* to, u32 phase, const T& value) {
+  const auto bits = __builtin_bit_cast(uint2, value);
   asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(packet(phase, bits.x)),
                "l"(packet(phase, bits.y))
                : "memory");
@@ -32,10 +31,9 @@ inline bool gives_up(const Params& p, int polls) {
   return true;
 }
 
-/// Waits for the two packets at each `place(i)`, from `sender(i)`, which is a phase. A null place gives
-/// zeros.
-template <int Count, class Sender, class Place>
-Array<uint2, Count> receive_each(const Params& p, const Sender& sender, const Place& place) {
+/// Waits for what the phase `sender(i)` sends to each `place(i)`. A null place gives zeros.
+template <class T, int Count, class Sender, class Place>
+Array<T, Count> receive_each(const Params& p, const Sender& sender, const Place& place) {
   Array<ulonglong2, Count> got;
 #pragma unroll
   for (int i = 0; i < Count; ++i)
@@ -58,16 +56,17 @@ Array<uint2, Count> receive_each(const Params& p, const Sender& sender, const Pl
     for (int i = 0; i < Count; ++i) waiting |= stale(i);
     if (!waiting || gives_up(p, polls)) break;
   }
-  Array<uint2, Count> bits;
+  Array<T, Count> values;
 #pragma unroll
-  for (int i = 0; i < Count; ++i) bits[i] = {bits_of(got[i].x), bits_of(got[i].y)};
-  return bits;
+  for (int i = 0; i < Count; ++i)
+    values[i] = __builtin_bit_cast(T, uint2{bits_of(got[i].x), bits_of(got[i].y)});
+  return values;
 }
 
-template <int Count, class Place>
-Array<uint2, Count> receive(const Params& p, u32 phase, const Place& place) {
-  return receive_each<Count>(
-      p, [phase](int /*i*/) { return phase; }, place);
+template <class T, int Count, class Place>
+Array<T, Count> receive(const Params& p, u32 phase, const Place& place) {
+  const auto sender = [phase](int /*i*/) { return phase; };
+  return receive_each<T, Count>(p, sender, place);
 }
 
 /// In a channel of bf16: the packets of the four elements from `first` on, if they are `wanted`.
@@ -76,25 +75,8 @@ inline const Packet* four_at(const Packet* channel, int first, bool wanted = tru
 }
 
 inline void send_pair(const Block& block, Packet* channel, int first, float2 pair) {
-  send(channel + first / 2, block.phase, pack_pair<bf16>(pair.x, pair.y));
+  const Packet sent = packet(block.phase, pack_pair<bf16>(pair.x, pair.y));
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(channel + first / 2), "l"(sent) : "memory");
 }
-
-inline float2 widen(u32 pair) { return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)}; }
-
-inline Array<float, 4> widen(Four four) {
-  return {widen(four.x).x, widen(four.x).y, widen(four.y).x, widen(four.y).y};
-}
-
-inline Four narrow(const Array<float, 4>& four) {
-  return {pack_pair<bf16>(four[0], four[1]), pack_pair<bf16>(four[2], four[3])};
-}
-
-inline float sum_of_squares(Four four) {
-  const Array<float, 4> x = widen(four);
-  return x[0] * x[0] + x[1] * x[1] + (x[2] * x[2] + x[3] * x[3]);
-}
-
-/// The two elements from `first` on of a bf16 vector.
-inline u32 pair_at(const void* vector, i64 first) { return static_cast<const u32*>(vector)[first / 2]; }
 
 }  // namespace kjit::device::megakernel

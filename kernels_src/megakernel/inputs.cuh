@@ -5,18 +5,24 @@
 
 namespace kjit::device::megakernel {
 
+inline float sum_of_squares(const Four<bf16>& x) {
+  return x[0] * x[0] + x[1] * x[1] + (x[2] * x[2] + x[3] * x[3]);
+}
+
 /// A thread's part of a vector: every `worker_threads`th four elements, `Count` times from some turn on.
 template <int Width, int Count = ceil_div(Width / 4, worker_threads)>
 struct VectorPart {
+  using Fours = Array<Four<bf16>, Count>;
+
   int index(int i) const { return (first_turn + i) * worker_threads + threadIdx.x % worker_threads; }
   bool has(int i) const { return index(i) < Width / 4; }
 
-  Array<Four, Count> receive_from(const Block& block, const Packet* channel) const {
-    return receive<Count>(block.p, block.phase - 1,
-                          [&](int i) { return four_at(channel, 4 * index(i), has(i)); });
+  Fours receive_from(const Block& block, const Packet* channel) const {
+    return receive<Four<bf16>, Count>(block.p, block.phase - 1,
+                                      [&](int i) { return four_at(channel, 4 * index(i), has(i)); });
   }
 
-  void store(Block& block, const Array<Four, Count>& fours) const {
+  void store(Block& block, const Fours& fours) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       if (has(i)) block.shared.inputs[index(i)] = fours[i];
@@ -46,29 +52,29 @@ struct PlainInputs {
 struct NormedHidden {
   void gather(Block& block) const {
     const VectorPart<Config::hidden> part;
-    decltype(part.receive_from(block, nullptr)) weights{};
+    VectorPart<Config::hidden>::Fours weights{};
 #pragma unroll
     for (int i = 0; i < weights.size; ++i) {
-      if (part.has(i)) weights[i] = __ldg(static_cast<const Four*>(weight) + part.index(i));
+      if (part.has(i)) weights[i] = Four<bf16>::at(weight, 4 * part.index(i));
     }
     auto fours = part.receive_from(block, block.p.channels.hidden);
     float squares = 0;
 #pragma unroll
-    for (const Four four : fours.values) squares += sum_of_squares(four);
+    for (const Four<bf16>& four : fours.values) squares += sum_of_squares(four);
     const float scale = inverse_rms_of<Config::hidden>(sum_over_workers(block, squares), Config::epsilon);
 #pragma unroll
     for (int i = 0; i < fours.size; ++i) {
-      Array<float, 4> x = widen(fours[i]);
+      Array<float, 4> y;
 #pragma unroll
-      for (int e = 0; e < 4; ++e) x[e] = weighted<Config::one_plus>(x[e], scale, widen(weights[i])[e]);
-      fours[i] = narrow(x);
+      for (int e = 0; e < 4; ++e) y[e] = weighted<Config::one_plus>(fours[i][e], scale, weights[i][e]);
+      fours[i] = Four<bf16>::round(y);
     }
     part.store(block, fours);
   }
 
   static float sum_over_workers(Block& block, float value) {
     value = group_sum<warp_size>(value);
-    if (lane() == 0) block.shared.squares[block.warp] = value;
+    if (lane_index() == 0) block.shared.squares[block.warp] = value;
     sync_workers();
     return halving_sum(block.shared.squares);
   }

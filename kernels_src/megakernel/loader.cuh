@@ -28,17 +28,6 @@ class Loader {
   }
 
  private:
-  /// Loads under way queue ahead of what the blocks send each other, so a block has few unless its workers
-  /// are about to run dry.
-  Stage claim() {
-    constexpr int few = 2;
-    constexpr int many = 5;
-    const Stage stage = block_.ring.claim();
-    block_.ring.wait_until_full(many);
-    if (!block_.ring.is_drained(many + 1)) block_.ring.wait_until_full(few);
-    return stage;
-  }
-
   /// A thread for each of a stage's rows.
   template <class Shape>
   void load_matrix(const Matrix& matrix) {
@@ -53,7 +42,7 @@ class Loader {
       const int bytes = 2 * Shape::width_of(strip);
       const i64 first =
           i64{Shape::row_of(share.first, first_row + lane)} * Shape::inputs + strip * Shape::strip_columns;
-      const Stage stage = claim();
+      const Stage stage = block_.ring.claim();
       stage.full.arrive_expecting(lane < its_rows ? bytes : 0);
       if (lane < its_rows)
         stage.load_bytes(lane * 2 * stage_columns, static_cast<const u8*>(matrix.weight) + 2 * first, bytes,
@@ -70,7 +59,7 @@ class Loader {
     const KeyShare share = Shape::share(block_.position);
 #pragma unroll 1
     for (int done = 0; done < share.tiles.count; done += Shape::stage_tiles) {
-      const Stage stage = claim();
+      const Stage stage = block_.ring.claim();
 #pragma unroll 1
       for (int i = 0; i < 2 * min(share.tiles.count - done, Shape::stage_tiles); ++i) {
         const int key = (share.tiles.first + done + i / 2) * tile_keys + Copier::own_row();

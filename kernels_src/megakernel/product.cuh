@@ -31,7 +31,6 @@ class StageProduct {
             stage.address + 2 * (row * stage_columns + (ragged ? min(column, width - 8) : column)));
       }
     }
-    __syncwarp();
     block.ring.release(stage.index);
   }
 

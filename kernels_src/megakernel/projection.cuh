@@ -91,7 +91,7 @@ class Projection {
       for (int row = 0; row < pair_rows; ++row) terms[row][warp] = sums[row];
     }
     const auto pair_of = [&](int half) {
-      const float2 bias = widen(biases[half]);
+      const float2 bias = unpack_pair(biases[half]);
       return float2{halving_sum(terms[half]) + bias.x,
                     halving_sum(terms[half + Shape::rows_per_output]) + bias.y};
     };
@@ -127,7 +127,8 @@ void project_onto_hidden(Block& block, const Inputs& inputs, const void* bias) {
   static_assert(Shape::outputs_per_block <= pass_rows);
   project<Shape>(block, inputs, bias, [&](int first) {
     return [&block, first](float2 outputs) {
-      block.residual = widen(pack_pair<bf16>(block.residual.x + outputs.x, block.residual.y + outputs.y));
+      block.residual =
+          unpack_pair(pack_pair<bf16>(block.residual.x + outputs.x, block.residual.y + outputs.y));
       send_pair(block, block.p.channels.hidden, first, block.residual);
     };
   });

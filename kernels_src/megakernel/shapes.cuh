@@ -8,12 +8,6 @@
 
 namespace kjit::device::megakernel {
 
-constexpr int round_up(int value, int multiple) { return ceil_div(value, multiple) * multiple; }
-constexpr int larger(int a, int b) { return a > b ? a : b; }
-constexpr int smaller(int a, int b) { return a < b ? a : b; }
-
-inline int lane() { return threadIdx.x % warp_size; }
-
 // These two are read afresh, or the compiler would work out every phase's addresses at the start, and spill
 // some.
 
@@ -87,6 +81,9 @@ struct DeltaShape {
 using MlpIn = MatrixShape<Config::intermediate, Config::hidden, true>;
 using MlpOut = MatrixShape<Config::hidden, Config::intermediate>;
 using Head = MatrixShape<round_up(Config::vocabulary, 2), Config::hidden>;
+
+/// The two elements from `first` on of a bf16 vector.
+inline u32 pair_at(const void* vector, i64 first) { return static_cast<const u32*>(vector)[first / 2]; }
 
 inline bool attends(const Layer& layer) {
   return !Config::has_delta || (Config::has_attention && layer.attends);

@@ -20,12 +20,12 @@ extern "C" __global__ void __launch_bounds__(warp_size)
   strip.load();
 #pragma unroll 1
   for (int token = 0; token < p.tokens; ++token) {
-    const uint2 outputs =
+    const Four<bf16> outputs =
         strip.step(p.query.row<const bf16>(token, key_head_of<Config>(head)),
                    p.key.row<const bf16>(token, key_head_of<Config>(head)),
                    p.value.row<const bf16>(token, head) + column, Gates::of(p, token, head));
     if (threadIdx.x < 2)
-      reinterpret_cast<uint2*>(p.output.row<bf16>(token, head) + column)[threadIdx.x] = outputs;
+      reinterpret_cast<Four<bf16>*>(p.output.row<bf16>(token, head) + column)[threadIdx.x] = outputs;
   }
   strip.store();
 }

@@ -22,12 +22,11 @@ void merge_attention(const MergeAttentionParams& p) {
   for (int first = 0; first < p.count; first += 4) {
     // Reading the last part again and masking it, in place of a branch, lets four loads fly at once.
     total.merge(merge_partials<4>(4, 1, [&](int i) {
-      struct alignas(4 * sizeof(T)) Four : Array<T, 4> {};
       const int part = min(first + i, p.count - 1);
-      const Four x = *reinterpret_cast<const Four*>(p.parts.row<const T>(part, sequence, head) + first_dim);
+      const auto x = Four<T>::at(p.parts.row<const T>(part, sequence, head), first_dim);
       const float level = *p.part_lse.row<const float>(part, sequence, head) * log2_e;
       const bool counts = (first + i < p.count) & !(level < lowest_level);
-      const auto value = [&](int d) { return __int_as_float(__float_as_int(to_float(x[d])) & -int{counts}); };
+      const auto value = [&](int d) { return __int_as_float(__float_as_int(x[d]) & -int{counts}); };
       return Partial{
           {value(0), value(1), value(2), value(3)}, counts ? level : lowest_level, counts ? 1.0F : 0};
     }));

@@ -39,7 +39,7 @@ class PrefillAttention {
     }
     queries_.initialize(4 * Groups);
     tiles_.initialize(4 * Groups);
-    if constexpr (hopper) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    if constexpr (hopper) publish_barriers();
     __syncthreads();
   }
 

@@ -23,7 +23,7 @@ void plain_quant_linear(const QuantLinearParams& p) {
 
   Array<Sum, plain_tokens> sums{};
   const int stored_columns = p.weight.inputs / (Config::sparse ? 2 : 1);
-  for (int stored = threadIdx.x % warp_size; stored < stored_columns; stored += warp_size) {
+  for (int stored = lane_index(); stored < stored_columns; stored += warp_size) {
     const int block = stored / layout.stored_columns();
     const auto entry =
         layout.entry(words + block * layout.block_words(), row, stored % layout.stored_columns());
@@ -53,8 +53,7 @@ void plain_quant_linear(const QuantLinearParams& p) {
       y = group_sum<warp_size>(sums[t]);
     }
     if constexpr (Config::bias) y += to_float(static_cast<const T*>(p.output.bias)[feature]);
-    if (threadIdx.x % warp_size == 0)
-      static_cast<float*>(p.output.y)[token * p.output.y_stride + feature] = y;
+    if (lane_index() == 0) static_cast<float*>(p.output.y)[token * p.output.y_stride + feature] = y;
   }
 }
 

@@ -13,7 +13,7 @@ inline float logit_at(const SampleParams& p, i64 row, int token) {
 
 inline u64 best_in_block(u64 own) {
   __shared__ u64 of_warps[warp_size];
-  const int lane = threadIdx.x % warp_size;
+  const int lane = lane_index();
   own = best_in_warp(own);
   if (lane == 0) of_warps[threadIdx.x / warp_size] = own;
   __syncthreads();

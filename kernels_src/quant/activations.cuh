@@ -19,7 +19,7 @@ inline u16 largest_magnitude(const uint4* row, int chunks) {
   }
   of_warps[threadIdx.x / warp_size] = __reduce_max_sync(all_lanes, max(pair >> 16, pair & 0xffff));
   __syncthreads();
-  const int lane = threadIdx.x % warp_size;
+  const int lane = lane_index();
   return __reduce_max_sync(all_lanes, lane < blockDim.x / warp_size ? of_warps[lane] : 0);
 }
 

@@ -67,7 +67,7 @@ class PanelRow {
     float scale;
   };
 
-  static int lane() { return threadIdx.x % warp_size; }
+  static int lane() { return lane_index(); }
 
   /// The thread's four columns of a row of U.
   Quad inverse_row(int index) const {
@@ -129,7 +129,7 @@ extern "C" __global__ void gptq_largest(const GptqParams p) {
   const int row = row_of_warp();
   if (row >= p.rows) return;
   u32 own = 0;
-  for (int column = threadIdx.x % warp_size; column < p.columns; column += warp_size)
+  for (int column = lane_index(); column < p.columns; column += warp_size)
     own = max(own, magnitude_bits(weight_at(p, row, column)));
   p.largest[row] = largest_in_warp(own);
 }

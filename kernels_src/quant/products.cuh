@@ -108,7 +108,7 @@ void multiply_dense(Array<Value, 4>& c, const MatrixA& a, const MatrixB& b) {
 template <class Config, int Half, class Width, class Fragments>
 void multiply_slice(Fragments& sums, Width width, const Slice<Config::sparse>& slice, u32 stage,
                     int panel_offset) {
-  const int lane = threadIdx.x % warp_size;
+  const int lane = lane_index();
 #pragma unroll
   for (int f = 0; f < sums.size; ++f) {
     if (f % 2 == 0 && f * fragment_columns >= width.columns) break;

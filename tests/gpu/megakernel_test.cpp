@@ -113,7 +113,7 @@ TEST_CASE_FIXTURE(Family, "the gate catches faults that are planted in the megak
   for (const Fault& fault :
        {Fault{"megakernel/attention.cuh", "if (latest < tile_keys) insert_latest(keys);", ""},
         Fault{"megakernel/attention.cuh", "rotator, block_.position", "rotator, block_.position + 1"},
-        Fault{"megakernel/attention.cuh", "share.count ? splits : 0", "share.count ? 1 : 0"},
+        Fault{"megakernel/merge.cuh", "share.count ? splits : 0", "share.count ? 1 : 0"},
         Fault{"megakernel/delta.cuh", "if (i > 0) recent_", "if (i > 1) recent_"}}) {
     compiler = faulty_compiler(context, fault);
     Decoder faulty = load(megakernel);
