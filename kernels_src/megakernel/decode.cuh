@@ -1,4 +1,4 @@
-// Whole steps of a model in one launch, with a block on each multiprocessor. docs/design.md has the plan.
+// Whole steps of a model in one launch, with a block on each multiprocessor. docs/megakernel.md has the plan.
 
 #include "../matrix/roles.cuh"
 #include "attention.cuh"

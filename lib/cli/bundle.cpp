@@ -1,9 +1,10 @@
-#include <kjit/registry/bundle.hpp>
-
+#include "jit/bundle.hpp"
 #include "cli/inputs.hpp"
+#include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "jit/bundle.hpp"
+#include "ops/spec_checks.hpp"
+#include "registry/model_bundle.hpp"
 
 namespace kjit::cli {
 namespace {
@@ -18,31 +19,48 @@ std::vector<Arch> chosen_archs(const Options& options) {
   return {chosen_arch(options)};
 }
 
-void add_bundle(const fs::path& folder, BundleContents& contents) {
+int chosen_blocks(const Options& options) {
+  if (options.blocks) return parse_int("--blocks", *options.blocks);
+  const std::vector<Device> gpus = options.models.empty() ? std::vector<Device>{} : devices();
+  constexpr int h100_multiprocessors = 132;
+  return gpus.empty() || gpus[0].compute_capability != 90 ? h100_multiprocessors : gpus[0].multiprocessors;
+}
+
+void add_bundle(const fs::path& folder, BundleContents& contents, bool has_models) {
   const jit::Bundle bundle{folder};
   for (const jit::BundleItem& item : bundle.items()) {
     if (item.spec.is_null())
       fail("{} holds a program of your own; build it anew with write_bundle", quote(folder.native()));
-    contents.specs.push_back(item.spec.dump());
+    if (item.spec != registry::megakernel_item) {
+      contents.specs.push_back(item.spec.dump());
+    } else if (!has_models) {
+      fail("{} holds a megakernel; name its model with --model", quote(folder.native()));
+    }
   }
 }
 
 }  // namespace
 
 Status bundle(const Options& options) {
+  if (options.specs.empty() && options.models.empty()) fail("give a SPEC or --model");
+  const int blocks = chosen_blocks(options);
+  ops::require_range("--blocks", blocks, 1, 1024);
+  std::vector<models::ModelConfig> configs;
+  configs.reserve(options.models.size());
+  for (const std::string& folder : options.models) configs.push_back(models::ModelConfig::load(folder));
   BundleContents contents{.archs = chosen_archs(options)};
   CompilerOptions compiler = chosen_tuning(options);
   compiler.bundles.emplace();
   for (const std::string& name : options.specs) {
     if (std::error_code ignored; fs::is_directory(name, ignored)) {
-      add_bundle(name, contents);
+      add_bundle(name, contents, !options.models.empty());
       compiler.bundles->emplace_back(name);
     } else {
       for (const auto& spec : chosen_specs({name}, contents.archs[0]))
         contents.specs.push_back(spec.json().dump());
     }
   }
-  const std::size_t kernels = write_bundle(options.out, contents, compiler);
+  const std::size_t kernels = registry::write_model_bundle(options.out, contents, configs, blocks, compiler);
   fmt::print("{} kernels in {}\n", kernels, jit::Bundle{options.out}.describe());
   return success;
 }

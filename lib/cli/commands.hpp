@@ -31,6 +31,8 @@ struct Options {
 
   std::vector<std::string> archs;
   std::string out;
+  std::vector<std::string> models;
+  std::optional<std::string> blocks;
   std::string gpu_model;
   bool dry_run = false;
 

@@ -15,15 +15,19 @@ namespace {
 
 using Command = Status (*)(const Options&);
 
+bool takes_specs(CLI::App* command) {
+  return !command
+              ->get_options([](const CLI::Option* option) { return option->get_name().starts_with("SPEC"); })
+              .empty();
+}
+
 class Grammar {
  public:
   explicit Grammar(Language* language) {
     options_.language = language;
     app_.set_version_flag("--version", std::string{version()});
     app_.require_subcommand(1);
-    app_.footer(
-        "A SPEC is a JSON file of one spec or an array of them; `kjit list` shows the fields.\n"
-        "Exit status: 0, 1 for a failed check or a missing GPU, 2 for bad input.");
+    app_.footer("Exit status: 0, 1 for a failed check or a missing GPU, 2 for bad input.");
 
     json(add(app_, "list", "Show the ops, their fields and defaults", list));
 
@@ -52,7 +56,14 @@ class Grammar {
     json(on_gpu(specs(command, true)))->add_flag("--dry-run", options_.dry_run, "Store nothing");
 
     command = gpu_model(add(app_, "bundle", "Build kernels into a folder for KJIT_BUNDLE_PATH", bundle));
-    command->add_option("SPEC", options_.specs, "Spec files, or bundles to build anew")->required();
+    command->add_option("SPEC", options_.specs, "Spec files, or bundles to build anew");
+    repeated(command, "--model", options_.models, "FOLDER",
+             "Add a model's ops and megakernel, from its config.json");
+    command
+        ->add_option("--blocks", options_.blocks,
+                     "The megakernel's grid; by default the GPU's multiprocessors, or 132")
+        ->type_name("N")
+        ->needs("--model");
     repeated(command, "--arch", options_.archs, "A,...", "The targets; by default the GPU's");
     command->add_option("--out", options_.out, "The bundle's folder")->required();
 
@@ -68,6 +79,13 @@ class Grammar {
     add(cache, "path", "Print the cache's folder", cache_path);
 
     add(app_, "doctor", "Say what was found or is missing, and the remedy", doctor);
+
+    // Last, or every command would inherit the line on specs.
+    const std::string footer =
+        "A SPEC is a JSON file of one spec or an array of them; `kjit list` shows the fields.\n" +
+        app_.get_footer();
+    for (CLI::App* each : app_.get_subcommands(takes_specs)) each->footer(footer);
+    app_.footer(footer);
   }
 
   Status run(std::vector<std::string> arguments) {

@@ -48,7 +48,7 @@ const mega::Layer* upload_layers(DeviceModel& model) {
 MegakernelEngine::MegakernelEngine(const Compiler& compiler, DeviceEngine& host, int max_blocks)
     : host_{host},
       plan_{model_.config, compiler.arch(), std::min(max_blocks, model_.context.device().multiprocessors)},
-      kernel_{compiler.compile(plan_.program).kernel("decode_steps")} {
+      kernel_{plan_.compile(compiler).kernel("decode_steps")} {
   mailbox_[0] = {};
   fixed_ = {.layers = upload_layers(model_),
             .embedding = model_.weights.embedding.data,

@@ -10,6 +10,7 @@
 #include "ops/decode_attention.hpp"
 #include "ops/head_tiling.hpp"
 #include "ops/rotary.hpp"
+#include "runtime/compiler_state.hpp"
 
 namespace kjit::models {
 namespace {
@@ -122,6 +123,12 @@ MegakernelPlan::MegakernelPlan(const ModelConfig& config, Arch arch, int grid) :
   describe_delta(values, model.delta);
   values.set("blocks", blocks).set("stages", stages).set("shared_bytes", shared_bytes);
   program = jit::embedded_program("kjit/megakernel/decode.cuh", std::move(values));
+  label = fmt::format("the megakernel of {} blocks for a model of {} layers of {}", blocks,
+                      model.layers.size(), model.hidden);
+}
+
+Module MegakernelPlan::compile(const Compiler& compiler) const {
+  return state_of(compiler).compile(program, label);
 }
 
 }  // namespace kjit::models

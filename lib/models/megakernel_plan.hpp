@@ -1,8 +1,7 @@
 // The megakernel for one model on one target. This needs no GPU.
 #pragma once
 
-#include <kjit/core/arch.hpp>
-#include <kjit/jit/program.hpp>
+#include <kjit/runtime/compiler.hpp>
 
 #include "models/config.hpp"
 
@@ -11,6 +10,8 @@ namespace kjit::models {
 struct MegakernelPlan {
   /// Throws Unavailable, with the reason, for what the megakernel cannot serve.
   MegakernelPlan(const ModelConfig& config, Arch arch, int grid);
+
+  Module compile(const Compiler& compiler) const;
 
   /// The sizes of its Channels.
   struct Packets {
@@ -27,6 +28,7 @@ struct MegakernelPlan {
   int shared_bytes = 0;
   Packets packets{};
   Program program;
+  std::string label;  // for messages and the cache's list
 };
 
 }  // namespace kjit::models

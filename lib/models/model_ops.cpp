@@ -4,14 +4,14 @@
 #include "models/weights.hpp"
 
 namespace kjit::models {
+namespace {
 
-ModelOps::ModelOps(const Compiler& compiler, const ModelConfig& config) {
+/// Calls `visit(member of ModelOps, spec)` for each op that the model has.
+void for_each_op(const ModelConfig& config, const auto& visit) {
+  const auto add = [&]<class Spec>(std::optional<Op<Spec>> ModelOps::*op,
+                                   const std::type_identity_t<Spec>& spec) { visit(op, spec); };
   constexpr DType dtype = DType::bf16;
   const int hidden = config.hidden;
-  std::vector<std::function<void()>> jobs;
-  const auto add = [&]<class Spec>(std::optional<Op<Spec>>& op, const std::type_identity_t<Spec>& spec) {
-    jobs.emplace_back([&op, &compiler, spec] { op = Op<Spec>::compile(compiler, spec); });
-  };
   const auto from_hidden = [&](int outputs, bool bias) {
     return LinearSpec{dtype, hidden, padded_rows(outputs), bias};
   };
@@ -19,44 +19,59 @@ ModelOps::ModelOps(const Compiler& compiler, const ModelConfig& config) {
     return LinearSpec{.in_features = inputs, .out_features = hidden, .bias = bias, .residual = true};
   };
 
-  add(embed, {dtype, config.vocabulary, hidden});
-  add(norm, {dtype, hidden, config.epsilon, config.norm});
-  add(mlp_in,
+  add(&ModelOps::embed, {dtype, config.vocabulary, hidden});
+  add(&ModelOps::norm, {dtype, hidden, config.epsilon, config.norm});
+  add(&ModelOps::mlp_in,
       {.in_features = hidden, .out_features = config.intermediate, .bias = config.mlp_bias, .swiglu = true});
-  add(mlp_out, onto_hidden(config.intermediate, config.mlp_bias));
-  add(head,
+  add(&ModelOps::mlp_out, onto_hidden(config.intermediate, config.mlp_bias));
+  add(&ModelOps::head,
       {.in_features = hidden, .out_features = padded_rows(config.vocabulary), .output_dtype = DType::f32});
-  add(sample, {DType::f32, config.vocabulary});
+  add(&ModelOps::sample, {DType::f32, config.vocabulary});
 
   if (const AttentionShape& shape = config.attention; config.has(Mixer::attention)) {
-    add(attention_in, from_hidden(shape.inputs(), shape.input_bias));
-    add(rotate_and_cache, {.query_heads = shape.query_heads,
-                           .kv_heads = shape.kv_heads,
-                           .head_dim = shape.head_dim,
-                           .rotary_dim = 2 * static_cast<int>(shape.frequencies.size()),
-                           .epsilon = config.epsilon,
-                           .normalize_query = shape.head_norms,
-                           .normalize_key = shape.head_norms,
-                           .normalize_value = false,
-                           .weight = config.norm,
-                           .frequencies = shape.frequencies,
-                           .scale = shape.rotary_scale,
-                           .write_cache = true});
-    add(attend_many, {dtype, shape.query_heads, shape.kv_heads, shape.head_dim});
-    add(attend_one, {dtype, shape.query_heads, shape.kv_heads, shape.head_dim});
+    add(&ModelOps::attention_in, from_hidden(shape.inputs(), shape.input_bias));
+    add(&ModelOps::rotate_and_cache, {.query_heads = shape.query_heads,
+                                      .kv_heads = shape.kv_heads,
+                                      .head_dim = shape.head_dim,
+                                      .rotary_dim = 2 * static_cast<int>(shape.frequencies.size()),
+                                      .epsilon = config.epsilon,
+                                      .normalize_query = shape.head_norms,
+                                      .normalize_key = shape.head_norms,
+                                      .normalize_value = false,
+                                      .weight = config.norm,
+                                      .frequencies = shape.frequencies,
+                                      .scale = shape.rotary_scale,
+                                      .write_cache = true});
+    add(&ModelOps::attend_many, {dtype, shape.query_heads, shape.kv_heads, shape.head_dim});
+    add(&ModelOps::attend_one, {dtype, shape.query_heads, shape.kv_heads, shape.head_dim});
     if (shape.gated)
-      add(attention_gate,
+      add(&ModelOps::attention_gate,
           {.heads = shape.query_heads, .head_dim = shape.head_dim, .normalize = false, .sigmoid = true});
-    add(attention_out, onto_hidden(shape.outputs(), shape.output_bias));
+    add(&ModelOps::attention_out, onto_hidden(shape.outputs(), shape.output_bias));
   }
 
   if (const DeltaShape& shape = config.delta; config.has(Mixer::delta)) {
-    add(delta_in, from_hidden(shape.inputs(), false));
-    add(convolve, {dtype, shape.channels(), shape.conv_width});
-    add(recur, {dtype, shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim});
-    add(delta_gate, {dtype, shape.value_heads, shape.value_dim, config.epsilon});
-    add(delta_out, onto_hidden(shape.outputs(), false));
+    add(&ModelOps::delta_in, from_hidden(shape.inputs(), false));
+    add(&ModelOps::convolve, {dtype, shape.channels(), shape.conv_width});
+    add(&ModelOps::recur, {dtype, shape.key_heads, shape.value_heads, shape.key_dim, shape.value_dim});
+    add(&ModelOps::delta_gate, {dtype, shape.value_heads, shape.value_dim, config.epsilon});
+    add(&ModelOps::delta_out, onto_hidden(shape.outputs(), false));
   }
+}
+
+}  // namespace
+
+std::vector<std::string> op_specs(const ModelConfig& config) {
+  std::vector<std::string> specs;
+  for_each_op(config, [&](auto /*op*/, const auto& spec) { specs.push_back(to_json(spec)); });
+  return specs;
+}
+
+ModelOps::ModelOps(const Compiler& compiler, const ModelConfig& config) {
+  std::vector<std::function<void()>> jobs;
+  for_each_op(config, [&]<class Spec>(std::optional<Op<Spec>> ModelOps::*op, const Spec& spec) {
+    jobs.emplace_back([this, op, &compiler, spec] { this->*op = Op<Spec>::compile(compiler, spec); });
+  });
   parallel_for(jobs.size(), [&](std::size_t job) { jobs[job](); });
 }
 

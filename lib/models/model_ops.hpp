@@ -33,4 +33,7 @@ struct ModelOps {
   std::optional<Linear> delta_out;
 };
 
+/// The same ops, as JSON.
+std::vector<std::string> op_specs(const ModelConfig& config);
+
 }  // namespace kjit::models

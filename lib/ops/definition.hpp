@@ -10,7 +10,7 @@
 
 namespace kjit::ops {
 
-/// All that kjit knows of an op. docs/design.md lists the members of a specialisation.
+/// All that kjit knows of an op. docs/adding-an-op.md lists the members of a specialisation.
 template <class Spec>
 struct Definition;
 

@@ -4,8 +4,12 @@
 
 #include "core/access.hpp"
 #include "core/fail.hpp"
+#include "core/log.hpp"
 #include "jit/bundle.hpp"
+#include "models/megakernel_plan.hpp"
+#include "models/model_ops.hpp"
 #include "registry/any_spec.hpp"
+#include "registry/model_bundle.hpp"
 
 namespace kjit {
 namespace {
@@ -30,10 +34,28 @@ Compiler compiler_for(Arch arch, CompilerOptions options) {
   return Compiler{arch, options};
 }
 
+std::optional<models::MegakernelPlan> megakernel_for(const models::ModelConfig& config, Arch arch,
+                                                     int blocks) {
+  try {
+    return models::MegakernelPlan{config, arch, blocks};
+  } catch (const Unavailable& error) {
+    log::warn("the megakernel is left out: {}", error.what());
+    return {};
+  }
+}
+
 }  // namespace
 
 std::size_t write_bundle(const fs::path& folder, const BundleContents& contents,
                          const CompilerOptions& options) {
+  return registry::write_model_bundle(folder, contents, {}, 0, options);
+}
+
+std::size_t registry::write_model_bundle(const fs::path& folder, BundleContents contents,
+                                         std::span<const models::ModelConfig> configs, int blocks,
+                                         const CompilerOptions& options) {
+  for (const models::ModelConfig& config : configs)
+    std::ranges::copy(models::op_specs(config), std::back_inserter(contents.specs));
   const auto specs = distinct_specs(contents.specs);
   if (specs.empty() && contents.programs.empty()) fail("a bundle needs at least one spec or program");
   if (contents.archs.empty()) fail("a bundle needs at least one target");
@@ -57,6 +79,10 @@ std::size_t write_bundle(const fs::path& folder, const BundleContents& contents,
       if (item.spec.find("tuning") == nullptr) item.spec_id = compiled[i]->spec_id();
     }
     for (const Module& module : compiler.compile_all(contents.programs)) add(module.binary());
+    for (const models::ModelConfig& config : configs) {
+      if (const auto plan = megakernel_for(config, arch, blocks))
+        add(plan->compile(compiler).binary()).spec = megakernel_item;
+    }
   }
   jit::Bundle::write(folder, items, binaries);
   return binaries.size();

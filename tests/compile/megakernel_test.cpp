@@ -1,4 +1,5 @@
 #include "models/megakernel_plan.hpp"
+#include "models/model_ops.hpp"
 #include "support/model_configs.hpp"
 #include "support/support.hpp"
 
@@ -18,6 +19,27 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
     CHECK(binary.log().find("warning") == std::string::npos);
     CHECK(binary.kernels()[0].spill_bytes + binary.kernels()[0].stack_bytes == 0);
   }
+}
+
+TEST_CASE("a model's bundle serves both engines") {
+  const TempDir root;
+  const std::string text = small_configs().at(3);
+  root.write("config.json", text);
+  const fs::path folder = root / "bundle";
+  const std::vector<std::string> again{"bundle", folder, "--arch=sm_90a", "--out", root / "new"};
+  REQUIRE(
+      run_kjit({"bundle", "--model", root.path(), "--blocks=82", "--arch=sm_90a", "--out", folder}).status ==
+      0);
+  CHECK_CONTAINS(run_kjit(again).errors, "name its model with --model");
+
+  const Compiler server{Arch::sm_90a,
+                        {.cache_dir = root / "empty", .bundles = std::vector{folder}, .no_compile = true}};
+  const auto megakernel = [&](int blocks) {
+    return models::MegakernelPlan{parse_config(text), Arch::sm_90a, blocks}.compile(server);
+  };
+  CHECK(models::ModelOps{server, parse_config(text)}.head->binary().cubin().starts_with("\177ELF"));
+  CHECK(megakernel(82).binary().origin() == Origin::bundle);
+  CHECK_ERROR(Unavailable, "megakernel of 132 blocks", megakernel(132));
 }
 
 TEST_SUITE_END();

@@ -193,6 +193,15 @@ TEST_CASE_FIXTURE(Runs, "the commands take an engine, and a corpus remembers its
         2);
 }
 
+TEST_CASE_FIXTURE(Runs, "a model runs from its bundle with compiling off") {
+  REQUIRE(run_kjit({"bundle", "--model", folder.path(), "--out", folder / "bundle"}).status == 0);
+  compiler = Compiler{
+      context,
+      {.cache_dir = folder / "empty", .bundles = std::vector{folder / "bundle"}, .no_compile = true}};
+  Decoder decoder = load();
+  check_against_steps(decoder, generate(decoder, {.max_tokens = 4}));
+}
+
 TEST_SUITE_END();
 
 }  // namespace kjit::test

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <kjit/registry/bundle.hpp>
+
+#include "models/config.hpp"
+
+namespace kjit::registry {
+
+/// The `spec` of such an item in a bundle.
+inline constexpr std::string_view megakernel_item = "megakernel";
+
+/// As `write_bundle`, with each model's ops, and its megakernel of so many `blocks` where that can serve.
+std::size_t write_model_bundle(const fs::path& folder, BundleContents contents,
+                               std::span<const models::ModelConfig> configs, int blocks,
+                               const CompilerOptions& options);
+
+}  // namespace kjit::registry
