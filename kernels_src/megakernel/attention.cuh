@@ -35,7 +35,7 @@ class SplitAttention {
   }
 
  private:
-  bf16* heads_of(int tile) const { return reinterpret_cast<bf16*>(block_.shared.heads[tile]); }
+  bf16* heads_of(int tile) const { return reinterpret_cast<bf16*>(block_.shared.attention.heads[tile]); }
 
   /// Copies `count` heads, from an element of the projection on.
   void receive_heads(int first, int count, bf16* to) const {
@@ -74,9 +74,9 @@ class SplitAttention {
     if (tile != value_tile) {
       __syncwarp();
       if constexpr (Config::head_norms) heads.normalize<Config::one_plus>(Config::epsilon, weights);
-      heads.rotate(rotator, block_.position, block_.shared.heads[tile]);
+      heads.rotate(rotator, block_.position, block_.shared.attention.heads[tile]);
       __syncwarp();
-      heads.publish(block_.shared.heads[tile]);
+      heads.publish(block_.shared.attention.heads[tile]);
     }
     if (!is_query)
       heads.store({tile == key_tile ? layer_.keys : layer_.values, dim, 0},
@@ -102,7 +102,7 @@ class SplitAttention {
     const int active_warps = min(share_.tiles.count, attention_warps);
     WarpAttention<Config> attention{heads_of(0) + quad() * head_pitch, head_pitch,
                                     block_.warp < active_warps ? Shape::group : 0, Config::attention_scale,
-                                    block_.shared.records[block_.warp % attention_warps]};
+                                    block_.shared.attention.records[block_.warp % attention_warps]};
 #pragma unroll 1
     for (int done = 0; done < share_.tiles.count; done += Shape::stage_tiles) {
       const TakenStage stage = block_.ring.take();
@@ -125,9 +125,10 @@ class SplitAttention {
     for (u32 item = threadIdx.x; item < Shape::group * dim / 4; item += worker_threads) {
       const int head = item / (dim / 4);
       const int first_dim = item % (dim / 4) * 4;
-      const Partial total = merge_partials<attention_warps>(
-          min(share_.tiles.count, attention_warps), 1,
-          [&](int warp) { return Partial::load<dim>(block_.shared.records[warp][head], first_dim); });
+      const Partial total =
+          merge_partials<attention_warps>(min(share_.tiles.count, attention_warps), 1, [&](int warp) {
+            return Partial::load<dim>(block_.shared.attention.records[warp][head], first_dim);
+          });
       PartialPlace{block_, share_.split, share_.head * Shape::group + head, first_dim}.put(block_, total);
     }
   }

@@ -19,17 +19,21 @@ struct Shared {
     bf16 b[4];
   };
 
+  struct Vectors {
+    Four<bf16> inputs[widest_input / 4];
+    alignas(16) DeltaInputs delta[workers];
+  };
+
+  struct Attention {
+    AttentionShape::Heads::Exchange heads[AttentionShape::query_tiles + 2];  // then the key, and the value
+    float records[attention_warps][AttentionShape::group][Config::record_floats];
+  };
+
   u8 stages[Config::stages][stage_bytes];
   float sums[workers][pass_rows];
   union {
-    struct {
-      Four<bf16> inputs[widest_input / 4];
-      alignas(16) DeltaInputs delta[workers];
-    };
-    struct {
-      AttentionShape::Heads::Exchange heads[AttentionShape::query_tiles + 2];  // then the key, and the value
-      float records[attention_warps][AttentionShape::group][Config::record_floats];
-    };
+    Vectors vectors;
+    Attention attention;
   };
   u64 barriers[Config::stages][2];
   u64 step_done;

@@ -59,7 +59,7 @@ inline const Shared::DeltaInputs& receive_delta_inputs(Block& block, int head, i
     const int four = i * warp_size + lane_index();
     return four_at(block.p.channels.projected, first_of(four), four < fours);
   });
-  Shared::DeltaInputs& inputs = block.shared.delta[block.warp];
+  Shared::DeltaInputs& inputs = block.shared.vectors.delta[block.warp];
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < got.size; ++i) {
@@ -146,7 +146,7 @@ class GatedHeads {
 #pragma unroll
       for (int e = 0; e < 4; ++e)
         y[e] = silu(got[count + i][e]) * weights[i % per_lane][e] * (got[i][e] * scale);
-      if (wanted(i)) block.shared.inputs[index_of(i)] = Four<bf16>::round(y);
+      if (wanted(i)) block.shared.vectors.inputs[index_of(i)] = Four<bf16>::round(y);
     }
   }
 

@@ -1,4 +1,4 @@
-// Ways for all workers to bring the previous phase's results into `Shared::inputs`.
+// Ways for all workers to bring the previous phase's results into `Shared::Vectors::inputs`.
 #pragma once
 
 #include "exchange.cuh"
@@ -25,7 +25,7 @@ struct VectorPart {
   void store(Block& block, const Fours& fours) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      if (has(i)) block.shared.inputs[index(i)] = fours[i];
+      if (has(i)) block.shared.vectors.inputs[index(i)] = fours[i];
     }
   }
 

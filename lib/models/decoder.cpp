@@ -25,6 +25,19 @@ struct detail::DecoderState {
          position, tokens, capacity.context);
   }
 
+  void try_to_add_megakernel() {
+    const auto explain = [](const Error& error) {
+      log::warn("the composed engine takes the megakernel's place: {}", error.what());
+    };
+    try {
+      megakernel = std::make_unique<models::MegakernelEngine>(*compiler, *composed, max_blocks);
+    } catch (const Unavailable& error) {
+      explain(error);
+    } catch (const CompileError& error) {
+      explain(error);
+    }
+  }
+
   /// The engine in use, for a call that changes something.
   models::Engine& change() {
     ++changes;
@@ -145,14 +158,7 @@ void Decoder::use_engine(DecoderEngine engine) {
   detail::DecoderState& self = state();
   require_possible(engine, self.composed != nullptr);
   if (engine == DecoderEngine::reference) return;
-  if (engine == DecoderEngine::megakernel && !self.megakernel) {
-    try {
-      self.megakernel =
-          std::make_unique<models::MegakernelEngine>(*self.compiler, *self.composed, self.max_blocks);
-    } catch (const Unavailable& error) {
-      log::warn("the composed engine takes the megakernel's place: {}", error.what());
-    }
-  }
+  if (engine == DecoderEngine::megakernel && !self.megakernel) self.try_to_add_megakernel();
   ++self.changes;
   self.engine = self.composed.get();
   if (engine == DecoderEngine::megakernel && self.megakernel) self.engine = self.megakernel.get();

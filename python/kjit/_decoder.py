@@ -69,7 +69,7 @@ class Decoder:
         top_p: float = 1,
         seed: int = 0,
         end_tokens: Iterable[SupportsIndex] | None = None,
-        on_token: Callable[[int], bool | None] | None = None,
+        on_token: Callable[[int], bool | None] = lambda token: None,
     ) -> list[int]:
         """Appends the prompt and then each token that it chooses, and returns those, an end token included.
 
@@ -77,9 +77,10 @@ class Decoder:
         """
         ends = None if end_tokens is None else _token_ids(end_tokens)
         options = _core.GenerateOptions(max_tokens, temperature, top_k, top_p, seed, ends)
-        hear = None if on_token is None else lambda token: on_token(token) is not False
         with self._lock:
-            return self._native.generate(_token_ids(prompt), options, hear)
+            return self._native.generate(
+                _token_ids(prompt), options, lambda token: on_token(token) is not False
+            )
 
     def use_engine(self, name: str) -> None:
         """Takes later steps with "composed" or "megakernel". Falls back to "composed", and logs why."""

@@ -44,10 +44,10 @@ void bind_decoder(nb::module_& module) {
           "generate",
           [](Decoder& self, Tokens prompt, GenerateOptions options,
              const std::function<bool(int)>& on_token) {
-            if (on_token) options.on_token = [&](int token) { return on_token(token); };
+            options.on_token = [&](int token) { return on_token(token); };
             return self.generate(prompt, options);
           },
-          nb::arg{}, nb::arg{}, nb::arg{}.none(), WithoutGil{})
+          WithoutGil{})
       .def("logits",
            [](const Decoder& self) {
              std::vector<float> logits = without_gil([&] { return self.logits(); });

@@ -144,6 +144,8 @@ TEST_CASE_FIXTURE(Runs, "where the megakernel cannot serve, the composed engine 
     CHECK_ERROR(InvalidArgument, "a trace needs the megakernel", decoder.trace_step(1));
   };
   check_falls_back({.max_blocks = 1}, "needs 2 blocks");
+  compiler = faulty_compiler(context, {"megakernel/decode.cuh", "inline void embed(", "#error refused\n"});
+  check_falls_back({}, "refused");
   compiler = Compiler{context, {.no_compile = true}};
   check_falls_back({.max_blocks = 3}, "compiling is switched off");
   compiler = Compiler{Arch::sm_80};

@@ -107,6 +107,19 @@ TEST_CASE_FIXTURE(Family, "the megakernel passes the composed engine's gate at a
   }
 }
 
+TEST_CASE_FIXTURE(Family, "the megakernel agrees with the composed engine at random sizes") {
+  for (unsigned seed = 1; seed <= 8; ++seed) {
+    INFO(random_config(seed));
+    choose(random_config(seed), {});
+    Decoder exact = Decoder::load_reference(folder.path());
+    Decoder ops = load(composed);
+    Decoder decoder = load(megakernel, seed % 2 == 0 ? all : 9);
+    const std::vector<float> theirs = logits_after(ops, 270, 20);
+    CHECK(mean_difference(logits_after(decoder, 270, 20), theirs) <=
+          mean_difference(logits_after(exact, 270, 20), theirs));
+  }
+}
+
 TEST_CASE_FIXTURE(Family, "the gate catches faults that are planted in the megakernel") {
   choose(small_configs()[0], {});
   const models::Corpus corpus = record_composed();

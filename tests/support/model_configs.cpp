@@ -1,5 +1,6 @@
 #include "support/model_configs.hpp"
 
+#include "core/json.hpp"
 #include "support/random_model.hpp"
 
 namespace kjit::test {
@@ -23,6 +24,28 @@ std::vector<std::string> small_configs() {
                   "layer_types": ["linear_attention", "linear_attention"], "linear_num_key_heads": 3,
                   "linear_num_value_heads": 39, "linear_key_head_dim": 80, "linear_value_head_dim": 144,
                   "linear_conv_kernel_dim": 3)")};
+}
+
+std::string random_config(unsigned seed) {
+  Random random{seed};
+  const int kv_heads = random.one_of({1, 2, 5});
+  const int key_heads = random.one_of({1, 3});
+  const Json::Object keys{{"model_type", "qwen3_5"},
+                          {"vocab_size", random.one_of({301, 302, 20001})},
+                          {"max_position_embeddings", 65536},
+                          {"num_hidden_layers", 2},
+                          {"full_attention_interval", 2},
+                          {"hidden_size", random.one_of({8, 136, 1032})},
+                          {"intermediate_size", random.one_of({8, 1024, 1416})},
+                          {"num_key_value_heads", kv_heads},
+                          {"num_attention_heads", kv_heads * random.one_of({1, 3, 8})},
+                          {"head_dim", random.one_of({8, 24, 96, 200, 256})},
+                          {"linear_num_key_heads", key_heads},
+                          {"linear_num_value_heads", key_heads * random.between(1, 2)},
+                          {"linear_key_head_dim", random.one_of({16, 48, 256})},
+                          {"linear_value_head_dim", random.one_of({16, 272, 1024})},
+                          {"linear_conv_kernel_dim", random.one_of({2, 8})}};
+  return Json{keys}.dump();
 }
 
 models::ModelConfig parse_config(std::string_view text) {

@@ -27,6 +27,9 @@ inline constexpr std::string_view llama_1b_config = R"({
 /// Each family, with 301 tokens and with sizes that are awkward in different ways. The first has both mixers.
 std::vector<std::string> small_configs();
 
+/// Qwen3.5 with one layer of each kind, whose sizes are often at the limits of the ops.
+std::string random_config(unsigned seed);
+
 models::ModelConfig parse_config(std::string_view text);
 
 }  // namespace kjit::test
