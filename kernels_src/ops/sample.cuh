@@ -27,6 +27,7 @@ class RankSearch {
     u64 best = 0;
     for_each_logit([&](float logit, int token) { best = max(best, standing(logit, token)); });
     highest_ = logit_at(p, blockIdx.x, token_of(best_in_block(best)));
+    own_best_ = best == 0 ? u32{unranked} : rank(logit_at(p, blockIdx.x, token_of(best)));
   }
 
   float highest() const { return highest_; }
@@ -34,6 +35,25 @@ class RankSearch {
   /// Among the ranks up to `last`. It gives that one if the goal is out of reach.
   template <class Weight, class Goal>
   u32 find(u32 last, const Weight& weight_of, const Goal& goal_for_total) const {
+    return find_among(last, weight_of, goal_for_total, [&](const auto& visit) {
+      if (own_best_ <= last) for_each_logit([&](float logit, int /*token*/) { visit(rank(logit)); });
+    });
+  }
+
+  /// The rank of the kth token. That of the kth among the threads' best is no better, and rules most tokens
+  /// out.
+  u32 find_kth(u32 last, u64 k) const {
+    const auto one = [](u32 /*rank*/) { return u64{1}; };
+    const auto goal = [k](u64 /*total*/) { return k; };
+    return find(find_among(last, one, goal, [&](const auto& visit) { visit(own_best_); }), one, goal);
+  }
+
+ private:
+  u32 rank(float logit) const { return rank_of(logit, highest_, p_.inverse_temperature); }
+
+  template <class Weight, class Goal, class Ranks>
+  u32 find_among(u32 last, const Weight& weight_of, const Goal& goal_for_total,
+                 const Ranks& for_each_rank) const {
     u64* bins = shared_bins();
     u32 found = 0;
     u64 goal = 0;
@@ -41,8 +61,7 @@ class RankSearch {
       const bool coarse = pass == 0;
       for (int i = threadIdx.x; i < rank_bins; i += cutoff_threads) bins[i] = 0;
       __syncthreads();
-      for_each_logit([&](float logit, int /*token*/) {
-        const u32 rank = rank_of(logit, highest_, p_.inverse_temperature);
+      for_each_rank([&](u32 rank) {
         if (rank <= last && (coarse || rank / rank_bins == found))
           atomicAdd(&bins[coarse ? rank / rank_bins : rank % rank_bins], weight_of(rank));
       });
@@ -57,7 +76,6 @@ class RankSearch {
     return min(found, last);
   }
 
- private:
   static u64* shared_bins() {
     __shared__ u64 bins[rank_bins];
     return bins;
@@ -93,6 +111,7 @@ class RankSearch {
 
   const SampleParams& p_;
   float highest_;
+  u32 own_best_;  // the rank of this thread's best token
 };
 
 extern "C" __global__ void __launch_bounds__(cutoff_threads)
@@ -101,10 +120,7 @@ extern "C" __global__ void __launch_bounds__(cutoff_threads)
   wait_for_previous_kernel();
   const RankSearch search{p};
   u32 last = unranked - 1;
-  if (p.top_k > 0) {
-    last = search.find(
-        last, [](u32 /*rank*/) { return u64{1}; }, [&](u64 /*total*/) -> u64 { return p.top_k; });
-  }
+  if (p.top_k > 0) last = search.find_kth(last, p.top_k);
   if (p.top_p < 1) {
     const auto mass = [](u32 rank) {
       return __float2ull_rn(0x1p40F * __expf(rank * (-1.0F / int{ranks_per_unit})));

@@ -3,6 +3,7 @@
 #include "ops/causal_conv.hpp"
 #include "ops/delta_rule.hpp"
 #include "ops/prefill_attention.hpp"
+#include "ops/sample.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {
@@ -78,6 +79,28 @@ TEST_CASE_FIXTURE(Gpu, "draws follow the softmax of the tokens that are kept") {
       const double share = shares[token] >= least ? shares[token] / kept : 0;
       CHECK(std::abs(std::ranges::count(drawn, token) - rows * share) <=
             4.5 * std::sqrt(rows * share * (1 - share)));
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(Gpu, "top-k draws as the reference does, wherever the best tokens lie") {
+  constexpr int rows = 60;
+  constexpr int vocabulary = 9001;
+  const auto sample = Sampler::compile(compiler, {DType::bf16, vocabulary});
+  const DeviceTensor tokens = output(DType::i32, {rows});
+  const auto crowded = [](std::int64_t index, double noise) {
+    return noise + (index % vocabulary % 1024 == 5 ? 4 : 0);
+  };
+  for (const DeviceTensor& logits : {random(DType::bf16, {rows, vocabulary}, ops::normal),
+                                     random(DType::bf16, {rows, vocabulary}, crowded)}) {
+    const std::vector<double> values = values_of(logits);
+    for (const int top_k : {1, 2, 5, 40, 1024, 1025, 20000}) {
+      sample.execute(stream, {logits, tokens, 3, top_k});
+      const std::vector<double> drawn = values_of(tokens);
+      for (std::int64_t row = 0; row < rows; ++row) {
+        const std::vector<float> own(&values[row * vocabulary], &values[row * vocabulary] + vocabulary);
+        CHECK(drawn[row] == ops::Draw{3, top_k, 1, 0}.choose(own, row, row));
+      }
     }
   }
 }
