@@ -77,6 +77,9 @@ Decoder Decoder::load(const Compiler& compiler, const fs::path& folder, const De
   const DecoderEngine engine = options.engine.value_or(DecoderEngine::megakernel);
   require_possible(engine, true);
   state->compiler = compiler;
+  std::future<void> compiling;
+  if (engine == DecoderEngine::megakernel)
+    compiling = models::MegakernelEngine::compile_ahead(compiler, state->config, state->max_blocks);
   state->composed = models::composed_engine(compiler, checkpoint, state->capacity);
   Decoder decoder{std::move(state)};
   decoder.use_engine(engine);

@@ -7,6 +7,7 @@
 #include "core/log.hpp"
 #include "core/math.hpp"
 #include "models/timeline.hpp"
+#include "runtime/compiler_state.hpp"
 
 namespace kjit::models {
 namespace {
@@ -43,11 +44,21 @@ const mega::Layer* upload_layers(DeviceModel& model) {
   return static_cast<const mega::Layer*>(table);
 }
 
+MegakernelPlan plan_for(const Compiler& compiler, const ModelConfig& config, int max_blocks) {
+  return {config, compiler.arch(),
+          std::min(max_blocks, context_of(compiler, "a decoder").device().multiprocessors)};
+}
+
 }  // namespace
+
+std::future<void> MegakernelEngine::compile_ahead(const Compiler& compiler, const ModelConfig& config,
+                                                  int max_blocks) {
+  return std::async(std::launch::async, [=] { plan_for(compiler, config, max_blocks).compile(compiler); });
+}
 
 MegakernelEngine::MegakernelEngine(const Compiler& compiler, DeviceEngine& host, int max_blocks)
     : host_{host},
-      plan_{model_.config, compiler.arch(), std::min(max_blocks, model_.context.device().multiprocessors)},
+      plan_{plan_for(compiler, model_.config, max_blocks)},
       kernel_{plan_.compile(compiler).kernel("decode_steps")} {
   mailbox_[0] = {};
   fixed_ = {.layers = upload_layers(model_),

@@ -1,6 +1,8 @@
 // Takes steps with the megakernel, and leaves the rest to the engine whose model it shares.
 #pragma once
 
+#include <future>
+
 #include <kjit/runtime/event.hpp>
 
 #include "kernels_src/megakernel/params.h"
@@ -16,6 +18,9 @@ class MegakernelEngine final : public Engine {
   MegakernelEngine(const MegakernelEngine&) = delete;
   MegakernelEngine& operator=(const MegakernelEngine&) = delete;
   ~MegakernelEngine() override;
+
+  /// Compiles on another thread, so that the constructor finds the kernel in memory. Errors are left to that.
+  static std::future<void> compile_ahead(const Compiler& compiler, const ModelConfig& config, int max_blocks);
 
   void reset() override { host_.reset(); }
   void prefill(std::span<const int> tokens, int position, bool last) override {
