@@ -6,8 +6,7 @@ namespace kjit::device::megakernel {
 enum : int {
   workers = 8,  // warps that compute; one more loads for them
   worker_threads = 32 * workers,
-  block_threads =
-      worker_threads + 128,  // the loader and three idle warps lend their registers to the workers
+  block_threads = worker_threads + 128,  // the loader and three idle warps lend the workers registers
   stage_rows = 8,
   stage_columns = 128 * workers,
   stage_bytes = 2 * stage_rows * stage_columns,

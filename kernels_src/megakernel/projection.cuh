@@ -11,11 +11,12 @@ namespace kjit::device::megakernel {
 template <class Shape, class Inputs>
 class Projection {
   KJIT_CONSTANT int pair_rows = 2 * Shape::rows_per_output;
+  KJIT_CONSTANT int block_rows = Shape::outputs_per_block * Shape::rows_per_output;
   KJIT_CONSTANT int pass_outputs = pass_rows / Shape::rows_per_output;
   KJIT_CONSTANT int passes = ceil_div(Shape::outputs_per_block, pass_outputs);
 
   /// So many stages go through registers together. The first do so before the inputs have come.
-  KJIT_CONSTANT int batch = smaller(4, Shape::stages_for(Shape::outputs_per_block* Shape::rows_per_output));
+  KJIT_CONSTANT int batch = smaller(4, Shape::stages_for(block_rows));
 
   struct alignas(4 * pair_rows) Sums : Array<float, pair_rows> {};
 
