@@ -73,7 +73,7 @@ void require_possible(DecoderEngine engine, bool on_gpu) {
 Decoder Decoder::load(const Compiler& compiler, const fs::path& folder, const DecoderOptions& options) {
   const models::Checkpoint checkpoint{folder};
   auto state = std::make_unique<detail::DecoderState>(checkpoint, options);
-  // The megakernel is the faster wherever it serves.
+  // The megakernel has been the faster at every shape that was timed.
   const DecoderEngine engine = options.engine.value_or(DecoderEngine::megakernel);
   require_possible(engine, true);
   state->compiler = compiler;

@@ -60,7 +60,6 @@ MegakernelEngine::MegakernelEngine(const Compiler& compiler, DeviceEngine& host,
     : host_{host},
       plan_{plan_for(compiler, model_.config, max_blocks)},
       kernel_{plan_.compile(compiler).kernel("decode_steps")} {
-  mailbox_[0] = {};
   fixed_ = {.layers = upload_layers(model_),
             .embedding = model_.weights.embedding.data,
             .norm = model_.weights.norm.data,
@@ -74,6 +73,7 @@ MegakernelEngine::MegakernelEngine(const Compiler& compiler, DeviceEngine& host,
             .drawn = static_cast<const int*>(model_.token.data)};
   std::ranges::fill(fixed_.end_tokens, -1);
   allocate_channels();
+  restart_phases();
 }
 
 MegakernelEngine::~MegakernelEngine() {
@@ -99,15 +99,17 @@ void MegakernelEngine::allocate_channels() {
   for (const auto& [channel, size] : all) *channel = std::exchange(next, next + round_up(size, cache_line));
 }
 
+void MegakernelEngine::restart_phases() {
+  model_.stream.fill(channels_.data, std::byte{0}, channels_.shape.elements() * sizeof(mega::Packet));
+  model_.stream.synchronize();
+  mailbox_[0] = {};
+  last_phase_ = 1;
+}
+
 MegakernelEngine::Params MegakernelEngine::next_launch(int token, int position, int steps) {
   model_.require_sound();
   const std::uint32_t phases = steps * mega::max_phases(static_cast<int>(model_.memories.size()));
-  if (phases > UINT32_MAX - last_phase_) {
-    model_.stream.fill(channels_.data, std::byte{0}, channels_.shape.elements() * sizeof(mega::Packet));
-    model_.stream.synchronize();
-    mailbox_[0] = {};
-    last_phase_ = 1;
-  }
+  if (phases > UINT32_MAX - last_phase_) restart_phases();
   Params params = fixed_;
   params.token = token;
   params.position = position;

@@ -37,6 +37,9 @@ class MegakernelEngine final : public Engine {
 
   void allocate_channels();
 
+  /// Clears every packet, at the start and when the 32 bits of phase numbers run out. It waits for the GPU.
+  void restart_phases();
+
   /// For a launch of up to `steps`, with phase numbers that no packet in the channels has.
   Params next_launch(int token, int position, int steps);
   void launch(const Params& params) const;
@@ -52,7 +55,7 @@ class MegakernelEngine final : public Engine {
   Event ended_{model_.context};
   TensorView channels_;
   Params fixed_{};
-  std::uint32_t last_phase_ = UINT32_MAX;
+  std::uint32_t last_phase_ = 0;
 };
 
 }  // namespace kjit::models

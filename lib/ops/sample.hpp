@@ -34,23 +34,14 @@ struct SampleCall {
   std::size_t workspace_bytes;
 };
 
-template <>
-struct Definition<ArgmaxSpec> : WarpTuned {
-  using Spec = ArgmaxSpec;
-
-  static constexpr std::string_view name = "argmax";
-  static constexpr std::string_view summary = "the token of each row's highest logit";
+/// The part of a Definition that `argmax` and `sample` share.
+template <class Spec>
+struct TokenChoice : WarpTuned {
   static constexpr auto kernels = SampleCall::kernels;
 
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "of the logits: f32, bf16 or f16");
     visit("vocabulary", spec.vocabulary, "1 to 1048576");
-  }
-
-  static void arguments(auto& args, auto& visit) {
-    visit("logits", args.logits);
-    visit("tokens", args.tokens);
-    visit("workspace", args.workspace);
   }
 
   struct Plan {
@@ -58,29 +49,38 @@ struct Definition<ArgmaxSpec> : WarpTuned {
     int threads;
   };
 
+  static Sizes check_sizes() { return {{"rows", 9}}; }
+  static std::vector<Sizes> bench_sizes() { return {{{"rows", 1}}, {{"rows", 64}}}; }
+};
+
+template <>
+struct Definition<ArgmaxSpec> : TokenChoice<ArgmaxSpec> {
+  using Spec = ArgmaxSpec;
+
+  static constexpr std::string_view name = "argmax";
+  static constexpr std::string_view summary = "the token of each row's highest logit";
+
+  static void arguments(auto& args, auto& visit) {
+    visit("logits", args.logits);
+    visit("tokens", args.tokens);
+    visit("workspace", args.workspace);
+  }
+
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
   static SampleCall bind(const Plan& plan, const Spec::Args& args, const Device& device);
 
   static std::vector<Sample<Spec>> samples();
-  static Sizes check_sizes() { return {{"rows", 9}}; }
-  static std::vector<Sizes> bench_sizes() { return {{{"rows", 1}}, {{"rows", 64}}}; }
   static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);
   static Outputs reference(const Spec& spec, const Inputs& inputs);
 };
 
 template <>
-struct Definition<SampleSpec> : WarpTuned {
+struct Definition<SampleSpec> : TokenChoice<SampleSpec> {
   using Spec = SampleSpec;
 
   static constexpr std::string_view name = "sample";
   static constexpr std::string_view summary = "seeded temperature, top-k and top-p sampling";
-  static constexpr auto kernels = SampleCall::kernels;
-
-  static void fields(auto& spec, auto& visit) {
-    visit("dtype", spec.dtype, "of the logits: f32, bf16 or f16");
-    visit("vocabulary", spec.vocabulary, "1 to 1048576");
-  }
 
   static void arguments(auto& args, auto& visit) {
     visit("logits", args.logits);
@@ -94,18 +94,11 @@ struct Definition<SampleSpec> : WarpTuned {
     visit("workspace", args.workspace);
   }
 
-  struct Plan {
-    Spec spec;
-    int threads;
-  };
-
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
   static SampleCall bind(const Plan& plan, const Spec::Args& args, const Device& device);
 
   static std::vector<Sample<Spec>> samples();
-  static Sizes check_sizes() { return {{"rows", 9}}; }
-  static std::vector<Sizes> bench_sizes() { return {{{"rows", 1}}, {{"rows", 64}}}; }
   static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);
   static Outputs reference(const Spec& spec, const Inputs& inputs);
 };
