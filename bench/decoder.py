@@ -15,7 +15,7 @@ import torch
 import transformers
 
 PROMPT, LONG_PROMPT, GENERATED = 520, 32768, 128
-SAMPLED = {"temperature": 0.8, "top_k": 40}
+SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 
 Row = dict[str, Any]
 

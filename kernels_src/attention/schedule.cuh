@@ -5,6 +5,7 @@
 // itself.
 #pragma once
 
+#include "../common/reduce.cuh"
 #include "../ops/decode_attention_params.h"
 #include "key_tile.cuh"
 
@@ -89,7 +90,7 @@ struct Share {
         share.sequence_begin += all;
         continue;
       }
-      const bool before = share.sequence_begin + running_sum(steps, lane) <= share.begin;
+      const bool before = share.sequence_begin + running_sum(steps) <= share.begin;
       share.sequence_begin += __reduce_add_sync(all_lanes, before ? steps : 0);
       share.sequence += __popc(__ballot_sync(all_lanes, before));
       return share;
@@ -103,15 +104,6 @@ struct Share {
     for (int sequence = lane_index(); sequence < end; sequence += warp_size)
       steps += Cursor<Config>{p, sequence}.steps;
     return __reduce_add_sync(all_lanes, steps);
-  }
-
-  static int running_sum(int value, int lane) {
-#pragma unroll
-    for (int distance = 1; distance < warp_size; distance *= 2) {
-      const int earlier = __shfl_up_sync(all_lanes, value, distance);
-      if (lane >= distance) value += earlier;
-    }
-    return value;
   }
 
   int size;  // of every worker's run but the last

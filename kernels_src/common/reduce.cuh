@@ -21,6 +21,7 @@ float halving_sum(Array<float, N> terms) {
 
 struct Plus {
   float operator()(float a, float b) const { return __fadd_rn(a, b); }
+  u64 operator()(u64 a, u64 b) const { return a + b; }
 };
 
 struct Larger {
@@ -36,6 +37,17 @@ T across_lanes(T value, const Combine& combine) {
 #pragma unroll
   for (int half = Lanes / 2; half >= Stride; half /= 2)
     value = combine(value, __shfl_xor_sync(all_lanes, value, half));
+  return value;
+}
+
+/// The sum of the values of a warp's lanes, up to and with this one.
+template <class T>
+T running_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < warp_size; distance *= 2) {
+    const T earlier = __shfl_up_sync(all_lanes, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
   return value;
 }
 

@@ -5,6 +5,7 @@
 // The outputs are exp(G) Q S + `mix` E, where mix_ij = M_ij q_i·k_j up to the diagonal.
 #pragma once
 
+#include "../common/reduce.cuh"
 #include "../common/shared_tile.cuh"
 #include "gates.cuh"
 
@@ -33,7 +34,8 @@ class ChunkPreparer {
                                      p.tokens - first);
     commit_copies();
     const Gates gates = first + own < p.tokens ? Gates::of(p, first + own, head) : Gates{};
-    const float level = running_sum(gates.log_decay);
+    // A decay of exp(-40) already leaves nothing, and more would cost the later differences their digits.
+    const float level = running_sum(gates.log_decay < -40 ? -40 : gates.log_decay);
     wait_for_copies<0>();
     __syncthreads();
 
@@ -70,16 +72,6 @@ class ChunkPreparer {
 
  private:
   static float of_token(float value, int token) { return __shfl_sync(all_lanes, value, token); }
-
-  /// A decay of exp(-40) already leaves nothing, and more would cost the later differences their digits.
-  static float running_sum(float log_decay) {
-    float sum = log_decay < -40 ? -40 : log_decay;
-    for (int span = 1; span < warp_size; span *= 2) {
-      const float before = __shfl_up_sync(all_lanes, sum, span);
-      sum += threadIdx.x >= span ? before : 0;
-    }
-    return sum;
-  }
 
   static float squares(Tile tile) {
     Array<float, 2> sums{};

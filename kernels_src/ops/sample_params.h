@@ -37,6 +37,11 @@ struct Noise {
   unsigned long long key;
 };
 
+struct alignas(8) Group {
+  float best;  // of its logits
+  float mass;  // of its tokens, were that the row's highest; only without top-k
+};
+
 struct Cutoff {
   float highest;
   unsigned rank;  // the last that may be chosen
@@ -51,6 +56,7 @@ struct SampleParams {
   int top_k;                  // 0 for all
   float top_p;
   Cutoff* cutoffs;           // for each row, or null if all may be chosen
+  Group* groups;             // a warp's worth for each part, if there are cutoffs
   unsigned long long* best;  // for each part of each row
 };
 

@@ -37,7 +37,7 @@ Program program_for(const auto& spec, bool random) {
   return jit::embedded_program("kjit/ops/sample.cuh", std::move(config));
 }
 
-SampleCall bind_logits(const auto& plan, const auto& args, const Device& device) {
+SampleCall bind_logits(const auto& plan, const auto& args, const Device& device, bool random) {
   TensorChecker check{device.ordinal, plan.spec.dtype};
   SampleCall call{.rows = TensorChecker::count("logits", args.logits, 0, 1 << 20),
                   .parts = parts_of(plan.spec.vocabulary),
@@ -45,7 +45,8 @@ SampleCall bind_logits(const auto& plan, const auto& args, const Device& device)
   call.params.logits = check.rows("logits", args.logits, {call.rows, plan.spec.vocabulary});
   call.params.tokens = static_cast<int*>(check.require("tokens", args.tokens, {call.rows}, DType::i32));
   call.params.top_p = 1;
-  call.workspace_bytes = call.rows * (call.parts * sizeof(*call.params.best) + sizeof(device::Cutoff));
+  const std::size_t search_bytes = sizeof(device::Cutoff) + sizeof(device::Group) * warp_size * call.parts;
+  call.workspace_bytes = call.rows * (call.parts * sizeof(*call.params.best) + (random ? search_bytes : 0));
   call.params.best = static_cast<unsigned long long*>(
       check.workspace(args.workspace, static_cast<std::int64_t>(call.workspace_bytes)));
   return call;
@@ -67,14 +68,14 @@ Draw::Draw(double heat, std::int64_t k, double p, std::int64_t noise_seed)
 Greedy::Plan Greedy::plan(Spec spec, Arch /*arch*/) { return plan_for<Plan>(spec); }
 Program Greedy::program(const Plan& plan) { return program_for(plan.spec, false); }
 SampleCall Greedy::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
-  return bind_logits(plan, args, device);
+  return bind_logits(plan, args, device, false);
 }
 
 Self::Plan Self::plan(Spec spec, Arch /*arch*/) { return plan_for<Plan>(spec); }
 Program Self::program(const Plan& plan) { return program_for(plan.spec, true); }
 
 SampleCall Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
-  SampleCall call = bind_logits(plan, args, device);
+  SampleCall call = bind_logits(plan, args, device, true);
   const Draw draw{args.temperature, args.top_k, args.top_p, args.seed};
   call.params.positions = {
       TensorChecker{device.ordinal, DType::i32}.indices("positions", args.positions, call.rows),
@@ -89,12 +90,15 @@ SampleCall Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
 void SampleCall::enqueue(Queue& queue) {
   if (rows == 0) return;
   params.best = static_cast<unsigned long long*>(queue.workspace(params.best, workspace_bytes));
+  const LaunchConfig by_parts{.grid = rows * parts, .block = threads, .dependent = true};
   if (params.inverse_temperature > 0 && (params.top_k > 0 || params.top_p < 1)) {
     params.cutoffs = reinterpret_cast<device::Cutoff*>(params.best + rows * parts);
-    queue.launch(0, {.grid = rows, .block = device::cutoff_threads, .dependent = true}, params);
+    params.groups = reinterpret_cast<device::Group*>(params.cutoffs + rows);
+    queue.launch(0, by_parts, params);
+    queue.launch(1, {.grid = rows, .block = device::cutoff_threads, .dependent = true}, params);
   }
-  queue.launch(1, {.grid = rows * parts, .block = threads, .dependent = true}, params);
-  queue.launch(2, {.grid = rows, .block = warp_size, .dependent = true}, params);
+  queue.launch(2, by_parts, params);
+  queue.launch(3, {.grid = rows, .block = warp_size, .dependent = true}, params);
 }
 
 }  // namespace ops

@@ -23,7 +23,8 @@ struct Draw {
 };
 
 struct SampleCall {
-  static constexpr std::array<std::string_view, 3> kernels{"sample_cutoff", "sample_parts", "sample_finish"};
+  static constexpr std::array<std::string_view, 4> kernels{"sample_groups", "sample_cutoff", "sample_parts",
+                                                           "sample_finish"};
 
   void enqueue(Queue& queue);
 

@@ -83,23 +83,32 @@ TEST_CASE_FIXTURE(Gpu, "draws follow the softmax of the tokens that are kept") {
   }
 }
 
-TEST_CASE_FIXTURE(Gpu, "top-k draws as the reference does, wherever the best tokens lie") {
-  constexpr int rows = 60;
-  constexpr int vocabulary = 9001;
-  const auto sample = Sampler::compile(compiler, {DType::bf16, vocabulary});
-  const DeviceTensor tokens = output(DType::i32, {rows});
-  const auto crowded = [](std::int64_t index, double noise) {
-    return noise + (index % vocabulary % 1024 == 5 ? 4 : 0);
-  };
-  for (const DeviceTensor& logits : {random(DType::bf16, {rows, vocabulary}, ops::normal),
-                                     random(DType::bf16, {rows, vocabulary}, crowded)}) {
-    const std::vector<double> values = values_of(logits);
-    for (const int top_k : {1, 2, 5, 40, 1024, 1025, 20000}) {
-      sample.execute(stream, {logits, tokens, 3, top_k});
+TEST_CASE_FIXTURE(Gpu, "top-k and top-p draws are the reference's, wherever the best tokens lie") {
+  for (const auto& [vocabulary, rows, warps] :
+       {std::tuple{1, 7, 8}, {33, 140, 2}, {9001, 70, 8}, {1 << 20, 7, 1}}) {
+    const auto logit = [vocabulary = vocabulary](std::int64_t index, double noise) {
+      const std::int64_t token = index % vocabulary;
+      const std::array kinds{4 * noise,
+                             noise + (token % 160 == 5 ? 8 : 0),  // few groups hold all of the best
+                             -4 * std::log(token + 1.0),
+                             token % 50 == 3 ? noise : -HUGE_VAL,
+                             token % 31 == 2 ? HUGE_VAL : noise,
+                             std::nan(""),
+                             1.0};
+      return kinds[index / vocabulary % kinds.size()];
+    };
+    const DeviceTensor logits = random(DType::bf16, {rows, vocabulary}, logit);
+    const DeviceTensor tokens = output(DType::i32, {rows});
+    const std::vector<double> wide = values_of(logits);
+    const std::vector<float> values(wide.begin(), wide.end());
+    const auto sample = Sampler::compile(compiler, {DType::bf16, vocabulary, {warps}});
+    for (const auto& [top_k, top_p] :
+         {std::pair{1, 1.0}, {5, 1.0}, {40, 0.6}, {161, 1.0}, {20000, 0.9}, {0, 0.3}, {0, 0.95}}) {
+      sample.execute(stream, {logits, tokens, 3, top_k, top_p});
       const std::vector<double> drawn = values_of(tokens);
       for (std::int64_t row = 0; row < rows; ++row) {
-        const std::vector<float> own(&values[row * vocabulary], &values[row * vocabulary] + vocabulary);
-        CHECK(drawn[row] == ops::Draw{3, top_k, 1, 0}.choose(own, row, row));
+        const auto own = std::span{values}.subspan(row * vocabulary, vocabulary);
+        CHECK(drawn[row] == ops::Draw{3, top_k, top_p, 0}.choose(own, row, row));
       }
     }
   }
