@@ -22,6 +22,7 @@ class Case:
     peers: dict[str, Contender]
     variants: dict[str, Contender] = field(default_factory=dict)  # other ways to call kjit
     flops: int = 0
+    as_ours: Callable[[torch.Tensor], torch.Tensor] = lambda output: output  # a peer's, in kjit's layout
 
 
 def random(*shape: int) -> torch.Tensor:

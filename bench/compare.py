@@ -50,7 +50,7 @@ def capture(calls: list[Callable[[], Tensors]]) -> Callable[[], float]:
 def require_agreement(case: Case, inputs: Tensors) -> None:
     ours = case.kjit(inputs)()
     for name, contender in (case.peers | case.variants).items():
-        for mine, theirs in zip(ours, contender(inputs)(), strict=True):
+        for mine, theirs in zip(ours, map(case.as_ours, contender(inputs)()), strict=True):
             error = float((mine.float() - theirs.float().view_as(mine)).norm() / theirs.float().norm())
             if not error <= AGREEMENT:
                 raise SystemExit(f"{case.op} {case.shape}: kjit and {name} differ by {error:.3g}")

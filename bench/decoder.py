@@ -52,7 +52,8 @@ def kjit_rates(decoder: kjit.Decoder, length: int, draw: Row) -> Row:
     rates: Row = {}
     for engine in ("composed", "megakernel"):
         decoder.use_engine(engine)
-        rates["prefill"], rates[decoder.engine] = median_rates(run, 5)
+        if decoder.engine == engine:
+            rates["prefill"], rates[engine] = median_rates(run, 5)
     return rates
 
 

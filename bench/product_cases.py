@@ -48,7 +48,7 @@ def cublas_gram(tensors: Tensors) -> Callable[[], Tensors]:
             )
         if status != 0:
             raise SystemExit(f"cuBLAS failed with status {status}")
-        return [full[0]]
+        return [full]
 
     return call
 
@@ -64,7 +64,7 @@ def gram_case(dtype: str, rows: int, columns: int) -> Case:
 
         def call() -> Tensors:
             op(**arguments, workspace=workspace)
-            return [arguments["packed"][:columns]]
+            return [arguments["packed"]]
 
         return call
 
@@ -76,6 +76,7 @@ def gram_case(dtype: str, rows: int, columns: int) -> Case:
         ours,
         {"cublasSsyrk" if dtype == "f32" else "cublasGemmEx": cublas_gram},
         flops=2 * rows * entries,
+        as_ours=lambda full: full[torch.ones_like(full, dtype=torch.bool).triu()],
     )
 
 

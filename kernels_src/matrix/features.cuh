@@ -25,13 +25,16 @@ class FeatureWriter {
 
   /// Made before the product, which then hides the loading of the bias and the making of addresses.
   FeatureWriter(const LayerOutput& p, int first_feature, int first_token, int tokens)
-      : y_step_{p.y_stride * tokens_at_once}, residual_step_{p.residual_stride * tokens_at_once} {
+      : y_step_{p.y_stride * tokens_at_once},
+        residual_step_{p.residual_stride * tokens_at_once},
+        narrow_residual_{!same_type<T, Output> && !p.wide_residual} {
     const int feature = first_feature + row();
     const int token = first_token + column();
     rows_ = p.features - feature;
     columns_ = rows_ > 0 ? tokens - first_token : 0;
     y_ = static_cast<Output*>(p.y) + token * p.y_stride + feature;
-    residual_ = static_cast<const T*>(p.residual) + token * p.residual_stride + feature;
+    residual_ = static_cast<const u8*>(p.residual) +
+                (token * p.residual_stride + feature) * (narrow_residual_ ? sizeof(T) : sizeof(Output));
     if (!Config::bias || columns_ == 0) return;
     if constexpr (Ragged) {
 #pragma unroll
@@ -50,12 +53,12 @@ class FeatureWriter {
     const Range own{pass.own.begin - column(), min(pass.own.end, columns_) - column()};
     const int first = pass.first / tokens_at_once;
     // All loads come first, since y may be the residual and no load can then pass a store.
-    Array<Four<T>, rounds> residual;
+    Array<Four<Output>, rounds> residual;
     Array<Four<Output>, rounds> y;
 #pragma unroll
     for (int i = 0; i < rounds; ++i) {
       if (Config::residual && own.holds((first + i) * tokens_at_once))
-        residual[i] = Four<T>::at(residual_, (first + i) * residual_step_);
+        residual[i] = residual_at((first + i) * residual_step_);
     }
 #pragma unroll
     for (int i = 0; i < rounds; ++i) {
@@ -72,6 +75,12 @@ class FeatureWriter {
   }
 
  private:
+  Four<Output> residual_at(i64 index) const {
+    if (!narrow_residual_) return Four<Output>::at(residual_, index);
+    const auto four = Four<T>::at(residual_, index);
+    return Four<Output>::round({four[0], four[1], four[2], four[3]});
+  }
+
   void store_if(bool wanted, const Four<Output>& y, Output* place) const {
     if constexpr (!Ragged) y.store_if(wanted, place);
 #pragma unroll
@@ -80,7 +89,7 @@ class FeatureWriter {
     }
   }
 
-  Array<float, 4> finish(const Four<float>& own, const float* sums, const Four<T>& residual) const {
+  Array<float, 4> finish(const Four<float>& own, const float* sums, const Four<Output>& residual) const {
     const auto up = Config::swiglu ? Four<float>::at(sums, features + row()) : own;
     Array<float, 4> values;
 #pragma unroll
@@ -94,11 +103,12 @@ class FeatureWriter {
   }
 
   Output* y_;
-  const T* residual_;
+  const u8* residual_;
   i64 y_step_;
   i64 residual_step_;
-  int rows_;     // from the thread's first to the end of y
-  int columns_;  // of the tile that are inside y
+  bool narrow_residual_;  // narrower than y
+  int rows_;              // from the thread's first to the end of y
+  int columns_;           // of the tile that are inside y
   Four<T> bias_{};
   Four<T> up_bias_{};
 };

@@ -23,6 +23,7 @@ struct LayerOutput {
   long long residual_stride;
   void* y;
   long long y_stride;
+  bool wide_residual;  // it has y's f32, and not the layer's dtype
 };
 
 }  // namespace kjit::device

@@ -7,7 +7,14 @@
 
 namespace kjit::device::megakernel {
 
-KJIT_CONSTANT int no_token = -1;
+/// A launch takes every multiprocessor, so other streams wait for it. Its first step may take longer.
+KJIT_CONSTANT u64 max_launch_nanoseconds = 10'000'000;
+
+inline u64 nanoseconds_now() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
 
 class Ballot {
   KJIT_CONSTANT int verdict = Config::blocks;  // its place comes after each block's best token
@@ -19,11 +26,12 @@ class Ballot {
         number_{p_.last_phase + step + 1},
         places_{p_.channels.ballots + step % 2 * 2 * (verdict + 1)} {}
 
-  /// By one thread of the grid, so that all blocks hear the same.
-  void ask_host() const {
+  /// By one thread of the grid, so that all blocks hear the same. The launch has run for `nanoseconds`.
+  void ask_host(u64 nanoseconds) const {
     const Packet allowed = live(p_.mailbox->allowed_steps);
+    const bool has_time = nanoseconds * (step_ + 2) < max_launch_nanoseconds * (step_ + 1);
     send(places_ + 2 * verdict, number_,
-         u64{phase_of(allowed) == p_.last_phase && step_ + 1 < bits_of(allowed)});
+         u64{has_time && phase_of(allowed) == p_.last_phase && step_ + 1 < bits_of(allowed)});
   }
 
   /// The fences let the next step's loader see this one's keys.

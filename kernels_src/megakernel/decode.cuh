@@ -77,6 +77,7 @@ inline void work(Block block, int token) {
 inline void serve(Block block, int token) {
   const Params& p = block.p;
   const bool reports = block_index() == 0 && lane_index() == 0;
+  const u64 start = nanoseconds_now();
 #pragma unroll 1
   for (int step = 0; token != no_token; ++step) {
     const bool last = is_last(p, step, token);
@@ -84,7 +85,7 @@ inline void serve(Block block, int token) {
     if (reports && p.token < 0) live(p.mailbox->tokens[step]) = packet(p.last_phase, token);
     Loader{block}.load_step();
     ++block.position;
-    if (reports && !last) ballot.ask_host();
+    if (reports && !last) ballot.ask_host(nanoseconds_now() - start);
     block.step_done().wait(step % 2);
     if (last) break;
     token = ballot.count(block.shared);

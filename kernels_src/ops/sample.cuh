@@ -64,7 +64,7 @@ extern "C" __global__ void sample_parts(const __grid_constant__ SampleParams p) 
 extern "C" __global__ void sample_finish(const __grid_constant__ SampleParams p) {
   allow_next_kernel();
   wait_for_previous_kernel();
-  u64 best = standing(no_logit(), 0);
+  u64 best = 0;
 #pragma unroll
   for (int i = 0; i < ceil_div(Config::parts, warp_size); ++i)
     best =

@@ -14,6 +14,9 @@ class Language;
 /// Parses a command line, without the program's name, and runs it.
 Status run(std::vector<std::string> arguments, Language* language = nullptr);
 
+/// Throws if anything that was printed could not be written.
+void flush_output();
+
 /// What the command line said. Each command reads the members that it has flags for.
 struct Options {
   std::vector<std::string> specs;
@@ -46,9 +49,10 @@ struct Options {
   bool raw = false;
   bool ignore_end = false;
   std::string max_tokens = "256";
-  double temperature = 0;
-  std::string top_k = "0";
-  double top_p = 1;
+  bool do_sample = false;
+  std::optional<double> temperature;
+  std::optional<std::string> top_k;
+  std::optional<double> top_p;
   std::string seed = "0";
   std::optional<std::string> trace;
 

@@ -6,8 +6,10 @@
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "core/text.hpp"
+#include "driver/api.hpp"
 #include "jit/nvrtc.hpp"
 #include "models/checkpoint.hpp"
+#include "models/engine_names.hpp"
 #include "models/gate.hpp"
 #include "ops/spec_checks.hpp"
 
@@ -63,6 +65,19 @@ std::int64_t context_for(const Corpus& corpus) {
   return longest;
 }
 
+/// A verdict on one engine must not come from the other.
+Decoder load_gated(const Options& options, const fs::path& folder, const Corpus& corpus,
+                   std::optional<DecoderEngine> usual = {}) {
+  Decoder decoder = load_decoder(options, folder, context_for(corpus), usual);
+  if (options.engine && models::parse_engine(*options.engine) != decoder.engine())
+    fail<Unavailable>("--engine is {}, which cannot run here", quote(*options.engine));
+  return decoder;
+}
+
+Json nvrtc_version(int device) {
+  return jit::Nvrtc::find({Context{device}.device().arch(), driver::major_version()}).version();
+}
+
 void require_known_tokens(const Corpus& corpus, const models::ModelConfig& config) {
   for (const CorpusItem& item : corpus.items) {
     blaming("prompt " + item.id.dump(), [&] {
@@ -87,12 +102,12 @@ Status corpus_build(const Options& options) {
   if (options.transformers) {
     corpus = from_transformers(options, folder, corpus, checkpoint.config().end_tokens);
   } else {
-    Decoder decoder = load_decoder(options, folder, context_for(corpus));
+    Decoder decoder = load_gated(options, folder, corpus);
     models::record(decoder, corpus, !options.cpu);
     corpus.gpu = options.cpu ? "cpu" : Context{options.device}.device().name;
     corpus.source = source_name(decoder.engine());
     corpus.versions =
-        Json::Object{{"kjit", version()}, {"nvrtc", options.cpu ? Json{} : Json{jit::nvrtc::version()}}};
+        Json::Object{{"kjit", version()}, {"nvrtc", options.cpu ? Json{} : nvrtc_version(options.device)}};
   }
   corpus.git_sha = KJIT_GIT_SHA;
   corpus.model_hash = checkpoint.hash();
@@ -117,8 +132,8 @@ Status corpus_check(const Options& options) {
 
   // The engines round differently, so the exact mode needs the one that made the corpus.
   const bool composed = corpus.source == source_name(DecoderEngine::composed);
-  Decoder decoder = load_decoder(options, folder, context_for(corpus),
-                                 composed ? std::optional{DecoderEngine::composed} : std::nullopt);
+  Decoder decoder =
+      load_gated(options, folder, corpus, composed ? std::optional{DecoderEngine::composed} : std::nullopt);
   const models::Verdict verdict = models::check(decoder, corpus, mode);
   if (!verdict.failure.empty()) {
     fmt::print("FAIL  {}\n", verdict.failure);

@@ -24,9 +24,12 @@ struct Probe {
 const Program trial{.name = "trial.cu", .source = R"(extern "C" __global__ void trial() {})"};
 
 std::string find_nvrtc() {
-  jit::nvrtc::compile(jit::make_unit(trial, Arch::sm_80));
-  return fmt::format("{}, build {}, {}", jit::nvrtc::version(), jit::nvrtc::build_id(),
-                     jit::nvrtc::path().native());
+  const std::vector<Device> gpus = devices();
+  const bool blackwell = !gpus.empty() && gpus[0].compute_capability >= 100;
+  const jit::Nvrtc& nvrtc =
+      jit::Nvrtc::find({blackwell ? Arch::sm_100 : Arch::sm_80, gpus.empty() ? 0 : driver::major_version()});
+  nvrtc.compile(jit::make_unit(trial, Arch::sm_80));
+  return fmt::format("{}, build {}, {}", nvrtc.version(), nvrtc.build_id(), nvrtc.path().native());
 }
 
 std::string find_disassembler() { return jit::find_nvdisasm(); }
@@ -43,8 +46,8 @@ std::string find_gpus() {
   try {
     const CompilerOptions plain{.bundles = std::vector<fs::path>{}, .no_compile = false};
     Compiler{Context{}, plain}.compile(trial).kernel("trial");
-  } catch (const Unavailable&) {
-    lines.emplace_back("no kernel was tried");  // NVRTC has a line of its own
+  } catch (const Unavailable& error) {
+    lines.push_back(fmt::format("no kernel was tried: {}", error.what()));
   } catch (const DriverError& error) {
     fail<Unavailable>("{}. Update the driver, or use an NVRTC of its major version ({})", error.what(),
                       lines[0]);

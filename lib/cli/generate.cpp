@@ -3,9 +3,11 @@
 
 #include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
+#include "core/log.hpp"
 #include "core/stopwatch.hpp"
 #include "core/text.hpp"
 #include "models/config.hpp"
+#include "models/generation.hpp"
 #include "ops/sample.hpp"
 
 namespace kjit::cli {
@@ -30,7 +32,33 @@ std::vector<int> encode_prompt(const Options& options, const fs::path& folder) {
 
 void show(std::string_view text) {
   fmt::print("{}", text);
-  std::fflush(stdout);
+  flush_output();
+}
+
+GenerateOptions chosen_draws(const Options& options, const fs::path& folder) {
+  const auto theirs = models::SamplingDefaults::load(folder);
+  GenerateOptions how{parse_int("--max-tokens", options.max_tokens)};
+  ops::require_range("--max-tokens", how.max_tokens, 1, INT32_MAX);
+  if (options.do_sample) how = {how.max_tokens, theirs.temperature, theirs.top_k, theirs.top_p};
+  how.temperature = options.temperature.value_or(how.temperature);
+  if (options.top_k) how.top_k = trim(*options.top_k) == "-1" ? 0 : parse_int("--top-k", *options.top_k);
+  how.top_p = options.top_p.value_or(how.top_p);
+  how.seed = blaming("--seed", [&] { return parse_count(options.seed); });
+  const ops::Draw draw{how.temperature, how.top_k, how.top_p, how.seed};
+
+  const bool all_chosen =
+      options.temperature && (draw.inverse_temperature == 0 || (options.top_k && options.top_p));
+  if (theirs.do_sample && !options.do_sample && !all_chosen) {
+    log::warn(
+        "generation_config.json samples with temperature {}, top_k {} and top_p {}; give --do-sample to use "
+        "those",
+        theirs.temperature, theirs.top_k, theirs.top_p);
+  }
+  if (!options.temperature && !options.do_sample && (options.top_k || options.top_p))
+    log::warn("--top-k and --top-p do nothing without --temperature or --do-sample");
+  if (!theirs.unserved.empty())
+    log::warn("these settings of generation_config.json are not applied: {}", quote(join(theirs.unserved)));
+  return how;
 }
 
 }  // namespace
@@ -44,14 +72,8 @@ Status generate(const Options& options) {
   const std::vector<int> prompt =
       options.prompt ? encode_prompt(options, folder) : parse_tokens(options.tokens);
   config.require_tokens(prompt);
-  GenerateOptions how{parse_int("--max-tokens", options.max_tokens),
-                      options.temperature,
-                      parse_int("--top-k", options.top_k),
-                      options.top_p,
-                      blaming("--seed", [&] { return parse_count(options.seed); }),
-                      config.end_tokens};
-  ops::require_range("--max-tokens", how.max_tokens, 1, INT32_MAX);
-  const ops::Draw checked{how.temperature, how.top_k, how.top_p, how.seed};
+  GenerateOptions how = chosen_draws(options, folder);
+  how.end_tokens = config.end_tokens;
   if (const auto end = options.prompt ? options.language->end_token() : std::nullopt)
     how.end_tokens->push_back(*end);
   if (options.ignore_end) how.end_tokens->clear();

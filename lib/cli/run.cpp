@@ -117,12 +117,19 @@ class Grammar {
         ->allow_extra_args(false)
         ->excludes(prompt);
     command->add_flag("--raw", options_.raw, "Leave out the chat template")->needs(prompt);
-    command->add_option("--max-tokens", options_.max_tokens, "The most to generate; 256 by default")
+    command
+        ->add_option("--max-tokens,--max_tokens,--max-new-tokens,--max_new_tokens", options_.max_tokens,
+                     "The most to generate; 256 by default")
         ->type_name("N");
-    command->add_flag("--ignore-end", options_.ignore_end, "Go on past the end of text");
+    command->add_flag("--ignore-end,--ignore-eos,--ignore_eos", options_.ignore_end,
+                      "Go on past the end of text");
+    command->add_flag("--do-sample,--do_sample", options_.do_sample,
+                      "Take the defaults of the next three from generation_config.json");
     command->add_option("--temperature", options_.temperature, "0, the default, is greedy");
-    command->add_option("--top-k", options_.top_k, "Draw from this many tokens; 0 for all")->type_name("N");
-    command->add_option("--top-p", options_.top_p, "Draw from the fewest tokens with this probability");
+    command->add_option("--top-k,--top_k", options_.top_k, "Draw from this many tokens; 0 or -1 for all")
+        ->type_name("N");
+    command->add_option("--top-p,--top_p", options_.top_p,
+                        "Draw from the fewest tokens with this probability");
     command->add_option("--seed", options_.seed, "Of the draws")->type_name("N");
     command->add_option("--trace", options_.trace, "Save a Chrome trace of one more step of the megakernel")
         ->type_name("FILE")
@@ -209,10 +216,15 @@ Status complain(std::string_view message, Status status) {
 
 }  // namespace
 
+void flush_output() {
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw Error{"the output could not be written"};
+}
+
 Status run(std::vector<std::string> arguments, Language* language) {
   try {
     const Status status = Grammar{language}.run(std::move(arguments));
-    return std::fflush(stdout) == 0 ? status : complain("the output could not be written", failed);
+    flush_output();
+    return status;
   } catch (const InvalidArgument& error) {
     return complain(error.what(), bad_input);
   } catch (const std::exception& error) {

@@ -13,6 +13,28 @@
 #include "core/text.hpp"
 
 namespace kjit {
+namespace {
+
+/// Unlike fs::canonical, this follows a link to a file that does not exist yet.
+fs::path without_links(fs::path path) {
+  constexpr int most_links = 40;
+  for (int links = 0; links < most_links; ++links) {
+    std::error_code no_link;
+    const fs::path next = fs::read_symlink(path, no_link);
+    if (no_link) return path;
+    path = path.parent_path() / next;
+  }
+  errno = ELOOP;
+  fail_on_file("write", path);
+}
+
+void inherit_access(const FileDescriptor& file, const struct stat& old) {
+  const bool same_group = ::fchown(file.get(), old.st_uid, old.st_gid) == 0 ||
+                          ::fchown(file.get(), static_cast<uid_t>(-1), old.st_gid) == 0;
+  ::fchmod(file.get(), old.st_mode & (same_group ? 0777U : 0707U));
+}
+
+}  // namespace
 
 void fail_on_file(std::string_view action, const fs::path& path) {
   const std::string reason = std::generic_category().message(errno);
@@ -86,16 +108,34 @@ void write_file_atomically(const fs::path& path, std::string_view bytes) {
 }
 
 void write_file_atomically(const fs::path& path, const std::function<void(const FileDescriptor&)>& write) {
-  const fs::path temporary = temporary_name(path);
-  const FileDescriptor file{::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)};
+  struct stat old {};
+  const bool exists = ::stat(path.c_str(), &old) == 0;
+  if (exists && !S_ISREG(old.st_mode)) {
+    const FileDescriptor stream{::open(path.c_str(), O_WRONLY | O_CLOEXEC)};
+    if (!stream) fail_on_file("write", path);
+    return write(stream);
+  }
+  const fs::path target = without_links(path);
+  const fs::path temporary = temporary_name(target);
+  const FileDescriptor file{
+      ::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, exists ? 0600 : 0666)};
   if (!file) fail_on_file("write", path);
   try {
     write(file);
-    if (::rename(temporary.c_str(), path.c_str()) != 0) fail_on_file("write", path);
+    if (exists) inherit_access(file, old);
+    if (::rename(temporary.c_str(), target.c_str()) == 0) return;
+    if (errno != EBUSY) fail_on_file("write", path);
   } catch (...) {
     ::unlink(temporary.c_str());
     throw;
   }
+  // A file that is a mount point cannot be replaced.
+  std::error_code error;
+  fs::copy_file(temporary, target, fs::copy_options::overwrite_existing, error);
+  if (error)
+    fail<FileError>("cannot write {}: {}; the new contents are in {}", quote(path.native()), error.message(),
+                    quote(temporary.native()));
+  ::unlink(temporary.c_str());
 }
 
 void make_directories(const fs::path& path, mode_t mode) {

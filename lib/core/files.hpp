@@ -53,6 +53,7 @@ std::string read_file(const fs::path& path, std::uint64_t max_bytes);
 std::optional<std::string> read_file_if_present(const fs::path& path, std::uint64_t max_bytes);
 
 /// Readers see the old file or the whole new one. A writer that dies leaves `<name>.<random>.tmp` behind.
+/// Links are followed, the old file's owner and mode are kept, and a FIFO or a device is written to.
 void write_file_atomically(const fs::path& path, std::string_view bytes);
 void write_file_atomically(const fs::path& path, const std::function<void(const FileDescriptor&)>& write);
 

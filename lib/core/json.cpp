@@ -14,6 +14,9 @@ namespace kjit {
 /// writer.
 class JsonBridge {
  public:
+  /// Parsing stops once the outermost object's member `last` is complete.
+  explicit JsonBridge(std::optional<std::string_view> last = {}) : last_{last} {}
+
   bool null() { return add({}); }
   bool boolean(bool value) { return add(value); }
   bool number_integer(std::int64_t value) { return add(value); }
@@ -40,7 +43,7 @@ class JsonBridge {
     fail("not valid JSON: {}", message.substr(message.find("] ") + 2, 300));
   }
 
-  Json take() { return std::move(root_); }
+  Json take() { return std::move(open_.empty() ? root_ : open_[0].container); }
 
   static nlohmann::ordered_json convert(const Json& json) {
     return std::visit(
@@ -74,7 +77,9 @@ class JsonBridge {
     } else if (auto* array = std::get_if<Json::Array>(&open_.back().container.value_)) {
       array->push_back(std::move(value));
     } else {
-      std::get<Json::Object>(open_.back().container.value_).back().second = std::move(value);
+      auto& member = std::get<Json::Object>(open_.back().container.value_).back();
+      member.second = std::move(value);
+      return open_.size() > 1 || member.first != last_;
     }
     return true;
   }
@@ -91,6 +96,7 @@ class JsonBridge {
     return add(std::move(container));
   }
 
+  std::optional<std::string_view> last_;
   std::vector<OpenContainer> open_;
   Json root_;
 };
@@ -116,6 +122,14 @@ Json Json::parse(std::string_view text) {
   JsonBridge bridge;
   nlohmann::json::sax_parse(text, &bridge);
   return bridge.take();
+}
+
+Json Json::parse_member(std::string_view text, std::string_view key) {
+  JsonBridge bridge{key};
+  nlohmann::json::sax_parse(text, &bridge);
+  const Json start = bridge.take();
+  const Json* member = start.find(key);
+  return member == nullptr ? Json{} : *member;
 }
 
 std::string Json::dump(bool pretty) const {

@@ -40,6 +40,9 @@ class Json {
   /// Refuses repeated keys, and nesting past `max_depth`.
   static Json parse(std::string_view text);
 
+  /// One member of an object, or null. It stops there, which spares most of a large file.
+  static Json parse_member(std::string_view text, std::string_view key);
+
   /// One line, or indented if `pretty`.
   std::string dump(bool pretty = false) const;
 

@@ -7,6 +7,8 @@
 #include <exception>
 #include <thread>
 
+#include "core/interrupt.hpp"
+
 namespace kjit {
 namespace {
 
@@ -25,7 +27,11 @@ void parallel_for(std::size_t count, const std::function<void(std::size_t)>& bod
   const auto work = [&] {
     for (std::size_t i = next++; i < count; i = next++) {
       try {
+        check_interrupt();
         body(i);
+      } catch (const Interrupted&) {
+        errors[i] = std::current_exception();
+        next = count;
       } catch (...) {
         errors[i] = std::current_exception();
       }

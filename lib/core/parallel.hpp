@@ -7,7 +7,8 @@
 
 namespace kjit {
 
-/// Calls `body(0)` to `body(count - 1)` on up to one thread a core. All calls run; if some throw, the
+/// Calls `body(0)` to `body(count - 1)` on up to one thread a core. All calls run, unless the caller is
+/// interrupted; if some throw, the
 /// exception of the lowest index is rethrown.
 void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body);
 

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <bit>
+#include <cerrno>
 #include <charconv>
 
 #include "core/fail.hpp"
@@ -122,6 +124,13 @@ const SafetensorsReader::Entry& SafetensorsReader::entry(std::string_view name) 
   return found->second;
 }
 
+std::vector<std::string> SafetensorsReader::names() const {
+  std::vector<std::string> all;
+  all.reserve(entries_.size());
+  for (const auto& entry : entries_) all.push_back(entry.first);
+  return all;
+}
+
 void SafetensorsReader::require(const StoredTensor& expected) const {
   const StoredTensor& found = entry(expected.name).tensor;
   if (found.dtype == expected.dtype && found.shape == expected.shape) return;
@@ -156,7 +165,7 @@ void write_safetensors(const fs::path& path, const Metadata& metadata,
     sink(std::as_bytes(std::span{&length, 1}));
     file.write_all(path, header);
     write_data(sink);
-    if (::fsync(file.get()) != 0) fail_on_file("write", path);
+    if (::fsync(file.get()) != 0 && errno != EINVAL) fail_on_file("write", path);  // a FIFO has no disk
   });
 }
 

@@ -32,6 +32,7 @@ class SafetensorsReader {
   const std::string& text(std::string_view key) const;
   std::int64_t integer(std::string_view key, std::int64_t least, std::int64_t most) const;
 
+  std::vector<std::string> names() const;
   bool has(std::string_view name) const { return entries_.contains(name); }
   const StoredTensor& tensor(std::string_view name) const { return entry(name).tensor; }
 

@@ -62,6 +62,12 @@ const Api& api() {
   return table;
 }
 
+int major_version() {
+  int version = 0;
+  api().DriverGetVersion(&version);
+  return version / 1000;
+}
+
 void substitute(const Api* table) noexcept { substituted.store(table, std::memory_order_release); }
 
 void fail_call(CUresult result, const char* call) {

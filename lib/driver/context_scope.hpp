@@ -29,4 +29,17 @@ class ContextScope {
   bool pushed_;
 };
 
+/// Also keeps this thread's calls from spoiling a capture of a stream that they do not touch. By default the
+/// driver refuses to make a pool or pinned memory during any capture, and ends that capture too.
+class RelaxedScope : public ContextScope {
+ public:
+  RelaxedScope(const Api& table, CUcontext context) noexcept : ContextScope{table, context} { swap_mode(); }
+  ~RelaxedScope() { swap_mode(); }
+
+ private:
+  void swap_mode() noexcept { (*this)->ThreadExchangeStreamCaptureMode.unchecked(&mode_); }
+
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 }  // namespace kjit::driver

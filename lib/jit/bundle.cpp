@@ -6,8 +6,10 @@
 #include <kjit/core/version.hpp>
 
 #include "core/access.hpp"
+#include "core/file_lock.hpp"
 #include "core/hash.hpp"
 #include "core/versioned_json.hpp"
+#include "jit/unit.hpp"
 
 namespace kjit::jit {
 namespace {
@@ -37,15 +39,22 @@ std::string index_of(const std::vector<BundleItem>& items) {
       {{"kjit", version()}, {"checksum", checksum(Json{kernels}.dump())}, {"kernels", kernels}});
 }
 
-/// Moves `fresh` to `folder`. What was there is removed only once that has worked.
-void replace_folder(const fs::path& folder, const fs::path& fresh) {
-  std::error_code not_empty;
-  fs::rename(fresh, folder, not_empty);
-  if (!not_empty) return;
-  const fs::path old = temporary_name(folder);
-  fs::rename(folder, old);
-  fs::rename(fresh, folder);
-  fs::remove_all(old);
+bool is_entry(const std::string& name) {
+  return name.find_first_not_of("0123456789abcdef") == kernel_hash_digits &&
+         name.substr(kernel_hash_digits).starts_with(".kjit");
+}
+
+/// With what a killed writer leaves.
+bool belongs(const std::string& name) { return name.starts_with(index_name) || is_entry(name); }
+
+/// Removes the entries that are none of `items`.
+void keep_only(const fs::path& folder, const std::vector<BundleItem>& items) {
+  std::set<fs::path> kept;
+  for (const BundleItem& item : items) kept.insert(entry_path(folder, item.kernel_hash));
+  std::error_code ignored;
+  for (const fs::path& file : fs::directory_iterator{folder, ignored}) {
+    if (is_entry(file.filename()) && !kept.contains(file)) fs::remove(file, ignored);
+  }
 }
 
 }  // namespace
@@ -69,9 +78,8 @@ void Bundle::require_replaceable(const fs::path& folder) {
   std::error_code error;
   if (!fs::exists(folder, error)) return;
   if (!fs::is_directory(folder, error)) fail("{} exists and is no folder", quote(folder.native()));
-  const bool has_index = fs::exists(folder / index_name, error);
   for (const fs::path& file : fs::directory_iterator{folder, error}) {
-    if (!has_index || (file.filename() != index_name && file.extension() != ".kjit")) {
+    if (!belongs(file.filename()) && file.filename() != "lost+found") {
       fail("{} holds {}, which is no part of a bundle; choose an empty folder", quote(folder.native()),
            quote(file.filename().native()));
     }
@@ -84,20 +92,22 @@ void Bundle::write(const fs::path& folder, const std::vector<BundleItem>& items,
   const std::string index = index_of(items);
   if (index.size() > Json::max_file_bytes)
     fail("a bundle's index may take {}; split the bundle", format_bytes(Json::max_file_bytes));
-  fs::path fresh;
+  // The folder itself stays, since it may be a mount point or someone's working directory. Entries are named
+  // by their contents, so the old bundle is whole until the index is replaced.
+  std::vector<fs::path> added;
   try {
-    fs::path target = fs::weakly_canonical(fs::absolute(folder));
-    if (!target.has_filename()) target = target.parent_path();
-    fresh = temporary_name(target);
-    make_directories(fresh);
+    make_directories(folder);
+    const FileLock writers{folder / (std::string{index_name} + ".lock"), std::chrono::minutes{1}};
     for (const Binary& binary : binaries) {
-      write_read_only(entry_path(fresh, state_of(binary).kernel_hash), encode(state_of(binary)));
+      const fs::path entry = entry_path(folder, state_of(binary).kernel_hash);
+      if (!fs::exists(entry)) added.push_back(entry);
+      write_read_only(entry, encode(state_of(binary)));
     }
-    write_read_only(fresh / index_name, index);
-    replace_folder(target, fresh);
+    write_read_only(folder / index_name, index);
+    keep_only(folder, items);
   } catch (const std::exception& error) {
     std::error_code ignored;
-    fs::remove_all(fresh, ignored);
+    for (const fs::path& entry : added) fs::remove(entry, ignored);
     fail<FileError>("cannot write the bundle {}: {}", quote(folder.native()), error.what());
   }
 }

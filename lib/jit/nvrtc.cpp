@@ -3,17 +3,46 @@
 #include <dlfcn.h>
 #include <nvrtc.h>
 
-#include <memory>
+#include <cstdio>
+#include <map>
 
 #include "core/fail.hpp"
+#include "core/log.hpp"
 #include "core/text.hpp"
 #include "jit/build_id.hpp"
 #include "jit/toolkit.hpp"
 
-namespace kjit::jit::nvrtc {
+namespace kjit::jit {
 namespace {
 
-class Library {
+using Version = std::pair<int, int>;
+
+/// An installed library ends in its whole version, and a wheel's has the builtins beside it. Loading it to
+/// ask would make a cache hit a hundred times slower.
+std::optional<Version> version_in_names(const fs::path& library) {
+  std::error_code ignored;
+  const fs::path file = fs::canonical(library, ignored);
+  Version version;
+  if (std::sscanf(file.filename().c_str(), "libnvrtc.so.%9d.%9d", &version.first, &version.second) == 2)
+    return version;
+  for (const fs::path& other : fs::directory_iterator{file.parent_path(), ignored}) {
+    if (std::sscanf(other.filename().c_str(), "libnvrtc-builtins.so.%9d.%9d", &version.first,
+                    &version.second) == 2 &&
+        file.filename() == fmt::format("libnvrtc.so.{}", version.first))
+      return version;
+  }
+  return std::nullopt;
+}
+
+std::string without_terminator(std::string text) {
+  if (text.ends_with('\0')) text.pop_back();
+  return text;
+}
+
+}  // namespace
+
+class Nvrtc::Library {
+  fs::path path_;
   void* handle_ = open();
 
  public:
@@ -31,30 +60,47 @@ class Library {
   KJIT_SYMBOL(GetCUBIN);
 #undef KJIT_SYMBOL
 
+  using Program = std::shared_ptr<std::remove_pointer_t<nvrtcProgram>>;
+
   int major = 0;
   int minor = 0;
 
-  Library() {
+  explicit Library(fs::path path) : path_{std::move(path)} {
     check(Version(&major, &minor));
-    if (!at_least(12, 4)) {
-      fail<Unavailable>("{} is NVRTC {}.{}; kjit needs 12.4 or newer", path().native(), major, minor);
-    }
     // NVRTC opens its builtins by name alone, which fails unless its folder is on the loader's path.
-    const auto builtins = path().parent_path() / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
+    const auto builtins = path_.parent_path() / fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
     ::dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
   }
 
-  bool at_least(int wanted_major, int wanted_minor) const {
-    return std::pair{major, minor} >= std::pair{wanted_major, wanted_minor};
+  Program create_program(const Unit& unit) const {
+    std::vector<const char*> names;
+    std::vector<const char*> texts;
+    for (const SourceFile& file : unit.files) {
+      names.push_back(file.name.c_str());
+      texts.push_back(file.text.c_str());
+    }
+    nvrtcProgram program = nullptr;
+    check(CreateProgram(&program, texts[0], names[0], static_cast<int>(names.size() - 1), texts.data() + 1,
+                        names.data() + 1));
+    return {program, [this](nvrtcProgram done) { DestroyProgram(&done); }};
   }
 
+  std::string fetch(const Program& program, decltype(&nvrtcGetPTXSize) get_size,
+                    decltype(&nvrtcGetPTX) get) const {
+    std::size_t size = 0;
+    check(get_size(program.get(), &size));
+    std::string bytes(size, '\0');
+    if (size > 0) check(get(program.get(), bytes.data()));
+    return bytes;
+  }
+
+ private:
   void check(nvrtcResult result) const {
     if (result != NVRTC_SUCCESS) fail<CompileError>("NVRTC failed with {}", GetErrorString(result));
   }
 
- private:
-  static void* open() {
-    void* handle = ::dlopen(path().c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* open() const {
+    void* handle = ::dlopen(path_.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (handle == nullptr) fail<Unavailable>("NVRTC could not be loaded: {}", ::dlerror());
     return handle;
   }
@@ -62,82 +108,88 @@ class Library {
   template <class Function>
   Function symbol(const char* name) const {
     void* address = ::dlsym(handle_, name);
-    if (address == nullptr) fail<Unavailable>("{} is not NVRTC: it has no {}", quote(path().native()), name);
+    if (address == nullptr) fail<Unavailable>("{} is not NVRTC: it has no {}", quote(path_.native()), name);
     return reinterpret_cast<Function>(address);
   }
 };
 
-const Library& library() {
-  static const Library instance;
-  return instance;
+const Nvrtc& Nvrtc::find(NvrtcNeeds needs) {
+  static std::mutex mutex;
+  static auto* const chosen = new std::map<NvrtcNeeds, std::unique_ptr<Nvrtc>>;
+  const std::scoped_lock lock{mutex};
+  std::unique_ptr<Nvrtc>& nvrtc = (*chosen)[needs];
+  if (!nvrtc) nvrtc = choose(find_nvrtcs(), needs);
+  return *nvrtc;
 }
 
-struct DestroyProgram {
-  void operator()(nvrtcProgram program) const { library().DestroyProgram(&program); }
-};
-using ProgramHandle = std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, DestroyProgram>;
-
-ProgramHandle create_program(const Unit& unit) {
-  std::vector<const char*> names;
-  std::vector<const char*> texts;
-  for (const SourceFile& file : unit.files) {
-    names.push_back(file.name.c_str());
-    texts.push_back(file.text.c_str());
+std::unique_ptr<Nvrtc> Nvrtc::choose(std::span<const fs::path> paths, NvrtcNeeds needs) {
+  std::vector<std::string> faults;
+  for (const fs::path& path : paths) {
+    try {
+      auto nvrtc = std::make_unique<Nvrtc>(path);
+      nvrtc->require(needs);
+      return nvrtc;
+    } catch (const Unavailable& error) {
+      faults.emplace_back(error.what());
+    }
   }
-  nvrtcProgram program = nullptr;
-  library().check(library().CreateProgram(&program, texts[0], names[0], static_cast<int>(names.size() - 1),
-                                          texts.data() + 1, names.data() + 1));
-  return ProgramHandle{program};
+  fail<Unavailable>(
+      "{}. Install a CUDA toolkit or, for Python, nvidia-cuda-nvrtc{}; or set CUDA_HOME to a toolkit, or "
+      "KJIT_NVRTC to the path of libnvrtc.so",
+      faults.empty() ? "NVRTC (12.4 or newer) was not found" : join(faults, "; "),
+      needs.driver_major == 12 ? "-cu12" : "");
 }
 
-std::string fetch(const ProgramHandle& program, decltype(&nvrtcGetPTXSize) get_size,
-                  decltype(&nvrtcGetPTX) get) {
-  std::size_t size = 0;
-  library().check(get_size(program.get(), &size));
-  std::string bytes(size, '\0');
-  if (size > 0) library().check(get(program.get(), bytes.data()));
-  return bytes;
+Nvrtc::Nvrtc(fs::path path) : path_{std::move(path)}, build_id_{read_build_id(path_)} {
+  const std::optional<Version> named = version_in_names(path_);
+  version_ = named ? *named : Version{library().major, library().minor};
 }
 
-std::string without_terminator(std::string text) {
-  if (text.ends_with('\0')) text.pop_back();
-  return text;
+Nvrtc::~Nvrtc() = default;
+
+const Nvrtc::Library& Nvrtc::library() const {
+  const std::scoped_lock lock{loading_};
+  if (!library_) library_ = std::make_unique<Library>(path_);
+  return *library_;
 }
 
-}  // namespace
-
-const fs::path& path() {
-  static const fs::path found = find_nvrtc();
-  return found;
+void Nvrtc::require(NvrtcNeeds needs) const {
+  const auto refuse = [&](std::string_view why) {
+    fail<Unavailable>("{} is NVRTC {}, and {}", quote(path_.native()), version(), why);
+  };
+  if (needs.arch >= Arch::sm_100 && version_ < Version{12, 8})
+    refuse(fmt::format("{} needs 12.8 or newer", to_string(needs.arch)));
+  if (version_ < Version{12, 4}) refuse("kjit needs 12.4 or newer");
+  if (needs.driver_major != 0 && version_.first > needs.driver_major)
+    refuse(fmt::format("the driver is for CUDA {}", needs.driver_major));
 }
 
-const std::string& build_id() {
-  static const std::string id = read_build_id(path());
-  return id;
-}
+std::string Nvrtc::version() const { return fmt::format("{}.{}", version_.first, version_.second); }
 
-std::string version() { return fmt::format("{}.{}", library().major, library().minor); }
-
-NvrtcOutput compile(const Unit& unit) {
+NvrtcOutput Nvrtc::compile(const Unit& unit) const {
   const Library& api = library();
   const std::string& name = unit.files[0].name;
-  const ProgramHandle program = create_program(unit);
+  const Library::Program program = api.create_program(unit);
 
   std::vector<const char*> options;
   // NVRTC's own cache initialises the driver, which breaks children that are forked later.
-  if (api.at_least(12, 9)) options.push_back("--no-cache");
+  if (version_ >= Version{12, 9}) options.push_back("--no-cache");
   for (const std::string& option : unit.options) options.push_back(option.c_str());
 
   const nvrtcResult result =
       api.CompileProgram(program.get(), static_cast<int>(options.size()), options.data());
-  std::string log = without_terminator(fetch(program, api.GetProgramLogSize, api.GetProgramLog));
+  std::string report = without_terminator(api.fetch(program, api.GetProgramLogSize, api.GetProgramLog));
   if (result != NVRTC_SUCCESS) {
     fail<CompileError>("{} does not compile for {} with NVRTC {} ({}):\n{}", name, to_string(unit.arch),
-                       version(), api.GetErrorString(result), trim(log));
+                       version(), api.GetErrorString(result), trim(report));
   }
-  std::string cubin = fetch(program, api.GetCUBINSize, api.GetCUBIN);
+  if (report.find("wgmma.mma_async instructions are serialized") != std::string::npos)
+    log::warn("NVRTC {} serialises the wgmma instructions of {}, which makes it slower", version(),
+              quote(name));
+  std::string cubin = api.fetch(program, api.GetCUBINSize, api.GetCUBIN);
   if (cubin.empty()) fail<CompileError>("{}: its options make NVRTC stop before there is a cubin", name);
-  return {std::move(cubin), without_terminator(fetch(program, api.GetPTXSize, api.GetPTX)), std::move(log)};
+  return {std::move(cubin), without_terminator(api.fetch(program, api.GetPTXSize, api.GetPTX)),
+          std::move(report)};
 }
 
-}  // namespace kjit::jit::nvrtc
+}  // namespace kjit::jit

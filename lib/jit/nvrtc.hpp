@@ -1,5 +1,8 @@
 #pragma once
 
+#include <memory>
+#include <mutex>
+#include <span>
 #include <string>
 
 #include "core/files.hpp"
@@ -13,17 +16,45 @@ struct NvrtcOutput {
   std::string log;
 };
 
-/// The process's one NVRTC. It is located on first use and loaded only when something must be compiled.
-/// Each function throws Unavailable if there is none.
-namespace nvrtc {
+/// What decides whether an NVRTC will do.
+struct NvrtcNeeds {
+  auto operator<=>(const NvrtcNeeds&) const = default;
 
-const fs::path& path();
-const std::string& build_id();
+  Arch arch = Arch::sm_80;
+  int driver_major = 0;  // of the CUDA that will load the cubins; 0 if that is unknown
+};
 
-/// "major.minor". Loads the library.
-std::string version();
+/// One libnvrtc. It is loaded only when something must be compiled.
+class Nvrtc {
+ public:
+  /// The first on this machine that will do, kept to the end of the process. Throws Unavailable.
+  static const Nvrtc& find(NvrtcNeeds needs);
 
-NvrtcOutput compile(const Unit& unit);
+  /// The first of these that will do. Throws Unavailable, with what is wrong with each.
+  static std::unique_ptr<Nvrtc> choose(std::span<const fs::path> paths, NvrtcNeeds needs);
 
-}  // namespace nvrtc
+  explicit Nvrtc(fs::path path);
+  ~Nvrtc();
+
+  const fs::path& path() const { return path_; }
+  const std::string& build_id() const { return build_id_; }
+
+  /// "major.minor"
+  std::string version() const;
+
+  NvrtcOutput compile(const Unit& unit) const;
+
+ private:
+  class Library;
+
+  const Library& library() const;
+  void require(NvrtcNeeds needs) const;
+
+  fs::path path_;
+  std::string build_id_;
+  mutable std::mutex loading_;
+  mutable std::unique_ptr<Library> library_;
+  std::pair<int, int> version_;
+};
+
 }  // namespace kjit::jit

@@ -3,12 +3,14 @@
 #include <algorithm>
 
 #include "core/file_lock.hpp"
+#include "core/fork_delay.hpp"
 #include "core/log.hpp"
 #include "core/text.hpp"
 
 namespace kjit::jit {
 
 void SpecRecorder::add(const Json& spec) {
+  const ForkDelay delay;
   const std::scoped_lock threads{mutex_};
   if (!seen_.insert(spec.dump()).second) return;
   try {

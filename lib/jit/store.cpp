@@ -4,6 +4,7 @@
 
 #include "core/access.hpp"
 #include "core/fail.hpp"
+#include "core/fork_delay.hpp"
 #include "core/hash.hpp"
 #include "core/log.hpp"
 #include "core/stopwatch.hpp"
@@ -16,12 +17,12 @@
 namespace kjit::jit {
 namespace {
 
-Entry compile(const Unit& unit, const std::string& kernel_hash, const std::string& spec) {
+Entry compile(const Nvrtc& nvrtc, const Unit& unit, const std::string& kernel_hash, const std::string& spec) {
   const ProfilerRange range{"kjit compile " + spec};
   const Stopwatch stopwatch;
-  NvrtcOutput output = nvrtc::compile(unit);
+  NvrtcOutput output = nvrtc.compile(unit);
   Entry entry{.kernel_hash = kernel_hash,
-              .nvrtc_build = nvrtc::build_id(),
+              .nvrtc_build = nvrtc.build_id(),
               .arch = unit.arch,
               .kernels = parse_resources(output.log),
               .spec = spec,
@@ -34,9 +35,9 @@ Entry compile(const Unit& unit, const std::string& kernel_hash, const std::strin
   return entry;
 }
 
-const std::string& nvrtc_build_for(const std::string& spec) {
+const Nvrtc& nvrtc_for(const StoreSettings& settings, const std::string& spec) {
   try {
-    return nvrtc::build_id();
+    return Nvrtc::find({settings.arch, settings.driver_major});
   } catch (const Unavailable& error) {
     fail<Unavailable>("{} is in no bundle, and cannot be compiled: {}", spec, error.what());
   }
@@ -58,6 +59,7 @@ Store::Store(const StoreSettings& settings)
 }
 
 Binary Store::get(const Program& program, const std::string& spec) {
+  const ForkDelay delay;
   Unit unit = make_unit(program, settings_.arch);
   if (settings_.line_info) unit.options.emplace_back("--generate-line-info");
   const std::string kernel_hash = unit.kernel_hash();
@@ -90,7 +92,8 @@ std::pair<Entry, Origin> Store::fetch(Unit unit, const std::string& kernel_hash,
   }
   if (settings_.no_compile) return {fetch_without_compiling(kernel_hash, spec), Origin::disk};
 
-  const std::string key = kernel_hash + "-" + nvrtc_build_for(spec);
+  const Nvrtc& nvrtc = nvrtc_for(settings_, spec);
+  const std::string key = kernel_hash + "-" + nvrtc.build_id();
   if (auto entry = disk_.load(key)) return {std::move(*entry), Origin::disk};
 
   const FileLock lock = disk_.lock(key);
@@ -99,7 +102,7 @@ std::pair<Entry, Origin> Store::fetch(Unit unit, const std::string& kernel_hash,
     if (auto entry = disk_.load(key)) return {std::move(*entry), Origin::disk};
   }
   if (settings_.line_info) place_sources(unit, disk_.sources_of(key));
-  Entry entry = compile(unit, kernel_hash, spec);
+  Entry entry = compile(nvrtc, unit, kernel_hash, spec);
   disk_.store(entry);
   return {std::move(entry), Origin::nvrtc};
 }

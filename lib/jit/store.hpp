@@ -16,6 +16,7 @@ namespace kjit::jit {
 
 struct StoreSettings {
   Arch arch;
+  int driver_major;  // as in NvrtcNeeds
   fs::path cache_dir;
   std::uint64_t cache_bytes;
   std::vector<fs::path> bundles;

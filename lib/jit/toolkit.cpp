@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -20,23 +21,27 @@ void append_path_list(Folders& folders, const char* variable) {
   for (const std::string_view folder : split(list, ':')) folders.emplace_back(folder);
 }
 
-/// `subfolder` of each place where a toolkit is usually kept.
-void append_toolkits(Folders& folders, std::string_view subfolder) {
+/// `subfolders` of each place where a toolkit is usually kept.
+void append_toolkits(Folders& folders, std::initializer_list<std::string_view> subfolders) {
   Folders roots;
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"}) append_path_list(roots, variable);
   roots.insert(roots.end(), {"/usr/local/cuda", "/opt/cuda", "/usr"});
   roots.insert(roots.end(), added_toolkits.begin(), added_toolkits.end());
-  for (const fs::path& root : roots) folders.push_back(root / subfolder);
+  for (const fs::path& root : roots) {
+    for (const std::string_view subfolder : subfolders) folders.push_back(root / subfolder);
+  }
 }
 
-/// The first of `names` in the first folder with one.
-std::optional<fs::path> search(const Folders& folders, std::initializer_list<std::string_view> names) {
+std::vector<fs::path> search(const Folders& folders, std::span<const std::string_view> names) {
+  std::vector<fs::path> found;
   for (const fs::path& folder : folders) {
     for (const std::string_view name : names) {
-      if (const fs::path path = folder / name; ::access(path.c_str(), R_OK) == 0) return fs::absolute(path);
+      const fs::path path = fs::absolute(folder / name);
+      if (::access(path.c_str(), R_OK) == 0 && std::ranges::find(found, path) == found.end())
+        found.push_back(path);
     }
   }
-  return std::nullopt;
+  return found;
 }
 
 std::optional<fs::path> named_by(const char* variable) {
@@ -52,39 +57,31 @@ std::optional<fs::path> named_by(const char* variable) {
 
 void add_toolkit(const fs::path& root) { added_toolkits.push_back(root); }
 
-std::optional<fs::path> find_library(std::initializer_list<std::string_view> names) {
+std::vector<fs::path> find_libraries(std::span<const std::string_view> names) {
   Folders folders;
   append_path_list(folders, "LD_LIBRARY_PATH");
-  for (const char* subfolder : {"lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"}) {
-    append_toolkits(folders, subfolder);
-  }
+  append_toolkits(folders, {"lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"});
   return search(folders, names);
 }
 
-fs::path find_nvrtc() {
-  auto found = named_by("KJIT_NVRTC");
-  if (!found) found = find_library({"libnvrtc.so.13", "libnvrtc.so.12"});
-  if (!found) {
-    fail<Unavailable>(
-        "NVRTC was not found. Install a CUDA toolkit (12.4 or newer) or, for Python, nvidia-cuda-nvrtc; or "
-        "set CUDA_HOME to a toolkit, or KJIT_NVRTC to the path of libnvrtc.so");
-  }
-  return *found;
+std::vector<fs::path> find_nvrtcs() {
+  if (const auto chosen = named_by("KJIT_NVRTC")) return {*chosen};
+  return find_libraries(std::array<std::string_view, 2>{"libnvrtc.so.13", "libnvrtc.so.12"});
 }
 
 fs::path find_nvdisasm() {
+  if (const auto chosen = named_by("KJIT_NVDISASM")) return *chosen;
   std::error_code ignored;
   Folders folders{fs::read_symlink("/proc/self/exe", ignored).parent_path()};
   append_path_list(folders, "PATH");
-  append_toolkits(folders, "bin");
-  auto found = named_by("KJIT_NVDISASM");
-  if (!found) found = search(folders, {"nvdisasm"});
-  if (!found) {
+  append_toolkits(folders, {"bin"});
+  const auto found = search(folders, std::array<std::string_view, 1>{"nvdisasm"});
+  if (found.empty()) {
     fail<Unavailable>(
         "nvdisasm was not found. Run `make setup` in kjit's checkout, or install the toolkit's cuda-nvdisasm "
         "package or, for Python, nvidia-cuda-nvdisasm; or set KJIT_NVDISASM to its path");
   }
-  return *found;
+  return found[0];
 }
 
 }  // namespace kjit::jit

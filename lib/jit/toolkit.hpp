@@ -1,6 +1,7 @@
 #pragma once
 
-#include <optional>
+#include <span>
+#include <vector>
 
 #include "core/files.hpp"
 
@@ -9,11 +10,11 @@ namespace kjit::jit {
 /// Another place to look, after the usual ones: where NVIDIA's wheels are. Call it before any compile.
 void add_toolkit(const fs::path& root);
 
-/// The first of `names` in the first folder of LD_LIBRARY_PATH or of a toolkit that has one.
-std::optional<fs::path> find_library(std::initializer_list<std::string_view> names);
+/// Each of `names` in each folder of LD_LIBRARY_PATH, and then of one toolkit after another.
+std::vector<fs::path> find_libraries(std::span<const std::string_view> names);
 
-/// KJIT_NVRTC, or else the newest libnvrtc in the first folder that has one. Throws Unavailable.
-fs::path find_nvrtc();
+/// KJIT_NVRTC alone, or else every libnvrtc in that order.
+std::vector<fs::path> find_nvrtcs();
 
 /// KJIT_NVDISASM, or else nvdisasm beside the running program, on PATH or in a toolkit. Throws Unavailable.
 fs::path find_nvdisasm();

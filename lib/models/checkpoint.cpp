@@ -1,10 +1,13 @@
 #include "models/checkpoint.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <set>
 
 #include "core/hash.hpp"
 #include "core/json_file.hpp"
+#include "core/log.hpp"
 #include "core/math.hpp"
 #include "core/parallel.hpp"
 #include "ops/element.hpp"
@@ -14,20 +17,73 @@ namespace {
 
 constexpr const char* single_name = "model.safetensors";
 constexpr const char* index_name = "model.safetensors.index.json";
+constexpr const char* head_name = "lm_head.weight";
 constexpr std::size_t piece_elements = 1 << 20;
+
+void warn_of(std::string_view what, std::span<const std::string> names) {
+  const auto shown = names.first(std::min<std::size_t>(names.size(), 12));
+  if (shown.empty()) return;
+  log::warn("these {} are not used, as they are not by transformers: {}{}", what, join(shown),
+            shown.size() < names.size() ? fmt::format(" and {} more", names.size() - shown.size()) : "");
+}
 
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& folder) : folder_{folder}, config_{ModelConfig::load(folder)} {
+  if (std::error_code ignored; fs::exists(folder / "adapter_config.json", ignored))
+    fail("{} holds an adapter, which is not supported: merge it into the weights", quote(folder.native()));
   open_shards();
-  const std::string nested = "model.language_model.";
-  sources_ = sources_of(
-      config_, has(nested + "embed_tokens.weight") || has(nested + "norm.weight") ? nested : "model.");
+  choose_sources();
   for_each_part(sources_, [&](const Source::Part& part) {
     const SafetensorsReader& shard = shard_of(part.name);
     dtype_of(part.name);
     shard.require({part.name, shard.tensor(part.name).dtype, part.shape});
   });
+}
+
+void Checkpoint::choose_sources() {
+  const std::string nested = "model.language_model.";
+  const std::string prefix =
+      has(nested + "embed_tokens.weight") || has(nested + "norm.weight") ? nested : "model.";
+  const std::string embedding = prefix + "embed_tokens.weight";
+  // As in transformers, a stored head that differs wins over the config, and either name serves a tied pair.
+  if (config_.tied && has(head_name) && has(embedding) && !same_tensors(head_name, embedding))
+    config_.tied = false;
+  sources_ = sources_of(config_, prefix);
+  if (config_.tied && has(head_name) && !has(embedding)) sources_.embedding.parts[0].name = head_name;
+}
+
+bool Checkpoint::same_tensors(const std::string& a, const std::string& b) const {
+  const Dims shape = shard_of(a).tensor(a).shape;
+  if (shape != shard_of(b).tensor(b).shape) return false;
+  const DType dtype = dtype_of(a) == dtype_of(b) ? dtype_of(a) : DType::f32;
+  const auto elements = static_cast<std::size_t>(shape.elements());
+  std::atomic<bool> same = true;
+  parallel_for(ceil_div(elements, piece_elements), [&](std::size_t piece) {
+    const auto bytes_of = [&](const std::string& name) {
+      const std::size_t first = piece * piece_elements;
+      std::vector<std::byte> bytes(std::min(piece_elements, elements - first) * size_of(dtype));
+      read_part(name, dtype, first, bytes);
+      return bytes;
+    };
+    if (same && bytes_of(a) != bytes_of(b)) same = false;
+  });
+  return same;
+}
+
+void Checkpoint::warn_of_unused() const {
+  std::set<std::string> taken{head_name};
+  for_each_part(sources_, [&](const Source::Part& part) { taken.insert(part.name); });
+  std::vector<std::string> tensors;
+  for (const auto& [file, shard] : shards_) {
+    for (const std::string& name : shard.names()) {
+      const bool of_no_text_model = name.starts_with("mtp.") || name.starts_with("model.visual.") ||
+                                    name.ends_with("rotary_emb.inv_freq");
+      if (!of_no_text_model && !taken.contains(name)) tensors.push_back(quote(name));
+    }
+  }
+  warn_of("keys of config.json", config_.unused);
+  warn_of("stored tensors", tensors);
 }
 
 void Checkpoint::open_shards() {

@@ -22,8 +22,13 @@ class Checkpoint {
   /// SHA-256 of the tensors that the model takes, however they are sharded.
   std::string hash() const;
 
+  /// Logs the config's keys and the stored tensors that the model does not take.
+  void warn_of_unused() const;
+
  private:
   void open_shards();
+  void choose_sources();
+  bool same_tensors(const std::string& a, const std::string& b) const;
   bool has(const std::string& name) const;
   const SafetensorsReader& shard_of(const std::string& name) const;
   DType dtype_of(const std::string& name) const;

@@ -1,4 +1,4 @@
-// Runs a model as a chain of ops. A step is that chain for one token, captured once as a graph.
+// Runs a model as a chain of ops. A step is that chain for one token, recorded once as a graph.
 
 #include <algorithm>
 #include <numeric>
@@ -8,6 +8,7 @@
 #include "ops/embedding.hpp"
 #include "ops/op_state.hpp"
 #include "runtime/compiler_state.hpp"
+#include "runtime/kernel_chain.hpp"
 
 namespace kjit::models {
 namespace {
@@ -25,7 +26,9 @@ class ComposedEngine final : public DeviceEngine {
       : ops_{compiler, checkpoint.config()},
         model_{context_of(compiler, "a decoder"), checkpoint, capacity.context} {
     allocate_scratch(capacity);
-    step_ = Graph::capture(stream_, [&] { forward({model_.token, model_.counters.slice(0, 0, 1)}, true); });
+    step_ = detail::KernelChain::record(stream_, [&] {
+      forward({model_.token, model_.counters.slice(0, 0, 1)}, true);
+    });
     stream_.synchronize();
   }
 
@@ -62,6 +65,7 @@ class ComposedEngine final : public DeviceEngine {
     step_->launch(stream_);
     token_drawn_.synchronize();
     model_.require_sound();
+    if (drawn_[0] == ops::no_token) model_.fail_without_token();
     run.hear(drawn_[0]);
   }
 

@@ -1,6 +1,7 @@
 // A model's shape, from its folder's JSON files.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include <kjit/ops/rms_norm.hpp>
@@ -42,6 +43,8 @@ struct DeltaShape {
   int conv_width;
 };
 
+inline constexpr int max_model_positions = 1 << 30;
+
 enum class Mixer { attention, delta };
 
 struct ModelConfig {
@@ -65,6 +68,7 @@ struct ModelConfig {
   AttentionShape attention;
   DeltaShape delta;
   std::vector<int> end_tokens;
+  std::vector<std::string> unused;  // keys that transformers ignores too, quoted for a warning
 };
 
 }  // namespace kjit::models

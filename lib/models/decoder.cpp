@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/interrupt.hpp"
 #include "core/log.hpp"
 #include "models/megakernel_engine.hpp"
 
@@ -17,12 +18,21 @@ struct detail::DecoderState {
     ops::require_range("chunk", options.chunk, 1, ops::max_tokens);
     capacity.chunk = std::min(options.chunk, capacity.context);
     ops::require_range("max_blocks", max_blocks, 1, INT32_MAX);
+    checkpoint.warn_of_unused();
   }
 
   void require_room(std::int64_t tokens) const {
     if (tokens <= capacity.context - position) return;
     fail("the context is full: it holds {} tokens and has no room for {} more, since max_context is {}",
          position, tokens, capacity.context);
+  }
+
+  void require_room(std::int64_t prompt, int max_tokens) const {
+    if (prompt + max_tokens <= capacity.context - position) return;
+    fail(
+        "the context is full: max_context is {}, too few for the {} tokens that it holds, a prompt of {} and "
+        "a max_tokens of {}",
+        capacity.context, position, prompt, max_tokens);
   }
 
   void try_to_add_megakernel() {
@@ -134,7 +144,7 @@ std::vector<int> Decoder::generate(std::span<const int> prompt, const GenerateOp
   detail::DecoderState& self = state();
   const ops::Draw draw{options.temperature, options.top_k, options.top_p, options.seed};
   ops::require_not_negative("max_tokens", options.max_tokens);
-  self.require_room(std::ssize(prompt) + options.max_tokens);
+  self.require_room(std::ssize(prompt), options.max_tokens);
   if (!prompt.empty() || self.position == 0) prefill(prompt);
 
   const std::vector<int>& ends = options.end_tokens ? *options.end_tokens : end_tokens();
@@ -149,6 +159,8 @@ std::vector<int> Decoder::generate(std::span<const int> prompt, const GenerateOp
     return going && self.changes == changes;
   };
   while (going && std::ssize(tokens) < options.max_tokens) {
+    check_interrupt();
+    if (self.position == 0) fail("on_token emptied the context, so there is nothing to go on from");
     self.require_room(1);
     const int most =
         std::min(options.max_tokens - static_cast<int>(tokens.size()), max_context() - self.position);

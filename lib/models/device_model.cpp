@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "core/fail.hpp"
+#include "core/log.hpp"
 #include "runtime/staging.hpp"
 
 namespace kjit::models {
@@ -51,13 +52,29 @@ TensorView DeviceModel::allocate(DType dtype, const Dims& shape) {
   return {buffer.data(), dtype, context.device().ordinal, shape};
 }
 
+DeviceModel::MemoryReturn::~MemoryReturn() {
+  try {
+    model.stream.synchronize();
+    model.context.pool().trim();
+  } catch (const std::exception& error) {
+    log::debug("a model's memory stays in the pool: {}", error.what());
+  }
+}
+
+void DeviceModel::fail_without_token() {
+  without_token_ = true;
+  fail<Error>("{}", no_token_message);
+}
+
 void DeviceModel::require_sound() const {
+  if (without_token_) fail<Error>("the context was lost when no token was possible: reset the decoder");
   if (std::atomic_ref{spoilt[0]}.load() == 0) return;
   fail<Error>(
       "a block of the megakernel waited too long for another, so the context is lost: reset the decoder");
 }
 
 void DeviceModel::reset() {
+  without_token_ = false;
   if (std::atomic_ref{spoilt[0]}.load() != 0) {
     stream.synchronize();
     spoilt[0] = 0;

@@ -16,6 +16,9 @@ class DeviceModel {
 
   void reset();
 
+  /// Throws, and so does `require_sound` until a reset.
+  [[noreturn]] void fail_without_token();
+
   /// Throws if a step is known to have gone wrong since then.
   void require_sound() const;
 
@@ -40,6 +43,15 @@ class DeviceModel {
   mutable PinnedBuffer<int> spoilt{context, 1};  // the same, for the host
 
  private:
+  /// The pool would keep a model's memory from other processes. This also runs if the constructor fails.
+  struct MemoryReturn {
+    ~MemoryReturn();
+
+    const DeviceModel& model;
+  };
+
+  bool without_token_ = false;
+  MemoryReturn memory_return_{*this};
   std::vector<Buffer<std::byte>> buffers_;
 };
 

@@ -25,6 +25,9 @@ struct Run {
   bool may_interrupt;
 };
 
+inline constexpr std::string_view no_token_message =
+    "no token is possible: every logit is NaN or minus infinity, as from a weight that is not finite";
+
 /// What runs a model for a Decoder, which has checked the tokens and the room. `position` is the first
 /// token's.
 class Engine {

@@ -13,6 +13,12 @@ bool all_finite(const std::vector<float>& logits) {
   return std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); });
 }
 
+std::vector<float> finite_logits(const Decoder& decoder, const CorpusItem& item, std::size_t step) {
+  std::vector<float> logits = decoder.logits();
+  if (!all_finite(logits)) fail<Error>("prompt {}, step {}: the logits are not finite", item.id.dump(), step);
+  return logits;
+}
+
 TopLogits top_of(const std::vector<float>& logits) {
   TopLogits top{std::vector<int>(logits.size())};
   std::iota(top.tokens.begin(), top.tokens.end(), 0);
@@ -29,8 +35,7 @@ std::vector<std::vector<float>> run_greedily(Decoder& decoder, CorpusItem& item,
   decoder.reset();
   decoder.prefill(item.prompt_tokens);
   while (true) {
-    if (!all_finite(all.emplace_back(decoder.logits())))
-      fail<Error>("prompt {}, step {}: the logits are not finite", item.id.dump(), item.generated.size());
+    all.push_back(finite_logits(decoder, item, all.size()));
     const int token = item.generated.emplace_back(item.steps.emplace_back(top_of(all.back())).tokens[0]);
     if (std::ssize(all) >= most || std::ranges::binary_search(decoder.end_tokens(), token)) return all;
     decoder.step(token);
@@ -44,7 +49,7 @@ double difference_by_steps(Decoder& decoder, const CorpusItem& item,
   double largest = 0;
   for (std::size_t step = 0; step < recorded.size(); ++step) {
     if (step > 0) decoder.step(item.generated[step - 1]);
-    const std::vector<float> logits = decoder.logits();
+    const std::vector<float> logits = finite_logits(decoder, item, step);
     for (std::size_t i = 0; i < logits.size(); ++i)
       largest = std::max<double>(largest, std::abs(logits[i] - recorded[step][i]));
   }
@@ -77,15 +82,28 @@ std::string compare(const std::vector<float>& logits, const CorpusItem& item, st
 
 }  // namespace
 
+double bound_for(double largest_logit, double difference) {
+  const double ceiling = largest_logit / 8;
+  if (difference > ceiling) {
+    fail<Error>(
+        "prefill and steps differ by {:.3g} in a logit, more than 1/8 of the largest, {:.3g}: a kernel is "
+        "broken, or the model is so sensitive that it needs --bound",
+        difference, largest_logit);
+  }
+  return std::clamp(2 * difference, largest_logit / 64, ceiling);
+}
+
 void record(Decoder& decoder, Corpus& corpus, bool compare_with_steps) {
-  double bound = 0;
+  double largest_logit = 0;
+  double difference = 0;
   for (CorpusItem& item : corpus.items) {
     const auto logits = run_greedily(decoder, item, corpus.most_generated);
-    for (const TopLogits& top : item.steps) bound = std::max(bound, std::abs(top.logits[0]) / 64.0);
+    for (const TopLogits& top : item.steps)
+      largest_logit = std::max<double>(largest_logit, std::abs(top.logits[0]));
     if (compare_with_steps && !corpus.bound)
-      bound = std::max(bound, 2 * difference_by_steps(decoder, item, logits));
+      difference = std::max(difference, difference_by_steps(decoder, item, logits));
   }
-  corpus.bound = corpus.bound.value_or(bound);
+  if (!corpus.bound) corpus.bound = bound_for(largest_logit, difference);
 }
 
 Verdict check(Decoder& decoder, const Corpus& corpus, GateMode mode) {

@@ -7,9 +7,12 @@
 
 namespace kjit::models {
 
-/// Fills in each item's greedy tokens and top logits. If the corpus has no bound, it also gets twice the
-/// largest difference between a prompt's logits by prefill and by steps, or 1/64 of the largest logit if that
-/// is more.
+/// E: twice the largest `difference` between logits by prefill and by steps, held between 1/64 and 1/8 of the
+/// largest logit, so that a broken kernel cannot widen its own bound. Throws if the difference itself is
+/// more.
+double bound_for(double largest_logit, double difference);
+
+/// Fills in each item's greedy tokens and top logits, and the bound if the corpus has none.
 void record(Decoder& decoder, Corpus& corpus, bool compare_with_steps);
 
 enum class GateMode { exact, changed_kernel };

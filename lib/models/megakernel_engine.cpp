@@ -149,6 +149,7 @@ void MegakernelEngine::draw_and_step(const Run& run, int position) {
   for (int step = 0; step < params.steps; ++step) {
     const std::optional<int> token = await_token(params, step);
     model_.require_sound();
+    if (!token && step == 0) model_.fail_without_token();
     if (!token || !run.hear(*token)) return;
     allow(step + 2);
   }

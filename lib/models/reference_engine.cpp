@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/fail.hpp"
+#include "core/interrupt.hpp"
 #include "core/math.hpp"
 #include "core/parallel.hpp"
 #include "models/engine.hpp"
@@ -65,7 +67,50 @@ class ReferenceEngine final : public Engine {
 
   void reset() override { memories_.assign(memories_.size(), {}); }
 
-  void prefill(std::span<const int> tokens, int /*position*/, bool last) override {
+  /// Every chunk gets its logits, since an interrupt may make it the last.
+  void prefill(std::span<const int> tokens, int position, bool /*last*/) override {
+    std::vector<Recurrence> before;
+    before.reserve(memories_.size());
+    for (const Memory& memory : memories_) before.push_back(memory.recurrence);
+    try {
+      forward(tokens);
+    } catch (...) {
+      for (std::size_t i = 0; i < memories_.size(); ++i) memories_[i].go_back(position, std::move(before[i]));
+      throw;
+    }
+  }
+
+  void step(int token, int position) override { prefill({&token, 1}, position, true); }
+
+  void draw_and_step(const Run& run, int position) override {
+    const int token = run.draw.choose(logits_, position, 0);
+    if (token == ops::no_token) fail<Error>("{}", no_token_message);
+    step(token, position);
+    run.hear(token);
+  }
+
+  std::vector<float> logits() const override { return logits_; }
+
+ private:
+  struct Recurrence {
+    Rows recent;   // inputs of the convolution
+    Vector state;  // [value heads, value_dim, key_dim]
+  };
+
+  /// What a layer keeps of the tokens so far.
+  struct Memory {
+    void go_back(std::size_t position, Recurrence earlier) {
+      keys.resize(std::min(keys.size(), position));
+      values.resize(keys.size());
+      recurrence = std::move(earlier);
+    }
+
+    Rows keys;
+    Rows values;
+    Recurrence recurrence;
+  };
+
+  void forward(std::span<const int> tokens) {
     Rows x;
     for (const std::int64_t token : tokens) {
       const float* row = &weights_.embedding[token * config_.hidden];
@@ -74,9 +119,11 @@ class ReferenceEngine final : public Engine {
     for (std::size_t i = 0; i < config_.layers.size(); ++i) {
       const Layer& layer = weights_.layers[i];
       Rows mixed = project(normalized(x, layer.mixer_norm), layer.mixer_in.weight, layer.mixer_in.bias);
-      for (Vector& row : mixed)
+      for (Vector& row : mixed) {
+        check_interrupt();
         row = config_.layers[i] == Mixer::attention ? attend(row, layer, memories_[i])
-                                                    : recur(row, layer, memories_[i]);
+                                                    : recur(row, layer, memories_[i].recurrence);
+      }
       add_projected(x, mixed, layer.mixer_out);
 
       Rows inner = project(normalized(x, layer.mlp_norm), layer.mlp_in.weight, layer.mlp_in.bias);
@@ -86,30 +133,10 @@ class ReferenceEngine final : public Engine {
       }
       add_projected(x, inner, layer.mlp_out);
     }
-    if (!last) return;
     logits_ =
         project(normalized({x.back()}, weights_.norm), config_.tied ? weights_.embedding : weights_.head)[0];
     logits_.resize(config_.vocabulary);
   }
-
-  void step(int token, int position) override { prefill({&token, 1}, position, true); }
-
-  void draw_and_step(const Run& run, int position) override {
-    const int token = run.draw.choose(logits_, position, 0);
-    step(token, position);
-    run.hear(token);
-  }
-
-  std::vector<float> logits() const override { return logits_; }
-
- private:
-  /// What a layer keeps of the tokens so far.
-  struct Memory {
-    Rows keys;
-    Rows values;
-    Rows recent;   // inputs of the convolution
-    Vector state;  // [value heads, value_dim, key_dim]
-  };
 
   void normalize(float* x, const Vector& weight, NormWeight kind) const {
     const float mean = dot(x, x, weight.size()) / static_cast<float>(weight.size());
@@ -166,7 +193,7 @@ class ReferenceEngine final : public Engine {
     return outputs;
   }
 
-  Vector convolve(const Vector& inputs, const Layer& layer, Memory& memory) const {
+  Vector convolve(const Vector& inputs, const Layer& layer, Recurrence& memory) const {
     const std::size_t channels = config_.delta.channels();
     memory.recent.resize(config_.delta.conv_width - 1, Vector(channels));
     memory.recent.push_back(inputs);
@@ -180,7 +207,7 @@ class ReferenceEngine final : public Engine {
     return y;
   }
 
-  Vector recur(const Vector& inputs, const Layer& layer, Memory& memory) const {
+  Vector recur(const Vector& inputs, const Layer& layer, Recurrence& memory) const {
     const DeltaShape& shape = config_.delta;
     Vector y = convolve(inputs, layer, memory);
     for (int start = 0; start < shape.key_rows(); start += shape.key_dim) {

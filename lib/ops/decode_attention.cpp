@@ -101,7 +101,7 @@ class Division {
     if (many_short()) return 1;
     if (spec_.batch_invariant || batch_ == 0 || batch_ > most_workers_) return 0;
     const auto available = static_cast<int>(std::bit_floor(static_cast<unsigned>(most_workers_ / batch_)));
-    const int size = std::min({*spec_.tuning.cluster, available, ceil_pow2(units_)});
+    const int size = std::min({plan_.most_in_cluster, available, ceil_pow2(units_)});
     const std::size_t unit_cost = unit_bytes() * ceil_div(plan_.heads_per_block, 8);
     const auto small_enough = [&](int blocks) {
       return ceil_div(units_, blocks) * unit_cost <= max_cluster_block_bytes;
@@ -154,6 +154,12 @@ class Division {
 };
 
 }  // namespace
+
+void Self::fit_to_gpu(Plan& plan, std::span<const Kernel> loaded) {
+  const int largest =
+      state_of(loaded[0]).largest_cluster(*plan.spec.tuning.warps * warp_size, plan.shared_bytes);
+  while (plan.most_in_cluster > largest) plan.most_in_cluster /= 2;
+}
 
 Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
   const Spec& spec = plan.spec;

@@ -61,6 +61,7 @@ struct Definition<DecodeAttentionSpec> {
     int unit_keys;
     int shared_bytes;
     int spread_shared_bytes;  // enough that no multiprocessor takes more than its share of blocks
+    int most_in_cluster;      // the tuning's, or fewer if the GPU cannot place so many
   };
 
   static constexpr int tile_keys = 16;
@@ -79,6 +80,7 @@ struct Definition<DecodeAttentionSpec> {
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
+  static void fit_to_gpu(Plan& plan, std::span<const Kernel> loaded);
   static Call bind(const Plan& plan, const Spec::Args& args, const Device& device);
   static std::vector<Spec::Tuning> candidates();
 

@@ -87,13 +87,13 @@ void resolve_tuning(Self::Plan& plan, Arch arch) {
   }
   plan.spread_shared_bytes = std::max(plan.shared_bytes, room_for(*blocks_per_sm + 1) + 256);
 
-  // Every Hopper can place a cluster on eight multiprocessors.
   const int most_in_cluster = !may_cluster                                              ? 1
                               : plan.shared_bytes > room_for(2) || arch != Arch::sm_90a ? 8
                                                                                         : 16;
   cluster = cluster.value_or(most_in_cluster);
   require_pow2("tuning.cluster", *cluster, 1, most_in_cluster,
                "clusters need sm_90a or newer and no batch_invariant, and span at most 8 multiprocessors");
+  plan.most_in_cluster = *cluster;
 }
 
 }  // namespace

@@ -56,7 +56,9 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   params.weight = require_matrix(check, "weight", args.weight, {plan.tiling.weight_rows, spec.in_features});
   params.output = require_output(check, spec, args, plan.tiling.weight_rows);
   if (spec.residual) {
-    params.output.residual = check.require("residual", args.residual, args.y.shape);
+    params.output.wide_residual = args.residual.dtype == spec.output_dtype;
+    params.output.residual = check.require("residual", args.residual, args.y.shape,
+                                           params.output.wide_residual ? DType::f32 : spec.dtype);
     check.require_aligned("residual");
     params.output.residual_stride = flatten_rows("residual", args.residual).stride;
   } else {

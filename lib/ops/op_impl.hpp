@@ -49,6 +49,7 @@ Op<Spec> Op<Spec>::compile(const Compiler& compiler, const Spec& spec) {
   if (target.context) {
     for (const std::string_view name : ops::kernel_names<Spec>(state.plan))
       state.kernels.push_back(module.kernel(name));
+    if constexpr (requires { &Definition::fit_to_gpu; }) Definition::fit_to_gpu(state.plan, state.kernels);
     state.pool = Context{target.context->device().ordinal}.pool();
   }
   return Op{std::make_shared<const detail::OpState<Spec>>(std::move(state))};

@@ -1,6 +1,7 @@
 #include "ops/packed_shape.hpp"
 
 #include "core/fail.hpp"
+#include "core/log.hpp"
 #include "core/parallel.hpp"
 #include "ops/product.hpp"
 #include "ops/spec_checks.hpp"
@@ -43,6 +44,15 @@ std::vector<std::int8_t> PackedShape::integers_of(std::span<const std::uint32_t>
     }
   });
   return integers;
+}
+
+WeightFormat unchosen_format() {
+  log::warn(
+      "no format was given, and the default, INT6 2:4, prunes half of the weights, which harms most models. "
+      "Give "
+      "a format with Sparsity::none to keep them, or with Sparsity::two_of_four to prune without this "
+      "warning");
+  return {};
 }
 
 }  // namespace kjit::ops

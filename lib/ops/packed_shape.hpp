@@ -49,4 +49,7 @@ void weight_format_fields(auto& format, auto& visit) {
   visit("group_size", format.group_size, "inputs to a scale: 32, 64, 128, or 0 for a whole row");
 }
 
+/// The default, with a warning that it prunes.
+WeightFormat unchosen_format();
+
 }  // namespace kjit::ops

@@ -90,6 +90,10 @@ double round_group(const PackedShape& shape, std::span<const float> weights, std
 
 }  // namespace
 
+PackedWeights PackedWeights::from_floats(const ConstTensorView& weight) {
+  return from_floats(weight, ops::unchosen_format());
+}
+
 PackedWeights PackedWeights::from_floats(const ConstTensorView& weight, const WeightFormat& format) {
   const PackedShape shape = shape_of("weight", weight, format);
   const HostMatrix matrix{"weight", weight, {shape.outputs, shape.inputs}};

@@ -23,7 +23,7 @@ void Queue::map(device::Matrix& matrix) const {
                                 static_cast<cuuint64_t>(matrix.layer_stride) * 2};
   const std::array<cuuint32_t, 3> panel{device::panel_columns, static_cast<cuuint32_t>(matrix.panel_rows), 1};
   constexpr std::array<cuuint32_t, 3> every_element{1, 1, 1};
-  state_of(stream_).context->enter()->TensorMapEncodeTiled(
+  state_of(stream_).context->enter_to_launch()->TensorMapEncodeTiled(
       reinterpret_cast<CUtensorMap*>(matrix.tensor_map), CU_TENSOR_MAP_DATA_TYPE_UINT16,
       matrix.layers == 0 ? 2 : 3, const_cast<void*>(matrix.data), size.data(), stride_bytes.data(),
       panel.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

@@ -57,11 +57,11 @@ SampleCall bind_logits(const auto& plan, const auto& args, const Device& device,
 Draw::Draw(double heat, std::int64_t k, double p, std::int64_t noise_seed)
     : temperature{heat},
       inverse_temperature{temperature < 1e-6 ? 0 : static_cast<float>(1 / temperature)},
-      top_k{k < max_vocabulary ? static_cast<int>(k) : 0},
+      top_k{k > 0 && k < max_vocabulary ? static_cast<int>(k) : 0},
       top_p{std::max(static_cast<float>(p), std::numeric_limits<float>::min())},
       seed{noise_seed} {
   if (!(temperature >= 0 && temperature <= 1e6)) fail("temperature: expected 0 to 1e6, got {}", temperature);
-  if (k < 0) fail("top_k: expected 0 or more, got {}", k);
+  if (k < -1) fail("top_k: expected a count, or 0 or -1 for all, got {}", k);
   if (!(p > 0 && p <= 1)) fail("top_p: expected more than 0 and at most 1, got {}", p);
 }
 

@@ -7,6 +7,9 @@
 
 namespace kjit::ops {
 
+/// What a row gives whose logits are all NaN or minus infinity.
+inline constexpr int no_token = -1;
+
 /// How a token is drawn, as in SampleSpec's Args.
 struct Draw {
   /// Throws unless these are in range.

@@ -53,6 +53,7 @@ Outputs choose_all(const Draw& draw, int vocabulary, const Inputs& inputs, std::
 int Draw::choose(std::span<const float> logits, std::int64_t position, std::int64_t row) const {
   const auto by_value = [](auto a, auto b) { return a < b || (std::isnan(a) && !std::isnan(b)); };
   const auto best = std::ranges::max_element(logits, by_value);
+  if (!(*best > -HUGE_VALF)) return no_token;
   if (inverse_temperature == 0) return static_cast<int>(best - logits.begin());
 
   std::vector<unsigned> ranks;

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <array>
+
 #include "core/fail.hpp"
 #include "jit/toolkit.hpp"
 #include "runtime/resource.hpp"
@@ -16,18 +18,20 @@ enum Constant : int { plain = 0, transposed = 1, lower = 0, real_f32 = 0 };
 class Library {
  public:
   /// A copy that the process already has comes first, so that it is shared with PyTorch.
-  Library(const char* title, std::initializer_list<std::string_view> names) {
+  Library(const char* title, std::string_view of_cuda_13, std::string_view of_cuda_12) {
+    const std::array both{of_cuda_13, of_cuda_12};
+    const auto names = std::span{both}.subspan(driver::major_version() == 12 ? 1 : 0);
     for (const std::string_view name : names) {
       if (handle_ == nullptr) handle_ = ::dlopen(std::string{name}.c_str(), RTLD_NOW | RTLD_NOLOAD);
     }
     if (handle_ != nullptr) return;
-    const auto path = jit::find_library(names);
-    if (!path) {
+    const std::vector<fs::path> paths = jit::find_libraries(names);
+    if (paths.empty()) {
       fail<Unavailable>(
           "gptq: {} was not found ({}). Install it with a CUDA toolkit or PyTorch, or set CUDA_HOME", title,
-          *names.begin());
+          names[0]);
     }
-    handle_ = ::dlopen(path->c_str(), RTLD_NOW);
+    handle_ = ::dlopen(paths[0].c_str(), RTLD_NOW);
     if (handle_ == nullptr) fail<Unavailable>("gptq: {} could not be loaded: {}", title, ::dlerror());
   }
 
@@ -59,7 +63,7 @@ template <class... Parameters>
 using Function = Library::Function<Parameters...>;
 
 struct Api {
-  Library blas{"cuBLAS", {"libcublas.so.13", "libcublas.so.12"}};
+  Library blas{"cuBLAS", "libcublas.so.13", "libcublas.so.12"};
   Function<Handle*> create_blas{blas, "cublasCreate_v2"};
   Function<Handle> destroy_blas{blas, "cublasDestroy_v2"};
   Function<Handle, CUstream> set_blas_stream{blas, "cublasSetStream_v2"};
@@ -67,7 +71,7 @@ struct Api {
            float*, int>
       gemm{blas, "cublasSgemm_v2"};
 
-  Library solver{"cuSOLVER", {"libcusolver.so.12", "libcusolver.so.11"}};
+  Library solver{"cuSOLVER", "libcusolver.so.12", "libcusolver.so.11"};
   Function<Handle*> create_solver{solver, "cusolverDnCreate"};
   Function<Handle> destroy_solver{solver, "cusolverDnDestroy"};
   Function<Handle, CUstream> set_solver_stream{solver, "cusolverDnSetStream"};

@@ -9,6 +9,7 @@
 #include "core/stopwatch.hpp"
 #include "jit/embedded.hpp"
 #include "registry/operands.hpp"
+#include "runtime/kernel_chain.hpp"
 
 namespace kjit::registry {
 namespace {
@@ -21,7 +22,7 @@ constexpr int replays = 7;
 double time_in_graph(const Context& context, const Stream& stream, std::size_t count,
                      const std::function<void(std::size_t)>& call) {
   const std::size_t calls = round_up(least_calls, count);
-  const Graph graph = Graph::capture(stream, [&] {
+  const Graph graph = detail::KernelChain::record(stream, [&] {
     for (std::size_t i = 0; i < calls; ++i) call(i % count);
   });
   graph.launch(stream);

@@ -17,8 +17,9 @@ fs::path tuning_dir(const CompilerOptions& options) {
   return environment("KJIT_TUNING_DIR").value_or(cache_dir(options) / "tuning");
 }
 
-jit::StoreSettings store_settings(Arch arch, const CompilerOptions& options) {
+jit::StoreSettings store_settings(Arch arch, bool has_gpu, const CompilerOptions& options) {
   return {.arch = arch,
+          .driver_major = has_gpu ? driver::major_version() : 0,
           .cache_dir = cache_dir(options),
           .cache_bytes = options.cache_bytes ? *options.cache_bytes : jit::default_cache_bytes(),
           .bundles = options.bundles ? *options.bundles : default_bundles(),
@@ -37,7 +38,7 @@ std::vector<fs::path> default_bundles() {
 CompilerState::CompilerState(Arch target, std::shared_ptr<ContextState> gpu, const CompilerOptions& options)
     : arch{target},
       context{std::move(gpu)},
-      store{store_settings(target, options)},
+      store{store_settings(target, context != nullptr, options)},
       tunings{tuning_dir(options), target,
               options.gpu_model || !context ? options.gpu_model : context->device().name} {
   const fs::path record = options.record.value_or(environment("KJIT_RECORD").value_or(""));

@@ -26,7 +26,8 @@ class ContextState {
   ~ContextState();
 
   const Device& device() const noexcept { return device_; }
-  driver::ContextScope enter() const noexcept { return {api_, context_}; }
+  driver::RelaxedScope enter() const noexcept { return {api_, context_}; }
+  driver::ContextScope enter_to_launch() const noexcept { return {api_, context_}; }
   Allocations& allocations() noexcept { return allocations_; }
 
   /// Modules stay loaded as long as the context, so no launch in flight or in a graph outlives its code.

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "core/fail.hpp"
-#include "runtime/resource.hpp"
+#include "runtime/kernel_chain.hpp"
 
 namespace kjit {
 
@@ -60,6 +60,14 @@ Addresses addresses_in(detail::ContextState& context, CUgraph graph) {
   return addresses;
 }
 
+Graph instantiate(const detail::SharedContext& context, CUgraph graph) {
+  const auto cuda = context->enter();
+  auto state = std::make_shared<detail::GraphState>(context);
+  state->buffers = context->allocations().containing(addresses_in(*context, graph));
+  cuda->GraphInstantiateWithFlags(&state->executable.handle, graph, 0);
+  return detail::Access::make<Graph>(std::move(state));
+}
+
 }  // namespace
 
 Graph Graph::capture(const Stream& stream, const std::function<void()>& work) {
@@ -77,13 +85,39 @@ Graph Graph::capture(const Stream& stream, const std::function<void()>& work) {
     context->enter()->StreamEndCapture.unchecked(stream.handle(), &graph.handle);
     throw;
   }
-  const auto cuda = context->enter();
-  cuda->StreamEndCapture(stream.handle(), &graph.handle);
+  context->enter()->StreamEndCapture(stream.handle(), &graph.handle);
+  return instantiate(context, graph.handle);
+}
 
-  auto state = std::make_shared<detail::GraphState>(context);
-  state->buffers = context->allocations().containing(addresses_in(*context, graph.handle));
-  cuda->GraphInstantiateWithFlags(&state->executable.handle, graph.handle, 0);
-  return Graph{std::move(state)};
+detail::KernelChain::KernelChain(StreamState& stream) : stream_{stream} {
+  stream_.context->enter()->GraphCreate(&graph_.handle, 0);
+  stream_.chain = this;
+}
+
+Graph detail::KernelChain::record(const Stream& stream, const std::function<void()>& work) {
+  KernelChain chain{state_of(stream)};
+  work();
+  return instantiate(chain.graph_.context, chain.graph_.handle);
+}
+
+void detail::KernelChain::add(CUfunction function, const CUlaunchConfig& launch, void** arguments) {
+  const auto cuda = stream_.context->enter();
+  const CUDA_KERNEL_NODE_PARAMS params{function,         launch.gridDimX,       launch.gridDimY,
+                                       launch.gridDimZ,  launch.blockDimX,      launch.blockDimY,
+                                       launch.blockDimZ, launch.sharedMemBytes, arguments};
+  CUgraphNode node = nullptr;
+  cuda->GraphAddKernelNode(&node, graph_.handle, nullptr, 0, &params);
+  CUgraphEdgeData edge{};
+  for (const CUlaunchAttribute& attribute : std::span{launch.attrs, launch.numAttrs}) {
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+      edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+      edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+    } else {
+      cuda->GraphKernelNodeSetAttribute(node, attribute.id, &attribute.value);
+    }
+  }
+  if (last_ != nullptr) cuda->GraphAddDependencies(graph_.handle, &last_, &node, &edge, 1);
+  last_ = node;
 }
 
 void Graph::launch(const Stream& stream) const {

@@ -21,6 +21,9 @@ struct KernelState {
 
   void launch(const Stream& stream, const LaunchConfig& config,
               std::span<const KernelArgument> arguments) const;
+
+  /// The most such blocks that this GPU can place together, which a small or partitioned one limits.
+  int largest_cluster(int threads, std::size_t shared_bytes) const;
 };
 
 }  // namespace kjit::detail

@@ -1,6 +1,9 @@
+#include <algorithm>
+#include <array>
 #include <limits>
 
 #include "core/fail.hpp"
+#include "runtime/kernel_chain.hpp"
 #include "runtime/kernel_state.hpp"
 #include "runtime/resource.hpp"
 
@@ -96,9 +99,18 @@ void KernelState::launch(const Stream& stream, const LaunchConfig& config,
                               state_of(stream).handle,
                               attributes.data(),
                               count};
+  if (KernelChain* chain = state_of(stream).chain) return chain->add(function, launch, pointers.data());
   const CUresult result =
-      context->enter()->LaunchKernelEx.unchecked(&launch, function, pointers.data(), nullptr);
+      context->enter_to_launch()->LaunchKernelEx.unchecked(&launch, function, pointers.data(), nullptr);
   if (result != CUDA_SUCCESS) driver::fail_call(result, fmt::format("launching {}", name).c_str());
+}
+
+int KernelState::largest_cluster(int threads, std::size_t shared_bytes) const {
+  constexpr unsigned most = 16;
+  const CUlaunchConfig launch{most, 1, 1, narrow(threads), 1, 1, static_cast<unsigned>(shared_bytes)};
+  int blocks = 1;
+  if (hopper_or_newer) context->enter()->OccupancyMaxPotentialClusterSize(&blocks, function, &launch);
+  return std::max(blocks, 1);
 }
 
 }  // namespace detail

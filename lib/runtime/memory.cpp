@@ -64,7 +64,13 @@ std::shared_ptr<PoolState> make_pool(const SharedContext& context, std::size_t m
   properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, context->device().ordinal};
   const auto cuda = context->enter();
-  cuda->MemPoolCreate(&pool->handle, &properties);
+  const CUresult result = cuda->MemPoolCreate.unchecked(&pool->handle, &properties);
+  if (result == CUDA_ERROR_NOT_SUPPORTED) {
+    fail<Unavailable>(
+        "{} has no memory pools, which kjit needs. A vGPU lacks them unless its unified memory is enabled",
+        context->device().name);
+  }
+  if (result != CUDA_SUCCESS) driver::fail_call(result, cuda->MemPoolCreate.name);
   // By default a pool gives its memory back at every synchronise.
   cuuint64_t keep_everything = std::numeric_limits<cuuint64_t>::max();
   cuda->MemPoolSetAttribute(pool->handle, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep_everything);

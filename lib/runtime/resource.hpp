@@ -23,10 +23,14 @@ struct Resource {
   bool owned = true;
 };
 
+class KernelChain;
+
 struct StreamState : Resource<CUstream, &driver::Api::StreamDestroy> {
   using Resource::Resource;
 
   bool capturing() const;
+
+  KernelChain* chain = nullptr;  // takes the stream's launches, while there is one
 };
 
 struct EventState : Resource<CUevent, &driver::Api::EventDestroy> {

@@ -27,7 +27,11 @@ Staging::Staging(const Context& context)
 
 Staging::~Staging() {
   const auto cuda = state_of(copies_).context->enter();
-  for (const Slot& slot : slots_) cuda->EventSynchronize.unchecked(state_of(slot.device_free).handle);
+  for (Slot& slot : slots_) {
+    cuda->EventSynchronize.unchecked(state_of(slot.device_free).handle);
+    slot.device = {};
+  }
+  cuda->StreamSynchronize.unchecked(copies_.handle());  // or a trim would not see that they are free
 }
 
 void Staging::upload(const Stream& stream, std::size_t items, std::size_t item_bytes, const Visit& fill,

@@ -10,6 +10,7 @@ using detail::Access;
 using driver::to_device_pointer;
 
 bool detail::StreamState::capturing() const {
+  if (chain != nullptr) return true;
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   context->enter()->StreamIsCapturing(handle, &status);
   return status != CU_STREAM_CAPTURE_STATUS_NONE;

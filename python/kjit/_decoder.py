@@ -1,6 +1,8 @@
 import operator
 import os
+import secrets
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
@@ -16,6 +18,22 @@ def _token_ids(tokens: Iterable[SupportsIndex]) -> list[int]:
     if ids and (largest := max(ids, key=abs)).bit_length() > 31:
         raise _core.InvalidArgument(f"the token id {largest} is out of range")
     return ids
+
+
+def _as_list(ids: Any) -> Any:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    return [ids] if isinstance(ids, int) else ids
+
+
+def _either(name: str, value: Any, other_name: str, other: Any) -> Any:
+    if value is not None and other is not None:
+        raise _core.InvalidArgument(f"give {name} or {other_name}, not both")
+    return other if value is None else value
+
+
+def _says_stop(answer: object) -> bool:
+    """Only a boolean does, of any library: `write` returns 0 for a token with no text."""
+    return (isinstance(answer, bool) or "bool" in str(getattr(answer, "dtype", ""))) and not answer
 
 
 class Decoder:
@@ -43,6 +61,7 @@ class Decoder:
         self._native = _core.Decoder.load(
             compiler._compilers, folder, None if reference else device, max_context, chunk, engine, max_blocks
         )
+        self._folder = os.path.abspath(folder)
         self._lock = threading.RLock()
 
     def prefill(self, tokens: Iterable[SupportsIndex]) -> None:
@@ -63,24 +82,55 @@ class Decoder:
         self,
         prompt: Iterable[SupportsIndex] = (),
         *,
-        max_tokens: int = 128,
-        temperature: float = 0,
-        top_k: int = 0,
-        top_p: float = 1,
-        seed: int = 0,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = 0,
         end_tokens: Iterable[SupportsIndex] | None = None,
-        on_token: Callable[[int], bool | None] = lambda token: None,
+        on_token: Callable[[int], object] | None = None,
+        do_sample: bool | None = None,
+        max_new_tokens: int | None = None,
+        eos_token_id: SupportsIndex | Iterable[SupportsIndex] | None = None,
+        stop_token_ids: Iterable[SupportsIndex] | None = None,
+        ignore_eos: bool = False,
     ) -> list[int]:
         """Appends the prompt and then each token that it chooses, and returns those, an end token included.
 
-        `on_token` hears of each, and may return False to stop.
+        By default it is greedy, for up to 128 tokens. `on_token` hears of each, and may return False to stop.
+        The arguments from `do_sample` on mean what they do in transformers and vLLM.
         """
-        ends = None if end_tokens is None else _token_ids(end_tokens)
-        options = _core.GenerateOptions(max_tokens, temperature, top_k, top_p, seed, ends)
+        max_tokens = _either("max_tokens", max_tokens, "max_new_tokens", max_new_tokens)
+        ends = _either("end_tokens", end_tokens, "eos_token_id", _as_list(eos_token_id))
+        ends = [] if ignore_eos else self.end_tokens if ends is None else _token_ids(ends)
+        options = _core.GenerateOptions(
+            128 if max_tokens is None else max_tokens,
+            *self._draw(do_sample, temperature, top_k, top_p),
+            secrets.randbits(63) if seed is None else seed,
+            ends + ([] if stop_token_ids is None else _token_ids(stop_token_ids)),
+        )
+        hear = None if on_token is None else lambda token: not _says_stop(on_token(token))
         with self._lock:
-            return self._native.generate(
-                _token_ids(prompt), options, lambda token: on_token(token) is not False
-            )
+            return self._native.generate(_token_ids(prompt), options, hear)
+
+    def _draw(
+        self, do_sample: bool | None, temperature: float | None, top_k: int | None, top_p: float | None
+    ) -> tuple[float, int, float]:
+        usual = 0.0, 0, 1.0
+        if do_sample:
+            settings = _core.sampling_defaults(self._folder)
+            usual, unserved = settings[:3], ", ".join(settings[3])
+            if unserved:
+                warnings.warn(
+                    f"these settings of generation_config.json are not applied: {unserved}", stacklevel=3
+                )
+        elif do_sample is not None:
+            return usual
+        return (
+            usual[0] if temperature is None else temperature,
+            usual[1] if top_k is None else top_k,
+            usual[2] if top_p is None else top_p,
+        )
 
     def use_engine(self, name: str) -> None:
         """Takes later steps with "composed" or "megakernel". Falls back to "composed", and logs why."""

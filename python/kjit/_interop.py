@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from kjit._core import InvalidArgument
@@ -54,6 +55,13 @@ def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPU_TYPES
 
 
+def _own_device(value: Any, library: str) -> Any:
+    """PyTorch exports only from the current GPU, and CuPy orders only that one's stream."""
+    if library == "torch" and is_on_gpu(value):
+        return sys.modules["torch"].cuda.device(value.device)
+    return value.device if library == "cupy" else nullcontext()
+
+
 def export(name: str, value: Any, stream: int, written: bool) -> object:
     """A tensor's DLPack capsule, once its library has made `stream` wait for it. Other values pass."""
     if not hasattr(value, "__dlpack__"):
@@ -65,9 +73,10 @@ def export(name: str, value: Any, stream: int, written: bool) -> object:
         value = value.detach()
     try:
         consumer = (stream or _DLPACK_DEFAULT_STREAM) if is_on_gpu(value) else None
-        try:
-            return value.__dlpack__(stream=consumer, max_version=(1, 0))
-        except TypeError:  # from before DLPack 1
-            return value.__dlpack__(stream=consumer)
+        with _own_device(value, library):
+            try:
+                return value.__dlpack__(stream=consumer, max_version=(1, 0))
+            except TypeError:  # from before DLPack 1
+                return value.__dlpack__(stream=consumer)
     except (BufferError, RuntimeError, ValueError) as error:
         raise InvalidArgument(f"{name}: {error}") from error

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kjit._core import InvalidArgument, Unavailable
+from kjit._core import InvalidArgument, Unavailable, check_config
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -20,12 +20,17 @@ def require(module: str) -> ModuleType:
 
 
 def download(name: str) -> Path:
+    """The weights come only once the config is known to be served."""
     hub = require("huggingface_hub")
-    patterns = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
-    try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub's errors have no common base
-        raise InvalidArgument(f"{name!r} is no folder, and the hub did not give it: {error}") from error
+
+    def fetch(*patterns: str) -> Path:
+        try:
+            return Path(hub.snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+        except Exception as error:  # the hub's errors have no common base
+            raise InvalidArgument(f"{name!r} is no folder, and the hub did not give it: {error}") from error
+
+    check_config(fetch("config.json"))
+    return fetch("*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model")
 
 
 class Language:
@@ -41,9 +46,11 @@ class Language:
     def open_tokenizer(self, folder: Path) -> bool:
         if not any((folder / name).exists() for name in _TOKENIZER_FILES):
             return False
-        self._tokenizer = require("transformers").AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False
-        )
+        transformers = require("transformers")
+        # The class that a folder names would build a tokenizer of its own kind, whatever tokenizer.json says.
+        whole = (folder / "tokenizer.json").exists()
+        loader = transformers.PreTrainedTokenizerFast if whole else transformers.AutoTokenizer
+        self._tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
         return True
 
     def encode(self, text: str, as_prompt: bool, chat: bool) -> list[int]:
@@ -52,7 +59,7 @@ class Language:
             text = self._tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
             as_prompt = False
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=as_prompt)
-        self._tokens, self._given = tokens[-1:], len(tokens[-1:])
+        self._tokens, self._given = list(tokens), len(tokens)  # the last alone may be part of a character
         return tokens
 
     def end_token(self) -> int | None:

@@ -1,4 +1,5 @@
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,17 @@ def format_json(like: object, dtype: object, bits: int, sparsity: str, group_siz
     if dtype is None:
         dtype = "f16" if str(getattr(like, "dtype", "")).removeprefix("torch.") == "float16" else "bf16"
     return _spec_json({"dtype": dtype, "bits": bits, "sparsity": sparsity, "group_size": group_size})
+
+
+def chosen_sparsity(sparsity: str | None) -> str:
+    """For the functions that would prune. The warning points at their caller."""
+    if sparsity is None:
+        warnings.warn(
+            "the default sparsity, 2:4, prunes half of the weights, which harms most models: "
+            'give sparsity="none" to keep them, or sparsity="2:4" to prune without this warning',
+            stacklevel=3,
+        )
+    return "2:4" if sparsity is None else sparsity
 
 
 def _on_host(name: str, tensor: Any) -> object:
@@ -47,12 +59,12 @@ class PackedWeights:
         weight: object,
         *,
         bits: int = 6,
-        sparsity: str = "2:4",
+        sparsity: str | None = None,
         group_size: int = 128,
         dtype: object = None,
     ) -> "PackedWeights":
-        """Keeps the largest two of four for 2:4, and rounds to nearest. The result is on the host."""
-        text = format_json(weight, dtype, bits, sparsity, group_size)
+        """Rounds to nearest, on the host. 2:4 keeps the largest two of four; as the default, it warns."""
+        text = format_json(weight, dtype, bits, chosen_sparsity(sparsity), group_size)
         return cls(_core.PackedWeights.from_floats(_on_host("weight", weight), text))
 
     @classmethod

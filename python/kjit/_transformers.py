@@ -37,6 +37,8 @@ class Oracle:
                 fed = torch.tensor([tokens[-1:] or list(prompt)], device=self._device)
                 exact, rounded = self._feed(self._exact, fed, exact), self._feed(self._rounded, fed, rounded)
                 steps.append(exact.logits[0, -1].cpu())
+                if not (exact.logits.isfinite().all() and rounded.logits.isfinite().all()):
+                    raise _core.Error(f"step {len(tokens)}: transformers' logits are not finite")
                 error = max(error, float((rounded.logits - exact.logits).abs().max()))
                 tokens.append(int(steps[-1].argmax()))
         return tokens, torch.stack(steps), error

@@ -5,8 +5,24 @@ from typing import Any
 import torch
 
 import kjit
+from kjit._packed import chosen_sparsity
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
+_STATE_VERSION = 1
+
+
+def _format_of(spec: dict[str, Any]) -> list[int]:
+    """As integers, since safetensors holds nothing but tensors. docs/formats.md has their order."""
+    sparse, half = spec["sparsity"] == "2:4", spec["dtype"] == "f16"
+    return [_STATE_VERSION, spec["bits"], int(sparse), spec["group_size"], int(half), spec["in_features"]]
+
+
+def _describe(numbers: list[int]) -> str:
+    if len(numbers) != 6 or numbers[0] != _STATE_VERSION:
+        return f"a format that this kjit does not know, {numbers[:8]}"
+    _, bits, sparse, group_size, half, inputs = numbers
+    kind = f"INT{bits} 2:4" if sparse else f"dense INT{bits}"
+    return f"{kind} with group_size {group_size}, {'f16' if half else 'bf16'} scales and {inputs} inputs"
 
 
 class QuantLinear(torch.nn.Module):  # type: ignore[misc]
@@ -33,6 +49,7 @@ class QuantLinear(torch.nn.Module):  # type: ignore[misc]
         **weight_format: Any,
     ) -> "QuantLinear":
         """By GPTQ if there is a `gram`, or else by rounding to nearest. `weight_format` is as for either."""
+        weight_format["sparsity"] = chosen_sparsity(weight_format.get("sparsity"))
         if gram is None:
             weights = kjit.PackedWeights.from_floats(linear.weight, **weight_format)
         else:
@@ -56,6 +73,22 @@ class QuantLinear(torch.nn.Module):  # type: ignore[misc]
     def extra_repr(self) -> str:
         shown = ("in_features", "out_features", "bits", "sparsity", "group_size", "activation", "bias")
         return ", ".join(f"{name}={self.spec[name]}" for name in shown)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "format"] = self.packed.new_tensor(_format_of(self.spec))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Formats can have tensors of the same shapes. A state with no `format` is taken on trust."""
+        own, errors = _format_of(self.spec), others[-1]
+        stored = state.pop(prefix + "format", None)
+        numbers = own if stored is None else [int(number) for number in stored.flatten().tolist()]
+        if numbers == own:
+            super()._load_from_state_dict(state, prefix, *others)
+        else:
+            errors.append(
+                f"{prefix}format: the state is {_describe(numbers)}, and the layer {_describe(own)}"
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_op": None}

@@ -9,15 +9,13 @@
 #include "compilers.hpp"
 #include "core/fail.hpp"
 #include "dlpack.hpp"
+#include "gil.hpp"
 
 namespace kjit::python {
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-template <class Work>
-auto without_gil(const Work& work) {
-  const nb::gil_scoped_release released;
-  return work();
+/// Compilers' logs and messages quote files, whose bytes may be anything.
+inline nb::str text_of(std::string_view bytes) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
 }
 
 void bind_decoder(nb::module_& module);
@@ -33,10 +31,7 @@ class PerDevice {
   template <class Compile>
   const Compiled& on(int device, const Compile& compile) {
     if (const auto found = loaded_.find(device); found != loaded_.end()) return found->second;
-    Compiled compiled = [&] {
-      const nb::gil_scoped_release released;
-      return compile();
-    }();
+    Compiled compiled = without_gil(compile);
     return loaded_.try_emplace(device, std::move(compiled)).first->second;
   }
 

@@ -1,5 +1,7 @@
 #include "compilers.hpp"
 
+#include "core/fork_delay.hpp"
+
 namespace kjit::python {
 
 const Context& context_of(int device) {
@@ -16,6 +18,7 @@ Compiler Compilers::for_device(int device) {
 }
 
 Compiler Compilers::for_arch(Arch arch) {
+  const ForkDelay delay;
   const std::scoped_lock lock{mutex_};
   return by_arch_.try_emplace(arch, arch, options_).first->second;
 }

@@ -1,17 +1,25 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include <kjit/models/decoder.hpp>
 
 #include "bindings.hpp"
+#include "models/config.hpp"
 #include "models/engine_names.hpp"
+#include "models/generation.hpp"
 
 namespace kjit::python {
 
 void bind_decoder(nb::module_& module) {
   using Tokens = const std::vector<int>&;
+  using Stoppable = nb::call_guard<Interruptible>;
+  module.def("check_config", [](const fs::path& folder) { models::ModelConfig::load(folder); });
+  module.def("sampling_defaults", [](const fs::path& folder) {
+    const auto defaults = models::SamplingDefaults::load(folder);
+    return nb::make_tuple(defaults.temperature, defaults.top_k, defaults.top_p, defaults.unserved);
+  });
+
   nb::class_<GenerateOptions>(module, "GenerateOptions")
       .def(nb::init<int, double, int, double, std::int64_t, std::optional<std::vector<int>>>(), nb::arg{},
            nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}.none());
@@ -29,10 +37,10 @@ void bind_decoder(nb::module_& module) {
                           : Decoder::load_reference(folder, options);
           },
           nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), nb::arg{}, nb::arg{}.none(),
-          nb::arg{}.none(), WithoutGil{})
+          nb::arg{}.none(), Stoppable{})
       .def(
-          "prefill", [](Decoder& self, Tokens tokens) { self.prefill(tokens); }, WithoutGil{})
-      .def("step", &Decoder::step, WithoutGil{})
+          "prefill", [](Decoder& self, Tokens tokens) { self.prefill(tokens); }, Stoppable{})
+      .def("step", &Decoder::step, Stoppable{})
       .def("trace_step", &Decoder::trace_step, WithoutGil{})
       .def(
           "use_engine",
@@ -42,12 +50,17 @@ void bind_decoder(nb::module_& module) {
       .def("reset", &Decoder::reset, WithoutGil{})
       .def(
           "generate",
-          [](Decoder& self, Tokens prompt, GenerateOptions options,
-             const std::function<bool(int)>& on_token) {
-            options.on_token = [&](int token) { return on_token(token); };
+          [](Decoder& self, Tokens prompt, GenerateOptions options, nb::handle on_token) {
+            Interruptible call;
+            const auto hear = [&](int token) {
+              bool going = false;
+              call.hold_for([&] { going = on_token(token).is(nb::handle{Py_True}); });
+              return going;
+            };
+            if (!on_token.is_none()) options.on_token = hear;
             return self.generate(prompt, options);
           },
-          WithoutGil{})
+          nb::arg{}, nb::arg{}, nb::arg{}.none())
       .def("logits",
            [](const Decoder& self) {
              std::vector<float> logits = without_gil([&] { return self.logits(); });

@@ -25,13 +25,13 @@ class NativeGram {
   /// Calls `use(accumulator, stream)` without the GIL, one thread at a time.
   template <class Use>
   auto on(std::uintptr_t stream, const Use& use) {
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     const std::scoped_lock lock{mutex_};
     return use(*accumulator_, stream_on(device, stream));
   }
 
   void merge(std::uintptr_t stream, NativeGram& other) {
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     const std::scoped_lock lock{mutex_, other.mutex_};
     accumulator_->merge(stream_on(device, stream), *other.accumulator_);
   }

@@ -1,7 +1,6 @@
 // kjit._core. The package's Python files give it its public form.
 
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string_view.h>
 
@@ -16,14 +15,30 @@
 namespace kjit::python {
 namespace {
 
+/// Errors are tried from the last bound to the first.
+template <class Exception>
+nb::handle bind_error(nb::module_& module, const char* name, nb::handle bases) {
+  const nb::handle type =
+      PyErr_NewException(fmt::format("kjit._core.{}", name).c_str(), bases.ptr(), nullptr);
+  module.attr(name) = type;
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* raised) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Exception& error) {
+          PyErr_SetObject(static_cast<PyObject*>(raised), text_of(error.what()).ptr());
+        }
+      },
+      type.ptr());
+  return type;
+}
+
 void bind_errors(nb::module_& module) {
-  const nb::exception<Error> error{module, "Error"};
-  const nb::exception<DriverError> driver{module, "DriverError", error};
-  const nb::exception<OutOfMemory> memory{module, "OutOfMemory", driver};
-  const nb::exception<CompileError> compile{module, "CompileError", error};
-  const nb::exception<Unavailable> unavailable{module, "Unavailable", error};
-  const nb::exception<InvalidArgument> invalid{module, "InvalidArgument",
-                                               nb::make_tuple(error, nb::handle{PyExc_ValueError})};
+  const nb::handle error = bind_error<Error>(module, "Error", PyExc_Exception);
+  bind_error<OutOfMemory>(module, "OutOfMemory", bind_error<DriverError>(module, "DriverError", error));
+  bind_error<CompileError>(module, "CompileError", error);
+  bind_error<Unavailable>(module, "Unavailable", error);
+  bind_error<InvalidArgument>(module, "InvalidArgument", nb::make_tuple(error, nb::handle{PyExc_ValueError}));
 }
 
 void bind_binary(nb::module_& module) {
@@ -49,10 +64,10 @@ void bind_binary(nb::module_& module) {
            [](const Binary& binary) {
              return nb::bytes{binary.cubin().data(), binary.cubin().size()};
            })
-      .def("ptx", &Binary::ptx)
-      .def("log", &Binary::log)
-      .def("source", &Binary::source)
-      .def("sass", &Binary::sass, WithoutGil{});
+      .def("ptx", [](const Binary& binary) { return text_of(binary.ptx()); })
+      .def("log", [](const Binary& binary) { return text_of(binary.log()); })
+      .def("source", [](const Binary& binary) { return text_of(binary.source()); })
+      .def("sass", [](const Binary& binary) { return text_of(without_gil([&] { return binary.sass(); })); });
 }
 
 void bind_compilers(nb::module_& module) {
@@ -70,9 +85,10 @@ void bind_compilers(nb::module_& module) {
 }
 
 std::string tune_spec(const Compilers& compilers, const std::string& spec, int device,
-                      const decltype(TuneOptions::sizes)& sizes, bool store,
-                      const decltype(TuneOptions::progress)& progress) {
-  return registry::to_json(tune(context_of(device), spec, {sizes, store, progress, compilers.options()}))
+                      const decltype(TuneOptions::sizes)& sizes, bool store, nb::handle progress) {
+  Interruptible call;
+  const auto report = [&](auto done, auto total) { call.hold_for([&] { progress(done, total); }); };
+  return registry::to_json(tune(context_of(device), spec, {sizes, store, report, compilers.options()}))
       .dump();
 }
 
@@ -87,6 +103,7 @@ std::size_t bundle_specs(const Compilers& compilers, const fs::path& folder, std
 
 NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // PyTorch's registry of custom ops holds ours past the interpreter's end
+  prepare_for_exit();
   bind_errors(module);
   bind_binary(module);
   bind_compilers(module);
@@ -99,8 +116,8 @@ NB_MODULE(_core, module) {
   module.def("add_toolkit", jit::add_toolkit);
   module.def(
       "device_count", [] { return devices().size(); }, WithoutGil{});
-  module.def("tune", tune_spec, WithoutGil{});
-  module.def("write_bundle", bundle_specs, WithoutGil{});
+  module.def("tune", tune_spec);
+  module.def("write_bundle", bundle_specs, nb::call_guard<Interruptible>{});
   module.def(
       "main",
       [](const std::vector<fs::path>& words, nb::handle helper) -> int {

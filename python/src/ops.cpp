@@ -27,7 +27,7 @@ class NativeOp {
       first_ = on(device);
       return;
     }
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     first_ = spec_.compile(compilers_->for_arch(parse_arch(*arch)));
   }
 

@@ -45,10 +45,18 @@ std::pair<PackedWeights, double> run_gptq(const quant::Gptq& gptq, nb::handle we
                                           const std::string& format) {
   return gram.on(
       0, [&, view = tensor_from("gptq: weight", weight, false)](auto& accumulator, const Stream& stream) {
-        const auto [weights, damping] = gptq.quantize(stream, view, accumulator, format_from(format));
-        stream.synchronize();
-        context_of(gram.device).pool().trim();
-        return std::pair{weights, damping};
+        const auto give_back = [&] {
+          stream.synchronize();
+          context_of(gram.device).pool().trim();
+        };
+        try {
+          const auto [weights, damping] = gptq.quantize(stream, view, accumulator, format_from(format));
+          give_back();
+          return std::pair{weights, damping};
+        } catch (const Error&) {
+          give_back();
+          throw;
+        }
       });
 }
 

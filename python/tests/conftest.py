@@ -1,13 +1,46 @@
+import importlib
 import os
 import subprocess
 import sys
 import tempfile
 import textwrap
+from pathlib import Path
 
+import models
 import pytest
 
 _cache = tempfile.TemporaryDirectory()
-os.environ["KJIT_CACHE_DIR"] = _cache.name
+os.environ["KJIT_CACHE_DIR"] = os.environ.get("KJIT_TEST_CACHE", _cache.name)
+
+
+def _is_set(variable):
+    return os.environ.get(variable, "0").lower() in ("1", "true", "yes", "on")
+
+
+def _lacks(what):
+    """A machine that vouches for a release may skip no comparison."""
+    if _is_set("KJIT_REQUIRE_GPU") or _is_set("KJIT_REQUIRE_ORACLE"):
+        pytest.fail(what)
+    pytest.skip(what)
+
+
+@pytest.fixture(scope="session")
+def transformers():
+    try:
+        importlib.import_module("torch")
+        return importlib.import_module("transformers")
+    except ImportError as error:
+        _lacks(str(error))
+
+
+@pytest.fixture(scope="session")
+def real_model(transformers):
+    import kjit
+
+    try:
+        return Path(os.environ.get("KJIT_TEST_MODEL") or kjit._language.download(models.MODEL))
+    except kjit.InvalidArgument as error:
+        _lacks(str(error))
 
 
 @pytest.fixture
@@ -18,8 +51,10 @@ def gpu_library():
         import kjit
 
         if kjit._core.device_count() == 0:
-            assert os.environ.get("KJIT_REQUIRE_GPU", "0") == "0", "there is no GPU"
+            assert not _is_set("KJIT_REQUIRE_GPU"), "there is no GPU"
             pytest.skip("there is no GPU")
+        if name == "torch" and _is_set("KJIT_REQUIRE_GPU"):
+            return importlib.import_module(name)
         return pytest.importorskip(name)
 
     return load
@@ -30,6 +65,17 @@ def torch(gpu_library):
     torch = gpu_library("torch")
     torch.manual_seed(0)
     return torch
+
+
+@pytest.fixture
+def hopper(torch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the megakernel needs sm_90a")
+
+
+@pytest.fixture(scope="session")
+def small_model(transformers, tmp_path_factory):
+    return models.save_random("llama", tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture

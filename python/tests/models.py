@@ -1,9 +1,6 @@
-"""Checkpoints made by transformers. `python models.py FOLDER` saves the cut one: see KJIT_TEST_CUT_MODEL."""
+"""Checkpoints made by transformers."""
 
-import sys
-
-from real_layers import MODEL
-
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {
     "vocab_size": 1003,
     "hidden_size": 128,
@@ -103,20 +100,3 @@ def save_random(name, folder, device="cpu"):
         tensor.data.normal_(*mean_and_spread(key, tensor.shape, name.startswith("qwen3_5")))
     model.save_pretrained(folder, max_shard_size="600KB" if name == "qwen3_5" else "5GB")
     return folder
-
-
-def save_cut(folder):
-    """Layers 0 and 3 of the real model, with 2,048 rows of its vocabulary."""
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    model.model.layers = torch.nn.ModuleList([model.model.layers[0], model.model.layers[3]])
-    model.config.num_hidden_layers = 2
-    model.resize_token_embeddings(2048)
-    model.save_pretrained(folder)
-    return folder
-
-
-if __name__ == "__main__":
-    save_cut(sys.argv[1])

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 
@@ -8,20 +7,24 @@ import models
 import numpy as np
 import pytest
 
-pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
-
-from kjit._transformers import Oracle  # noqa: E402
+pytestmark = pytest.mark.usefixtures("transformers")
 
 FAMILIES = ["qwen3_5", "qwen3", "qwen2", "llama"]
 
 
-@pytest.fixture(scope="module")
-def real_model():
-    try:
-        return kjit._language.download(models.MODEL)
-    except kjit.InvalidArgument as error:
-        pytest.skip(str(error))
+def oracle(folder, device):
+    from kjit._transformers import Oracle
+
+    return Oracle(folder, device)
+
+
+def chat(tokenizer, question):
+    turn = [{"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+
+
+def engines(torch):
+    return ["composed", "megakernel"] if torch.cuda.get_device_capability() == (9, 0) else ["composed"]
 
 
 def random_tokens(count, decoder):
@@ -47,7 +50,7 @@ def run_kjit(*arguments):
 def compare_reference(folder, make_prompt):
     decoder = kjit.Decoder(folder, reference=True)
     prompt = make_prompt(decoder)
-    tokens, expected, _ = Oracle(folder, None).run(prompt, 32)
+    tokens, expected, _ = oracle(folder, None).run(prompt, 32)
     error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
     print(f"{folder.name}: the reference differs from transformers by {error:.2g}")
     assert error < 1e-3
@@ -60,19 +63,17 @@ def test_the_reference_matches_transformers(name, tmp_path):
     compare_reference(models.save_random(name, tmp_path), lambda decoder: random_tokens(70, decoder))
 
 
-def test_the_reference_matches_transformers_on_real_weights(real_model):
+def test_the_reference_matches_transformers_on_real_weights(transformers, real_model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
     compare_reference(real_model, lambda _: tokenizer.encode("A lighthouse keeper's day began with"))
 
 
-def test_the_command_streams_the_text_of_transformers(real_model):
+def test_the_command_streams_the_text_of_transformers(transformers, real_model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
     question = "Repeat this: 长江 🌧"
-    prompt = tokenizer.apply_chat_template(
-        [{"role": "user", "content": question}], add_generation_prompt=True, return_dict=False
-    )
-    tokens, _, _ = Oracle(real_model, None).run(prompt, 24, [tokenizer.eos_token_id])
-    result = run_kjit("generate", models.MODEL, "--cpu", "--prompt", question, "--max-tokens", 24)
+    prompt = chat(tokenizer, question)
+    tokens, _, _ = oracle(real_model, None).run(prompt, 24, [tokenizer.eos_token_id])
+    result = run_kjit("generate", real_model, "--cpu", "--prompt", question, "--max-tokens", 24)
     assert result.stdout == tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
     assert "tokens/s" in result.stderr
 
@@ -88,22 +89,35 @@ def test_a_corpus_from_transformers_holds_the_reference(tmp_path):
     assert run_kjit("corpus", "check", folder, corpus, "--cpu").returncode == 0
 
 
-@pytest.mark.parametrize("name", [*models.CONFIGS, "cut"])
-def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path, request):
-    if name != "cut":
-        folder = models.save_random(name, tmp_path, "cpu" if name in FAMILIES else "cuda")
-    elif not (folder := os.environ.get("KJIT_TEST_CUT_MODEL")):
-        request.getfixturevalue("real_model")
-        folder = models.save_cut(tmp_path)
+def test_a_real_model_answers_on_both_engines(torch, transformers, real_model):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
+    prompt = chat(tokenizer, "Why is the sea salty?")
+    tokens, expected, their_error = oracle(real_model, 0).run(prompt, 64, [tokenizer.eos_token_id])
+    for engine in engines(torch):
+        decoder = kjit.Decoder(real_model, engine=engine)
+        assert decoder.engine == engine
+        error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
+        result = run_kjit("generate", real_model, "--engine", engine, "--prompt", "Why is the sea salty?")
+        print(f"{engine}: logit error {error:.3g}, transformers' {their_error:.3g}: {result.stdout[:200]!r}")
+        assert error <= 2 * their_error
+        assert f"engine: {engine}" in result.stderr
+        assert result.stdout.startswith(tokenizer.decode(tokens[:4]))
+        assert "salt" in result.stdout
+
+
+@pytest.mark.parametrize("name", models.CONFIGS)
+def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path):
+    folder = models.save_random(name, tmp_path, "cpu" if name in FAMILIES else "cuda")
     decoder = kjit.Decoder(folder, max_context=600)
     prompt = random_tokens(520, decoder)
-    tokens, expected, their_error = Oracle(folder, 0).run(prompt, 33)
-    for engine in ("composed", "megakernel"):
+    tokens, expected, their_error = oracle(folder, 0).run(prompt, 33)
+    for engine in engines(torch):
         decoder.use_engine(engine)
+        assert decoder.engine == engine
         error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
         print(f"{name}, {decoder.engine}: logit error {error:.3g}, transformers' {their_error:.3g}")
         assert error <= 2 * their_error
-    assert name == "cut" or len(set(tokens)) > 12
+    assert len(set(tokens)) > 12
 
     def after(*parts, by_steps=False):
         decoder.reset()
@@ -118,12 +132,6 @@ def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path
         differences = [float(np.abs(other - whole).max()) for other in (steps, halves)]
         print(f"  {count} tokens: steps differ by {differences[0]:.3g}, two parts by {differences[1]:.3g}")
         assert all(difference <= 2 * their_error for difference in differences)
-
-
-@pytest.fixture
-def hopper(torch):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the megakernel needs sm_90a")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -141,12 +149,12 @@ def test_the_megakernel_is_right_at_any_length_and_repeats_itself(hopper, tmp_pa
     # With grouped heads, attention in float32 would hold all its scores at once.
     monkeypatch.setattr("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: False)
     folder = models.save_random("qwen3_5 0.8B", tmp_path, "cuda")
-    oracle = Oracle(folder, 0)
+    theirs = oracle(folder, 0)
     whole, cut = (kjit.Decoder(folder, max_context=32800, max_blocks=blocks) for blocks in (None, 82))
     assert whole.engine == cut.engine == "megakernel"
     for cached in (1, 520, 32768):
         prompt = random_tokens(cached, whole)
-        tokens, expected, their_error = oracle.run(prompt, 17)
+        tokens, expected, their_error = theirs.run(prompt, 17)
         errors = [
             np.abs(logits_along(each, prompt, tokens) - expected.numpy()).max() for each in (whole, cut)
         ]

@@ -1,5 +1,3 @@
-import os
-
 import kjit
 import pytest
 import real_layers
@@ -56,15 +54,8 @@ def test_gptq_follows_the_method(torch):
     compare_methods(torch, "random", weight, x[:2048], x[2048:], FORMATS[-2:])
 
 
-def test_gptq_on_a_real_model(torch):
-    if path := os.environ.get("KJIT_TEST_LAYERS"):
-        tensors = pytest.importorskip("safetensors.torch").load_file(path)
-    else:
-        pytest.importorskip("transformers")
-        try:
-            tensors = real_layers.capture()
-        except OSError as error:
-            pytest.skip(f"{real_layers.MODEL} cannot be had: {error}")
+def test_gptq_on_a_real_model(torch, real_model):
+    tensors = real_layers.capture(real_model)
     for name in real_layers.LAYERS:
         parts = (tensors[f"{name}/{part}"].cuda() for part in ("weight", "calibration", "held_out"))
         compare_methods(torch, name, *parts, FORMATS)
@@ -73,11 +64,12 @@ def test_gptq_on_a_real_model(torch):
 def test_raised_damping_is_a_warning_and_nan_an_error(torch):
     gram, weight = kjit.GramAccumulator(32), torch.randn(8, 32).cuda()
     gram.add(torch.tensor([[1.0, 1.0] + [0.0] * 30]))
-    assert kjit.gptq(weight, gram).device == 0
+    with pytest.warns(UserWarning, match="prunes half"):
+        assert kjit.gptq(weight, gram).device == 0
     h = torch.as_tensor(gram.packed(), device="cuda")
     h[1] = 1.03
     with pytest.warns(RuntimeWarning, match="damping of 1"):
-        kjit.gptq(weight, gram)
+        kjit.gptq(weight, gram, sparsity="none")
     h[1] = float("nan")
     with pytest.raises(kjit.InvalidArgument, match="not finite"):
-        kjit.gptq(weight, gram)
+        kjit.gptq(weight, gram, sparsity="none")

@@ -1,10 +1,12 @@
 """What works with no GPU."""
 
+import contextlib
 import json
 import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import kjit
 import numpy as np
@@ -84,6 +86,38 @@ def test_a_program_gets_its_config():
         kjit.compile(kjit.Program("oops", name="mine.cu"), arch="sm_80")
     with pytest.raises(kjit.InvalidArgument, match='config: "n"'):
         kjit.compile(kjit.Program(EMPTY, {"n": None}), arch="sm_80")
+
+
+def test_bytes_that_are_no_utf8_reach_python_as_escapes(tmp_path):
+    (tmp_path / "old.h").write_bytes(b"// caf\xe9\n#ifdef BAD\nint caf\xe9 = ;\n#endif\n")
+    source = '#include "old.h"\n' + EMPTY
+    assert r"caf\xe9" in kjit.compile(kjit.Program(source, include_dirs=[tmp_path]), arch="sm_80").source
+    with pytest.raises(kjit.CompileError, match=r"old\.h"):
+        kjit.compile(kjit.Program("#define BAD\n" + source, include_dirs=[tmp_path]), arch="sm_80")
+    (tmp_path / "weights").write_bytes((8).to_bytes(8, "little") + b'{"\xff": 1}')
+    with pytest.raises(kjit.InvalidArgument, match="not valid JSON"):
+        kjit.PackedWeights.load(tmp_path / "weights")
+
+
+def test_a_tensor_is_exported_with_its_own_gpu_current(monkeypatch):
+    current = []
+
+    @contextlib.contextmanager
+    def device(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    members = {
+        "__module__": "torch",
+        "device": 1,
+        "detach": lambda self: self,
+        "__dlpack_device__": lambda _: (2, 1),
+        "__dlpack__": lambda _, **_options: list(current),
+    }
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device=device)))
+    assert kjit._interop.export("x", type("Tensor", (), members)(), 0, written=False) == [1]
+    assert current == []
 
 
 def test_bundles_hold_specs_and_programs(tmp_path):

@@ -59,8 +59,37 @@ def test_bad_weights_are_refused():
         kjit.PackedWeights.from_floats(np.ones((1, 32), np.float32), sparsity="1:4")
 
 
+@pytest.mark.parametrize("options", [{}, {"bits": 8}, {"sparsity": None}])
+def test_pruning_by_default_is_a_warning(options):
+    with pytest.warns(UserWarning, match="prunes half") as caught:
+        packed = kjit.PackedWeights.from_floats(np.ones((1, 32), np.float32), **options)
+    assert (packed.spec["sparsity"], caught[0].filename) == ("2:4", __file__)
+
+
+@pytest.mark.filterwarnings("error:the default sparsity")
+def test_a_state_of_another_format_is_refused_and_an_old_one_loads(transformers):
+    import torch
+    from kjit.nn import QuantLinear
+
+    def layer(bits, sparsity):
+        return torch.nn.Sequential(
+            QuantLinear.from_linear(torch.nn.Linear(128, 8), bits=bits, sparsity=sparsity)
+        )
+
+    state, sparse, dense = layer(4, "none").state_dict(), layer(6, "2:4"), layer(4, "none")
+    before = sparse[0].packed.clone()
+    with pytest.raises(RuntimeError, match=r"0\.format: the state is dense INT4 .* and the layer INT6 2:4"):
+        sparse.load_state_dict(state, strict=False)
+    assert torch.equal(sparse[0].packed, before)
+    assert state["0.format"].tolist() == [1, 4, 0, 128, 0, 128]
+    dense.load_state_dict(state)
+    del state["0.format"]
+    dense.load_state_dict(state)
+    assert torch.equal(dense[0].packed, state["0.packed"])
+
+
 def test_the_op_takes_packed_weights(torch):
-    packed = kjit.PackedWeights.from_floats(torch.randn(72, 256).cuda()).to_device()
+    packed = kjit.PackedWeights.from_floats(torch.randn(72, 256).cuda(), sparsity="2:4").to_device()
     x, y = torch.randn(5, 256).cuda().bfloat16(), torch.empty(5, 72).cuda().bfloat16()
     kjit.compile(packed.spec)(x=x, weight=packed.weight, scales=packed.scales, y=y)
     expected = x.float() @ torch.from_numpy(packed.dequantize()).cuda().T

@@ -1,3 +1,6 @@
+#include <atomic>
+#include <thread>
+
 #include "models/gate.hpp"
 #include "ops/sample.hpp"
 #include "runtime/compiler_state.hpp"
@@ -49,7 +52,9 @@ TEST_CASE_FIXTURE(Model, "generate gives the tokens of steps, and draws as the o
   Decoder decoder = load();
   using enum DecoderEngine;
   for (const auto& [temperature, engine] : {std::pair{0.0, composed}, {0.9, composed}, {0.9, megakernel}}) {
+    if (engine == megakernel && compiler.arch() != Arch::sm_90a) continue;
     decoder.use_engine(engine);
+    REQUIRE(decoder.engine() == engine);
     const GenerateOptions options{20, temperature, 30, 0.9, 5, std::vector<int>{}};
     decoder.reset();
     const std::vector<int> tokens = decoder.generate(random_tokens(11), options);
@@ -76,6 +81,49 @@ TEST_CASE_FIXTURE(Model, "the changed-kernel mode catches planted faults") {
     MESSAGE(fault.file, ": ", failure);
     CHECK_FALSE(failure.empty());
   }
+}
+
+TEST_CASE_FIXTURE(Model, "a broken kernel cannot widen its own bound") {
+  compiler = faulty_compiler(context, {"delta/strip.cuh", "recalled = decay * ", "recalled = -decay * "});
+  CHECK_ERROR(Error, "a kernel is broken", record());
+}
+
+TEST_CASE_FIXTURE(Model, "logits with no possible token are an error, and a reset mends the decoder") {
+  const std::vector<int> sound =
+      load().generate(std::array{1, 2}, {.max_tokens = 4, .end_tokens = std::vector<int>{}});
+  // Of all logits, the first token's alone is NaN until it is fed.
+  plant_nan(folder, "embed_tokens.weight");
+  Decoder decoder = load();
+  for (const double temperature : {0.0, 1.0}) {
+    CHECK_ERROR(Error, "no token is possible",
+                decoder.generate(std::array{1, 0}, {.temperature = temperature}));
+    CHECK_ERROR(Error, "reset the decoder", decoder.logits());
+    decoder.reset();
+  }
+  CHECK(decoder.generate(std::array{1, 2}, {.max_tokens = 4, .end_tokens = std::vector<int>{}}) == sound);
+}
+
+TEST_CASE_FIXTURE(Model, "a decoder's memory goes back to the device, also when it does not fit") {
+  write_random_model(folder, replaced(hybrid_config, "4096", "1073741824"));
+  context.synchronize();
+  context.pool().trim();
+  const std::size_t before = context.pool().reserved_bytes();
+  load({.max_context = 1 << 20});
+  CHECK(context.pool().reserved_bytes() <= before);
+  const auto too_long = static_cast<int>(std::min<std::size_t>(context.device().memory_bytes / 500, 1 << 30));
+  CHECK_THROWS_AS(load({.max_context = too_long}), OutOfMemory);
+  CHECK(context.pool().reserved_bytes() <= before);
+}
+
+TEST_CASE_FIXTURE(Model, "loading does not mind a thread that synchronises the device") {
+  std::atomic<int> failures = 0;
+  std::jthread other{[&](const std::stop_token& stop) {
+    while (!stop.stop_requested())
+      failures += message_of<Error>([&] { context.synchronize(); }) != "nothing was thrown";
+  }};
+  for (int i = 0; i < 30; ++i) CHECK(load().generate(std::array{1}, {.max_tokens = 1}).size() == 1);
+  other = {};
+  CHECK(failures == 0);
 }
 
 TEST_CASE_FIXTURE(Model, "a decoder's sm_80 code stays within the bound") {

@@ -63,6 +63,21 @@ TEST_CASE_FIXTURE(Gpu, "linear matches float64 when a block takes many tiles") {
                 {ops::spec_to_json(LinearSpec{.in_features = 72, .out_features = 50008}), {{"rows", 5}}}});
 }
 
+TEST_CASE_FIXTURE(Gpu, "an f32 output can be its own residual") {
+  LinearSpec spec{.in_features = 72, .out_features = 136, .output_dtype = DType::f32};
+  const DeviceTensor x = random(DType::bf16, {70, 72});
+  const DeviceTensor weight = random(DType::bf16, {136, 72});
+  const DeviceTensor product = output(DType::f32, {70, 136});
+  const DeviceTensor y = random(DType::f32, product.shape);
+  std::vector<double> sums = values_of(y);
+  Linear::compile(compiler, spec).execute(stream, {x, weight, product});
+  spec.residual = true;
+  Linear::compile(compiler, spec).execute(stream, {.x = x, .weight = weight, .y = y, .residual = y});
+  std::ranges::transform(sums, values_of(product), sums.begin(),
+                         [](double a, double b) { return static_cast<float>(a + b); });
+  CHECK((values_of(y) == sums));
+}
+
 TEST_CASE_FIXTURE(Gpu, "a chain of layers in a graph gives the bits of the same layers run one by one") {
   constexpr int width = 1024;
   const auto layer =

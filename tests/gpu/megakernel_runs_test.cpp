@@ -134,6 +134,18 @@ TEST_CASE_FIXTURE(Runs, "a block that stays silent is an error, and a reset mend
   check_against_steps(decoder, before);
 }
 
+TEST_CASE_FIXTURE(Runs, "a launch ends where no token is possible") {
+  write_random_model(folder, replaced(hybrid_config, "true", "false"));
+  Decoder sound = load();
+  const std::vector<int> tokens = generate(sound, {.max_tokens = 40});
+  const auto unseen =
+      std::ranges::find_if(tokens, [&](int token) { return std::ranges::count(prompt, token) == 0; });
+  plant_nan(folder, "embed_tokens.weight", std::int64_t{64} * *unseen);
+  Decoder decoder = load();
+  CHECK_ERROR(Error, "no token is possible", generate(decoder, {.max_tokens = 50}));
+  CHECK(decoder.position() == std::ssize(prompt) + (unseen - tokens.begin()) + 1);
+}
+
 TEST_CASE_FIXTURE(Runs, "where the megakernel cannot serve, the composed engine does and says so") {
   const auto check_falls_back = [&](const DecoderOptions& options, std::string_view reason) {
     const CapturedLog log;
@@ -193,6 +205,15 @@ TEST_CASE_FIXTURE(Runs, "the commands take an engine, and a corpus remembers its
   CHECK_CONTAINS(read_text(trace), "wait for inputs");
   CHECK(run_kjit({"generate", folder.path(), "--tokens=1", "--trace", trace, "--engine=composed"}).status ==
         2);
+}
+
+TEST_CASE_FIXTURE(Runs, "a corpus is not built by another engine than the one that was named") {
+  write_random_model(folder,
+                     replaced(hybrid_config, R"("num_attention_heads": 4)", R"("num_attention_heads": 66)"));
+  const ProcessResult result =
+      run_kjit({"corpus", "build", folder.path(), "--out", folder / "corpus", "--engine=megakernel"});
+  CHECK(result.status == 1);
+  CHECK_CONTAINS(result.errors, "cannot run here");
 }
 
 TEST_CASE_FIXTURE(Runs, "a model runs from its bundle with compiling off") {

@@ -36,7 +36,7 @@ struct Family : Gpu {
 
   models::Corpus record_composed() const {
     models::Corpus corpus;
-    for (const int length : {1, 40, 150}) corpus.items.push_back({length, "", random_tokens(length)});
+    for (const int length : {1, 40, 150, 700}) corpus.items.push_back({length, "", random_tokens(length)});
     Decoder decoder = load(composed);
     models::record(decoder, corpus, true);
     return corpus;
@@ -126,7 +126,7 @@ TEST_CASE_FIXTURE(Family, "the gate catches faults that are planted in the megak
   for (const Fault& fault :
        {Fault{"megakernel/attention.cuh", "if (latest < tile_keys) insert_latest(keys);", ""},
         Fault{"megakernel/attention.cuh", "rotator, block_.position", "rotator, block_.position + 1"},
-        Fault{"megakernel/merge.cuh", "share.count ? splits : 0", "share.count ? 1 : 0"},
+        Fault{"megakernel/merge.cuh", "share.count ? splits : 0", "share.count ? min(splits, 2) : 0"},
         Fault{"megakernel/delta.cuh", "if (i > 0) recent_", "if (i > 1) recent_"}}) {
     compiler = faulty_compiler(context, fault);
     Decoder faulty = load(megakernel);
@@ -143,7 +143,9 @@ TEST_CASE_FIXTURE(Family, "the engines can take turns") {
   Decoder mixed = load(composed);
   Random random{3};
   for (const int token : random_tokens(100)) {
-    mixed.use_engine(random.coin() ? composed : megakernel);
+    const DecoderEngine engine = random.coin() ? composed : megakernel;
+    mixed.use_engine(engine);
+    REQUIRE(mixed.engine() == engine);
     if (random.between(0, 5) == 0) {
       const std::vector<int> prompt = random_tokens(random.between(1, 9), token);
       const std::vector<int> tokens = mixed.generate(prompt, {.max_tokens = 3});

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 namespace kjit::test {
 namespace {
@@ -71,6 +72,7 @@ CUresult launch(const CUlaunchConfig* config, CUfunction /*function*/, void** /*
 
 void fake_contexts(driver::Api& api) {
   api.DeviceGetCount.unchecked = [](int* devices) { return give(devices, contexts.size()); };
+  api.DriverGetVersion.unchecked = [](int* version) { return give(version, fake->version); };
   api.DeviceGet.unchecked = give;
   api.DeviceTotalMem.unchecked = [](std::size_t* bytes, CUdevice /*device*/) {
     return give(bytes, 1ULL << 36U);
@@ -99,7 +101,18 @@ void fake_objects(driver::Api& api) {
   api.StreamDestroy.unchecked = destroy;
   api.EventCreate.unchecked = create;
   api.EventDestroy.unchecked = destroy;
-  api.MemPoolCreate.unchecked = create;
+  api.MemPoolCreate.unchecked = [](CUmemoryPool* pool, const CUmemPoolProps* /*properties*/) {
+    if (fake->another_thread_captures && fake->capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+      return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    return fake->has_pools ? create(pool) : CUDA_ERROR_NOT_SUPPORTED;
+  };
+  api.ThreadExchangeStreamCaptureMode.unchecked = [](CUstreamCaptureMode* mode) {
+    return give(mode, std::exchange(fake->capture_mode, *mode));
+  };
+  api.OccupancyMaxPotentialClusterSize.unchecked = [](int* blocks, CUfunction /*function*/,
+                                                      const CUlaunchConfig* /*config*/) {
+    return give(blocks, fake->largest_cluster);
+  };
   api.MemPoolDestroy.unchecked = destroy;
   api.ModuleLoadData.unchecked = create;
   api.ModuleUnload.unchecked = destroy;

@@ -26,6 +26,11 @@ class FakeDriver {
 
   std::vector<CUcontext> context_stack;
   std::vector<Launch> launches;
+  int version = 13000;
+  int largest_cluster = 16;
+  bool has_pools = true;
+  bool another_thread_captures = false;  // so that making a pool is refused, unless this thread is relaxed
+  CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   int retained_contexts = 0;
   int live_objects = 0;
   int calls_without_context = 0;

@@ -5,7 +5,8 @@
 
 int main(int argc, char** argv) {
   const kjit::test::TempDir cache;
-  const kjit::test::ScopedVariable private_cache{"KJIT_CACHE_DIR", cache.path()};
+  const kjit::test::ScopedVariable private_cache{"KJIT_CACHE_DIR",
+                                                 kjit::environment("KJIT_TEST_CACHE").value_or(cache.path())};
 
   doctest::Context context{argc, argv};
   const std::vector<kjit::Device> gpus = kjit::devices();

@@ -1,5 +1,8 @@
 #include "support/random_model.hpp"
 
+#include <cstring>
+
+#include "core/json.hpp"
 #include "models/weights.hpp"
 #include "registry/operands.hpp"
 
@@ -37,6 +40,17 @@ void write_random_model(const TempDir& folder, std::string_view config,
       sink(bytes);
     }
   });
+}
+
+void plant_nan(const TempDir& folder, std::string_view tensor, std::int64_t offset) {
+  std::string bytes = read_text(folder / "model.safetensors");
+  std::uint64_t header = 0;
+  std::memcpy(&header, bytes.data(), sizeof header);
+  const Json entry =
+      Json::parse(bytes.substr(sizeof header, header)).at(fmt::format("model.language_model.{}", tensor));
+  bytes.replace(sizeof header + header + entry.at("data_offsets").array()[0].integer() + 2 * offset, 2,
+                "\xff\x7f");
+  folder.write("model.safetensors", bytes);
 }
 
 std::vector<int> random_tokens(int count, unsigned seed) {

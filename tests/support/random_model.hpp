@@ -22,6 +22,9 @@ inline constexpr std::string_view hybrid_config = R"({
 void write_random_model(const TempDir& folder, std::string_view config = hybrid_config,
                         const std::function<void(std::vector<StoredTensor>&)>& change = {});
 
+/// In a bf16 tensor, whose name is given without the prefix.
+void plant_nan(const TempDir& folder, std::string_view tensor, std::int64_t offset = 0);
+
 std::vector<int> random_tokens(int count, unsigned seed = 1);
 
 double largest_difference(const std::vector<float>& a, const std::vector<float>& b);

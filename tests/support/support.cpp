@@ -45,6 +45,10 @@ ProcessResult run_kjit(std::vector<std::string> arguments) {
 
 std::string read_text(const fs::path& path) { return read_file(path, 1U << 30U); }
 
+std::string replaced(std::string_view text, std::string_view part, std::string_view by) {
+  return std::string{text}.replace(text.find(part), part.size(), by);
+}
+
 int occurrences(std::string_view text, std::string_view part) {
   int count = 0;
   for (auto at = text.find(part); at != std::string_view::npos; at = text.find(part, at + 1)) ++count;

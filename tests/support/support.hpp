@@ -101,6 +101,8 @@ ProcessResult run_kjit(std::vector<std::string> arguments);
 
 std::string read_text(const fs::path& path);
 
+std::string replaced(std::string_view text, std::string_view part, std::string_view by);
+
 int occurrences(std::string_view text, std::string_view part);
 
 /// A kernel that compiles quickly. Each `value` gives another key.

@@ -1,15 +1,13 @@
 #include <set>
 
+#include "core/interrupt.hpp"
 #include "core/json.hpp"
 #include "models/checkpoint.hpp"
+#include "ops/sample.hpp"
 #include "support/random_model.hpp"
 
 namespace kjit::test {
 namespace {
-
-std::string replaced(std::string_view text, std::string_view part, std::string_view by) {
-  return std::string{text}.replace(text.find(part), part.size(), by);
-}
 
 struct Model {
   Model() { write_random_model(folder); }
@@ -82,6 +80,42 @@ TEST_CASE_FIXTURE(Model, "bad tokens and a full context are refused and change n
   CHECK_ERROR(InvalidArgument, "max_position_embeddings", load({.max_context = 5000}));
 }
 
+TEST_CASE_FIXTURE(Model, "generate names max_tokens, and does not go on from an emptied context") {
+  Decoder decoder = load({.max_context = 10});
+  CHECK_ERROR(InvalidArgument, "a prompt of 1 and a max_tokens of 128", decoder.generate(std::array{1}));
+  const auto empty = [&](int /*token*/) {
+    decoder.reset();
+    return true;
+  };
+  CHECK_ERROR(InvalidArgument, "on_token emptied the context",
+              decoder.generate(std::array{1}, {.max_tokens = 3, .on_token = empty}));
+  CHECK(decoder.position() == 0);
+}
+
+TEST_CASE_FIXTURE(Model, "logits with no possible token are an error") {
+  plant_nan(folder, "layers.1.mlp.up_proj.weight");
+  for (const double temperature : {0.0, 1.0})
+    CHECK_ERROR(Error, "no token is possible", load().generate(std::array{1}, {.temperature = temperature}));
+  const ProcessResult result = run_kjit({"generate", folder.path(), "--cpu", "--tokens=1"});
+  CHECK(result.status == 1);
+  CHECK(result.output.empty());
+  CHECK(ops::Draw{1, 0, 1, 0}.choose(std::array{NAN, -HUGE_VALF}, 0, 0) == ops::no_token);
+}
+
+TEST_CASE_FIXTURE(Model, "an interrupted prefill keeps whole chunks, and the context stays right") {
+  const std::vector<int> prompt = random_tokens(9);
+  for (const int patience : {0, 15, 30}) {
+    Decoder decoder = load({.chunk = 2});
+    {
+      int checks = 0;
+      const InterruptScope scope{[&] { return ++checks > patience; }};
+      CHECK_THROWS_AS(decoder.prefill(prompt), Interrupted);
+    }
+    decoder.prefill(std::span{prompt}.subspan(decoder.position()));
+    CHECK(decoder.logits() == logits());
+  }
+}
+
 TEST_CASE_FIXTURE(Model, "a config is read as people save it, or refused by key") {
   const std::vector<float> clean = logits();
   folder.write("config.json",
@@ -150,6 +184,26 @@ TEST_CASE_FIXTURE(Model, "kjit generate takes and gives token ids") {
   CHECK_CONTAINS(result.errors, "tokens/s");
   CHECK(run_kjit({"generate", folder.path(), "--tokens", "301"}).status == 2);
   CHECK_CONTAINS(run_kjit({"generate", folder.path(), "--prompt", "Hello"}).errors, "Python package");
+}
+
+TEST_CASE_FIXTURE(
+    Model, "kjit generate takes the usual spellings, and says what it does with the model's settings") {
+  folder.write(
+      "generation_config.json",
+      R"({"do_sample": true, "temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05, "min_p": 0})");
+  const auto run = [&](std::vector<std::string> flags) {
+    flags.insert(flags.begin(),
+                 {"generate", folder.path(), "--cpu", "--tokens=1,2", "--max_new_tokens=9", "--ignore-eos"});
+    return run_kjit(flags);
+  };
+  const ProcessResult greedy = run({});
+  CHECK_CONTAINS(greedy.errors, "temperature 0.7, top_k 50 and top_p 0.8; give --do-sample");
+  CHECK_CONTAINS(greedy.errors, "not applied: \"repetition_penalty\"");
+  CHECK(run({"--temperature=0"}).output == greedy.output);
+  CHECK(run({"--do-sample"}).output != greedy.output);
+  CHECK(run({"--do-sample"}).output == run({"--temperature=0.7", "--top_k=50", "--top_p=0.8"}).output);
+  CHECK(run({"--temperature=2", "--top-k", "-1"}).output == run({"--temperature=2"}).output);
+  CHECK_CONTAINS(run({"--top-k=5"}).errors, "do nothing without");
 }
 
 TEST_SUITE_END();

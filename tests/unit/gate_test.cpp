@@ -47,6 +47,21 @@ TEST_CASE_FIXTURE(Gate, "recording gives the stored tokens and a bound") {
   CHECK(fresh.bound > 0);
 }
 
+TEST_CASE("a measured bound has a floor and a ceiling") {
+  CHECK(models::bound_for(16, 0) == 0.25);
+  CHECK(models::bound_for(16, 0.5) == 1);
+  CHECK(models::bound_for(16, 1.5) == 2);
+  CHECK_ERROR(Error, "a kernel is broken", models::bound_for(16, 2.5));
+}
+
+TEST_CASE_FIXTURE(Gate, "a NaN passes neither recording nor a check") {
+  plant_nan(folder, "norm.weight");
+  CHECK_CONTAINS(failure(GateMode::changed_kernel), "not finite");
+  Decoder decoder = Decoder::load_reference(folder.path());
+  Corpus fresh{.items = {{0, "", {1}}}};
+  CHECK_ERROR(Error, "not finite", models::record(decoder, fresh, true));
+}
+
 TEST_CASE_FIXTURE(Gate, "the changed-kernel mode bounds logits, and lets only a close call differ") {
   models::CorpusItem& item = corpus.items.at(1);
   models::TopLogits& last = item.steps.at(3);

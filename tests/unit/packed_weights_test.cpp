@@ -126,6 +126,16 @@ TEST_CASE("bad quantised layers are refused by name") {
                    {.x = tensor({1, 32}), .weight = tensor({1, 384}, DType::i32)}));
 }
 
+TEST_CASE("weights that are pruned because no format was given get a warning") {
+  const std::vector<float> ones(32, 1);
+  const ConstTensorView weight{ones.data(), DType::f32, host_device, {1, 32}};
+  const CapturedLog log;
+  PackedWeights::from_floats(weight, {.sparsity = Sparsity::two_of_four});
+  CHECK(log.text.empty());
+  CHECK(PackedWeights::from_floats(weight).spec().sparsity == Sparsity::two_of_four);
+  CHECK_CONTAINS(log.text, "prunes half");
+}
+
 TEST_SUITE_END();
 
 }  // namespace kjit::test

@@ -26,7 +26,7 @@ struct KJIT_API LinearSpec {
         weight{};    ///< [out_features, in_features]. For SwiGLU, the gate's rows and then as many up rows.
     TensorView y{};  ///< [..., out_features], in `output_dtype`.
     ConstTensorView bias{};      ///< One for each row of the weight, if the spec has `bias`.
-    ConstTensorView residual{};  ///< Shaped as y, in `dtype`, if the spec has `residual`. It may be y itself.
+    ConstTensorView residual{};  ///< If the spec has `residual`: as y, or in `dtype`. It may be y itself.
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.

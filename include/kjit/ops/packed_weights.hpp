@@ -26,7 +26,10 @@ class KJIT_API PackedWeights {
  public:
   /// From [out_features, in_features] of bf16, f16 or f32 on the host. For 2:4 the largest two of four are
   /// kept. A group's scale takes its largest magnitude to the largest integer, and weights go to the nearest.
-  static PackedWeights from_floats(const ConstTensorView& weight, const WeightFormat& format = {});
+  static PackedWeights from_floats(const ConstTensorView& weight, const WeightFormat& format);
+
+  /// In the default format. It logs a warning, since that prunes half of the weights.
+  static PackedWeights from_floats(const ConstTensorView& weight);
 
   /// From [out_features, in_features] of i8, i32 or i64 and [out_features, groups] of floats, on the host.
   /// Nothing is rounded: what the format cannot hold is refused, with its row and column.

@@ -5,7 +5,8 @@
 
 namespace kjit {
 
-/// The token of each row's highest logit. The first wins a tie, and NaN loses to all.
+/// The token of each row's highest logit. The first wins a tie, and NaN loses to all. A row with nothing
+/// but NaN and minus infinity gives -1.
 struct KJIT_API ArgmaxSpec {
   using Tuning = WarpTuning;
 
@@ -29,7 +30,7 @@ struct KJIT_API SampleSpec {
     ConstTensorView logits{};  ///< As for ArgmaxSpec.
     TensorView tokens{};
     double temperature = 1;  ///< Below 1e-6, the argmax.
-    std::int64_t top_k = 0;  ///< 0 keeps all.
+    std::int64_t top_k = 0;  ///< 0 or -1 keeps all.
     double top_p = 1;        ///< Keeps the fewest tokens whose probabilities reach this.
     std::int64_t seed = 0;
     ConstTensorView positions{};  ///< Optional: [rows] of i32 or i64, so that a graph draws anew each time.

@@ -20,6 +20,7 @@ class KJIT_API Graph {
   void launch(const Stream& stream) const;
 
  private:
+  friend struct detail::Access;
   explicit Graph(std::shared_ptr<detail::GraphState> state) : state_{std::move(state)} {}
 
   std::shared_ptr<detail::GraphState> state_;
