@@ -7,7 +7,7 @@
 #include "core/files.hpp"
 #include "core/json.hpp"
 #include "core/stopwatch.hpp"
-#include "ops/qkv_postprocess.hpp"
+#include "ops/rotary/qkv_postprocess.hpp"
 #include "runtime/kernel_state.hpp"
 
 namespace kjit {

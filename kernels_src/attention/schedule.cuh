@@ -6,7 +6,7 @@
 #pragma once
 
 #include "../common/reduce.cuh"
-#include "../ops/decode_attention_params.h"
+#include "decode_attention_params.h"
 #include "key_tile.cuh"
 
 namespace kjit::device {

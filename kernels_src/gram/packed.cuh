@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../common/types.cuh"
-#include "../ops/gram_params.h"
+#include "gram_params.h"
 
 namespace kjit::device {
 

@@ -6,7 +6,7 @@
 
 #include "../common/dependent_launch.cuh"
 #include "../common/types.cuh"
-#include "../ops/gram_params.h"
+#include "gram_params.h"
 
 namespace kjit::device {
 

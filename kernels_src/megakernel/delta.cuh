@@ -1,7 +1,7 @@
 // The phases of a Gated DeltaNet mixer.
 #pragma once
 
-#include "../delta/strip.cuh"
+#include "../recurrent/strip.cuh"
 #include "inputs.cuh"
 #include "projection.cuh"
 

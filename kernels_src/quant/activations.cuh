@@ -3,7 +3,7 @@
 
 #include "../common/dependent_launch.cuh"
 #include "../common/types.cuh"
-#include "../ops/quant_linear_params.h"
+#include "quant_linear_params.h"
 
 namespace kjit::device {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../matrix/stage.cuh"
-#include "../ops/quant_linear_params.h"
+#include "quant_linear_params.h"
 #include "unpack.cuh"
 
 namespace kjit::device {

@@ -8,7 +8,7 @@
 #include "core/text.hpp"
 #include "models/config.hpp"
 #include "models/generation.hpp"
-#include "ops/sample.hpp"
+#include "ops/tokens/sample.hpp"
 
 namespace kjit::cli {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "models/device_model.hpp"
 #include "models/model_ops.hpp"
-#include "ops/embedding.hpp"
 #include "ops/op_state.hpp"
+#include "ops/tokens/embedding.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/kernel_chain.hpp"
 

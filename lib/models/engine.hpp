@@ -6,7 +6,7 @@
 #include <kjit/runtime/compiler.hpp>
 
 #include "models/checkpoint.hpp"
-#include "ops/sample.hpp"
+#include "ops/tokens/sample.hpp"
 
 namespace kjit::models {
 

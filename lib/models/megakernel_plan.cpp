@@ -7,9 +7,9 @@
 #include "kernels_src/megakernel/params.h"
 #include "kernels_src/megakernel/shares.h"
 #include "models/weights.hpp"
-#include "ops/decode_attention.hpp"
-#include "ops/head_tiling.hpp"
-#include "ops/rotary.hpp"
+#include "ops/attention/decode_attention.hpp"
+#include "ops/rotary/head_tiling.hpp"
+#include "ops/rotary/rotary.hpp"
 #include "runtime/compiler_state.hpp"
 
 namespace kjit::models {

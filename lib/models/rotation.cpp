@@ -4,7 +4,7 @@
 
 #include <kjit/ops/rope_scaling.hpp>
 
-#include "ops/rotary.hpp"
+#include "ops/rotary/rotary.hpp"
 
 namespace kjit::models {
 namespace {

@@ -7,7 +7,7 @@
 #include "core/log.hpp"
 #include "jit/embedded.hpp"
 #include "kernels_src/quant/gptq_params.h"
-#include "ops/packed_state.hpp"
+#include "ops/quant/packed_state.hpp"
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 #include "quant/solver.hpp"

@@ -5,7 +5,7 @@
 #include <kjit/quant/gptq.hpp>
 
 #include "gram.hpp"
-#include "ops/quant_linear.hpp"
+#include "ops/quant/quant_linear.hpp"
 #include "ops/spec_json.hpp"
 
 namespace kjit::python {

@@ -1,4 +1,4 @@
-#include "ops/decode_attention.hpp"
+#include "ops/attention/decode_attention.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {

@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "models/gate.hpp"
-#include "ops/sample.hpp"
+#include "ops/tokens/sample.hpp"
 #include "runtime/compiler_state.hpp"
 #include "support/faults.hpp"
 #include "support/gpu.hpp"
@@ -71,9 +71,9 @@ TEST_CASE_FIXTURE(Model, "generate gives the tokens of steps, and draws as the o
 
 TEST_CASE_FIXTURE(Model, "the changed-kernel mode catches planted faults") {
   const Corpus corpus = record();
-  for (const Fault& fault : {Fault{"delta/strip.cuh", "recalled = decay * ", "recalled = "},
-                             Fault{"ops/rms_norm.cuh", "scaled<Config::one_plus>", "scaled<false>"},
-                             Fault{"ops/qkv_postprocess.cuh", "p.positions[token];",
+  for (const Fault& fault : {Fault{"recurrent/strip.cuh", "recalled = decay * ", "recalled = "},
+                             Fault{"norm/rms_norm.cuh", "scaled<Config::one_plus>", "scaled<false>"},
+                             Fault{"rotary/qkv_postprocess.cuh", "p.positions[token];",
                                    "p.positions[token] + (p.tokens == 1 && p.positions[0] > 0);"}}) {
     compiler = faulty_compiler(context, fault);
     Decoder faulty = load();
@@ -84,7 +84,7 @@ TEST_CASE_FIXTURE(Model, "the changed-kernel mode catches planted faults") {
 }
 
 TEST_CASE_FIXTURE(Model, "a broken kernel cannot widen its own bound") {
-  compiler = faulty_compiler(context, {"delta/strip.cuh", "recalled = decay * ", "recalled = -decay * "});
+  compiler = faulty_compiler(context, {"recurrent/strip.cuh", "recalled = decay * ", "recalled = -decay * "});
   CHECK_ERROR(Error, "a kernel is broken", record());
 }
 

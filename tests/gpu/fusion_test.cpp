@@ -1,6 +1,6 @@
 // qkv_postprocess against rms_norm and then rope, bit for bit.
 
-#include "ops/qkv_postprocess.hpp"
+#include "ops/rotary/qkv_postprocess.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {

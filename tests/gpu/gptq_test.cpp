@@ -1,4 +1,4 @@
-#include "ops/dot.hpp"
+#include "ops/matrix/dot.hpp"
 #include "support/gpu.hpp"
 #include "support/weights.hpp"
 

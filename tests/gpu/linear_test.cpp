@@ -1,4 +1,4 @@
-#include "ops/linear.hpp"
+#include "ops/matrix/linear.hpp"
 #include "runtime/compiler_state.hpp"
 #include "support/gpu.hpp"
 

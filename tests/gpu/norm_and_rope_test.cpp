@@ -1,4 +1,4 @@
-#include "ops/rope.hpp"
+#include "ops/rotary/rope.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {

@@ -1,5 +1,5 @@
-#include "ops/qkv_postprocess.hpp"
-#include "ops/rms_norm.hpp"
+#include "ops/norm/rms_norm.hpp"
+#include "ops/rotary/qkv_postprocess.hpp"
 #include "runtime/compiler_state.hpp"
 #include "support/gpu.hpp"
 

@@ -1,5 +1,5 @@
-#include "ops/quant_linear.hpp"
-#include "ops/dot.hpp"
+#include "ops/quant/quant_linear.hpp"
+#include "ops/matrix/dot.hpp"
 #include "runtime/compiler_state.hpp"
 #include "support/gpu.hpp"
 #include "support/weights.hpp"

@@ -1,9 +1,9 @@
 // The ops of a decoder, beyond their samples.
 
-#include "ops/causal_conv.hpp"
-#include "ops/delta_rule.hpp"
-#include "ops/prefill_attention.hpp"
-#include "ops/sample.hpp"
+#include "ops/attention/prefill_attention.hpp"
+#include "ops/recurrent/causal_conv.hpp"
+#include "ops/recurrent/delta_rule.hpp"
+#include "ops/tokens/sample.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {

@@ -1,7 +1,7 @@
 // Layers' weights on the host.
 #pragma once
 
-#include "ops/packed_shape.hpp"
+#include "ops/quant/packed_shape.hpp"
 #include "support/support.hpp"
 
 namespace kjit::test {

@@ -1,5 +1,5 @@
-#include "ops/decode_attention.hpp"
-#include "ops/qkv_postprocess.hpp"
+#include "ops/attention/decode_attention.hpp"
+#include "ops/rotary/qkv_postprocess.hpp"
 #include "support/bind.hpp"
 
 namespace kjit::test {

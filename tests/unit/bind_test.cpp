@@ -1,8 +1,8 @@
 #include "support/bind.hpp"
 
-#include "ops/qkv_postprocess.hpp"
-#include "ops/rms_norm.hpp"
-#include "ops/rope.hpp"
+#include "ops/norm/rms_norm.hpp"
+#include "ops/rotary/qkv_postprocess.hpp"
+#include "ops/rotary/rope.hpp"
 
 namespace kjit::test {
 namespace {

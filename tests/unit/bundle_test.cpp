@@ -1,6 +1,6 @@
 #include "jit/bundle.hpp"
 
-#include "ops/rms_norm.hpp"
+#include "ops/norm/rms_norm.hpp"
 #include "ops/spec_json.hpp"
 #include "runtime/compiler_state.hpp"
 #include "support/support.hpp"

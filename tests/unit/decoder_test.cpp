@@ -3,7 +3,7 @@
 #include "core/interrupt.hpp"
 #include "core/json.hpp"
 #include "models/checkpoint.hpp"
-#include "ops/sample.hpp"
+#include "ops/tokens/sample.hpp"
 #include "support/random_model.hpp"
 
 namespace kjit::test {

@@ -1,4 +1,4 @@
-#include "ops/gram_file.hpp"
+#include "ops/gram/gram_file.hpp"
 #include "support/support.hpp"
 
 namespace kjit::test {

@@ -1,4 +1,4 @@
-#include "ops/quant_linear.hpp"
+#include "ops/quant/quant_linear.hpp"
 #include "support/bind.hpp"
 #include "support/weights.hpp"
 

@@ -1,6 +1,6 @@
 #include "registry/parity.hpp"
 
-#include "ops/rope.hpp"
+#include "ops/rotary/rope.hpp"
 #include "registry/any_spec.hpp"
 #include "support/fake_driver.hpp"
 #include "support/support.hpp"

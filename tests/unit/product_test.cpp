@@ -2,9 +2,9 @@
 #include <set>
 
 #include "core/math.hpp"
-#include "ops/gram.hpp"
-#include "ops/linear.hpp"
-#include "ops/quant_linear.hpp"
+#include "ops/gram/gram.hpp"
+#include "ops/matrix/linear.hpp"
+#include "ops/quant/quant_linear.hpp"
 #include "support/bind.hpp"
 
 namespace kjit::test {

@@ -1,0 +1,121 @@
+// yᵀ = W xᵀ. With the weights as the product's rows, a tile can be as narrow as the batch.
+
+#include "features.cuh"
+#include "linear_params.h"
+#include "pipeline.cuh"
+
+namespace kjit::device {
+
+template <class Config, int Groups, class Choices, int MaxWidth>
+class Linear {
+  using T = typename Config::Element;
+
+  // For SwiGLU, the lower half of a group's rows are the up rows that go with the gate rows above them.
+  KJIT_CONSTANT int halves = Config::swiglu ? 2 : 1;
+  KJIT_CONSTANT int group_features = group_rows / halves;
+  KJIT_CONSTANT int group_bytes = group_rows * panel_row_bytes;
+
+ public:
+  explicit Linear(const LinearParams& params)
+      : p_{params}, pipeline_{params.schedule, params.weight, params.x} {}
+
+  void run() {
+    pipeline_.run([&] { load(); }, [&] { multiply(); });
+  }
+
+ private:
+  Tile tile_of(int job) const { return p_.schedule.tile(job, pipeline_.rank()); }
+  static int first_feature(Tile tile, int group) { return (tile.down * Groups + group) * group_features; }
+
+  static constexpr int depth_of(int width) { return linear_depth(width, hopper); }
+
+  /// Of one panel of the weights and one of x. A stage holds `depth_of(width)` such pairs.
+  static constexpr int pair_bytes(int width) { return Groups * group_bytes + width * panel_row_bytes; }
+
+  /// Calls `visit(offset in a pair, row of the weights)` for each part of a tile's weights.
+  template <class Visit>
+  void for_each_part(Tile tile, const Visit& visit) const {
+#pragma unroll
+    for (int i = 0; i < (Config::swiglu ? 2 * Groups : 1); ++i) {
+      visit(i * group_bytes / 2, first_feature(tile, i / 2) + i % 2 * p_.output.features);
+    }
+  }
+
+  void load_pair(const Stage& stage, int start, Tile tile, int column, Eviction eviction) const {
+    for_each_part(tile,
+                  [&](int offset, int row) { stage.load(start + offset, p_.weight, row, column, eviction); });
+    const int token = tile.across * p_.schedule.width;
+    if (p_.schedule.paired) return stage.load_for_pair(start + Groups * group_bytes, p_.x, token, column);
+    stage.load(start + Groups * group_bytes, p_.x, token, column);
+  }
+
+  void load() {
+    const Range steps = pipeline_.steps();
+    const int depth = depth_of(p_.schedule.width);
+    const Tile first = tile_of(pipeline_.first_job());
+    const Eviction eviction{p_.schedule.across.tiles <= Bands::size};
+    for (int panel = 0; panel < min(p_.early_panels, steps.size() * depth); ++panel) {
+      const int column = (steps.begin * depth + panel) * panel_columns;
+      for_each_part(first, [&](int /*offset*/, int row) { prefetch_panel(p_.weight, row, column); });
+    }
+    wait_for_previous_kernel();
+    allow_next_kernel();
+    pipeline_.for_each_job([&](int job) {
+      const Tile tile = tile_of(job);
+#pragma unroll 1
+      for (int step = steps.begin; step < steps.end; ++step) {
+        pipeline_.ring().fill(p_.schedule.stage_bytes, [&](const Stage& stage) {
+#pragma unroll 1
+          for (int d = 0; d < depth; ++d)
+            load_pair(stage, d * pair_bytes(p_.schedule.width), tile, (step * depth + d) * panel_columns,
+                      eviction);
+        });
+      }
+    });
+  }
+
+  template <class Width>
+  void multiply_stage(Sums<MaxWidth>& sums, Width width, u32 stage) const {
+#pragma unroll
+    for (int d = 0; d < depth_of(width.columns); ++d) {
+      const u32 pair = stage + d * pair_bytes(width.columns);
+      const Panels<false> weights{pair + pipeline_.group() * group_bytes};
+      const Panels<false> x{pair + Groups * group_bytes};
+#pragma unroll
+      for (int s = 0; s < x.slices; ++s) sums.template multiply<T>(width, weights, s, x, s, false);
+    }
+  }
+
+  void multiply() {
+    wait_for_previous_kernel();
+    pipeline_.for_each_job([&](int job) {
+      const Tile tile = tile_of(job);
+      const FeatureWriter<Config> writer{p_.output, first_feature(tile, pipeline_.group()),
+                                         tile.across * p_.schedule.width, p_.x.rows};
+      Sums<MaxWidth> sums{};
+      sums.settle();
+      with_width(Choices{}, p_.schedule.width, [&](auto width) {
+        sums.consume(pipeline_.ring(), pipeline_.steps().size(),
+                     [&](u32 stage, bool /*first*/) { multiply_stage(sums, width, stage); });
+      });
+      sums.settle();
+      pipeline_.drain(sums, [&](const Pass& pass) { writer.write(pass); });
+    });
+  }
+
+  const LinearParams& p_;
+  Pipeline<Groups> pipeline_;
+};
+
+}  // namespace kjit::device
+
+/// Small enough for the next kernel to start beside it.
+extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<1>::threads, 2)
+    linear(const __grid_constant__ kjit::device::LinearParams params) {
+  kjit::device::Linear<Config, 1, kjit::device::NarrowWidths, 128>{params}.run();
+}
+
+extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<2>::threads, 1)
+    linear_wide(const __grid_constant__ kjit::device::LinearParams params) {
+  kjit::device::Linear<Config, 2, kjit::device::WideWidths, Config::max_width>{params}.run();
+}

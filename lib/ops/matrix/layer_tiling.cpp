@@ -1,0 +1,125 @@
+#include "ops/matrix/layer_tiling.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/math.hpp"
+#include "ops/spec_checks.hpp"
+
+namespace kjit::ops {
+
+using device::Schedule;
+
+double LayerTiling::estimate_nanoseconds(const Schedule& s, int multiprocessors) const {
+  constexpr double memory_rate = 3000;  // bytes a nanosecond
+  constexpr double cluster_rate = 40;
+  const int blocks = s.blocks();
+  const int steps = ceil_div(s.steps, s.splits);
+  const device::StageContents stage = kernels.stage(s.width);
+  const double panel = std::max(kernels.column_nanoseconds * (s.width + 16), kernels.unpack_nanoseconds);
+  const double step = std::max({200.0, stage.panels * s.groups * panel,
+                                s.stage_bytes * std::min(blocks, multiprocessors) / kernels.load_rate});
+  const double products =
+      ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7 * s.share() * device::fragment_columns);
+  const double reading =
+      1.0 * weight_rows / int{device::group_rows} * inputs / stage.inputs * stage.weight_bytes / memory_rate;
+  const double both = std::sqrt(std::hypot(products * products, reading * reading));  // a soft maximum
+  // Large clusters are slow to find room on a full chip.
+  const double clustering = s.splits <= 2                  ? 100 * (s.splits - 1)
+                            : 2 * blocks > multiprocessors ? 1000 * s.splits
+                                                           : 300 * s.splits - 500;
+  const double start = 500.0 * s.groups + clustering;
+  return start + both + s.inbox_bytes(s.share()) / cluster_rate;
+}
+
+std::vector<TileTuning> tile_candidates() {
+  std::vector<TileTuning> candidates;
+  for (const int features : {64, 128}) {
+    for (const int splits : {1, 2, 4}) candidates.push_back({features, 0, splits, 0});
+  }
+  for (const int rows : {64, 128, 256}) candidates.push_back({0, rows, 0, 0});
+  for (const int stages : {4, 12}) candidates.push_back({0, 0, 0, stages});
+  return candidates;
+}
+
+TileTuning LayerTiling::checked(TileTuning tuning, Arch arch) {
+  auto& [features, rows, splits, stages] = tuning;
+  for (auto* field : {&features, &rows, &splits, &stages}) *field = field->value_or(0);
+  if (*features != 0) require_pow2("tuning.tile_features", *features, 64, 128);
+  require_range("tuning.tile_rows", *rows, 0, 256);
+  require_multiple("tuning.tile_rows", *rows, device::fragment_columns);
+  require_splits(*splits, 0, arch);
+  if (*stages != 0) require_range("tuning.stages", *stages, 2, device::max_stages);
+  return tuning;
+}
+
+int LayerTiling::max_width(int groups) const { return arch == Arch::sm_90a && groups == 2 ? 256 : 128; }
+
+Schedule LayerTiling::schedule_for(int rows, int groups, int width) const {
+  const device::StageContents stage = kernels.stage(width);
+  return {.groups = groups,
+          .width = width,
+          .stage_bytes = round_up(stage.bytes(groups, width), 1024),
+          .steps = ceil_div(inputs, stage.inputs),
+          .splits = 1,
+          .down = ceil_div(weight_rows, groups * device::group_rows),
+          .across = device::Bands{ceil_div(rows, width)}};
+}
+
+template <class Visit>
+void LayerTiling::for_each_tile(int rows, const Visit& visit) const {
+  const int wanted = *tuning.tile_rows == 0 ? rows : std::min(rows, *tuning.tile_rows);
+  for (const int groups : {1, 2}) {
+    if (*tuning.tile_features != 0 && *tuning.tile_features != groups * device::group_rows) continue;
+    if (*tuning.tile_features == 0 && groups == 2 && wanted <= 16) continue;  // small blocks share out better
+    for (const int width : kernels.widths.at(groups - 1)) {
+      if (arch != Arch::sm_90a && width % 16 != 0) continue;
+      const bool last = width >= wanted || width == max_width(groups);
+      if (last || (*tuning.tile_rows == 0 && width >= 32)) visit(schedule_for(rows, groups, width));
+      if (last) break;
+    }
+  }
+}
+
+LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
+  const int room = shared_bytes_for_each(1, arch);
+  Schedule best{};
+  double best_time = std::numeric_limits<double>::infinity();
+  const auto consider = [&](Schedule schedule, int splits) {
+    schedule.splits = std::clamp(splits, 1, schedule.steps);
+    schedule.stages = 2;
+    while (schedule.shared_bytes() > room) schedule.splits = schedule.splits - 1;
+    const double time = estimate_nanoseconds(schedule, multiprocessors);
+    if (time < best_time) best = schedule;
+    best_time = std::min(time, best_time);
+  };
+  for_each_tile(std::max(rows, 1), [&](const Schedule& schedule) {
+    consider(schedule, *tuning.splits);
+    if (*tuning.splits != 0 || arch != Arch::sm_90a) return;
+    for (int splits = 2; splits <= splits_that_fit(schedule.jobs(), multiprocessors); ++splits)
+      consider(schedule, splits);
+  });
+
+  if (arch == Arch::sm_90a && best.width >= kernels.least_paired_width && best.groups == 2 &&
+      best.splits == 1 && best.jobs() > multiprocessors) {
+    best.paired = 1;
+    best.down = ceil_div<int>(best.down, 2);
+  }
+  const bool narrow = best.width <= 32;
+  const bool one_wave = best.blocks() <= multiprocessors;
+  const int most_stages = *tuning.stages != 0 ? *tuning.stages
+                          : !narrow           ? 8
+                          : one_wave          ? kernels.narrow_stages
+                                              : 4;
+  // What a short job would never fill is left for the next kernel to start in.
+  const int useful_stages = one_wave ? std::max(ceil_div(best.steps, best.splits), 2) : most_stages;
+  int residents = best.groups == 1 && narrow && !one_wave ? kernels.narrow_residents : 1;
+  for (;; residents /= 2) {
+    fit_stages(best, shared_bytes_for_each(residents, arch), std::min(most_stages, useful_stages));
+    if (best.stages >= 2 || residents == 1) break;
+  }
+  return {best, launch_config(best, residents * multiprocessors, arch)};
+}
+
+}  // namespace kjit::ops

@@ -1,0 +1,89 @@
+#include "ops/matrix/linear.hpp"
+
+#include "jit/embedded.hpp"
+#include "ops/op_impl.hpp"
+#include "ops/spec_checks.hpp"
+#include "ops/tensor_checker.hpp"
+
+namespace kjit {
+namespace ops {
+namespace {
+
+using Self = Definition<LinearSpec>;
+
+LayerKernels layer_kernels(Arch arch) {
+  return {.widths = {list_of(device::NarrowWidths{}), list_of(device::WideWidths{})},
+          .stage = [arch](int width) {
+            const int depth = device::linear_depth(width, arch == Arch::sm_90a);
+            return device::StageContents{depth, depth * device::panel_columns,
+                                         depth * device::group_rows * device::panel_row_bytes};
+          }};
+}
+
+}  // namespace
+
+Self::Plan Self::plan(Spec spec, Arch arch) {
+  require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
+  if (spec.output_dtype == spec.dtype) spec.output_dtype.reset();
+  if (spec.output_dtype) require_dtype("output_dtype", *spec.output_dtype, {spec.dtype, DType::f32});
+  require_range("in_features", spec.in_features, 8, max_features);
+  require_multiple("in_features", spec.in_features, 8);
+  require_range("out_features", spec.out_features, 8, max_features);
+  require_multiple("out_features", spec.out_features, 8);
+  spec.tuning = LayerTiling::checked(spec.tuning, arch);
+  return {
+      spec,
+      {arch, spec.tuning, spec.out_features * (spec.swiglu ? 2 : 1), spec.in_features, layer_kernels(arch)}};
+}
+
+Program Self::program(const Plan& plan) {
+  const Spec& spec = plan.spec;
+  Config config;
+  config.set("Element", spec.dtype)
+      .set("Output", spec.output_dtype.value_or(spec.dtype))
+      .set("bias", spec.bias)
+      .set("residual", spec.residual)
+      .set("swiglu", spec.swiglu)
+      .set("max_width", plan.tiling.max_width(2));
+  return jit::embedded_program("kjit/matrix/linear.cuh", std::move(config));
+}
+
+Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
+  const Spec& spec = plan.spec;
+  TensorChecker check{device.ordinal, spec.dtype};
+  device::LinearParams params{};
+  params.x = require_matrix(check, "x", args.x, with_width("x", args.x, spec.in_features));
+  params.weight = require_matrix(check, "weight", args.weight, {plan.tiling.weight_rows, spec.in_features});
+  params.output = require_output(check, spec, args, plan.tiling.weight_rows);
+  if (spec.residual) {
+    params.output.wide_residual = args.residual.dtype == spec.output_dtype;
+    params.output.residual = check.require("residual", args.residual, args.y.shape,
+                                           params.output.wide_residual ? DType::f32 : spec.dtype);
+    check.require_aligned("residual");
+    params.output.residual_stride = flatten_rows("residual", args.residual).stride;
+  } else {
+    TensorChecker::forbid("residual", args.residual, "the spec's residual is false");
+  }
+
+  const auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
+  params.schedule = schedule;
+  const bool waits_for_weights = schedule.across.tiles <= 2 && schedule.width <= 128;
+  params.early_panels = !waits_for_weights ? 0 : schedule.width <= 32 ? 8 : 4;
+  params.x.panel_rows = schedule.width;
+  params.weight.panel_rows = spec.swiglu ? device::group_rows / 2 : schedule.groups * device::group_rows;
+  return {config, params};
+}
+
+void Self::Call::enqueue(Queue& queue) {
+  if (params.x.rows == 0) return;
+  queue.map(params.weight);
+  queue.map(params.x);
+  queue.launch(static_cast<std::size_t>(params.schedule.groups) - 1, config, params);
+}
+
+}  // namespace ops
+
+template class Op<LinearSpec>;
+template std::string to_json(const LinearSpec&);
+
+}  // namespace kjit

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <kjit/ops/linear.hpp>
+
+#include "kernels_src/matrix/linear_params.h"
+#include "ops/matrix/layer_tiling.hpp"
+#include "ops/problem.hpp"
+
+namespace kjit::ops {
+
+template <>
+struct Definition<LinearSpec> {
+  using Spec = LinearSpec;
+
+  static constexpr std::string_view name = "linear";
+  static constexpr std::string_view summary = "y = x W^T, with bias, SwiGLU and residual";
+  static constexpr std::array<std::string_view, 2> kernels{name, "linear_wide"};
+
+  static void fields(auto& spec, auto& visit) {
+    visit("dtype", spec.dtype, "bf16 or f16");
+    visit("in_features", spec.in_features, "a multiple of 8");
+    visit("out_features", spec.out_features, "a multiple of 8");
+    visit("bias", spec.bias, "add bias to the product");
+    visit("residual", spec.residual, "add residual last");
+    visit("swiglu", spec.swiglu, "weight holds gate rows, then up rows; gives silu(gate) * up");
+    visit("output_dtype", spec.output_dtype, "dtype (the default) or f32");
+  }
+
+  static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
+
+  static void arguments(auto& args, auto& visit) {
+    visit("x", args.x);
+    visit("weight", args.weight);
+    visit("y", args.y);
+    visit("bias", args.bias);
+    visit("residual", args.residual);
+  }
+
+  struct Plan {
+    Spec spec;
+    LayerTiling tiling;
+  };
+
+  struct Call {
+    void enqueue(Queue& queue);
+
+    LaunchConfig config;
+    device::LinearParams params;
+  };
+
+  static Plan plan(Spec spec, Arch arch);
+  static Program program(const Plan& plan);
+  static Call bind(const Plan& plan, const Spec::Args& args, const Device& device);
+  static std::vector<Spec::Tuning> candidates() { return tile_candidates(); }
+
+  static std::vector<Sample<Spec>> samples();
+  static Sizes check_sizes() { return {{"rows", 19}}; }
+  static std::vector<Sizes> bench_sizes() { return layer_bench_sizes(); }
+  static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);
+  static Outputs reference(const Spec& spec, const Inputs& inputs);
+};
+
+}  // namespace kjit::ops

@@ -1,0 +1,53 @@
+#include "ops/recurrent/causal_conv.hpp"
+
+#include "core/math.hpp"
+#include "jit/embedded.hpp"
+#include "ops/op_impl.hpp"
+#include "ops/tensor_checker.hpp"
+
+namespace kjit {
+namespace ops {
+
+using Self = Definition<CausalConvSpec>;
+
+Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
+  require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
+  require_range("channels", spec.channels, 8, 1 << 20);
+  require_multiple("channels", spec.channels, 8);
+  require_range("width", spec.width, 2, device::conv_strip);
+  const int threads = resolve(spec.tuning, 2);
+  return {spec, threads};
+}
+
+Program Self::program(const Plan& plan) {
+  const Spec& spec = plan.spec;
+  Config config;
+  config.set("Element", spec.dtype)
+      .set("channels", spec.channels)
+      .set("width", spec.width)
+      .set("silu", spec.silu)
+      .set("warps", *spec.tuning.warps);
+  return jit::embedded_program("kjit/recurrent/causal_conv.cuh", std::move(config));
+}
+
+Launch<device::CausalConvParams> Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
+  const Spec& spec = plan.spec;
+  TensorChecker check{device.ordinal, spec.dtype};
+  const int tokens = TensorChecker::count("x", args.x, 0, max_tokens);
+  const device::CausalConvParams params{
+      check.aligned_rows("x", args.x, {tokens, spec.channels}),
+      check.aligned_rows("weight", args.weight, {spec.width, spec.channels}),
+      check.aligned_rows("state", args.state, {spec.width - 1, spec.channels}),
+      check.aligned_rows("y", args.y, {tokens, spec.channels}), tokens};
+  if (tokens > 1 && args.y.data == args.x.data)
+    fail("y: it must not be x, whose earlier tokens are still needed");
+  const std::int64_t items = std::int64_t{spec.channels / 8} * ceil_div<int>(tokens, device::conv_strip);
+  return {{.grid = ceil_div(items, plan.threads), .block = plan.threads, .dependent = true}, params};
+}
+
+}  // namespace ops
+
+template class Op<CausalConvSpec>;
+template std::string to_json(const CausalConvSpec&);
+
+}  // namespace kjit

@@ -1,0 +1,112 @@
+#include "ops/recurrent/delta_rule.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/math.hpp"
+#include "jit/embedded.hpp"
+#include "ops/op_impl.hpp"
+#include "ops/tensor_checker.hpp"
+
+namespace kjit {
+namespace ops {
+namespace {
+
+using Self = Definition<DeltaRuleSpec>;
+
+/// The kernel checks this against its own layout.
+int scan_bytes(int key_dim, int stages, int warps) {
+  using device::DeltaChunk;
+  constexpr int chunk = device::delta_chunk;
+  constexpr int columns = device::delta_scan_columns;
+  const auto tile = [](int rows, int width) { return rows * (2 * width + 16); };
+  const int stage = 2 * tile(chunk, key_dim) + tile(chunk, columns) +
+                    tile(DeltaChunk::matrices * chunk, chunk) + tile(1, sizeof(DeltaChunk::Factors) / 2);
+  return stages * stage + 2 * warps * chunk * columns * int{sizeof(float)};
+}
+
+}  // namespace
+
+Self::Plan Self::plan(Spec spec, Arch arch) {
+  require_dtype("dtype", spec.dtype, {DType::bf16});
+  require_groups("value_heads", spec.value_heads, "key_heads", spec.key_heads);
+  require_range("key_dim", spec.key_dim, 16, 256);
+  require_multiple("key_dim", spec.key_dim, 16);
+  require_range("value_dim", spec.value_dim, 16, 1024);
+  require_multiple("value_dim", spec.value_dim, 16);
+  const auto fits = [&](int stages, int warps) {
+    return scan_bytes(spec.key_dim, stages, warps) <= shared_bytes_for_each(1, arch);
+  };
+  const int threads = resolve(spec.tuning, fits(2, 4) ? 4 : 1);
+  const int warps = *spec.tuning.warps;
+  if (!fits(2, warps)) fail("tuning.warps: {} do not fit the shared memory of {}", warps, to_string(arch));
+  const int stages = fits(3, warps) ? 3 : 2;
+  return {spec, arch, threads, stages, scan_bytes(spec.key_dim, stages, warps)};
+}
+
+Program Self::program(const Plan& plan) {
+  const Spec& spec = plan.spec;
+  Config config;
+  config.set("key_heads", spec.key_heads)
+      .set("value_heads", spec.value_heads)
+      .set("key_dim", spec.key_dim)
+      .set("value_dim", spec.value_dim)
+      .set("query_scale", static_cast<float>(1 / std::sqrt(spec.key_dim)))
+      .set("stages", plan.stages)
+      .set("shared_bytes", plan.shared_bytes)
+      .set("warps", *spec.tuning.warps);
+  return jit::embedded_program("kjit/recurrent/delta_rule.cuh", std::move(config));
+}
+
+Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
+  const Spec& spec = plan.spec;
+  TensorChecker check{device.ordinal, spec.dtype};
+  const int tokens = TensorChecker::count("query", args.query, 0, max_tokens);
+  device::DeltaRuleParams params{.tokens = tokens};
+  params.query = check.aligned_heads("query", args.query, tokens, spec.key_heads, spec.key_dim);
+  params.key = check.aligned_heads("key", args.key, tokens, spec.key_heads, spec.key_dim);
+  params.value = check.aligned_heads("value", args.value, tokens, spec.value_heads, spec.value_dim);
+  params.output = check.aligned_heads("output", args.output, tokens, spec.value_heads, spec.value_dim);
+  params.a = check.rows("a", args.a, {tokens, spec.value_heads});
+  params.b = check.rows("b", args.b, {tokens, spec.value_heads});
+
+  TensorChecker floats{device.ordinal, DType::f32};
+  params.state = floats.aligned_rows("state", args.state, {spec.value_heads, spec.key_dim, spec.value_dim});
+  params.a_log = static_cast<const float*>(floats.require("a_log", args.a_log, {spec.value_heads}));
+  params.dt_bias = static_cast<const float*>(floats.require("dt_bias", args.dt_bias, {spec.value_heads}));
+
+  const int chunks = tokens <= most_steps ? 0 : ceil_div<int>(tokens, device::delta_chunk);
+  const std::size_t bytes = sizeof(device::DeltaChunk) * chunks * spec.value_heads;
+  params.chunks =
+      static_cast<device::DeltaChunk*>(check.workspace(args.workspace, static_cast<std::int64_t>(bytes)));
+  return {plan, params, bytes, device.multiprocessors};
+}
+
+void Self::Call::enqueue(Queue& queue) {
+  const Spec& spec = plan.spec;
+  const auto for_each_head = [&](int blocks, int threads, std::size_t shared_bytes = 0) {
+    return LaunchConfig{.grid = std::int64_t{blocks} * spec.value_heads,
+                        .block = threads,
+                        .shared_bytes = shared_bytes,
+                        .dependent = true};
+  };
+  if (params.tokens == 0) return;
+  if (params.tokens <= most_steps)
+    return queue.launch(0, for_each_head(spec.value_dim / device::delta_step_columns, warp_size), params);
+  params.chunks = static_cast<device::DeltaChunk*>(queue.workspace(params.chunks, workspace_bytes));
+  queue.launch(1, for_each_head(ceil_div<int>(params.tokens, device::delta_chunk), warp_size), params);
+
+  // Blocks that start early go wherever there is room, so asking for half of it keeps them one to a
+  // multiprocessor.
+  const int strips = spec.value_dim / device::delta_scan_columns;
+  const int least_bytes =
+      strips * spec.value_heads <= multiprocessors ? shared_bytes_for_each(2, plan.arch) + 1024 : 0;
+  queue.launch(2, for_each_head(strips, plan.threads, std::max(plan.shared_bytes, least_bytes)), params);
+}
+
+}  // namespace ops
+
+template class Op<DeltaRuleSpec>;
+template std::string to_json(const DeltaRuleSpec&);
+
+}  // namespace kjit

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <kjit/ops/sample.hpp>
+
+#include "kernels_src/tokens/sample_params.h"
+#include "ops/warp_tuned.hpp"
+
+namespace kjit::ops {
+
+/// What a row gives whose logits are all NaN or minus infinity.
+inline constexpr int no_token = -1;
+
+/// How a token is drawn, as in SampleSpec's Args.
+struct Draw {
+  /// Throws unless these are in range.
+  Draw(double heat, std::int64_t k, double p, std::int64_t noise_seed);
+
+  /// In float64, but for the ranks.
+  int choose(std::span<const float> logits, std::int64_t position, std::int64_t row) const;
+
+  double temperature;
+  float inverse_temperature;  // 0 for the argmax
+  int top_k;
+  float top_p;
+  std::int64_t seed;
+};
+
+struct SampleCall {
+  static constexpr std::array<std::string_view, 4> kernels{"sample_groups", "sample_cutoff", "sample_parts",
+                                                           "sample_finish"};
+
+  void enqueue(Queue& queue);
+
+  device::SampleParams params;
+  std::int64_t rows;
+  int parts;
+  int threads;
+  std::size_t workspace_bytes;
+};
+
+/// The part of a Definition that `argmax` and `sample` share.
+template <class Spec>
+struct TokenChoice : WarpTuned {
+  static constexpr auto kernels = SampleCall::kernels;
+
+  static void fields(auto& spec, auto& visit) {
+    visit("dtype", spec.dtype, "of the logits: f32, bf16 or f16");
+    visit("vocabulary", spec.vocabulary, "1 to 1048576");
+  }
+
+  struct Plan {
+    Spec spec;
+    int threads;
+  };
+
+  static Sizes check_sizes() { return {{"rows", 9}}; }
+  static std::vector<Sizes> bench_sizes() { return {{{"rows", 1}}, {{"rows", 64}}}; }
+};
+
+template <>
+struct Definition<ArgmaxSpec> : TokenChoice<ArgmaxSpec> {
+  using Spec = ArgmaxSpec;
+
+  static constexpr std::string_view name = "argmax";
+  static constexpr std::string_view summary = "the token of each row's highest logit";
+
+  static void arguments(auto& args, auto& visit) {
+    visit("logits", args.logits);
+    visit("tokens", args.tokens);
+    visit("workspace", args.workspace);
+  }
+
+  static Plan plan(Spec spec, Arch arch);
+  static Program program(const Plan& plan);
+  static SampleCall bind(const Plan& plan, const Spec::Args& args, const Device& device);
+
+  static std::vector<Sample<Spec>> samples();
+  static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);
+  static Outputs reference(const Spec& spec, const Inputs& inputs);
+};
+
+template <>
+struct Definition<SampleSpec> : TokenChoice<SampleSpec> {
+  using Spec = SampleSpec;
+
+  static constexpr std::string_view name = "sample";
+  static constexpr std::string_view summary = "seeded temperature, top-k and top-p sampling";
+
+  static void arguments(auto& args, auto& visit) {
+    visit("logits", args.logits);
+    visit("tokens", args.tokens);
+    visit("temperature", args.temperature);
+    visit("top_k", args.top_k);
+    visit("top_p", args.top_p);
+    visit("seed", args.seed);
+    visit("positions", args.positions);
+    visit("start_position", args.start_position);
+    visit("workspace", args.workspace);
+  }
+
+  static Plan plan(Spec spec, Arch arch);
+  static Program program(const Plan& plan);
+  static SampleCall bind(const Plan& plan, const Spec::Args& args, const Device& device);
+
+  static std::vector<Sample<Spec>> samples();
+  static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);
+  static Outputs reference(const Spec& spec, const Inputs& inputs);
+};
+
+}  // namespace kjit::ops
