@@ -14,6 +14,21 @@ namespace kjit::ops {
 template <class Spec>
 struct Definition;
 
+/// Defines `arguments(args, visit)`, which calls `visit(name, member)` for each of up to 32 members of an
+/// Args.
+#define KJIT_ARGUMENTS(...)                                                               \
+  static void arguments(auto& args, auto& visit) { KJIT_RESCAN(KJIT_VISIT(__VA_ARGS__)) } \
+  static_assert(true)
+#define KJIT_VISIT(name, ...) \
+  visit(#name, args.name);    \
+  __VA_OPT__(KJIT_VISIT_LATER KJIT_NO_ARGUMENTS(__VA_ARGS__))
+#define KJIT_VISIT_LATER() KJIT_VISIT
+#define KJIT_NO_ARGUMENTS ()
+#define KJIT_RESCAN(...) KJIT_SCAN_13(KJIT_SCAN_13(KJIT_SCAN_13(__VA_ARGS__)))
+#define KJIT_SCAN_13(...) KJIT_SCAN_4(KJIT_SCAN_4(KJIT_SCAN_4(__VA_ARGS__)))
+#define KJIT_SCAN_4(...) KJIT_SCAN(KJIT_SCAN(KJIT_SCAN(__VA_ARGS__)))
+#define KJIT_SCAN(...) __VA_ARGS__
+
 /// What `bind` makes of a call's arguments, for an op of one kernel. Other ops have a type of their own with
 /// `enqueue`, and with `workspace_bytes` if they take one.
 template <class Params>

@@ -7,6 +7,7 @@
 
 #include "core/log.hpp"
 #include "ops/op_state.hpp"
+#include "ops/program_of.hpp"
 #include "ops/spec_json.hpp"
 #include "runtime/compiler_state.hpp"
 
@@ -85,3 +86,8 @@ const Binary& Op<Spec>::binary() const noexcept {
 }
 
 }  // namespace kjit
+
+/// Ends an op's source file, outside any namespace.
+#define KJIT_INSTANTIATE_OP(Spec)      \
+  template class kjit::Op<kjit::Spec>; \
+  template std::string kjit::to_json(const kjit::Spec&)

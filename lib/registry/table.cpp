@@ -18,18 +18,16 @@
 
 namespace kjit::registry {
 
-std::span<const OpType* const> op_types() {
-  static const std::array table{
-      Registered<RmsNormSpec>::instance(),          Registered<RopeSpec>::instance(),
-      Registered<QkvPostprocessSpec>::instance(),   Registered<DecodeAttentionSpec>::instance(),
-      Registered<MergeAttentionSpec>::instance(),   Registered<GramSpec>::instance(),
-      Registered<LinearSpec>::instance(),           Registered<QuantLinearSpec>::instance(),
-      Registered<PrefillAttentionSpec>::instance(), Registered<CausalConvSpec>::instance(),
-      Registered<DeltaRuleSpec>::instance(),        Registered<GatedNormSpec>::instance(),
-      Registered<EmbeddingSpec>::instance(),        Registered<ArgmaxSpec>::instance(),
-      Registered<SampleSpec>::instance(),
-  };
+template <class... Specs>
+static std::span<const OpType* const> table_of() {
+  static const std::array table{Registered<Specs>::instance()...};
   return table;
+}
+
+std::span<const OpType* const> op_types() {
+  return table_of<RmsNormSpec, RopeSpec, QkvPostprocessSpec, DecodeAttentionSpec, MergeAttentionSpec,
+                  GramSpec, LinearSpec, QuantLinearSpec, PrefillAttentionSpec, CausalConvSpec, DeltaRuleSpec,
+                  GatedNormSpec, EmbeddingSpec, ArgmaxSpec, SampleSpec>();
 }
 
 }  // namespace kjit::registry

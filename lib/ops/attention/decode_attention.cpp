@@ -7,8 +7,7 @@
 #include "ops/op_impl.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 namespace {
 
 using Self = Definition<DecodeAttentionSpec>;
@@ -193,9 +192,6 @@ void Self::Call::enqueue(Queue& queue) {
   queue.launch(1, merge_config, params);
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<DecodeAttentionSpec>;
-template std::string to_json(const DecodeAttentionSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(DecodeAttentionSpec);

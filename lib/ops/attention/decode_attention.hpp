@@ -37,18 +37,8 @@ struct Definition<DecodeAttentionSpec> {
     visit("cluster", tuning.cluster, "the most blocks that merge through shared memory: 1 to 16");
   }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("query", args.query);
-    visit("key_cache", args.key_cache);
-    visit("value_cache", args.value_cache);
-    visit("output", args.output);
-    visit("lengths", args.lengths);
-    visit("page_table", args.page_table);
-    visit("lse", args.lse);
-    visit("workspace", args.workspace);
-    visit("key_scale", args.key_scale);
-    visit("value_scale", args.value_scale);
-  }
+  KJIT_ARGUMENTS(query, key_cache, value_cache, output, lengths, page_table, lse, workspace, key_scale,
+                 value_scale);
 
   struct Plan {
     Spec spec;

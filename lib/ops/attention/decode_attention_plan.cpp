@@ -3,8 +3,8 @@
 
 #include "core/fail.hpp"
 #include "core/math.hpp"
-#include "jit/embedded.hpp"
 #include "ops/attention/decode_attention.hpp"
+#include "ops/program_of.hpp"
 #include "ops/spec_checks.hpp"
 
 namespace kjit::ops {
@@ -109,29 +109,17 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 }
 
 Program Self::program(const Plan& plan) {
-  const Spec& spec = plan.spec;
-  Config config;
-  config.set("Element", spec.dtype)
-      .set("Cached", *spec.cache_dtype)
-      .set("query_heads", spec.query_heads)
-      .set("kv_heads", spec.kv_heads)
-      .set("head_dim", spec.head_dim)
-      .set("page_size", spec.page_size)
-      .set("scale", static_cast<float>(*spec.scale))
-      .set("window", spec.window)
-      .set("soft_cap", static_cast<float>(spec.soft_cap))
-      .set("batch_invariant", spec.batch_invariant)
-      .set("warps", *spec.tuning.warps)
-      .set("stages", *spec.tuning.stages)
-      .set("clusters", *spec.tuning.cluster > 1)
-      .set("padded_dim", plan.padded_dim)
-      .set("row_pitch", plan.row_pitch)
-      .set("heads_per_block", plan.heads_per_block)
-      .set("record_floats", plan.record_floats)
-      .set("shared_bytes", plan.shared_bytes)
-      .set("steps_per_unit", plan.steps_per_unit)
-      .set("merge_threads", merge_threads);
-  return jit::embedded_program("kjit/attention/decode_attention.cuh", std::move(config));
+  return program_of(plan.spec, "attention/decode_attention.cuh",
+                    Config{}
+                        .set("Cached", *plan.spec.cache_dtype)
+                        .set("clusters", *plan.spec.tuning.cluster > 1)
+                        .set("padded_dim", plan.padded_dim)
+                        .set("row_pitch", plan.row_pitch)
+                        .set("heads_per_block", plan.heads_per_block)
+                        .set("record_floats", plan.record_floats)
+                        .set("shared_bytes", plan.shared_bytes)
+                        .set("steps_per_unit", plan.steps_per_unit)
+                        .set("merge_threads", merge_threads));
 }
 
 std::vector<DecodeAttentionSpec::Tuning> Self::candidates() {

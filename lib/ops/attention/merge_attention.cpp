@@ -1,13 +1,11 @@
 #include "ops/attention/merge_attention.hpp"
 
 #include "core/math.hpp"
-#include "jit/embedded.hpp"
 #include "ops/op_impl.hpp"
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 
 using Self = Definition<MergeAttentionSpec>;
 
@@ -21,15 +19,7 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   return {spec};
 }
 
-Program Self::program(const Plan& plan) {
-  const Spec& spec = plan.spec;
-  Config config;
-  config.set("Element", spec.dtype)
-      .set("heads", spec.heads)
-      .set("head_dim", spec.head_dim)
-      .set("warps", *spec.tuning.warps);
-  return jit::embedded_program("kjit/attention/merge_attention.cuh", std::move(config));
-}
+Program Self::program(const Plan& plan) { return program_of(plan.spec, "attention/merge_attention.cuh"); }
 
 Launch<device::MergeAttentionParams> Self::bind(const Plan& plan, const Spec::Args& args,
                                                 const Device& device) {
@@ -55,9 +45,6 @@ Launch<device::MergeAttentionParams> Self::bind(const Plan& plan, const Spec::Ar
           params};
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<MergeAttentionSpec>;
-template std::string to_json(const MergeAttentionSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(MergeAttentionSpec);

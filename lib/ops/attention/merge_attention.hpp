@@ -24,12 +24,7 @@ struct Definition<MergeAttentionSpec> {
 
   static void tuning_fields(auto& tuning, auto& visit) { visit("warps", tuning.warps, "in a block: 1 to 8"); }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("parts", args.parts);
-    visit("part_lse", args.part_lse);
-    visit("output", args.output);
-    visit("lse", args.lse);
-  }
+  KJIT_ARGUMENTS(parts, part_lse, output, lse);
 
   struct Plan {
     Spec spec;

@@ -10,8 +10,7 @@
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 namespace {
 
 using Self = Definition<PrefillAttentionSpec>;
@@ -112,9 +111,6 @@ void Self::Call::enqueue(Queue& queue) {
   queue.launch(params.query.panel_rows / device::group_rows - 1, config, params);
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<PrefillAttentionSpec>;
-template std::string to_json(const PrefillAttentionSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(PrefillAttentionSpec);

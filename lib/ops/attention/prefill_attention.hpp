@@ -28,12 +28,7 @@ struct Definition<PrefillAttentionSpec> {
     visit("tile_tokens", tuning.tile_tokens, "for a block: 64, 128, or 0 to choose per call");
   }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("query", args.query);
-    visit("key_cache", args.key_cache);
-    visit("value_cache", args.value_cache);
-    visit("output", args.output);
-  }
+  KJIT_ARGUMENTS(query, key_cache, value_cache, output);
 
   struct Plan {
     int shared_bytes(int groups) const;

@@ -8,8 +8,7 @@
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 namespace {
 
 using Self = Definition<GramSpec>;
@@ -130,9 +129,6 @@ std::vector<GramSpec::Tuning> Self::candidates() {
   return {{2, 1}, {3, 1}, {4, 1}, {6, 1}, {4, 2}, {4, 4}, {6, 8}};
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<GramSpec>;
-template std::string to_json(const GramSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(GramSpec);

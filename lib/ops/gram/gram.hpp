@@ -38,11 +38,7 @@ struct Definition<GramSpec> {
     visit("splits", tuning.splits, "the most blocks that share a tile's rows: 1 to 8");
   }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("x", args.x);
-    visit("packed", args.packed);
-    visit("workspace", args.workspace);
-  }
+  KJIT_ARGUMENTS(x, packed, workspace);
 
   struct Plan {
     Spec spec;

@@ -5,8 +5,7 @@
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 namespace {
 
 using Self = Definition<LinearSpec>;
@@ -81,9 +80,6 @@ void Self::Call::enqueue(Queue& queue) {
   queue.launch(static_cast<std::size_t>(params.schedule.groups) - 1, config, params);
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<LinearSpec>;
-template std::string to_json(const LinearSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(LinearSpec);

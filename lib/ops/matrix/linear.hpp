@@ -28,13 +28,7 @@ struct Definition<LinearSpec> {
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("x", args.x);
-    visit("weight", args.weight);
-    visit("y", args.y);
-    visit("bias", args.bias);
-    visit("residual", args.residual);
-  }
+  KJIT_ARGUMENTS(x, weight, y, bias, residual);
 
   struct Plan {
     Spec spec;

@@ -1,12 +1,10 @@
 #include "ops/norm/gated_norm.hpp"
 
 #include "core/math.hpp"
-#include "jit/embedded.hpp"
 #include "ops/op_impl.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 
 using Self = Definition<GatedNormSpec>;
 
@@ -21,17 +19,7 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
 }
 
 Program Self::program(const Plan& plan) {
-  const Spec& spec = plan.spec;
-  Config config;
-  config.set("Element", spec.dtype)
-      .set("heads", spec.heads)
-      .set("head_dim", spec.head_dim)
-      .set("epsilon", static_cast<float>(spec.epsilon))
-      .set("normalize", spec.normalize)
-      .set("sigmoid", spec.sigmoid)
-      .set("threads_per_row", plan.threads_per_row)
-      .set("warps", *spec.tuning.warps);
-  return jit::embedded_program("kjit/norm/gated_norm.cuh", std::move(config));
+  return program_of(plan.spec, "norm/gated_norm.cuh", Config{}.set("threads_per_row", plan.threads_per_row));
 }
 
 Launch<device::GatedNormParams> Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
@@ -52,9 +40,6 @@ Launch<device::GatedNormParams> Self::bind(const Plan& plan, const Spec::Args& a
           params};
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<GatedNormSpec>;
-template std::string to_json(const GatedNormSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(GatedNormSpec);

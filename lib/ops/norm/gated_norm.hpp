@@ -23,12 +23,7 @@ struct Definition<GatedNormSpec> : WarpTuned {
     visit("sigmoid", spec.sigmoid, "in place of silu");
   }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("x", args.x);
-    visit("gate", args.gate);
-    visit("weight", args.weight);
-    visit("y", args.y);
-  }
+  KJIT_ARGUMENTS(x, gate, weight, y);
 
   struct Plan {
     Spec spec;

@@ -3,13 +3,11 @@
 #include <algorithm>
 
 #include "core/math.hpp"
-#include "jit/embedded.hpp"
 #include "ops/op_impl.hpp"
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 namespace {
 
 using Self = Definition<RmsNormSpec>;
@@ -91,17 +89,10 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
 }
 
 Program Self::program(const Plan& plan) {
-  const Spec& spec = plan.spec;
-  Config config;
-  config.set("Element", spec.dtype)
-      .set("hidden", spec.hidden)
-      .set("epsilon", static_cast<float>(spec.epsilon))
-      .set("weighted", spec.weight != NormWeight::none)
-      .set("one_plus", spec.weight == NormWeight::one_plus)
-      .set("residual", spec.residual)
-      .set("threads_per_row", *spec.tuning.threads_per_row)
-      .set("warps", *spec.tuning.warps);
-  return jit::embedded_program("kjit/norm/rms_norm.cuh", std::move(config));
+  return program_of(plan.spec, "norm/rms_norm.cuh",
+                    Config{}
+                        .set("weighted", plan.spec.weight != NormWeight::none)
+                        .set("one_plus", plan.spec.weight == NormWeight::one_plus));
 }
 
 Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
@@ -152,9 +143,6 @@ std::vector<RmsNormSpec::Tuning> Self::candidates() {
   return tunings;
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<RmsNormSpec>;
-template std::string to_json(const RmsNormSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(RmsNormSpec);

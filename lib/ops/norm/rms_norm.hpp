@@ -31,13 +31,7 @@ struct Definition<RmsNormSpec> {
     visit("warps", tuning.warps, "in a block: a power of two up to 32");
   }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("x", args.x);
-    visit("weight", args.weight);
-    visit("y", args.y);
-    visit("residual", args.residual);
-    visit("sum", args.sum);
-  }
+  KJIT_ARGUMENTS(x, weight, y, residual, sum);
 
   struct Plan {
     Spec spec;

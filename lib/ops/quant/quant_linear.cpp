@@ -7,8 +7,7 @@
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 namespace {
 
 using Self = Definition<QuantLinearSpec>;
@@ -155,9 +154,6 @@ void Self::Call::enqueue(Queue& queue) {
   queue.launch(kernel, config, params);
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<QuantLinearSpec>;
-template std::string to_json(const QuantLinearSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(QuantLinearSpec);

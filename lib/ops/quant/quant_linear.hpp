@@ -32,14 +32,7 @@ struct Definition<QuantLinearSpec> {
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("x", args.x);
-    visit("weight", args.weight);
-    visit("scales", args.scales);
-    visit("y", args.y);
-    visit("bias", args.bias);
-    visit("workspace", args.workspace);
-  }
+  KJIT_ARGUMENTS(x, weight, scales, y, bias, workspace);
 
   struct Plan {
     bool integer() const { return spec.activation != Activation::floating; }

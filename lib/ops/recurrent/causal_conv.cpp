@@ -1,12 +1,10 @@
 #include "ops/recurrent/causal_conv.hpp"
 
 #include "core/math.hpp"
-#include "jit/embedded.hpp"
 #include "ops/op_impl.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 
 using Self = Definition<CausalConvSpec>;
 
@@ -19,16 +17,7 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   return {spec, threads};
 }
 
-Program Self::program(const Plan& plan) {
-  const Spec& spec = plan.spec;
-  Config config;
-  config.set("Element", spec.dtype)
-      .set("channels", spec.channels)
-      .set("width", spec.width)
-      .set("silu", spec.silu)
-      .set("warps", *spec.tuning.warps);
-  return jit::embedded_program("kjit/recurrent/causal_conv.cuh", std::move(config));
-}
+Program Self::program(const Plan& plan) { return program_of(plan.spec, "recurrent/causal_conv.cuh"); }
 
 Launch<device::CausalConvParams> Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
   const Spec& spec = plan.spec;
@@ -45,9 +34,6 @@ Launch<device::CausalConvParams> Self::bind(const Plan& plan, const Spec::Args& 
   return {{.grid = ceil_div(items, plan.threads), .block = plan.threads, .dependent = true}, params};
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<CausalConvSpec>;
-template std::string to_json(const CausalConvSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(CausalConvSpec);

@@ -21,12 +21,7 @@ struct Definition<CausalConvSpec> : WarpTuned {
     visit("silu", spec.silu, "apply silu to the sum");
   }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("x", args.x);
-    visit("weight", args.weight);
-    visit("state", args.state);
-    visit("y", args.y);
-  }
+  KJIT_ARGUMENTS(x, weight, state, y);
 
   struct Plan {
     Spec spec;

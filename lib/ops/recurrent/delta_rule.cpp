@@ -4,12 +4,10 @@
 #include <cmath>
 
 #include "core/math.hpp"
-#include "jit/embedded.hpp"
 #include "ops/op_impl.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 namespace {
 
 using Self = Definition<DeltaRuleSpec>;
@@ -45,17 +43,11 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 }
 
 Program Self::program(const Plan& plan) {
-  const Spec& spec = plan.spec;
-  Config config;
-  config.set("key_heads", spec.key_heads)
-      .set("value_heads", spec.value_heads)
-      .set("key_dim", spec.key_dim)
-      .set("value_dim", spec.value_dim)
-      .set("query_scale", static_cast<float>(1 / std::sqrt(spec.key_dim)))
-      .set("stages", plan.stages)
-      .set("shared_bytes", plan.shared_bytes)
-      .set("warps", *spec.tuning.warps);
-  return jit::embedded_program("kjit/recurrent/delta_rule.cuh", std::move(config));
+  return program_of(plan.spec, "recurrent/delta_rule.cuh",
+                    Config{}
+                        .set("query_scale", static_cast<float>(1 / std::sqrt(plan.spec.key_dim)))
+                        .set("stages", plan.stages)
+                        .set("shared_bytes", plan.shared_bytes));
 }
 
 Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
@@ -104,9 +96,6 @@ void Self::Call::enqueue(Queue& queue) {
   queue.launch(2, for_each_head(strips, plan.threads, std::max(plan.shared_bytes, least_bytes)), params);
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<DeltaRuleSpec>;
-template std::string to_json(const DeltaRuleSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(DeltaRuleSpec);

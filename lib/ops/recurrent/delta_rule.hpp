@@ -24,18 +24,7 @@ struct Definition<DeltaRuleSpec> : WarpTuned {
     visit("value_dim", spec.value_dim, "a multiple of 16, up to 1024");
   }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("query", args.query);
-    visit("key", args.key);
-    visit("value", args.value);
-    visit("a", args.a);
-    visit("b", args.b);
-    visit("a_log", args.a_log);
-    visit("dt_bias", args.dt_bias);
-    visit("state", args.state);
-    visit("output", args.output);
-    visit("workspace", args.workspace);
-  }
+  KJIT_ARGUMENTS(query, key, value, a, b, a_log, dt_bias, state, output, workspace);
 
   struct Plan {
     Spec spec;

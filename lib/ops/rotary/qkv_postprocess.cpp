@@ -5,8 +5,7 @@
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 namespace {
 
 using Self = Definition<QkvPostprocessSpec>;
@@ -151,9 +150,6 @@ Launch<Params> Self::bind(const Plan& plan, const Spec::Args& args, const Device
   return {head_launch(spec.tuning, params.tokens, plan.tiles_per_token), params};
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<QkvPostprocessSpec>;
-template std::string to_json(const QkvPostprocessSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(QkvPostprocessSpec);

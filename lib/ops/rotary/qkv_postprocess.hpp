@@ -34,24 +34,8 @@ struct Definition<QkvPostprocessSpec> {
 
   static void tuning_fields(auto& tuning, auto& visit) { head_tuning_fields(tuning, visit); }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("packed", args.packed);
-    visit("query_weight", args.query_weight);
-    visit("key_weight", args.key_weight);
-    visit("query", args.query);
-    visit("key", args.key);
-    visit("value", args.value);
-    visit("positions", args.positions);
-    visit("start_position", args.start_position);
-    visit("query_in", args.query_in);
-    visit("key_in", args.key_in);
-    visit("value_in", args.value_in);
-    visit("key_cache", args.key_cache);
-    visit("value_cache", args.value_cache);
-    visit("slots", args.slots);
-    visit("key_scale", args.key_scale);
-    visit("value_scale", args.value_scale);
-  }
+  KJIT_ARGUMENTS(packed, query_weight, key_weight, query, key, value, positions, start_position, query_in,
+                 key_in, value_in, key_cache, value_cache, slots, key_scale, value_scale);
 
   struct Plan {
     Spec spec;

@@ -5,8 +5,7 @@
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 
 using Self = Definition<RopeSpec>;
 
@@ -43,9 +42,6 @@ Launch<device::RopeParams> Self::bind(const Plan& plan, const Spec::Args& args, 
            .aligned = check.aligned()}};
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<RopeSpec>;
-template std::string to_json(const RopeSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(RopeSpec);

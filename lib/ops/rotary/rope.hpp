@@ -25,12 +25,7 @@ struct Definition<RopeSpec> {
 
   static void tuning_fields(auto& tuning, auto& visit) { head_tuning_fields(tuning, visit); }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("x", args.x);
-    visit("y", args.y);
-    visit("positions", args.positions);
-    visit("start_position", args.start_position);
-  }
+  KJIT_ARGUMENTS(x, y, positions, start_position);
 
   struct Plan {
     Spec spec;

@@ -1,12 +1,10 @@
 #include "ops/tokens/embedding.hpp"
 
 #include "core/math.hpp"
-#include "jit/embedded.hpp"
 #include "ops/op_impl.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 
 using Self = Definition<EmbeddingSpec>;
 
@@ -19,13 +17,7 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   return {spec, threads};
 }
 
-Program Self::program(const Plan& plan) {
-  Config config;
-  config.set("Element", plan.spec.dtype)
-      .set("vocabulary", plan.spec.vocabulary)
-      .set("hidden", plan.spec.hidden);
-  return jit::embedded_program("kjit/tokens/embedding.cuh", std::move(config));
-}
+Program Self::program(const Plan& plan) { return program_of(plan.spec, "tokens/embedding.cuh"); }
 
 Launch<device::EmbeddingParams> Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
   const Spec& spec = plan.spec;
@@ -37,9 +29,6 @@ Launch<device::EmbeddingParams> Self::bind(const Plan& plan, const Spec::Args& a
            check.aligned_rows("y", args.y, {tokens, spec.hidden})}};
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<EmbeddingSpec>;
-template std::string to_json(const EmbeddingSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(EmbeddingSpec);

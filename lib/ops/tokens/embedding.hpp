@@ -22,11 +22,7 @@ struct Definition<EmbeddingSpec> : WarpTuned {
     visit("hidden", spec.hidden, "a multiple of 8");
   }
 
-  static void arguments(auto& args, auto& visit) {
-    visit("tokens", args.tokens);
-    visit("table", args.table);
-    visit("y", args.y);
-  }
+  KJIT_ARGUMENTS(tokens, table, y);
 
   struct Plan {
     Spec spec;

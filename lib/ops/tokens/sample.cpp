@@ -8,8 +8,7 @@
 #include "ops/op_impl.hpp"
 #include "ops/tensor_checker.hpp"
 
-namespace kjit {
-namespace ops {
+namespace kjit::ops {
 
 using Self = Definition<SampleSpec>;
 
@@ -101,11 +100,7 @@ void SampleCall::enqueue(Queue& queue) {
   queue.launch(3, {.grid = rows, .block = warp_size, .dependent = true}, params);
 }
 
-}  // namespace ops
+}  // namespace kjit::ops
 
-template class Op<SampleSpec>;
-template std::string to_json(const SampleSpec&);
-template class Op<ArgmaxSpec>;
-template std::string to_json(const ArgmaxSpec&);
-
-}  // namespace kjit
+KJIT_INSTANTIATE_OP(SampleSpec);
+KJIT_INSTANTIATE_OP(ArgmaxSpec);

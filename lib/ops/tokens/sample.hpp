@@ -64,11 +64,7 @@ struct Definition<ArgmaxSpec> : TokenChoice<ArgmaxSpec> {
   static constexpr std::string_view name = "argmax";
   static constexpr std::string_view summary = "the token of each row's highest logit";
 
-  static void arguments(auto& args, auto& visit) {
-    visit("logits", args.logits);
-    visit("tokens", args.tokens);
-    visit("workspace", args.workspace);
-  }
+  KJIT_ARGUMENTS(logits, tokens, workspace);
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
@@ -86,17 +82,7 @@ struct Definition<SampleSpec> : TokenChoice<SampleSpec> {
   static constexpr std::string_view name = "sample";
   static constexpr std::string_view summary = "seeded temperature, top-k and top-p sampling";
 
-  static void arguments(auto& args, auto& visit) {
-    visit("logits", args.logits);
-    visit("tokens", args.tokens);
-    visit("temperature", args.temperature);
-    visit("top_k", args.top_k);
-    visit("top_p", args.top_p);
-    visit("seed", args.seed);
-    visit("positions", args.positions);
-    visit("start_position", args.start_position);
-    visit("workspace", args.workspace);
-  }
+  KJIT_ARGUMENTS(logits, tokens, temperature, top_k, top_p, seed, positions, start_position, workspace);
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
