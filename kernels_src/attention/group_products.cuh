@@ -19,22 +19,49 @@ struct GroupProducts {
   using Weights = Array<MatrixA, Config::tile_keys / 16>;
   using Outputs = Sums<hopper ? panels * panel_columns : 16 * slices, float, true>;
 
+  /// In registers, they spare shared memory a third of this product's reads.
+  KJIT_CONSTANT bool holds_queries = hopper && panels <= 2;
+
+  struct OwnQueries {
+    explicit OwnQueries(u32 first_row) : address{first_row} {
+#pragma unroll
+      for (int s = 0; holds_queries && s < slices; ++s) held[s] = load(s);
+    }
+
+    MatrixA load(int s) const {
+      return Queries{address + s / 4 * Queries::bytes}.left(Scores::row_of(0), s % 4);
+    }
+
+    auto operand(int s) const {
+      if constexpr (holds_queries) {
+        return held[s];
+#if KJIT_HOPPER
+      } else {
+        return Queries{address}.descriptor(s % 4) + s / 4 * Queries::bytes / 16;
+#endif
+      }
+    }
+
+    u32 address;
+    Array<MatrixA, slices> held;
+  };
+
   /// scores = Q Kᵀ
-  static void score(Scores& scores, u32 queries, u32 keys) {
+  static void score(Scores& scores, const OwnQueries& queries, u32 keys) {
 #if KJIT_HOPPER
     begin_products();
 #pragma unroll
     for (int s = 0; s < slices; ++s) {
-      start_product<T, Config::tile_keys, false>(
-          scores.fragments, Queries{queries}.descriptor(s % 4) + s / 4 * Queries::bytes / 16,
-          Keys{keys}.descriptor(s % 4) + s / 4 * Keys::bytes / 16, s > 0);
+      start_product<T, Config::tile_keys, false>(scores.fragments, queries.operand(s),
+                                                 Keys{keys}.descriptor(s % 4) + s / 4 * Keys::bytes / 16,
+                                                 s > 0);
     }
     commit_products();
 #else
     scores = {};
 #pragma unroll
     for (int s = 0; s < slices; ++s) {
-      const MatrixA own = Queries{queries + s / 4 * Queries::bytes}.left(Scores::row_of(0), s % 4);
+      const MatrixA own = queries.load(s);
 #pragma unroll
       for (int f = 0; f < scores.count; f += 2)
         multiply_add<T>(&scores.fragments[f], own, Keys{keys + s / 4 * Keys::bytes}.right(8 * f, s % 4));
@@ -55,8 +82,8 @@ struct GroupProducts {
     begin_products();
 #pragma unroll
     for (int s = 0; s < weights.size; ++s)
-      start_register_product<T, 8 * Outputs::count>(outputs.fragments, weights[s],
-                                                    Values{values}.descriptor(s));
+      start_product<T, 8 * Outputs::count, true>(outputs.fragments, weights[s], Values{values}.descriptor(s),
+                                                 true);
     commit_products();
 #else
 #pragma unroll

@@ -1,12 +1,10 @@
 // Attention over some of the keys, in a form that can be merged with attention over others.
 #pragma once
 
+#include "../common/fast_math.cuh"
 #include "../common/four.cuh"
 
 namespace kjit::device {
-
-KJIT_CONSTANT float log2_e = 1.4426950408889634F;
-KJIT_CONSTANT float ln_2 = 0.6931471805599453F;
 
 /// The level of no keys. It is finite, so that the difference of two is not NaN.
 KJIT_CONSTANT float lowest_level = -3.4028234e38F;
@@ -14,9 +12,12 @@ KJIT_CONSTANT float lowest_level = -3.4028234e38F;
 /// The score of a key that is not attended to.
 inline float hidden_score() { return -__int_as_float(0x7f800000); }
 
-inline float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+/// A score, scaled and capped, in powers of two.
+template <class Config>
+float logit_of(float score, float scale) {
+  if constexpr (Config::soft_cap > 0)
+    return Config::soft_cap * log2_e * tanhf(score * (scale / Config::soft_cap));
+  return __fmul_rn(score, scale * log2_e);
 }
 
 /// Four of a head's dims. With each key weighted by 2^(score - level): the sum of the values, and of the

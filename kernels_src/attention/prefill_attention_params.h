@@ -1,19 +1,64 @@
 #pragma once
 
-#include "../common/views.h"
 #include "../matrix/schedule.h"
+#include "cached_keys.h"
 
 namespace kjit::device {
 
-enum : int { prefill_barrier_bytes = 1024 };  // the queries follow them in shared memory, then the stages
+enum : int {
+  prefill_header_bytes = 1024,  // of shared memory; the queries follow, and then the stages
+  prefill_plan_threads = 1024,
+  prefill_merge_threads = 256,
+  unsplit = -1,
+};
 
-/// Each matrix has a layer for each head.
-struct PrefillAttentionParams {
-  Matrix query;
-  Matrix keys;  // the last are the tokens' own
-  Matrix values;
+/// Some of a sequence's tokens, and some of the tiles of keys that they see.
+struct alignas(16) PrefillJob {
+  Range tokens;
+  Range tiles;   // none for the job that ends a block's work
+  Range keys;    // that may be read
+  int position;  // of the first token among the keys
+  int sequence;
+  int slot;        // in the workspace, for a part of the keys; or `unsplit`
+  int head_block;  // which run of the query heads
+  bool alone;      // no other tokens read its keys
+};
+
+/// Tokens whose keys were cut into parts. Their slots are neighbours.
+struct alignas(16) PrefillSplit {
+  Range tokens;
+  Range slots;
+};
+
+struct alignas(16) PrefillCounts {
+  unsigned jobs;  // for one block of heads
+  unsigned splits;
+  unsigned taken;  // by blocks that have done their first
+};
+
+/// What the planning kernel leaves in the workspace.
+struct PrefillList {
+  PrefillCounts* counts;  // null for one sequence, whose jobs need no list
+  PrefillJob* jobs;
+  PrefillSplit* splits;
+  float* records;  // [slots, slot_tokens, query heads, a record]
+  int most_jobs;
+  int shares;  // no job has more than one in so many of all the tiles; 0 for no limit
+  int slot_tokens;
+};
+
+struct PrefillAttentionParams : CachedKeys {
+  TensorMap query_map;
+  TensorMap key_map;
+  TensorMap value_map;
+  TensorMap value_row_map;
+  InputRows query;
   OutputRows output;
-  int jobs;
+  OutputRows lse;
+  Ragged ragged;
+  PrefillList list;
+  int tile_tokens;
+  bool whole_tiles;  // one copy takes a tile, since every key up to the cache's end may be read
 };
 
 }  // namespace kjit::device

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/mma.cuh"
+#include "../common/ragged.h"
 #include "../common/reduce.cuh"
 #include "partial.cuh"
 
@@ -12,50 +13,117 @@ class RunningSoftmax {
  public:
   using PerRow = Array<float, 2>;
 
-  /// The warp's top row sees the keys up to `last_seen`, and each further row one more.
-  template <class Fragments>
-  static void hide_later_keys(Fragments& scores, int last_seen) {
-    if (last_seen >= 8 * scores.size - 1) return;
-    const int own_last = last_seen + quad() - 2 * quad_lane();
+  struct Fading {
+    template <class Fragments>
+    void apply(Fragments& sums) const {
+      if (!needed) return;
 #pragma unroll
-    for (int i = 0; i < 4 * scores.size; ++i) {
-      if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > own_last) scores[i / 4][i % 4] = hidden_score();
+      for (int i = 0; i < 4 * sums.size; ++i) sums[i / 4][i % 4] *= factors[i / 2 % 2];
+    }
+
+    bool needed;
+    PerRow factors;
+  };
+
+  /// Scales the scores now, unless a positive constant can do so along with the exponential.
+  template <class Fragments>
+  static void prepare(Fragments& scores, float key_scale) {
+    if constexpr (Config::scales_early) {
+#pragma unroll
+      for (int i = 0; i < 4 * scores.size; ++i)
+        scores[i / 4][i % 4] = logit_of<Config>(scores[i / 4][i % 4], Config::scale * key_scale);
     }
   }
 
-  /// Turns scores into weights, relative to the highest score so far. Gives what that does to earlier ones.
   template <class Fragments>
-  PerRow weigh(Fragments& scores) {
-    PerRow fading;
+  static void hide_all_but(Fragments& scores, int row, Range seen) {
+    const Range own{seen.begin - 2 * quad_lane(), seen.end - 2 * quad_lane()};
+#pragma unroll
+    for (int i = 0; i < 2 * scores.size; ++i) {
+      const int key = i / 2 * 8 + i % 2;
+      if (key >= own.end || (Config::window > 0 && key < own.begin))
+        scores[i / 2][2 * row + i % 2] = hidden_score();
+    }
+  }
+
+  /// Turns scores into weights. Gives what that does to earlier ones.
+  template <class Fragments>
+  Fading weigh(Fragments& scores) {
+    PerRow highest;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float highest = highest_[row];
+      highest[row] = scores[0][2 * row];
 #pragma unroll
-      for (int f = 0; f < scores.size; ++f)
-        highest = fmaxf(highest, fmaxf(scores[f][2 * row], scores[f][2 * row + 1]));
-      highest = across_lanes<1, 4>(highest, Larger{});
-      const auto weight_of = [&](float score) { return fast_exp2((score - highest) * Config::log2_scale); };
-      fading[row] = weight_of(highest_[row]);
-      highest_[row] = highest;
-      totals_[row] *= fading[row];
-#pragma unroll
-      for (int i = 0; i < 2 * scores.size; ++i) {
-        float& score = scores[i / 2][2 * row + i % 2];
-        score = weight_of(score);
-        totals_[row] += score;
-      }
+      for (int i = 1; i < 2 * scores.size; ++i)
+        highest[row] = fmaxf(highest[row], scores[i / 2][2 * row + i % 2]);
     }
+    const bool far = is_far(0) | is_far(1);
+    Fading fading{__any_sync(all_lanes, far | outgrows(highest[0], 0) | outgrows(highest[1], 1)) != 0};
+    PerRow levels{level(0), level(1)};
+    if (fading.needed) {
+      fading.factors = raise_anchors(highest);
+      levels = {is_far(0) ? 0 : level(0), is_far(1) ? 0 : level(1)};
+      if (__any_sync(all_lanes, is_far(0) | is_far(1))) subtract_far_anchors(scores);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * scores.size; ++i) {
+      float& score = scores[i / 4][i % 4];
+      score = fast_exp2(fmaf(score, Config::log2_scale, -levels[i / 2 % 2]));
+      totals_[i / 2 % 2] += score;
+    }
+    compute_by_now(totals_[0] + totals_[1]);
     return fading;
   }
 
-  float total(int row) const {
-    const float pair = totals_[row] + __shfl_xor_sync(all_lanes, totals_[row], 1);
-    return pair + __shfl_xor_sync(all_lanes, pair, 2);
+  /// A row's level and weight, with no sums.
+  Partial total(int row) const {
+    return {{}, fmaxf(level(row), lowest_level), across_lanes<1, 4>(totals_[row], Plus{})};
   }
 
  private:
-  PerRow highest_{-0x1p127F, -0x1p127F};
-  PerRow totals_{};  // of the thread's own keys
+  /// Weights may grow to 2^headroom before their anchor follows, so that it seldom does.
+  KJIT_CONSTANT float headroom = 3;
+
+  /// A store that never happens. Without it, ptxas puts the exponentials off until it has waited for the
+  /// product that they should overlap.
+  static void compute_by_now(float not_negative) {
+    asm volatile(
+        "{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p st.volatile.shared.f32 [%1], %0; }" ::"f"(not_negative),
+        "r"(0)
+        : "memory");
+  }
+
+  float level(int row) const { return __fmul_rn(anchors_[row], Config::log2_scale); }
+  bool outgrows(float score, int row) const {
+    return (score - anchors_[row]) * Config::log2_scale > headroom;
+  }
+
+  /// The level's own rounding would then show in the weights, so the anchor is subtracted before the scaling.
+  bool is_far(int row) const { return fabsf(level(row)) > 256; }
+
+  template <class Fragments>
+  void subtract_far_anchors(Fragments& scores) const {
+#pragma unroll
+    for (int i = 0; i < 4 * scores.size; ++i)
+      scores[i / 4][i % 4] -= is_far(i / 2 % 2) ? anchors_[i / 2 % 2] : 0;
+  }
+
+  /// A row's anchor moves on its own scores alone, whichever row of the warp asked.
+  PerRow raise_anchors(const PerRow& own_highest) {
+    PerRow factors;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float highest = across_lanes<1, 4>(own_highest[row], Larger{});
+      const float anchor = outgrows(highest, row) ? highest : anchors_[row];
+      factors[row] = fast_exp2((anchors_[row] - anchor) * Config::log2_scale);
+      totals_[row] *= factors[row];
+      anchors_[row] = anchor;
+    }
+    return factors;
+  }
+
+  PerRow anchors_{-0x1p127F, -0x1p127F};  // the scores whose weight is 1
+  PerRow totals_{};                       // of the thread's own keys
 };
 
 }  // namespace kjit::device

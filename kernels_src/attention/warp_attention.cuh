@@ -21,8 +21,10 @@ class WarpAttention {
   KJIT_CONSTANT int dim_tiles = Config::padded_dim / 16;
   KJIT_CONSTANT int tiles_per_load = fp8 ? 2 : 1;
 
-  // The largest weight stays between 2^7 and 2^14. That suits f16's range, and the level seldom has to move.
-  KJIT_CONSTANT float headroom = 7;
+  // The largest weight stays between these powers of two, so the level seldom has to move. In f16 they are
+  // at the top of its range, since small weights would otherwise lose bits.
+  KJIT_CONSTANT float least_top = same_type<T, f16> ? 12 : 7;
+  KJIT_CONSTANT float most_top = same_type<T, f16> ? 15 : 14;
 
  public:
   /// Where registers are short, queries wait in the memory that the warp's records will take.
@@ -59,7 +61,7 @@ class WarpAttention {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const bool present = attends(quad() + i / 2 * 8);
-        logits[i] = present ? logit(scores[h][0][i] + scores[h][1][i]) : hidden_score();
+        logits[i] = present ? logit_of<Config>(scores[h][0][i] + scores[h][1][i], scale_) : hidden_score();
       }
       keep_level_near(h, logits);
       weights[h] = weigh(h, logits);
@@ -141,21 +143,14 @@ class WarpAttention {
     }
   }
 
-  /// In powers of two.
-  float logit(float score) const {
-    if constexpr (Config::soft_cap > 0)
-      return Config::soft_cap * log2_e * tanhf(score * (scale_ / Config::soft_cap));
-    return __fmul_rn(score, scale_ * log2_e);
-  }
-
   void keep_level_near(int h, const MatrixC& logits) {
     const Array<float, 2> highest{fmaxf(logits[0], logits[2]), fmaxf(logits[1], logits[3])};
-    if (!__any_sync(all_lanes, fmaxf(highest[0] - levels_[h][0], highest[1] - levels_[h][1]) > 2 * headroom))
+    if (!__any_sync(all_lanes, fmaxf(highest[0] - levels_[h][0], highest[1] - levels_[h][1]) > most_top))
       return;
 #pragma unroll
     for (int column = 0; column < 2; ++column) {
       const float top = across_lanes<4, warp_size>(highest[column], Larger{});
-      const float level = fmaxf(levels_[h][column], top - headroom);
+      const float level = fmaxf(levels_[h][column], top - least_top);
       const float factor = fast_exp2(levels_[h][column] - level);
       levels_[h][column] = level;
       weights_[h][column] *= factor;

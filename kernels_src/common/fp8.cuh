@@ -25,6 +25,12 @@ u32 widen_even_bytes(u32 word) {
   return widen_odd_bytes<T>(word << 8);
 }
 
+/// Bytes 0 and 1.
+template <class T>
+u32 widen_low_bytes(u32 word) {
+  return widen_odd_bytes<T>(__byte_perm(word, 0, 0x1100));
+}
+
 /// Rounds to nearest with ties to even, and saturates at 448.
 inline u32 e4m3_bits(float value) {
   const u32 scaled = __float_as_uint(__fmul_rn(fminf(fabsf(value), 448.0F), 0x1p-120F));

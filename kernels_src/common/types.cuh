@@ -59,8 +59,12 @@ constexpr int ceil_pow2(int value) { return value <= 1 ? 1 : 2 * ceil_pow2(ceil_
 
 inline int lane_index() { return threadIdx.x % warp_size; }
 
-/// The warp's number in its block. The shuffle shows the compiler that branches on it do not diverge.
-inline int warp_index() { return __shfl_sync(all_lanes, threadIdx.x / warp_size, 0); }
+/// For a value that a warp's threads share. The shuffle shows the compiler that branches on it do not
+/// diverge.
+inline int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
+
+/// The warp's number in its block.
+inline int warp_index() { return uniform(threadIdx.x / warp_size); }
 
 inline float to_float(float value) { return value; }
 inline float to_float(bf16 value) { return __uint_as_float(u32{value.bits} << 16); }

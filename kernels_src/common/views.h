@@ -41,6 +41,15 @@ struct Scales {
   constexpr float operator[](long long head) const { return data != nullptr ? data[head * stride] : 1.0F; }
 };
 
+/// A value for each row, or one for all.
+struct RowFloats {
+  const float* data;
+  long long stride;
+  float all;
+
+  constexpr float operator[](long long row) const { return data != nullptr ? data[row * stride] : all; }
+};
+
 /// A vector of i32 or i64, or nothing.
 struct Indices {
   const void* data;

@@ -1,4 +1,4 @@
-// The end of a linear layer: bias, SwiGLU and residual in f32, and then the one rounding.
+// The end of a linear layer: bias, gate and residual in f32, and then the one rounding.
 #pragma once
 
 #include "../common/activation.cuh"
@@ -15,7 +15,7 @@ class FeatureWriter {
   using T = typename Config::Element;
   using Output = typename Config::Output;
 
-  KJIT_CONSTANT int features = Config::swiglu ? group_rows / 2 : group_rows;
+  KJIT_CONSTANT int features = Config::gated ? group_rows / 2 : group_rows;
 
  public:
   KJIT_CONSTANT int tokens_at_once = group_threads / (features / 4);
@@ -24,14 +24,14 @@ class FeatureWriter {
   static int column() { return threadIdx.x % group_threads / (features / 4); }
 
   /// Made before the product, which then hides the loading of the bias and the making of addresses.
-  FeatureWriter(const LayerOutput& p, int first_feature, int first_token, int tokens)
+  FeatureWriter(const LayerOutput& p, int first_feature, Range tokens)
       : y_step_{p.y_stride * tokens_at_once},
         residual_step_{p.residual_stride * tokens_at_once},
         narrow_residual_{!same_type<T, Output> && !p.wide_residual} {
     const int feature = first_feature + row();
-    const int token = first_token + column();
+    const int token = tokens.begin + column();
     rows_ = p.features - feature;
-    columns_ = rows_ > 0 ? tokens - first_token : 0;
+    columns_ = rows_ > 0 ? tokens.size() : 0;
     y_ = static_cast<Output*>(p.y) + token * p.y_stride + feature;
     residual_ = static_cast<const u8*>(p.residual) +
                 (token * p.residual_stride + feature) * (narrow_residual_ ? sizeof(T) : sizeof(Output));
@@ -43,7 +43,7 @@ class FeatureWriter {
     } else {
       bias_ = Four<T>::at(p.bias, feature);
     }
-    if constexpr (Config::swiglu) up_bias_ = Four<T>::at(p.bias, p.features + feature);
+    if constexpr (Config::gated) up_bias_ = Four<T>::at(p.bias, p.features + feature);
   }
 
   /// `scale(four sums, turn)` comes first. A thread's tokens are numbered by their turn, from 0.
@@ -90,13 +90,14 @@ class FeatureWriter {
   }
 
   Array<float, 4> finish(const Four<float>& own, const float* sums, const Four<Output>& residual) const {
-    const auto up = Config::swiglu ? Four<float>::at(sums, features + row()) : own;
+    const auto up = Config::gated ? Four<float>::at(sums, features + row()) : own;
     Array<float, 4> values;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       values[i] = Config::bias ? own[i] + bias_[i] : own[i];
-      if constexpr (Config::swiglu)
-        values[i] = silu(values[i]) * (Config::bias ? up[i] + up_bias_[i] : up[i]);
+      if constexpr (Config::gated)
+        values[i] = (Config::gelu ? gelu_tanh(values[i]) : silu(values[i])) *
+                    (Config::bias ? up[i] + up_bias_[i] : up[i]);
       if constexpr (Config::residual) values[i] += residual[i];
     }
     return values;

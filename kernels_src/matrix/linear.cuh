@@ -10,8 +10,8 @@ template <class Config, int Groups, class Choices, int MaxWidth>
 class Linear {
   using T = typename Config::Element;
 
-  // For SwiGLU, the lower half of a group's rows are the up rows that go with the gate rows above them.
-  KJIT_CONSTANT int halves = Config::swiglu ? 2 : 1;
+  // With a gate, the lower half of a group's rows are the up rows that go with the gate rows above them.
+  KJIT_CONSTANT int halves = Config::gated ? 2 : 1;
   KJIT_CONSTANT int group_features = group_rows / halves;
   KJIT_CONSTANT int group_bytes = group_rows * panel_row_bytes;
 
@@ -36,7 +36,7 @@ class Linear {
   template <class Visit>
   void for_each_part(Tile tile, const Visit& visit) const {
 #pragma unroll
-    for (int i = 0; i < (Config::swiglu ? 2 * Groups : 1); ++i) {
+    for (int i = 0; i < (Config::gated ? 2 * Groups : 1); ++i) {
       visit(i * group_bytes / 2, first_feature(tile, i / 2) + i % 2 * p_.output.features);
     }
   }
@@ -44,7 +44,7 @@ class Linear {
   void load_pair(const Stage& stage, int start, Tile tile, int column, Eviction eviction) const {
     for_each_part(tile,
                   [&](int offset, int row) { stage.load(start + offset, p_.weight, row, column, eviction); });
-    const int token = tile.across * p_.schedule.width;
+    const int token = tile.across * p_.schedule.span;
     if (p_.schedule.paired) return stage.load_for_pair(start + Groups * group_bytes, p_.x, token, column);
     stage.load(start + Groups * group_bytes, p_.x, token, column);
   }
@@ -64,7 +64,7 @@ class Linear {
       const Tile tile = tile_of(job);
 #pragma unroll 1
       for (int step = steps.begin; step < steps.end; ++step) {
-        pipeline_.ring().fill(p_.schedule.stage_bytes, [&](const Stage& stage) {
+        pipeline_.ring().fill(depth * pair_bytes(p_.schedule.span), [&](const Stage& stage) {
 #pragma unroll 1
           for (int d = 0; d < depth; ++d)
             load_pair(stage, d * pair_bytes(p_.schedule.width), tile, (step * depth + d) * panel_columns,
@@ -91,7 +91,7 @@ class Linear {
     pipeline_.for_each_job([&](int job) {
       const Tile tile = tile_of(job);
       const FeatureWriter<Config> writer{p_.output, first_feature(tile, pipeline_.group()),
-                                         tile.across * p_.schedule.width, p_.x.rows};
+                                         p_.schedule.tokens_of(tile, p_.x.rows)};
       Sums<MaxWidth> sums{};
       sums.settle();
       with_width(Choices{}, p_.schedule.width, [&](auto width) {

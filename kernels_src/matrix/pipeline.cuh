@@ -29,7 +29,7 @@ class Pipeline {
         rank_{hopper ? rank_in_cluster() : 0},
         steps_{schedule.steps_of(rank_)},
         ring_{schedule, base_address() + 16, base_address() + Schedule::ring_offset(Groups), rank_} {
-    if (warp_index() == 4 * Groups && elected()) (prefetch_tensor_map(operands), ...);
+    if (warp_index() == 4 * Groups && elected()) (prefetch_tensor_map(operands.tensor_map), ...);
     ring_.initialize(4 * Groups);
     if constexpr (hopper) {
       publish_barriers();

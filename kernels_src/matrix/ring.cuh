@@ -18,8 +18,8 @@ class BasicRing {
       : shape_{shape}, barriers_{barriers}, stages_{stages}, rank_{rank} {}
 
   /// By the whole block.
-  void initialize(int draining_warps) const {
-    initialize_for(loading_threads, hopper ? draining_warps << shape_.paired : draining_warps * warp_size);
+  void initialize(int draining_warps, int fillers = loading_threads) const {
+    initialize_for(fillers, hopper ? draining_warps << shape_.paired : draining_warps * warp_size);
   }
 
   /// Waits for a free stage, into which `load(Stage)` must put just these `bytes`.
@@ -30,6 +30,14 @@ class BasicRing {
     load(Stage{address(), full(index_), (index_ & 1) == rank_});
     if constexpr (!hopper) full(index_).arrive_after_copies();
     advance();
+  }
+
+  /// Waits for a free stage, whose arrivals are then the caller's to make.
+  Stage claim() {
+    empty(index_).wait(parity_ ^ 1);
+    const Stage stage{address(), full(index_), true};
+    advance();
+    return stage;
   }
 
   /// A block must stay while its copies are under way, and while its partner may still signal to it.

@@ -16,20 +16,22 @@ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-template <int Groups>
+/// `Loaders` is one thread, a warp or a group.
+template <int Groups, int Loaders = loading_threads>
 struct Roles {
-  /// Hopper needs one thread to load, but registers change hands by whole groups.
+  /// Registers change hands by whole groups.
   KJIT_CONSTANT bool lends_registers = hopper && Groups > 1;
   KJIT_CONSTANT int threads =
-      Groups * group_threads + (hopper && !lends_registers ? warp_size : group_threads);
+      Groups * group_threads + (lends_registers ? group_threads : round_up(Loaders, warp_size));
 
   template <class Load, class Multiply>
   static void assign(int group, const Load& load, const Multiply& multiply) {
+    constexpr int kept = Loaders == 1 ? 40 : 56;
     if (group == Groups) {
-      if constexpr (lends_registers) keep_registers<40>();
-      if (!hopper || (warp_index() == 4 * Groups && elected())) load();
+      if constexpr (lends_registers) keep_registers<kept>();
+      if (Loaders == group_threads || (warp_index() == 4 * Groups && (Loaders > 1 || elected()))) load();
     } else {
-      if constexpr (lends_registers) take_registers<232>();
+      if constexpr (lends_registers) take_registers<(504 - kept) / 2>();
       multiply();
     }
   }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "../common/divisor.h"
+#include "../common/ragged.h"
 
 namespace kjit::device {
 
@@ -24,30 +25,25 @@ enum : int {
 template <int... Columns>
 struct Widths {};
 
+/// A tensor and the box that one copy takes of it, in the form that Hopper's copy engine reads.
+struct alignas(64) TensorMap {
+  unsigned long long bits[16];
+};
+
 /// A 16-bit operand in global memory, whose rows start on 16 bytes.
-struct alignas(64) Matrix {
-  unsigned long long tensor_map[16];  // the rest again, in the form that Hopper's copy engine reads
+struct Matrix {
+  TensorMap tensor_map;  // the rest again
   const void* data;
   long long stride;
   int rows;
   int columns;
   int panel_rows;
-  int layers;  // if not 0, it is a stack of so many matrices
-  long long layer_stride;
 };
 
 /// A tile's place, counted in tiles.
 struct Tile {
   int down;
   int across;
-};
-
-struct Range {
-  int begin;
-  int end;
-
-  constexpr int size() const { return end - begin; }
-  constexpr bool holds(int index) const { return begin <= index && index < end; }
 };
 
 /// Tiles across are taken in bands, each finished before the next is begun, so that operands stay in L2.
@@ -71,6 +67,7 @@ struct Schedule {
   int paired;      // 1 if two blocks of a cluster take tiles one below the other, and share what they load
   Divisor down;    // tiles, or pairs of them
   Bands across;
+  int span;  // of a layer's tokens in a tile, whose other columns are neither loaded nor stored
 
   constexpr int cluster() const { return splits << paired; }
   constexpr int jobs() const { return down * across.tiles; }
@@ -82,6 +79,11 @@ struct Schedule {
     const bool whole = first + Bands::size <= across.tiles;
     const int row = whole ? within / Bands::size : within / across.last;
     return {(row << paired) + (rank & paired), first + within - row * (whole ? Bands::size : +across.last)};
+  }
+
+  constexpr Range tokens_of(Tile tile, int tokens) const {
+    const int first = tile.across * span;
+    return {first, clamped(tokens, first, first + span)};
   }
 
   constexpr Range steps_of(int rank) const {

@@ -49,7 +49,7 @@ struct Stage {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
         "[%4];" ::"r"(address + offset),
-        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(full.address)
+        "l"(&matrix.tensor_map), "r"(column), "r"(row), "r"(full.address)
         : "memory");
   }
 
@@ -57,16 +57,17 @@ struct Stage {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
         "[%1, {%2, %3}], [%4], %5;" ::"r"(address + offset),
-        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(full.address), "l"(eviction.policy)
+        "l"(&matrix.tensor_map), "r"(column), "r"(row), "r"(full.address), "l"(eviction.policy)
         : "memory");
   }
 
-  void load_from_layer(int offset, const Matrix& matrix, int layer, int row, int column) const {
+  /// From a tensor of four axes. The place is given innermost first.
+  void load(int offset, const TensorMap& map, int4 place, Eviction eviction) const {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, "
-        "%4}], "
-        "[%5];" ::"r"(address + offset),
-        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(layer), "r"(full.address)
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+        "[%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(address + offset),
+        "l"(&map), "r"(place.x), "r"(place.y), "r"(place.z), "r"(place.w), "r"(full.address),
+        "l"(eviction.policy)
         : "memory");
   }
 
@@ -76,7 +77,7 @@ struct Stage {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
         "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(address + offset),
-        "l"(matrix.tensor_map), "r"(column), "r"(row), "r"(full.address), "h"(u16{0b11})
+        "l"(&matrix.tensor_map), "r"(column), "r"(row), "r"(full.address), "h"(u16{0b11})
         : "memory");
   }
 
@@ -84,17 +85,16 @@ struct Stage {
   void load_bytes(int offset, const u8* source, int bytes, Eviction eviction) const {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
-        "[%3], "
-        "%4;" ::"r"(address + offset),
+        "[%3], %4;" ::"r"(address + offset),
         "l"(source), "r"(bytes), "r"(full.address), "l"(eviction.policy)
         : "memory");
   }
 #else
-  void load_from_layer(int offset, const Matrix& matrix, int layer, int row, int column) const {
+  void load(int offset, const Matrix& matrix, int row, int column) const {
     constexpr int chunks = panel_row_bytes / 16;
     const int chunk = threadIdx.x % chunks;
     const int own_column = column + chunk * 8;
-    const auto* first = static_cast<const u16*>(matrix.data) + layer * matrix.layer_stride;
+    const auto* first = static_cast<const u16*>(matrix.data);
 #pragma unroll 4
     for (int r = threadIdx.x % group_threads / chunks; r < matrix.panel_rows; r += group_threads / chunks) {
       const bool present = row + r < matrix.rows && own_column < matrix.columns;
@@ -103,9 +103,6 @@ struct Stage {
     }
   }
 
-  void load(int offset, const Matrix& matrix, int row, int column) const {
-    load_from_layer(offset, matrix, 0, row, column);
-  }
   void load(int offset, const Matrix& matrix, int row, int column, Eviction /*eviction*/) const {
     load(offset, matrix, row, column);
   }
@@ -124,10 +121,17 @@ struct Stage {
   bool own_turn;
 };
 
-/// Gets a matrix ready for its first load.
-inline void prefetch_tensor_map([[maybe_unused]] const Matrix& matrix) {
+/// Gets a tensor ready for its first load.
+inline void prefetch_tensor_map([[maybe_unused]] const TensorMap& map) {
 #if KJIT_HOPPER
-  asm volatile("prefetch.tensormap [%0];" ::"l"(matrix.tensor_map));
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+#endif
+}
+
+/// Between threads' writes to shared memory and wgmma's reads of them.
+inline void order_for_products() {
+#if KJIT_HOPPER
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
 
@@ -135,7 +139,7 @@ inline void prefetch_tensor_map([[maybe_unused]] const Matrix& matrix) {
 inline void prefetch_panel([[maybe_unused]] const Matrix& matrix, [[maybe_unused]] int row,
                            [[maybe_unused]] int column) {
 #if KJIT_HOPPER
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(matrix.tensor_map),
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&matrix.tensor_map),
                "r"(column), "r"(row));
 #endif
 }

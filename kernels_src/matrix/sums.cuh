@@ -20,7 +20,8 @@ struct Panels {
   u64 descriptor(int slice) const {
     return describe_panels(address, bytes) + slice * (Transposed ? panel_row_bytes : 2);
   }
-#else
+#endif
+
   // The 16 x 16 elements of one slice from `row` on, as a product's left-hand side or as two right-hand ones.
   MatrixA left(int row, int slice) const {
     return blocks(row + threadIdx.x / 8 % 2 * 8, 2 * slice + threadIdx.x / 16 % 2);
@@ -36,7 +37,6 @@ struct Panels {
                                                   ? row / 64 * bytes + swizzled(half * 8 + line, row % 64 / 8)
                                                   : swizzled(row + line, half)));
   }
-#endif
 
   u32 address;
 };

@@ -24,6 +24,13 @@ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
+#define KJIT_WGMMA_OF(width, type, ...)                                                                     \
+  asm volatile(KJIT_OPERANDS_##width(                                                                       \
+                   KJIT_NO_OPERANDS,                                                                        \
+                   KJIT_SET_ADD) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type      \
+                                 " {%0, %1, %2, %3" KJIT_OPERANDS_##width(KJIT_SUM_NAMES, KJIT_INPUT_NAMES) \
+               : KJIT_FLOAT_FRAGMENT(0) KJIT_OPERANDS_##width(KJIT_FLOAT_SUMS, KJIT_NO_OPERANDS)            \
+               : __VA_ARGS__, "l"(b), "r"(int{add}), "n"(int{Transposed}));
 #define KJIT_CASE(width)                                                      \
   if constexpr (Width == width && same_type<T, bf16>) KJIT_WGMMA(width, bf16) \
   if constexpr (Width == width && same_type<T, f16>) KJIT_WGMMA(width, f16)
@@ -34,37 +41,30 @@ void start_product(Fragments& sums, u64 a, u64 b, bool add) {
 #define KJIT_SET_ADD(fragment, a, b, add, ...) "{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;"
 #define KJIT_INPUT_NAMES(fragment, a, b, add, transposed, ...) \
   "}, %" #a ", %" #b ", add, 1, 1, %" #transposed ", %" #transposed "; }"
-#define KJIT_WGMMA(width, type)                                                                             \
-  asm volatile(KJIT_OPERANDS_##width(                                                                       \
-                   KJIT_NO_OPERANDS,                                                                        \
-                   KJIT_SET_ADD) "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type      \
-                                 " {%0, %1, %2, %3" KJIT_OPERANDS_##width(KJIT_SUM_NAMES, KJIT_INPUT_NAMES) \
-               : KJIT_FLOAT_FRAGMENT(0) KJIT_OPERANDS_##width(KJIT_FLOAT_SUMS, KJIT_NO_OPERANDS)            \
-               : "l"(a), "l"(b), "r"(int{add}), "n"(int{Transposed}));
+#define KJIT_WGMMA(width, type) KJIT_WGMMA_OF(width, type, "l"(a))
   KJIT_EACH_WIDTH(KJIT_CASE)
 #undef KJIT_WGMMA
 #undef KJIT_INPUT_NAMES
 #undef KJIT_SET_ADD
 }
 
-/// sums += a b, where a is in registers, and b is a transposed operand of whole panels.
-template <class T, int Width, class Fragments>
-void start_register_product(Fragments& sums, const MatrixA& a, u64 b) {
-#define KJIT_INPUT_NAMES(fragment, a0, a1, a2, a3, b, ...) \
-  "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", 1, 1, 1, 1;"
-#define KJIT_WGMMA(width, type)                                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." #type "." #type             \
-               " {%0, %1, %2, %3" KJIT_OPERANDS_##width(KJIT_SUM_NAMES, KJIT_INPUT_NAMES)        \
-               : KJIT_FLOAT_FRAGMENT(0) KJIT_OPERANDS_##width(KJIT_FLOAT_SUMS, KJIT_NO_OPERANDS) \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+/// The same with a in registers. Only b may be transposed.
+template <class T, int Width, bool Transposed, class Fragments>
+void start_product(Fragments& sums, const MatrixA& a, u64 b, bool add) {
+#define KJIT_SET_ADD(fragment, a0, a1, a2, a3, b, add, ...) "{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;"
+#define KJIT_INPUT_NAMES(fragment, a0, a1, a2, a3, b, add, transposed) \
+  "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", add, 1, 1, %" #transposed "; }"
+#define KJIT_WGMMA(width, type) KJIT_WGMMA_OF(width, type, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
   static_assert(Width % 64 == 0);
   // clang-format off
   KJIT_CASE(64) KJIT_CASE(128) KJIT_CASE(192) KJIT_CASE(256)
   // clang-format on
 #undef KJIT_WGMMA
 #undef KJIT_INPUT_NAMES
+#undef KJIT_SET_ADD
 }
 
+#undef KJIT_WGMMA_OF
 #undef KJIT_CASE
 
 }  // namespace kjit::device

@@ -72,11 +72,12 @@ class QuantLinear {
   void load_tile(Width width, Tile tile, Eviction eviction) {
     constexpr QuantStage shape = stage_for(Width::known);
     const Range steps = pipeline_.steps();
-    const int token = tile.across * width.columns;
+    const int token = tile.across * p_.schedule.span;
+    const int bytes = shape.contents.bytes(Groups, p_.schedule.span);
     const WeightStream<Config> streams[] = {stream_of(tile, 0), stream_of(tile, Groups - 1)};
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step) {
-      pipeline_.ring().fill(shape.contents.bytes(Groups, width.columns), [&](const Stage& stage) {
+      pipeline_.ring().fill(bytes, [&](const Stage& stage) {
 #pragma unroll
         for (int group = 0; group < Groups; ++group)
           streams[group].load(stage, shape.contents.bytes(group, width.columns), shape, step, eviction);
@@ -160,10 +161,10 @@ class QuantLinear {
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
       const Tile tile = tile_of(job);
-      const int token = tile.across * p_.schedule.width;
+      const Range tokens = p_.schedule.tokens_of(tile, p_.x.rows);
       const FeatureWriter<Config, Config::ragged> writer{
-          p_.output, (tile.down * Groups + pipeline_.group()) * group_rows, token, p_.x.rows};
-      const LateScales<Config, MaxWidth> scales{p_, weight_tile(tile, pipeline_.group()), token};
+          p_.output, (tile.down * Groups + pipeline_.group()) * group_rows, tokens};
+      const LateScales<Config, MaxWidth> scales{p_, weight_tile(tile, pipeline_.group()), tokens.begin};
       TileSums sums{};
       sums.settle();
       with_width(Choices{}, p_.schedule.width, [&](auto width) { multiply_tile(sums, width); });

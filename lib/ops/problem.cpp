@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <iterator>
+#include <numbers>
+#include <numeric>
 
 namespace kjit::ops {
 
@@ -20,6 +23,22 @@ Operand::Generator listed(std::vector<std::int64_t> values) {
   };
 }
 
+std::int64_t batch_of(const Sizes& sizes) { return sizes.contains("batch") ? sizes.at("batch") : 0; }
+
+Numbers lengths_for(std::int64_t batch, std::int64_t most, bool ragged, bool with_empty) {
+  Numbers lengths(static_cast<std::size_t>(batch), most);
+  for (std::int64_t i = 1; ragged && most > 0 && i < batch; ++i)
+    lengths[i] = std::llround(std::pow(most, 1 - static_cast<double>(i) / static_cast<double>(batch - 1)));
+  if (with_empty && batch > 2) lengths[batch / 2] = 0;
+  return lengths;
+}
+
+Numbers offsets_for(const Numbers& lengths) {
+  Numbers offsets{0};
+  std::partial_sum(lengths.begin(), lengths.end(), std::back_inserter(offsets));
+  return offsets;
+}
+
 double bytes_of(const std::vector<Operand>& operands) {
   double bytes = 0;
   for (const Operand& operand : operands) {
@@ -27,6 +46,13 @@ double bytes_of(const std::vector<Operand>& operands) {
              (operand.updated ? 2 : 1);
   }
   return bytes;
+}
+
+std::vector<Expected> unchanged(const std::vector<double>& values) {
+  std::vector<Expected> same;
+  same.reserve(values.size());
+  for (const double value : values) same.push_back({value});
+  return same;
 }
 
 Expected plus(Expected sum, double term) {
@@ -48,6 +74,16 @@ Expected silu(Expected sum) {
   constexpr double steepest = 1.1;
   const auto [share, slack] = sigmoid(sum.value);
   return {sum.value * share, steepest * sum.slack + std::abs(sum.value) * slack};
+}
+
+Expected gelu_tanh(Expected sum) {
+  constexpr double steepest = 1.13;
+  const double x = sum.value;
+  const double inner = std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x);
+  // (1 + tanh t) / 2 is sigmoid(2t), and t has had four roundings of its own.
+  const auto [share, slack] = sigmoid(2 * inner);
+  return {x * share, steepest * sum.slack +
+                         std::abs(x) * (slack + 8 * std::abs(inner) * share * (1 - share) * f32_roundoff)};
 }
 
 double round_to(DType dtype, double value) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <map>
 #include <string>
 #include <vector>
@@ -13,6 +14,9 @@ namespace kjit::ops {
 
 /// Per-call sizes by name, such as "tokens".
 using Sizes = std::map<std::string, std::int64_t>;
+
+/// Of an op that serves one sequence or a batch: 0 for the first.
+std::int64_t batch_of(const Sizes& sizes);
 
 /// A spec worth testing, and the sizes to test it at.
 template <class Spec>
@@ -46,6 +50,15 @@ double cache_scale(std::int64_t index, double noise);
 
 Operand::Generator listed(std::vector<std::int64_t> values);
 
+using Numbers = std::vector<std::int64_t>;
+
+/// A length for each of a batch: all `most`; or, if `ragged`, spaced evenly in their logarithm from that
+/// to 1. `with_empty` makes the middle one 0.
+Numbers lengths_for(std::int64_t batch, std::int64_t most, bool ragged, bool with_empty);
+
+/// Of sequences that lie end to end.
+Numbers offsets_for(const Numbers& lengths);
+
 /// What reading the inputs and writing the outputs moves.
 double bytes_of(const std::vector<Operand>& operands);
 
@@ -72,6 +85,11 @@ struct Expected {
   double slack = 0;
 };
 
+/// What a checked output holds before the call.
+inline constexpr Expected unwritten{std::numeric_limits<double>::quiet_NaN()};
+
+std::vector<Expected> unchanged(const std::vector<double>& values);
+
 using Outputs = std::map<std::string, std::vector<Expected>>;
 
 /// The relative error of one f32 operation.
@@ -84,6 +102,7 @@ Expected times(Expected product, double factor);
 /// With the fast exponential, which loses a rounding for each unit of its argument.
 Expected sigmoid(double value);
 Expected silu(Expected sum);
+Expected gelu_tanh(Expected sum);
 
 /// The nearest value that `dtype` holds.
 double round_to(DType dtype, double value);

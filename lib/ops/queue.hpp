@@ -10,6 +10,13 @@
 
 namespace kjit::ops {
 
+/// An axis of a tensor of 16-bit elements, and how much of it one copy takes.
+struct MappedAxis {
+  std::int64_t size;
+  std::int64_t stride;
+  int box;
+};
+
 /// Where one call of an op puts its launches.
 class Queue {
  public:
@@ -26,7 +33,8 @@ class Queue {
   /// The caller's workspace, or else one from the pool that lasts until the launches have run.
   void* workspace(void* given, std::size_t bytes);
 
-  /// Fills in the matrix's tensor map, if the target uses one.
+  /// Fills in a tensor map, if the target uses them. There are up to four axes, the innermost first.
+  void map(device::TensorMap& map, const void* data, std::span<const MappedAxis> axes) const;
   void map(device::Matrix& matrix) const;
 
  private:

@@ -99,6 +99,13 @@ device::Indices TensorChecker::indices(std::string_view name, const ConstTensorV
   return {view.data, view.strides[0], view.dtype == DType::i64};
 }
 
+device::Ragged TensorChecker::ragged(const ConstTensorView& offsets, int tokens, int most_sequences) const {
+  if (!offsets) return {{}, 1, tokens};
+  const int entries = count("offsets", offsets, 0, most_sequences + 1);
+  if (entries == 0) fail("offsets: expected one more than there are sequences, got none");
+  return {indices("offsets", offsets, entries), entries - 1, tokens};
+}
+
 device::Indices TensorChecker::index_table(std::string_view name, const ConstTensorView& view,
                                            std::int64_t rows, std::int64_t columns) {
   return {require(name, view, {rows, columns}, index_dtype(name, view)), 1, view.dtype == DType::i64};
@@ -117,6 +124,13 @@ device::Scales TensorChecker::scales(std::string_view name, const ConstTensorVie
   const bool shared = view.shape == Dims{} || view.shape == Dims{1};
   check(name, view, shared ? view.shape : Dims{count}, DType::f32);
   return {static_cast<const float*>(view.data), shared ? 0 : view.strides[0]};
+}
+
+device::RowFloats TensorChecker::row_floats(std::string_view name, const ConstTensorView& view,
+                                            std::int64_t rows, float all) const {
+  if (!view) return {nullptr, 0, all};
+  check(name, view, {rows}, DType::f32);
+  return {static_cast<const float*>(view.data), view.strides[0], all};
 }
 
 void* TensorChecker::workspace(const TensorView& view, std::int64_t bytes) const {

@@ -6,7 +6,7 @@
 
 #include <kjit/core/tensor.hpp>
 
-#include "kernels_src/common/views.h"
+#include "kernels_src/common/ragged.h"
 
 namespace kjit::ops {
 
@@ -85,6 +85,10 @@ class TensorChecker {
   /// An optional f32 for all heads or for each, which only an FP8 cache may have.
   device::Scales scales(std::string_view name, const ConstTensorView& view, int count, bool fp8) const;
 
+  /// An optional [rows] of f32, with any stride, in place of `all`.
+  device::RowFloats row_floats(std::string_view name, const ConstTensorView& view, std::int64_t rows,
+                               float all) const;
+
   /// An optional vector of any dtype, with at least `bytes`.
   void* workspace(const TensorView& view, std::int64_t bytes) const;
 
@@ -97,6 +101,9 @@ class TensorChecker {
 
   /// An optional [count] of i32 or i64, with any stride.
   device::Indices indices(std::string_view name, const ConstTensorView& view, std::int64_t count) const;
+
+  /// `tokens` cut up by optional offsets, one more than there are sequences.
+  device::Ragged ragged(const ConstTensorView& offsets, int tokens, int most_sequences) const;
 
   /// [rows, columns] of i32 or i64.
   device::Indices index_table(std::string_view name, const ConstTensorView& view, std::int64_t rows,

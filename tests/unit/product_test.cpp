@@ -74,6 +74,8 @@ TEST_CASE("any layer with any tuning gets a schedule that fits and covers it") {
       CHECK(schedule.stages >= 2);
       CHECK(schedule.shared_bytes() <= ops::shared_bytes_for_each(1, arch));
       CHECK(schedule.across.tiles == ceil_div(rows, schedule.width));
+      CHECK(schedule.across.tiles == ceil_div(rows, schedule.span));
+      CHECK(schedule.span <= schedule.width);
       CHECK((schedule.down << schedule.paired) * schedule.groups * device::group_rows >= spec.out_features);
       CHECK(covers_all_once(schedule));
     }
@@ -85,7 +87,9 @@ TEST_CASE("one layer takes narrow split tiles for one row, and wide ones for man
   CHECK(bind_layer(spec, 1).params.schedule.width == 8);
   CHECK(bind_layer(spec, 1).config.grid.x == 128);
   CHECK(bind_layer(spec, 128).params.schedule.splits == 2);
+  CHECK(bind_layer(spec, 384).params.schedule.width == 96);
   CHECK(bind_layer(spec, 520).params.schedule.width == 136);
+  CHECK(bind_layer(spec, 520).params.schedule.span == 130);
   CHECK(bind_layer(spec, 4096).params.schedule.width == 256);
 }
 

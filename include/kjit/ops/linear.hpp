@@ -14,17 +14,16 @@ struct TileTuning {
   std::optional<int> stages{};         ///< The most that shared memory holds: 2 to 24.
 };
 
-/// y = x Wᵀ + bias, then SwiGLU, then + residual: all in f32, and rounded once. The same call gives the same
+/// y = x Wᵀ + bias, then a gate, then + residual: all in f32, and rounded once. The same call gives the same
 /// bits on every run.
 struct KJIT_API LinearSpec {
   using Tuning = TileTuning;
 
   /// Rows must start on 16 bytes.
   struct Args {
-    ConstTensorView x{};  ///< [..., in_features]
-    ConstTensorView
-        weight{};    ///< [out_features, in_features]. For SwiGLU, the gate's rows and then as many up rows.
-    TensorView y{};  ///< [..., out_features], in `output_dtype`.
+    ConstTensorView x{};         ///< [..., in_features]
+    ConstTensorView weight{};    ///< [out_features, in_features]. With a gate, its rows and then the up rows.
+    TensorView y{};              ///< [..., out_features], in `output_dtype`.
     ConstTensorView bias{};      ///< One for each row of the weight, if the spec has `bias`.
     ConstTensorView residual{};  ///< If the spec has `residual`: as y, or in `dtype`. It may be y itself.
   };
@@ -37,6 +36,9 @@ struct KJIT_API LinearSpec {
   bool swiglu = false;                  ///< silu(gate) * up.
   std::optional<DType> output_dtype{};  ///< `dtype`, or f32.
   Tuning tuning{};
+
+  bool geglu = false;            ///< In place of `swiglu`: gelu(gate) * up, with GELU's tanh form.
+  bool batch_invariant = false;  ///< A row gets the same bits whatever other rows there are.
 };
 
 using Linear = Op<LinearSpec>;

@@ -40,6 +40,8 @@ struct KJIT_API QuantLinearSpec {
   std::optional<DType> output_dtype{};  ///< `dtype`, or f32.
   bool tensor_cores = true;  ///< If not, a plain and slow kernel, which rounds no weight and gives f32.
   Tuning tuning{};
+
+  bool batch_invariant = false;  ///< A row gets the same bits whatever other rows there are.
 };
 
 using QuantLinear = Op<QuantLinearSpec>;

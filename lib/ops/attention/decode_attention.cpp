@@ -13,7 +13,6 @@ namespace {
 using Self = Definition<DecodeAttentionSpec>;
 using Params = device::DecodeAttentionParams;
 
-constexpr int max_batch = 1 << 20;
 constexpr int max_grid_rows = 65535;
 
 // Up to this much a block, counted once for every 8 heads, one launch beats an even share of the card and a
@@ -24,48 +23,14 @@ constexpr std::size_t max_short_bytes = 256 << 10;
 // Loading a query and merging its result take as long as streaming this many units.
 constexpr int units_per_short_sequence = 3;
 
-/// Sets the caches, and how a sequence's keys are found in them.
-void bind_caches(const Self::Spec& spec, const Self::Spec::Args& args, TensorChecker& check, Params& params) {
-  const bool paged = spec.page_size > 0;
-  const std::int64_t rows = paged ? spec.page_size : TensorChecker::extent("key_cache", args.key_cache, 2);
-  const std::int64_t outer = paged ? TensorChecker::extent("key_cache", args.key_cache, 0) : params.batch;
-  const Dims shape{outer, spec.kv_heads, rows, spec.head_dim};
-  const std::size_t alignment = spec.head_dim * size_of(*spec.cache_dtype) % 16 == 0 ? 16 : 8;
-  params.keys = check.cache("key_cache", args.key_cache, shape, *spec.cache_dtype);
-  check.require_aligned("key_cache", alignment);
-  params.values = check.cache("value_cache", args.value_cache, shape, *spec.cache_dtype);
-  check.require_aligned("value_cache", alignment);
-
-  std::int64_t pages_each = 1;
-  if (paged) {
-    pages_each = TensorChecker::extent("page_table", args.page_table, 1);
-    params.page_table = check.index_table("page_table", args.page_table, params.batch, pages_each);
-    params.page_table_stride = args.page_table.strides[0];
-  } else {
-    TensorChecker::forbid("page_table", args.page_table, "the spec's page_size is 0");
-  }
-  if (pages_each > Self::max_keys / std::max<std::int64_t>(rows, 1) || outer > Self::max_keys) {
-    fail("key_cache: it may have {0} pages, and a sequence {0} keys", Self::max_keys);
-  }
-  params.capacity = outer == 0 ? 0 : static_cast<int>(pages_each * rows);
-  params.last_page = static_cast<unsigned>(outer - 1);
-}
-
 Params bind_tensors(const Self::Spec& spec, const Self::Spec::Args& args, TensorChecker& check) {
   const std::int64_t batch = TensorChecker::extent("query", args.query, 0);
-  if (batch > max_batch) fail("query: a batch may have {} sequences, got {}", max_batch, batch);
-  Params params{.batch = static_cast<int>(batch)};
-  params.query = check.heads("query", args.query, batch, spec.query_heads, spec.head_dim);
-  check.require_aligned("query");
-  params.output = check.heads("output", args.output, batch, spec.query_heads, spec.head_dim);
-  check.require_aligned("output");
-  bind_caches(spec, args, check, params);
-  params.lengths = check.indices("lengths", args.lengths, batch);
-  const bool fp8 = spec.cache_dtype == DType::e4m3;
-  params.key_scale = check.scales("key_scale", args.key_scale, spec.kv_heads, fp8);
-  params.value_scale = check.scales("value_scale", args.value_scale, spec.kv_heads, fp8);
-  params.lse = check.per_head("lse", args.lse, batch, spec.query_heads);
-  return params;
+  if (batch > max_attention_batch)
+    fail("query: a batch may have {} sequences, got {}", max_attention_batch, batch);
+  const auto query = check.aligned_heads("query", args.query, batch, spec.query_heads, spec.head_dim);
+  const auto output = check.aligned_heads("output", args.output, batch, spec.query_heads, spec.head_dim);
+  return {bind_cache(spec, args, check, static_cast<int>(batch)), query, output,
+          check.per_head("lse", args.lse, batch, spec.query_heads)};
 }
 
 /// How one call's keys are divided among blocks, from its shapes alone.
@@ -82,7 +47,7 @@ class Division {
     const int keys =
         spec_.window > 0 ? std::min(params.capacity, spec_.window + Self::tile_keys - 1) : params.capacity;
     units_ = std::max(ceil_div(keys, plan.unit_keys), 1);
-    if (std::int64_t{batch_} * units_ * plan.steps_per_unit > Self::max_keys) {
+    if (std::int64_t{batch_} * units_ * plan.steps_per_unit > max_keys) {
       fail("key_cache: {} sequences of up to {} keys are too many for one call", batch_, keys);
     }
   }

@@ -4,6 +4,7 @@
 #include <kjit/runtime/device.hpp>
 
 #include "kernels_src/attention/decode_attention_params.h"
+#include "ops/attention/cache.hpp"
 #include "ops/definition.hpp"
 #include "ops/problem.hpp"
 
@@ -14,21 +15,10 @@ struct Definition<DecodeAttentionSpec> {
   using Spec = DecodeAttentionSpec;
 
   static constexpr std::string_view name = "decode_attention";
-  static constexpr std::array<std::string_view, 2> kernels{name, "decode_attention_merge"};
+  static constexpr auto kernels = std::to_array<std::string_view>({name, "decode_attention_merge"});
   static constexpr std::string_view summary = "softmax(q K^T * scale) V, for one query token a sequence";
 
-  static void fields(auto& spec, auto& visit) {
-    visit("dtype", spec.dtype, "bf16 or f16");
-    visit("query_heads", spec.query_heads, "a multiple of kv_heads");
-    visit("kv_heads", spec.kv_heads, "1 to 4096");
-    visit("head_dim", spec.head_dim, "a multiple of 8, up to 256");
-    visit("page_size", spec.page_size, "a power of two, or 0 for a contiguous cache");
-    visit("scale", spec.scale, "1 / sqrt(head_dim) by default");
-    visit("window", spec.window, "attend to this many last keys; 0 for all");
-    visit("soft_cap", spec.soft_cap, "a scaled score s becomes soft_cap * tanh(s / soft_cap); 0 for none");
-    visit("cache_dtype", spec.cache_dtype, "dtype, or e4m3");
-    visit("batch_invariant", spec.batch_invariant, "a sequence gets the same bits whatever shares its batch");
-  }
+  static void fields(auto& spec, auto& visit) { attention_fields(spec, visit); }
 
   static void tuning_fields(auto& tuning, auto& visit) {
     visit("warps", tuning.warps, "in a block: 1, 2, 4 or 8");
@@ -56,7 +46,6 @@ struct Definition<DecodeAttentionSpec> {
 
   static constexpr int tile_keys = 16;
   static constexpr int merge_threads = 256;
-  static constexpr int max_keys = 1 << 30;
 
   /// Blocks may leave parts in the workspace, for the second kernel to merge.
   struct Call {

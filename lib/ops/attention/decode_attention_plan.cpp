@@ -14,20 +14,6 @@ using Self = Definition<DecodeAttentionSpec>;
 
 constexpr int invariant_unit_keys = 512;
 
-void resolve_fields(Self::Spec& spec) {
-  require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
-  spec.cache_dtype = spec.cache_dtype.value_or(spec.dtype);
-  require_dtype("cache_dtype", *spec.cache_dtype, {spec.dtype, DType::e4m3});
-  require_groups("query_heads", spec.query_heads, "kv_heads", spec.kv_heads);
-  require_range("head_dim", spec.head_dim, 8, 256);
-  require_multiple("head_dim", spec.head_dim, 8);
-  if (spec.page_size != 0) require_pow2("page_size", spec.page_size, 1, Self::max_keys, "or 0 for no pages");
-  spec.scale = spec.scale.value_or(1 / std::sqrt(spec.head_dim));
-  require_not_negative("scale", *spec.scale);
-  require_range("window", spec.window, 0, Self::max_keys);
-  require_not_negative("soft_cap", spec.soft_cap);
-}
-
 /// All of the plan that does not depend on tuning.
 Self::Plan lay_out(const Self::Spec& spec) {
   const int element_bytes = static_cast<int>(size_of(*spec.cache_dtype));
@@ -99,7 +85,8 @@ void resolve_tuning(Self::Plan& plan, Arch arch) {
 }  // namespace
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
-  resolve_fields(spec);
+  resolve_attention_fields(spec);
+  spec.cache_dtype = cached_dtype(spec);
   Plan plan = lay_out(spec);
   resolve_tuning(plan, arch);
   const int step_keys = *plan.spec.tuning.warps * tile_keys;

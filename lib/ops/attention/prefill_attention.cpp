@@ -1,114 +1,191 @@
 #include "ops/attention/prefill_attention.hpp"
 
-#include <cmath>
 #include <numbers>
 
 #include "core/math.hpp"
-#include "jit/embedded.hpp"
-#include "ops/matrix/product.hpp"
 #include "ops/op_impl.hpp"
-#include "ops/spec_checks.hpp"
-#include "ops/tensor_checker.hpp"
 
 namespace kjit::ops {
 namespace {
 
 using Self = Definition<PrefillAttentionSpec>;
+using Params = device::PrefillAttentionParams;
 
-/// A matrix for each head. The copy engine checks even the stride of an axis that it never steps along.
-device::Matrix stack_of(std::string_view name, const void* data, FlatRows heads, FlatRows rows, int columns,
-                        int panel_rows) {
-  const auto stride_of = [&](FlatRows axis) {
-    if (axis.count > 1 && axis.stride < 0)
-      fail("{}: its strides must not be negative, got {}", name, axis.stride);
-    return axis.count > 1 ? axis.stride : columns;
+/// Between these is a kernel for each count of groups.
+enum KernelIndex : std::size_t { plan_kernel = 0, merge_kernel = 3 };
+
+/// The most heads of a group that leave few of a block's rows empty.
+int heads_per_block(int group) {
+  int heads = std::min<int>(group, device::group_rows);
+  while (group % heads != 0 || 2 * device::group_rows % heads > 4) --heads;
+  return heads;
+}
+
+void require_ascending(std::string_view name, const ConstTensorView& view) {
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
+    if (view.shape[axis] > 1 && view.strides[axis] < 0)
+      fail("{}: its strides must not be negative, got {}", name, view.strides[axis]);
+  }
+}
+
+Params bind_tensors(const Self::Spec& spec, const Self::Spec::Args& args, TensorChecker& check) {
+  const int tokens = TensorChecker::count("query", args.query, 0, max_tokens);
+  if (!args.offsets && spec.page_size > 0) fail("offsets is missing, and a paged cache needs them");
+  if (!args.offsets) TensorChecker::forbid("lengths", args.lengths, "there are no offsets");
+  const device::Ragged ragged = check.ragged(args.offsets, tokens, max_attention_batch);
+  Params params{bind_cache(spec, args, check, ragged.sequences, !args.offsets)};
+  params.ragged = ragged;
+  params.query = check.aligned_heads("query", args.query, tokens, spec.query_heads, spec.head_dim);
+  params.output = check.aligned_heads("output", args.output, tokens, spec.query_heads, spec.head_dim);
+  params.lse = check.per_head("lse", args.lse, tokens, spec.query_heads);
+  require_ascending("query", args.query);
+  require_ascending("key_cache", args.key_cache);
+  require_ascending("value_cache", args.value_cache);
+  if (!args.offsets && params.capacity < tokens)
+    fail("key_cache: it must hold the {} tokens' own keys, got {}", tokens, params.capacity);
+  params.whole_tiles = !args.offsets && spec.window == 0;
+  return params;
+}
+
+int groups_for(const Self::Plan& plan, const Params& params, int multiprocessors) {
+  if (const int rows = *plan.spec.tuning.tile_tokens; rows != 0) return rows / device::group_rows;
+  const std::int64_t tiles = ceil_div(params.ragged.tokens, device::group_rows / plan.heads_per_block);
+  // A batch's jobs can be cut along their keys to fill the chip.
+  const bool batched = params.ragged.offsets.data != nullptr;
+  return (batched ? tiles > 1 : tiles * plan.head_blocks() > multiprocessors) ? plan.most_groups : 1;
+}
+
+/// A job of more than a share is cut into parts of over half of one, so there are at most two slots a share.
+struct ListLayout {
+  ListLayout(const Self::Spec& spec, const device::PrefillList& list)
+      : jobs{splits + list.shares * sizeof(device::PrefillSplit)},
+        records{jobs + list.most_jobs * sizeof(device::PrefillJob)},
+        end{records +
+            sizeof(float) * 2 * list.shares * list.slot_tokens * spec.query_heads * (spec.head_dim + 4)} {}
+
+  std::size_t splits = sizeof(device::PrefillCounts);
+  std::size_t jobs;
+  std::size_t records;
+  std::size_t end;
+};
+
+void map_tensors(const Self::Plan& plan, Params& p, const Queue& queue) {
+  const Self::Spec& spec = plan.spec;
+  const MappedAxis dims{spec.head_dim, 1, device::panel_columns};
+  queue.map(
+      p.query_map, p.query.data,
+      std::array{dims, MappedAxis{spec.query_heads, p.query.inner_stride, plan.heads_per_block},
+                 MappedAxis{p.ragged.tokens, p.query.outer_stride, p.tile_tokens}, MappedAxis{1, 0, 1}});
+  const auto map_cache = [&](device::TensorMap& map, const device::Cache<const void>& cache, int rows) {
+    const bool empty = p.capacity == 0;  // and so never read
+    const int page_rows = spec.page_size > 0 ? spec.page_size : p.capacity;
+    queue.map(map, empty ? p.query.data : cache.data,
+              std::array{dims, MappedAxis{empty ? 1 : page_rows, cache.row_stride, rows},
+                         MappedAxis{empty ? 1 : spec.kv_heads, cache.head_stride, 1},
+                         MappedAxis{empty ? 1 : p.last_page + 1, cache.page_stride, 1}});
   };
-  return {.data = data,
-          .stride = stride_of(rows),
-          .rows = static_cast<int>(rows.count),
-          .columns = columns,
-          .panel_rows = panel_rows,
-          .layers = static_cast<int>(heads.count),
-          .layer_stride = stride_of(heads)};
+  map_cache(p.key_map, p.keys, p.whole_tiles ? plan.tile_keys : plan.piece_keys);
+  map_cache(p.value_map, p.values, p.whole_tiles ? plan.tile_keys : plan.piece_keys);
+  if (!p.whole_tiles) map_cache(p.value_row_map, p.values, 1);
 }
 
 }  // namespace
 
 int Self::Plan::shared_bytes(int groups) const {
   const int row_bytes = 2 * round_up<int>(spec.head_dim, device::panel_columns);
-  return device::prefill_barrier_bytes + (groups * device::group_rows + stages * tile_keys) * row_bytes;
+  return device::prefill_header_bytes + (groups * device::group_rows + stages * tile_keys) * row_bytes;
 }
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
-  require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
-  require_groups("query_heads", spec.query_heads, "kv_heads", spec.kv_heads);
-  require_range("head_dim", spec.head_dim, 8, 256);
-  require_multiple("head_dim", spec.head_dim, 8);
-  spec.scale = spec.scale.value_or(1 / std::sqrt(spec.head_dim));
-  require_positive("scale", *spec.scale);
+  resolve_attention_fields(spec);
+  if (spec.cache_dtype == spec.dtype) spec.cache_dtype.reset();
   const bool hopper = arch == Arch::sm_90a;
   const bool small = spec.head_dim <= 128;
   const int most_groups = hopper || small ? 2 : 1;  // only Hopper's loaders can lend their registers
   spec.tuning.tile_tokens = spec.tuning.tile_tokens.value_or(0);
   require_range("tuning.tile_tokens", *spec.tuning.tile_tokens, 0, most_groups * device::group_rows);
   require_multiple("tuning.tile_tokens", *spec.tuning.tile_tokens, device::group_rows);
-  Plan plan{spec, arch, most_groups, (hopper ? 64 : 32) * (small ? 2 : 1), 4};
+  const int piece_keys = spec.page_size == 0 ? 16 : std::min(spec.page_size, 16);
+  Plan plan{.spec = spec,
+            .arch = arch,
+            .heads_per_block = heads_per_block(spec.query_heads / spec.kv_heads),
+            .most_groups = most_groups,
+            .tile_keys = (hopper ? 64 : 32) * (small ? 2 : 1),
+            .piece_keys = piece_keys,
+            .copy_engine = hopper && !spec.cache_dtype && piece_keys >= 8,
+            .stages = 6};
   while (plan.shared_bytes(most_groups) > shared_bytes_for_each(1, arch)) --plan.stages;
   return plan;
 }
 
 Program Self::program(const Plan& plan) {
   const Spec& spec = plan.spec;
-  Config config;
-  config.set("Element", spec.dtype)
-      .set("query_heads", spec.query_heads)
-      .set("kv_heads", spec.kv_heads)
-      .set("head_dim", spec.head_dim)
-      .set("log2_scale", static_cast<float>(*spec.scale * std::numbers::log2e))
-      .set("tile_keys", plan.tile_keys)
-      .set("stages", plan.stages)
-      .set("most_groups", plan.most_groups);
-  return jit::embedded_program("kjit/attention/prefill_attention.cuh", std::move(config));
+  const auto log2_scale = static_cast<float>(*spec.scale * std::numbers::log2e);
+  const bool scales_early = spec.cache_dtype || spec.soft_cap > 0 || !std::isnormal(log2_scale);
+  return program_of(spec, "attention/prefill_attention.cuh",
+                    Config{}
+                        .set("Cached", cached_dtype(spec))
+                        .set("scales_early", scales_early)
+                        .set("log2_scale", scales_early ? 1 : log2_scale)
+                        .set("heads_per_block", plan.heads_per_block)
+                        .set("most_groups", plan.most_groups)
+                        .set("tile_keys", plan.tile_keys)
+                        .set("piece_keys", plan.piece_keys)
+                        .set("copy_engine", plan.copy_engine)
+                        .set("stages", plan.stages));
 }
 
 Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
-  const Spec& spec = plan.spec;
-  TensorChecker check{device.ordinal, spec.dtype};
-  const int tokens = TensorChecker::count("query", args.query, 0, max_tokens);
-  const int keys = TensorChecker::count("key_cache", args.key_cache, 1, 1 << 30);
-  const auto jobs_for = [&](int groups) {
-    return std::int64_t{spec.query_heads} * ceil_div(tokens, groups * device::group_rows);
-  };
-  const int groups = *spec.tuning.tile_tokens != 0          ? *spec.tuning.tile_tokens / device::group_rows
-                     : jobs_for(1) > device.multiprocessors ? plan.most_groups
-                                                            : 1;
-  if (jobs_for(1) > 1 << 30)
-    fail("query: {} tokens of {} heads are too many for one call", tokens, spec.query_heads);
-
-  const auto cache = [&](std::string_view argument, const ConstTensorView& view) {
-    const auto rows = check.aligned_rows(argument, view, {spec.kv_heads, keys, spec.head_dim});
-    return stack_of(argument, rows.data, {spec.kv_heads, rows.outer_stride}, {keys, rows.inner_stride},
-                    spec.head_dim, plan.tile_keys);
-  };
-  const auto query = check.aligned_heads("query", args.query, tokens, spec.query_heads, spec.head_dim);
-  const device::PrefillAttentionParams params{
-      stack_of("query", query.data, {spec.query_heads, query.inner_stride}, {tokens, query.outer_stride},
-               spec.head_dim, groups * device::group_rows),
-      cache("key_cache", args.key_cache), cache("value_cache", args.value_cache),
-      check.aligned_heads("output", args.output, tokens, spec.query_heads, spec.head_dim),
-      static_cast<int>(jobs_for(groups))};
-  if (keys < tokens) fail("key_cache: it must hold the {} tokens' own keys, got {}", tokens, keys);
-  return {{.grid = std::min(params.jobs, device.multiprocessors),
-           .block = block_threads(groups, plan.arch),
-           .shared_bytes = static_cast<std::size_t>(plan.shared_bytes(groups)),
-           .dependent = true},
-          params};
+  TensorChecker check{device.ordinal, plan.spec.dtype};
+  Call call{plan, bind_tensors(plan.spec, args, check)};
+  Params& params = call.params;
+  device::PrefillList& list = params.list;
+  const int tokens = params.ragged.tokens;
+  call.groups = groups_for(plan, params, device.multiprocessors);
+  params.tile_tokens = call.groups * device::group_rows / plan.heads_per_block;
+  list.most_jobs = ceil_div(tokens, params.tile_tokens);
+  const bool fills_chip_alone =
+      params.batch == 1 && std::int64_t{list.most_jobs} * plan.head_blocks() >= 3 * device.multiprocessors;
+  if (args.offsets && !fills_chip_alone) {
+    list.shares = plan.spec.batch_invariant ? 0 : 2 * device.multiprocessors / plan.head_blocks();
+    list.most_jobs += std::min(params.batch, tokens) + 2 * list.shares;
+    list.slot_tokens = std::min(params.tile_tokens, tokens);
+    call.workspace_bytes = ListLayout{plan.spec, list}.end;
+  }
+  const std::int64_t jobs = std::int64_t{list.most_jobs} * plan.head_blocks();
+  if (jobs > 1 << 30)
+    fail("query: {} tokens of {} heads are too many for one call", tokens, plan.spec.query_heads);
+  call.blocks = static_cast<int>(std::min<std::int64_t>(jobs, device.multiprocessors));
+  call.workspace = check.workspace(args.workspace, static_cast<std::int64_t>(call.workspace_bytes));
+  return call;
 }
 
 void Self::Call::enqueue(Queue& queue) {
-  if (params.jobs == 0) return;
-  for (device::Matrix* matrix : {&params.query, &params.keys, &params.values}) queue.map(*matrix);
-  queue.launch(params.query.panel_rows / device::group_rows - 1, config, params);
+  if (params.ragged.tokens == 0 || params.batch == 0) return;
+  if (plan.copy_engine) map_tensors(plan, params, queue);
+  device::PrefillList& list = params.list;
+  if (auto* memory = workspace_bytes > 0
+                         ? static_cast<std::byte*>(queue.workspace(workspace, workspace_bytes))
+                         : nullptr) {
+    const ListLayout layout{plan.spec, list};
+    list.counts = reinterpret_cast<device::PrefillCounts*>(memory);
+    list.splits = reinterpret_cast<device::PrefillSplit*>(memory + layout.splits);
+    list.jobs = reinterpret_cast<device::PrefillJob*>(memory + layout.jobs);
+    list.records = reinterpret_cast<float*>(memory + layout.records);
+    queue.launch(plan_kernel, {.block = device::prefill_plan_threads, .dependent = true}, params);
+  }
+  const int loaders = plan.copy_engine && groups == 1 ? warp_size : device::group_threads;
+  queue.launch(groups,
+               {.grid = blocks,
+                .block = groups * device::group_threads + loaders,
+                .shared_bytes = static_cast<std::size_t>(plan.shared_bytes(groups)),
+                .dependent = true},
+               params);
+  queue.launch(merge_kernel,
+               {.grid = 2 * list.shares * plan.head_blocks(),
+                .block = device::prefill_merge_threads,
+                .dependent = true},
+               params);
 }
 
 }  // namespace kjit::ops

@@ -3,6 +3,7 @@
 #include <kjit/ops/prefill_attention.hpp>
 
 #include "kernels_src/attention/prefill_attention_params.h"
+#include "ops/attention/cache.hpp"
 #include "ops/definition.hpp"
 #include "ops/problem.hpp"
 
@@ -13,38 +14,46 @@ struct Definition<PrefillAttentionSpec> {
   using Spec = PrefillAttentionSpec;
 
   static constexpr std::string_view name = "prefill_attention";
-  static constexpr std::string_view summary = "causal attention of a sequence's last tokens over its cache";
-  static constexpr std::array<std::string_view, 2> kernels{name, "prefill_attention_wide"};
+  static constexpr std::string_view summary = "attention of each sequence's last tokens over its cache";
+  static constexpr auto kernels = std::to_array<std::string_view>(
+      {"prefill_attention_plan", name, "prefill_attention_wide", "prefill_attention_merge"});
 
   static void fields(auto& spec, auto& visit) {
-    visit("dtype", spec.dtype, "bf16 or f16");
-    visit("query_heads", spec.query_heads, "a multiple of kv_heads");
-    visit("kv_heads", spec.kv_heads, "1 to 4096");
-    visit("head_dim", spec.head_dim, "a multiple of 8, up to 256");
-    visit("scale", spec.scale, "1 / sqrt(head_dim) by default");
+    attention_fields(spec, visit);
+    visit("causal", spec.causal, "false lets a token attend to later keys too");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) {
-    visit("tile_tokens", tuning.tile_tokens, "for a block: 64, 128, or 0 to choose per call");
+    visit("tile_tokens", tuning.tile_tokens,
+          "a block's rows, each a head of a token: 64, 128, or 0 to choose per call");
   }
 
-  KJIT_ARGUMENTS(query, key_cache, value_cache, output);
+  KJIT_ARGUMENTS(query, key_cache, value_cache, output, offsets, lengths, page_table, lse, workspace,
+                 key_scale, value_scale);
 
   struct Plan {
     int shared_bytes(int groups) const;
+    int head_blocks() const { return spec.query_heads / heads_per_block; }
 
     Spec spec;
     Arch arch;
+    int heads_per_block;  // of one KV head's group
     int most_groups;
     int tile_keys;
+    int piece_keys;  // that always lie in one page
+    bool copy_engine;
     int stages;
   };
 
   struct Call {
     void enqueue(Queue& queue);
 
-    LaunchConfig config;
+    const Plan& plan;
     device::PrefillAttentionParams params;
+    int groups;
+    int blocks;
+    void* workspace = nullptr;
+    std::size_t workspace_bytes = 0;  // none for one sequence
   };
 
   static Plan plan(Spec spec, Arch arch);
@@ -53,9 +62,10 @@ struct Definition<PrefillAttentionSpec> {
   static std::vector<Spec::Tuning> candidates() { return {{0}, {64}, {128}}; }
 
   static std::vector<Sample<Spec>> samples();
-  static Sizes check_sizes() { return {{"tokens", 77}, {"cached", 45}}; }
+  static Sizes check_sizes() { return {{"tokens", 77}, {"cached", 45}, {"batch", 0}}; }
   static std::vector<Sizes> bench_sizes() {
-    return {{{"tokens", 520}, {"cached", 0}}, {{"tokens", 2048}, {"cached", 6144}}};
+    return {{{"tokens", 520}, {"cached", 0}, {"batch", 0}},
+            {{"tokens", 2048}, {"cached", 6144}, {"batch", 0}}};
   }
   static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);
   static Outputs reference(const Spec& spec, const Inputs& inputs);

@@ -1,71 +1,105 @@
-#include <algorithm>
-#include <cmath>
-
 #include "core/parallel.hpp"
+#include "ops/attention/cache_reference.hpp"
 #include "ops/attention/prefill_attention.hpp"
 #include "ops/matrix/dot.hpp"
 
 namespace kjit::ops {
+namespace {
 
 using Self = Definition<PrefillAttentionSpec>;
 
-std::vector<Sample<PrefillAttentionSpec>> Self::samples() {
-  return {{{.query_heads = 8, .kv_heads = 2, .head_dim = 256}, {{"tokens", 130}, {"cached", 0}}},
-          {{DType::f16, 6, 3, 72}, {{"tokens", 33}, {"cached", 200}}},
-          {{DType::bf16, 48, 8, 128}, {{"tokens", 131}, {"cached", 140}}},
-          {{DType::bf16, 3, 3, 8, 0.5}, {{"tokens", 1}, {"cached", 64}}}};
+device::Range seen_from(const Self::Spec& spec, std::int64_t position, std::int64_t length) {
+  const std::int64_t reach = spec.window > 0 ? spec.window : max_keys;
+  return {static_cast<int>(std::max<std::int64_t>(position - reach + 1, 0)),
+          static_cast<int>(std::min(position + (spec.causal ? 1 : reach), length))};
 }
 
-Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*/) {
-  const std::int64_t tokens = sizes.at("tokens");
-  const Dims heads{tokens, spec.query_heads, spec.head_dim};
-  const Dims cache{spec.kv_heads, sizes.at("cached") + tokens, spec.head_dim};
-  Problem problem{.operands = {{"query", spec.dtype, heads, activation},
-                               {"key_cache", spec.dtype, cache, normal},
-                               {"value_cache", spec.dtype, cache, activation},
-                               {"output", spec.dtype, heads}},
+}  // namespace
+
+std::vector<Sample<PrefillAttentionSpec>> Self::samples() {
+  using enum DType;
+  const auto sizes = [](int tokens, int cached, int batch = 0) {
+    return Sizes{{"tokens", tokens}, {"cached", cached}, {"batch", batch}};
+  };
+  return {{{.query_heads = 8, .kv_heads = 2, .head_dim = 256}, sizes(130, 0)},
+          {{f16, 6, 3, 72}, sizes(33, 200)},
+          {{bf16, 48, 8, 128}, sizes(131, 140)},
+          {{bf16, 3, 3, 8, 0.5}, sizes(1, 64)},
+          {{.query_heads = 8, .kv_heads = 2, .head_dim = 128, .page_size = 16}, sizes(70, 900, 4)},
+          {{.dtype = f16,
+            .query_heads = 7,
+            .kv_heads = 1,
+            .head_dim = 72,
+            .page_size = 2,
+            .window = 150,
+            .soft_cap = 3,
+            .cache_dtype = e4m3,
+            .causal = false},
+           sizes(200, 300, 4)}};
+}
+
+/// For a check, a batch goes from a prompt of `tokens` to a single token after `cached` keys, and has an
+/// empty sequence and tokens of none.
+Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
+  const bool batched = batch_of(sizes) > 0 || spec.page_size > 0;
+  const std::int64_t batch = std::max<std::int64_t>(batch_of(sizes), 1);
+  const Numbers tokens = lengths_for(batch, sizes.at("tokens"), with_options, with_options);
+  const Numbers cached = lengths_for(batch, sizes.at("cached"), with_options, false);
+  const Numbers offsets = offsets_for(tokens);
+  const Dims heads{offsets.back() + (batched && with_options ? 3 : 0), spec.query_heads, spec.head_dim};
+  Problem problem{.operands = {{"query", spec.dtype, heads, activation}, {"output", spec.dtype, heads}},
                   .aligned_only = true};
-  const double mean_keys = static_cast<double>(cache[1]) - static_cast<double>(tokens - 1) / 2;
-  problem.work = {bytes_of(problem.operands), 4 * mean_keys * static_cast<double>(heads.elements())};
+  problem.work.bytes = bytes_of(problem.operands);
+  if (with_options) problem.operands.push_back({"lse", DType::f32, {heads[0], spec.query_heads}});
+
+  std::vector<device::Range> attended;
+  for (std::int64_t i = 0; i < batch; ++i) {
+    const std::int64_t first = cached[batch - 1 - i];
+    const auto length = static_cast<int>(first + tokens[i]);
+    attended.push_back({std::min(seen_from(spec, first, length).begin, length), length});
+    for (std::int64_t position = first; position < length; ++position)
+      problem.work.flops += 4.0 * seen_from(spec, position, length).size() * spec.query_heads * spec.head_dim;
+  }
+  add_cache(problem, AttentionFields::of(spec), attended, sizes.at("cached") + sizes.at("tokens"),
+            with_options);
+  if (batched) {
+    problem.operands.push_back(
+        {"offsets", batch % 2 == 0 ? DType::i32 : DType::i64, {batch + 1}, listed(offsets)});
+    return problem;
+  }
+  std::erase_if(problem.operands, [](const Operand& operand) { return operand.name == "lengths"; });
+  for (Operand& operand : problem.operands) {
+    if (operand.name.ends_with("_cache")) operand.shape = {spec.kv_heads, operand.shape[2], spec.head_dim};
+  }
   return problem;
 }
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
-  const auto dim = static_cast<std::size_t>(spec.head_dim);
-  const std::vector<double>& queries = inputs.at("query");
-  const std::vector<double>& keys = inputs.at("key_cache");
-  const std::vector<double>& values = inputs.at("value_cache");
-  const std::size_t tokens = queries.size() / dim / spec.query_heads;
-  const std::size_t length = keys.size() / dim / spec.kv_heads;
-  std::vector<Expected> output(queries.size());
-  parallel_for(tokens * spec.query_heads, [&](std::size_t row) {
-    const std::size_t first = row % spec.query_heads / (spec.query_heads / spec.kv_heads) * length * dim;
-    std::vector<double> scores(length - tokens + row / spec.query_heads + 1);
-    double largest_terms = 0;
-    for (std::size_t key = 0; key < scores.size(); ++key) {
-      double terms = 0;
-      for (std::size_t i = 0; i < dim; ++i) {
-        const double term = *spec.scale * queries[row * dim + i] * keys[first + key * dim + i];
-        scores[key] += term;
-        terms += std::abs(term);
-      }
-      largest_terms = std::max(largest_terms, terms);
+  const std::vector<double>& query = inputs.at("query");
+  std::vector<Expected> output(query.size());
+  std::vector<Expected> lse(query.size() / spec.head_dim);
+  const std::size_t tokens = lse.size() / spec.query_heads;
+  const std::vector<double> offsets =
+      inputs.contains("offsets") ? inputs.at("offsets") : std::vector{0.0, static_cast<double>(tokens)};
+  parallel_for(lse.size(), [&](std::size_t row) {
+    const auto token = static_cast<std::int64_t>(row / spec.query_heads);
+    Expected* own = &output[row * spec.head_dim];
+    const auto end = std::ranges::upper_bound(offsets, static_cast<double>(token));
+    if (end == offsets.end()) {
+      std::fill_n(own, spec.head_dim, lse[row] = unwritten);
+      return;
     }
-    const double highest = std::ranges::max(scores);
-    double total = 0;
-    for (double& score : scores) total += score = std::exp(score - highest);
-    const double drift =
-        (16 * largest_terms + tensor_core_roundings(static_cast<int>(length))) * f32_roundoff;
-    for (std::size_t key = 0; key < scores.size(); ++key) {
-      const double slack = scores[key] * (half_ulp(spec.dtype, 1) + drift) + half_ulp(spec.dtype, 0);
-      for (std::size_t i = 0; i < dim; ++i) {
-        const double value = values[first + key * dim + i] / total;
-        output[row * dim + i].value += scores[key] * value;
-        output[row * dim + i].slack += slack * std::abs(value);
-      }
-    }
+    const int kv_head = static_cast<int>(row % spec.query_heads) / (spec.query_heads / spec.kv_heads);
+    const CachedHead cache{AttentionFields::of(spec), inputs,
+                           static_cast<std::size_t>(end - offsets.begin() - 1), kv_head};
+    const CachedHead::Slack slack{
+        8 * f32_roundoff, half_ulp(spec.dtype, 1) + tensor_core_roundings(cache.length()) * f32_roundoff,
+        half_ulp(spec.dtype, 0)};
+    const std::int64_t position = cache.length() - (static_cast<std::int64_t>(*end) - token);
+    lse[row] =
+        cache.attend(&query[row * spec.head_dim], seen_from(spec, position, cache.length()), slack, own);
   });
-  return {{"output", std::move(output)}};
+  return {{"output", std::move(output)}, {"lse", std::move(lse)}};
 }
 
 }  // namespace kjit::ops

@@ -18,8 +18,8 @@ struct Definition<GramSpec> {
 
   static constexpr std::string_view name = "gram";
   static constexpr std::string_view summary = "H += X^T X, on the packed upper triangle";
-  static constexpr std::array<std::string_view, 5> kernels{name, "gram_prepare", "gram_expand",
-                                                           "gram_diagonal", "gram_merge"};
+  static constexpr auto kernels =
+      std::to_array<std::string_view>({name, "gram_prepare", "gram_expand", "gram_diagonal", "gram_merge"});
   enum KernelIndex : std::size_t {
     product_kernel,
     prepare_kernel,

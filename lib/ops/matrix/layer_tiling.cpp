@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "core/math.hpp"
 #include "ops/spec_checks.hpp"
@@ -18,8 +19,9 @@ double LayerTiling::estimate_nanoseconds(const Schedule& s, int multiprocessors)
   const int steps = ceil_div(s.steps, s.splits);
   const device::StageContents stage = kernels.stage(s.width);
   const double panel = std::max(kernels.column_nanoseconds * (s.width + 16), kernels.unpack_nanoseconds);
-  const double step = std::max({200.0, stage.panels * s.groups * panel,
-                                s.stage_bytes * std::min(blocks, multiprocessors) / kernels.load_rate});
+  const double step =
+      std::max({200.0, kernels.refill_nanoseconds / (s.stages - 1), stage.panels * s.groups * panel,
+                s.stage_bytes * std::min(blocks, multiprocessors) / kernels.load_rate});
   const double products =
       ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7 * s.share() * device::fragment_columns);
   const double reading =
@@ -43,13 +45,15 @@ std::vector<TileTuning> tile_candidates() {
   return candidates;
 }
 
-TileTuning LayerTiling::checked(TileTuning tuning, Arch arch) {
+TileTuning LayerTiling::checked(TileTuning tuning, Arch arch, bool fixed_order) {
   auto& [features, rows, splits, stages] = tuning;
   for (auto* field : {&features, &rows, &splits, &stages}) *field = field->value_or(0);
   if (*features != 0) require_pow2("tuning.tile_features", *features, 64, 128);
   require_range("tuning.tile_rows", *rows, 0, 256);
   require_multiple("tuning.tile_rows", *rows, device::fragment_columns);
   require_splits(*splits, 0, arch);
+  if (fixed_order)
+    require_range("tuning.splits", std::exchange(*splits, 1), 0, 1, "the spec is batch_invariant");
   if (*stages != 0) require_range("tuning.stages", *stages, 2, device::max_stages);
   return tuning;
 }
@@ -64,7 +68,8 @@ Schedule LayerTiling::schedule_for(int rows, int groups, int width) const {
           .steps = ceil_div(inputs, stage.inputs),
           .splits = 1,
           .down = ceil_div(weight_rows, groups * device::group_rows),
-          .across = device::Bands{ceil_div(rows, width)}};
+          .across = device::Bands{ceil_div(rows, width)},
+          .span = ceil_div(rows, ceil_div(rows, width))};
 }
 
 template <class Visit>
@@ -90,6 +95,7 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
     schedule.splits = std::clamp(splits, 1, schedule.steps);
     schedule.stages = 2;
     while (schedule.shared_bytes() > room) schedule.splits = schedule.splits - 1;
+    fit_stages(schedule, room, device::max_stages);
     const double time = estimate_nanoseconds(schedule, multiprocessors);
     if (time < best_time) best = schedule;
     best_time = std::min(time, best_time);

@@ -36,7 +36,8 @@ struct LayerKernels {
   std::function<device::StageContents(int width)> stage;
   double column_nanoseconds = 1.25;
   double unpack_nanoseconds = 0;
-  double load_rate = 12000;  // bytes a nanosecond, into all stages together
+  double refill_nanoseconds = 0;  // for a stage, which the others must cover
+  double load_rate = 12000;       // bytes a nanosecond, into all stages together
 
   // For tiles of up to 32 columns.
   int narrow_stages = 12;    // if each block has a multiprocessor to itself
@@ -46,8 +47,9 @@ struct LayerKernels {
 };
 
 struct LayerTiling {
-  /// Checks the tuning, and sets what is unset to 0.
-  static TileTuning checked(TileTuning tuning, Arch arch);
+  /// Checks the tuning, and sets what is unset to 0. For a `fixed_order` of summing, a tile's inputs are not
+  /// split; its shape changes no bit.
+  static TileTuning checked(TileTuning tuning, Arch arch, bool fixed_order);
 
   int max_width(int groups) const;
 

@@ -12,11 +12,13 @@ using Self = Definition<LinearSpec>;
 
 LayerKernels layer_kernels(Arch arch) {
   return {.widths = {list_of(device::NarrowWidths{}), list_of(device::WideWidths{})},
-          .stage = [arch](int width) {
-            const int depth = device::linear_depth(width, arch == Arch::sm_90a);
-            return device::StageContents{depth, depth * device::panel_columns,
-                                         depth * device::group_rows * device::panel_row_bytes};
-          }};
+          .stage =
+              [arch](int width) {
+                const int depth = device::linear_depth(width, arch == Arch::sm_90a);
+                return device::StageContents{depth, depth * device::panel_columns,
+                                             depth * device::group_rows * device::panel_row_bytes};
+              },
+          .refill_nanoseconds = 1300};
 }
 
 }  // namespace
@@ -29,10 +31,11 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   require_multiple("in_features", spec.in_features, 8);
   require_range("out_features", spec.out_features, 8, max_features);
   require_multiple("out_features", spec.out_features, 8);
-  spec.tuning = LayerTiling::checked(spec.tuning, arch);
-  return {
-      spec,
-      {arch, spec.tuning, spec.out_features * (spec.swiglu ? 2 : 1), spec.in_features, layer_kernels(arch)}};
+  if (spec.swiglu && spec.geglu) fail("geglu: it takes the place of swiglu, so give one of them");
+  spec.tuning = LayerTiling::checked(spec.tuning, arch, spec.batch_invariant);
+  return {spec,
+          {arch, spec.tuning, spec.out_features * (is_gated(spec) ? 2 : 1), spec.in_features,
+           layer_kernels(arch)}};
 }
 
 Program Self::program(const Plan& plan) {
@@ -42,7 +45,8 @@ Program Self::program(const Plan& plan) {
       .set("Output", spec.output_dtype.value_or(spec.dtype))
       .set("bias", spec.bias)
       .set("residual", spec.residual)
-      .set("swiglu", spec.swiglu)
+      .set("gated", is_gated(spec))
+      .set("gelu", spec.geglu)
       .set("max_width", plan.tiling.max_width(2));
   return jit::embedded_program("kjit/matrix/linear.cuh", std::move(config));
 }
@@ -68,8 +72,8 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   params.schedule = schedule;
   const bool waits_for_weights = schedule.across.tiles <= 2 && schedule.width <= 128;
   params.early_panels = !waits_for_weights ? 0 : schedule.width <= 32 ? 8 : 4;
-  params.x.panel_rows = schedule.width;
-  params.weight.panel_rows = spec.swiglu ? device::group_rows / 2 : schedule.groups * device::group_rows;
+  params.x.panel_rows = schedule.span;
+  params.weight.panel_rows = is_gated(spec) ? device::group_rows / 2 : schedule.groups * device::group_rows;
   return {config, params};
 }
 

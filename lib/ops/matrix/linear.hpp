@@ -8,13 +8,15 @@
 
 namespace kjit::ops {
 
+constexpr bool is_gated(const LinearSpec& spec) { return spec.swiglu || spec.geglu; }
+
 template <>
 struct Definition<LinearSpec> {
   using Spec = LinearSpec;
 
   static constexpr std::string_view name = "linear";
-  static constexpr std::string_view summary = "y = x W^T, with bias, SwiGLU and residual";
-  static constexpr std::array<std::string_view, 2> kernels{name, "linear_wide"};
+  static constexpr std::string_view summary = "y = x W^T, with bias, SwiGLU or GeGLU, and residual";
+  static constexpr auto kernels = std::to_array<std::string_view>({name, "linear_wide"});
 
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "bf16 or f16");
@@ -24,6 +26,8 @@ struct Definition<LinearSpec> {
     visit("residual", spec.residual, "add residual last");
     visit("swiglu", spec.swiglu, "weight holds gate rows, then up rows; gives silu(gate) * up");
     visit("output_dtype", spec.output_dtype, "dtype (the default) or f32");
+    visit("geglu", spec.geglu, "as swiglu, with the tanh form of GELU");
+    visit("batch_invariant", spec.batch_invariant, "a row gets the same bits whatever other rows there are");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }

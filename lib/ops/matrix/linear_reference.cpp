@@ -8,8 +8,8 @@ namespace {
 
 using Self = Definition<LinearSpec>;
 
-Expected swiglu(Expected gate, Expected up) {
-  const auto [value, slack] = silu(gate);
+Expected gated(const LinearSpec& spec, Expected gate, Expected up) {
+  const auto [value, slack] = spec.geglu ? gelu_tanh(gate) : silu(gate);
   return {value * up.value, slack * (std::abs(up.value) + up.slack) + std::abs(value) * up.slack};
 }
 
@@ -17,16 +17,19 @@ Expected swiglu(Expected gate, Expected up) {
 
 std::vector<Sample<LinearSpec>> Self::samples() {
   using enum DType;
-  return {{{.in_features = 4096, .out_features = 4096}, {{"rows", 3}}},
-          {{.dtype = f16, .in_features = 200, .out_features = 328, .bias = true, .residual = true},
-           {{"rows", 530}}},
-          {{.in_features = 1032, .out_features = 104, .bias = true, .swiglu = true, .output_dtype = f32},
-           {{"rows", 77}}}};
+  return {
+      {{.in_features = 4096, .out_features = 4096}, {{"rows", 3}}},
+      {{.dtype = f16, .in_features = 200, .out_features = 328, .bias = true, .residual = true},
+       {{"rows", 530}}},
+      {{.in_features = 1032, .out_features = 104, .bias = true, .swiglu = true, .output_dtype = f32},
+       {{"rows", 77}}},
+      {{.in_features = 520, .out_features = 72, .output_dtype = f32, .geglu = true, .batch_invariant = true},
+       {{"rows", 40}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*/) {
   const std::int64_t rows = sizes.at("rows");
-  const int weight_rows = spec.out_features * (spec.swiglu ? 2 : 1);
+  const int weight_rows = spec.out_features * (is_gated(spec) ? 2 : 1);
   const auto weight = [scale = 1 / std::sqrt(spec.in_features)](std::int64_t /*index*/, double noise) {
     return scale * noise;
   };
@@ -44,7 +47,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   const auto width = static_cast<std::size_t>(spec.out_features);
-  const std::size_t weight_rows = width * (spec.swiglu ? 2 : 1);
+  const std::size_t weight_rows = width * (is_gated(spec) ? 2 : 1);
   std::vector<Expected> sums = multiply_rows(inputs.at("x"), inputs.at("weight"), spec.in_features,
                                              tensor_core_roundings(spec.in_features));
   if (spec.bias) {
@@ -56,7 +59,7 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   std::vector<Expected>& y = outputs["y"];
   for (std::size_t row = 0; row < sums.size(); row += weight_rows) {
     for (std::size_t i = row; i < row + width; ++i)
-      y.push_back(spec.swiglu ? swiglu(sums[i], sums[i + width]) : sums[i]);
+      y.push_back(is_gated(spec) ? gated(spec, sums[i], sums[i + width]) : sums[i]);
   }
   if (spec.residual) {
     const std::vector<double>& residual = inputs.at("residual");

@@ -64,7 +64,8 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   }
   if (spec.output_dtype == spec.dtype) spec.output_dtype.reset();
   if (spec.output_dtype) require_dtype("output_dtype", *spec.output_dtype, {spec.dtype, DType::f32});
-  spec.tuning = LayerTiling::checked(spec.tuning, arch);
+  spec.tuning = LayerTiling::checked(spec.tuning, arch,
+                                     spec.batch_invariant && spec.activation == Activation::floating);
   return {spec,
           shape,
           {arch, spec.tuning, spec.out_features, spec.in_features,
@@ -89,7 +90,8 @@ Program Self::program(const Plan& plan) {
       .set("ragged", spec.out_features % 8 != 0)
       .set("bias", spec.bias)
       .set("residual", false)
-      .set("swiglu", false)
+      .set("gated", false)
+      .set("gelu", false)
       .set("max_width", plan.tiling.max_width(2));
   Program program = jit::embedded_program(
       spec.tensor_cores ? "kjit/quant/quant_linear.cuh" : "kjit/quant/quant_linear_plain.cuh",
@@ -99,10 +101,10 @@ Program Self::program(const Plan& plan) {
 }
 
 std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
-  std::vector<std::string_view> names;
-  if (plan.integer()) names.emplace_back("quantize_rows");
-  if (!plan.spec.tensor_cores) names.emplace_back("quant_linear_plain");
-  if (plan.spec.tensor_cores) names.insert(names.end(), {name, "quant_linear_middle", "quant_linear_wide"});
+  using Names = std::vector<std::string_view>;
+  Names names = plan.spec.tensor_cores ? Names{name, "quant_linear_middle", "quant_linear_wide"}
+                                       : Names{"quant_linear_plain"};
+  if (plan.integer()) names.insert(names.begin(), "quantize_rows");
   return names;
 }
 
@@ -132,7 +134,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   // More would hold up the previous kernel's own loads.
   const bool narrow_wave = schedule.width <= 32 && schedule.blocks() <= device.multiprocessors;
   params.early_inputs = narrow_wave ? 1024 : schedule.width <= 128 ? 256 : 0;
-  params.x.panel_rows = schedule.width;
+  params.x.panel_rows = schedule.span;
   return call;
 }
 

@@ -28,6 +28,7 @@ struct Definition<QuantLinearSpec> {
     visit("bias", spec.bias, "add bias to the product");
     visit("output_dtype", spec.output_dtype, "dtype (the default) or f32");
     visit("tensor_cores", spec.tensor_cores, "false for a plain, slow kernel with f32 output");
+    visit("batch_invariant", spec.batch_invariant, "a row gets the same bits whatever other rows there are");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }

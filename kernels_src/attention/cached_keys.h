@@ -1,0 +1,21 @@
+#pragma once
+
+#include "../common/views.h"
+
+namespace kjit::device {
+
+/// A batch's keys and values, and how a sequence's are found. A contiguous cache has one page a sequence.
+struct CachedKeys {
+  Cache<const void> keys;
+  Cache<const void> values;
+  Indices lengths;
+  Indices page_table;
+  long long page_table_stride;
+  Scales key_scale;
+  Scales value_scale;
+  int batch;
+  int capacity;  // the most keys that a sequence can have
+  unsigned last_page;
+};
+
+}  // namespace kjit::device

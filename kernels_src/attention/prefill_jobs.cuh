@@ -1,0 +1,95 @@
+// Cuts sequences into jobs, and hands them to blocks.
+#pragma once
+
+#include "../common/barrier.cuh"
+#include "prefill_attention_params.h"
+
+namespace kjit::device {
+
+KJIT_CONSTANT int head_blocks = Config::query_heads / Config::heads_per_block;
+
+inline int kv_head_of(int head) { return head / (Config::query_heads / Config::kv_heads); }
+
+/// The keys that the token at `position` attends to, among `length`.
+inline Range seen_from(int position, int length) {
+  const int end = Config::causal ? position + 1 : Config::window > 0 ? position + Config::window : length;
+  return {Config::window > 0 ? max(position - Config::window + 1, 0) : 0, min(end, length)};
+}
+
+struct PrefillSequence {
+  static PrefillSequence of(const PrefillAttentionParams& p, int index) {
+    if (index >= p.batch) return {};
+    return {p.ragged.tokens_of(index), index,
+            p.lengths.data != nullptr ? clamped(p.lengths[index], 0, p.capacity) : p.capacity};
+  }
+
+  /// Tiles of keys start on multiples of their size, so no bit of a token's result depends on its neighbours.
+  PrefillJob job(int tile, int tile_tokens) const {
+    const int first = tokens.begin + tile * tile_tokens;
+    const Range own{first, min(first + tile_tokens, tokens.end)};
+    const auto position_of = [&](int token) { return length - (tokens.end - token); };
+    const int begin = seen_from(position_of(own.begin), length).begin;
+    const int end = max(seen_from(position_of(own.end - 1), length).end, begin + 1);
+    const Range readable{max(begin & -Config::piece_keys, seen_from(position_of(tokens.begin), length).begin),
+                         min(round_up(end, Config::piece_keys), length)};
+    return {own,      {begin / Config::tile_keys, ceil_div(end, Config::tile_keys)},
+            readable, position_of(own.begin),
+            index,    unsplit,
+            0,        tokens.size() <= tile_tokens};
+  }
+
+  Range tokens;
+  int index;
+  int length;
+};
+
+/// A block's jobs, for all of its `Threads` loading threads. The longest come first.
+template <int Threads>
+class JobQueue {
+ public:
+  JobQueue(const PrefillAttentionParams& p, u32* shared_tickets) : p_{p}, shared_tickets_{shared_tickets} {}
+
+  PrefillJob take() {
+    if (listed()) return listed_job(round_ == 0 ? blockIdx.x : gridDim.x + shared_ticket());
+    // One sequence's jobs shrink evenly, so blocks that take them to and fro end together.
+    const int ticket = round_ * gridDim.x + (round_ % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    const auto sequence = PrefillSequence::of(p_, 0);
+    const int jobs = p_.ragged.offsets.data != nullptr ? ceil_div(sequence.tokens.size(), p_.tile_tokens)
+                                                       : p_.list.most_jobs;
+    if (ticket >= jobs * head_blocks) return {};
+    PrefillJob job = sequence.job(jobs - 1 - ticket / head_blocks, p_.tile_tokens);
+    job.head_block = ticket % head_blocks;
+    return job;
+  }
+
+  /// Comes once between two `take`s. Late is better, since another block may be free sooner.
+  void ask_for_next() {
+    ++round_;
+    if (listed() && threadIdx.x % Threads == 0) ticket_ = atomicAdd(&p_.list.counts->taken, 1);
+    __syncwarp();  // or ptxas takes the copies for divergent, and issues them slowly
+  }
+
+ private:
+  bool listed() const { return p_.list.counts != nullptr; }
+
+  u32 shared_ticket() const {
+    if constexpr (Threads == warp_size) return __shfl_sync(all_lanes, ticket_, 0);
+    if (threadIdx.x % Threads == 0) shared_tickets_[round_ % 2] = ticket_;
+    sync_threads_at<3, Threads>();
+    return shared_tickets_[round_ % 2];
+  }
+
+  PrefillJob listed_job(u32 ticket) const {
+    const u32 index = ticket / head_blocks;
+    PrefillJob job = p_.list.jobs[min(index, p_.list.most_jobs - 1U)];
+    job.head_block = ticket % head_blocks;
+    return index < p_.list.counts->jobs ? job : PrefillJob{};
+  }
+
+  const PrefillAttentionParams& p_;
+  u32* shared_tickets_;
+  int round_ = 0;
+  u32 ticket_ = 0;
+};
+
+}  // namespace kjit::device

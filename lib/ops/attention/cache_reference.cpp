@@ -1,0 +1,138 @@
+#include "ops/attention/cache_reference.hpp"
+
+#include <numeric>
+#include <random>
+
+#include "core/math.hpp"
+
+namespace kjit::ops {
+namespace {
+
+/// Where each sequence's keys are. A contiguous cache counts as one page a sequence.
+struct Placement {
+  Placement(int page_size, const std::vector<device::Range>& sequences, std::int64_t capacity)
+      : rows{page_size > 0 ? page_size : capacity}, pages_each{page_size > 0 ? ceil_div(capacity, rows) : 1} {
+    for (const device::Range keys : sequences) pages += page_size > 0 ? ceil_div(keys.end, page_size) : 1;
+    if (page_size > 0) pages += 2;  // that no sequence uses
+    Numbers order(static_cast<std::size_t>(pages));
+    std::iota(order.begin(), order.end(), 0);
+    if (page_size > 0) std::ranges::shuffle(order, std::mt19937{1});
+
+    attended.resize(order.size());
+    auto next = order.begin();
+    for (const device::Range keys : sequences) {
+      for (std::int64_t first = 0, page = 0; page < pages_each; ++page, first += rows) {
+        table.push_back(first < keys.end || page_size == 0 ? *next++ : -1);
+        if (table.back() >= 0) attended[table.back()] = {keys.begin - first, keys.end - first};
+      }
+    }
+  }
+
+  std::int64_t rows;
+  std::int64_t pages_each;
+  std::int64_t pages = 0;
+  Numbers table;
+  std::vector<std::pair<std::int64_t, std::int64_t>> attended;  // each page's range of rows
+};
+
+/// Normal values, and NaN wherever the op must not look.
+Operand::Generator poisoned_cache(const AttentionFields& fields, const Placement& placement) {
+  return [attended = placement.attended, rows = placement.rows, dim = fields.head_dim,
+          heads = fields.kv_heads](std::int64_t index, double noise) {
+    const std::int64_t row = index / dim % rows;
+    const auto [first, end] = attended[index / dim / rows / heads];
+    return row >= first && row < end ? noise : NAN;
+  };
+}
+
+}  // namespace
+
+void add_cache(Problem& problem, const AttentionFields& fields, const std::vector<device::Range>& attended,
+               std::int64_t capacity, bool with_options) {
+  const Placement placement{fields.page_size, attended, capacity};
+  const Dims cache{placement.pages, fields.kv_heads, placement.rows, fields.head_dim};
+  const auto cached = with_options ? poisoned_cache(fields, placement) : normal;
+  const auto batch = std::ssize(attended);
+  Numbers lengths;
+  for (const device::Range keys : attended) {
+    lengths.push_back(keys.end);
+    problem.work.bytes +=
+        2.0 * keys.size() * fields.kv_heads * fields.head_dim * static_cast<double>(size_of(fields.cached));
+  }
+  std::vector<Operand>& operands = problem.operands;
+  operands.push_back({"key_cache", fields.cached, cache, cached});
+  operands.push_back({"value_cache", fields.cached, cache, cached});
+  operands.push_back({"lengths", batch % 2 == 0 ? DType::i64 : DType::i32, {batch}, listed(lengths)});
+  if (fields.page_size > 0)
+    operands.push_back({"page_table",
+                        batch % 3 == 0 ? DType::i64 : DType::i32,
+                        {batch, placement.pages_each},
+                        listed(placement.table)});
+  if (with_options && fields.cached == DType::e4m3) {
+    operands.push_back({"key_scale", DType::f32, {fields.kv_heads}, cache_scale});
+    operands.push_back({"value_scale", DType::f32, {1}, cache_scale});
+  }
+}
+
+CachedHead::CachedHead(const AttentionFields& fields, const Inputs& inputs, std::size_t sequence, int head)
+    : fields_{fields}, keys_{inputs.at("key_cache")}, values_{inputs.at("value_cache")}, head_{head} {
+  const std::size_t batch = inputs.contains("lengths") ? inputs.at("lengths").size() : 1;
+  rows_ = fields.page_size > 0
+              ? fields.page_size
+              : static_cast<std::int64_t>(keys_.size() / batch) / fields.kv_heads / fields.head_dim;
+  length_ =
+      inputs.contains("lengths") ? static_cast<int>(inputs.at("lengths")[sequence]) : static_cast<int>(rows_);
+  if (inputs.contains("key_scale")) key_scale_ = inputs.at("key_scale")[head];
+  if (inputs.contains("value_scale")) value_scale_ = inputs.at("value_scale")[0];
+  if (fields.page_size == 0) {
+    pages_ = {static_cast<double>(sequence)};
+  } else {
+    const std::vector<double>& table = inputs.at("page_table");
+    const std::size_t each = table.size() / batch;
+    pages_.assign(table.data() + sequence * each, table.data() + (sequence + 1) * each);
+  }
+}
+
+std::int64_t CachedHead::offset(std::int64_t key) const {
+  return ((static_cast<std::int64_t>(pages_[key / rows_]) * fields_.kv_heads + head_) * rows_ + key % rows_) *
+         fields_.head_dim;
+}
+
+Expected CachedHead::attend(const double* query, device::Range keys, const Slack& slack,
+                            Expected* output) const {
+  if (keys.size() <= 0) return {-HUGE_VAL, 0};
+  const double scale = fields_.scale * key_scale_;
+  const double cap = fields_.soft_cap;
+  std::vector<double> scores;
+  double largest_terms = 0;
+  for (int key = keys.begin; key < keys.end; ++key) {
+    double score = 0;
+    double terms = 0;
+    const double* row = &keys_[offset(key)];
+    for (int i = 0; i < fields_.head_dim; ++i) {
+      score += query[i] * row[i] * scale;
+      terms += std::abs(query[i] * row[i] * scale);
+    }
+    scores.push_back(cap > 0 ? cap * std::tanh(score / cap) : score);
+    largest_terms = std::max(largest_terms, terms);
+  }
+
+  const double highest = std::ranges::max(scores);
+  double total = 0;
+  for (double& score : scores) total += score = std::exp(score - highest);
+  const double relative = 2 * slack.of_score * largest_terms + slack.of_weight;
+  for (int key = keys.begin; key < keys.end; ++key) {
+    const double weight = scores[key - keys.begin];
+    const double* row = &values_[offset(key)];
+    for (int i = 0; i < fields_.head_dim; ++i) {
+      const double value = row[i] * value_scale_ / total;
+      output[i].value += weight * value;
+      output[i].slack += std::abs(value) * (weight * relative + slack.smallest_weight);
+    }
+  }
+  // Weights are summed before they are rounded.
+  const double sum_slack = 0x1p-16 + static_cast<double>(scores.size()) / 4 * f32_roundoff;
+  return {highest + std::log(total), 2 * slack.of_score * largest_terms + sum_slack};
+}
+
+}  // namespace kjit::ops
