@@ -89,7 +89,7 @@ inline void recur(Block& block, const DeltaLayer& layer) {
     block.mark(&Span::has_inputs);
     const Gates gates =
         Gates::of(inputs.a[head % 4], inputs.b[(DeltaShape::first_b + head) % 4], a_log, dt_bias);
-    const Four<bf16> outputs = strip.step(inputs.query, inputs.key, inputs.values, gates);
+    const Four<bf16> outputs = strip.step({inputs.query, inputs.key, inputs.values}, gates);
     if (lane_index() < 2)
       send(block.p.channels.mixed + index * delta_step_columns / 2 + 2 * lane_index(), block.phase, outputs);
     strip.store();

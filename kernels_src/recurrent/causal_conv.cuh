@@ -7,6 +7,34 @@
 
 namespace kjit::device {
 
+struct ConvStrip {
+  /// Every sequence has a first strip. Later ones start at least a strip apart, so each run of so many of the
+  /// call's tokens has at most one, in the sequence of that run's first token.
+  static ConvStrip numbered(const RecurrentBatch& batch, int index) {
+    const Ragged& ragged = batch.ragged;
+    if (index < ragged.sequences) return {batch[index], 0};
+    const int token = (index - ragged.sequences + 1) * conv_strip;
+    int found = 0;
+#pragma unroll 1
+    for (int count = ragged.sequences; count > 1; count -= count / 2)
+      found += ragged.offsets[found + count / 2] < token ? count / 2 : 0;
+    const RecurrentSequence sequence = batch[found];
+    if (token <= sequence.tokens.begin) return {};
+    return {sequence, round_up(token - sequence.tokens.begin, conv_strip)};
+  }
+
+  RecurrentSequence sequence;
+  int first;  // of the sequence's tokens
+};
+
+template <class T>
+struct ConvRows {
+  T* operator[](int row) const { return first + row * stride; }
+
+  T* first;
+  i64 stride;
+};
+
 template <class Config>
 void causal_conv(const CausalConvParams& p) {
   using T = typename Config::Element;
@@ -14,37 +42,43 @@ void causal_conv(const CausalConvParams& p) {
   constexpr int past = Config::width - 1;
   const i64 item = i64{blockIdx.x} * (Config::warps * warp_size) + threadIdx.x;
   const int channel = item % chunks * 8;
-  const int first = item / chunks * conv_strip;
-  const auto chunk_at = [](const T* place) { return *reinterpret_cast<const Chunk<T>*>(place); };
-  const auto input = [&](int token) {
-    const T* row = token < 0 ? p.state.row<T>(past + token, 0) : p.x.row<const T>(token, 0);
-    return chunk_at(row + channel);
-  };
-
   allow_next_kernel();
-  if (first == 0) {
+  if (item < chunks) {
 #pragma unroll
     for (int i = 0; i < Config::width; ++i) prefetch_into_l2(p.weight.row<const T>(i, 0) + channel);
-#pragma unroll
-    for (int i = 0; i < past; ++i) prefetch_into_l2(p.state.row<T>(i, 0) + channel);
   }
+  if (p.batch.is_on_device()) wait_for_previous_kernel();
+  const ConvStrip strip = ConvStrip::numbered(p.batch, item / chunks);
+  const RecurrentSequence& sequence = strip.sequence;
+  const int first = strip.first;
+  const int tokens = sequence.tokens.size();
+  if (first >= tokens) return;
+  const ConvRows<const T> x{p.x.row<const T>(sequence.tokens.begin, 0) + channel, p.x.outer_stride};
+  const ConvRows<T> state{p.batch.state_row<T>(sequence.slot, 0, 0) + channel, p.batch.state.outer_stride};
+#pragma unroll
+  for (int i = 0; i < past && first == 0; ++i) prefetch_into_l2(state[i]);
   wait_for_previous_kernel();
-  if (first >= p.tokens) return;
+
+  const auto chunk_at = [](const T* place) { return *reinterpret_cast<const Chunk<T>*>(place); };
+  const auto input = [&](int token) {
+    const ConvRows<const T> rows{token < 0 ? state[past] : x.first, token < 0 ? state.stride : x.stride};
+    return chunk_at(rows[token]);
+  };
   Array<Chunk<T>, Config::width> taps;
   Array<Chunk<T>, past + conv_strip> window;
   Array<Chunk<T>, past> latest;
 #pragma unroll
   for (int i = 0; i < taps.size; ++i) taps[i] = chunk_at(p.weight.row<const T>(i, 0) + channel);
 #pragma unroll
-  for (int i = 0; i < window.size; ++i) window[i] = input(min(first - past + i, p.tokens - 1));
+  for (int i = 0; i < window.size; ++i) window[i] = input(min(first - past + i, tokens - 1));
 #pragma unroll
   for (int i = 0; i < past; ++i) {
-    if (first == 0) latest[i] = input(p.tokens - past + i);
+    if (first == 0) latest[i] = input(sequence.kept - past + i);
   }
 
 #pragma unroll
   for (int t = 0; t < conv_strip; ++t) {
-    if (first + t >= p.tokens) break;
+    if (first + t >= tokens) break;
     typename Chunk<T>::Floats y{};
 #pragma unroll
     for (int c = 0; c < y.size; ++c) {
@@ -52,11 +86,11 @@ void causal_conv(const CausalConvParams& p) {
       for (int i = 0; i < taps.size; ++i) y[c] = __fmaf_rn(taps[i][c], window[t + i][c], y[c]);
       if constexpr (Config::silu) y[c] = silu(y[c]);
     }
-    store_whole(p.y.row<T>(first + t, 0) + channel, Chunk<T>::round(y));
+    store_whole(p.y.row<T>(sequence.tokens.begin + first + t, 0) + channel, Chunk<T>::round(y));
   }
 #pragma unroll
   for (int i = 0; i < past; ++i) {
-    if (first == 0) store_whole(p.state.row<T>(i, 0) + channel, latest[i]);
+    if (first == 0) store_whole(state[i], latest[i]);
   }
 }
 

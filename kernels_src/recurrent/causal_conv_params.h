@@ -1,6 +1,6 @@
 #pragma once
 
-#include "../common/views.h"
+#include "sequences.h"
 
 namespace kjit::device {
 
@@ -9,9 +9,8 @@ enum : int { conv_strip = 8 };  // tokens for a thread; the first strip alone mu
 struct CausalConvParams {
   InputRows x;
   InputRows weight;
-  OutputRows state;
   OutputRows y;
-  int tokens;
+  RecurrentBatch batch;
 };
 
 }  // namespace kjit::device

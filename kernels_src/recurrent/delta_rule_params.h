@@ -1,11 +1,12 @@
 #pragma once
 
-#include "../common/views.h"
+#include "sequences.h"
 
 namespace kjit::device {
 
 enum : int {
   delta_chunk = 32,         // tokens
+  delta_most_steps = 6,     // more tokens are worth a chunk
   delta_step_columns = 8,   // of the state, for a warp
   delta_scan_columns = 16,  // and for a block
 };
@@ -34,10 +35,16 @@ struct DeltaRuleParams {
   InputRows b;
   const float* a_log;
   const float* dt_bias;
-  OutputRows state;
   OutputRows output;
   DeltaChunk* chunks;  // [chunks, value heads]
-  int tokens;
+  int most_chunks;
+  RecurrentBatch batch;
 };
+
+/// How many of a sequence's tokens go in chunks, when its state is to be left after `kept`. The rest go one
+/// by one.
+constexpr int chunked_tokens(int kept, bool whole_chunks) {
+  return whole_chunks ? kept / delta_chunk * delta_chunk : kept > delta_most_steps ? kept : 0;
+}
 
 }  // namespace kjit::device

@@ -19,21 +19,21 @@ class ChunkPreparer {
   using Square = float[delta_chunk][delta_chunk + 4];
 
  public:
-  static void run(const DeltaRuleParams& p, int chunk, int head) {
+  /// For the chunk that `tokens` start with.
+  static void run(const DeltaRuleParams& p, Range tokens, int head, DeltaChunk& out) {
     __shared__ __align__(16) u8 tiles[2][Tile::bytes];
     __shared__ __align__(16) Square key_products;
     __shared__ __align__(16) Square query_products;
     const Tile keys{shared_address(tiles[0])};
     const Tile queries{shared_address(tiles[1])};
-    const int first = chunk * delta_chunk;
+    const int first = tokens.begin;
     const int own = threadIdx.x;
     const int key_head = key_head_of<Config>(head);
-    keys.template load<warp_size>(p.key.row<const bf16>(first, key_head), p.key.outer_stride,
-                                  p.tokens - first);
+    keys.template load<warp_size>(p.key.row<const bf16>(first, key_head), p.key.outer_stride, tokens.size());
     queries.template load<warp_size>(p.query.row<const bf16>(first, key_head), p.query.outer_stride,
-                                     p.tokens - first);
+                                     tokens.size());
     commit_copies();
-    const Gates gates = first + own < p.tokens ? Gates::of(p, first + own, head) : Gates{};
+    const Gates gates = first + own < tokens.end ? Gates::of(p, first + own, head) : Gates{};
     // A decay of exp(-40) already leaves nothing, and more would cost the later differences their digits.
     const float level = running_sum(gates.log_decay < -40 ? -40 : gates.log_decay);
     wait_for_copies<0>();
@@ -45,7 +45,6 @@ class ChunkPreparer {
     multiply(query_products, queries, keys);
     __syncthreads();
 
-    DeltaChunk& out = p.chunks[i64{chunk} * Config::value_heads + head];
     const float decay = expf(level);
     out.factors.recall[own] = decay * key_scale;
     out.factors.readout[own] = decay * query_scale;

@@ -76,14 +76,15 @@ class ChunkScan {
   static_assert(Config::stages * Stage::bytes + 2 * sizeof(Shares) == Config::shared_bytes);
 
  public:
-  explicit ChunkScan(const DeltaRuleParams& p) : p_{p} {}
+  ChunkScan(const DeltaRuleParams& p, Range tokens, int slot, int first_chunk)
+      : p_{p}, tokens_{tokens}, slot_{slot}, first_chunk_{first_chunk} {}
 
   void run() {
 #pragma unroll 1
     for (int chunk = 0; chunk < Config::stages - 1; ++chunk) load(chunk);
     for_each_state([](float& own, const float& stored) { own = stored; });
 #pragma unroll 1
-    for (int chunk = 0; chunk * delta_chunk < p_.tokens; ++chunk) {
+    for (int chunk = 0; chunk * delta_chunk < tokens_.size(); ++chunk) {
       wait_for_copies<Config::stages - 2>();
       __syncthreads();
       read_state(Stage{chunk});
@@ -128,7 +129,7 @@ class ChunkScan {
     for_each_square([&](MatrixC* state, int first) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        float* row = p_.state.row<float>(head_, first + i / 4 * 8 + 2 * quad_lane() + i % 2);
+        float* row = p_.batch.state_row<float>(slot_, head_, first + i / 4 * 8 + 2 * quad_lane() + i % 2);
         visit(state[i / 4][i % 4], row[column_ + i / 2 % 2 * 8 + quad()]);
       }
     });
@@ -136,10 +137,10 @@ class ChunkScan {
 
   void load(int chunk) const {
     const Stage stage{chunk};
-    const int first = chunk * delta_chunk;
-    if (const int left = p_.tokens - first; left > 0) {
+    const int first = tokens_.begin + chunk * delta_chunk;
+    if (const int left = tokens_.end - first; left > 0) {
       const int key_head = key_head_of<Config>(head_);
-      const DeltaChunk& prepared = p_.chunks[i64{chunk} * Config::value_heads + head_];
+      const DeltaChunk& prepared = p_.chunks[i64{first_chunk_ + chunk} * Config::value_heads + head_];
       stage.keys.template load<threads>(p_.key.row<const bf16>(first, key_head), p_.key.outer_stride, left);
       stage.queries.template load<threads>(p_.query.row<const bf16>(first, key_head), p_.query.outer_stride,
                                            left);
@@ -226,11 +227,11 @@ class ChunkScan {
       const MatrixA pairs = as_operand<bf16>(outputs);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int token = chunk * delta_chunk + t + half * 8 + quad();
+        const int token = tokens_.begin + chunk * delta_chunk + t + half * 8 + quad();
         u32* row = reinterpret_cast<u32*>(p_.output.row<bf16>(token, head_) + column_) + quad_lane();
         const u32 left = transpose_block(pairs[2 * half]);
         const u32 right = transpose_block(pairs[2 * half + 1]);
-        if (token >= p_.tokens) continue;
+        if (token >= tokens_.end) continue;
         row[0] = left;
         row[4] = right;
       }
@@ -238,6 +239,9 @@ class ChunkScan {
   }
 
   const DeltaRuleParams& p_;
+  Range tokens_;
+  int slot_;
+  int first_chunk_;
   int head_ = blockIdx.x / strips;
   int column_ = blockIdx.x % strips * delta_scan_columns;
   int warp_ = warp_index();

@@ -1,6 +1,7 @@
 // The gated delta rule for one token.
 #pragma once
 
+#include "../common/async_copy.cuh"
 #include "../common/dependent_launch.cuh"
 #include "../common/four.cuh"
 #include "../common/reduce.cuh"
@@ -9,12 +10,29 @@
 namespace kjit::device {
 
 /// Eight columns of a state, in a warp's registers. Each pair of threads has a sixteenth of the rows.
-template <class Config>
+template <class Config, bool InGlobalMemory = true>
 class StateStrip {
   KJIT_CONSTANT int rows = Config::key_dim / 16;
 
  public:
   KJIT_CONSTANT int per_head = Config::value_dim / delta_step_columns;
+
+  /// A thread's share of a token.
+  struct Token {
+    Token(const bf16* whole_query, const bf16* whole_key, const bf16* eight_values) {
+#pragma unroll
+      for (int r = 0; r < rows; ++r) {
+        key[r] = to_float(whole_key[row(r)]);
+        query[r] = to_float(whole_query[row(r)]);
+      }
+#pragma unroll
+      for (int c = 0; c < 4; ++c) values[c] = to_float(eight_values[own_column() + c]);
+    }
+
+    Array<float, rows> key;
+    Array<float, rows> query;
+    Array<float, 4> values;
+  };
 
   StateStrip(float* first, i64 row_stride) : own_{first + own_column()}, row_stride_{row_stride} {}
 
@@ -27,30 +45,28 @@ class StateStrip {
   void load() {
 #pragma unroll
     for (int r = 0; r < rows; ++r) {
-      const float4 four = __ldcs(stored(r));
+      const float4 four = InGlobalMemory ? __ldcs(stored(r)) : *stored(r);
       state_[r] = {four.x, four.y, four.z, four.w};
     }
   }
 
   void store() const {
 #pragma unroll
-    for (int r = 0; r < rows; ++r)
-      __stcs(stored(r), float4{state_[r][0], state_[r][1], state_[r][2], state_[r][3]});
+    for (int r = 0; r < rows; ++r) {
+      const float4 four{state_[r][0], state_[r][1], state_[r][2], state_[r][3]};
+      if constexpr (InGlobalMemory) {
+        __stcs(stored(r), four);
+      } else {
+        *stored(r) = four;
+      }
+    }
   }
 
   /// In one pass over the old state: e = β (v - α Sᵀk), and o = α Sᵀq + (k·q) e. Even threads get the first
-  /// four of o, and odd ones the rest.
-  Four<bf16> step(const bf16* whole_query, const bf16* whole_key, const bf16* eight_values, Gates gates) {
-    Array<float, rows> key;
-    Array<float, rows> query;
-    Array<float, 4> values;
-#pragma unroll
-    for (int r = 0; r < rows; ++r) {
-      key[r] = to_float(whole_key[row(r)]);
-      query[r] = to_float(whole_query[row(r)]);
-    }
-#pragma unroll
-    for (int c = 0; c < 4; ++c) values[c] = to_float(eight_values[own_column() + c]);
+  /// four of o, and odd ones the rest. Fused products are spelt out, since two kernels must agree on them.
+  Four<bf16> step(const Token& token, Gates gates) {
+    const auto& key = token.key;
+    const auto& query = token.query;
     const float decay = expf(gates.log_decay);
     const float key_scale = key_factor(dot(key, [&](int r) { return key[r]; }));
     const float query_scale = query_factor<Config>(dot(query, [&](int r) { return query[r]; }));
@@ -60,11 +76,11 @@ class StateStrip {
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
       const auto state = [&](int r) { return state_[r][c]; };
-      const float recalled = decay * key_scale * dot(key, state);
-      const float written = gates.beta * (values[c] - recalled) * key_scale;
-      outputs[c] = query_scale * (decay * dot(query, state) + overlap * written);
+      const float missed = fmaf(-decay * key_scale, dot(key, state), token.values[c]);
+      const float written = gates.beta * missed * key_scale;
+      outputs[c] = query_scale * fmaf(decay, dot(query, state), overlap * written);
 #pragma unroll
-      for (int r = 0; r < rows; ++r) state_[r][c] = decay * state_[r][c] + key[r] * written;
+      for (int r = 0; r < rows; ++r) state_[r][c] = fmaf(decay, state_[r][c], key[r] * written);
     }
     return Four<bf16>::round(outputs);
   }
@@ -78,13 +94,59 @@ class StateStrip {
   static float dot(const Left& left, const Right& right) {
     float sum = 0;
 #pragma unroll
-    for (int r = 0; r < rows; ++r) sum += left[r] * right(r);
+    for (int r = 0; r < rows; ++r) sum = fmaf(left[r], right(r), sum);
     return across_lanes<2, warp_size>(sum, Plus{});
   }
 
   float* own_;
   i64 row_stride_;
   Array<Array<float, 4>, rows> state_;
+};
+
+/// A block's strips, by way of shared memory. Global memory then sees whole lines, and L1 holds none up.
+template <class Config>
+class StripsOfBlock {
+  KJIT_CONSTANT int columns = Config::strips * delta_step_columns;
+  KJIT_CONSTANT int pitch = columns + delta_step_columns;  // spreads four rows of a strip over all banks
+
+ public:
+  StripsOfBlock(float* first, i64 row_stride) : first_{first}, row_stride_{row_stride} {}
+
+  static StateStrip<Config, false> own() { return {tile() + warp_index() * delta_step_columns, pitch}; }
+
+  void start_loading() const {
+    for_each_four([](float* staged, float* stored) { copy_async<16>(shared_address(staged), stored, true); });
+    commit_copies();
+  }
+
+  void finish_loading() const {
+    wait_for_copies<0>();
+    __syncthreads();
+  }
+
+  void store() const {
+    __syncthreads();
+    for_each_four([](float* staged, float* stored) {
+      __stcs(reinterpret_cast<float4*>(stored), *reinterpret_cast<const float4*>(staged));
+    });
+  }
+
+ private:
+  static float* tile() {
+    __shared__ __align__(16) float values[Config::key_dim * pitch];
+    return values;
+  }
+
+  template <class Visit>
+  void for_each_four(const Visit& visit) const {
+    const int column = threadIdx.x % (columns / 4) * 4;
+#pragma unroll 1
+    for (int row = threadIdx.x / (columns / 4); row < Config::key_dim; row += 16)
+      visit(tile() + row * pitch + column, first_ + row * row_stride_ + column);
+  }
+
+  float* first_;
+  i64 row_stride_;
 };
 
 }  // namespace kjit::device

@@ -71,7 +71,7 @@ TEST_CASE_FIXTURE(Model, "generate gives the tokens of steps, and draws as the o
 
 TEST_CASE_FIXTURE(Model, "the changed-kernel mode catches planted faults") {
   const Corpus corpus = record();
-  for (const Fault& fault : {Fault{"recurrent/strip.cuh", "recalled = decay * ", "recalled = "},
+  for (const Fault& fault : {Fault{"recurrent/strip.cuh", "-decay * key_scale", "-key_scale"},
                              Fault{"norm/rms_norm.cuh", "scaled<Config::one_plus>", "scaled<false>"},
                              Fault{"rotary/qkv_postprocess.cuh", "p.positions[token];",
                                    "p.positions[token] + (p.tokens == 1 && p.positions[0] > 0);"}}) {
@@ -84,7 +84,7 @@ TEST_CASE_FIXTURE(Model, "the changed-kernel mode catches planted faults") {
 }
 
 TEST_CASE_FIXTURE(Model, "a broken kernel cannot widen its own bound") {
-  compiler = faulty_compiler(context, {"recurrent/strip.cuh", "recalled = decay * ", "recalled = -decay * "});
+  compiler = faulty_compiler(context, {"recurrent/strip.cuh", "-decay * key_scale", "decay * key_scale"});
   CHECK_ERROR(Error, "a kernel is broken", record());
 }
 

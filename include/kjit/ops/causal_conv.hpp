@@ -6,7 +6,7 @@
 namespace kjit {
 
 /// y[t] = silu(the sum over i of weight[i] * x[t - width + 1 + i]) for each channel, in f32 and rounded once.
-/// However a sequence is cut into calls, it gives the same bits.
+/// However a sequence is cut into calls, and whatever shares its batch, it gives the same bits.
 struct KJIT_API CausalConvSpec {
   using Tuning = WarpTuning;
 
@@ -16,6 +16,15 @@ struct KJIT_API CausalConvSpec {
     ConstTensorView weight{};  ///< [width, channels]. The last row meets the current token.
     TensorView state{};  ///< [width - 1, channels]: the latest x, oldest first, or zeros. It is updated.
     TensorView y{};      ///< Shaped as x, which it must not overlap.
+    /// For a batch: [batch + 1] of i32 or i64, each sequence's first token and then the last one's end. The
+    /// state then has a first axis of slots. A token of no sequence is not written.
+    ConstTensorView offsets{};
+    /// Optional for a batch: [batch] of i32 or i64, all different; by default 0, 1 and so on. A sequence
+    /// whose slot is outside the state, such as -1, is skipped.
+    ConstTensorView slots{};
+    /// Optional: [batch], or [1], of i32 or i64. Each state is left as it was after so many of the sequence's
+    /// tokens.
+    ConstTensorView keep{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.

@@ -26,11 +26,13 @@ Launch<device::CausalConvParams> Self::bind(const Plan& plan, const Spec::Args& 
   const device::CausalConvParams params{
       check.aligned_rows("x", args.x, {tokens, spec.channels}),
       check.aligned_rows("weight", args.weight, {spec.width, spec.channels}),
-      check.aligned_rows("state", args.state, {spec.width - 1, spec.channels}),
-      check.aligned_rows("y", args.y, {tokens, spec.channels}), tokens};
+      check.aligned_rows("y", args.y, {tokens, spec.channels}),
+      bind_sequences(check, SequenceArgs::of(args), tokens, {spec.width - 1, spec.channels})};
   if (tokens > 1 && args.y.data == args.x.data)
     fail("y: it must not be x, whose earlier tokens are still needed");
-  const std::int64_t items = std::int64_t{spec.channels / 8} * ceil_div<int>(tokens, device::conv_strip);
+  const int sequences = params.batch.ragged.sequences;
+  const int strips = tokens == 0 || sequences == 0 ? 0 : sequences + (tokens - 1) / device::conv_strip;
+  const std::int64_t items = std::int64_t{spec.channels / 8} * strips;
   return {{.grid = ceil_div(items, plan.threads), .block = plan.threads, .dependent = true}, params};
 }
 

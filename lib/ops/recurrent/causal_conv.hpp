@@ -3,6 +3,7 @@
 #include <kjit/ops/causal_conv.hpp>
 
 #include "kernels_src/recurrent/causal_conv_params.h"
+#include "ops/recurrent/sequences.hpp"
 #include "ops/warp_tuned.hpp"
 
 namespace kjit::ops {
@@ -21,7 +22,7 @@ struct Definition<CausalConvSpec> : WarpTuned {
     visit("silu", spec.silu, "apply silu to the sum");
   }
 
-  KJIT_ARGUMENTS(x, weight, state, y);
+  KJIT_ARGUMENTS(x, weight, state, y, offsets, slots, keep);
 
   struct Plan {
     Spec spec;
@@ -34,6 +35,8 @@ struct Definition<CausalConvSpec> : WarpTuned {
                                                const Device& device);
 
   static std::vector<Sample<Spec>> samples();
+  static Sizes check_sizes() { return {{"tokens", 77}, {"batch", 0}}; }
+  static std::vector<Sizes> bench_sizes() { return recurrent_bench_sizes(); }
   static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);
   static Outputs reference(const Spec& spec, const Inputs& inputs);
 };

@@ -7,17 +7,21 @@ using Self = Definition<CausalConvSpec>;
 std::vector<Sample<CausalConvSpec>> Self::samples() {
   return {{{.channels = 6144}, {{"tokens", 1}}},
           {{DType::f16, 40, 8, false}, {{"tokens", 3}}},
-          {{DType::bf16, 264, 2}, {{"tokens", 41}}}};
+          {{DType::bf16, 264, 2}, {{"tokens", 41}}},
+          {{DType::bf16, 264}, {{"tokens", 70}, {"batch", 9}}}};
 }
 
-Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*/) {
-  const Dims rows{sizes.at("tokens"), spec.channels};
-  Problem problem{.operands = {{"x", spec.dtype, rows, activation},
-                               {"weight", spec.dtype, {spec.width, spec.channels}, normal},
-                               {"state", spec.dtype, {spec.width - 1, spec.channels}, activation, true},
-                               {"y", spec.dtype, rows}},
-                  .aligned_only = true};
-  problem.work = {bytes_of(problem.operands), 2.0 * spec.width * static_cast<double>(rows.elements())};
+Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
+  Problem problem{.aligned_only = true};
+  const Dims rows{add_sequences(problem, sizes, with_options,
+                                {"state", spec.dtype, {spec.width - 1, spec.channels}, activation, true}),
+                  spec.channels};
+  const std::vector<Operand> others{{"x", spec.dtype, rows, activation},
+                                    {"weight", spec.dtype, {spec.width, spec.channels}, normal},
+                                    {"y", spec.dtype, rows}};
+  problem.operands.insert(problem.operands.begin(), others.begin(), others.end());
+  problem.work = {problem.work.bytes + bytes_of(others),
+                  2.0 * spec.width * static_cast<double>(rows.elements())};
   return problem;
 }
 
@@ -25,17 +29,22 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   const std::vector<double>& x = inputs.at("x");
   const std::vector<double>& weight = inputs.at("weight");
   const auto channels = static_cast<std::size_t>(spec.channels);
-  std::vector<double> all = inputs.at("state");
-  all.insert(all.end(), x.begin(), x.end());
-  Outputs outputs{{"y", {}}};
-  for (std::size_t i = 0; i < x.size(); ++i) {
-    Expected sum;
-    for (std::size_t tap = 0; tap < weight.size(); tap += channels)
-      sum = plus(sum, weight[tap + i % channels] * all[tap + i]);
-    outputs["y"].push_back(spec.silu ? silu(sum) : sum);
+  const std::size_t slot_size = weight.size() - channels;
+  std::vector<Expected> y(x.size(), unwritten);
+  std::vector<Expected> states = unchanged(inputs.at("state"));
+  for (const auto& [tokens, kept, slot] : sequences_in(inputs, x.size() / channels)) {
+    const double* state = &inputs.at("state")[slot * slot_size];
+    std::vector<double> all(state, state + slot_size);
+    all.insert(all.end(), x.data() + tokens.begin * channels, x.data() + tokens.end * channels);
+    for (std::size_t i = 0; i < tokens.size() * channels; ++i) {
+      Expected sum;
+      for (std::size_t tap = 0; tap < weight.size(); tap += channels)
+        sum = plus(sum, weight[tap + i % channels] * all[tap + i]);
+      y[tokens.begin * channels + i] = spec.silu ? silu(sum) : sum;
+    }
+    for (std::size_t i = 0; i < slot_size; ++i) states[slot * slot_size + i] = {all[kept * channels + i]};
   }
-  for (std::size_t i = x.size(); i < all.size(); ++i) outputs["state"].push_back({all[i]});
-  return outputs;
+  return {{"y", std::move(y)}, {"state", std::move(states)}};
 }
 
 }  // namespace kjit::ops

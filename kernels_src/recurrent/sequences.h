@@ -1,0 +1,39 @@
+// The sequences of a recurrent op's call, for both the host compiler and NVRTC.
+#pragma once
+
+#include "../common/ragged.h"
+
+namespace kjit::device {
+
+struct RecurrentSequence {
+  Range tokens;  // none if it is padding
+  int kept;      // the state is left as it was after so many
+  int slot;
+};
+
+struct RecurrentBatch {
+  constexpr RecurrentSequence operator[](int index) const {
+    const Range tokens = ragged.tokens_of(index);
+    const long long slot = slots.data != nullptr ? slots[index] : index;
+    const int kept = keep.data != nullptr ? clamped(keep[index], 0, tokens.size()) : tokens.size();
+    if (slot < 0 || slot >= slot_count) return {};
+    return {tokens, kept, static_cast<int>(slot)};
+  }
+
+  /// If not, a kernel can find its sequence while the one before it still runs.
+  constexpr bool is_on_device() const { return ragged.offsets.data != nullptr || keep.data != nullptr; }
+
+  template <class T>
+  constexpr T* state_row(int slot, long long outer, long long inner) const {
+    return state.row<T>(outer, inner) + slot * slot_stride;
+  }
+
+  Ragged ragged;
+  Indices slots;
+  Indices keep;
+  OutputRows state;  // of the first slot
+  long long slot_stride;
+  int slot_count;
+};
+
+}  // namespace kjit::device
