@@ -7,6 +7,8 @@ namespace kjit::device {
 
 enum : int {
   cutoff_threads = 1024,
+  parts_per_block = 4,
+  max_top_count = 32,
   rank_bins = 4096,
   unranked = rank_bins * rank_bins,
   ranks_per_unit = unranked / 32,
@@ -37,27 +39,40 @@ struct Noise {
   unsigned long long key;
 };
 
-struct alignas(8) Group {
-  float best;  // of its logits
-  float mass;  // of its tokens, were that the row's highest; only without top-k
-};
-
-struct Cutoff {
-  float highest;
-  unsigned rank;  // the last that may be chosen
+/// What one pass finds out about some of a row's tokens.
+struct alignas(16) Group {
+  float best;   // of the logits
+  float mass;   // of the tokens, were that the row's highest
+  float score;  // the leader's: its logit or, in a draw, nearly what noise makes of that
+  int leader;   // its token or, in a draw, the bits of its logit
 };
 
 struct SampleParams {
   InputRows logits;
   int* tokens;
+  int rows;
   Positions positions;
+  RowFloats temperatures;  // `all` is its inverse, or 0 for the argmax
+  Indices top_ks;
+  int top_k;  // 0 for all
+  RowFloats top_ps;
+  RowFloats min_ps;
+  Indices seeds;
   long long seed;
-  float inverse_temperature;  // 0 for the argmax
-  int top_k;                  // 0 for all
-  float top_p;
-  Cutoff* cutoffs;           // for each row, or null if all may be chosen
-  Group* groups;             // a warp's worth for each part, if there are cutoffs
-  unsigned long long* best;  // for each part of each row
+
+  InputRows mask;
+  InputRows counts;
+  RowFloats repetition_penalties;
+  RowFloats presence_penalties;
+  RowFloats frequency_penalties;
+
+  float* log_probs;
+  OutputRows top_tokens;
+  OutputRows top_log_probs;
+  int top_count;
+
+  Group* groups;      // a warp's worth for each part of each row
+  Group* raw_groups;  // the same of the logits as they came, if log-probabilities are wanted
 };
 
 }  // namespace kjit::device

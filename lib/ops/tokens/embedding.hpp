@@ -13,7 +13,7 @@ struct Definition<EmbeddingSpec> : WarpTuned {
 
   static constexpr std::string_view name = "embedding";
   static constexpr std::string_view summary = "each token's row of a table";
-  static constexpr std::array<std::string_view, 2> kernels{name, "advance_counters"};
+  static constexpr auto kernels = std::to_array<std::string_view>({name, "advance_counters"});
   static constexpr std::size_t advance_kernel = 1;
 
   static void fields(auto& spec, auto& visit) {

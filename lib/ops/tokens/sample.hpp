@@ -13,7 +13,7 @@ inline constexpr int no_token = -1;
 /// How a token is drawn, as in SampleSpec's Args.
 struct Draw {
   /// Throws unless these are in range.
-  Draw(double heat, std::int64_t k, double p, std::int64_t noise_seed);
+  Draw(double heat, std::int64_t k, double p, std::int64_t noise_seed, double least_share = 0);
 
   /// In float64, but for the ranks.
   int choose(std::span<const float> logits, std::int64_t position, std::int64_t row) const;
@@ -23,11 +23,12 @@ struct Draw {
   int top_k;
   float top_p;
   std::int64_t seed;
+  float min_p;
 };
 
 struct SampleCall {
-  static constexpr std::array<std::string_view, 4> kernels{"sample_groups", "sample_cutoff", "sample_parts",
-                                                           "sample_finish"};
+  static constexpr auto kernels = std::to_array<std::string_view>(
+      {"sample_groups", "sample_groups_by_warps", "sample_choose", "sample_log_probs"});
 
   void enqueue(Queue& queue);
 
@@ -35,6 +36,8 @@ struct SampleCall {
   std::int64_t rows;
   int parts;
   int threads;
+  bool wants_log_probs;
+  bool by_warps;
   std::size_t workspace_bytes;
 };
 
@@ -80,9 +83,12 @@ struct Definition<SampleSpec> : TokenChoice<SampleSpec> {
   using Spec = SampleSpec;
 
   static constexpr std::string_view name = "sample";
-  static constexpr std::string_view summary = "seeded temperature, top-k and top-p sampling";
+  static constexpr std::string_view summary =
+      "a seeded draw from each row, with its own cuts, penalties and mask";
 
-  KJIT_ARGUMENTS(logits, tokens, temperature, top_k, top_p, seed, positions, start_position, workspace);
+  KJIT_ARGUMENTS(logits, tokens, temperature, top_k, top_p, seed, positions, start_position, workspace, min_p,
+                 temperatures, top_ks, top_ps, min_ps, seeds, counts, repetition_penalties,
+                 presence_penalties, frequency_penalties, mask, log_probs, top_tokens, top_log_probs);
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);

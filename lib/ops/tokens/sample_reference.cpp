@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/math.hpp"
 #include "ops/tokens/sample.hpp"
 
 namespace kjit::ops {
@@ -10,6 +11,8 @@ using Self = Definition<SampleSpec>;
 using Greedy = Definition<ArgmaxSpec>;
 
 namespace {
+
+constexpr int top_count = 5;
 
 /// The last rank that top-k and top-p keep.
 unsigned cutoff_of(const Draw& draw, std::vector<unsigned> ranks) {
@@ -36,16 +39,111 @@ Problem problem_for(const auto& spec, const Sizes& sizes) {
   return problem;
 }
 
-Outputs choose_all(const Draw& draw, int vocabulary, const Inputs& inputs, std::int64_t start_position) {
-  const std::vector<float> logits(inputs.at("logits").begin(), inputs.at("logits").end());
-  std::vector<Expected> tokens;
-  for (std::int64_t row = 0; row < std::ssize(logits) / vocabulary; ++row) {
-    const auto offset =
-        inputs.contains("positions") ? static_cast<std::int64_t>(inputs.at("positions")[row]) : row;
-    tokens.push_back({1.0 * draw.choose(std::span{logits}.subspan(row * vocabulary, vocabulary),
-                                        start_position + offset, row)});
+/// Each row has its own settings, and some have none of a kind.
+void add_row_settings(Problem& problem, std::int64_t rows, int vocabulary) {
+  const auto in_turn = [&](const char* name, DType dtype, const std::vector<double>& values) {
+    problem.operands.push_back({name, dtype, {rows}, [values](std::int64_t row, double /*noise*/) {
+                                  return values[row % std::ssize(values)];
+                                }});
+  };
+  in_turn("temperatures", DType::f32, {1.25, 0.5, 1, 0, 2});
+  in_turn("top_ks", DType::i32, {40, 0, 3, 0, -1, 5000, 0});
+  in_turn("top_ps", DType::f32, {0.8, 0.95, 1});
+  in_turn("min_ps", DType::f32, {0, 0, 0, 0.05});
+  in_turn("seeds", DType::i64, {7, -3, 0x1p40});
+  in_turn("repetition_penalties", DType::f32, {1.3, 1});
+  in_turn("presence_penalties", DType::f32, {0.5, 0, 0, -1});
+  in_turn("frequency_penalties", DType::f32, {0.25, 0});
+  const auto count = [](std::int64_t /*index*/, double noise) { return std::max(std::round(noise), -1.0); };
+  const auto bits = [](std::int64_t /*index*/, double noise) { return std::fmod(noise * 1e13, 0x1p31); };
+  problem.operands.insert(problem.operands.end(),
+                          {{"positions", DType::i64, {rows}, activation},
+                           {"counts", DType::i32, {rows, vocabulary}, count},
+                           {"mask", DType::i32, {rows, ceil_div(vocabulary, 32)}, bits},
+                           {"log_probs", DType::f32, {rows}},
+                           {"top_tokens", DType::i32, {rows, top_count}},
+                           {"top_log_probs", DType::f32, {rows, top_count}}});
+}
+
+/// One row of a call.
+struct Row {
+  /// Its entry in a tensor, or else the value for all rows.
+  double setting(const std::string& name, double otherwise = 0) const {
+    if (inputs.contains(name + 's')) return inputs.at(name + 's')[index];
+    return inputs.contains(name) ? inputs.at(name)[0] : otherwise;
   }
-  return {{"tokens", std::move(tokens)}};
+  std::int64_t whole(const std::string& name, double otherwise = 0) const {
+    return static_cast<std::int64_t>(setting(name, otherwise));
+  }
+
+  std::vector<float> raw_logits() const {
+    const double* first = &inputs.at("logits")[index * vocabulary];
+    return {first, first + vocabulary};
+  }
+
+  /// In f32, as they decide ranks.
+  std::vector<float> adjusted_logits() const {
+    std::vector<float> logits = raw_logits();
+    if (!inputs.contains("counts")) return logits;
+    const auto penalty = [&](const char* name) { return static_cast<float>(inputs.at(name)[index]); };
+    const float repetition = penalty("repetition_penalties");
+    const float presence = penalty("presence_penalties");
+    const float frequency = penalty("frequency_penalties");
+    const double* counts = &inputs.at("counts")[index * vocabulary];
+    const double* mask = &inputs.at("mask")[index * ceil_div(vocabulary, 32)];
+    for (std::size_t token = 0; token < logits.size(); ++token) {
+      float& logit = logits[token];
+      if (counts[token] != 0) logit *= logit > 0 ? 1 / repetition : repetition;
+      if (counts[token] > 0)
+        logit = std::fma(-frequency, static_cast<float>(counts[token]), logit) - presence;
+      if ((static_cast<std::int64_t>(mask[token / 32]) >> token % 32 & 1) == 0) logit = -HUGE_VALF;
+    }
+    return logits;
+  }
+
+  int choose() const {
+    const Draw draw{setting("temperature"), whole("top_k"), setting("top_p", 1), whole("seed"),
+                    setting("min_p")};
+    const std::int64_t number = inputs.contains("seeds") ? 0 : index;
+    return draw.choose(adjusted_logits(),
+                       whole("start_position") + whole("position", static_cast<double>(number)), number);
+  }
+
+  const Inputs& inputs;
+  std::int64_t vocabulary;
+  std::int64_t index;
+};
+
+void add_log_probs(const std::vector<float>& logits, int chosen, Outputs& outputs) {
+  std::vector<int> possible;
+  for (int token = 0; token < std::ssize(logits); ++token) {
+    if (logits[token] > -HUGE_VALF) possible.push_back(token);
+  }
+  std::ranges::stable_sort(possible, std::greater{}, [&](int token) { return logits[token]; });
+  double mass = 0;
+  for (const int token : possible) mass += std::exp(1.0 * logits[token] - logits[possible[0]]);
+  const auto log_prob = [&](int token) -> Expected {
+    if (token == no_token) return {-HUGE_VAL};
+    const double value = 1.0 * logits[token] - logits[possible[0]] - std::log(mass);
+    return {value, (32 + 4 * std::abs(value)) * f32_roundoff};
+  };
+  outputs["log_probs"].push_back(log_prob(chosen));
+  for (std::size_t place = 0; place < top_count; ++place) {
+    const int token = place < possible.size() ? possible[place] : no_token;
+    outputs["top_tokens"].push_back({1.0 * token});
+    outputs["top_log_probs"].push_back(log_prob(token));
+  }
+}
+
+Outputs choose_all(int vocabulary, const Inputs& inputs) {
+  Outputs outputs{{"tokens", {}}, {"log_probs", {}}, {"top_tokens", {}}, {"top_log_probs", {}}};
+  for (std::int64_t index = 0; index < std::ssize(inputs.at("logits")) / vocabulary; ++index) {
+    const Row row{inputs, vocabulary, index};
+    const int token = row.choose();
+    outputs["tokens"].push_back({1.0 * token});
+    if (inputs.contains("seeds")) add_log_probs(row.raw_logits(), token, outputs);
+  }
+  return outputs;
 }
 
 }  // namespace
@@ -62,7 +160,9 @@ int Draw::choose(std::span<const float> logits, std::int64_t position, std::int6
   const device::Noise noise{seed, position, row};
   std::vector<double> scores(logits.size(), NAN);
   for (int token = 0; token < std::ssize(logits); ++token) {
-    if (ranks[token] > cutoff) continue;
+    if (ranks[token] > cutoff ||
+        (min_p > 0 && std::exp(-1.0 * ranks[token] / int{device::ranks_per_unit}) < min_p))
+      continue;
     scores[token] =
         1.0 * logits[token] * inverse_temperature - std::log(-std::log1p(-(noise[token] + 0.5) * 0x1p-32));
   }
@@ -70,7 +170,9 @@ int Draw::choose(std::span<const float> logits, std::int64_t position, std::int6
 }
 
 std::vector<Sample<ArgmaxSpec>> Greedy::samples() {
-  return {{{.vocabulary = 248320}, {{"rows", 2}}}, {{DType::bf16, 5001}, {{"rows", 40}}}};
+  return {{{.vocabulary = 248320}, {{"rows", 2}}},
+          {{DType::bf16, 5001}, {{"rows", 40}}},
+          {{DType::f16, 70}, {{"rows", 2201}}}};
 }
 
 Problem Greedy::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*/) {
@@ -78,28 +180,22 @@ Problem Greedy::problem(const Spec& spec, const Sizes& sizes, bool /*with_option
 }
 
 Outputs Greedy::reference(const Spec& spec, const Inputs& inputs) {
-  return choose_all({0, 0, 1, 0}, spec.vocabulary, inputs, 0);
+  return choose_all(spec.vocabulary, inputs);
 }
 
 std::vector<Sample<SampleSpec>> Self::samples() {
-  return {{{.vocabulary = 248320}, {{"rows", 2}}}, {{DType::f16, 301}, {{"rows", 200}}}};
+  return {{{.vocabulary = 248320}, {{"rows", 2}}}, {{DType::f16, 301}, {{"rows", 2200}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   Problem problem = problem_for(spec, sizes);
-  problem.scalars = {{"temperature", 1.25},
-                     {"top_k", with_options ? 40 : 0},
-                     {"top_p", with_options ? 0.8 : 1},
-                     {"seed", 7},
-                     {"start_position", 100}};
-  if (with_options) problem.operands.push_back({"positions", DType::i64, {sizes.at("rows")}, activation});
+  problem.scalars = {{"temperature", 1.25}, {"seed", 7}, {"start_position", 100}};
+  if (with_options) add_row_settings(problem, sizes.at("rows"), spec.vocabulary);
   return problem;
 }
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
-  const auto whole = [&](const char* argument) { return static_cast<std::int64_t>(inputs.at(argument)[0]); };
-  const Draw draw{inputs.at("temperature")[0], whole("top_k"), inputs.at("top_p")[0], whole("seed")};
-  return choose_all(draw, spec.vocabulary, inputs, whole("start_position"));
+  return choose_all(spec.vocabulary, inputs);
 }
 
 }  // namespace kjit::ops
