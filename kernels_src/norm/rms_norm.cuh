@@ -14,6 +14,16 @@ Chunk<T> rounded_sum(const Chunk<T>& a, const Chunk<T>& b) {
   return Chunk<T>::round(sum);
 }
 
+/// `weight()` loads a chunk, if there is one.
+template <class Config, class T, class Weight>
+Chunk<T> normalized(const Chunk<T>& x, float scale, const Weight& weight) {
+  if constexpr (Config::weighted) {
+    return scaled<Config::one_plus>(x, scale, weight());
+  } else {
+    return scaled(x, scale);
+  }
+}
+
 template <class Config>
 void rms_norm(const RmsNormParams& p, float* scratch) {
   using T = typename Config::Element;
@@ -40,6 +50,15 @@ void rms_norm(const RmsNormParams& p, float* scratch) {
   wait_for_previous_kernel();
   Slice x = Slice::load(p.x.row<const T>(outer, inner), thread, p.aligned);
   const Slice w = early_weights ? Slice::load(weight, thread, p.aligned) : Slice{};
+  if constexpr (Config::post_norm) {
+    const float scale = inverse_rms(x, Config::epsilon, scratch + Config::warps * warp_size);
+#pragma unroll
+    for (int c = 0; c < Slice::count; ++c) {
+      x.chunks[c] = normalized<Config>(x.chunks[c], scale, [&] {
+        return Slice::load_chunk(static_cast<const T*>(p.post_weight), thread, c, p.aligned);
+      });
+    }
+  }
   if constexpr (Config::residual) {
     const T* residual = p.residual.row<const T>(outer, inner);
 #pragma unroll
@@ -53,13 +72,9 @@ void rms_norm(const RmsNormParams& p, float* scratch) {
   if (!live) return;
 #pragma unroll
   for (int c = 0; c < Slice::count; ++c) {
-    Chunk<T> y;
-    if constexpr (Config::weighted) {
-      y = scaled<Config::one_plus>(
-          x.chunks[c], scale, early_weights ? w.chunks[c] : Slice::load_chunk(weight, thread, c, p.aligned));
-    } else {
-      y = scaled(x.chunks[c], scale);
-    }
+    const Chunk<T> y = normalized<Config>(x.chunks[c], scale, [&] {
+      return early_weights ? w.chunks[c] : Slice::load_chunk(weight, thread, c, p.aligned);
+    });
     Slice::store_chunk(p.y.row<T>(outer, inner), thread, c, p.aligned, y);
   }
 }
@@ -68,6 +83,6 @@ void rms_norm(const RmsNormParams& p, float* scratch) {
 
 extern "C" __global__ void __launch_bounds__(Config::warps * 32)
     rms_norm(const __grid_constant__ kjit::device::RmsNormParams params) {
-  __shared__ float scratch[Config::warps * 32];
+  __shared__ float scratch[Config::warps * 32 * (Config::post_norm ? 2 : 1)];
   kjit::device::rms_norm<Config>(params, scratch);
 }

@@ -10,6 +10,7 @@ struct RmsNormParams {
   OutputRows y;
   OutputRows sum;
   const void* weight;
+  const void* post_weight;
   long long rows;
   long long inner_rows;  // how many rows share an outer index
   bool aligned;          // every row starts on 16 bytes

@@ -19,11 +19,12 @@ struct KJIT_API RmsNormSpec {
 
   /// All in the spec's dtype.
   struct Args {
-    ConstTensorView x{};         ///< [..., hidden]
-    ConstTensorView weight{};    ///< [hidden], unless the spec's weight is `none`.
-    TensorView y{};              ///< Shaped as x.
-    ConstTensorView residual{};  ///< Shaped as x, if the spec has `residual`.
-    TensorView sum{};            ///< Likewise. It may be `residual` or `x` itself.
+    ConstTensorView x{};            ///< [..., hidden]
+    ConstTensorView weight{};       ///< [hidden], unless the spec's weight is `none`.
+    TensorView y{};                 ///< Shaped as x.
+    ConstTensorView residual{};     ///< Shaped as x, if the spec has `residual`.
+    TensorView sum{};               ///< Likewise. It may be `residual` or `x` itself.
+    ConstTensorView post_weight{};  ///< As `weight`, if the spec has `post_norm`.
   };
 
   DType dtype = DType::bf16;
@@ -32,6 +33,10 @@ struct KJIT_API RmsNormSpec {
   NormWeight weight = NormWeight::plain;
   bool residual = false;  ///< Stores x + residual, rounded, as `sum`, and normalises that.
   Tuning tuning{};
+
+  /// With `residual`: x, a layer's output, is itself normalised with `post_weight` and rounded before it is
+  /// added.
+  bool post_norm = false;
 };
 
 using RmsNorm = Op<RmsNormSpec>;

@@ -73,6 +73,7 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   require_dtype("dtype", spec.dtype);
   require_range("hidden", spec.hidden, 1, max_hidden);
   require_not_negative("epsilon", spec.epsilon);
+  if (spec.post_norm && !spec.residual) fail("post_norm: it needs residual");
 
   const int chunks = ceil_pow2(ceil_div(spec.hidden * static_cast<int>(size_of(spec.dtype)), chunk_bytes));
   const int fewest_threads = ceil_div(chunks, max_chunks_per_thread);
@@ -119,6 +120,9 @@ Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& arg
   }
   const void* weight = check.weight("weight", args.weight, spec.hidden, spec.weight != NormWeight::none,
                                     "the spec's weight is none");
+  const void* post_weight = check.weight("post_weight", args.post_weight, spec.hidden,
+                                         spec.post_norm && spec.weight != NormWeight::none,
+                                         "the spec has no post_norm with a weight");
 
   return {{.grid = ceil_div(rows, plan.rows_per_block),
            .block = *spec.tuning.warps * warp_size,
@@ -128,6 +132,7 @@ Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& arg
            .y = folding.rows_of(args.y),
            .sum = folding.rows_of(args.sum),
            .weight = weight,
+           .post_weight = post_weight,
            .rows = rows,
            .inner_rows = folding.inner_rows(),
            .aligned = check.aligned()}};

@@ -24,6 +24,7 @@ struct Definition<RmsNormSpec> {
     visit("epsilon", spec.epsilon, "added to the mean square");
     visit("weight", spec.weight, "plain (w), one_plus (1 + w) or none");
     visit("residual", spec.residual, "add residual to x first, and store that as sum");
+    visit("post_norm", spec.post_norm, "normalise x with post_weight before residual is added");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) {
@@ -31,7 +32,7 @@ struct Definition<RmsNormSpec> {
     visit("warps", tuning.warps, "in a block: a power of two up to 32");
   }
 
-  KJIT_ARGUMENTS(x, weight, y, residual, sum);
+  KJIT_ARGUMENTS(x, weight, y, residual, sum, post_weight);
 
   struct Plan {
     Spec spec;

@@ -11,6 +11,36 @@ using Self = Definition<RmsNormSpec>;
 // Half of the sum's 23 roundings at the widest row, 4 for the root, and 4 for the mean and the products.
 constexpr double relative_slack = 20 * f32_roundoff;
 
+double gain_of(const double* weight, NormWeight kind, std::size_t index) {
+  return kind == NormWeight::none ? 1 : weight[index] + (kind == NormWeight::one_plus ? 1 : 0);
+}
+
+/// Its slack is 0 unless x lies so near the middle of two values that it may round to either.
+Expected rounded_sum(DType dtype, Expected x, double residual) {
+  const auto sum = [&](double term) {
+    return round_to(dtype, round_to(DType::f32, round_to(dtype, term) + residual));
+  };
+  return {sum(x.value), sum(x.value + x.slack) - sum(x.value - x.slack)};
+}
+
+void normalize_uncertain(std::span<const Expected> x, const double* weight, const RmsNormSpec& spec,
+                         Expected* y) {
+  std::vector<double> values;
+  double squares = spec.epsilon * static_cast<double>(x.size());
+  double squares_slack = 0;
+  for (const auto& [value, slack] : x) {
+    values.push_back(value);
+    squares += value * value;
+    squares_slack += slack * (2 * std::abs(value) + slack);
+  }
+  normalize_row(values, weight, spec.weight, spec.epsilon, y);
+  if (squares_slack == 0) return;
+  const double scale = std::sqrt(static_cast<double>(x.size()) / squares);
+  for (std::size_t i = 0; i < x.size(); ++i)
+    y[i].slack += std::abs(y[i].value) * squares_slack / squares +
+                  x[i].slack * scale * std::abs(gain_of(weight, spec.weight, i));
+}
+
 }  // namespace
 
 void normalize_row(std::span<const double> x, const double* weight, NormWeight kind, double epsilon,
@@ -19,21 +49,24 @@ void normalize_row(std::span<const double> x, const double* weight, NormWeight k
   for (const double value : x) squares += value * value;
   const double scale = 1 / std::sqrt(squares / static_cast<double>(x.size()) + epsilon);
   for (std::size_t i = 0; i < x.size(); ++i) {
-    const double gain = kind == NormWeight::none ? 1 : weight[i] + (kind == NormWeight::one_plus ? 1 : 0);
-    const double value = x[i] * scale * gain;
+    const double value = x[i] * scale * gain_of(weight, kind, i);
     y[i] = {value, std::abs(value) * relative_slack};
   }
 }
 
 std::vector<Sample<RmsNormSpec>> Self::samples() {
   using enum DType;
-  return {{{.hidden = 4096}, {{"rows", 300}}},
-          {{.dtype = f16, .hidden = 3584, .weight = NormWeight::one_plus, .residual = true}, {{"rows", 33}}},
-          {{.dtype = f32, .hidden = 1001, .epsilon = 1e-5, .weight = NormWeight::none}, {{"rows", 19}}},
-          {{.hidden = 128}, {{"rows", 1001}}},
-          {{.dtype = f16, .hidden = 1}, {{"rows", 130}}},
-          {{.hidden = 77, .residual = true}, {{"rows", 1}}},
-          {{.dtype = f32, .hidden = 32768, .residual = true}, {{"rows", 3}}}};
+  return {
+      {{.hidden = 4096}, {{"rows", 300}}},
+      {{.dtype = f16, .hidden = 3584, .weight = NormWeight::one_plus, .residual = true}, {{"rows", 33}}},
+      {{.dtype = f32, .hidden = 1001, .epsilon = 1e-5, .weight = NormWeight::none}, {{"rows", 19}}},
+      {{.hidden = 128}, {{"rows", 1001}}},
+      {{.dtype = f16, .hidden = 1}, {{"rows", 130}}},
+      {{.hidden = 77, .residual = true}, {{"rows", 1}}},
+      {{.dtype = f32, .hidden = 32768, .residual = true}, {{"rows", 3}}},
+      {{.hidden = 1152, .weight = NormWeight::one_plus, .residual = true, .post_norm = true}, {{"rows", 21}}},
+      {{.dtype = f32, .hidden = 77, .weight = NormWeight::none, .residual = true, .post_norm = true},
+       {{"rows", 5}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*/) {
@@ -48,28 +81,28 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*
                   4 * elements};
   if (spec.weight != NormWeight::none)
     problem.operands.push_back({"weight", spec.dtype, {spec.hidden}, norm_weight});
+  if (spec.weight != NormWeight::none && spec.post_norm)
+    problem.operands.push_back({"post_weight", spec.dtype, {spec.hidden}, norm_weight});
   return problem;
 }
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
-  Outputs outputs;
-  std::vector<double> x = inputs.at("x");
-  if (spec.residual) {
-    const std::vector<double>& residual = inputs.at("residual");
-    std::vector<Expected>& sum = outputs["sum"];
-    for (std::size_t i = 0; i < x.size(); ++i) {
-      x[i] = round_to(spec.dtype, round_to(DType::f32, x[i] + residual[i]));
-      sum.push_back({x[i], 0});
-    }
-  }
-  const double* weight = spec.weight == NormWeight::none ? nullptr : inputs.at("weight").data();
   const auto width = static_cast<std::size_t>(spec.hidden);
-  std::vector<Expected>& y = outputs["y"];
-  y.resize(x.size());
-  parallel_for(x.size() / width, [&](std::size_t row) {
-    normalize_row({&x[row * width], width}, weight, spec.weight, spec.epsilon, &y[row * width]);
+  const auto weight = [&](const char* name) {
+    return inputs.contains(name) ? inputs.at(name).data() : nullptr;
+  };
+  std::vector<Expected> sums = unchanged(inputs.at("x"));
+  std::vector<Expected> y(sums.size());
+  parallel_for(sums.size() / width, [&](std::size_t row) {
+    const std::span sum{&sums[row * width], width};
+    if (spec.post_norm)
+      normalize_row({&inputs.at("x")[row * width], width}, weight("post_weight"), spec.weight, spec.epsilon,
+                    sum.data());
+    for (std::size_t i = 0; spec.residual && i < width; ++i)
+      sum[i] = rounded_sum(spec.dtype, sum[i], inputs.at("residual")[row * width + i]);
+    normalize_uncertain(sum, weight("weight"), spec, &y[row * width]);
   });
-  return outputs;
+  return {{"y", std::move(y)}, {"sum", std::move(sums)}};
 }
 
 }  // namespace kjit::ops
