@@ -30,4 +30,4 @@ foreach(source IN LISTS test_sources)
     endif()
   endif()
 endforeach()
-set_tests_properties(gpu/tuner PROPERTIES RUN_SERIAL ON)  # it times the GPU
+set_tests_properties(gpu/tuner gpu/decoder PROPERTIES RUN_SERIAL ON)  # one times the GPU, and the other fills it

@@ -1,5 +1,6 @@
 #include "support/gpu.hpp"
 
+#include "core/parallel.hpp"
 #include "registry/parity.hpp"
 
 namespace kjit::test {
@@ -47,10 +48,13 @@ void Gpu::check_parity(const std::vector<ops::Sample<Json>>& samples) const {
   specs.reserve(samples.size());
   for (const auto& sample : samples) specs.emplace_back(sample.spec);
   const auto compiled = registry::compile_all(compiler, specs);
+  std::vector<registry::Parity> parities(samples.size());
+  parallel_for(samples.size(), [&](std::size_t i) {
+    parities[i] = registry::check_parity(context, *compiled[i], samples[i].sizes);
+  });
   for (std::size_t i = 0; i < samples.size(); ++i) {
-    const registry::Parity parity = registry::check_parity(context, *compiled[i], samples[i].sizes);
-    CHECK_MESSAGE(parity.passed(), specs[i].label(), " ", registry::to_string(samples[i].sizes), ": ",
-                  parity.failure);
+    CHECK_MESSAGE(parities[i].passed(), specs[i].label(), " ", registry::to_string(samples[i].sizes), ": ",
+                  parities[i].failure);
   }
 }
 

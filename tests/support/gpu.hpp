@@ -27,7 +27,7 @@ class Gpu {
   std::vector<double> values_of(const DeviceTensor& tensor) const;
   bool same_bits(const DeviceTensor& a, const DeviceTensor& b) const;
 
-  /// Compiles the specs in parallel, and checks each against its reference in every layout.
+  /// Compiles the specs and checks each against its reference in every layout, in parallel.
   void check_parity(const std::vector<ops::Sample<Json>>& samples) const;
 
   Context context;
