@@ -3,7 +3,6 @@
 #include "ops/attention/prefill_attention.hpp"
 #include "ops/recurrent/causal_conv.hpp"
 #include "ops/recurrent/delta_rule.hpp"
-#include "runtime/compiler_state.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {
@@ -99,8 +98,7 @@ TEST_CASE_FIXTURE(Gpu, "random batches of prefill attention match float64") {
 TEST_CASE_FIXTURE(Gpu, "batches of the recurrent ops match float64") { check_parity(recurrent_batches()); }
 
 TEST_CASE_FIXTURE(Gpu, "the sm_80 code of batches matches too") {
-  compiler = Compiler{Arch::sm_80};
-  state_of(compiler).context = detail::Access::state(context);
+  use_sm_80();
   check_parity(random_attention(2, 10));
   check_parity(recurrent_batches());
 }
@@ -109,9 +107,11 @@ TEST_CASE_FIXTURE(Gpu, "prefill attention follows scores that lie far apart") {
   Samples samples;
   for (const double scale : {1.0, 30.0, 1e6}) {
     const DType dtype = scale == 1 ? DType::f16 : DType::bf16;
-    const PrefillAttentionSpec spec{dtype, 2, 1, 64, scale};
+    const PrefillAttentionSpec spec{dtype, 2, 1, 64, scale, {}, 16};
     samples.push_back({ops::spec_to_json(spec), {{"tokens", 40}, {"cached", 900}, {"batch", 2}}});
   }
+  check_parity(samples);
+  use_sm_80();
   check_parity(samples);
 }
 

@@ -3,7 +3,6 @@
 
 #include "models/gate.hpp"
 #include "ops/tokens/sample.hpp"
-#include "runtime/compiler_state.hpp"
 #include "support/faults.hpp"
 #include "support/gpu.hpp"
 #include "support/random_model.hpp"
@@ -128,8 +127,7 @@ TEST_CASE_FIXTURE(Model, "loading does not mind a thread that synchronises the d
 
 TEST_CASE_FIXTURE(Model, "a decoder's sm_80 code stays within the bound") {
   const Corpus corpus = record();
-  compiler = Compiler{Arch::sm_80};
-  state_of(compiler).context = detail::Access::state(context);
+  use_sm_80();
   Decoder older = load();
   CHECK(models::check(older, corpus, GateMode::changed_kernel).failure == "");
 }

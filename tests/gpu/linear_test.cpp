@@ -1,5 +1,4 @@
 #include "ops/matrix/linear.hpp"
-#include "runtime/compiler_state.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {
@@ -33,8 +32,7 @@ TEST_CASE_FIXTURE(Gpu, "linear matches float64 with every epilogue") {
 }
 
 TEST_CASE_FIXTURE(Gpu, "linear's sm_80 code matches float64") {
-  compiler = Compiler{Arch::sm_80};
-  state_of(compiler).context = detail::Access::state(context);
+  use_sm_80();
   check_parity(with_epilogues({0, 7, 9, 14}, Random{2}));
 }
 

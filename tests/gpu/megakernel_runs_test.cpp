@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "core/json.hpp"
-#include "runtime/compiler_state.hpp"
 #include "support/faults.hpp"
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"
@@ -160,8 +159,7 @@ TEST_CASE_FIXTURE(Runs, "where the megakernel cannot serve, the composed engine 
   check_falls_back({}, "refused");
   compiler = Compiler{context, {.no_compile = true}};
   check_falls_back({.max_blocks = 3}, "compiling is switched off");
-  compiler = Compiler{Arch::sm_80};
-  state_of(compiler).context = detail::Access::state(context);
+  use_sm_80();
   check_falls_back({}, "needs sm_90a");
 }
 

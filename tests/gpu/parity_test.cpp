@@ -1,6 +1,5 @@
 #include "ops/norm/rms_norm.hpp"
 #include "ops/rotary/qkv_postprocess.hpp"
-#include "runtime/compiler_state.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {
@@ -22,8 +21,7 @@ TEST_CASE_FIXTURE(Gpu, "every sample matches its float64 reference") {
 }
 
 TEST_CASE_FIXTURE(Gpu, "every sample's sm_80 code matches too") {
-  compiler = Compiler{Arch::sm_80};
-  state_of(compiler).context = detail::Access::state(context);
+  use_sm_80();
   for (const registry::OpType* type : registry::op_types()) check_parity(type->samples());
 }
 

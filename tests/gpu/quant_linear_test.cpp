@@ -1,6 +1,5 @@
 #include "ops/quant/quant_linear.hpp"
 #include "ops/matrix/dot.hpp"
-#include "runtime/compiler_state.hpp"
 #include "support/gpu.hpp"
 #include "support/weights.hpp"
 
@@ -62,8 +61,7 @@ TEST_SUITE_BEGIN("gpu");
 TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 in every format") { check_parity(every_format(1)); }
 
 TEST_CASE_FIXTURE(Gpu, "quant_linear's sm_80 code matches float64") {
-  compiler = Compiler{Arch::sm_80};
-  state_of(compiler).context = detail::Access::state(context);
+  use_sm_80();
   check_parity(every_format(2));
 }
 

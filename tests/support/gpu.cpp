@@ -2,6 +2,7 @@
 
 #include "core/parallel.hpp"
 #include "registry/parity.hpp"
+#include "runtime/compiler_state.hpp"
 
 namespace kjit::test {
 
@@ -41,6 +42,11 @@ std::vector<double> Gpu::values_of(const DeviceTensor& tensor) const {
 
 bool Gpu::same_bits(const DeviceTensor& a, const DeviceTensor& b) const {
   return a.memory.to_host(stream) == b.memory.to_host(stream);
+}
+
+void Gpu::use_sm_80() {
+  compiler = Compiler{Arch::sm_80};
+  state_of(compiler).context = detail::Access::state(context);
 }
 
 void Gpu::check_parity(const std::vector<ops::Sample<Json>>& samples) const {

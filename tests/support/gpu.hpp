@@ -30,6 +30,9 @@ class Gpu {
   /// Compiles the specs and checks each against its reference in every layout, in parallel.
   void check_parity(const std::vector<ops::Sample<Json>>& samples) const;
 
+  /// From here on the compiler gives sm_80 code, which a newer GPU runs from its PTX.
+  void use_sm_80();
+
   Context context;
   Stream stream{context};
   Compiler compiler{context};
