@@ -1,7 +1,7 @@
 """What a comparison consists of."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import kjit
 import torch
@@ -22,7 +22,19 @@ class Case:
     peers: dict[str, Contender]
     variants: dict[str, Contender] = field(default_factory=dict)  # other ways to call kjit
     flops: int = 0
+    comparable: bool = True
     as_ours: Callable[[torch.Tensor], torch.Tensor] = lambda output: output  # a peer's, in kjit's layout
+
+
+def invariance(make: Callable[..., Case]) -> Case:
+    """What `batch_invariant` costs, for a case that takes its spec's fields."""
+    usual, invariant = make(), make(batch_invariant=True)
+    return replace(
+        usual,
+        op=f"{usual.op.split()[0]} (batch_invariant)",
+        peers={},
+        variants={"kjit, invariant": invariant.kjit},
+    )
 
 
 def random(*shape: int) -> torch.Tensor:

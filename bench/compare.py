@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
+from random import sample
 from typing import Any
 
 import attention_cases
+import batch_cases
 import decoder
 import kjit
 import norm_cases
@@ -21,7 +23,7 @@ from case import Case, Tensors, random
 
 ROTATED_BYTES = 400e6
 LEAST_CALLS = 16
-REPLAYS = 7
+REPLAYS = 11
 AGREEMENT = 2**-7  # relative to the norm of an output: two roundings to bf16
 
 
@@ -59,11 +61,13 @@ def require_agreement(case: Case, inputs: Tensors) -> None:
 def measure(case: Case) -> dict[str, Any]:
     copies = min(max(int(ROTATED_BYTES / case.bytes_moved) + 1, 2), 256)
     input_sets = [case.make_inputs() for _ in range(copies)]
-    require_agreement(case, input_sets[0])
+    if case.comparable:
+        require_agreement(case, input_sets[0])
     contenders = {"kjit": case.kjit} | case.variants | case.peers
     timers = {name: capture([make(inputs) for inputs in input_sets]) for name, make in contenders.items()}
-    # In turns, because the card lowers its clock under a long load, which would favour whoever went first.
-    rounds = [{name: timer() for name, timer in timers.items()} for _ in range(REPLAYS)]
+    # The card lowers its clock under load, so any one order would favour someone.
+    orders = [sample(list(timers), len(timers)) for _ in range(REPLAYS)]
+    rounds = [{name: timers[name]() for name in order} for order in orders]
     times = {name: round(statistics.median(each[name] for each in rounds), 2) for name in timers}
     print(case.op, case.shape, times, flush=True)
     return {
@@ -123,7 +127,11 @@ def main() -> None:
         "cases": [
             measure(case)
             for case in chain(
-                norm_cases.cases(), attention_cases.cases(), product_cases.cases(), quant_cases.cases()
+                norm_cases.cases(),
+                attention_cases.cases(),
+                batch_cases.cases(),
+                product_cases.cases(),
+                quant_cases.cases(),
             )
             if not options.op or case.op.split()[0] in options.op
         ],

@@ -2,22 +2,24 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import kjit
 import torch
-from case import Case, Tensors, peer, random, writing
+from case import Case, Tensors, invariance, peer, random, writing
 from torch.nn.functional import linear
 
 LAYERS = ((4096, 4096), (28672, 4096), (4096, 14336))
 ROWS = (1, 16, 128, 520, 4096)
+INVARIANT_ROWS = (1, 128)  # more rows fill the chip without a split, and so cost nothing
 BATCHES = ((2048, 4096), (2048, 14336), (8192, 4096))
 
 # From cublas_api.h and library_types.h.
 PLAIN, TRANSPOSED, LOWER, F32, BF16, COMPUTE_F32, ANY_ALGORITHM = 0, 1, 0, 0, 14, 68, -1
 
 
-def linear_case(outputs: int, inputs: int, rows: int) -> Case:
-    op = kjit.compile({"op": "linear", "in_features": inputs, "out_features": outputs})
+def linear_case(outputs: int, inputs: int, rows: int, **fields: object) -> Case:
+    op = kjit.compile({"op": "linear", "in_features": inputs, "out_features": outputs, **fields})
     return Case(
         "linear",
         f"{rows} x {inputs} to {outputs}",
@@ -82,4 +84,5 @@ def gram_case(dtype: str, rows: int, columns: int) -> Case:
 
 def cases() -> Iterator[Case]:
     yield from (linear_case(*layer, rows) for layer in LAYERS for rows in ROWS)
+    yield from (invariance(partial(linear_case, *layer, rows)) for layer in LAYERS for rows in INVARIANT_ROWS)
     yield from (gram_case(dtype, *batch) for dtype in ("bf16", "f32") for batch in BATCHES)

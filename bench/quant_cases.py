@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import kjit
 import torch
-from case import Case, Tensors, peer, random, writing
-from product_cases import LAYERS
+from case import Case, Tensors, invariance, peer, random, writing
+from product_cases import INVARIANT_ROWS, LAYERS
 from torch.nn.functional import linear
 
 FORMATS = (
@@ -27,8 +28,10 @@ def activations(rows: int, inputs: int, activation: str) -> torch.Tensor:
     return x
 
 
-def quant_case(name: str, weights: kjit.PackedWeights, activation: str, outputs: int, rows: int) -> Case:
-    op = kjit.compile(weights.spec | {"out_features": outputs, "activation": activation})
+def quant_case(
+    name: str, weights: kjit.PackedWeights, activation: str, outputs: int, rows: int, **fields: object
+) -> Case:
+    op = kjit.compile(weights.spec | {"out_features": outputs, "activation": activation, **fields})
     inputs = op.spec["in_features"]
     dense = torch.from_numpy(weights.dequantize()).bfloat16()
     parts = [
@@ -62,6 +65,10 @@ def cases() -> Iterator[Case]:
                 group_size=128 if activation == "float" else 0,
             )
             yield from (quant_case(name, weights, activation, outputs, rows) for rows in row_counts)
+    for outputs, inputs in LAYERS:
+        weights = kjit.PackedWeights.from_floats(random(PACKED_ROWS, inputs) / 64, bits=4, sparsity="none")
+        for rows in INVARIANT_ROWS:
+            yield invariance(partial(quant_case, "INT4", weights, "float", outputs, rows))
 
 
 def gptq_seconds(inputs: int) -> float:

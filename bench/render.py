@@ -13,9 +13,12 @@ BEGIN, END = "<!-- begin: written by bench/render.py -->", "<!-- end -->"
 Row = dict[str, Any]
 
 
+def peer_times(case: Row) -> list[float]:
+    return [time for name, time in case["microseconds"].items() if not name.startswith("kjit")]
+
+
 def speedup(case: Row) -> float:
-    times: dict[str, float] = case["microseconds"]
-    return min(time for name, time in times.items() if not name.startswith("kjit")) / times["kjit"]
+    return float(min(peer_times(case)) / case["microseconds"]["kjit"])
 
 
 def three_digits(value: float) -> str:
@@ -33,7 +36,7 @@ def table(op: str, cases: list[Row]) -> list[str]:
         times = case["microseconds"]
         cells = [f"{times[name]:,.1f}" if name in times else "" for name in names]
         cells += [three_digits(case[work] / times["kjit"] / 1e6) for work in rates]
-        rows.append([case["shape"], *cells, f"{speedup(case):.2f}x"])
+        rows.append([case["shape"], *cells, f"{speedup(case):.2f}x" if peer_times(case) else ""])
     return [f"| {' | '.join(row)} |" for row in rows]
 
 
@@ -63,7 +66,7 @@ def section(results: Row) -> str:
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
         cases = [case for case in results["cases"] if case["op"] == op]
         lines += table(op, cases)
-        if len(cases) > 1:
+        if len(cases) > 1 and peer_times(cases[0]):
             lines.append(f"\nGeometric mean: {geometric_mean(map(speedup, cases)):.2f}x.")
         lines.append("")
     lines.append(
@@ -79,7 +82,7 @@ def draw(results: Row) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    cases = results["cases"][::-1]
+    cases = list(filter(peer_times, results["cases"]))[::-1]
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "kjit", "font.size": 9}):
         figure = Figure(figsize=(8, 0.9 + 0.24 * len(cases)), layout="constrained")
         axes = figure.subplots()
