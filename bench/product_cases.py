@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 
 LAYERS = ((4096, 4096), (28672, 4096), (4096, 14336))
 ROWS = (1, 16, 128, 520, 4096)
-INVARIANT_ROWS = (1, 128)  # more rows fill the chip without a split, and so cost nothing
+INVARIANT_ROWS = (1, 128)  # where tiles are usually split
 BATCHES = ((2048, 4096), (2048, 14336), (8192, 4096))
 
 # From cublas_api.h and library_types.h.

@@ -37,7 +37,7 @@ def table(op: str, cases: list[Row]) -> list[str]:
         cells = [f"{times[name]:,.1f}" if name in times else "" for name in names]
         cells += [three_digits(case[work] / times["kjit"] / 1e6) for work in rates]
         rows.append([case["shape"], *cells, f"{speedup(case):.2f}x" if peer_times(case) else ""])
-    return [f"| {' | '.join(row)} |" for row in rows]
+    return [f"| {' | '.join(row if peer_times(cases[0]) else row[:-1])} |" for row in rows]
 
 
 def decoder_row(run: Row) -> str:
