@@ -88,7 +88,8 @@ void read_rotation(Keys& keys, double usual_share, ModelConfig& config) {
   } else {
     fail("the rope_type {} is not supported; default, llama3 and yarn are", quote(type));
   }
-  for (const std::string& key : rope.unread()) config.unused.push_back(quote(name + "." + key));
+  for (const std::string& key : rope.unread())
+    config.unused.push_back(quote(fmt::format("{}.{}", name, key)));
 }
 
 }  // namespace kjit::models
