@@ -5,11 +5,13 @@ list(SORT names)
 set(entries "")
 foreach(name IN LISTS names)
   file(READ "${ROOT}/${name}" text)
-  string(APPEND entries "    {\"kjit/${name}\", R\"kjit_source(${text})kjit_source\"},\n")
+  string(APPEND entries "    {\"kjit/${name}\", R\"kjit_source(${text})kjit_source\"sv},\n")
 endforeach()
 
 file(WRITE "${OUTPUT}" "// Generated from kernels_src.
 #include \"jit/embedded.hpp\"
+
+using namespace std::string_view_literals;  // clang gives up on counting so many characters
 
 static constexpr kjit::jit::EmbeddedFile files[] = {
 ${entries}};

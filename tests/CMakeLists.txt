@@ -1,6 +1,8 @@
 kjit_require(doctest doctest-dev)
 
-file(GLOB test_sources CONFIGURE_DEPENDS support/*.cpp unit/*.cpp compile/*.cpp gpu/*.cpp)
+set(KJIT_TEST_SUITES "unit;compile;gpu" CACHE STRING "The suites to build")
+list(TRANSFORM KJIT_TEST_SUITES APPEND "/*.cpp" OUTPUT_VARIABLE suites)
+file(GLOB test_sources CONFIGURE_DEPENDS support/*.cpp ${suites})
 add_executable(kjit_tests ${test_sources})
 target_include_directories(kjit_tests PRIVATE .)
 target_link_libraries(kjit_tests PRIVATE kjit_objects doctest::doctest)
@@ -30,4 +32,6 @@ foreach(source IN LISTS test_sources)
     endif()
   endif()
 endforeach()
-set_tests_properties(gpu/tuner gpu/decoder PROPERTIES RUN_SERIAL ON)  # one times the GPU, and the other fills it
+if(gpu IN_LIST KJIT_TEST_SUITES)
+  set_tests_properties(gpu/tuner gpu/decoder PROPERTIES RUN_SERIAL ON)  # one times the GPU, and the other fills it
+endif()
