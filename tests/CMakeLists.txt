@@ -33,5 +33,5 @@ foreach(source IN LISTS test_sources)
   endif()
 endforeach()
 if(gpu IN_LIST KJIT_TEST_SUITES)
-  set_tests_properties(gpu/tuner gpu/decoder PROPERTIES RUN_SERIAL ON)  # one times the GPU, and the other fills it
+  set_tests_properties(gpu/tuner gpu/decoder gpu/model PROPERTIES RUN_SERIAL ON)  # they time the GPU, or fill it
 endif()

@@ -1,26 +1,29 @@
-// The phases of an attention mixer.
+// Attention over the cached keys, in splits that the next phase merges.
 #pragma once
 
 #include "../attention/warp_attention.cuh"
-#include "inputs.cuh"
 #include "merge.cuh"
-#include "projection.cuh"
 
 namespace kjit::device::megakernel {
 
 /// A block attends for the query heads of one KV head, over its split of the keys, and sends a Partial's
 /// record for each. The block with the latest keys also makes the step's own, and caches it.
+template <class Spec>
 class SplitAttention {
-  using Shape = AttentionShape;
-  using Heads = Shape::Heads;
-  KJIT_CONSTANT int dim = Config::head_dim;
-  KJIT_CONSTANT int head_pitch = sizeof(Heads::Exchange) / sizeof(bf16) / Heads::heads;
+  using Shape = AttentionShape<Spec>;
+  using Heads = typename Shape::Heads;
+  KJIT_CONSTANT int dim = Spec::head_dim;
+  KJIT_CONSTANT int head_pitch = sizeof(typename Heads::Exchange) / sizeof(bf16) / Heads::heads;
   KJIT_CONSTANT int key_tile = Shape::query_tiles;
   KJIT_CONSTANT int value_tile = key_tile + 1;
 
+  struct Scratch {
+    typename Heads::Exchange heads[value_tile + 1];
+    float records[attention_warps][Shape::group][Spec::record_floats];
+  };
+
  public:
-  SplitAttention(Block& block, const AttentionLayer& layer, const KeyShare& share)
-      : block_{block}, layer_{layer}, share_{share} {}
+  SplitAttention(Block& block, const AttentionOperands& layer) : block_{block}, layer_{layer} {}
 
   void run() const {
     if (share_.tiles.count == 0) return;
@@ -35,7 +38,8 @@ class SplitAttention {
   }
 
  private:
-  bf16* heads_of(int tile) const { return reinterpret_cast<bf16*>(block_.shared.attention.heads[tile]); }
+  Scratch& scratch() const { return block_.scratch<Scratch>(); }
+  bf16* heads_of(int tile) const { return reinterpret_cast<bf16*>(scratch().heads[tile]); }
 
   /// Copies `count` heads, from an element of the projection on.
   void receive_heads(int first, int count, bf16* to) const {
@@ -44,7 +48,7 @@ class SplitAttention {
     const auto dim_of = [](int i) { return (i * warp_size + lane_index()) % fours * 4; };
     const auto got = receive<Four<bf16>, ceil_div(Heads::heads * fours, warp_size)>(
         block_.p, block_.phase - 1, [&](int i) {
-          return four_at(block_.p.channels.projected, first + head_of(i) * Shape::query_stride + dim_of(i),
+          return four_at(block_, projected_channel, first + head_of(i) * Shape::query_stride + dim_of(i),
                          head_of(i) < count);
         });
 #pragma unroll
@@ -62,10 +66,11 @@ class SplitAttention {
     const int first = is_query
                           ? (share_.head * Shape::group + tile * Heads::heads) * Shape::query_stride
                           : (tile == key_tile ? Shape::first_key : Shape::first_value) + share_.head * dim;
-    const auto weights = Heads::load_weights<Config::one_plus>(
+    const auto weights = Heads::template load_weights<Spec::one_plus>(
         static_cast<const bf16*>(is_query ? layer_.query_norm : layer_.key_norm), true);
-    ChunkRotator<Config> rotator;
+    ChunkRotator<Spec> rotator;
     rotator.prepare(Heads::lane());
+    const i64 row = Shape::row_of(layer_, share_.head, block_.position);
     receive_heads(first, count, heads_of(tile));
     block_.mark(&Span::has_inputs);
 
@@ -73,20 +78,18 @@ class SplitAttention {
     heads.load({heads_of(tile), 0, head_pitch}, 0, true);
     if (tile != value_tile) {
       __syncwarp();
-      if constexpr (Config::head_norms) heads.normalize<Config::one_plus>(Config::epsilon, weights);
-      heads.rotate(rotator, block_.position, block_.shared.attention.heads[tile]);
+      if constexpr (Spec::head_norms) heads.template normalize<Spec::one_plus>(Spec::epsilon, weights);
+      if constexpr (Spec::rotary_dim > 0) heads.rotate(rotator, block_.position, scratch().heads[tile]);
       __syncwarp();
-      heads.publish(block_.shared.attention.heads[tile]);
+      heads.publish(scratch().heads[tile]);
     }
-    if (!is_query)
-      heads.store({tile == key_tile ? layer_.keys : layer_.values, dim, 0},
-                  i64{share_.head} * block_.p.context + block_.position, true);
+    if (!is_query) heads.store({tile == key_tile ? layer_.keys : layer_.values, dim, 0}, row, true);
   }
 
   /// Puts the step's key and value in the row that the loader left empty.
   void insert_latest(u32 keys) const {
     if (lane_index() < dim / 8) {
-      const u32 place = keys + TilePlace<Config>{block_.position % tile_keys, 16 * lane_index()}.in(0, 0, 0);
+      const u32 place = keys + TilePlace<Spec>{block_.position % tile_keys, 16 * lane_index()}.in(0, 0, 0);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         *reinterpret_cast<uint4*>(__cvta_shared_to_generic(place + i * Shape::tile_bytes)) =
@@ -100,9 +103,9 @@ class SplitAttention {
   /// The first few workers take the tiles in turn.
   void attend() const {
     const int active_warps = min(share_.tiles.count, attention_warps);
-    WarpAttention<Config> attention{heads_of(0) + quad() * head_pitch, head_pitch,
-                                    block_.warp < active_warps ? Shape::group : 0, Config::attention_scale,
-                                    block_.shared.attention.records[block_.warp % attention_warps]};
+    WarpAttention<Spec> attention{heads_of(0) + quad() * head_pitch, head_pitch,
+                                  block_.warp < active_warps ? Shape::group : 0, Spec::attention_scale,
+                                  scratch().records[block_.warp % attention_warps]};
 #pragma unroll 1
     for (int done = 0; done < share_.tiles.count; done += Shape::stage_tiles) {
       const TakenStage stage = block_.ring.take();
@@ -113,7 +116,9 @@ class SplitAttention {
         const int latest = block_.position - (share_.tiles.first + done + i) * tile_keys;
         if (latest < tile_keys) insert_latest(keys);
         attention.add_tile(
-            keys, [&](int row) { return row <= latest; }, [&] { return keys + Shape::tile_bytes; });
+            keys,
+            [&](int row) { return row <= latest && (Spec::window == 0 || latest - row < Spec::window); },
+            [&] { return keys + Shape::tile_bytes; });
       }
       block_.ring.release(stage.index);
     }
@@ -125,30 +130,50 @@ class SplitAttention {
     for (u32 item = threadIdx.x; item < Shape::group * dim / 4; item += worker_threads) {
       const int head = item / (dim / 4);
       const int first_dim = item % (dim / 4) * 4;
-      const Partial total =
-          merge_partials<attention_warps>(min(share_.tiles.count, attention_warps), 1, [&](int warp) {
-            return Partial::load<dim>(block_.shared.attention.records[warp][head], first_dim);
-          });
-      PartialPlace{block_, share_.split, share_.head * Shape::group + head, first_dim}.put(block_, total);
+      const Partial total = merge_partials<attention_warps>(
+          min(share_.tiles.count, attention_warps), 1,
+          [&](int warp) { return Partial::load<dim>(scratch().records[warp][head], first_dim); });
+      PartialPlace<Spec>{block_, share_.split, share_.head * Shape::group + head, first_dim}.put(block_,
+                                                                                                 total);
     }
   }
 
   Block& block_;
-  const AttentionLayer& layer_;
-  KeyShare share_;
+  const AttentionOperands& layer_;
+  KeyShare share_ = Shape::share(block_.position);
 };
 
-inline void attention_mixer(Block& block, const Layer& layer, const KeyShare& share) {
-  using Shape = AttentionShape;
-  const Channels& channels = block.p.channels;
-  block.run(Phase::mixer_in, [&] {
-    project_into<Shape::In>(block, NormedHidden{layer.mixer_norm}, layer.mixer_in.bias, channels.projected);
-  });
-  block.run(Phase::attend, [&] { SplitAttention{block, layer.attention, share}.run(); });
-  block.run(Phase::merge, [&] { merge_splits(block, share.splits); });
-  block.run(Phase::mixer_out, [&] {
-    project_onto_hidden<Shape::Out>(block, PlainInputs<Shape::outputs>{channels.mixed}, layer.mixer_out.bias);
-  });
-}
+template <class Spec>
+struct Attend : AttentionOperands {
+  KJIT_CONSTANT Phase name = Phase::attend;
+
+  /// The step's own key is still to be made. It and the rest of its tile become zeros.
+  void load(Block& block) const {
+    using Shape = AttentionShape<Spec>;
+    using Copier = TileCopier<Spec>;
+    const Copier copier;
+    const KeyShare share = Shape::share(block.position);
+#pragma unroll 1
+    for (int done = 0; done < share.tiles.count; done += Shape::stage_tiles) {
+      const Stage stage = block.ring.claim();
+#pragma unroll 1
+      for (int i = 0; i < min(share.tiles.count - done, Shape::stage_tiles); ++i) {
+        const int key = (share.tiles.first + done + i) * tile_keys + Copier::own_row();
+        const i64 first = Shape::row_of(*this, share.head, key) * Spec::head_dim + Copier::own_dim();
+#pragma unroll 1
+        for (int half = 0; half < 2; ++half) {
+          const bf16* piece = static_cast<const bf16*>(half == 0 ? keys : values) + first;
+#pragma unroll
+          for (int row = 0; row < tile_keys; row += Copier::rows_at_once)
+            copier.copy(stage.address + (2 * i + half) * Shape::tile_bytes, row, piece + row * Spec::head_dim,
+                        row < block.position - key);
+        }
+      }
+      stage.full.arrive_after_copies();
+    }
+  }
+
+  void work(Block& block) const { SplitAttention<Spec>{block, *this}.run(); }
+};
 
 }  // namespace kjit::device::megakernel

@@ -24,7 +24,7 @@ class Ballot {
       : p_{block.p},
         step_{step},
         number_{p_.last_phase + step + 1},
-        places_{p_.channels.ballots + step % 2 * 2 * (verdict + 1)} {}
+        places_{p_.channels[ballots_channel] + step % 2 * 2 * (verdict + 1)} {}
 
   /// By one thread of the grid, so that all blocks hear the same. The launch has run for `nanoseconds`.
   void ask_host(u64 nanoseconds) const {

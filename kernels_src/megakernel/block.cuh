@@ -8,40 +8,16 @@
 namespace kjit::device::megakernel {
 
 struct Shared {
-  KJIT_CONSTANT int widest_input = larger(larger(Config::hidden, Config::intermediate),
-                                          larger(AttentionShape::outputs, DeltaShape::outputs));
-
-  struct DeltaInputs {
-    bf16 query[Config::key_dim];
-    bf16 key[Config::key_dim];
-    bf16 values[8];
-    bf16 a[4];
-    bf16 b[4];
-  };
-
-  struct Vectors {
-    Four<bf16> inputs[widest_input / 4];
-    alignas(16) DeltaInputs delta[workers];
-  };
-
-  struct Attention {
-    AttentionShape::Heads::Exchange heads[AttentionShape::query_tiles + 2];  // then the key, and the value
-    float records[attention_warps][AttentionShape::group][Config::record_floats];
-  };
-
   u8 stages[Config::stages][stage_bytes];
   float sums[workers][pass_rows];
-  union {
-    Vectors vectors;
-    Attention attention;
-  };
+  alignas(16) u8 scratch[Config::scratch_bytes];
   u64 barriers[Config::stages][2];
   u64 step_done;
   u64 token_chosen;
   u64 best[workers];
-  Array<float, workers> squares;
-  int next_token;
-  Layer layers[Config::layers];
+  Array<float, workers> squares[2];
+  int token;
+  Word phases[Config::list_words];
 };
 
 inline void sync_workers() { sync_threads_at<1, worker_threads>(); }
@@ -68,6 +44,16 @@ struct Block {
           "{ .reg .u64 t; st.volatile.global.u64 [%0], 0; mov.u64 t, %%globaltimer; st.volatile.global.u64 "
           "[%0], t; }" ::"l"(&(span_->*moment)));
   }
+
+  /// A phase's own memory.
+  template <class T>
+  T& scratch() const {
+    static_assert(sizeof(T) <= sizeof shared.scratch);
+    return *reinterpret_cast<T*>(shared.scratch);
+  }
+
+  /// A projection's, in the same place.
+  Four<bf16>* inputs() const { return reinterpret_cast<Four<bf16>*>(shared.scratch); }
 
   // Between steps, the workers and the loading warp wait for each other.
   BoundedBarrier step_done() const { return {shared_address(&shared.step_done)}; }

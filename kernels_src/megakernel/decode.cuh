@@ -4,55 +4,14 @@
 #include "attention.cuh"
 #include "ballot.cuh"
 #include "delta.cuh"
-#include "loader.cuh"
+#include "embed.cuh"
+#include "head.cuh"
+#include "list.cuh"
 
 namespace kjit::device::megakernel {
 
-inline void embed(Block& block, int token) {
-  const Share share = MlpOut::share();
-  if (2 * threadIdx.x >= share.count) return;
-  const int first = share.first + 2 * threadIdx.x;
-  block.residual = unpack_pair(pair_at(block.p.embedding, i64{token} * Config::hidden + first));
-  send_pair(block, block.p.channels.hidden, first, block.residual);
-}
-
-inline void mlp(Block& block, const Layer& layer) {
-  Packet* inner = block.p.channels.inner;
-  block.run(Phase::mlp_in,
-            [&] { project_into<MlpIn>(block, NormedHidden{layer.mlp_norm}, layer.mlp_in.bias, inner); });
-  block.run(Phase::mlp_out, [&] {
-    project_onto_hidden<MlpOut>(block, PlainInputs<Config::intermediate>{inner}, layer.mlp_out.bias);
-  });
-}
-
-/// Stores the logits, and leaves each worker's best token in shared memory.
-inline void head(Block& block) {
-  u64 best = 0;
-  project<Head>(block, NormedHidden{block.p.norm}, nullptr, [&](int first) {
-    return [&block, &best, first](float2 logits) {
-      *reinterpret_cast<float2*>(block.p.logits + first) = logits;
-      best = max(best, standing(logits.x, first));
-      if (first + 1 < Config::vocabulary) best = max(best, standing(logits.y, first + 1));
-    };
-  });
-  best = best_in_warp(best);
-  if (lane_index() == 0) block.shared.best[block.warp] = best;
-}
-
-inline void compute_step(Block& block, int token) {
-  const KeyShare keys = AttentionShape::share(block.position);
-  block.run(Phase::embed, [&] { embed(block, token); });
-#pragma unroll 1
-  for (const Layer& layer : block.shared.layers) {
-    if (attends(layer)) {
-      attention_mixer(block, layer, keys);
-    } else {
-      delta_mixer(block, layer);
-    }
-    mlp(block, layer);
-  }
-  block.run(Phase::head, [&] { head(block); });
-}
+// The host writes this for each model: `Phases`, a PhaseList of its kinds.
+#include "kinds.h"
 
 inline bool is_last(const Params& p, int step, int token) {
   bool last = step + 1 == p.steps;
@@ -65,11 +24,12 @@ inline void work(Block block, int token) {
 #pragma unroll 1
   for (int step = 0; token != no_token; ++step, ++block.position) {
     const bool last = is_last(block.p, step, token);
-    compute_step(block, token);
+    Phases{block}.for_each(
+        [&]<class Kind>(const Kind& phase) { block.run(Kind::name, [&] { phase.work(block); }); });
     block.step_done().arrive();
     if (last) return;
     block.token_chosen().wait(step % 2);
-    token = block.shared.next_token;
+    token = block.shared.token;
   }
 }
 
@@ -83,16 +43,15 @@ inline void serve(Block block, int token) {
     const bool last = is_last(p, step, token);
     const Ballot ballot{block, step};
     if (reports && p.token < 0) live(p.mailbox->tokens[step]) = packet(p.last_phase, token);
-    Loader{block}.load_step();
+    Phases{block}.for_each([&](const auto& phase) { phase.load(block); });
     ++block.position;
     if (reports && !last) ballot.ask_host(nanoseconds_now() - start);
     block.step_done().wait(step % 2);
     if (last) break;
     token = ballot.count(block.shared);
-    if (lane_index() == 0) block.shared.next_token = token;
+    if (lane_index() == 0) block.shared.token = token;
     block.token_chosen().arrive();
   }
-  if (reports) *reinterpret_cast<int2*>(p.counters) = {block.position, block.position + 1};
   if (lane_index() == 0 && live(*p.gave_up) != 0) *p.spoilt = 1;
 }
 
@@ -104,9 +63,9 @@ inline void decode(const Params& p, Shared& shared) {
     block.token_chosen().initialize(warp_size);
   }
   publish_barriers();
-  for (u32 i = threadIdx.x; i < sizeof shared.layers / sizeof(u64); i += block_threads)
-    reinterpret_cast<u64*>(shared.layers)[i] = reinterpret_cast<const u64*>(p.layers)[i];
+  for (u32 i = threadIdx.x; i < Config::list_words; i += block_threads) shared.phases[i] = p.phases[i];
   const int token = p.token >= 0 ? p.token : *p.drawn;
+  if (threadIdx.x == 0) shared.token = token;
   __syncthreads();
   if (warp_index() < workers) {
     take_registers<208>();

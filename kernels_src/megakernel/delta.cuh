@@ -1,4 +1,4 @@
-// The phases of a Gated DeltaNet mixer.
+// Gated DeltaNet: its own phase, and its parts of the projections on either side.
 #pragma once
 
 #include "../recurrent/strip.cuh"
@@ -7,15 +7,26 @@
 
 namespace kjit::device::megakernel {
 
+template <class Spec>
+struct DeltaShape {
+  KJIT_CONSTANT int outputs = Spec::value_heads * Spec::value_dim;
+  KJIT_CONSTANT int first_key = Spec::key_heads * Spec::key_dim;
+  KJIT_CONSTANT int first_value = 2 * first_key;
+  KJIT_CONSTANT int channels = first_value + outputs;
+  KJIT_CONSTANT int first_a = channels + outputs;
+  KJIT_CONSTANT int first_b = first_a + Spec::value_heads;
+};
+
 /// The thread that gets a pair of channels convolves them, and keeps their latest inputs.
+template <class Spec>
 class Convolution {
-  KJIT_CONSTANT int past = Config::conv_width - 1;
-  KJIT_CONSTANT int channels = DeltaShape::channels;
+  KJIT_CONSTANT int past = Spec::conv_width - 1;
+  KJIT_CONSTANT int channels = DeltaShape<Spec>::channels;
 
  public:
-  Convolution(const DeltaLayer& layer, int first)
+  Convolution(const ConvolutionOperands& layer, int first)
       : recent_{static_cast<u32*>(layer.recent) + first / 2}, applies_{first < channels} {
-    if (!applies_ || 2 * threadIdx.x >= DeltaShape::In::outputs_per_block) return;
+    if (!applies_ || 2 * threadIdx.x >= ShapeOf<Spec>::outputs_per_block) return;
 #pragma unroll
     for (int i = 0; i <= past; ++i) taps_[i] = pair_at(layer.taps, i * channels + first);
 #pragma unroll
@@ -43,23 +54,49 @@ class Convolution {
   Array<u32, past> earlier_{};
 };
 
-/// A warp's copy of what one strip of a head's state needs.
-inline const Shared::DeltaInputs& receive_delta_inputs(Block& block, int head, int column) {
-  constexpr int key_fours = Config::key_dim / 4;
-  constexpr int fours = sizeof(Shared::DeltaInputs) / sizeof(Four<bf16>);
-  const int first_query = key_head_of<Config>(head) * Config::key_dim;
+template <class Spec>
+struct ConvolvedOutputs : ConvolutionOperands {
+  auto prepare(Block& block, int first) const {
+    return [&block, first, convolution = Convolution<Spec>{*this, first}](float2 outputs) {
+      send_pair(block, projected_channel, first, convolution.apply(outputs));
+    };
+  }
+};
+
+/// What one strip of a head's state needs.
+template <class Spec>
+struct alignas(16) DeltaInputs {
+  bf16 query[Spec::key_dim];
+  bf16 key[Spec::key_dim];
+  bf16 values[8];
+  bf16 a[4];
+  bf16 b[4];
+};
+
+template <class Spec>
+struct DeltaScratch {
+  bf16 next_inputs[DeltaShape<Spec>::outputs];  // which the other warps may have begun to gather
+  DeltaInputs<Spec> of_warps[workers];
+};
+
+/// Gives the warp's copy.
+template <class Spec>
+const DeltaInputs<Spec>& receive_delta_inputs(Block& block, int head, int column) {
+  constexpr int key_fours = Spec::key_dim / 4;
+  constexpr int fours = sizeof(DeltaInputs<Spec>) / sizeof(Four<bf16>);
+  const int first_query = key_head_of<Spec>(head) * Spec::key_dim;
   const auto first_of = [&](int four) {
     const int rest = four - 2 * key_fours;
     return four < key_fours ? first_query + 4 * four
-           : rest < 0       ? DeltaShape::first_key + first_query + 4 * (four - key_fours)
-           : rest < 2       ? DeltaShape::first_value + head * Config::value_dim + column + 4 * rest
-                            : ((rest == 2 ? DeltaShape::first_a : DeltaShape::first_b) + head) / 4 * 4;
+           : rest < 0       ? DeltaShape<Spec>::first_key + first_query + 4 * (four - key_fours)
+           : rest < 2       ? DeltaShape<Spec>::first_value + head * Spec::value_dim + column + 4 * rest
+                      : ((rest == 2 ? DeltaShape<Spec>::first_a : DeltaShape<Spec>::first_b) + head) / 4 * 4;
   };
   const auto got = receive<Four<bf16>, ceil_div(fours, warp_size)>(block.p, block.phase - 1, [&](int i) {
     const int four = i * warp_size + lane_index();
-    return four_at(block.p.channels.projected, first_of(four), four < fours);
+    return four_at(block, projected_channel, first_of(four), four < fours);
   });
-  Shared::DeltaInputs& inputs = block.shared.vectors.delta[block.warp];
+  DeltaInputs<Spec>& inputs = block.scratch<DeltaScratch<Spec>>().of_warps[block.warp];
   __syncwarp();
 #pragma unroll
   for (int i = 0; i < got.size; ++i) {
@@ -71,9 +108,10 @@ inline const Shared::DeltaInputs& receive_delta_inputs(Block& block, int head, i
 }
 
 /// The strips of all heads' states are spread over the grid, and a warp takes one at a time.
-inline void recur(Block& block, const DeltaLayer& layer) {
-  using Strip = StateStrip<Config>;
-  constexpr int strips = Config::value_heads * Strip::per_head;
+template <class Spec>
+void recur(Block& block, const DeltaOperands& layer) {
+  using Strip = StateStrip<Spec>;
+  constexpr int strips = Spec::value_heads * Strip::per_head;
   // A block has whole cache lines, which are written back faster.
   constexpr int per_line = 128 / (sizeof(float) * delta_step_columns);
   const Share share = Share::of(strips, Share::size_for(strips, Config::blocks, per_line), block_index());
@@ -81,36 +119,44 @@ inline void recur(Block& block, const DeltaLayer& layer) {
   for (u32 index = share.first + block.warp; index < share.first + share.count; index += workers) {
     const int head = index / Strip::per_head;
     const int column = index % Strip::per_head * delta_step_columns;
-    Strip strip{layer.state + i64{head} * Config::key_dim * Config::value_dim + column, Config::value_dim};
+    Strip strip{layer.state + i64{head} * Spec::key_dim * Spec::value_dim + column, Spec::value_dim};
     strip.load();
     const float a_log = layer.a_log[head];
     const float dt_bias = layer.dt_bias[head];
-    const Shared::DeltaInputs& inputs = receive_delta_inputs(block, head, column);
+    const DeltaInputs<Spec>& inputs = receive_delta_inputs<Spec>(block, head, column);
     block.mark(&Span::has_inputs);
     const Gates gates =
-        Gates::of(inputs.a[head % 4], inputs.b[(DeltaShape::first_b + head) % 4], a_log, dt_bias);
+        Gates::of(inputs.a[head % 4], inputs.b[(DeltaShape<Spec>::first_b + head) % 4], a_log, dt_bias);
     const Four<bf16> outputs = strip.step({inputs.query, inputs.key, inputs.values}, gates);
     if (lane_index() < 2)
-      send(block.p.channels.mixed + index * delta_step_columns / 2 + 2 * lane_index(), block.phase, outputs);
+      send(four_at(block, mixed_channel, index * delta_step_columns + 4 * lane_index()), block.phase,
+           outputs);
     strip.store();
   }
 }
 
+template <class Spec>
+struct Recur : DeltaOperands {
+  KJIT_CONSTANT Phase name = Phase::recur;
+
+  void load(Block& /*block*/) const {}
+  void work(Block& block) const { recur<Spec>(block, *this); }
+};
+
 /// The recurrence's outputs under each head's norm and gate. Up to a warp of threads have a head.
-class GatedHeads {
-  KJIT_CONSTANT int head_fours = Config::value_dim / 4;
+template <class Spec>
+class GatedHeads : NormOperands {
+  KJIT_CONSTANT int head_fours = Spec::value_dim / 4;
   KJIT_CONSTANT int lanes = smaller(ceil_pow2(head_fours), warp_size);
   KJIT_CONSTANT int per_lane = ceil_div(head_fours, lanes);
   KJIT_CONSTANT int side_by_side = worker_threads / lanes;
-  KJIT_CONSTANT int depth = smaller(ceil_div(Config::value_heads, side_by_side), ceil_div(4, per_lane));
+  KJIT_CONSTANT int depth = smaller(ceil_div(Spec::value_heads, side_by_side), ceil_div(4, per_lane));
   KJIT_CONSTANT int count = depth * per_lane;
 
  public:
-  explicit GatedHeads(const float* weight) : weight_{weight} {}
-
   void gather(Block& block) const {
 #pragma unroll 1
-    for (int head = 0; head < Config::value_heads; head += depth * side_by_side) gather_from(block, head);
+    for (int head = 0; head < Spec::value_heads; head += depth * side_by_side) gather_from(block, head);
   }
 
  private:
@@ -119,20 +165,19 @@ class GatedHeads {
       return first_head + i / per_lane * side_by_side + threadIdx.x % worker_threads / lanes;
     };
     const auto four_of = [&](int i) { return i % per_lane * lanes + threadIdx.x % lanes; };
-    const auto wanted = [&](int i) { return head_of(i) < Config::value_heads && four_of(i) < head_fours; };
+    const auto wanted = [&](int i) { return head_of(i) < Spec::value_heads && four_of(i) < head_fours; };
     const auto index_of = [&](int i) { return head_of(i) * head_fours + four_of(i); };
 
     Array<Four<float>, per_lane> weights;
 #pragma unroll
     for (int i = 0; i < per_lane; ++i)
-      weights[i] = Four<float>::at(weight_, 4 * min(four_of(i), head_fours - 1));
+      weights[i] = Four<float>::at(norm, 4 * min(four_of(i), head_fours - 1));
     // The outputs, and then their gates.
     const auto got = receive_each<Four<bf16>, 2 * count>(
         block.p, [&](int i) { return block.phase - 1 - i / count; },
         [&](int i) {
-          const Packet* channel =
-              i < count ? block.p.channels.mixed : block.p.channels.projected + DeltaShape::channels / 2;
-          return four_at(channel, 4 * index_of(i % count), wanted(i % count));
+          const int first = 4 * index_of(i % count) + (i < count ? 0 : DeltaShape<Spec>::channels);
+          return four_at(block, i < count ? mixed_channel : projected_channel, first, wanted(i % count));
         });
     Array<float, depth> squares{};
 #pragma unroll
@@ -141,30 +186,14 @@ class GatedHeads {
     for (float& sum : squares.values) sum = group_sum<lanes>(sum);
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      const float scale = inverse_rms_of<Config::value_dim>(squares[i / per_lane], Config::epsilon);
+      const float scale = inverse_rms_of<Spec::value_dim>(squares[i / per_lane], Spec::epsilon);
       Array<float, 4> y;
 #pragma unroll
       for (int e = 0; e < 4; ++e)
         y[e] = silu(got[count + i][e]) * weights[i % per_lane][e] * (got[i][e] * scale);
-      if (wanted(i)) block.shared.vectors.inputs[index_of(i)] = Four<bf16>::round(y);
+      if (wanted(i)) block.inputs()[index_of(i)] = Four<bf16>::round(y);
     }
   }
-
-  const float* weight_;
 };
-
-inline void delta_mixer(Block& block, const Layer& layer) {
-  block.run(Phase::mixer_in, [&] {
-    project<DeltaShape::In>(block, NormedHidden{layer.mixer_norm}, nullptr, [&](int first) {
-      return [&block, first, convolution = Convolution{layer.delta, first}](float2 outputs) {
-        send_pair(block, block.p.channels.projected, first, convolution.apply(outputs));
-      };
-    });
-  });
-  block.run(Phase::recur, [&] { recur(block, layer.delta); });
-  block.run(Phase::mixer_out, [&] {
-    project_onto_hidden<DeltaShape::Out>(block, GatedHeads{layer.delta.output_norm}, nullptr);
-  });
-}
 
 }  // namespace kjit::device::megakernel

@@ -70,13 +70,14 @@ Array<T, Count> receive(const Params& p, u32 phase, const Place& place) {
 }
 
 /// In a channel of bf16: the packets of the four elements from `first` on, if they are `wanted`.
-inline const Packet* four_at(const Packet* channel, int first, bool wanted = true) {
-  return wanted ? channel + first / 2 : nullptr;
+inline Packet* four_at(const Block& block, int channel, int first, bool wanted = true) {
+  return wanted ? block.p.channels[channel] + first / 2 : nullptr;
 }
 
-inline void send_pair(const Block& block, Packet* channel, int first, float2 pair) {
+inline void send_pair(const Block& block, int channel, int first, float2 pair) {
   const Packet sent = packet(block.phase, pack_pair<bf16>(pair.x, pair.y));
-  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(channel + first / 2), "l"(sent) : "memory");
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(block.p.channels[channel] + first / 2), "l"(sent)
+               : "memory");
 }
 
 }  // namespace kjit::device::megakernel

@@ -1,6 +1,8 @@
 // What the host and the megakernel share, for both the host compiler and NVRTC.
 #pragma once
 
+#include "../models/page.h"
+
 namespace kjit::device::megakernel {
 
 enum : int {
@@ -13,7 +15,7 @@ enum : int {
   pass_rows = 128,  // of a block's share of a matrix, whose sums shared memory holds at once
   least_stages = 8,
   attention_warps = 4,
-  max_steps = 256,  // in a launch
+  max_steps = page_tokens,  // in a launch, which stays in one page
   max_end_tokens = 16,
 };
 
@@ -24,40 +26,43 @@ constexpr Packet packet(unsigned phase, unsigned bits) { return Packet{phase} <<
 constexpr unsigned phase_of(Packet sent) { return static_cast<unsigned>(sent >> 32); }
 constexpr unsigned bits_of(Packet sent) { return static_cast<unsigned>(sent); }
 
-/// Weights are bf16 unless they are floats, and null where a model has none.
+/// A step is a list of phases. Each is the number of its kind, and then its operands.
+using Word = unsigned long long;
+
+enum : int { end_of_list = -1 };
+
+// Operands. Weights are bf16 unless they are floats, and null where a model has none.
+
 struct Matrix {
   const void* weight;
   const void* bias;
 };
 
-struct AttentionLayer {
+struct NormOperands {
+  const void* norm;
+};
+
+struct PostNormOperands {
+  const void* post_norm;
+};
+
+struct ConvolutionOperands {
+  const void* taps;
+  void* recent;
+};
+
+struct AttentionOperands {
   const void* query_norm;
   const void* key_norm;
   void* keys;
   void* values;
+  const int* page_table;
 };
 
-struct DeltaLayer {
-  const void* taps;
+struct DeltaOperands {
   const float* a_log;
   const float* dt_bias;
-  const float* output_norm;
-  void* recent;
   float* state;
-};
-
-struct Layer {
-  const void* mixer_norm;
-  Matrix mixer_in;
-  Matrix mixer_out;
-  const void* mlp_norm;
-  Matrix mlp_in;
-  Matrix mlp_out;
-  union {
-    AttentionLayer attention;
-    DeltaLayer delta;
-  };
-  bool attends;
 };
 
 /// A head's attention over one split of the keys: its sums, the level and the weight, in whole sectors.
@@ -65,13 +70,17 @@ constexpr int record_packets(int head_dim) { return head_dim + 4; }
 
 /// What each phase sends. One place of each is enough, since a block can come to write it again only through
 /// the results of all that read it.
-struct Channels {
-  Packet* hidden;
-  Packet* projected;  // a mixer's inputs
-  Packet* partials;   // [splits, query heads, a record]
-  Packet* mixed;      // a mixer's outputs
-  Packet* inner;      // of the MLP
-  Packet* ballots;    // [2, blocks + 1, 2]: steps take turns, since here every block sends and reads at once
+enum Channel : int {
+  no_channel = -1,
+  hidden_channel,
+  projected_channel,  // a mixer's inputs
+  partials_channel,   // [splits, query heads, a record]
+  mixed_channel,      // a mixer's outputs
+  inner_channel,      // of the MLP
+  ballots_channel,    // [2, blocks + 1, 2]: steps take turns, since here every block sends and reads at once
+  carried_channel,    // and the next, in turns: the hidden state, while `hidden_channel` has what is added to
+                      // it
+  channel_count = carried_channel + 2,
 };
 
 /// In the host's memory, which both sides use while the kernel runs. Its packets bear the launch's
@@ -92,18 +101,11 @@ struct Span {
   Phase phase;
 };
 
-constexpr int max_phases(int layers) { return 6 * layers + 2; }
-
 struct Params {
-  const Layer* layers;
-  const void* embedding;
-  const void* norm;
-  const void* head;
+  const Word* phases;
   float* logits;
-  int* counters;  // as the composed engine keeps them
-  int context;    // the rows of a KV head's cache
 
-  Channels channels;
+  Packet* channels[channel_count];
   int* gave_up;  // set by a block that has waited too long, for the others to see
   int* spoilt;   // and then this, for the host
   Mailbox* mailbox;

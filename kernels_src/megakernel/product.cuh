@@ -36,8 +36,7 @@ class StageProduct {
 
   /// This thread's part of row `quad()`.
   float times_inputs(const Block& block, int lane, int strip) const {
-    const u32* pairs =
-        reinterpret_cast<const u32*>(block.shared.vectors.inputs) + strip * Shape::strip_columns / 2;
+    const u32* pairs = reinterpret_cast<const u32*>(block.inputs()) + strip * Shape::strip_columns / 2;
     MatrixB vector;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -7,9 +7,36 @@
 
 namespace kjit::device::megakernel {
 
+/// A thread of the loading warp for each of a stage's rows.
+template <class Shape>
+void load_matrix(Block& block, const void* matrix) {
+  const Eviction read_once{true};
+  const Share share = Shape::share();
+  const int lane = fresh_lane();
+  const int rows = share.count * Shape::rows_per_output;
+#pragma unroll 1
+  for (u32 index = 0; index < Shape::stages_for(rows); ++index) {
+    const int strip = index % Shape::strips;
+    const int first_row = index / Shape::strips * stage_rows;
+    const int its_rows = min(rows - first_row, stage_rows);
+    const int bytes = 2 * Shape::width_of(strip);
+    const i64 first =
+        i64{Shape::row_of(share.first, first_row + lane)} * Shape::inputs + strip * Shape::strip_columns;
+    const Stage stage = block.ring.claim();
+    stage.full.arrive_expecting(lane < its_rows ? bytes : 0);
+    if (lane < its_rows)
+      stage.load_bytes(lane * 2 * stage_columns, static_cast<const u8*>(matrix) + 2 * first, bytes,
+                       read_once);
+    __syncwarp();
+  }
+}
+
 /// `Inputs` has a `gather`, as in inputs.cuh.
-template <class Shape, class Inputs>
+template <class Spec, class Inputs>
 class Projection {
+  using Shape = ShapeOf<Spec>;
+  static_assert(Spec::inputs * sizeof(bf16) <= Config::scratch_bytes);
+
   KJIT_CONSTANT int pair_rows = 2 * Shape::rows_per_output;
   KJIT_CONSTANT int block_rows = Shape::outputs_per_block * Shape::rows_per_output;
   KJIT_CONSTANT int pass_outputs = pass_rows / Shape::rows_per_output;
@@ -38,7 +65,7 @@ class Projection {
       Array<u32, Shape::rows_per_output> biases{};
 #pragma unroll
       for (int half = 0; half < biases.size; ++half) {
-        if (Config::has_biases && bias_ != nullptr) biases[half] = pair_at(bias_, Shape::row_of(first, half));
+        if (Spec::biased) biases[half] = pair_at(bias_, Shape::row_of(first, half));
       }
       multiply(Shape::stages_for(outputs * Shape::rows_per_output), pass == 0);
       sync_workers();
@@ -99,7 +126,8 @@ class Projection {
     if constexpr (Shape::rows_per_output == 1) return pair_of(0);
     const float2 gate = pair_of(0);
     const float2 up = pair_of(Shape::rows_per_output - 1);
-    return {silu(gate.x) * up.x, silu(gate.y) * up.y};
+    const auto activated = [](float value) { return Spec::gelu ? gelu_tanh(value) : silu(value); };
+    return {activated(gate.x) * up.x, activated(gate.y) * up.y};
   }
 
   Block& block_;
@@ -108,31 +136,39 @@ class Projection {
   int lane_ = fresh_lane();
 };
 
-template <class Shape, class Inputs, class Prepare>
-void project(Block& block, const Inputs& inputs, const void* bias, const Prepare& prepare) {
-  Projection<Shape, Inputs>{block, inputs, bias}.run(prepare);
-}
-
 /// Sends the outputs as they are.
-template <class Shape, class Inputs>
-void project_into(Block& block, const Inputs& inputs, const void* bias, Packet* channel) {
-  project<Shape>(block, inputs, bias, [&](int first) {
-    return [&block, channel, first](float2 outputs) { send_pair(block, channel, first, outputs); };
-  });
-}
+template <class Spec>
+struct SentOutputs {
+  auto prepare(Block& block, int first) const {
+    return [&block, first](float2 outputs) { send_pair(block, Spec::to, first, outputs); };
+  }
+};
 
 /// Adds the outputs to the hidden state, and sends that. The same thread gets the same pair in every such
 /// phase.
-template <class Shape, class Inputs>
-void project_onto_hidden(Block& block, const Inputs& inputs, const void* bias) {
-  static_assert(Shape::outputs_per_block <= pass_rows);
-  project<Shape>(block, inputs, bias, [&](int first) {
+template <class Spec>
+struct AddedOutputs {
+  static_assert(ShapeOf<Spec>::outputs_per_block <= pass_rows);
+
+  auto prepare(Block& block, int first) const {
     return [&block, first](float2 outputs) {
       block.residual =
           unpack_pair(pack_pair<bf16>(block.residual.x + outputs.x, block.residual.y + outputs.y));
-      send_pair(block, block.p.channels.hidden, first, block.residual);
+      send_pair(block, hidden_channel, first, block.residual);
     };
-  });
-}
+  }
+};
+
+template <class Spec, class Inputs, class Outputs>
+struct Project : Matrix, Inputs, Outputs {
+  KJIT_CONSTANT Phase name{Spec::name};
+
+  void load(Block& block) const { load_matrix<ShapeOf<Spec>>(block, weight); }
+
+  void work(Block& block) const {
+    Projection<Spec, Inputs>{block, *this, bias}.run(
+        [&](int first) { return Outputs::prepare(block, first); });
+  }
+};
 
 }  // namespace kjit::device::megakernel

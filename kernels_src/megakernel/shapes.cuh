@@ -1,8 +1,7 @@
-// The model's matrices and heads, as the loader and the workers both cut them up.
+// A matrix, as the loader and the workers both cut it up.
 #pragma once
 
-#include "../attention/key_tile.cuh"
-#include "../common/heads.cuh"
+#include "../common/types.cuh"
 #include "params.h"
 #include "shares.h"
 
@@ -44,49 +43,10 @@ struct MatrixShape {
   }
 };
 
-struct AttentionShape {
-  using Heads = HeadTile<bf16, Config::head_dim, 1>;
-
-  KJIT_CONSTANT int group = Config::heads_per_block;
-  KJIT_CONSTANT int outputs = Config::kv_heads * group * Config::head_dim;
-  KJIT_CONSTANT int query_stride = Config::head_dim * (Config::gated_attention ? 2 : 1);
-  KJIT_CONSTANT int first_key = Config::kv_heads * group * query_stride;
-  KJIT_CONSTANT int first_value = first_key + Config::kv_heads * Config::head_dim;
-  using In = MatrixShape<first_value + Config::kv_heads * Config::head_dim, Config::hidden>;
-  using Out = MatrixShape<Config::hidden, outputs>;
-
-  // A stage holds tiles of keys, each followed by its values.
-  KJIT_CONSTANT int tile_bytes = TileCopier<Config>::tile_bytes;
-  KJIT_CONSTANT int stage_tiles = stage_bytes / (2 * tile_bytes);
-
-  KJIT_CONSTANT int query_tiles = ceil_div(group, Heads::heads);
-
-  static KeyShare share(int position) {
-    return {position / tile_keys + 1, larger(stage_tiles, attention_warps), Config::kv_heads, Config::blocks,
-            block_index()};
-  }
-};
-
-struct DeltaShape {
-  KJIT_CONSTANT int outputs = Config::value_heads * Config::value_dim;
-  KJIT_CONSTANT int first_key = Config::key_heads * Config::key_dim;
-  KJIT_CONSTANT int first_value = 2 * first_key;
-  KJIT_CONSTANT int channels = first_value + outputs;
-  KJIT_CONSTANT int first_a = channels + outputs;
-  KJIT_CONSTANT int first_b = first_a + Config::value_heads;
-  using In = MatrixShape<round_up(first_b + Config::value_heads, 4), Config::hidden>;
-  using Out = MatrixShape<Config::hidden, outputs>;
-};
-
-using MlpIn = MatrixShape<Config::intermediate, Config::hidden, true>;
-using MlpOut = MatrixShape<Config::hidden, Config::intermediate>;
-using Head = MatrixShape<round_up(Config::vocabulary, 2), Config::hidden>;
+template <class Spec>
+using ShapeOf = MatrixShape<Spec::outputs, Spec::inputs, Spec::gated>;
 
 /// The two elements from `first` on of a bf16 vector.
 inline u32 pair_at(const void* vector, i64 first) { return static_cast<const u32*>(vector)[first / 2]; }
-
-inline bool attends(const Layer& layer) {
-  return !Config::has_delta || (Config::has_attention && layer.attends);
-}
 
 }  // namespace kjit::device::megakernel

@@ -1,7 +1,7 @@
 // A block copies one row.
 
-#include "../common/chunk.cuh"
 #include "../common/dependent_launch.cuh"
+#include "../common/norm.cuh"
 #include "embedding_params.h"
 
 namespace kjit::device {
@@ -15,9 +15,10 @@ void embedding(const EmbeddingParams& p) {
   const bool known = 0 <= token && token < Config::vocabulary;
   for (int first = threadIdx.x * Chunk<T>::size; first < Config::hidden;
        first += blockDim.x * Chunk<T>::size) {
-    store_whole(
-        p.y.row<T>(blockIdx.x, 0) + first,
-        known ? *reinterpret_cast<const Chunk<T>*>(p.table.row<const T>(token, 0) + first) : Chunk<T>{});
+    const auto chunk =
+        known ? *reinterpret_cast<const Chunk<T>*>(p.table.row<const T>(token, 0) + first) : Chunk<T>{};
+    store_whole(p.y.row<T>(blockIdx.x, 0) + first,
+                Config::scale == 1 ? chunk : scaled(chunk, to_float(from_float<T>(Config::scale))));
   }
 }
 
@@ -25,12 +26,4 @@ void embedding(const EmbeddingParams& p) {
 
 extern "C" __global__ void embedding(const __grid_constant__ kjit::device::EmbeddingParams params) {
   kjit::device::embedding<Config>(params);
-}
-
-/// Serves Decoder, whose counters are a step's position and its cache's length. It is here so that a bundle
-/// of a decoder's ops has it too.
-extern "C" __global__ void advance_counters(int* counters, int tokens) {
-  kjit::device::allow_next_kernel();
-  kjit::device::wait_for_previous_kernel();
-  counters[threadIdx.x] += tokens;
 }

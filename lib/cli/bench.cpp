@@ -6,6 +6,7 @@
 namespace kjit::cli {
 
 Status bench(const Options& options) {
+  if (!options.model.empty()) return bench_model(options);
   const Context gpu = chosen_gpu(options);
   const Compiler compiler{gpu};
   auto specs = chosen_specs(options.specs, compiler.arch());

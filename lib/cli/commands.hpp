@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace kjit::cli {
@@ -16,6 +17,12 @@ Status run(std::vector<std::string> arguments, Language* language = nullptr);
 
 /// Throws if anything that was printed could not be written.
 void flush_output();
+
+/// Prints and flushes.
+void show(std::string_view text);
+
+/// Prints an error, and gives the status back.
+Status complain(std::string_view message, Status status);
 
 /// What the command line said. Each command reads the members that it has flags for.
 struct Options {
@@ -46,6 +53,8 @@ struct Options {
 
   std::optional<std::string> prompt;
   std::vector<std::string> tokens;
+  std::optional<std::string> system;
+  std::optional<std::string> max_context;
   bool raw = false;
   bool ignore_end = false;
   std::string max_tokens = "256";
@@ -55,6 +64,17 @@ struct Options {
   std::optional<double> top_p;
   std::string seed = "0";
   std::optional<std::string> trace;
+
+  bool random_weights = false;
+  std::string batch = "1";
+  std::string prompt_tokens = "128";
+  std::string generated_tokens = "128";
+  std::string cache_dtype = "bf16";
+  bool score = false;
+
+  std::string text;
+  std::optional<std::string> against;
+  std::optional<std::string> window;
 
   std::string corpus;
   std::string steps = "32";
@@ -74,6 +94,8 @@ Status bundle(const Options& options);
 Status doctor(const Options& options);
 
 Status generate(const Options& options);
+Status perplexity(const Options& options);
+Status bench_model(const Options& options);
 Status corpus_build(const Options& options);
 Status corpus_check(const Options& options);
 

@@ -10,7 +10,7 @@
 #include "jit/nvrtc.hpp"
 #include "models/checkpoint.hpp"
 #include "models/engine_names.hpp"
-#include "models/gate.hpp"
+#include "models/measures/gate.hpp"
 #include "ops/spec_checks.hpp"
 
 namespace kjit::cli {
@@ -28,7 +28,7 @@ std::vector<CorpusItem> tokenized_prompts(const Options& options, const fs::path
   for (CorpusItem& item : items) {
     std::vector<int>& tokens = item.prompt_tokens;
     if (tokenizer) {
-      tokens = options.language->encode(item.prompt, false, false);
+      tokens = options.language->encode(item.prompt, false);
     } else {
       for (const unsigned char byte : item.prompt) tokens.push_back(byte % config.vocabulary);
     }
@@ -94,7 +94,7 @@ Status corpus_build(const Options& options) {
   Corpus corpus{.most_generated = parse_int("--steps", options.steps), .bound = options.bound};
   ops::require_range("--steps", corpus.most_generated, 1, 512);
   ops::require_not_negative("--bound", options.bound.value_or(0));
-  const fs::path folder = chosen_model(options);
+  const fs::path folder = chosen_model(options, options.model);
   const models::Checkpoint checkpoint{folder};
   make_directories(fs::absolute(options.out).parent_path());
   corpus.items = tokenized_prompts(options, folder, checkpoint.config(), corpus.most_generated);
@@ -124,7 +124,7 @@ Status corpus_check(const Options& options) {
     fail("{} holds no logits, so it serves the exact mode alone", quote(options.corpus));
   if (options.bound) corpus.bound = options.bound;
   ops::require_not_negative("--bound", options.bound.value_or(0));
-  const fs::path folder = chosen_model(options);
+  const fs::path folder = chosen_model(options, options.model);
   const models::Checkpoint checkpoint{folder};
   blaming(quote(options.corpus), [&] { require_known_tokens(corpus, checkpoint.config()); });
   if (!corpus.model_hash.empty() && corpus.model_hash != checkpoint.hash())

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "cli/chat.hpp"
 #include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
 #include "core/log.hpp"
@@ -23,16 +24,25 @@ std::vector<int> parse_tokens(const std::vector<std::string>& lists) {
   return tokens;
 }
 
-std::vector<int> encode_prompt(const Options& options, const fs::path& folder) {
-  if (options.prompt->empty()) return {};
-  Language& language = language_for(options, "--prompt");
-  if (!language.open_tokenizer(folder)) fail("{} has no tokenizer; give --tokens", quote(folder.native()));
-  return language.encode(*options.prompt, true, !options.raw);
+std::vector<Message> opening_of_chat(const Options& options, Language& language) {
+  if (!options.system) return {};
+  if (!language.has_chat_template()) fail("--system needs a chat template, and the tokenizer has none");
+  return {{"system", *options.system}};
 }
 
-void show(std::string_view text) {
-  fmt::print("{}", text);
-  flush_output();
+Language& open_language(const Options& options, const fs::path& folder) {
+  Language& language = language_for(options, "--prompt");
+  if (!language.open_tokenizer(folder)) fail("{} has no tokenizer; give --tokens", quote(folder.native()));
+  return language;
+}
+
+std::vector<int> encode_prompt(const Options& options, const fs::path& folder) {
+  if (options.prompt->empty()) return {};
+  Language& language = open_language(options, folder);
+  std::vector<Message> messages = opening_of_chat(options, language);
+  messages.emplace_back("user", *options.prompt);
+  return options.raw || !language.has_chat_template() ? language.encode(*options.prompt, true)
+                                                      : language.encode_chat(messages);
 }
 
 GenerateOptions chosen_draws(const Options& options, const fs::path& folder) {
@@ -61,29 +71,59 @@ GenerateOptions chosen_draws(const Options& options, const fs::path& folder) {
   return how;
 }
 
+std::vector<int> chosen_ends(const Options& options, const models::ModelConfig& config) {
+  std::vector<int> ends = config.end_tokens;
+  if (const auto end = options.tokens.empty() ? options.language->end_token() : std::nullopt)
+    ends.push_back(*end);
+  return options.ignore_end ? std::vector<int>{} : ends;
+}
+
+std::optional<int> chosen_context(const Options& options, const models::ModelConfig& config) {
+  if (!options.max_context) return {};
+  const int tokens = parse_int("--max-context", *options.max_context);
+  ops::require_range("--max-context", tokens, 2, config.max_positions, "the model's max_position_embeddings");
+  return tokens;
+}
+
+Status start_chat(const Options& options, const fs::path& folder, const models::ModelConfig& config) {
+  if (options.trace) fail("--trace needs --prompt or --tokens");
+  Language& language = open_language(options, folder);
+  if (!language.has_chat_template())
+    fail("a chat needs a chat template, and the tokenizer has none; give --prompt");
+  GenerateOptions how = chosen_draws(options, folder);
+  how.end_tokens = chosen_ends(options, config);
+  Decoder decoder = load_decoder(
+      options, folder, chosen_context(options, config).value_or(std::min(config.max_positions, 8192)));
+  return chat(decoder, language, opening_of_chat(options, language), how);
+}
+
 }  // namespace
 
 Status generate(const Options& options) {
   const Stopwatch since_start;
-  if (!options.prompt && options.tokens.empty()) fail("give --prompt or --tokens");
+  const bool chats = !options.prompt && options.tokens.empty();
+  if (chats && options.language == nullptr)
+    fail("give --prompt or --tokens; a chat needs the Python package's command");
   if (options.trace && options.trace->empty()) fail("--trace needs a file's name");
-  const fs::path folder = chosen_model(options);
+  const fs::path folder = chosen_model(options, options.model);
   const auto config = models::ModelConfig::load(folder);
+  if (chats) return start_chat(options, folder, config);
   const std::vector<int> prompt =
       options.prompt ? encode_prompt(options, folder) : parse_tokens(options.tokens);
   config.require_tokens(prompt);
   GenerateOptions how = chosen_draws(options, folder);
-  how.end_tokens = config.end_tokens;
-  if (const auto end = options.prompt ? options.language->end_token() : std::nullopt)
-    how.end_tokens->push_back(*end);
-  if (options.ignore_end) how.end_tokens->clear();
+  how.end_tokens = chosen_ends(options, config);
 
-  // By default it stops where the model's context ends.
+  // By default it stops where the context ends.
+  const std::optional<int> context = chosen_context(options, config);
   const std::int64_t other_tokens = std::ssize(prompt) + (options.trace ? 1 : 0);
-  if (const auto room = config.max_positions - other_tokens;
+  if (const auto room = context.value_or(config.max_positions) - other_tokens;
       room > 0 && options.max_tokens == Options{}.max_tokens)
     how.max_tokens = static_cast<int>(std::min<std::int64_t>(how.max_tokens, room));
-  Decoder decoder = load_decoder(options, folder, other_tokens + how.max_tokens);
+  const std::int64_t needed = other_tokens + how.max_tokens;
+  if (context && needed > *context)
+    fail("the context would be full: {} tokens are needed, and --max-context is {}", needed, *context);
+  Decoder decoder = load_decoder(options, folder, context ? *context : needed);
   if (options.trace) {
     if (decoder.engine() != DecoderEngine::megakernel)
       fail("--trace needs the megakernel, and the engine is {}", to_string(decoder.engine()));

@@ -2,24 +2,47 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "core/files.hpp"
 
 namespace kjit::cli {
 
+/// A role, such as "user", and its text.
+using Message = std::pair<std::string, std::string>;
+
 class Language {
  public:
   virtual ~Language() = default;
 
-  /// A hub name's folder, downloaded if need be.
-  virtual fs::path download(const std::string& name) = 0;
+  /// A hub name's folder, downloaded if need be. Without `whole` it may have only the config.
+  virtual fs::path download(const std::string& name, bool whole) = 0;
 
   /// Loads the folder's tokenizer for the calls below, or says that it has none.
   virtual bool open_tokenizer(const fs::path& folder) = 0;
 
-  /// `as_prompt` adds the special tokens that start a text; `chat` uses the chat template, if there is one.
-  virtual std::vector<int> encode(const std::string& text, bool as_prompt, bool chat) = 0;
+  /// False if the folder has a tokenizer too, and that numbers its tokens otherwise.
+  virtual bool shares_tokens(const fs::path& folder) = 0;
+
+  /// `as_prompt` adds the special tokens that go with a text.
+  virtual std::vector<int> encode(const std::string& text, bool as_prompt) = 0;
+
+  virtual bool has_chat_template() = 0;
+
+  /// Up to where the assistant answers.
+  virtual std::vector<int> encode_chat(const std::vector<Message>& messages) = 0;
+
+  /// The next line of the standard input that is not blank.
+  virtual std::optional<std::string> read_turn() = 0;
+
+  /// The special tokens that come before a text.
+  virtual std::vector<int> start_tokens() = 0;
+
+  // A file's tokens, some at a time, and then none.
+  virtual void open_text(const fs::path& file) = 0;
+  virtual std::vector<int> read_tokens() = 0;
 
   virtual std::optional<int> end_token() = 0;
 

@@ -1,11 +1,38 @@
 #include "cli/model_inputs.hpp"
 
+#include <unistd.h>
+
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "models/checkpoint.hpp"
 #include "models/engine_names.hpp"
 
 namespace kjit::cli {
+namespace {
+
+/// On a terminal, a line that is gone once the loading is. What else is printed meanwhile overwrites it.
+class ProgressLine {
+ public:
+  ProgressLine() = default;
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+  ~ProgressLine() { show(""); }
+
+  LoadProgress hearer() const {
+    return [this](std::size_t done, std::size_t total) {
+      show(done < total ? fmt::format("loading {}: {}%", format_bytes(total), 100 * done / total) : "");
+    };
+  }
+
+ private:
+  void show(const std::string& text) const {
+    if (on_terminal_) std::fprintf(stderr, "\x1b[K%s\r", text.c_str());
+  }
+
+  bool on_terminal_ = ::isatty(STDERR_FILENO) != 0;
+};
+
+}  // namespace
 
 Language& language_for(const Options& options, std::string_view what) {
   if (options.language == nullptr)
@@ -13,22 +40,32 @@ Language& language_for(const Options& options, std::string_view what) {
   return *options.language;
 }
 
-fs::path chosen_model(const Options& options) {
+fs::path chosen_model(const Options& options, const std::string& name, bool whole) {
   std::error_code ignored;
-  if (fs::is_directory(options.model, ignored)) return options.model;
+  if (fs::is_directory(name, ignored)) return name;
   if (options.language == nullptr)
-    fail("{} is no folder; hub names need the Python package's command", quote(options.model));
-  return options.language->download(options.model);
+    fail("{} is no folder; hub names need the Python package's command", quote(name));
+  return options.language->download(name, whole);
+}
+
+void require_context(const models::ModelConfig& config, std::int64_t tokens) {
+  if (tokens <= config.max_positions) return;
+  fail("the context would be full: {} tokens are needed, and the model's max_position_embeddings is {}",
+       tokens, config.max_positions);
+}
+
+Model load_model(const Options& options, const fs::path& folder) {
+  const ProgressLine line;
+  return options.cpu ? Model::load_reference(folder, line.hearer())
+                     : Model::load(Compiler{Context{options.device}}, folder, line.hearer());
 }
 
 Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_t max_context,
                      std::optional<DecoderEngine> usual) {
-  const int most =
-      models::Checkpoint{folder}.config().max_positions;  // so that bad files are named even with no GPU
-  if (max_context > most)
-    fail("the context would be full: {} tokens are needed, and the model's max_position_embeddings is {}",
-         max_context, most);
-  DecoderOptions how{.max_context = static_cast<int>(max_context)};
+  require_context(models::Checkpoint{folder}.config(),
+                  max_context);  // so bad files are named even with no GPU
+  const ProgressLine line;
+  DecoderOptions how{.max_context = static_cast<int>(max_context), .progress = line.hearer()};
   if (options.cpu) return Decoder::load_reference(folder, how);
   how.engine = options.engine ? models::parse_engine(*options.engine) : usual;
   return Decoder::load(Compiler{Context{options.device}}, folder, how);

@@ -5,16 +5,22 @@
 
 #include "cli/commands.hpp"
 #include "cli/language.hpp"
+#include "models/config.hpp"
 
 namespace kjit::cli {
 
 /// Throws, naming `what` needs it, in the command that is built without Python.
 Language& language_for(const Options& options, std::string_view what);
 
-/// MODEL if it is a folder, or else that name on the hub.
-fs::path chosen_model(const Options& options);
+/// `name` if it is a folder, or else that model of the hub. Without `whole` it may have only the config.
+fs::path chosen_model(const Options& options, const std::string& name, bool whole = true);
 
-/// On the GPU of --device, or the reference with --cpu. `usual` is the GPU's engine if there is no --engine.
+void require_context(const models::ModelConfig& config, std::int64_t tokens);
+
+/// On the GPU of --device, or the reference with --cpu. A terminal shows the progress.
+Model load_model(const Options& options, const fs::path& folder);
+
+/// Likewise. `usual` is the GPU's engine if there is no --engine.
 Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_t max_context,
                      std::optional<DecoderEngine> usual = {});
 

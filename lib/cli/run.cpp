@@ -15,6 +15,8 @@ namespace {
 
 using Command = Status (*)(const Options&);
 
+constexpr const char* model_help = "A Hugging Face folder or, with the Python package, a hub name";
+
 bool takes_specs(CLI::App* command) {
   return !command
               ->get_options([](const CLI::Option* option) { return option->get_name().starts_with("SPEC"); })
@@ -44,7 +46,7 @@ class Grammar {
 
     on_gpu(specs(add(app_, "check", "Compare ops with float64 on the GPU; all samples by default", check),
                  false));
-    json(on_gpu(specs(add(app_, "bench", "Time ops on the GPU; one of each by default", bench), false)));
+    add_bench();
 
     command = add(app_, "report", "Write what a run shows of an op, and what may be claimed of it", report);
     on_gpu(arch(specs(command, true)))
@@ -68,6 +70,7 @@ class Grammar {
     command->add_option("--out", options_.out, "The bundle's folder")->required();
 
     add_generate();
+    add_perplexity();
     add_corpus();
 
     CLI::App& cache = *app_.add_subcommand("cache", "Look after the disk cache")->require_subcommand(1);
@@ -108,8 +111,46 @@ class Grammar {
     return parent.add_subcommand(name, help)->callback([this, command] { chosen_ = command; });
   }
 
+  void add_bench() {
+    CLI::App* command =
+        add(app_, "bench", "Time a model, or ops, on the GPU; one of each op by default", bench);
+    json(on_gpu(specs(command, false)));
+    auto* whole = command->add_option("--model", options_.model, model_help)
+                      ->type_name("MODEL")
+                      ->excludes("SPEC", "--size");
+    const auto setting = [&](const std::string& flag, auto& value, const std::string& type,
+                             const std::string& help) {
+      command->add_option(flag, value, help)->type_name(type)->needs(whole);
+    };
+    command
+        ->add_flag("--random-weights", options_.random_weights,
+                   "Make them on the GPU, from config.json alone")
+        ->needs(whole);
+    setting("--engine", options_.engine, "NAME", "composed or megakernel; by default the faster");
+    setting("--batch", options_.batch, "N", "Sequences; 1 by default");
+    setting("--prompt", options_.prompt_tokens, "N", "Tokens of each prompt; 128 by default");
+    setting("--generate", options_.generated_tokens, "N", "Steps to time; 128 by default");
+    setting("--cache-dtype", options_.cache_dtype, "NAME", "bf16, the default, or e4m3");
+    command->add_flag("--score", options_.score, "Also time perplexity's work, on a prompt")->needs(whole);
+  }
+
+  void add_perplexity() {
+    CLI::App* command =
+        json(placed_model(add(app_, "perplexity", "Measure how well a model predicts a text", perplexity)));
+    command->add_option("--text", options_.text, "In UTF-8; needs the Python package")
+        ->type_name("FILE")
+        ->required();
+    command
+        ->add_option("--against", options_.against,
+                     "Also give the KL divergence from this model, and how often the top tokens agree")
+        ->type_name("MODEL");
+    command->add_option("--window", options_.window, "Tokens that share a context; 2048 by default")
+        ->type_name("N");
+  }
+
   void add_generate() {
-    CLI::App* command = model(add(app_, "generate", "Continue a prompt with a language model", generate));
+    CLI::App* command =
+        model(add(app_, "generate", "Continue a prompt with a language model; with none, chat", generate));
     auto* prompt =
         command->add_option("--prompt", options_.prompt, "Text, as a turn of chat; needs the Python package");
     command->add_option("--tokens", options_.tokens, "Token ids, which also gives ids back")
@@ -117,6 +158,11 @@ class Grammar {
         ->allow_extra_args(false)
         ->excludes(prompt);
     command->add_flag("--raw", options_.raw, "Leave out the chat template")->needs(prompt);
+    command->add_option("--system", options_.system, "The system message")->excludes("--tokens", "--raw");
+    command
+        ->add_option("--max-context", options_.max_context,
+                     "In tokens; by default what the prompt needs, or 8192 for a chat")
+        ->type_name("N");
     command
         ->add_option("--max-tokens,--max_tokens,--max-new-tokens,--max_new_tokens", options_.max_tokens,
                      "The most to generate; 256 by default")
@@ -158,16 +204,18 @@ class Grammar {
     command->add_option("--bound", options_.bound, "In place of the stored one")->needs(changed);
   }
 
-  CLI::App* model(CLI::App* command, const std::string& usual_engine = "the faster") {
-    command
-        ->add_option("MODEL", options_.model, "A Hugging Face folder or, with the Python package, a hub name")
-        ->required();
+  CLI::App* placed_model(CLI::App* command) {
+    command->add_option("MODEL", options_.model, model_help)->required();
     command->add_flag("--cpu", options_.cpu, "Run in f32 on the CPU")
-        ->excludes(command->add_option("--device", options_.device, "Which GPU"))
-        ->excludes(command
-                       ->add_option("--engine", options_.engine,
-                                    "composed or megakernel; by default " + usual_engine)
-                       ->type_name("NAME"));
+        ->excludes(command->add_option("--device", options_.device, "Which GPU"));
+    return command;
+  }
+
+  CLI::App* model(CLI::App* command, const std::string& usual_engine = "the faster") {
+    placed_model(command)
+        ->add_option("--engine", options_.engine, "composed or megakernel; by default " + usual_engine)
+        ->type_name("NAME")
+        ->excludes("--cpu");
     return command;
   }
 
@@ -208,13 +256,18 @@ class Grammar {
   Command chosen_ = nullptr;
 };
 
+}  // namespace
+
 Status complain(std::string_view message, Status status) {
   std::fflush(stdout);
   fmt::print(stderr, "kjit: {}\n", message);
   return status;
 }
 
-}  // namespace
+void show(std::string_view text) {
+  fmt::print("{}", text);
+  flush_output();
+}
 
 void flush_output() {
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw Error{"the output could not be written"};

@@ -1,10 +1,12 @@
 #include "models/checkpoint.hpp"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <set>
 
+#include "core/fail.hpp"
 #include "core/hash.hpp"
 #include "core/json_file.hpp"
 #include "core/log.hpp"
@@ -17,7 +19,7 @@ namespace {
 
 constexpr const char* single_name = "model.safetensors";
 constexpr const char* index_name = "model.safetensors.index.json";
-constexpr const char* head_name = "lm_head.weight";
+constexpr std::string_view text_prefix = "model.";
 constexpr std::size_t piece_elements = 1 << 20;
 
 void warn_of(std::string_view what, std::span<const std::string> names) {
@@ -27,30 +29,52 @@ void warn_of(std::string_view what, std::span<const std::string> names) {
             shown.size() < names.size() ? fmt::format(" and {} more", names.size() - shown.size()) : "");
 }
 
+bool is_of_no_text_model(std::string_view name) {
+  if (name.starts_with(text_prefix)) name.remove_prefix(text_prefix.size());
+  constexpr std::array others{"mtp.", "visual.", "vision_tower.", "multi_modal_projector."};
+  return std::ranges::any_of(others, [&](const char* other) { return name.starts_with(other); }) ||
+         name.ends_with("rotary_emb.inv_freq");
+}
+
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& folder) : folder_{folder}, config_{ModelConfig::load(folder)} {
   if (std::error_code ignored; fs::exists(folder / "adapter_config.json", ignored))
     fail("{} holds an adapter, which is not supported: merge it into the weights", quote(folder.native()));
   open_shards();
-  choose_sources();
-  for_each_part(sources_, [&](const Source::Part& part) {
-    const SafetensorsReader& shard = shard_of(part.name);
-    dtype_of(part.name);
-    shard.require({part.name, shard.tensor(part.name).dtype, part.shape});
+  choose_names();
+  for_each_part([&](const std::string& name, const Dims& shape) {
+    const SafetensorsReader& shard = shard_of(name);
+    dtype_of(name);
+    shard.require({name, shard.tensor(name).dtype, shape});
   });
 }
 
-void Checkpoint::choose_sources() {
-  const std::string nested = "model.language_model.";
-  const std::string prefix =
-      has(nested + "embed_tokens.weight") || has(nested + "norm.weight") ? nested : "model.";
-  const std::string embedding = prefix + "embed_tokens.weight";
-  // As in transformers, a stored head that differs wins over the config, and either name serves a tied pair.
-  if (config_.tied && has(head_name) && has(embedding) && !same_tensors(head_name, embedding))
-    config_.tied = false;
-  sources_ = sources_of(config_, prefix);
-  if (config_.tied && has(head_name) && !has(embedding)) sources_.embedding.parts[0].name = head_name;
+void Checkpoint::choose_names() {
+  prefix_ = text_prefix;
+  for (const std::string nested : {"language_model.model.", "model.language_model."}) {
+    if (has(nested + "embed_tokens.weight") || has(nested + "norm.weight")) prefix_ = nested;
+  }
+  table_name_ = prefix_ + "embed_tokens.weight";
+  head_name_ = has("language_model.lm_head.weight") ? "language_model.lm_head.weight" : "lm_head.weight";
+  if (!config_.is_tied() || !has(head_name_)) return;
+  // As in transformers, either name serves a tied pair, and a stored head that differs wins over the config.
+  if (!has(table_name_)) {
+    table_name_ = head_name_;
+  } else if (!same_tensors(head_name_, table_name_)) {
+    config_.tie(false);
+  }
+}
+
+std::string Checkpoint::stored_name(const Source::Part& part) const {
+  if (part.name == config_.lookup.table->parts[0].name) return table_name_;
+  return part.name.starts_with(text_prefix) ? prefix_ + part.name.substr(text_prefix.size()) : head_name_;
+}
+
+void Checkpoint::for_each_part(const std::function<void(const std::string&, const Dims&)>& visit) const {
+  for (const Weight& weight : config_.weights()) {
+    for (const Source::Part& part : weight->parts) visit(stored_name(part), part.shape);
+  }
 }
 
 bool Checkpoint::same_tensors(const std::string& a, const std::string& b) const {
@@ -72,14 +96,12 @@ bool Checkpoint::same_tensors(const std::string& a, const std::string& b) const 
 }
 
 void Checkpoint::warn_of_unused() const {
-  std::set<std::string> taken{head_name};
-  for_each_part(sources_, [&](const Source::Part& part) { taken.insert(part.name); });
+  std::set<std::string> taken{head_name_};
+  for_each_part([&](const std::string& name, const Dims& /*shape*/) { taken.insert(name); });
   std::vector<std::string> tensors;
   for (const auto& [file, shard] : shards_) {
     for (const std::string& name : shard.names()) {
-      const bool of_no_text_model = name.starts_with("mtp.") || name.starts_with("model.visual.") ||
-                                    name.ends_with("rotary_emb.inv_freq");
-      if (!of_no_text_model && !taken.contains(name)) tensors.push_back(quote(name));
+      if (!is_of_no_text_model(name) && !taken.contains(name)) tensors.push_back(quote(name));
     }
   }
   warn_of("keys of config.json", config_.unused);
@@ -146,7 +168,7 @@ void Checkpoint::read(const Source& source, DType dtype, std::size_t first,
   const std::size_t size = size_of(dtype);
   if (source.transposed) {
     std::vector<std::byte> stored(source.shape.elements() * size);
-    read_part(source.parts[0].name, dtype, 0, stored);
+    read_part(stored_name(source.parts[0]), dtype, 0, stored);
     for (std::size_t i = first; i < first + bytes.size() / size; ++i)
       std::memcpy(&bytes[(i - first) * size],
                   &stored[(i % source.shape[1] * source.shape[0] + i / source.shape[1]) * size], size);
@@ -156,7 +178,7 @@ void Checkpoint::read(const Source& source, DType dtype, std::size_t first,
     const auto elements = static_cast<std::size_t>(part.shape.elements());
     const std::size_t skipped = std::min(first, elements);
     const std::size_t taken = std::min((elements - skipped) * size, bytes.size());
-    read_part(part.name, dtype, skipped, bytes.first(taken));
+    read_part(stored_name(part), dtype, skipped, bytes.first(taken));
     bytes = bytes.subspan(taken);
     first -= skipped;
   }
@@ -166,13 +188,13 @@ void Checkpoint::read(const Source& source, DType dtype, std::size_t first,
 std::string Checkpoint::hash() const {
   Hasher hasher;
   std::string piece;
-  for_each_part(sources_, [&](const Source::Part& part) {
-    const SafetensorsReader& shard = shard_of(part.name);
-    const std::uint64_t bytes = shard.tensor(part.name).bytes();
-    hasher.add(shard.tensor(part.name).dtype).add(to_string(part.shape));
+  for_each_part([&](const std::string& name, const Dims& shape) {
+    const SafetensorsReader& shard = shard_of(name);
+    const std::uint64_t bytes = shard.tensor(name).bytes();
+    hasher.add(shard.tensor(name).dtype).add(to_string(shape));
     for (std::uint64_t offset = 0; offset < bytes; offset += piece.size()) {
       piece.resize(std::min<std::uint64_t>(piece_elements, bytes - offset));
-      shard.read(part.name, offset, std::as_writable_bytes(std::span{piece}));
+      shard.read(name, offset, std::as_writable_bytes(std::span{piece}));
       hasher.add(piece);
     }
   });

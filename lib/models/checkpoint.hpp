@@ -4,7 +4,7 @@
 #include <map>
 
 #include "core/safetensors.hpp"
-#include "models/weights.hpp"
+#include "models/config.hpp"
 
 namespace kjit::models {
 
@@ -14,7 +14,6 @@ class Checkpoint {
   explicit Checkpoint(const fs::path& folder);
 
   const ModelConfig& config() const { return config_; }
-  const Weights<Source>& sources() const { return sources_; }
 
   /// A weight's elements from `first` on, as `dtype`.
   void read(const Source& source, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
@@ -27,7 +26,9 @@ class Checkpoint {
 
  private:
   void open_shards();
-  void choose_sources();
+  void choose_names();
+  std::string stored_name(const Source::Part& part) const;
+  void for_each_part(const std::function<void(const std::string& name, const Dims& shape)>& visit) const;
   bool same_tensors(const std::string& a, const std::string& b) const;
   bool has(const std::string& name) const;
   const SafetensorsReader& shard_of(const std::string& name) const;
@@ -38,7 +39,9 @@ class Checkpoint {
   ModelConfig config_;
   std::map<std::string, SafetensorsReader> shards_;
   std::map<std::string, std::string> shard_names_;  // by tensor, if there is an index
-  Weights<Source> sources_;
+  std::string prefix_;                              // in place of "model."
+  std::string table_name_;
+  std::string head_name_;
 };
 
 }  // namespace kjit::models

@@ -1,72 +1,56 @@
-// A model's shape, from its folder's JSON files.
+// A model's description, from its folder's JSON files.
 #pragma once
 
-#include <string>
-#include <vector>
-
-#include <kjit/ops/rms_norm.hpp>
-
 #include "core/files.hpp"
+#include "models/steps.hpp"
 
 namespace kjit::models {
 
-struct AttentionShape {
-  /// With a gate, each head's query is followed by its gate.
-  int query_rows() const { return query_heads * head_dim * (gated ? 2 : 1); }
-  int key_rows() const { return kv_heads * head_dim; }
-  int inputs() const { return query_rows() + 2 * key_rows(); }
-  int outputs() const { return query_heads * head_dim; }
-
-  int query_heads;
-  int kv_heads;
-  int head_dim;
-  bool gated;
-  bool head_norms;
-  bool input_bias;
-  bool output_bias;
-  std::vector<double> frequencies;  // of each pair that turns
-  double rotary_scale;
-};
-
-/// Gated DeltaNet. Its one projection gives q, k and v, which are the channels, and then z, a and b.
-struct DeltaShape {
-  int key_rows() const { return key_heads * key_dim; }
-  int outputs() const { return value_heads * value_dim; }
-  int channels() const { return 2 * key_rows() + outputs(); }
-  int first_a() const { return channels() + outputs(); }
-  int inputs() const { return first_a() + 2 * value_heads; }
-
-  int key_heads;
-  int value_heads;
-  int key_dim;
-  int value_dim;
-  int conv_width;
-};
-
 inline constexpr int max_model_positions = 1 << 30;
 
-enum class Mixer { attention, delta };
-
+/// Tensors have the names of a model for text alone, whatever prefix a checkpoint gives them.
 struct ModelConfig {
   /// Errors name the file and the key.
   static ModelConfig load(const fs::path& folder);
 
-  bool has(Mixer mixer) const;
+  /// Makes the head the embedding's table, or a weight of its own.
+  void tie(bool tied);
+  bool is_tied() const { return head.weight == lookup.table; }
+
+  /// Each once. A corpus's hash depends on their order.
+  std::vector<Weight> weights() const;
+
+  /// Calls `visit` with each step as its own type.
+  void for_each_step(auto&& visit) const {
+    for (const Layer& layer : layers) {
+      for (const Step& step : layer) std::visit(visit, step);
+    }
+  }
+
+  template <class Kind>
+  std::vector<const Kind*> steps_of() const {
+    std::vector<const Kind*> found;
+    for_each_step([&]<class Other>(const Other& step) {
+      if constexpr (std::same_as<Other, Kind>) found.push_back(&step);
+    });
+    return found;
+  }
+
+  Reach reach_of(std::int64_t length) const { return length > near_positions ? Reach::far : Reach::near; }
+
+  /// Those that sequences of up to this length have.
+  std::vector<Reach> reaches(int length) const;
 
   /// Throws unless there are some, and all are in the vocabulary.
   void require_tokens(std::span<const int> tokens) const;
 
-  int vocabulary;
-  int hidden;
-  int intermediate;
-  int max_positions;
-  double epsilon;
-  NormWeight norm;
-  bool tied;
-  bool mlp_bias;
-  std::vector<Mixer> layers;
-  AttentionShape attention;
-  DeltaShape delta;
+  int vocabulary = 0;
+  int hidden = 0;
+  int max_positions = 0;
+  int near_positions = max_model_positions;
+  Lookup lookup;
+  std::vector<Layer> layers;
+  Head head;
   std::vector<int> end_tokens;
   std::vector<std::string> unused;  // keys that transformers ignores too, quoted for a warning
 };

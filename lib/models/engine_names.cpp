@@ -24,4 +24,11 @@ DecoderEngine models::parse_engine(std::string_view name) {
   return static_cast<DecoderEngine>(found - names.begin());
 }
 
+DType models::parse_cache_dtype(std::string_view name) {
+  const std::string plain = lowercase(trim(name));
+  if (plain == "bf16" || plain == "bfloat16") return DType::bf16;
+  if (plain == "e4m3" || plain == "fp8") return DType::e4m3;
+  fail("a cache's dtype: expected bf16 or e4m3, got {}", quote(name));
+}
+
 }  // namespace kjit

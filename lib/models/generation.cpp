@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/json_file.hpp"
-#include "models/config_keys.hpp"
+#include "models/families/config_keys.hpp"
 
 namespace kjit::models {
 namespace {

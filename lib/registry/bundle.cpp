@@ -6,8 +6,8 @@
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "jit/bundle.hpp"
-#include "models/megakernel_plan.hpp"
-#include "models/model_ops.hpp"
+#include "models/engines/composed_plan.hpp"
+#include "models/engines/megakernel_plan.hpp"
 #include "registry/any_spec.hpp"
 #include "registry/model_bundle.hpp"
 
@@ -34,14 +34,16 @@ Compiler compiler_for(Arch arch, CompilerOptions options) {
   return Compiler{arch, options};
 }
 
-std::optional<models::MegakernelPlan> megakernel_for(const models::ModelConfig& config, Arch arch,
-                                                     int blocks) {
+std::vector<models::MegakernelPlan> megakernels_for(const models::ModelConfig& config, Arch arch,
+                                                    int blocks) {
+  std::vector<models::MegakernelPlan> plans;
   try {
-    return models::MegakernelPlan{config, arch, blocks};
+    for (const models::Reach reach : config.reaches(config.max_positions))
+      plans.emplace_back(config, arch, blocks, reach);
   } catch (const Unavailable& error) {
     log::warn("the megakernel is left out: {}", error.what());
-    return {};
   }
+  return plans;
 }
 
 }  // namespace
@@ -54,8 +56,10 @@ std::size_t write_bundle(const fs::path& folder, const BundleContents& contents,
 std::size_t registry::write_model_bundle(const fs::path& folder, BundleContents contents,
                                          std::span<const models::ModelConfig> configs, int blocks,
                                          const CompilerOptions& options) {
-  for (const models::ModelConfig& config : configs)
-    std::ranges::copy(models::op_specs(config), std::back_inserter(contents.specs));
+  for (const models::ModelConfig& config : configs) {
+    std::ranges::copy(models::ComposedPlan{config, DType::bf16, config.max_positions}.specs(),
+                      std::back_inserter(contents.specs));
+  }
   const auto specs = distinct_specs(contents.specs);
   if (specs.empty() && contents.programs.empty()) fail("a bundle needs at least one spec or program");
   if (contents.archs.empty()) fail("a bundle needs at least one target");
@@ -80,8 +84,10 @@ std::size_t registry::write_model_bundle(const fs::path& folder, BundleContents 
     }
     for (const Module& module : compiler.compile_all(contents.programs)) add(module.binary());
     for (const models::ModelConfig& config : configs) {
-      if (const auto plan = megakernel_for(config, arch, blocks))
-        add(plan->compile(compiler).binary()).spec = megakernel_item;
+      if (config.head.soft_cap > 0)
+        add(compiler.compile(models::logits_program(config)).binary()).spec = megakernel_item;
+      for (const models::MegakernelPlan& plan : megakernels_for(config, arch, blocks))
+        add(plan.compile(compiler).binary()).spec = megakernel_item;
     }
   }
   jit::Bundle::write(folder, items, binaries);

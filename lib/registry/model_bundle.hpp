@@ -6,7 +6,7 @@
 
 namespace kjit::registry {
 
-/// The `spec` of such an item in a bundle.
+/// In a bundle, the `spec` of a model's kernels that are no ops.
 inline constexpr std::string_view megakernel_item = "megakernel";
 
 /// As `write_bundle`, with each model's ops, and its megakernel of so many `blocks` where that can serve.

@@ -19,12 +19,14 @@ from kjit._core import (
 from kjit._decoder import Decoder
 from kjit._gptq import gptq
 from kjit._gram import GramAccumulator
+from kjit._model import Cache, Model
 from kjit._op import Op, list_ops
 from kjit._packed import PackedWeights
 from kjit._program import Kernel, Module, Program
 
 __version__ = _core.version()
 __all__ = [
+    "Cache",
     "CompileError",
     "Compiler",
     "Decoder",
@@ -34,6 +36,7 @@ __all__ = [
     "InvalidArgument",
     "Kernel",
     "KernelResources",
+    "Model",
     "Module",
     "Op",
     "OutOfMemory",

@@ -128,22 +128,50 @@ class GenerateOptions:
         /,
     ) -> None: ...
 
+class Model:
+    vocabulary: int
+    max_context: int
+    end_tokens: list[int]
+    @staticmethod
+    def load(compilers: Compilers, folder: _Path, device: int | None, /) -> Model: ...
+    def forward(self, cache: Cache, feeds: list[tuple[int, list[int], int]], /) -> object: ...
+    def forward_into(
+        self, cache: Cache, feeds: list[tuple[int, list[int], int]], out: object, stream: int, /
+    ) -> None: ...
+
+class Cache:
+    free_tokens: int
+    def __init__(
+        self,
+        model: Model,
+        sequences: int,
+        max_context: int | None,
+        tokens: int | None,
+        dtype: str,
+        chunk: int,
+        /,
+    ) -> None: ...
+    def add(self) -> int: ...
+    def fork(self, sequence: int, /) -> int: ...
+    def truncate(self, sequence: int, length: int, /) -> None: ...
+    def remove(self, sequence: int, /) -> None: ...
+    def length(self, sequence: int, /) -> int: ...
+
+class DecoderOptions:
+    def __init__(
+        self, max_context: int | None, chunk: int, engine: str | None, max_blocks: int | None, /
+    ) -> None: ...
+
 class Decoder:
     engine: str
     position: int
     max_context: int
     vocabulary: int
     end_tokens: list[int]
+    def __init__(self, model: Model, options: DecoderOptions, /) -> None: ...
     @staticmethod
     def load(
-        compilers: Compilers,
-        folder: _Path,
-        device: int | None,
-        max_context: int | None,
-        chunk: int,
-        engine: str | None,
-        max_blocks: int | None,
-        /,
+        compilers: Compilers, folder: _Path, device: int | None, options: DecoderOptions, /
     ) -> Decoder: ...
     def use_engine(self, name: str, /) -> None: ...
     def trace_step(self, token: int, /) -> str: ...

@@ -1,4 +1,3 @@
-import operator
 import os
 import secrets
 import threading
@@ -8,16 +7,7 @@ from typing import Any, SupportsIndex
 
 from kjit import _core, _interop, _language
 from kjit._compiler import Compiler, Path, default_compiler
-
-
-def _token_ids(tokens: Iterable[SupportsIndex]) -> list[int]:
-    try:
-        ids = [operator.index(token) for token in (tokens.tolist() if hasattr(tokens, "tolist") else tokens)]
-    except TypeError as error:
-        raise _core.InvalidArgument(f"expected a flat list of token ids: {error}") from None
-    if ids and (largest := max(ids, key=abs)).bit_length() > 31:
-        raise _core.InvalidArgument(f"the token id {largest} is out of range")
-    return ids
+from kjit._model import Model, token_ids
 
 
 def _as_list(ids: Any) -> Any:
@@ -39,14 +29,15 @@ def _says_stop(answer: object) -> bool:
 class Decoder:
     """A language model and one sequence's context, from a Hugging Face folder or a name on the hub.
 
-    It runs in bfloat16 on `device`, or with `reference` in float32 on the CPU. Threads take turns.
+    It runs in bfloat16 on `device`, or with `reference` in float32 on the CPU. Given a `Model`, it shares its
+    weights. Threads take turns.
     `engine` is as for `use_engine`, and by default the faster. The megakernel takes at most `max_blocks`
     multiprocessors.
     """
 
     def __init__(
         self,
-        model: Path,
+        model: Path | Model,
         *,
         max_context: int | None = None,
         chunk: int = 2048,
@@ -56,22 +47,26 @@ class Decoder:
         engine: str | None = None,
         max_blocks: int | None = None,
     ) -> None:
-        folder = _language.download(model) if isinstance(model, str) and not os.path.isdir(model) else model
-        device = _interop.current_device() if device is None else device
-        self._native = _core.Decoder.load(
-            compiler._compilers, folder, None if reference else device, max_context, chunk, engine, max_blocks
-        )
-        self._folder = os.path.abspath(folder)
         self._lock = threading.RLock()
+        options = _core.DecoderOptions(max_context, chunk, engine, max_blocks)
+        if isinstance(model, Model):
+            if device is not None or reference or compiler is not default_compiler:
+                raise _core.InvalidArgument("device, reference and compiler are the Model's to choose")
+            self._native, self._folder = _core.Decoder(model._native, options), model._folder
+            return
+        folder = _language.model_folder(model)
+        device = _interop.current_device() if device is None else device
+        self._native = _core.Decoder.load(compiler._compilers, folder, None if reference else device, options)
+        self._folder = os.path.abspath(folder)
 
     def prefill(self, tokens: Iterable[SupportsIndex]) -> None:
         """Appends tokens to the context."""
         with self._lock:
-            self._native.prefill(_token_ids(tokens))
+            self._native.prefill(token_ids(tokens))
 
     def step(self, token: SupportsIndex) -> None:
         with self._lock:
-            self._native.step(*_token_ids([token]))
+            self._native.step(*token_ids([token]))
 
     def logits(self) -> Any:
         """The scores of the token that comes next, as a NumPy array of float32."""
@@ -102,16 +97,16 @@ class Decoder:
         """
         max_tokens = _either("max_tokens", max_tokens, "max_new_tokens", max_new_tokens)
         ends = _either("end_tokens", end_tokens, "eos_token_id", _as_list(eos_token_id))
-        ends = [] if ignore_eos else self.end_tokens if ends is None else _token_ids(ends)
+        ends = [] if ignore_eos else self.end_tokens if ends is None else token_ids(ends)
         options = _core.GenerateOptions(
             128 if max_tokens is None else max_tokens,
             *self._draw(do_sample, temperature, top_k, top_p),
             secrets.randbits(63) if seed is None else seed,
-            ends + ([] if stop_token_ids is None else _token_ids(stop_token_ids)),
+            ends + ([] if stop_token_ids is None else token_ids(stop_token_ids)),
         )
         hear = None if on_token is None else lambda token: not _says_stop(on_token(token))
         with self._lock:
-            return self._native.generate(_token_ids(prompt), options, hear)
+            return self._native.generate(token_ids(prompt), options, hear)
 
     def _draw(
         self, do_sample: bool | None, temperature: float | None, top_k: int | None, top_p: float | None
@@ -140,7 +135,7 @@ class Decoder:
     def trace_step(self, token: SupportsIndex) -> str:
         """As `step`, with the megakernel. Returns the JSON of a Chrome trace of its phases."""
         with self._lock:
-            return self._native.trace_step(*_token_ids([token]))
+            return self._native.trace_step(*token_ids([token]))
 
     def reset(self) -> None:
         """Empties the context."""

@@ -1,10 +1,13 @@
 """Text and the model hub, through Hugging Face's libraries. They are imported when first needed."""
 
 import importlib
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from kjit import _text
 from kjit._core import InvalidArgument, Unavailable, check_config
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -19,7 +22,7 @@ def require(module: str) -> ModuleType:
         ) from error
 
 
-def download(name: str) -> Path:
+def download(name: str, whole: bool = True) -> Path:
     """The weights come only once the config is known to be served."""
     hub = require("huggingface_hub")
 
@@ -29,8 +32,24 @@ def download(name: str) -> Path:
         except Exception as error:  # the hub's errors have no common base
             raise InvalidArgument(f"{name!r} is no folder, and the hub did not give it: {error}") from error
 
-    check_config(fetch("config.json"))
-    return fetch("*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model")
+    check_config(folder := fetch("config.json"))
+    return (
+        fetch("*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model") if whole else folder
+    )
+
+
+def model_folder(model: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    return download(model) if isinstance(model, str) and not os.path.isdir(model) else model
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        return None
+    transformers = require("transformers")
+    # The class that a folder names would build a tokenizer of its own kind, whatever tokenizer.json says.
+    whole = (folder / "tokenizer.json").exists()
+    loader = transformers.PreTrainedTokenizerFast if whole else transformers.AutoTokenizer
+    return loader.from_pretrained(folder, trust_remote_code=False)
 
 
 class Language:
@@ -42,25 +61,43 @@ class Language:
         self._tokenizer: Any = None
         self._tokens: list[int] = []  # those of the latest text given out, and any that wait
         self._given = 0
+        self._pieces: Iterator[list[int]] = iter(())
+        self._turns = _text.turns()
 
     def open_tokenizer(self, folder: Path) -> bool:
-        if not any((folder / name).exists() for name in _TOKENIZER_FILES):
-            return False
-        transformers = require("transformers")
-        # The class that a folder names would build a tokenizer of its own kind, whatever tokenizer.json says.
-        whole = (folder / "tokenizer.json").exists()
-        loader = transformers.PreTrainedTokenizerFast if whole else transformers.AutoTokenizer
-        self._tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
-        return True
+        self._tokenizer = _load_tokenizer(folder)
+        return self._tokenizer is not None
 
-    def encode(self, text: str, as_prompt: bool, chat: bool) -> list[int]:
-        if chat and self._tokenizer.chat_template:
-            turn = [{"role": "user", "content": text}]
-            text = self._tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-            as_prompt = False
+    def shares_tokens(self, folder: Path) -> bool:
+        other = _load_tokenizer(folder)
+        return other is None or bool(other.get_vocab() == self._tokenizer.get_vocab())
+
+    def encode(self, text: str, as_prompt: bool) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=as_prompt)
         self._tokens, self._given = list(tokens), len(tokens)  # the last alone may be part of a character
         return tokens
+
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    def encode_chat(self, messages: list[tuple[str, str]]) -> list[int]:
+        turns = [{"role": role, "content": text} for role, text in messages]
+        return self.encode(
+            self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True), False
+        )
+
+    def read_turn(self) -> str | None:
+        return next(self._turns, None)
+
+    def start_tokens(self) -> list[int]:
+        encoded = self._tokenizer("a", return_special_tokens_mask=True)
+        return list(encoded["input_ids"][: encoded["special_tokens_mask"].index(0)])
+
+    def open_text(self, file: Path) -> None:
+        self._pieces = _text.tokens_of_file(self._tokenizer, file)
+
+    def read_tokens(self) -> list[int]:
+        return next(self._pieces, [])
 
     def end_token(self) -> int | None:
         token: int | None = self._tokenizer.eos_token_id

@@ -20,6 +20,7 @@ inline nb::str text_of(std::string_view bytes) {
 
 void bind_decoder(nb::module_& module);
 void bind_gram(nb::module_& module);
+void bind_model(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_programs(nb::module_& module);
 void bind_quant(nb::module_& module);

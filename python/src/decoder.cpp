@@ -24,20 +24,27 @@ void bind_decoder(nb::module_& module) {
       .def(nb::init<int, double, int, double, std::int64_t, std::optional<std::vector<int>>>(), nb::arg{},
            nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}.none());
 
+  nb::class_<DecoderOptions>(module, "DecoderOptions")
+      .def(
+          "__init__",
+          [](DecoderOptions* self, std::optional<int> max_context, int chunk,
+             const std::optional<std::string>& engine, std::optional<int> max_blocks) {
+            const auto chosen = engine ? std::optional{models::parse_engine(*engine)} : std::nullopt;
+            new (self) DecoderOptions{max_context, chunk, chosen, max_blocks};
+          },
+          nb::arg{}.none(), nb::arg{}, nb::arg{}.none(), nb::arg{}.none());
+
   // kjit.Decoder holds a lock around these.
   nb::class_<Decoder>(module, "Decoder")
+      .def(nb::init<const Model&, const DecoderOptions&>(), Stoppable{})
       .def_static(
           "load",
-          [](Compilers& compilers, const std::filesystem::path& folder, std::optional<int> device,
-             std::optional<int> max_context, int chunk, const std::optional<std::string>& engine,
-             std::optional<int> max_blocks) {
-            DecoderOptions options{.max_context = max_context, .chunk = chunk, .max_blocks = max_blocks};
-            if (engine) options.engine = models::parse_engine(*engine);
+          [](Compilers& compilers, const fs::path& folder, std::optional<int> device,
+             const DecoderOptions& options) {
             return device ? Decoder::load(compilers.for_device(*device), folder, options)
                           : Decoder::load_reference(folder, options);
           },
-          nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), nb::arg{}, nb::arg{}.none(),
-          nb::arg{}.none(), Stoppable{})
+          nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}, Stoppable{})
       .def(
           "prefill", [](Decoder& self, Tokens tokens) { self.prefill(tokens); }, Stoppable{})
       .def("step", &Decoder::step, Stoppable{})

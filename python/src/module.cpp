@@ -107,6 +107,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_binary(module);
   bind_compilers(module);
+  bind_model(module);
   bind_decoder(module);
   bind_gram(module);
   bind_ops(module);

@@ -1,5 +1,7 @@
 """Checkpoints made by transformers."""
 
+import copy
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {
     "vocab_size": 1003,
@@ -21,6 +23,13 @@ LLAMA3 = {
     "original_max_position_embeddings": 256,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 10 for pair in range(12)],
+    "long_factor": [2.0 + pair for pair in range(12)],
+}
 CONFIGS = {
     "qwen3_5": SMALL
     | {
@@ -35,6 +44,37 @@ CONFIGS = {
     "qwen2": SMALL | {"model_type": "qwen2", "rope_parameters": YARN},
     "llama": SMALL
     | {"model_type": "llama", "rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True},
+    "mistral": SMALL | {"model_type": "mistral", "head_dim": 48, "sliding_window": 50},
+    "gemma3": SMALL
+    | {
+        "model_type": "gemma3_text",
+        "head_dim": 64,
+        "query_pre_attn_scalar": 48,
+        "sliding_window": 40,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "final_logit_softcapping": 12.0,
+        "tie_word_embeddings": False,
+    },
+    "phi3": SMALL
+    | {
+        "model_type": "phi3",
+        "pad_token_id": None,
+        "sliding_window": 90,
+        "original_max_position_embeddings": 256,
+        "rope_parameters": LONGROPE,
+    },
+    "smollm3": SMALL
+    | {
+        "model_type": "smollm3",
+        "pad_token_id": None,
+        "no_rope_layer_interval": 2,
+        "use_sliding_window": True,
+        "sliding_window": 60,
+    },
+}
+FAMILIES = list(CONFIGS)
+CONFIGS |= {
     "qwen3_5 0.8B": {
         "model_type": "qwen3_5_text",
         "vocab_size": 248320,
@@ -76,12 +116,12 @@ CONFIGS["qwen3_5 4B"] = CONFIGS["qwen3_5 0.8B"] | {
 }
 
 
-def mean_and_spread(name, shape, hybrid):
+def mean_and_spread(name, shape, one_plus):
     """Default initialisation hides faults, so norms are uneven, states remember and attention is sharp."""
     if "A_log" in name:
         return -3.5, 1
     if "norm" in name:
-        return (0 if hybrid and "linear_attn" not in name else 1) + ("q_norm" in name), 0.3
+        return (0 if one_plus and "linear_attn" not in name else 1) + ("q_norm" in name), 0.3
     if "dt_bias" in name or "conv1d" in name:
         return 0, 0.5
     if "bias" in name:
@@ -89,14 +129,16 @@ def mean_and_spread(name, shape, hybrid):
     return 0, (2 if any(part in name for part in ("embed", "lm_head", "q_proj")) else 1) / shape[1] ** 0.5
 
 
-def save_random(name, folder, device="cpu"):
+def save_random(name, folder, device="cpu", **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**CONFIGS[name]), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**copy.deepcopy(CONFIGS[name]) | changes), dtype=torch.bfloat16
+        )
     for key, tensor in model.named_parameters():
-        tensor.data.normal_(*mean_and_spread(key, tensor.shape, name.startswith("qwen3_5")))
+        tensor.data.normal_(*mean_and_spread(key, tensor.shape, name.startswith(("qwen3_5", "gemma3"))))
     model.save_pretrained(folder, max_shard_size="600KB" if name == "qwen3_5" else "5GB")
     return folder

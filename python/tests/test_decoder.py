@@ -1,21 +1,13 @@
 import json
-import subprocess
-import sys
 
 import kjit
 import models
 import numpy as np
 import pytest
+from models import FAMILIES
+from running import oracle, random_tokens, run_kjit
 
 pytestmark = pytest.mark.usefixtures("transformers")
-
-FAMILIES = ["qwen3_5", "qwen3", "qwen2", "llama"]
-
-
-def oracle(folder, device):
-    from kjit._transformers import Oracle
-
-    return Oracle(folder, device)
 
 
 def chat(tokenizer, question):
@@ -27,10 +19,6 @@ def engines(torch):
     return ["composed", "megakernel"] if torch.cuda.get_device_capability() == (9, 0) else ["composed"]
 
 
-def random_tokens(count, decoder):
-    return np.random.default_rng(count).integers(decoder.vocabulary, size=count).tolist()
-
-
 def logits_along(decoder, prompt, tokens):
     decoder.reset()
     decoder.prefill(prompt)
@@ -39,12 +27,6 @@ def logits_along(decoder, prompt, tokens):
         steps.append(decoder.logits())
         decoder.step(token)
     return np.stack(steps)
-
-
-def run_kjit(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "kjit", *map(str, arguments)], capture_output=True, text=True
-    )
 
 
 def compare_reference(folder, make_prompt):
@@ -134,7 +116,7 @@ def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path
         assert all(difference <= 2 * their_error for difference in differences)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen2", "gemma3"])
 def test_the_megakernel_passes_the_gates_of_both_peers(hopper, name, tmp_path):
     folder, corpus = models.save_random(name, tmp_path), tmp_path / "corpus.json"
     for peer in (["--engine=composed"], ["--transformers", "--steps=6"]):

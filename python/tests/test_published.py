@@ -89,7 +89,7 @@ def test_tokenizer_json_wins_over_the_class_that_is_named(real_model, folder):
     edit(folder / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizerFast"})
     language, text = Language(), "Two  words,\nand 长江"
     assert language.open_tokenizer(folder)
-    tokens = language.encode(text, True, False)
+    tokens = language.encode(text, True)
     assert tokens == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
     assert streamed(language, tokens) == text
 
@@ -103,7 +103,7 @@ def test_text_goes_on_from_a_prompt_that_ends_in_bytes(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     language = Language()
     assert language.open_tokenizer(folder)
-    language.encode("rain 🌧", True, False)
+    language.encode("rain 🌧", True)
     assert streamed(language, "长江 🌊".encode()) == "长江 🌊"
 
 

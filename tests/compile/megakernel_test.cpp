@@ -1,5 +1,5 @@
-#include "models/megakernel_plan.hpp"
-#include "models/model_ops.hpp"
+#include "models/engines/composed_plan.hpp"
+#include "models/engines/megakernel_plan.hpp"
 #include "support/model_configs.hpp"
 #include "support/support.hpp"
 
@@ -9,7 +9,8 @@ TEST_SUITE_BEGIN("compile");
 
 TEST_CASE("the megakernel compiles for each shape with no spills") {
   std::vector<Program> programs;
-  for (const std::string_view text : {qwen3_5_0_8b_config, qwen3_5_4b_config, llama_1b_config})
+  for (const std::string_view text :
+       {qwen3_5_0_8b_config, qwen3_5_4b_config, qwen3_8b_config, gemma3_27b_config})
     programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, 132}.program);
   for (const std::string& text : small_configs())
     programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, 82}.program);
@@ -37,7 +38,10 @@ TEST_CASE("a model's bundle serves both engines") {
   const auto megakernel = [&](int blocks) {
     return models::MegakernelPlan{parse_config(text), Arch::sm_90a, blocks}.compile(server);
   };
-  CHECK(models::ModelOps{server, parse_config(text)}.head->binary().cubin().starts_with("\177ELF"));
+  const models::ModelConfig config = parse_config(text);
+  models::ComposedPlan ops{config, DType::bf16, 100};
+  ops.compile(server);
+  CHECK((*ops.head).binary().origin() == Origin::bundle);
   CHECK(megakernel(82).binary().origin() == Origin::bundle);
   CHECK_ERROR(Unavailable, "megakernel of 132 blocks", megakernel(132));
 }

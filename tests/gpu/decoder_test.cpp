@@ -1,7 +1,7 @@
 #include <atomic>
 #include <thread>
 
-#include "models/gate.hpp"
+#include "models/measures/gate.hpp"
 #include "ops/tokens/sample.hpp"
 #include "support/faults.hpp"
 #include "support/gpu.hpp"
@@ -13,8 +13,8 @@ namespace {
 using models::Corpus;
 using models::GateMode;
 
-struct Model : Gpu {
-  Model() { write_random_model(folder); }
+struct Hybrid : Gpu {
+  Hybrid() { write_random_model(folder); }
 
   Decoder load(DecoderOptions options = {}) const {
     options.engine = DecoderEngine::composed;
@@ -36,7 +36,7 @@ struct Model : Gpu {
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(Model, "a decoder repeats itself and stays within its bound of the reference") {
+TEST_CASE_FIXTURE(Hybrid, "a decoder repeats itself and stays within its bound of the reference") {
   const Corpus corpus = record();
   corpus.save(folder / "first");
   record().save(folder / "second");
@@ -47,7 +47,7 @@ TEST_CASE_FIXTURE(Model, "a decoder repeats itself and stays within its bound of
   CHECK(models::check(chunked, corpus, GateMode::changed_kernel).failure == "");
 }
 
-TEST_CASE_FIXTURE(Model, "generate gives the tokens of steps, and draws as the op's reference does") {
+TEST_CASE_FIXTURE(Hybrid, "generate gives the tokens of steps, and draws as the op's reference does") {
   Decoder decoder = load();
   using enum DecoderEngine;
   for (const auto& [temperature, engine] : {std::pair{0.0, composed}, {0.9, composed}, {0.9, megakernel}}) {
@@ -68,7 +68,7 @@ TEST_CASE_FIXTURE(Model, "generate gives the tokens of steps, and draws as the o
   }
 }
 
-TEST_CASE_FIXTURE(Model, "the changed-kernel mode catches planted faults") {
+TEST_CASE_FIXTURE(Hybrid, "the changed-kernel mode catches planted faults") {
   const Corpus corpus = record();
   for (const Fault& fault : {Fault{"recurrent/strip.cuh", "-decay * key_scale", "-key_scale"},
                              Fault{"norm/rms_norm.cuh", "scaled<Config::one_plus>", "scaled<false>"},
@@ -82,12 +82,12 @@ TEST_CASE_FIXTURE(Model, "the changed-kernel mode catches planted faults") {
   }
 }
 
-TEST_CASE_FIXTURE(Model, "a broken kernel cannot widen its own bound") {
+TEST_CASE_FIXTURE(Hybrid, "a broken kernel cannot widen its own bound") {
   compiler = faulty_compiler(context, {"recurrent/strip.cuh", "-decay * key_scale", "decay * key_scale"});
   CHECK_ERROR(Error, "a kernel is broken", record());
 }
 
-TEST_CASE_FIXTURE(Model, "logits with no possible token are an error, and a reset mends the decoder") {
+TEST_CASE_FIXTURE(Hybrid, "logits with no possible token are an error, and a reset mends the decoder") {
   const std::vector<int> sound =
       load().generate(std::array{1, 2}, {.max_tokens = 4, .end_tokens = std::vector<int>{}});
   // Of all logits, the first token's alone is NaN until it is fed.
@@ -102,7 +102,7 @@ TEST_CASE_FIXTURE(Model, "logits with no possible token are an error, and a rese
   CHECK(decoder.generate(std::array{1, 2}, {.max_tokens = 4, .end_tokens = std::vector<int>{}}) == sound);
 }
 
-TEST_CASE_FIXTURE(Model, "a decoder's memory goes back to the device, also when it does not fit") {
+TEST_CASE_FIXTURE(Hybrid, "a decoder's memory goes back to the device, also when it does not fit") {
   write_random_model(folder, replaced(hybrid_config, "4096", "1073741824"));
   context.synchronize();
   context.pool().trim();
@@ -114,7 +114,7 @@ TEST_CASE_FIXTURE(Model, "a decoder's memory goes back to the device, also when 
   CHECK(context.pool().reserved_bytes() <= before);
 }
 
-TEST_CASE_FIXTURE(Model, "loading does not mind a thread that synchronises the device") {
+TEST_CASE_FIXTURE(Hybrid, "loading does not mind a thread that synchronises the device") {
   std::atomic<int> failures = 0;
   std::jthread other{[&](const std::stop_token& stop) {
     while (!stop.stop_requested())
@@ -125,14 +125,14 @@ TEST_CASE_FIXTURE(Model, "loading does not mind a thread that synchronises the d
   CHECK(failures == 0);
 }
 
-TEST_CASE_FIXTURE(Model, "a decoder's sm_80 code stays within the bound") {
+TEST_CASE_FIXTURE(Hybrid, "a decoder's sm_80 code stays within the bound") {
   const Corpus corpus = record();
   use_sm_80();
   Decoder older = load();
   CHECK(models::check(older, corpus, GateMode::changed_kernel).failure == "");
 }
 
-TEST_CASE_FIXTURE(Model, "a long prompt takes no memory beyond what loading did") {
+TEST_CASE_FIXTURE(Hybrid, "a long prompt takes no memory beyond what loading did") {
   const auto bytes_for = [&](int max_context) {
     const std::size_t before = context.pool().used_bytes();
     Decoder decoder = load({max_context, 64});

@@ -71,7 +71,7 @@ TEST_CASE_FIXTURE(Runs, "the megakernel stops at the limit, at an end token, and
     check_against_steps(decoder, until_end);
   }
 
-  for (const int count : {1, 2, 256, 257, 300}) {
+  for (const int count : {1, 2, 66, 67, 300}) {
     std::vector<int> heard;
     const auto hear = [&](int token) {
       heard.push_back(token);
@@ -121,7 +121,7 @@ TEST_CASE_FIXTURE(Runs, "100,000 tokens take no memory") {
 TEST_CASE_FIXTURE(Runs, "a block that stays silent is an error, and a reset mends it") {
   compiler = faulty_compiler(
       context,
-      {"megakernel/decode.cuh", "if (2 * threadIdx.x >= share.count) return;",
+      {"megakernel/embed.cuh", "if (2 * threadIdx.x >= share.count) return;",
        "if (2 * threadIdx.x >= share.count || (block.position == 64 && block_index() == 1)) return;"});
   Decoder decoder = load();
   const std::vector<int> before = generate(decoder, {.max_tokens = 2});
@@ -155,7 +155,7 @@ TEST_CASE_FIXTURE(Runs, "where the megakernel cannot serve, the composed engine 
     CHECK_ERROR(InvalidArgument, "a trace needs the megakernel", decoder.trace_step(1));
   };
   check_falls_back({.max_blocks = 1}, "needs 2 blocks");
-  compiler = faulty_compiler(context, {"megakernel/decode.cuh", "inline void embed(", "#error refused\n"});
+  compiler = faulty_compiler(context, {"megakernel/embed.cuh", "struct Embed", "\n#error refused\n"});
   check_falls_back({}, "refused");
   compiler = Compiler{context, {.no_compile = true}};
   check_falls_back({.max_blocks = 3}, "compiling is switched off");

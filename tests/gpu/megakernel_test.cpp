@@ -1,9 +1,7 @@
 // What the megakernel computes.
 
-#include <numeric>
-
-#include "models/gate.hpp"
-#include "models/megakernel_plan.hpp"
+#include "models/engines/megakernel_plan.hpp"
+#include "models/measures/gate.hpp"
 #include "support/faults.hpp"
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"
@@ -56,12 +54,6 @@ std::vector<float> logits_after(Decoder& decoder, int cached, int steps) {
     std::ranges::copy(decoder.logits(), std::back_inserter(all));
   }
   return all;
-}
-
-double mean_difference(const std::vector<float>& a, const std::vector<float>& b) {
-  const auto distance = [](float x, float y) { return std::abs(x - y); };
-  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus{}, distance) /
-         static_cast<double>(a.size());
 }
 
 }  // namespace

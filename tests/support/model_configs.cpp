@@ -23,7 +23,16 @@ std::vector<std::string> small_configs() {
       with(R"("model_type": "qwen3_5", "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 1,
                   "layer_types": ["linear_attention", "linear_attention"], "linear_num_key_heads": 3,
                   "linear_num_value_heads": 39, "linear_key_head_dim": 80, "linear_value_head_dim": 144,
-                  "linear_conv_kernel_dim": 3)")};
+                  "linear_conv_kernel_dim": 3)"),
+      with(
+          R"("model_type": "gemma3_text", "hidden_size": 1032, "intermediate_size": 72, "num_attention_heads": 2,
+                  "num_key_value_heads": 1, "sliding_window": 100, "sliding_window_pattern": 2,
+                  "final_logit_softcapping": 5)"),
+      with(R"("model_type": "phi3", "hidden_size": 96, "intermediate_size": 64, "num_attention_heads": 6,
+                  "sliding_window": 300, "original_max_position_embeddings": 70, "partial_rotary_factor": 0.5,
+                  "rope_scaling": {"type": "longrope", "short_factor": [1, 1, 2, 2], "long_factor": [2, 3, 5, 9]})"),
+      with(R"("model_type": "smollm3", "hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 8,
+                  "no_rope_layer_interval": 2, "use_sliding_window": true, "sliding_window": 5)")};
 }
 
 std::string random_config(unsigned seed) {

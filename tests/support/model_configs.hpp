@@ -24,7 +24,18 @@ inline constexpr std::string_view llama_1b_config = R"({
   "max_position_embeddings": 131072, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8
 })";
 
-/// Each family, with 301 tokens and with sizes that are awkward in different ways. The first has both mixers.
+inline constexpr std::string_view qwen3_8b_config = R"({
+  "model_type": "qwen3", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288, "head_dim": 128,
+  "max_position_embeddings": 40960, "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8
+})";
+
+inline constexpr std::string_view gemma3_27b_config = R"({
+  "model_type": "gemma3_text", "hidden_size": 5376, "intermediate_size": 21504, "head_dim": 128,
+  "num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16, "sliding_window": 1024
+})";
+
+/// Most families, with 301 tokens and with sizes that are awkward in different ways. The first has both
+/// mixers.
 std::vector<std::string> small_configs();
 
 /// Qwen3.5 with one layer of each kind, whose sizes are often at the limits of the ops.

@@ -1,9 +1,9 @@
 #include "support/random_model.hpp"
 
 #include <cstring>
+#include <numeric>
 
 #include "core/json.hpp"
-#include "models/weights.hpp"
 #include "registry/operands.hpp"
 
 namespace kjit::test {
@@ -20,21 +20,31 @@ double element_of(const StoredTensor& tensor, NormWeight norm, double noise) {
 
 }  // namespace
 
+std::vector<StoredTensor> stored_tensors(const models::ModelConfig& config) {
+  std::vector<StoredTensor> tensors;
+  for (const models::Weight& weight : config.weights()) {
+    for (const auto& [name, shape] : weight->parts) {
+      const bool inner = name.starts_with("model.");
+      tensors.push_back({inner ? "model.language_model" + name.substr(name.find('.')) : name,
+                         name.ends_with("A_log") ? "F32" : "BF16", shape});
+    }
+  }
+  return tensors;
+}
+
 void write_random_model(const TempDir& folder, std::string_view config,
                         const std::function<void(std::vector<StoredTensor>&)>& change) {
   folder.write("config.json", config);
   const auto parsed = models::ModelConfig::load(folder.path());
-  std::vector<StoredTensor> tensors;
-  models::for_each_part(models::sources_of(parsed, "model.language_model."), [&](const auto& part) {
-    tensors.push_back({part.name, part.name.ends_with("A_log") ? "F32" : "BF16", part.shape});
-  });
+  std::vector<StoredTensor> tensors = stored_tensors(parsed);
   if (change) change(tensors);
   write_safetensors(folder / "model.safetensors", {}, tensors, [&](const ByteSink& sink) {
     for (const StoredTensor& tensor : tensors) {
       const DType dtype = tensor.dtype == "F32" ? DType::f32 : DType::bf16;
       std::vector<std::byte> bytes(tensor.bytes());
       for (std::int64_t i = 0; i < tensor.shape.elements(); ++i) {
-        const double value = element_of(tensor, parsed.norm, registry::noise_at(&tensor - tensors.data(), i));
+        const double value =
+            element_of(tensor, parsed.head.norm.kind, registry::noise_at(&tensor - tensors.data(), i));
         ops::write_element(dtype, ops::round_to(DType::bf16, value), &bytes[i * size_of(dtype)]);
       }
       sink(bytes);
@@ -65,6 +75,12 @@ double largest_difference(const std::vector<float>& a, const std::vector<float>&
   for (std::size_t i = 0; i < a.size(); ++i)
     largest = std::isfinite(a[i] - b.at(i)) ? std::max<double>(largest, std::abs(a[i] - b[i])) : HUGE_VAL;
   return largest;
+}
+
+double mean_difference(const std::vector<float>& a, const std::vector<float>& b) {
+  const auto distance = [](float x, float y) { return std::abs(x - y); };
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus{}, distance) /
+         static_cast<double>(a.size());
 }
 
 }  // namespace kjit::test

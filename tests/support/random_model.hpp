@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/safetensors.hpp"
+#include "models/config.hpp"
 #include "support/support.hpp"
 
 namespace kjit::test {
@@ -18,6 +19,8 @@ inline constexpr std::string_view hybrid_config = R"({
   }
 })";
 
+std::vector<StoredTensor> stored_tensors(const models::ModelConfig& config);
+
 /// Writes the config, and random tensors that make the state remember. `change` may alter their list first.
 void write_random_model(const TempDir& folder, std::string_view config = hybrid_config,
                         const std::function<void(std::vector<StoredTensor>&)>& change = {});
@@ -28,5 +31,6 @@ void plant_nan(const TempDir& folder, std::string_view tensor, std::int64_t offs
 std::vector<int> random_tokens(int count, unsigned seed = 1);
 
 double largest_difference(const std::vector<float>& a, const std::vector<float>& b);
+double mean_difference(const std::vector<float>& a, const std::vector<float>& b);
 
 }  // namespace kjit::test

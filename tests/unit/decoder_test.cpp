@@ -9,8 +9,8 @@
 namespace kjit::test {
 namespace {
 
-struct Model {
-  Model() { write_random_model(folder); }
+struct Hybrid {
+  Hybrid() { write_random_model(folder); }
 
   Decoder load(const DecoderOptions& options = {}) const {
     return Decoder::load_reference(folder.path(), options);
@@ -34,7 +34,7 @@ struct Model {
 
 TEST_SUITE_BEGIN("unit");
 
-TEST_CASE_FIXTURE(Model, "the reference gives the same logits by steps and by chunks") {
+TEST_CASE_FIXTURE(Hybrid, "the reference gives the same logits by steps and by chunks") {
   Decoder decoder = load({.chunk = 4});
   for (const int token : random_tokens(9)) decoder.step(token);
   CHECK(decoder.logits() == logits());
@@ -43,7 +43,7 @@ TEST_CASE_FIXTURE(Model, "the reference gives the same logits by steps and by ch
   CHECK(decoder.logits() == logits());
 }
 
-TEST_CASE_FIXTURE(Model, "generate keeps its tokens in the context and stops when it should") {
+TEST_CASE_FIXTURE(Hybrid, "generate keeps its tokens in the context and stops when it should") {
   Decoder decoder = load();
   const std::vector<int> prompt = random_tokens(5);
   const auto run = [&](const GenerateOptions& options) {
@@ -62,7 +62,7 @@ TEST_CASE_FIXTURE(Model, "generate keeps its tokens in the context and stops whe
   CHECK(run(drawn) != run({.max_tokens = 8, .temperature = 1, .seed = 4}));
 }
 
-TEST_CASE_FIXTURE(Model, "bad tokens and a full context are refused and change nothing") {
+TEST_CASE_FIXTURE(Hybrid, "bad tokens and a full context are refused and change nothing") {
   Decoder decoder = load({.max_context = 10});
   CHECK_ERROR(InvalidArgument, "the prompt is empty", decoder.prefill({}));
   CHECK_ERROR(InvalidArgument, "the prompt is empty", decoder.generate({}, {.max_tokens = 1}));
@@ -80,7 +80,7 @@ TEST_CASE_FIXTURE(Model, "bad tokens and a full context are refused and change n
   CHECK_ERROR(InvalidArgument, "max_position_embeddings", load({.max_context = 5000}));
 }
 
-TEST_CASE_FIXTURE(Model, "generate names max_tokens, and does not go on from an emptied context") {
+TEST_CASE_FIXTURE(Hybrid, "generate names max_tokens, and does not go on from an emptied context") {
   Decoder decoder = load({.max_context = 10});
   CHECK_ERROR(InvalidArgument, "a prompt of 1 and a max_tokens of 128", decoder.generate(std::array{1}));
   const auto empty = [&](int /*token*/) {
@@ -92,7 +92,7 @@ TEST_CASE_FIXTURE(Model, "generate names max_tokens, and does not go on from an 
   CHECK(decoder.position() == 0);
 }
 
-TEST_CASE_FIXTURE(Model, "logits with no possible token are an error") {
+TEST_CASE_FIXTURE(Hybrid, "logits with no possible token are an error") {
   plant_nan(folder, "layers.1.mlp.up_proj.weight");
   for (const double temperature : {0.0, 1.0})
     CHECK_ERROR(Error, "no token is possible", load().generate(std::array{1}, {.temperature = temperature}));
@@ -102,7 +102,7 @@ TEST_CASE_FIXTURE(Model, "logits with no possible token are an error") {
   CHECK(ops::Draw{1, 0, 1, 0}.choose(std::array{NAN, -HUGE_VALF}, 0, 0) == ops::no_token);
 }
 
-TEST_CASE_FIXTURE(Model, "an interrupted prefill keeps whole chunks, and the context stays right") {
+TEST_CASE_FIXTURE(Hybrid, "an interrupted prefill keeps whole chunks, and the context stays right") {
   const std::vector<int> prompt = random_tokens(9);
   for (const int patience : {0, 15, 30}) {
     Decoder decoder = load({.chunk = 2});
@@ -116,7 +116,7 @@ TEST_CASE_FIXTURE(Model, "an interrupted prefill keeps whole chunks, and the con
   }
 }
 
-TEST_CASE_FIXTURE(Model, "a config is read as people save it, or refused by key") {
+TEST_CASE_FIXTURE(Hybrid, "a config is read as people save it, or refused by key") {
   const std::vector<float> clean = logits();
   folder.write("config.json",
                "\xef\xbb\xbf" + replaced(replaced(replaced(hybrid_config, "10000", "1e4"), "\n", "\r\n"),
@@ -134,14 +134,14 @@ TEST_CASE_FIXTURE(Model, "a config is read as people save it, or refused by key"
   CHECK_ERROR(InvalidArgument, "num_hidden_layers", load_with("layers\": 4", "layers\": 1e9"));
   CHECK_ERROR(InvalidArgument, "multiple of num_key_value_heads",
               load_with("value_heads\": 2", "value_heads\": 3"));
-  CHECK_ERROR(InvalidArgument, "rope_type \"longrope\"",
-              load_with("\"rope_theta\"", "\"rope_type\": \"longrope\", \"rope_theta\""));
+  CHECK_ERROR(InvalidArgument, "rope_type \"dynamic\"",
+              load_with("\"rope_theta\"", "\"rope_type\": \"dynamic\", \"rope_theta\""));
   CHECK_ERROR(InvalidArgument, "\"lm_head.weight\" is missing", load_with("true", "false"));
   CHECK_ERROR(InvalidArgument, "gate_proj.weight\": expected BF16 [112, 64], got \"BF16\" [104, 64]",
               load_with("104", "112"));
 }
 
-TEST_CASE_FIXTURE(Model, "damaged weights are refused with the cause") {
+TEST_CASE_FIXTURE(Hybrid, "damaged weights are refused with the cause") {
   const std::string whole = read_text(folder / "model.safetensors");
   folder.write("model.safetensors", whole.substr(0, whole.size() - 2));
   CHECK_ERROR(FileError, "truncated", load());
@@ -157,13 +157,13 @@ TEST_CASE_FIXTURE(Model, "damaged weights are refused with the cause") {
   CHECK_ERROR(FileError, "has neither", load());
 }
 
-TEST_CASE_FIXTURE(Model, "an index names the shards") {
+TEST_CASE_FIXTURE(Hybrid, "an index names the shards") {
   const std::vector<float> single = logits();
   const models::Checkpoint checkpoint{folder.path()};
   const auto write_index = [&](const char* shard) {
     Json::Object map;
-    models::for_each_part(checkpoint.sources(),
-                          [&](const auto& part) { map.emplace_back(part.name, shard); });
+    for (const StoredTensor& tensor : stored_tensors(checkpoint.config()))
+      map.emplace_back(tensor.name, shard);
     folder.write("model.safetensors.index.json", Json{Json::Object{{"weight_map", map}}}.dump());
   };
   fs::rename(folder / "model.safetensors", folder / "shard");
@@ -176,7 +176,7 @@ TEST_CASE_FIXTURE(Model, "an index names the shards") {
   CHECK_ERROR(InvalidArgument, "not in the folder itself", load());
 }
 
-TEST_CASE_FIXTURE(Model, "kjit generate takes and gives token ids") {
+TEST_CASE_FIXTURE(Hybrid, "kjit generate takes and gives token ids") {
   const std::vector<int> expected = load().generate(std::array{1, 20, 3}, {.max_tokens = 2});
   const ProcessResult result =
       run_kjit({"generate", folder.path(), "--cpu", "--tokens", "1, 2e1,3", "--max-tokens", "2"});
@@ -187,7 +187,7 @@ TEST_CASE_FIXTURE(Model, "kjit generate takes and gives token ids") {
 }
 
 TEST_CASE_FIXTURE(
-    Model, "kjit generate takes the usual spellings, and says what it does with the model's settings") {
+    Hybrid, "kjit generate takes the usual spellings, and says what it does with the model's settings") {
   folder.write(
       "generation_config.json",
       R"({"do_sample": true, "temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05, "min_p": 0})");

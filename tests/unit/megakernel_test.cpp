@@ -1,7 +1,7 @@
 #include "core/json.hpp"
 #include "kernels_src/megakernel/shares.h"
-#include "models/megakernel_plan.hpp"
-#include "models/timeline.hpp"
+#include "models/engines/megakernel_plan.hpp"
+#include "models/engines/timeline.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 
@@ -51,14 +51,19 @@ TEST_CASE("every head's keys are split among blocks, and one has the latest") {
 TEST_CASE("the megakernel's plan names what it cannot serve") {
   const models::ModelConfig config = parse_config(qwen3_5_4b_config);
   CHECK(MegakernelPlan{config, Arch::sm_90a, 132}.stages == 12);
+  CHECK(MegakernelPlan{parse_config(qwen3_8b_config), Arch::sm_90a, 132}.stages == 12);
   CHECK_ERROR(Unavailable, "needs sm_90a, and the target is sm_86", MegakernelPlan{config, Arch::sm_86, 82});
   CHECK_ERROR(Unavailable, "needs 20 blocks", MegakernelPlan{config, Arch::sm_90a, 19});
-  models::ModelConfig changed = config;
-  changed.attention.kv_heads = 1;
-  CHECK_ERROR(Unavailable, "at most 8 query heads", MegakernelPlan{changed, Arch::sm_90a, 132});
-  changed = config;
-  changed.intermediate = 1 << 16;
-  CHECK_ERROR(Unavailable, "shared memory", MegakernelPlan{changed, Arch::sm_90a, 132});
+  const auto with = [](std::string_view part, std::string_view by) {
+    return MegakernelPlan{parse_config(replaced(qwen3_5_4b_config, part, by)), Arch::sm_90a, 132};
+  };
+  CHECK_ERROR(Unavailable, "at most 8 query heads",
+              with(R"("num_key_value_heads": 4)", R"("num_key_value_heads": 1)"));
+  CHECK_ERROR(Unavailable, "shared memory", with("9216", "65536"));
+  models::ModelConfig mixed = parse_config(gemma3_27b_config);
+  mixed.layers[1] = parse_config(replaced(llama_1b_config, "2048", "5376")).layers[0];
+  CHECK_ERROR(Unavailable, "a norm after every block or after none",
+              MegakernelPlan{mixed, Arch::sm_90a, 132});
 }
 
 TEST_CASE("a timeline becomes nested events in microseconds") {

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include <kjit/runtime/compiler.hpp>
+#include <kjit/models/model.hpp>
 
 namespace kjit {
 
@@ -32,6 +32,7 @@ struct DecoderOptions {
   int chunk = 2048;                  ///< Prefill takes this many tokens at a time, which bounds its scratch.
   std::optional<DecoderEngine> engine{};  ///< As for `use_engine`. By default the faster.
   std::optional<int> max_blocks{};  ///< The megakernel takes at most so many multiprocessors. By default all.
+  LoadProgress progress{};
 };
 
 struct GenerateOptions {
@@ -49,7 +50,7 @@ struct GenerateOptions {
   std::function<bool(int token)> on_token{};
 };
 
-/// A language model and one sequence's context. It serves qwen3_5, qwen3, qwen2 and llama.
+/// A Model, and the context of one sequence.
 ///
 /// One thread at a time may use it. A call that is refused leaves the context as it was.
 class KJIT_API Decoder {
@@ -60,6 +61,9 @@ class KJIT_API Decoder {
 
   /// The same model in f32 on the CPU. It is slow, and there to be compared with.
   static Decoder load_reference(const std::filesystem::path& folder, const DecoderOptions& options = {});
+
+  /// It shares the model's weights.
+  explicit Decoder(const Model& model, const DecoderOptions& options = {});
 
   Decoder(Decoder&& other) noexcept;
   Decoder& operator=(Decoder&& other) noexcept;
@@ -94,8 +98,6 @@ class KJIT_API Decoder {
   const std::vector<int>& end_tokens() const;
 
  private:
-  explicit Decoder(std::unique_ptr<detail::DecoderState> state);
-
   detail::DecoderState& state() const;
 
   std::unique_ptr<detail::DecoderState> state_;

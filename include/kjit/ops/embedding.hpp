@@ -5,7 +5,7 @@
 
 namespace kjit {
 
-/// y[t] = table[tokens[t]], or zeros for a token outside the vocabulary.
+/// y[t] = table[tokens[t]] * scale, or zeros for a token outside the vocabulary.
 struct KJIT_API EmbeddingSpec {
   using Tuning = WarpTuning;
 
@@ -20,6 +20,7 @@ struct KJIT_API EmbeddingSpec {
   int vocabulary = 0;
   int hidden = 0;  ///< A multiple of 8.
   Tuning tuning{};
+  double scale = 1;  ///< It is first rounded to `dtype`, as transformers does.
 };
 
 using Embedding = Op<EmbeddingSpec>;

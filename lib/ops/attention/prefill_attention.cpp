@@ -47,12 +47,18 @@ Params bind_tensors(const Self::Spec& spec, const Self::Spec::Args& args, Tensor
   return params;
 }
 
+/// Cutting a batch's jobs along their keys can fill the chip, but few keys of one sequence are not worth a
+/// list.
+bool may_be_cut(const Params& params) {
+  const bool few_keys = params.capacity <= std::max(1024, 2 * params.ragged.tokens);
+  return params.ragged.offsets.data != nullptr && !(params.batch == 1 && few_keys);
+}
+
 int groups_for(const Self::Plan& plan, const Params& params, int multiprocessors) {
   if (const int rows = *plan.spec.tuning.tile_tokens; rows != 0) return rows / device::group_rows;
   const std::int64_t tiles = ceil_div(params.ragged.tokens, device::group_rows / plan.heads_per_block);
-  // A batch's jobs can be cut along their keys to fill the chip.
-  const bool batched = params.ragged.offsets.data != nullptr;
-  return (batched ? tiles > 1 : tiles * plan.head_blocks() > multiprocessors) ? plan.most_groups : 1;
+  return (may_be_cut(params) ? tiles > 1 : tiles * plan.head_blocks() > multiprocessors) ? plan.most_groups
+                                                                                         : 1;
 }
 
 /// A job of more than a share is cut into parts of over half of one, so there are at most two slots a share.
@@ -146,7 +152,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   list.most_jobs = ceil_div(tokens, params.tile_tokens);
   const bool fills_chip_alone =
       params.batch == 1 && std::int64_t{list.most_jobs} * plan.head_blocks() >= 3 * device.multiprocessors;
-  if (args.offsets && !fills_chip_alone) {
+  if (may_be_cut(params) && !fills_chip_alone) {
     list.shares = plan.spec.batch_invariant ? 0 : 2 * device.multiprocessors / plan.head_blocks();
     list.most_jobs += std::min(params.batch, tokens) + 2 * list.shares;
     list.slot_tokens = std::min(params.tile_tokens, tokens);

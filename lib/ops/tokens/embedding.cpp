@@ -13,6 +13,7 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   require_range("vocabulary", spec.vocabulary, 1, max_vocabulary);
   require_range("hidden", spec.hidden, 8, 1 << 20);
   require_multiple("hidden", spec.hidden, 8);
+  require_positive("scale", spec.scale);
   const int threads = resolve(spec.tuning, spec.hidden > 1024 ? 8 : 4);
   return {spec, threads};
 }

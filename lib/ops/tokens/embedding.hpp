@@ -13,13 +13,13 @@ struct Definition<EmbeddingSpec> : WarpTuned {
 
   static constexpr std::string_view name = "embedding";
   static constexpr std::string_view summary = "each token's row of a table";
-  static constexpr auto kernels = std::to_array<std::string_view>({name, "advance_counters"});
-  static constexpr std::size_t advance_kernel = 1;
+  static constexpr auto kernels = std::to_array<std::string_view>({name});
 
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "bf16, f16 or f32");
     visit("vocabulary", spec.vocabulary, "1 to 1048576");
     visit("hidden", spec.hidden, "a multiple of 8");
+    visit("scale", spec.scale, "multiplies each row, once it is rounded to dtype itself");
   }
 
   KJIT_ARGUMENTS(tokens, table, y);

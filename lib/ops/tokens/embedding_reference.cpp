@@ -6,7 +6,8 @@ using Self = Definition<EmbeddingSpec>;
 
 std::vector<Sample<EmbeddingSpec>> Self::samples() {
   return {{{.vocabulary = 2048, .hidden = 1024}, {{"tokens", 30}}},
-          {{DType::f32, 7, 1208}, {{"tokens", 50}}}};
+          {{DType::f32, 7, 1208}, {{"tokens", 50}}},
+          {{.vocabulary = 40, .hidden = 1152, .scale = 33.941125}, {{"tokens", 9}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
@@ -23,11 +24,12 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   const std::vector<double>& table = inputs.at("table");
+  const double scale = round_to(spec.dtype, spec.scale);
   std::vector<Expected> y;
   for (const double token : inputs.at("tokens")) {
     const bool known = 0 <= token && token < spec.vocabulary;
     for (int i = 0; i < spec.hidden; ++i)
-      y.push_back({known ? table[static_cast<std::size_t>(token) * spec.hidden + i] : 0});
+      y.push_back({known ? table[static_cast<std::size_t>(token) * spec.hidden + i] * scale : 0});
   }
   return {{"y", std::move(y)}};
 }

@@ -1,0 +1,66 @@
+#include "cli/model_inputs.hpp"
+#include "core/fail.hpp"
+#include "core/json.hpp"
+#include "models/engine_names.hpp"
+#include "models/measures/rates.hpp"
+#include "models/model_state.hpp"
+#include "ops/spec_checks.hpp"
+
+namespace kjit::cli {
+namespace {
+
+models::Workload chosen_workload(const Options& options) {
+  const auto count = [](std::string_view flag, std::string_view text, int least = 1) {
+    const int value = parse_int(flag, text);
+    ops::require_range(flag, value, least,
+                       flag == "--batch" ? models::max_sequences : models::max_model_positions);
+    return value;
+  };
+  models::Workload workload{count("--batch", options.batch),
+                            count("--prompt", options.prompt_tokens, options.score ? 2 : 1),
+                            count("--generate", options.generated_tokens)};
+  workload.cache_dtype = models::parse_cache_dtype(options.cache_dtype);
+  if (options.engine) workload.engine = models::parse_engine(*options.engine);
+  if (workload.engine == DecoderEngine::megakernel && !workload.fits_decoder())
+    fail("--engine: the megakernel takes a batch of 1 with a cache in bf16, got {} in {}", workload.batch,
+         to_string(workload.cache_dtype));
+  return workload;
+}
+
+}  // namespace
+
+Status bench_model(const Options& options) {
+  const models::Workload workload = chosen_workload(options);
+  const fs::path folder = chosen_model(options, options.model, !options.random_weights);
+  const auto config =
+      options.random_weights ? models::ModelConfig::load(folder) : models::Checkpoint{folder}.config();
+  require_context(config, std::int64_t{workload.prompt} + workload.generate + 1);
+
+  const Context gpu{options.device};
+  const Model model =
+      options.random_weights ? models::random_model(Compiler{gpu}, config) : load_model(options, folder);
+  const models::Rates rates = models::measure_rates(model, workload);
+  const double scoring = options.score ? models::measure_scoring_rate(model, workload.prompt) : 0;
+
+  if (options.json) {
+    Json::Object result{{"device", gpu.device().name},
+                        {"engine", to_string(rates.engine)},
+                        {"batch", workload.batch},
+                        {"prompt", workload.prompt},
+                        {"generate", workload.generate},
+                        {"cache_dtype", to_string(workload.cache_dtype)},
+                        {"prefill_tokens_per_second", rates.prefill},
+                        {"decode_tokens_per_second", rates.decode}};
+    if (options.score) result.emplace_back("score_tokens_per_second", scoring);
+    fmt::print("{}\n", Json{result}.dump(true));
+    return success;
+  }
+  fmt::print("{}, engine {}: a batch of {}, with {} tokens of prompt and {} steps\n", gpu.device().name,
+             to_string(rates.engine), workload.batch, workload.prompt, workload.generate);
+  fmt::print("  prefill {:>10.0f} tokens/s\n  decode  {:>10.1f} tokens/s, {:.3f} ms a step\n", rates.prefill,
+             rates.decode, 1e3 * workload.batch / rates.decode);
+  if (options.score) fmt::print("  score   {:>10.0f} tokens/s\n", scoring);
+  return success;
+}
+
+}  // namespace kjit::cli

@@ -1,0 +1,78 @@
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "models/model_state.hpp"
+
+namespace kjit {
+
+using models::cache_state;
+
+detail::CacheState::CacheState(std::shared_ptr<const ModelState> its_model, const CacheOptions& options)
+    : model{std::move(its_model)}, layout{model->config, options} {
+  if (model->on_gpu) {
+    auto composed = std::make_unique<models::ComposedEngine>(model->config, *model->on_gpu, layout);
+    gpu = composed.get();
+    engine = std::move(composed);
+  } else {
+    engine = models::reference_engine(model->config, model->on_cpu, layout);
+  }
+}
+
+ConstTensorView detail::CacheState::forward(std::span<const Feed> batch) {
+  const ConstTensorView rows = engine->begin_batch(ledger.check(batch));
+  logits = {};
+  ledger.feed(batch, [&](const models::Pass& pass) { engine->run(pass); });
+  return logits = rows;
+}
+
+std::vector<float> detail::CacheState::host_logits() const {
+  if (!logits) fail("there are no logits: no batch has run, or the latest was interrupted");
+  const std::int64_t width = logits.shape[1];
+  const std::int64_t pitch = logits.strides[0];
+  std::vector<float> values(logits.shape[0] * pitch);
+  if (gpu != nullptr) {
+    gpu->stream().copy(values.data(), logits.data, values.size() * sizeof(float));
+    gpu->stream().synchronize();
+  } else {
+    std::copy_n(static_cast<const float*>(logits.data), values.size(), values.begin());
+  }
+  for (std::int64_t row = 1; pitch != width && row < logits.shape[0]; ++row)
+    std::copy(&values[row * pitch], &values[row * pitch] + width, &values[row * width]);
+  values.resize(logits.shape.elements());
+  return values;
+}
+
+detail::CacheState& models::cache_state(const Cache& cache) {
+  if (!detail::Access::state(cache)) fail("this cache has been moved from");
+  return state_of(cache);
+}
+
+Cache::Cache(const Model& model, const CacheOptions& options)
+    : state_{std::make_unique<detail::CacheState>(detail::Access::state(model), options)} {}
+Cache::Cache(Cache&& other) noexcept = default;
+Cache& Cache::operator=(Cache&& other) noexcept = default;
+Cache::~Cache() = default;
+
+SequenceId Cache::add() { return cache_state(*this).ledger.add(); }
+
+SequenceId Cache::fork(SequenceId sequence) {
+  detail::CacheState& self = cache_state(*this);
+  const SequenceId copy = self.ledger.fork(sequence);
+  self.engine->copy_slot(self.ledger.slot(sequence), self.ledger.slot(copy));
+  return copy;
+}
+
+void Cache::truncate(SequenceId sequence, int length) {
+  cache_state(*this).ledger.truncate(sequence, length);
+}
+void Cache::remove(SequenceId sequence) { cache_state(*this).ledger.remove(sequence); }
+int Cache::length(SequenceId sequence) const { return cache_state(*this).ledger.length(sequence); }
+int Cache::free_tokens() const { return cache_state(*this).ledger.free_tokens(); }
+std::vector<float> Cache::logits() const { return cache_state(*this).host_logits(); }
+
+const Stream& Cache::stream() const {
+  if (cache_state(*this).gpu == nullptr) fail("the reference runs on the CPU, and has no stream");
+  return state_->gpu->stream();
+}
+
+}  // namespace kjit

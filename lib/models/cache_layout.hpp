@@ -1,0 +1,36 @@
+#pragma once
+
+#include <kjit/models/model.hpp>
+
+#include "kernels_src/models/page.h"
+#include "models/config.hpp"
+
+namespace kjit::models {
+
+inline constexpr int page_tokens = device::page_tokens;
+inline constexpr int max_sequences = 1 << 16;
+
+/// A cache's options, checked and filled in, and the pages that they come to.
+struct CacheLayout {
+  CacheLayout(const ModelConfig& config, const CacheOptions& options);
+
+  /// Layers with the same window number their pages alike, and so share a table.
+  struct Group {
+    int window;
+    int pages;
+    bool roomy;  // it has all that its windows can ever hold
+  };
+
+  int group_of(const Attention& attention) const;
+  int pages_per_sequence() const;
+
+  int sequences;
+  int max_context;
+  int tokens = 0;
+  DType dtype;
+  int chunk;
+  bool recurrent;
+  std::vector<Group> groups;
+};
+
+}  // namespace kjit::models

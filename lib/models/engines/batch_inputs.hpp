@@ -1,0 +1,62 @@
+// A pass as the ops read it on the device: one block of integers, which one copy brings there.
+#pragma once
+
+#include <compare>
+
+#include "models/cache_layout.hpp"
+#include "models/engines/arena.hpp"
+#include "models/pass.hpp"
+
+namespace kjit::models {
+
+/// All that a pass's launches depend on.
+struct BatchShape {
+  auto operator<=>(const BatchShape&) const = default;
+
+  int tokens;
+  int sequences;
+  int pages;     // in a row of a page table
+  bool decodes;  // each sequence has one token
+  Reach reach = Reach::near;
+};
+
+struct DeviceBatch {
+  struct Group {
+    TensorView places;  // of each token's key: page * page_tokens + row
+    TensorView table;
+  };
+
+  BatchShape shape;
+  TensorView tokens;
+  TensorView positions;
+  TensorView offsets;
+  TensorView lengths;
+  TensorView slots;
+  std::vector<Group> groups;
+  std::int64_t size = 0;
+};
+
+class BatchInputs {
+ public:
+  /// The arena is yet to allocate it.
+  BatchInputs(Arena& arena, const CacheLayout& layout);
+
+  /// A pass that `decodes` is padded, so that a few graphs serve all.
+  BatchShape shape_of(const Pass& pass, bool decodes) const;
+  BatchShape largest(bool decodes) const;
+
+  DeviceBatch view(const BatchShape& shape) const { return lay_out(shape, memory_); }
+
+  /// It leaves tokens that were drawn on the device.
+  void upload(const Pass& pass, const BatchShape& shape);
+
+ private:
+  DeviceBatch lay_out(const BatchShape& shape, const TensorView& block) const;
+
+  const Stream& stream_;
+  const CacheLayout& layout_;
+  TensorView memory_;
+  std::vector<int> host_;
+};
+
+}  // namespace kjit::models

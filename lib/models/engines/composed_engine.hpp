@@ -1,0 +1,53 @@
+#pragma once
+
+#include "models/engines/engine.hpp"
+#include "models/engines/op_chain.hpp"
+
+namespace kjit::models {
+
+/// Runs a model as separate ops. A batch of single tokens is a graph, recorded when its shape first comes.
+class ComposedEngine final : public Engine {
+ public:
+  ComposedEngine(const ModelConfig& its_config, const DeviceWeights& its_weights,
+                 const CacheLayout& its_layout);
+
+  ConstTensorView begin_batch(int logit_rows) override;
+  void run(const Pass& pass) override;
+  void copy_slot(int from, int to) override { memory.copy_slot(from, to); }
+
+  const Stream& stream() const { return arena.stream; }
+
+  /// Where a batch of single tokens takes those that were drawn from, and puts its logits.
+  TensorView next_tokens() const { return inputs_.view(inputs_.largest(true)).tokens; }
+  TensorView step_logits() const { return step_logits_; }
+
+  // For what works beside it.
+  const ModelConfig& config;
+  const DeviceWeights& weights;
+  const CacheLayout& layout;
+  ComposedPlan plan{config, layout.dtype, layout.max_context};
+  Arena arena{weights.context()};
+  const DeviceMemory memory{arena, config, layout};
+
+ private:
+  /// Room for the rows that get logits.
+  struct Rows {
+    TensorView features;  // the head's inputs
+    TensorView logits;
+  };
+
+  void decode(const BatchShape& shape);
+  void gather(const Pass& pass, const TensorView& features) const;
+  void project_logits(const TensorView& features, const TensorView& logits) const;
+
+  BatchInputs inputs_{arena, layout};
+  OpChain chain_;
+  std::optional<Kernel> cap_logits_;
+  TensorView step_features_;
+  TensorView step_logits_;
+  Buffer<std::byte> more_rows_;  // for a batch that asks for more than a row a sequence
+  Rows rows_;
+  std::map<BatchShape, Graph> graphs_;
+};
+
+}  // namespace kjit::models

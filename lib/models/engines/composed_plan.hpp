@@ -1,0 +1,92 @@
+// A model's steps as ops. This needs no GPU.
+#pragma once
+
+#include <any>
+#include <map>
+
+#include <kjit/kjit.hpp>
+
+#include "models/config.hpp"
+
+namespace kjit::models {
+
+class ComposedPlan {
+ public:
+  /// The config must outlive it.
+  ComposedPlan(const ModelConfig& config, DType cache_dtype, int max_context);
+
+  /// On all cores. Until then it has the ops' specs alone.
+  void compile(const Compiler& compiler);
+
+  /// As JSON, each once.
+  std::vector<std::string> specs() const;
+
+  /// An op that the steps with the same spec share.
+  template <class Spec>
+  struct Shared {
+    const Op<Spec>& operator*() const { return op->value(); }
+
+    std::shared_ptr<std::optional<Op<Spec>>> op;
+  };
+
+  /// With the PostNorm before it, if there is one.
+  struct Normalize {
+    const Norm& step;
+    Weight post_weight;
+    Shared<RmsNormSpec> op;
+  };
+
+  struct Project {
+    const Projection& step;
+    Shared<LinearSpec> op;
+  };
+
+  struct Attend {
+    const Attention& step;
+    std::map<Reach, Shared<QkvPostprocessSpec>> rotate_and_cache;
+    Shared<PrefillAttentionSpec> many;
+    Shared<DecodeAttentionSpec> one;
+    Shared<GatedNormSpec> gate;
+  };
+
+  struct Recur {
+    const Delta& step;
+    Shared<CausalConvSpec> convolve;
+    Shared<DeltaRuleSpec> rule;
+    Shared<GatedNormSpec> gate;
+  };
+
+  using Call = std::variant<Normalize, Project, Attend, Recur>;
+
+  Shared<EmbeddingSpec> embed;
+  std::vector<Call> calls;  // up to the head's norm
+  Shared<LinearSpec> head;
+  Shared<SampleSpec> sample;
+  int widest = 0;  // of any x
+
+ private:
+  struct Wanted {
+    std::any op;
+    std::function<void(const Compiler&)> compile;
+  };
+
+  template <class Spec>
+  Shared<Spec> want(const Spec& spec);
+
+  void lower(const Norm& step);
+  void lower(const PostNorm& step);
+  void lower(const Projection& step);
+  void lower(const Attention& step);
+  void lower(const Delta& step);
+
+  int hidden_;
+  DType cache_dtype_;
+  std::vector<Reach> reaches_;
+  Weight post_weight_;
+  std::map<std::string, Wanted> wanted_;
+};
+
+/// The kernels that work on a model's logits, and are no op.
+Program logits_program(const ModelConfig& config);
+
+}  // namespace kjit::models

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+
+#include "models/cache_layout.hpp"
+#include "models/engines/arena.hpp"
+#include "models/pass.hpp"
+
+namespace kjit::models {
+
+/// A cache's pages and slots on the GPU.
+class DeviceMemory {
+ public:
+  /// The arena is yet to allocate them.
+  DeviceMemory(Arena& arena, const ModelConfig& config, const CacheLayout& layout);
+
+  struct Pages {
+    int group;
+    TensorView keys;  // [pages, KV heads, tokens, dim]
+    TensorView values;
+  };
+
+  struct Slots {
+    TensorView recent;  // inputs of the convolution
+    TensorView state;
+  };
+
+  const Pages& operator[](const Attention& step) const { return pages_.at(&step); }
+  const Slots& operator[](const Delta& step) const { return slots_.at(&step); }
+
+  /// Copies the pass's shared pages, and clears the slots of sequences that begin.
+  void prepare(const Pass& pass) const;
+
+  void copy_slot(int from, int to) const;
+
+ private:
+  void copy(const TensorView& all, int from, int to) const;
+
+  const Stream& stream_;
+  std::map<const Attention*, Pages> pages_;
+  std::map<const Delta*, Slots> slots_;
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "models/engines/batch_inputs.hpp"
+#include "models/engines/composed_plan.hpp"
+#include "models/engines/device_memory.hpp"
+#include "models/engines/device_weights.hpp"
+
+namespace kjit::models {
+
+/// Queues a plan's ops for a batch. It only launches kernels, so a graph can record it.
+class OpChain {
+ public:
+  struct Parts {
+    const ModelConfig& config;
+    const ComposedPlan& plan;
+    const DeviceWeights& weights;
+    const DeviceMemory& memory;
+    const CacheLayout& layout;
+  };
+
+  /// The arena is yet to allocate its scratch, for so many tokens.
+  OpChain(Arena& arena, const Parts& parts, int tokens);
+
+  /// After the scratch.
+  void allocate_workspace(Arena& arena, std::initializer_list<DeviceBatch> largest);
+
+  /// Gives the head's input for each token.
+  TensorView run(const DeviceBatch& batch);
+
+ private:
+  void call(const ComposedPlan::Normalize& how);
+  void call(const ComposedPlan::Project& how);
+  void call(const ComposedPlan::Attend& how);
+  void call(const ComposedPlan::Recur& how);
+
+  template <class Spec>
+  void execute(const ComposedPlan::Shared<Spec>& op, const typename Spec::Args& args);
+
+  TensorView rows(const TensorView& scratch, int width) const {
+    return shaped(scratch, {batch_->shape.tokens, width});
+  }
+
+  /// Makes x the scratch that it is not now, and gives what it was.
+  TensorView turn(int width);
+
+  const Stream& stream_;
+  Parts parts_;
+  TensorView hidden_;
+  TensorView spare_;
+  TensorView x_;
+  TensorView prepared_;  // rotated queries, or convolved channels
+  TensorView workspace_;
+  const DeviceBatch* batch_ = nullptr;
+  std::optional<std::size_t> measured_;  // while it is set, nothing is launched
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <map>
+
+#include "models/cache_layout.hpp"
+#include "models/checkpoint.hpp"
+#include "models/engines/engine.hpp"
+
+namespace kjit::models {
+
+using HostWeights = std::map<Weight, std::vector<float>>;
+
+HostWeights read_host_weights(const Checkpoint& checkpoint, const LoadProgress& progress);
+
+/// In f32 on the CPU. It takes memory for a page when that is first written.
+std::unique_ptr<Engine> reference_engine(const ModelConfig& config, const HostWeights& weights,
+                                         const CacheLayout& layout);
+
+}  // namespace kjit::models

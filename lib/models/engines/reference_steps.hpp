@@ -1,0 +1,42 @@
+// Each kind of step as its equations read, in f32 on the CPU. It shares no arithmetic with the kernels.
+#pragma once
+
+#include "models/engines/reference_engine.hpp"
+
+namespace kjit::models {
+
+using Vector = std::vector<float>;
+using Rows = std::vector<Vector>;  // one for each token
+
+/// What a Delta keeps of a sequence.
+struct Recurrence {
+  Rows recent;   // inputs of the convolution
+  Vector state;  // [value heads, value_dim, key_dim]
+};
+
+class ReferenceSteps {
+ public:
+  explicit ReferenceSteps(const HostWeights& weights) : weights_{weights} {}
+
+  Vector look_up(const Lookup& step, int token) const;
+  Rows normalized(const Norm& step, Rows x) const;
+  Rows project(const Projection& step, const Rows& x) const;
+  Rows logits(const Head& step, const Rows& hidden) const;
+
+  /// Normalises and turns the queries and keys in x.
+  void prepare_heads(const Attention& step, Vector& x, int position, Reach reach) const;
+
+  /// `seen` has, for each token that this one attends to, its keys and then its values.
+  static Vector attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen);
+
+  Vector recur(const Delta& step, const Vector& x, Recurrence& memory) const;
+
+ private:
+  void normalize(const Norm& step, float* x) const;
+  Rows multiply(const Weight& weight, const Weight& bias, const Rows& x) const;
+  Vector convolve(const Delta& step, const Vector& x, Recurrence& memory) const;
+
+  const HostWeights& weights_;
+};
+
+}  // namespace kjit::models

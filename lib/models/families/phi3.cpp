@@ -1,0 +1,32 @@
+// Phi-3 and Phi-4: Llama with its projections stored joined, and perhaps a window.
+
+#include "models/families/rotation.hpp"
+#include "models/families/table.hpp"
+
+namespace kjit::models {
+
+void families::phi3(Blueprint& model) {
+  model.begin({{"rms_norm_eps", 1e-5},
+               {"max_position_embeddings", 4096},
+               {"original_max_position_embeddings", 4096},
+               {"partial_rotary_factor", 1}});
+  model.longrope_spellings = {"su", "yarn"};
+  model.keys.pass_over({"original_max_position_embeddings", "auto_map"});
+  model.keys.refuse("layer_types");
+  Attention attention = model.read_attention();
+  attention.rotation = read_rotation(model, attention.head_dim);
+  attention.window = model.read_windows([](int /*layer*/) { return true; })[0];
+
+  for (int i = 0; i < model.layers(); ++i) {
+    LayerBlueprint layer = model.layer(i);
+    layer.norm("input_layernorm");
+    layer.project({{"self_attn.qkv_proj", attention.inputs()}});
+    layer.mix(attention);
+    layer.add("self_attn.o_proj");
+    layer.norm("post_attention_layernorm");
+    layer.project({{"mlp.gate_up_proj", 2 * model.intermediate}}, false, model.gate);
+    layer.add("mlp.down_proj");
+  }
+}
+
+}  // namespace kjit::models

@@ -1,0 +1,60 @@
+// Qwen3.5: Gated DeltaNet, with a gated attention in every few layers.
+
+#include "models/families/rotation.hpp"
+#include "models/families/table.hpp"
+
+namespace kjit::models {
+namespace {
+
+void recur(Blueprint& model, LayerBlueprint& layer) {
+  const auto size = [&](std::string_view key) { return model.keys.count(key, 1024); };
+  Delta delta{size("linear_num_key_heads"), size("linear_num_value_heads"), size("linear_key_head_dim"),
+              size("linear_value_head_dim"), size("linear_conv_kernel_dim")};
+  ops::require_groups("linear_num_value_heads", delta.value_heads, "linear_num_key_heads", delta.key_heads);
+  delta.taps = std::make_shared<Source>(
+      Source{.parts = {{layer.name_of("linear_attn.conv1d.weight"), {delta.channels(), 1, delta.conv_width}}},
+             .shape = {delta.conv_width, delta.channels()},
+             .transposed = true});
+  delta.a_log = layer.tensor("linear_attn.A_log", {delta.value_heads}, DType::f32);
+  delta.dt_bias = layer.tensor("linear_attn.dt_bias", {delta.value_heads}, DType::f32);
+  delta.output_norm = {layer.tensor("linear_attn.norm.weight", {delta.value_dim}, DType::f32),
+                       NormWeight::plain, model.config.head.norm.epsilon};
+
+  layer.project({{"linear_attn.in_proj_qkv", delta.channels()},
+                 {"linear_attn.in_proj_z", delta.outputs()},
+                 {"linear_attn.in_proj_a", delta.value_heads},
+                 {"linear_attn.in_proj_b", delta.value_heads}});
+  layer.mix(delta);
+  layer.add("linear_attn.out_proj");
+}
+
+}  // namespace
+
+void families::qwen3_5(Blueprint& model) {
+  model.begin({{"partial_rotary_factor", 0.25}}, NormWeight::one_plus);
+  if (model.gate != Gate::silu) fail("hidden_act: this model_type's convolution is served with silu alone");
+  Attention attention = model.read_attention();
+  attention.gated = true;
+  attention.rotation = read_rotation(model, attention.head_dim);
+  if (model.keys.get<bool>("use_sliding_window", false)) model.refuse_windows();
+  model.keys.pass_over({"sliding_window"});
+  model.keys.pass_over_at({{"attn_output_gate", true}});
+  const bool bias = model.keys.get<bool>("attention_bias", false);
+  const int interval = model.keys.count("full_attention_interval", 1024, 4);
+  const std::vector<bool> recurs =
+      model.read_layer_types("linear_attention", [&](int layer) { return (layer + 1) % interval != 0; });
+
+  for (int i = 0; i < model.layers(); ++i) {
+    LayerBlueprint layer = model.layer(i);
+    layer.norm("input_layernorm");
+    if (recurs[i]) {
+      recur(model, layer);
+    } else {
+      layer.attend(attention, bias, true);
+      layer.add("self_attn.o_proj", bias);
+    }
+    layer.mlp();
+  }
+}
+
+}  // namespace kjit::models

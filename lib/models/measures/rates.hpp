@@ -1,0 +1,32 @@
+// A model's speed on the GPU, by the wall clock.
+#pragma once
+
+#include <kjit/models/decoder.hpp>
+
+namespace kjit::models {
+
+struct Workload {
+  /// Only then can the megakernel run it.
+  bool fits_decoder() const { return batch == 1 && cache_dtype == DType::bf16; }
+
+  int batch;
+  int prompt;                             // tokens of each sequence
+  int generate;                           // greedy steps after the first token
+  std::optional<DecoderEngine> engine{};  // by default the faster
+  DType cache_dtype = DType::bf16;
+};
+
+/// In tokens a second over all sequences. Each is the median of a few runs, after one to warm up.
+struct Rates {
+  double prefill;
+  double decode;
+  DecoderEngine engine = DecoderEngine::composed;
+};
+
+/// The host hears of each step's tokens.
+Rates measure_rates(const Model& model, const Workload& workload);
+
+/// For Scorer, on windows of this size.
+double measure_scoring_rate(const Model& model, int window);
+
+}  // namespace kjit::models

@@ -1,0 +1,57 @@
+#include "core/fail.hpp"
+#include "models/model_state.hpp"
+
+namespace kjit {
+namespace {
+
+/// The ops come first, so that a shape that they cannot serve is refused before any weight is read.
+std::shared_ptr<detail::ModelState> allocate_on_gpu(const Compiler& compiler,
+                                                    const models::ModelConfig& config) {
+  auto state = std::make_shared<detail::ModelState>();
+  state->config = config;
+  models::ComposedPlan{config, DType::bf16, 1}.compile(compiler);
+  state->on_gpu.emplace(compiler, config);
+  return state;
+}
+
+}  // namespace
+
+Model models::load_model(const Compiler* compiler, const Checkpoint& checkpoint,
+                         const LoadProgress& progress) {
+  checkpoint.warn_of_unused();
+  if (compiler == nullptr) {
+    const auto state = std::make_shared<detail::ModelState>();
+    state->config = checkpoint.config();
+    state->on_cpu = read_host_weights(checkpoint, progress);
+    return detail::Access::make<Model>(state);
+  }
+  const auto state = allocate_on_gpu(*compiler, checkpoint.config());
+  state->on_gpu->read(checkpoint, progress);
+  return detail::Access::make<Model>(state);
+}
+
+Model models::random_model(const Compiler& compiler, const ModelConfig& config) {
+  const auto state = allocate_on_gpu(compiler, config);
+  state->on_gpu->randomize(config);
+  return detail::Access::make<Model>(state);
+}
+
+Model Model::load(const Compiler& compiler, const fs::path& folder, const LoadProgress& progress) {
+  return models::load_model(&compiler, models::Checkpoint{folder}, progress);
+}
+
+Model Model::load_reference(const fs::path& folder, const LoadProgress& progress) {
+  return models::load_model(nullptr, models::Checkpoint{folder}, progress);
+}
+
+ConstTensorView Model::forward(Cache& cache, std::span<const Feed> batch) const {
+  detail::CacheState& state = models::cache_state(cache);
+  if (state.model != state_) fail("the cache was made for another model");
+  return state.forward(batch);
+}
+
+int Model::vocabulary() const { return state_->config.vocabulary; }
+int Model::max_context() const { return state_->config.max_positions; }
+const std::vector<int>& Model::end_tokens() const { return state_->config.end_tokens; }
+
+}  // namespace kjit

@@ -1,0 +1,44 @@
+// One trip through a model's steps, as the ledger hands it to an engine.
+#pragma once
+
+#include <vector>
+
+#include "models/steps.hpp"
+
+namespace kjit::models {
+
+/// A sequence's pages in one group, from its first token on. Those that its window has left are stale.
+struct PageTable {
+  std::vector<int> pages;
+  int first_held = 0;
+};
+
+/// Some tokens of one sequence.
+struct Piece {
+  int end() const { return position + count; }
+
+  int slot;
+  const std::vector<PageTable>& tables;
+  int position;
+  int count;
+  const int* tokens = nullptr;  // null for one that was drawn on the device
+  int wanted = 1;               // so many of the last get logits,
+  int first_row = 0;            // from this row of the batch's on
+};
+
+struct PageCopy {
+  int group;
+  int from;
+  int to;
+};
+
+struct Pass {
+  std::vector<Piece> pieces;
+  std::vector<PageCopy> copies;  // of shared pages that are about to be written
+  Reach reach = Reach::near;
+  int tokens = 0;
+  bool first = true;  // of its batch's passes
+  bool last = true;
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,124 @@
+// What a model does to a token, as plain data. Steps share the hidden state, and each hands an x to the next.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include <kjit/ops/rms_norm.hpp>
+
+namespace kjit::models {
+
+/// The recipe for one weight: stored tensors, one after the other, and then zeros to fill the shape.
+struct Source {
+  struct Part {
+    std::string name;
+    Dims shape;
+  };
+
+  std::size_t bytes() const { return shape.elements() * size_of(dtype); }
+
+  std::vector<Part> parts;
+  Dims shape;
+  DType dtype = DType::bf16;  // on the GPU
+  bool transposed = false;    // the first and the last axis of its one part are swapped
+};
+
+/// Null where a step has none. Steps that hold the same one share its memory.
+using Weight = std::shared_ptr<const Source>;
+
+/// `linear` takes outputs in multiples of 8, so other counts get rows of zeros.
+constexpr int padded_rows(int rows) { return (rows + 7) / 8 * 8; }
+
+/// hidden = table[token] * scale
+struct Lookup {
+  Weight table;
+  double scale = 1;
+};
+
+/// x = rms(hidden) * weight
+struct Norm {
+  Weight weight;
+  NormWeight kind = NormWeight::plain;
+  double epsilon = 0;
+};
+
+/// hidden += rms(x) * weight
+struct PostNorm {
+  Norm norm;
+};
+
+enum class Gate { none, silu, gelu_tanh };
+
+/// x = W x + bias. With a gate, W has the gate's rows and then the up rows.
+struct Projection {
+  Weight weight;
+  Weight bias;
+  int inputs = 0;
+  int outputs = 0;
+  Gate gate = Gate::none;
+  bool residual = false;  // the result is added to the hidden state
+};
+
+/// Longrope turns all of a sequence by other frequencies once that is long.
+enum class Reach { near, far };
+
+struct Rotation {
+  const std::vector<double>& frequencies_at(Reach reach) const {
+    return reach == Reach::far && !far_frequencies.empty() ? far_frequencies : frequencies;
+  }
+
+  std::vector<double> frequencies;  // of each pair that turns, if any does
+  std::vector<double> far_frequencies;
+  double scale = 1;
+};
+
+/// x holds the queries, keys and values. With a gate, each head's query is followed by its gate.
+struct Attention {
+  int query_rows() const { return query_heads * head_dim * (gated ? 2 : 1); }
+  int key_rows() const { return kv_heads * head_dim; }
+  int inputs() const { return query_rows() + 2 * key_rows(); }
+  int outputs() const { return query_heads * head_dim; }
+
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  double scale = 0;  // of the scores
+  int window = 0;    // the keys that a token sees, its own included; 0 for all
+  bool gated = false;
+  Rotation rotation;
+  Norm query_norm;  // of each head, if it has a weight
+  Weight key_norm;  // as the queries' but for the weight
+};
+
+/// Gated DeltaNet. x holds q, k and v, which are the channels, and then z, a and b.
+struct Delta {
+  int key_rows() const { return key_heads * key_dim; }
+  int outputs() const { return value_heads * value_dim; }
+  int channels() const { return 2 * key_rows() + outputs(); }
+  int first_a() const { return channels() + outputs(); }
+  int inputs() const { return first_a() + 2 * value_heads; }
+
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  int conv_width = 0;
+  Weight taps;
+  Weight a_log;
+  Weight dt_bias;
+  Norm output_norm;
+};
+
+using Step = std::variant<Norm, PostNorm, Projection, Attention, Delta>;
+using Layer = std::vector<Step>;
+
+/// logits = W norm(hidden), and then soft_cap * tanh(logits / soft_cap) unless that is 0.
+struct Head {
+  Norm norm;
+  Weight weight;
+  double soft_cap = 0;
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,49 @@
+"""Text that the command reads bit by bit."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kjit._core import InvalidArgument
+
+_BLOCK = 1 << 16
+_MARGIN = 1 << 10  # text further away than this is taken to have no say in a token
+
+
+def _blocks(file: Path) -> Iterator[str]:
+    try:
+        with file.open(encoding="utf-8-sig") as text:
+            while block := text.read(_BLOCK):
+                yield block
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"{str(file)!r} is not UTF-8: {error.reason}") from None
+
+
+def tokens_of_file(tokenizer: Any, file: Path) -> Iterator[list[int]]:
+    """The tokens of the whole text, in pieces. A block is tokenised with some of its neighbours' text."""
+    text, done = "", 0
+    blocks = _blocks(file)
+    block = next(blocks, "")
+    while block:
+        text, block = text + block, next(blocks, "")
+        encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        starts = [start for start, _ in encoded["offset_mapping"]]
+        end = len(text) - _MARGIN if block else len(text) + 1
+        if tokens := [
+            token for token, start in zip(encoded["input_ids"], starts, strict=True) if done <= start < end
+        ]:
+            yield tokens
+        kept = max((start for start in starts if start <= end - _MARGIN), default=0)
+        text, done = text[kept:], end - kept
+
+
+def turns() -> Iterator[str]:
+    with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as lines:
+        while True:
+            if lines.isatty():
+                print("> ", end="", file=sys.stderr, flush=True)
+            if not (line := lines.readline()):
+                return
+            if line.strip():
+                yield line.removesuffix("\n")

@@ -1,0 +1,151 @@
+"""Model and Cache, against transformers."""
+
+import json
+
+import kjit
+import models
+import numpy as np
+import pytest
+from running import oracle, random_tokens
+
+pytestmark = pytest.mark.usefixtures("transformers")
+
+STEPS = 12
+
+
+def ways_to_logits(model, prompt, tokens):
+    """The logits before each of the tokens, by several ways through one cache."""
+    cache = kjit.Cache(model, sequences=6, max_context=1024, chunk=200)
+    rest = tokens[:-1]
+
+    def by_steps(sequence, first):
+        return np.concatenate([first, *(model.forward(cache, {sequence: [token]}) for token in rest)])
+
+    alone = cache.add()
+    first = model.forward(cache, {alone: prompt})
+    fork = cache.fork(alone)
+    yield "alone", by_steps(alone, first)
+    model.forward(cache, {alone: prompt[:9]})
+    yield "forked", by_steps(fork, first)
+
+    chunked = cache.add()
+    for start in range(0, len(prompt) - 1, 77):
+        model.forward(cache, [(chunked, prompt[:-1][start : start + 77], 0)])
+    yield "in chunks", model.forward(cache, [(chunked, prompt[-1:] + rest, len(tokens))])
+
+    mixed, other = cache.add(), cache.add()
+    rows = [model.forward(cache, {alone: [1], mixed: prompt, other: prompt[:30]})[1]]
+    for step, token in enumerate(rest):
+        rows.append(model.forward(cache, {fork: [2], other: prompt[: 1 + step % 2 * 20], mixed: [token]})[2])
+    yield "mixed", np.stack(rows)
+
+
+@pytest.mark.parametrize("name", models.FAMILIES)
+def test_every_way_through_a_cache_gives_the_logits_of_transformers(name, tmp_path):
+    model = kjit.Model(models.save_random(name, tmp_path), reference=True)
+    prompt = random_tokens(270, model)
+    tokens, expected, _ = oracle(tmp_path, None).run(prompt, STEPS)
+    for way, logits in ways_to_logits(model, prompt, tokens):
+        assert np.abs(logits - expected.numpy()).max() < 1e-3, way
+
+
+@pytest.mark.parametrize("name", models.FAMILIES)
+def test_every_way_on_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path):
+    model = kjit.Model(models.save_random(name, tmp_path))
+    prompt = random_tokens(380, model)
+    tokens, expected, their_error = oracle(tmp_path, 0).run(prompt, STEPS)
+    ways = dict(ways_to_logits(model, prompt, tokens))
+    errors = {way: float(np.abs(logits - expected.numpy()).max()) for way, logits in ways.items()}
+    apart = max(float(np.abs(logits - ways["alone"]).max()) for logits in ways.values())
+    print(f"{name}: errors {errors}, at most {apart:.3g} apart; transformers' {their_error:.3g}")
+    assert max(*errors.values(), apart) <= 2 * their_error
+
+
+def test_longrope_changes_over_where_transformers_does(tmp_path):
+    decoder = kjit.Decoder(kjit.Model(models.save_random("phi3", tmp_path), reference=True))
+    theirs, tokens = oracle(tmp_path, None), random_tokens(258, decoder)
+    decoder.prefill(tokens[:255])
+    for length in (256, 257, 258):
+        decoder.step(tokens[length - 1])
+        assert np.abs(decoder.logits() - theirs.run(tokens[:length], 1)[1][0].numpy()).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2, "layer_types": None},
+        ),
+        ("mistral", {"sliding_window": None, "rope_scaling": {"type": "linear", "factor": 3.0}}),
+        ("phi3", {"rope_parameters": None, "partial_rotary_factor": 0.75, "rope_scaling": models.LONGROPE}),
+        ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "layer_types": None}),
+        (
+            "gemma3",
+            {
+                "layer_types": None,
+                "sliding_window_pattern": 3,
+                "rope_parameters": None,
+                "rope_theta": 3e5,
+                "rope_local_base_freq": 500.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+            },
+        ),
+    ],
+)
+def test_older_configs_mean_what_they_do_to_transformers(name, changes, tmp_path):
+    file = models.save_random(name, tmp_path) / "config.json"
+    config = json.loads(file.read_text(encoding="utf-8")) | changes
+    config.pop("_sliding_window_pattern", None)
+    file.write_text(json.dumps(config), encoding="utf-8")
+    decoder = kjit.Decoder(tmp_path, reference=True)
+    decoder.prefill(prompt := random_tokens(100, decoder))
+    assert np.abs(decoder.logits() - oracle(tmp_path, None).run(prompt, 1)[1][0].numpy()).max() < 1e-3
+
+
+def test_the_text_model_is_taken_from_a_multimodal_gemma(transformers, tmp_path):
+    import torch
+
+    text = models.CONFIGS["gemma3"] | {"final_logit_softcapping": None, "tie_word_embeddings": True}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    whole = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text, vision_config=vision)
+    )
+    whole.save_pretrained(tmp_path)
+    decoder = kjit.Decoder(tmp_path, reference=True)
+    decoder.prefill(prompt := random_tokens(60, decoder))
+    expected = whole.eval()(torch.tensor([prompt])).logits[0, -1].detach().numpy()
+    assert np.abs(decoder.logits() - expected).max() < 1e-4
+
+
+def test_bad_batches_are_named(small_model):
+    model = kjit.Model(small_model, reference=True)
+    cache = kjit.Cache(model, tokens=128)
+    sequence = cache.add()
+    assert model.forward(cache, []).shape == (0, model.vocabulary)
+    for batch, cause in [
+        ([sequence], "expected"),
+        ({sequence: [1] * 129}, "cache is full"),
+        ({-4: [1]}, "stale"),
+    ]:
+        with pytest.raises(kjit.InvalidArgument, match=cause):
+            model.forward(cache, batch)
+    assert (cache.length(sequence), cache.free_tokens) == (0, 128)
+    with pytest.raises(kjit.InvalidArgument, match="the Model's to choose"):
+        kjit.Decoder(model, device=0)
+
+
+def test_logits_can_stay_on_the_gpu(torch, small_model):
+    model = kjit.Model(small_model)
+    cache = kjit.Cache(model, dtype="fp8")
+    prompt = random_tokens(300, model)
+    expected = model.forward(cache, [(cache.add(), prompt, 5)])
+    sequence = cache.add()
+    with pytest.raises(kjit.InvalidArgument, match="out"):
+        model.forward(cache, [(sequence, prompt, 5)], out=torch.empty(4, model.vocabulary, device="cuda"))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        out = model.forward(
+            cache, [(sequence, prompt, 5)], out=torch.empty(5, model.vocabulary, device="cuda")
+        )
+        model.forward(cache, [(sequence, prompt, 5)])
+        assert np.array_equal(out.cpu().numpy(), expected)
