@@ -1,5 +1,6 @@
 """Whole models with random weights, on both engines and beside transformers, by the wall clock."""
 
+import json
 import os
 import statistics
 import subprocess
@@ -15,6 +16,17 @@ import torch
 import transformers
 
 PROMPT, LONG_PROMPT, GENERATED = 520, 32768, 128
+QWEN3_8B = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+}
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 
 Row = dict[str, Any]
@@ -94,11 +106,27 @@ def measure(shape: str, folder: Path, runs: list[tuple[int, Row]]) -> list[Row]:
     ]
 
 
+def bench_8b(*flags: str) -> Row:
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(QWEN3_8B), encoding="utf-8")
+        command = [sys.executable, "-m", "kjit", "bench", "--model", folder, "--random-weights", "--json"]
+        found = json.loads(subprocess.run([*command, *flags], check=True, stdout=subprocess.PIPE).stdout)
+    return {key.removesuffix("_tokens_per_second"): value for key, value in found.items() if key != "device"}
+
+
+def measure_8b() -> Row:
+    runs = [["--engine=megakernel"], *(["--engine=composed", f"--batch={batch}"] for batch in (1, 16, 128))]
+    return {
+        "batches": [bench_8b(*flags) for flags in runs],
+        "scoring": bench_8b("--engine=composed", "--prompt=2048", "--generate=1", "--score"),
+    }
+
+
 def measure_random_models() -> Row:
     sys.path.append(str(Path(__file__).resolve().parent.parent / "python" / "tests"))
     import models
 
-    results: Row = {"rates": []}
+    results: Row = {"rates": []} | measure_8b()
     shapes: list[tuple[str, str, list[tuple[int, Row]]]] = [
         ("Qwen3.5-0.8B", "qwen3_5 0.8B", [(PROMPT, {}), (PROMPT, SAMPLED), (LONG_PROMPT, {})]),
         ("Llama-3.2-1B", "llama 1B", [(32, {}), (PROMPT, {})]),

@@ -47,7 +47,7 @@ def decoder_row(run: Row) -> str:
 
 
 def decoder_table(decoder: Row) -> list[str]:
-    peer, first = decoder["transformers"], decoder["first_token_seconds"]
+    peer, first, scoring = decoder["transformers"], decoder["first_token_seconds"], decoder["scoring"]
     return [
         "Models are in tokens a second.",
         "",
@@ -57,6 +57,16 @@ def decoder_table(decoder: Row) -> list[str]:
         "",
         f"On the first row, transformers {peer['version']} does {peer['prefill']:,} and {peer['decode']}. "
         f"A new process gives a token and ends in {first['warm']} s, or {first['cold']} s with no cache.",
+        "",
+        "| Qwen3-8B's shape, after prompts of 128 | Batch | Prefill | Decode |",
+        "| --- | --: | --: | --: |",
+        *(
+            f"| {run['engine']} | {run['batch']} | {run['prefill']:,.0f} | {run['decode']:,.0f} |"
+            for run in decoder["batches"]
+        ),
+        "",
+        f"At that shape `kjit perplexity` scores {scoring['score']:,.0f} tokens a second, in windows of 2,048, "
+        f"whose prefill does {scoring['prefill']:,.0f}.",
     ]
 
 

@@ -1,9 +1,21 @@
 #include "models/engines/device_memory.hpp"
 
+#include "core/math.hpp"
+
 namespace kjit::models {
 namespace {
 
 TensorView one_of(const TensorView& all, int index) { return all.slice(0, index, index + 1); }
+
+/// With no data yet.
+DeviceMemory::Slots slots_of(const Delta& step, std::int64_t count, int device) {
+  return {{nullptr, DType::bf16, device, {count, step.conv_width - 1, step.channels()}},
+          {nullptr, DType::f32, device, {count, step.value_heads, step.key_dim, step.value_dim}}};
+}
+
+std::int64_t room_in_slot(const TensorView& part) {
+  return round_up(part.strides[0] * size_of(part.dtype), 128);
+}
 
 }  // namespace
 
@@ -16,11 +28,24 @@ DeviceMemory::DeviceMemory(Arena& arena, const ModelConfig& config, const CacheL
     arena.add(pages.keys, layout.dtype, shape);
     arena.add(pages.values, layout.dtype, shape);
   }
+  std::int64_t slot_bytes = 0;
   for (const Delta* step : config.steps_of<Delta>()) {
-    Slots& slots = slots_[step];
-    arena.add(slots.recent, DType::bf16, {layout.sequences, step->conv_width - 1, step->channels()});
-    arena.add(slots.state, DType::f32, {layout.sequences, step->value_heads, step->key_dim, step->value_dim});
+    places_in_slot_[step] = slot_bytes;
+    const Slots parts = slots_of(*step, 1, host_device);
+    slot_bytes += room_in_slot(parts.recent) + room_in_slot(parts.state);
   }
+  if (slot_bytes > 0) arena.add(slots_, DType::u8, {layout.sequences, slot_bytes});
+}
+
+DeviceMemory::Slots DeviceMemory::operator[](const Delta& step) const {
+  Slots slots = slots_of(step, slots_.shape[0], slots_.device);
+  std::byte* next = static_cast<std::byte*>(slots_.data) + places_in_slot_.at(&step);
+  for (TensorView* part : {&slots.recent, &slots.state}) {
+    part->data = next;
+    next += room_in_slot(*part);
+    part->strides[0] = slots_.shape[1] / static_cast<std::int64_t>(size_of(part->dtype));
+  }
+  return slots;
 }
 
 void DeviceMemory::copy(const TensorView& all, int from, int to) const {
@@ -36,19 +61,13 @@ void DeviceMemory::prepare(const Pass& pass) const {
     }
   }
   for (const Piece& piece : pass.pieces) {
-    if (piece.position > 0) continue;
-    for (const auto& [step, slots] : slots_) {
-      for (const TensorView& own : {one_of(slots.recent, piece.slot), one_of(slots.state, piece.slot)})
-        stream_.fill(own.data, std::byte{0}, bytes_of(own));
-    }
+    if (slots_ && piece.position == 0)
+      stream_.fill(one_of(slots_, piece.slot).data, std::byte{0}, slots_.shape[1]);
   }
 }
 
 void DeviceMemory::copy_slot(int from, int to) const {
-  for (const auto& [step, slots] : slots_) {
-    copy(slots.recent, from, to);
-    copy(slots.state, from, to);
-  }
+  if (slots_) copy(slots_, from, to);
 }
 
 }  // namespace kjit::models

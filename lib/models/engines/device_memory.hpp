@@ -26,7 +26,7 @@ class DeviceMemory {
   };
 
   const Pages& operator[](const Attention& step) const { return pages_.at(&step); }
-  const Slots& operator[](const Delta& step) const { return slots_.at(&step); }
+  Slots operator[](const Delta& step) const;
 
   /// Copies the pass's shared pages, and clears the slots of sequences that begin.
   void prepare(const Pass& pass) const;
@@ -38,7 +38,8 @@ class DeviceMemory {
 
   const Stream& stream_;
   std::map<const Attention*, Pages> pages_;
-  std::map<const Delta*, Slots> slots_;
+  TensorView slots_;  // a row of bytes for each, so that one call clears or copies it
+  std::map<const Delta*, std::int64_t> places_in_slot_;
 };
 
 }  // namespace kjit::models

@@ -54,6 +54,13 @@ bool may_be_cut(const Params& params) {
   return params.ragged.offsets.data != nullptr && !(params.batch == 1 && few_keys);
 }
 
+/// One sequence's jobs are of about one length, so they need no cutting if their waves are many or nearly
+/// full.
+bool fills_chip_alone(const Params& params, std::int64_t jobs, int multiprocessors) {
+  return params.batch == 1 &&
+         (jobs >= 3 * multiprocessors || 8 * jobs >= 7 * round_up(jobs, multiprocessors));
+}
+
 int groups_for(const Self::Plan& plan, const Params& params, int multiprocessors) {
   if (const int rows = *plan.spec.tuning.tile_tokens; rows != 0) return rows / device::group_rows;
   const std::int64_t tiles = ceil_div(params.ragged.tokens, device::group_rows / plan.heads_per_block);
@@ -150,9 +157,8 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   call.groups = groups_for(plan, params, device.multiprocessors);
   params.tile_tokens = call.groups * device::group_rows / plan.heads_per_block;
   list.most_jobs = ceil_div(tokens, params.tile_tokens);
-  const bool fills_chip_alone =
-      params.batch == 1 && std::int64_t{list.most_jobs} * plan.head_blocks() >= 3 * device.multiprocessors;
-  if (may_be_cut(params) && !fills_chip_alone) {
+  if (may_be_cut(params) &&
+      !fills_chip_alone(params, std::int64_t{list.most_jobs} * plan.head_blocks(), device.multiprocessors)) {
     list.shares = plan.spec.batch_invariant ? 0 : 2 * device.multiprocessors / plan.head_blocks();
     list.most_jobs += std::min(params.batch, tokens) + 2 * list.shares;
     list.slot_tokens = std::min(params.tile_tokens, tokens);
