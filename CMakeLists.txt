@@ -44,6 +44,7 @@ target_include_directories(kjit_objects PUBLIC include lib .)
 target_include_directories(kjit_objects SYSTEM PUBLIC ${KJIT_CUDA_INCLUDE_DIR})
 target_link_libraries(kjit_objects PUBLIC fmt::fmt OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS}
                       PRIVATE nlohmann_json::nlohmann_json)
+target_precompile_headers(kjit_objects PRIVATE lib/core/precompiled.hpp)
 set_source_files_properties(lib/core/version.cpp PROPERTIES COMPILE_DEFINITIONS KJIT_VERSION="${PROJECT_VERSION}")
 
 add_library(kjit SHARED)

@@ -65,8 +65,8 @@ def decoder_table(decoder: Row) -> list[str]:
             for run in decoder["batches"]
         ),
         "",
-        f"At that shape `kjit perplexity` scores {scoring['score']:,.0f} tokens a second, in windows of 2,048, "
-        f"whose prefill does {scoring['prefill']:,.0f}.",
+        f"At that shape `kjit perplexity` scores {scoring['score']:,.0f} tokens a second, in windows of "
+        f"2,048, whose prefill does {scoring['prefill']:,.0f}.",
     ]
 
 

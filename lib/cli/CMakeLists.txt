@@ -4,6 +4,7 @@ file(GLOB cli_sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER cli_sources EXCLUDE REGEX "/main\\.cpp$")
 add_library(kjit_commands OBJECT ${cli_sources})
 target_link_libraries(kjit_commands PUBLIC kjit_objects PRIVATE CLI11::CLI11)
+target_precompile_headers(kjit_commands REUSE_FROM kjit_objects)
 
 add_executable(kjit_cli main.cpp)
 target_link_libraries(kjit_cli PRIVATE kjit_commands kjit_objects)
