@@ -23,6 +23,7 @@
 #include <kjit/ops/rope_scaling.hpp>
 #include <kjit/ops/sample.hpp>
 #include <kjit/quant/gptq.hpp>
+#include <kjit/quant/quantize.hpp>
 #include <kjit/registry/bundle.hpp>
 #include <kjit/registry/tune.hpp>
 #include <kjit/runtime/compiler.hpp>

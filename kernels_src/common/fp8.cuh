@@ -31,6 +31,9 @@ u32 widen_low_bytes(u32 word) {
   return widen_odd_bytes<T>(__byte_perm(word, 0, 0x1100));
 }
 
+/// NaN becomes 480.
+inline float e4m3_value(u32 byte) { return unpack_pair(widen_even_bytes<bf16>(byte & 0xff)).x; }
+
 /// Rounds to nearest with ties to even, and saturates at 448.
 inline u32 e4m3_bits(float value) {
   const u32 scaled = __float_as_uint(__fmul_rn(fminf(fabsf(value), 448.0F), 0x1p-120F));

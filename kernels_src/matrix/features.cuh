@@ -15,9 +15,9 @@ class FeatureWriter {
   using T = typename Config::Element;
   using Output = typename Config::Output;
 
-  KJIT_CONSTANT int features = Config::gated ? group_rows / 2 : group_rows;
-
  public:
+  /// With a gate, the lower half of a group's rows are the up rows that go with the gate rows above them.
+  KJIT_CONSTANT int features = Config::gated ? group_rows / 2 : group_rows;
   KJIT_CONSTANT int tokens_at_once = group_threads / (features / 4);
 
   static int row() { return threadIdx.x % (features / 4) * 4; }
@@ -46,7 +46,8 @@ class FeatureWriter {
     if constexpr (Config::gated) up_bias_ = Four<T>::at(p.bias, p.features + feature);
   }
 
-  /// `scale(four sums, turn)` comes first. A thread's tokens are numbered by their turn, from 0.
+  /// `scale(four sums, turn, half of the group)` comes first. A thread's tokens are numbered by their turn,
+  /// from 0.
   template <class Scale>
   void write(const Pass& pass, const Scale& scale) const {
     constexpr int rounds = pass_columns / tokens_at_once;
@@ -63,7 +64,11 @@ class FeatureWriter {
 #pragma unroll
     for (int i = 0; i < rounds; ++i) {
       const float* sums = pass.column(column() + i * tokens_at_once);
-      y[i] = Four<Output>::round(finish(scale(Four<float>::at(sums, row()), first + i), sums, residual[i]));
+      const auto scaled = [&](int half) {
+        return scale(Four<float>::at(sums, half * features + row()), first + i, half);
+      };
+      const Four<float> upper = scaled(0);
+      y[i] = Four<Output>::round(finish(upper, Config::gated ? scaled(1) : upper, residual[i]));
     }
 #pragma unroll
     for (int i = 0; i < rounds; ++i)
@@ -71,7 +76,7 @@ class FeatureWriter {
   }
 
   void write(const Pass& pass) const {
-    write(pass, [](const Four<float>& sums, int /*turn*/) { return sums; });
+    write(pass, [](const Four<float>& sums, int /*turn*/, int /*half*/) { return sums; });
   }
 
  private:
@@ -89,8 +94,7 @@ class FeatureWriter {
     }
   }
 
-  Array<float, 4> finish(const Four<float>& own, const float* sums, const Four<Output>& residual) const {
-    const auto up = Config::gated ? Four<float>::at(sums, features + row()) : own;
+  Array<float, 4> finish(const Four<float>& own, const Four<float>& up, const Four<Output>& residual) const {
     Array<float, 4> values;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -8,12 +8,13 @@ namespace kjit::device {
 /// A stage holds panels of x, and each group's weights for the same inputs.
 struct StageContents {
   constexpr int bytes(int groups, int width) const {
-    return panels * width * panel_row_bytes + groups * weight_bytes;
+    return width * (panels * panel_row_bytes + token_bytes) + groups * weight_bytes;
   }
 
   int panels;
   int inputs;
   int weight_bytes;
+  int token_bytes = 0;  // of scales
 };
 
 struct LayerOutput {

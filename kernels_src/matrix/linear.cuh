@@ -10,9 +10,7 @@ template <class Config, int Groups, class Choices, int MaxWidth>
 class Linear {
   using T = typename Config::Element;
 
-  // With a gate, the lower half of a group's rows are the up rows that go with the gate rows above them.
-  KJIT_CONSTANT int halves = Config::gated ? 2 : 1;
-  KJIT_CONSTANT int group_features = group_rows / halves;
+  KJIT_CONSTANT int group_features = FeatureWriter<Config>::features;
   KJIT_CONSTANT int group_bytes = group_rows * panel_row_bytes;
 
  public:

@@ -26,8 +26,8 @@ void gated_norm(const GatedNormParams& p) {
   Array<typename Chunk<T>::Floats, Slice::count> factors;
 #pragma unroll
   for (int i = 0; i < 8 * Slice::count; ++i) {
-    const float opening =
-        Config::sigmoid ? sigmoid(gate.chunks[i / 8][i % 8]) : silu(gate.chunks[i / 8][i % 8]);
+    const float value = gate.chunks[i / 8][i % 8];
+    const float opening = Config::sigmoid ? sigmoid(value) : Config::gelu ? gelu_tanh(value) : silu(value);
     const int first = min((i / 8 * threads + thread) * 8, Config::head_dim - 8);
     factors[i / 8][i % 8] = Config::normalize ? opening * p.weight[first + i % 8] : opening;
   }

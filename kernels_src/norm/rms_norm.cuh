@@ -2,6 +2,7 @@
 
 #include "../common/dependent_launch.cuh"
 #include "../common/norm.cuh"
+#include "../common/rounding.cuh"
 #include "rms_norm_params.h"
 
 namespace kjit::device {
@@ -21,6 +22,43 @@ Chunk<T> normalized(const Chunk<T>& x, float scale, const Weight& weight) {
     return scaled<Config::one_plus>(x, scale, weight());
   } else {
     return scaled(x, scale);
+  }
+}
+
+/// Over each run of `Threads`. It is called as `group_sum` is.
+template <int Threads>
+u32 largest_in_row(u32 bits) {
+  bits = across_lanes<1, smaller(Threads, warp_size)>(bits, Larger{});
+  if constexpr (Threads > warp_size) {
+    constexpr int warps = Threads / warp_size;
+    __shared__ u32 of_warps[warp_size];
+    const int warp = threadIdx.x / warp_size;
+    of_warps[warp] = bits;
+    __syncthreads();
+    bits = __reduce_max_sync(all_lanes, of_warps[warp / warps * warps + lane_index() % warps]);
+  }
+  return bits;
+}
+
+/// As `quant_linear` would round this row. `y` is null for threads that only take part.
+template <class Config, class T, int Width, int Threads>
+void store_as_fp8(const RowSlice<T, Width, Threads>& row, uint2* y, float* scales, i64 scales_stride) {
+  const int thread = threadIdx.x % Threads;
+  Rounding rounding;
+  if constexpr (Config::group_size == 0) {
+    u32 bits = 0;
+#pragma unroll
+    for (const Chunk<T>& chunk : row.chunks) bits = max(bits, largest_bits(chunk));
+    rounding = Rounding::of_largest<T>(largest_in_row<Threads>(bits), largest_e4m3);
+  }
+#pragma unroll
+  for (int c = 0; c < row.count; ++c) {
+    const int index = c * Threads + thread;
+    if constexpr (Config::group_size != 0) rounding = fp8_group_rounding(row.chunks[c]);
+    if (y == nullptr || !row.whole(index * row.size)) continue;
+    y[index] = rounding.to_e4m3(row.chunks[c]);
+    if (Config::group_size == 0 ? index == 0 : index % fp8_group_lanes == 0)
+      scales[index / fp8_group_lanes * scales_stride] = rounding.scale;
   }
 }
 
@@ -69,14 +107,17 @@ void rms_norm(const RmsNormParams& p, float* scratch) {
   }
 
   const float scale = inverse_rms(x, Config::epsilon, scratch);
-  if (!live) return;
+  if (!live && !Config::fp8) return;
 #pragma unroll
   for (int c = 0; c < Slice::count; ++c) {
-    const Chunk<T> y = normalized<Config>(x.chunks[c], scale, [&] {
+    x.chunks[c] = normalized<Config>(x.chunks[c], scale, [&] {
       return early_weights ? w.chunks[c] : Slice::load_chunk(weight, thread, c, p.aligned);
     });
-    Slice::store_chunk(p.y.row<T>(outer, inner), thread, c, p.aligned, y);
+    if (!Config::fp8) Slice::store_chunk(p.y.row<T>(outer, inner), thread, c, p.aligned, x.chunks[c]);
   }
+  if constexpr (Config::fp8)
+    store_as_fp8<Config>(x, live ? reinterpret_cast<uint2*>(p.y.row<u8>(outer, inner)) : nullptr,
+                         p.scales + row, p.scales_stride);
 }
 
 }  // namespace kjit::device

@@ -11,6 +11,8 @@ struct RmsNormParams {
   OutputRows sum;
   const void* weight;
   const void* post_weight;
+  float* scales;  // of y in FP8
+  long long scales_stride;
   long long rows;
   long long inner_rows;  // how many rows share an outer index
   bool aligned;          // every row starts on 16 bytes

@@ -14,10 +14,37 @@ using Quad = Array<float, 4>;
 
 inline int row_of_warp() { return blockIdx.x * (gptq_threads / warp_size) + threadIdx.x / warp_size; }
 
-inline float weight_at(const GptqParams& p, int row, int column) {
-  const auto* weight = static_cast<const Config::Weight*>(p.weight);
-  return column < p.columns ? to_float(weight[row * p.weight_stride + column]) : 0;
+inline Config::Weight& weight_of(const GptqParams& p, int row, int input) {
+  return static_cast<Config::Weight*>(p.weight)[row * p.weight_stride + input];
 }
+
+/// What is to be rounded.
+inline float target_at(const GptqParams& p, int row, int input) {
+  return to_float(weight_of(p, row, input)) +
+         (p.shift != nullptr ? p.shift[i64{row} * p.columns + input] : 0);
+}
+
+inline i64 grid_index(const GptqParams& p, int row, int input) {
+  return i64{row} * layout_of<Config>().groups(p.columns) + layout_of<Config>().group_of(input);
+}
+
+/// The weights that a group's numbers can stand for.
+struct Grid {
+  KJIT_CONSTANT float most = Config::fp8 ? 448 : layout_of<Config>().offset() - 1;
+
+  static Grid with_step(float step) { return {to_float(from_float<Config::Scale>(step)), 0}; }
+
+  float nearest(float weight) const {
+    if (!(scale > 0)) return zero;
+    if constexpr (Config::fp8) return e4m3_value(e4m3_bits(weight / scale));
+    return fminf(fmaxf(rintf(weight / scale) + zero, -most - 1), most);
+  }
+
+  float weight_of(float number) const { return (number - zero) * scale; }
+
+  float scale;
+  float zero;
+};
 
 /// Over the warp. As integers, NaN is the largest.
 inline float largest_in_warp(u32 magnitude) {
@@ -25,46 +52,52 @@ inline float largest_in_warp(u32 magnitude) {
 }
 inline u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
 
-/// A warp rounds one row of a panel, and each thread holds four neighbouring weights.
+/// A warp rounds one row of a panel, and each thread holds four neighbouring columns.
 class PanelRow {
-  using T = Config::Element;
-  KJIT_CONSTANT int most = layout_of<Config>().offset() - 1;
-
  public:
   PanelRow(const GptqParams& p, int panel, int row)
       : p_{p},
         row_{row},
         column_{panel * gptq_panel + 4 * lane()},
+        inside_{column_ < p.columns},
         inverse_{p.inverses + panel * gptq_panel * gptq_panel} {}
 
   void round() {
-    Quad original;
+    Array<int, 4> inputs{};
+    Quad original{};
     Quad carried{};
-    for (int i = 0; i < 4; ++i) {
-      weights_[i] = original[i] = weight_at(p_, row_, column_ + i);
+    for (int i = 0; i < 4 && inside_; ++i) {
+      inputs[i] = p_.order[column_ + i];
+      weights_[i] = original[i] = target_at(p_, row_, inputs[i]);
       if (column_ >= gptq_panel) carried[i] = p_.carried[(row_ + 1LL) * p_.padded - 1 - column_ - i];
+      const i64 grid = grid_index(p_, row_, inputs[i]);
+      if (Config::searched)
+        grids_[i] = {p_.scales[grid], static_cast<float>(Config::zero_points ? p_.zeros[grid] : 0)};
     }
     for (int owner = 0; owner < warp_size; ++owner) spread(owner, carried);
 
     Rounded own;
     for (int owner = 0; owner < warp_size; ++owner) {
       const int group_lanes = Config::group_size == 0 ? warp_size : Config::group_size / 4;
-      if (owner % group_lanes == 0) choose_scale({owner, owner + group_lanes});
+      if (!Config::searched && owner % group_lanes == 0) choose_scale({owner, owner + group_lanes});
       const Rounded rounded = round_own_four();
       if (owner == lane()) own = rounded;
       spread(owner, rounded.feedback);
     }
     for (int i = 0; i < 4; ++i) {
-      p_.integers[i64{row_} * p_.padded + column_ + i] = static_cast<i8>(own.integers[i]);
-      p_.errors[(row_ + 1) * gptq_panel - 1 - 4 * lane() - i] = original[i] - own.integers[i] * own.scale;
+      p_.errors[(row_ + 1) * gptq_panel - 1 - 4 * lane() - i] = original[i] - own.weights[i];
+      if (!inside_) continue;
+      p_.integers[i64{row_} * p_.columns + inputs[i]] =
+          Config::fp8 ? e4m3_bits(own.numbers[i]) : static_cast<int>(own.numbers[i]);
+      if (p_.overwrites) weight_of(p_, row_, inputs[i]) = from_float<Config::Weight>(own.weights[i]);
     }
   }
 
  private:
   struct Rounded {
-    Quad integers;
+    Quad numbers;
+    Quad weights;
     Quad feedback;
-    float scale;
   };
 
   static int lane() { return lane_index(); }
@@ -89,12 +122,10 @@ class PanelRow {
   void choose_scale(Range lanes) {
     u32 own = 0;
     for (int i = 0; i < 4; ++i) own = max(own, lanes.holds(lane()) ? magnitude_bits(weights_[i]) : 0);
-    const T scale = from_float<T>((Config::group_size == 0 ? p_.largest[row_] : largest_in_warp(own)) / most);
-    scale_ = to_float(scale);
-    if (lane() != lanes.begin || column_ >= p_.columns) return;
-    constexpr WeightLayout layout = layout_of<Config>();
-    const i64 scale_row = i64{row_} / group_rows * layout.groups(p_.columns) + layout.group_of(column_);
-    p_.scales[scale_row * group_rows + row_ % group_rows] = scale.bits;
+    const Grid grid =
+        Grid::with_step((Config::group_size == 0 ? p_.largest[row_] : largest_in_warp(own)) / Grid::most);
+    grids_ = {grid, grid, grid, grid};
+    if (lane() == lanes.begin && inside_) p_.scales[grid_index(p_, row_, column_)] = grid.scale;
   }
 
   /// All threads do this in each turn, and the owner's result counts.
@@ -107,11 +138,11 @@ class PanelRow {
       cost_of_pruning[i] = fabsf(__fdividef(weights[i], rows[i][i]));
     }
     const u32 kept = Config::sparse ? largest_two(cost_of_pruning.values) : 0b1111;
-    Rounded rounded{.scale = scale_};
+    Rounded rounded;
     for (int i = 0; i < 4; ++i) {
-      if ((kept >> i & 1) != 0 && scale_ > 0)
-        rounded.integers[i] = fminf(fmaxf(rintf(weights[i] / scale_), -most - 1), most);
-      rounded.feedback[i] = __fdividef(rounded.integers[i] * scale_ - weights[i], rows[i][i]);
+      rounded.numbers[i] = (kept >> i & 1) != 0 ? grids_[i].nearest(weights[i]) : 0;
+      rounded.weights[i] = grids_[i].weight_of(rounded.numbers[i]);
+      rounded.feedback[i] = __fdividef(rounded.weights[i] - weights[i], rows[i][i]);
       add_multiple(weights, rounded.feedback[i], rows[i]);
     }
     return rounded;
@@ -120,9 +151,10 @@ class PanelRow {
   const GptqParams& p_;
   int row_;
   int column_;
+  bool inside_;
   const float* inverse_;
-  Quad weights_;
-  float scale_;
+  Quad weights_{};
+  Array<Grid, 4> grids_{};
 };
 
 extern "C" __global__ void gptq_largest(const GptqParams p) {
@@ -130,25 +162,74 @@ extern "C" __global__ void gptq_largest(const GptqParams p) {
   if (row >= p.rows) return;
   u32 own = 0;
   for (int column = lane_index(); column < p.columns; column += warp_size)
-    own = max(own, magnitude_bits(weight_at(p, row, column)));
+    own = max(own, magnitude_bits(target_at(p, row, column)));
   p.largest[row] = largest_in_warp(own);
 }
 
-/// One block.
-extern "C" __global__ void gptq_mean_diagonal(const GptqParams p, float* mean) {
-  __shared__ float scratch[gptq_threads];
-  float sum = 0;
-  for (int i = threadIdx.x; i < p.columns; i += gptq_threads)
-    sum += p.factor[i * (p.padded + 1LL)] / p.columns;
-  *mean = group_sum<gptq_threads>(sum, scratch);
+/// A warp for each group of each row. Each thread tries a grid that is a fifth of a step narrower than the
+/// last one's, at a few zero points, and the least weighted error wins.
+extern "C" __global__ void gptq_search(const GptqParams p) {
+  constexpr float steps = 2 * Grid::most + 1;
+  const int row = row_of_warp();
+  if (row >= p.rows) return;
+  const int first = blockIdx.y * Config::group_size;
+  const int end = Config::group_size == 0 ? p.columns : min(first + Config::group_size, p.columns);
+  float above = 0;
+  float below = 0;
+  for (int input = first + lane_index(); input < end; input += warp_size) {
+    above = fmaxf(above, target_at(p, row, input));
+    below = fmaxf(below, -target_at(p, row, input));
+  }
+  above = across_lanes<1, warp_size>(above, Larger{});
+  below = across_lanes<1, warp_size>(below, Larger{});
+
+  const float whole = Config::zero_points ? (above + below) / steps : fmaxf(above, below) / Grid::most;
+  Array<Grid, Config::zero_points ? 3 : 1> grids;
+  for (int i = 0; i < grids.size; ++i) {
+    grids[i] =
+        Grid::with_step(whole * (1 - (Config::fp8 || Config::unsearched ? 0 : 0.2F / steps) * lane_index()));
+    if (Config::zero_points && whole > 0)
+      grids[i].zero =
+          fminf(fmaxf(rintf(below / whole) + (Config::unsearched ? 1 : i) - 1, 0), steps) - Grid::most - 1;
+  }
+  Array<float, grids.size> errors{};
+  for (int start = first; start < end; start += warp_size) {
+    const float own_weight = target_at(p, row, start + lane_index());
+    const float own_importance = p.importance[start + lane_index()];
+    for (int lane = 0; lane < warp_size; ++lane) {
+      const float weight = __shfl_sync(all_lanes, own_weight, lane);
+      const float importance = __shfl_sync(all_lanes, own_importance, lane);
+      for (int i = 0; i < grids.size; ++i) {
+        const float error = weight - grids[i].weight_of(grids[i].nearest(weight));
+        errors[i] += importance * error * error;
+      }
+    }
+  }
+
+  for (int i = 1; i < grids.size; ++i) {
+    if (errors[i] < errors[0]) grids[0] = grids[i];
+    errors[0] = fminf(errors[0], errors[i]);
+  }
+  const u32 bits = magnitude_bits(errors[0]);
+  if (lane_index() != __ffs(__ballot_sync(all_lanes, bits == __reduce_min_sync(all_lanes, bits))) - 1) return;
+  p.scales[grid_index(p, row, first)] = grids[0].scale;
+  if (Config::zero_points) p.zeros[grid_index(p, row, first)] = static_cast<i8>(grids[0].zero);
 }
 
-/// Scales H to a mean diagonal of 1, pads it, damps it and reverses its axes. A block takes two rows.
-extern "C" __global__ void gptq_prepare(const GptqParams p, float mean, float damping, int* first_bad_row) {
+extern "C" __global__ void gptq_diagonal(const GptqParams p, const float* matrix, float* diagonal) {
+  const int index = blockIdx.x * gptq_threads + threadIdx.x;
+  if (index < p.padded) diagonal[index] = matrix[index * (p.padded + 1LL)];
+}
+
+/// Scales H to a mean diagonal of 1, orders it, pads it, damps it and reverses its axes. A block takes two
+/// rows, so H may be the factor itself if its order stays.
+extern "C" __global__ void gptq_prepare(const GptqParams p, const float* h, float mean, float damping,
+                                        int* first_bad_row) {
   const auto place = [&](int row, int column) -> float& { return p.factor[i64{row} * p.padded + column]; };
   const auto prepared = [&](int row, int column) {
-    const float value = max(row, column) < p.columns ? place(row, column) / mean : 0;
-    if (!isfinite(value)) atomicMin(first_bad_row, row);
+    const float value =
+        max(row, column) < p.columns ? h[i64{p.order[row]} * p.padded + p.order[column]] / mean : 0;
+    if (!isfinite(value)) atomicMin(first_bad_row, p.order[row]);
     return row == column ? value + damping : value;
   };
   const int row = blockIdx.x;
@@ -158,6 +239,26 @@ extern "C" __global__ void gptq_prepare(const GptqParams p, float mean, float da
     place(row, column) = prepared(last - row, last - column);
     place(last - row, last - column) = upper;
   }
+}
+
+// A block for each row. These lend `carried` to cuBLAS, before the rounding needs it.
+
+extern "C" __global__ void gptq_widen(const GptqParams p) {
+  for (int input = threadIdx.x; input < p.columns; input += gptq_threads)
+    p.carried[i64{blockIdx.x} * p.padded + input] = to_float(weight_of(p, blockIdx.x, input));
+}
+
+extern "C" __global__ void gptq_order_shift(const GptqParams p, float factor) {
+  for (int column = threadIdx.x; column < p.padded; column += gptq_threads) {
+    p.carried[(blockIdx.x + 1LL) * p.padded - 1 - column] =
+        column < p.columns ? factor * p.shift[i64{blockIdx.x} * p.columns + p.order[column]] : 0;
+  }
+}
+
+extern "C" __global__ void gptq_restore_shift(const GptqParams p) {
+  for (int column = threadIdx.x; column < p.columns; column += gptq_threads)
+    p.shift[i64{blockIdx.x} * p.columns + p.order[column]] =
+        p.carried[(blockIdx.x + 1LL) * p.padded - 1 - column];
 }
 
 /// A block for each panel, and a thread for each column of its U. cuSOLVER does not report every
@@ -176,15 +277,6 @@ extern "C" __global__ void gptq_invert(const GptqParams p, int* failed) {
 
 extern "C" __global__ void gptq_round(const __grid_constant__ GptqParams p, int panel) {
   if (row_of_warp() < p.rows) PanelRow{p, panel, row_of_warp()}.round();
-}
-
-/// A block for each block of each tile.
-extern "C" __global__ void gptq_pack(const GptqParams p) {
-  constexpr WeightLayout layout = layout_of<Config>();
-  const i8* integers = p.integers + i64{blockIdx.y} * group_rows * p.padded + blockIdx.x * block_inputs;
-  u32* block = p.words + (i64{blockIdx.y} * gridDim.x + blockIdx.x) * layout.block_words();
-  layout.pack(block + threadIdx.x * layout.thread_words(), threadIdx.x,
-              [&](int row, int input) { return __ldg(integers + row * p.padded + input); });
 }
 
 }  // namespace kjit::device

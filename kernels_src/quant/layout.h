@@ -5,10 +5,13 @@
 
 namespace kjit::device {
 
-enum : int { block_inputs = 64 };
+enum : int { block_inputs = 64, fp8_piece = 16, strip_rows = 16 };
 
 /// A block is 64 rows by 64 inputs, dealt out to 128 threads as tensor cores want it. With 2:4, a row stores
 /// two integers of each four, and each thread's last word says where they belong.
+///
+/// FP8 needs no unpacking, so it lies as wgmma reads it: 16 inputs of every row, and then the next 16. Its
+/// bytes count as integers here.
 struct WeightLayout {
   constexpr int thread_words() const { return sparse ? bits / 2 + 1 : bits; }
   constexpr int block_words() const { return group_threads * thread_words(); }
@@ -20,6 +23,17 @@ struct WeightLayout {
 
   constexpr int groups(int inputs) const { return group_size == 0 ? 1 : (inputs - 1) / group_size + 1; }
   constexpr int group_of(int input) const { return group_size == 0 ? 0 : input / group_size; }
+
+  /// FP8's groups are parts of blocks, and so the rows of a warp can share a scale.
+  constexpr int rows_to_a_scale() const { return fp8 && group_size != 0 ? strip_rows : 1; }
+
+  /// Of a tile, for one group of inputs.
+  constexpr int scales_in_row() const { return group_rows / rows_to_a_scale(); }
+  constexpr int scale_row_bytes() const { return scales_in_row() * scale_bytes; }
+
+  static constexpr int fp8_byte(int row, int input) {
+    return (input / fp8_piece * group_rows + row) * fp8_piece + input % fp8_piece;
+  }
 
   /// Four stored integers of one row, a byte each.
   constexpr unsigned quartet(const unsigned* words, int index) const {
@@ -46,6 +60,7 @@ struct WeightLayout {
   };
 
   constexpr Entry entry(const unsigned* block, int row, int stored) const {
+    if (fp8) return {stored, static_cast<signed char>(block[fp8_byte(row, stored) / 4] >> stored % 4 * 8)};
     const unsigned* quad = block + (row / 16 * 32 + row % 8 * 4) * thread_words();
     const int half = row / 8 % 2;
     const unsigned bytes = quartet(quad + stored % 8 / 2 * thread_words(), stored / 16 * 2 + half);
@@ -63,7 +78,11 @@ struct WeightLayout {
       return sparse ? stored / 2 * 4 + place(integer, row, stored) : stored;
     };
     for (int i = 0; i < thread_words(); ++i) words[i] = 0;
-    for (int index = 0; index < stored_columns() / 8; ++index) {
+    for (int i = 0; fp8 && i < 2 * fp8_piece; ++i) {
+      const int byte = integer(thread % 32 * 2 + i / fp8_piece, thread / 32 * fp8_piece + i % fp8_piece);
+      words[i / 4] |= static_cast<unsigned>(byte & 0xff) << i % 4 * 8;
+    }
+    for (int index = 0; !fp8 && index < stored_columns() / 8; ++index) {
       const int row = top + index % 2 * 8;
       unsigned bytes = 0;
       for (int b = 0; b < 4; ++b) {
@@ -91,6 +110,30 @@ struct WeightLayout {
   int bits;
   bool sparse;
   int group_size;  // 0 for one scale a row
+  bool fp8 = false;
+  bool zero_points = false;
+  int scale_bytes = 2;
+};
+
+/// Where a layer's rows lie among its tiles' rows. With a gate, a tile has 32 gate rows and then their up
+/// rows.
+struct RowOrder {
+  enum : int { half = group_rows / 2, padding = -1 };
+
+  constexpr int rows() const { return gated ? 2 * features : features; }
+
+  constexpr int place_of(int row) const {
+    const int feature = row % features;
+    return gated ? feature / half * group_rows + row / features * half + feature % half : row;
+  }
+
+  constexpr int row_at(int place) const {
+    const int feature = gated ? place / group_rows * half + place % half : place;
+    return feature >= features ? padding : feature + (gated ? place / half % 2 * features : 0);
+  }
+
+  int features;
+  bool gated;
 };
 
 /// A bit for each of the two largest of four scores. The first wins a tie.

@@ -1,4 +1,4 @@
-// Products of unpacked weights in registers with a panel of x in shared memory.
+// Products of a tile's weights with a panel of x in shared memory.
 #pragma once
 
 #include "../matrix/sums.cuh"
@@ -59,6 +59,36 @@ void multiply_slice(Fragments& sums, Width /*width*/, const Slice<Config::sparse
   commit_products();
 }
 
+/// sums = a bᵀ, for two blocks of FP8 weights as they lie in a stage, and a panel of FP8.
+template <class Width, class Fragments>
+void multiply_fp8_panel(Fragments& sums, Width /*width*/, u32 blocks, u32 panel) {
+  constexpr u64 next_piece = group_rows * fp8_piece / 16;
+  constexpr u64 eight_rows = 8 * fp8_piece / 16;
+  const u64 first = (eight_rows << 32) | (next_piece << 16) | (blocks % 0x40000 / 16);
+#define KJIT_SET_ADD(fragment, a, b, add, ...) "{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;"
+#define KJIT_INPUT_NAMES(fragment, a, b, ...) "}, %" #a ", %" #b ", add, 1, 1; }"
+#define KJIT_CASE(width)                                                                                 \
+  if constexpr (Width::columns == width) {                                                               \
+    asm volatile(                                                                                        \
+        KJIT_OPERANDS_##width(KJIT_NO_OPERANDS,                                                          \
+                              KJIT_SET_ADD) "wgmma.mma_async.sync.aligned.m64n" #width                   \
+                                            "k32.f32.e4m3.e4m3 {%0, %1, %2, %3" KJIT_OPERANDS_##width(   \
+                                                KJIT_SUM_NAMES, KJIT_INPUT_NAMES)                        \
+        : KJIT_FLOAT_FRAGMENT(0) KJIT_OPERANDS_##width(KJIT_FLOAT_SUMS, KJIT_NO_OPERANDS)                \
+        : "l"(first + 2 * slice * next_piece), "l"(Panels<false>{panel}.descriptor(slice)), "r"(slice)); \
+  }
+  begin_products();
+#pragma unroll
+  for (int slice = 0; slice < 4; ++slice) {
+    KJIT_EACH_WIDTH(KJIT_CASE)
+  }
+  commit_products();
+  wait_for_products<0>();
+#undef KJIT_CASE
+#undef KJIT_INPUT_NAMES
+#undef KJIT_SET_ADD
+}
+
 #else
 
 template <class Config, int Selector, class Value>
@@ -90,14 +120,25 @@ void multiply_sparse(Array<Value, 4>& c, const MatrixA& a, const Array<u32, 4>& 
 
 template <class Config, class Value>
 void multiply_dense(Array<Value, 4>& c, const MatrixA& a, const MatrixB& b) {
-#define KJIT_MMA(shape)                                                                            \
+#define KJIT_MMA(shape, sum)                                                                       \
   asm("mma.sync.aligned." shape " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                                             \
+      : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                                                 \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (Config::s4) {
-    KJIT_MMA("m16n8k64.row.col.s32.s4.s4.s32");
+    KJIT_MMA("m16n8k64.row.col.s32.s4.s4.s32", "+r");
   } else if constexpr (Config::integer) {
-    KJIT_MMA("m16n8k32.row.col.s32.s8.s8.s32");
+    KJIT_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  } else if constexpr (Config::rounded && __CUDA_ARCH__ >= 890) {
+    KJIT_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+  } else if constexpr (Config::rounded) {
+    // Both sides are widened alike, so their inputs still meet.
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto even = widen_even_bytes<f16>;
+      const auto odd = widen_odd_bytes<f16>;
+      multiply_add<f16>(c, {even(a[2 * i]), even(a[2 * i + 1]), odd(a[2 * i]), odd(a[2 * i + 1])},
+                        {even(b[i]), odd(b[i])});
+    }
   } else {
     multiply_add<typename Config::Element>(c, a, b);
   }

@@ -1,52 +1,15 @@
 // yᵀ = W xᵀ, with W unpacked in registers on its way into the tensor cores.
 
-#include "../matrix/features.cuh"
+#include "late_scales.cuh"
 #include "products.cuh"
 #include "weight_stream.cuh"
 
 namespace kjit::device {
 
-/// The scales that wait until the sums are done: a row's if there are no groups, and a quantised token's.
-template <class Config, int MaxWidth>
-class LateScales {
-  using T = typename Config::Element;
-  using Writer = FeatureWriter<Config, Config::ragged>;
-
-  // The threads that write the same tokens each fetch a few of their scales.
-  KJIT_CONSTANT int sharing = group_threads / Writer::tokens_at_once;
-
- public:
-  LateScales(const QuantLinearParams& p, int weight_tile, int first_token) {
-    if constexpr (Config::group_size == 0)
-      features_ = Four<T>::at(p.weight.scales, weight_tile * p.weight.scales_stride + Writer::row());
-#pragma unroll
-    for (int i = 0; Config::integer && i < tokens_.size; ++i) {
-      const int turn = i * sharing + threadIdx.x % sharing;
-      tokens_[i] =
-          p.token_scales[min(first_token + Writer::column() + turn * Writer::tokens_at_once, p.x.rows - 1)];
-    }
-  }
-
-  Four<float> operator()(Four<float> sums, int turn) const {
-    const float token = Config::integer ? __shfl_sync(all_lanes, tokens_[turn / sharing], turn, sharing) : 1;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (Config::integer) sums.elements[i] = __float_as_int(sums[i]) * token;
-      if constexpr (Config::group_size == 0) sums.elements[i] *= features_[i];
-    }
-    return sums;
-  }
-
- private:
-  Four<T> features_;
-  Array<float, ceil_div(MaxWidth, group_threads)> tokens_;
-};
-
 template <class Config, int Groups, class Choices, int MaxWidth>
 class QuantLinear {
   using TileSums = Sums<MaxWidth, typename Config::Sum, true>;
-
-  KJIT_CONSTANT int block_bytes = layout_of<Config>().block_bytes();
+  using Writer = FeatureWriter<Config, Config::ragged>;
 
  public:
   explicit QuantLinear(const QuantLinearParams& params) : p_{params}, pipeline_{params.schedule, params.x} {}
@@ -57,7 +20,7 @@ class QuantLinear {
 
  private:
   static constexpr QuantStage stage_for(int width) {
-    return {layout_of<Config>(), Config::integer, width, hopper};
+    return {layout_of<Config>(), Config::rounded, width, hopper};
   }
 
   Tile tile_of(int job) const { return p_.schedule.tile(job, pipeline_.rank()); }
@@ -73,14 +36,23 @@ class QuantLinear {
     constexpr QuantStage shape = stage_for(Width::known);
     const Range steps = pipeline_.steps();
     const int token = tile.across * p_.schedule.span;
-    const int bytes = shape.contents.bytes(Groups, p_.schedule.span);
+    const int scaled_tokens = min(p_.schedule.span, round_up(p_.x.rows, 4) - token);
+    const int bytes = shape.contents.bytes(Groups, p_.schedule.span) -
+                      shape.contents.token_bytes * (p_.schedule.span - scaled_tokens);
     const WeightStream<Config> streams[] = {stream_of(tile, 0), stream_of(tile, Groups - 1)};
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step) {
       pipeline_.ring().fill(bytes, [&](const Stage& stage) {
 #pragma unroll
         for (int group = 0; group < Groups; ++group)
-          streams[group].load(stage, shape.contents.bytes(group, width.columns), shape, step, eviction);
+          streams[group].load(stage, shape.offsets(group, Groups, width.columns), shape, step, eviction);
+#pragma unroll
+        for (int i = 0; i < shape.contents.token_bytes / 4; ++i) {
+          const int group = min(step * shape.scale_rows + i, (p_.weight.inputs - 1) / fp8_group);
+          stage.load_bytes(shape.x_scales_offset(Groups, width.columns) + 4 * i * width.columns,
+                           reinterpret_cast<const u8*>(p_.x_scales + group * p_.x_scales_stride + token),
+                           4 * scaled_tokens, Eviction{false});
+        }
         const auto for_each_panel = [&](const auto& load) {
 #pragma unroll
           for (int i = 0; i < shape.contents.panels; ++i)
@@ -108,42 +80,19 @@ class QuantLinear {
     allow_next_kernel();
   }
 
-  /// A thread's part of a stage's weights.
-  template <int Blocks, int ScaleRows>
-  struct Fetched {
-    explicit Fetched(const u8* weights) {
-      const auto* rows =
-          reinterpret_cast<const u16*>(weights + Blocks * block_bytes) + TileSums::row_of(0) + quad();
-#pragma unroll
-      for (int i = 0; i < Blocks; ++i) words[i].load(weights + i * block_bytes);
-#pragma unroll
-      for (int i = 0; i < ScaleRows; ++i) scales[i] = {rows[i * group_rows], rows[i * group_rows + 8]};
-    }
-
-    /// What meets one half of a panel.
-    Slice<Config::sparse> slice(int panel, int half) const {
-      if constexpr (Config::integer) {
-        return words[2 * panel + half].integers();
-      } else {
-        return words[panel].floats(half,
-                                   scales[layout_of<Config>().group_of(panel * block_inputs + half * 32)]);
-      }
-    }
-
-    Array<PackedWords<Config>, Blocks> words;
-    Array<Array<u16, 2>, ScaleRows == 0 ? 1 : ScaleRows> scales;
-  };
+  static int own_row() { return TileSums::row_of(0) + quad(); }
 
   /// One slice is unpacked while the one before it is multiplied. No product outlasts its stage, because the
   /// next turn of the loop writes the registers that it reads.
   template <class Width>
   void multiply_tile(TileSums& sums, Width width) {
     constexpr QuantStage shape = stage_for(Width::known);
-    const int own_offset = shape.contents.bytes(pipeline_.group(), width.columns);
+    const QuantStage::Offsets own = shape.offsets(pipeline_.group(), Groups, width.columns);
 #pragma unroll 1
     for (int left = pipeline_.steps().size(); left > 0; --left) {
       const TakenStage stage = pipeline_.ring().take();
-      const Fetched<shape.blocks, shape.scale_rows> weights{shared_pointer(stage.address + own_offset)};
+      const Fetched<Config, shape.blocks, shape.scale_rows, shape.zero_rows> weights{
+          shared_pointer(stage.address), own, own_row()};
 #pragma unroll
       for (int i = 0; i < shape.contents.panels; ++i) {
         const int offset = i * width.columns * panel_row_bytes;
@@ -157,17 +106,73 @@ class QuantLinear {
     }
   }
 
+  /// Tensor cores keep FP8's sums in few bits, so each panel's are added to ordinary ones, on their scales.
+  /// One group does that while the other multiplies.
+  template <class Width>
+  void multiply_fp8_tile(TileSums& sums, Width width) {
+    constexpr QuantStage shape = stage_for(Width::known);
+    const QuantStage::Offsets own = shape.offsets(pipeline_.group(), Groups, width.columns);
+    Sums<hopper ? Width::known : MaxWidth> panel{};
+#pragma unroll 1
+    for (int left = pipeline_.steps().size(); left > 0; --left) {
+      const TakenStage stage = pipeline_.ring().take();
+      const u8* memory = shared_pointer(stage.address);
+      const auto* scales = reinterpret_cast<const float*>(memory + own.scales) + TileSums::warp();
+      const auto* x_scales =
+          reinterpret_cast<const float*>(memory + shape.x_scales_offset(Groups, width.columns));
+#pragma unroll
+      for (int i = 0; i < shape.contents.panels; ++i) {
+#if KJIT_HOPPER
+        panel.settle();
+        multiply_fp8_panel(panel.fragments, width, stage.address + own.words + i * group_rows * fp8_group,
+                           stage.address + i * width.columns * panel_row_bytes);
+        panel.settle();
+#else
+        const Fetched<Config, shape.blocks, 0, 0> weights{memory, own, own_row()};
+        panel = {};
+        multiply_slice<Config, 0>(panel.fragments, width, weights.slice(i, 0), stage.address, 0);
+        multiply_slice<Config, 1>(panel.fragments, width, weights.slice(i, 1), stage.address, 0);
+#endif
+        add_panel(sums, panel, width, scales + i * group_rows / strip_rows, x_scales + i * width.columns);
+      }
+      __syncwarp();
+      pipeline_.ring().release(stage.index);
+    }
+  }
+
+  template <class PanelSums, class Width>
+  static void add_panel(TileSums& sums, const PanelSums& panel, Width width, const float* scale,
+                        const float* x_scales) {
+#pragma unroll
+    for (int f = 0; f < panel.count; ++f) {
+      if (f * fragment_columns >= width.columns) break;
+      float2 factors{1, 1};
+      if constexpr (Config::group_size != 0) {
+        factors = reinterpret_cast<const float2*>(x_scales + f * fragment_columns)[quad_lane()];
+        factors = {factors.x * *scale, factors.y * *scale};
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sums.fragments[f][i] += panel.fragments[f][i] * (i % 2 == 0 ? factors.x : factors.y);
+    }
+  }
+
   void multiply() {
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
       const Tile tile = tile_of(job);
       const Range tokens = p_.schedule.tokens_of(tile, p_.x.rows);
-      const FeatureWriter<Config, Config::ragged> writer{
-          p_.output, (tile.down * Groups + pipeline_.group()) * group_rows, tokens};
+      const Writer writer{p_.output, (tile.down * Groups + pipeline_.group()) * Writer::features, tokens};
       const LateScales<Config, MaxWidth> scales{p_, weight_tile(tile, pipeline_.group()), tokens.begin};
       TileSums sums{};
       sums.settle();
-      with_width(Choices{}, p_.schedule.width, [&](auto width) { multiply_tile(sums, width); });
+      with_width(Choices{}, p_.schedule.width, [&](auto width) {
+        if constexpr (Config::rounded && Config::fp8) {
+          multiply_fp8_tile(sums, width);
+        } else {
+          multiply_tile(sums, width);
+        }
+      });
       sums.settle();
       pipeline_.drain(sums, [&](const Pass& pass) { writer.write(pass, scales); });
     });
@@ -176,6 +181,15 @@ class QuantLinear {
   const QuantLinearParams& p_;
   Pipeline<Groups> pipeline_;
 };
+
+template <class Config>
+void run_wide(const QuantLinearParams& params) {
+  if constexpr (Config::rounded && Config::fp8) {
+    QuantLinear<Config, 2, Fp8WideWidths, smaller(Config::max_width, 192)>{params}.run();
+  } else {
+    QuantLinear<Config, 2, QuantWideWidths, Config::max_width>{params}.run();
+  }
+}
 
 }  // namespace kjit::device
 
@@ -192,5 +206,5 @@ extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<1>::threads,
 
 extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<2>::threads, 1)
     quant_linear_wide(const __grid_constant__ kjit::device::QuantLinearParams params) {
-  kjit::device::QuantLinear<Config, 2, kjit::device::QuantWideWidths, Config::max_width>{params}.run();
+  kjit::device::run_wide<Config>(params);
 }

@@ -8,53 +8,81 @@ namespace kjit::device {
 using QuantNarrowWidths = Widths<8, 16, 32>;
 using QuantMiddleWidths = Widths<64, 96, 128>;
 using QuantWideWidths = Widths<16, 32, 64, 96, 128, 176, 256>;
+using Fp8WideWidths = Widths<16, 32, 64, 96, 128, 176>;  // FP8's products take two sets of sums
 
 enum : int {
-  scale_row_bytes = 2 * group_rows,  // a tile's scales for one group of inputs
-  quantize_piece = 32,               // inputs that a thread takes at a time
+  fp8_group = 128,
+  quantize_piece = 32,  // inputs that a thread takes at a time
   max_quantize_threads = 512,
   plain_warps = 8,
   plain_tokens = 8,  // for each warp
 };
 
-/// A group's part of a stage is `blocks` of weights, and then `scale_rows`.
+/// A stage has panels of x, each group's `blocks` of weights, each group's rows of scales and of zero points,
+/// and then any scales of x. If x is `rounded`, it has a byte for each input. Many groups' zero points would
+/// take too many registers.
 struct QuantStage {
-  constexpr QuantStage(WeightLayout layout, bool integer, int width, bool on_hopper)
-      : blocks{on_hopper && width <= 32                 ? 4
-               : integer || (on_hopper && width <= 128) ? 2
-                                                        : 1},
+  constexpr QuantStage(WeightLayout layout, bool rounded, int width, bool on_hopper)
+      : blocks{on_hopper && width <= 32 && !(layout.zero_points && layout.group_size == 32) ? 4
+               : rounded || (on_hopper && width <= 128)                                     ? 2
+                                                                                            : 1},
+        words_bytes{blocks * layout.block_bytes()},
         scale_rows{layout.group_size == 0 ? 0 : layout.groups(blocks * block_inputs)},
-        contents{integer ? blocks / 2 : blocks, blocks * block_inputs,
-                 blocks * layout.block_bytes() + scale_rows * scale_row_bytes} {}
+        zero_rows{layout.zero_points ? layout.groups(blocks * block_inputs) : 0},
+        contents{rounded ? blocks / 2 : blocks, blocks * block_inputs,
+                 words_bytes + scale_rows * layout.scale_row_bytes() + zero_rows * group_rows,
+                 rounded ? 4 * scale_rows : 0} {}
+
+  struct Offsets {
+    int words;
+    int scales;
+  };
+
+  constexpr Offsets offsets(int group, int groups, int width) const {
+    const int x_bytes = contents.panels * width * panel_row_bytes;
+    return {x_bytes + group * words_bytes,
+            x_bytes + groups * words_bytes + group * (contents.weight_bytes - words_bytes)};
+  }
+
+  constexpr int x_scales_offset(int groups, int width) const { return offsets(groups, groups, width).scales; }
 
   int blocks;
+  int words_bytes;
   int scale_rows;
+  int zero_rows;
   StageContents contents;
 };
 
+/// Strides are in bytes, from tile to tile.
 struct PackedOperand {
-  const unsigned* words;
-  long long words_stride;  // from tile to tile
-  const unsigned short* scales;
+  const unsigned char* words;
+  long long words_stride;
+  const unsigned char* scales;
   long long scales_stride;
+  const unsigned char* zeros;
+  long long zeros_stride;
   int tiles;
   int inputs;
 };
 
 struct QuantLinearParams {
-  Matrix x;  // if it is quantised, each two bytes count as an element
+  Matrix x;  // if it is rounded, each two bytes count as an element
   Schedule schedule;
   int early_inputs;  // whose weights are brought into L2 while the previous kernel ends
   PackedOperand weight;
-  const float* token_scales;
+  const float* x_scales;  // [groups, tokens]
+  long long x_scales_stride;
   LayerOutput output;
 };
 
-struct QuantizeParams {
+struct PrepareParams {
   const void* x;
   long long stride;
-  void* integers;
+  void* prepared;
   float* scales;
+  long long scales_stride;
+  const float* fixed_scale;
+  const int* order;
   int inputs;
 };
 

@@ -1,5 +1,6 @@
 // The quantised layer on CUDA cores, written to be plainly right. A warp takes one feature of a few tokens.
 
+#include "../common/activation.cuh"
 #include "../common/reduce.cuh"
 #include "quant_linear_params.h"
 #include "unpack.cuh"
@@ -7,59 +8,103 @@
 namespace kjit::device {
 
 template <class Config>
-void plain_quant_linear(const QuantLinearParams& p) {
+class PlainQuantLinear {
   using T = typename Config::Element;
-  using Sum = typename Config::Sum;
-  constexpr WeightLayout layout = layout_of<Config>();
-  const int strips = ceil_div(p.output.features, plain_warps);
-  const int feature = blockIdx.x % strips * plain_warps + threadIdx.x / warp_size;
-  const i64 first_token = blockIdx.x / strips * plain_tokens;
-  if (feature >= p.output.features) return;
+  using Results = Array<float, plain_tokens>;
 
-  const int row = feature % group_rows;
-  const u32* words = p.weight.words + feature / group_rows * p.weight.words_stride;
-  const u16* scales = p.weight.scales + feature / group_rows * p.weight.scales_stride + row;
-  const auto scale_of = [&](int input) { return to_float(T{scales[layout.group_of(input) * group_rows]}); };
+ public:
+  explicit PlainQuantLinear(const QuantLinearParams& p)
+      : p_{p},
+        feature_{static_cast<int>(blockIdx.x % strips() * plain_warps + threadIdx.x / warp_size)},
+        first_token_{blockIdx.x / strips() * plain_tokens} {}
 
-  Array<Sum, plain_tokens> sums{};
-  const int stored_columns = p.weight.inputs / (Config::sparse ? 2 : 1);
-  for (int stored = lane_index(); stored < stored_columns; stored += warp_size) {
-    const int block = stored / layout.stored_columns();
-    const auto entry =
-        layout.entry(words + block * layout.block_words(), row, stored % layout.stored_columns());
-    const int input = block * block_inputs + entry.input;
+  void run() const {
+    const LayerOutput& out = p_.output;
+    if (feature_ >= out.features) return;
+    const Results own = products(feature_);
+    const Results up = Config::gated ? products(out.features + feature_) : own;
 #pragma unroll
     for (int t = 0; t < plain_tokens; ++t) {
-      if (first_token + t >= p.x.rows) break;
-      const T* x = static_cast<const T*>(p.x.data) + (first_token + t) * p.x.stride;
-      if constexpr (Config::integer) {
-        // The order moves three bits of an index round by one, so applying it twice undoes it.
-        const int place = input_at(input_at(input, Config::sparse), Config::sparse);
-        sums[t] += entry.value * reinterpret_cast<const i8*>(x)[place];
-      } else {
-        sums[t] += entry.value * scale_of(input) * to_float(x[input]);
+      const i64 token = first_token_ + t;
+      if (token >= p_.x.rows || lane_index() != 0) break;
+      float y = !Config::gated ? own[t] : (Config::gelu ? gelu_tanh(own[t]) : silu(own[t])) * up[t];
+      if constexpr (Config::residual) {
+        const i64 place = token * out.residual_stride + feature_;
+        y += out.wide_residual ? static_cast<const float*>(out.residual)[place]
+                               : to_float(static_cast<const T*>(out.residual)[place]);
       }
+      static_cast<float*>(out.y)[token * out.y_stride + feature_] = y;
     }
   }
 
+ private:
+  int strips() const { return ceil_div(p_.output.features, plain_warps); }
+
+  /// With its bias.
+  Results products(int layer_row) const {
+    constexpr WeightLayout layout = layout_of<Config>();
+    const int place = RowOrder{p_.output.features, Config::gated}.place_of(layer_row);
+    const int tile = place / group_rows;
+    const int row = place % group_rows;
+    const auto* words = reinterpret_cast<const u32*>(p_.weight.words + tile * p_.weight.words_stride);
+    const auto* scales =
+        reinterpret_cast<const typename Config::Scale*>(p_.weight.scales + tile * p_.weight.scales_stride);
+    const auto* zeros = reinterpret_cast<const i8*>(p_.weight.zeros + tile * p_.weight.zeros_stride);
+    const auto scale_of = [&](int group) {
+      return to_float(scales[(group * group_rows + row) / layout.rows_to_a_scale()]);
+    };
+
+    Array<typename Config::Sum, plain_tokens> sums{};
+    const int stored_columns = p_.weight.inputs / (Config::sparse ? 2 : 1);
+    for (int stored = lane_index(); stored < stored_columns; stored += warp_size) {
+      const int block = stored / layout.stored_columns();
+      const auto entry =
+          layout.entry(words + block * layout.block_words(), row, stored % layout.stored_columns());
+      const int input = block * block_inputs + entry.input;
+      const int group = layout.group_of(input);
+      const float value = Config::fp8
+                              ? e4m3_value(entry.value)
+                              : entry.value - (Config::zero_points ? zeros[group * group_rows + row] : 0);
 #pragma unroll
-  for (int t = 0; t < plain_tokens; ++t) {
-    const i64 token = first_token + t;
-    if (token >= p.x.rows) break;
-    float y;
-    if constexpr (Config::integer) {
-      y = __reduce_add_sync(all_lanes, sums[t]) * p.token_scales[token] * scale_of(0);
-    } else {
-      y = group_sum<warp_size>(sums[t]);
+      for (int t = 0; t < plain_tokens; ++t) {
+        const i64 token = first_token_ + t;
+        if (token >= p_.x.rows) break;
+        const T* x = static_cast<const T*>(p_.x.data) + token * p_.x.stride;
+        const auto* bytes = reinterpret_cast<const i8*>(x);
+        if constexpr (Config::integer) {
+          // The order moves three bits of an index round by one, so applying it twice undoes it.
+          sums[t] += entry.value * bytes[input_at(input_at(input, Config::sparse), Config::sparse)];
+        } else if constexpr (Config::rounded) {
+          sums[t] += value * e4m3_value(bytes[input]) *
+                     (scale_of(group) * p_.x_scales[group * p_.x_scales_stride + token]);
+        } else {
+          sums[t] += value * scale_of(group) * to_float(x[input]);
+        }
+      }
     }
-    if constexpr (Config::bias) y += to_float(static_cast<const T*>(p.output.bias)[feature]);
-    if (lane_index() == 0) static_cast<float*>(p.output.y)[token * p.output.y_stride + feature] = y;
+
+    Results results;
+#pragma unroll
+    for (int t = 0; t < plain_tokens; ++t) {
+      if constexpr (Config::integer) {
+        results[t] = __reduce_add_sync(all_lanes, sums[t]) *
+                     p_.x_scales[min(first_token_ + t, p_.x.rows - 1LL)] * scale_of(0);
+      } else {
+        results[t] = group_sum<warp_size>(sums[t]);
+      }
+      if constexpr (Config::bias) results[t] += to_float(static_cast<const T*>(p_.output.bias)[layer_row]);
+    }
+    return results;
   }
-}
+
+  const QuantLinearParams& p_;
+  int feature_;
+  i64 first_token_;
+};
 
 }  // namespace kjit::device
 
 extern "C" __global__ void quant_linear_plain(
     const __grid_constant__ kjit::device::QuantLinearParams params) {
-  kjit::device::plain_quant_linear<Config>(params);
+  kjit::device::PlainQuantLinear<Config>{params}.run();
 }

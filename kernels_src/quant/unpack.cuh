@@ -1,6 +1,7 @@
 // From a thread's packed words to the registers that tensor cores take.
 #pragma once
 
+#include "../common/fp8.cuh"
 #include "../common/mma.cuh"
 #include "layout.h"
 
@@ -8,7 +9,8 @@ namespace kjit::device {
 
 template <class Config>
 constexpr WeightLayout layout_of() {
-  return {Config::bits, Config::sparse, Config::group_size};
+  return {Config::bits, Config::sparse,      Config::group_size,
+          Config::fp8,  Config::zero_points, sizeof(typename Config::Scale)};
 }
 
 /// The weights that meet 64 bytes of each row of x: one sparse product's, or two dense ones'.
@@ -29,44 +31,113 @@ u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
   return a;
 }
 
+inline u32 twice(u16 bits) {
+  u32 pair;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(bits));
+  return pair;
+}
+
+/// What takes one row's stored numbers in one group to its weights, two at a time.
+template <class Config>
+class RowGrid {
+  using T = typename Config::Element;
+  using Scale = typename Config::Scale;
+
+  KJIT_CONSTANT bool narrow = same_type<T, bf16>;
+  KJIT_CONSTANT u32 offset = layout_of<Config>().offset();
+  KJIT_CONSTANT u32 base = narrow ? 0x43004300 : 0x64006400;
+  KJIT_CONSTANT u32 one = narrow ? 0x3f803f80 : 0x3c003c00;
+  KJIT_CONSTANT u32 signs = 0x80008000;
+  KJIT_CONSTANT bool past_mantissa = narrow && Config::bits == 8;
+
+ public:
+  /// As they are stored.
+  struct Numbers {
+    Scale scale;
+    int zero;
+  };
+
+  /// A scale that T does not hold is kept as the sum of two that it does.
+  RowGrid(Numbers numbers)
+      : lowering_{past_mantissa ? pack_pair<T>(-numbers.zero, -numbers.zero)
+                                : (signs | base) + (numbers.zero + offset) * 0x00010001} {
+    if constexpr (same_type<Scale, T>) {
+      scale_ = twice(numbers.scale.bits);
+    } else {
+      scale_ = pack_pair<T>(to_float(numbers.scale), to_float(numbers.scale));
+      const float rest = to_float(numbers.scale) - unpack_pair(scale_).x;
+      rest_ = pack_pair<T>(rest, rest);
+    }
+  }
+
+  /// Without groups, the scale waits until the sums are done.
+  u32 weights(u32 bytes, int which_two) const {
+    const u32 values =
+        Config::fp8 ? widen_odd_bytes<T>(bytes << 8 * (1 - which_two)) : integers(bytes, which_two);
+    if constexpr (Config::group_size == 0) return values;
+    return multiply_add_pairs<T>(values, scale_,
+                                 same_type<Scale, T> ? signs : multiply_add_pairs<T>(values, rest_, signs));
+  }
+
+ private:
+  /// A byte in the mantissa of 128 or 1024 is a float that is larger by just that. The rest is a subtraction.
+  u32 integers(u32 bytes, int which_two) const {
+    const u32 raised = __byte_perm(base, bytes, which_two == 0 ? 0x1514 : 0x1716);
+    if constexpr (past_mantissa) {
+      constexpr u32 tops = 0x00800080;  // which choose between taking off 128 and 256
+      const u32 values = multiply_add_pairs<T>(raised & ~tops, one, (raised & tops) ^ (signs | base | tops));
+      return Config::zero_points ? multiply_add_pairs<T>(values, one, lowering_) : values;
+    } else {
+      return multiply_add_pairs<T>(raised, one, lowering_);
+    }
+  }
+
+  u32 lowering_;
+  u32 scale_;
+  u32 rest_ = 0;
+};
+
 /// One thread's share of a block.
 template <class Config>
 class PackedWords {
-  using T = typename Config::Element;
-
   KJIT_CONSTANT int count = layout_of<Config>().thread_words();
   KJIT_CONSTANT u32 offset = layout_of<Config>().offset();
 
  public:
-  void load(const u8* block) {
-    struct alignas(count % 4 == 0 ? 16 : count % 2 == 0 ? 8 : 4) Aligned {
-      Array<u32, count> words;
-    };
-    const Aligned own = reinterpret_cast<const Aligned*>(block)[threadIdx.x % group_threads];
-    words_ = own.words;
+  /// `row` is the upper of the thread's two.
+  void load(const u8* block, int row) {
+    if constexpr (Config::fp8) {
+#pragma unroll
+      for (int i = 0; i < count; ++i)
+        words_[i] = fp8_word(block + WeightLayout::fp8_byte(row + i % 2 * 8, i / 2 * fp8_piece));
+    } else {
+      struct alignas(count % 4 == 0 ? 16 : count % 2 == 0 ? 8 : 4) Aligned {
+        Array<u32, count> words;
+      };
+      const Aligned own = reinterpret_cast<const Aligned*>(block)[threadIdx.x % group_threads];
+      words_ = own.words;
+    }
   }
 
-  /// Half of the block. Weights are multiplied by the scales of the thread's two rows, if there are groups.
-  Slice<Config::sparse> floats(int half, const Array<u16, 2>& scales) const {
+  /// Half of the block, on the grids of the thread's two rows.
+  Slice<Config::sparse> floats(int half, const Array<RowGrid<Config>, 2>& grids) const {
     Slice<Config::sparse> slice{.places = words_[count - 1]};
 #pragma unroll
-    for (int i = 0; i < 4 * slice.parts.size; ++i) {
-      u32 pair = to_floats(quartet(2 * (half * slice.parts.size + i / 4) + i % 2), i / 2 % 2);
-      if constexpr (Config::group_size != 0)
-        pair = multiply_add_pairs<T>(pair, twice(scales[i % 2]), twice(0x8000));
-      slice.parts[i / 4][i % 4] = pair;
-    }
+    for (int i = 0; i < 4 * slice.parts.size; ++i)
+      slice.parts[i / 4][i % 4] =
+          grids[i % 2].weights(quartet(2 * (half * slice.parts.size + i / 4) + i % 2), i / 2 % 2);
     return slice;
   }
 
-  /// All of the block, as signed bytes or, for s4, as a signed nibble and a zero in each byte.
-  Slice<Config::sparse> integers() const {
+  /// All of the block: as FP8, as signed bytes or, for s4, as a signed nibble and a zero in each byte.
+  Slice<Config::sparse> bytes() const {
     constexpr u32 each_byte = 0x01010101;
     Slice<Config::sparse> slice{.places = Config::sparse ? integer_places() : 0};
 #pragma unroll
     for (int i = 0; i < 4 * slice.parts.size; ++i) {
-      slice.parts[i / 4][i % 4] = Config::s4 ? quartet(i) ^ offset * each_byte
-                                             : (quartet(i) + (128 - offset) * each_byte) ^ 128 * each_byte;
+      slice.parts[i / 4][i % 4] = Config::fp8  ? quartet(i)
+                                  : Config::s4 ? quartet(i) ^ offset * each_byte
+                                               : (quartet(i) + (128 - offset) * each_byte) ^ 128 * each_byte;
     }
     return slice;
   }
@@ -74,25 +145,12 @@ class PackedWords {
  private:
   u32 quartet(int index) const { return layout_of<Config>().quartet(words_.values, index); }
 
-  static u32 twice(u16 bits) {
-    u32 pair;
-    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(bits));
-    return pair;
-  }
-
-  /// A byte in the mantissa of 128 or 1024 is a float that is larger by just that. The rest is a subtraction.
-  static u32 to_floats(u32 bytes, int which_two) {
-    constexpr bool narrow = same_type<T, bf16>;
-    constexpr u32 base = narrow ? 0x43004300 : 0x64006400;
-    constexpr u32 one = narrow ? 0x3f803f80 : 0x3c003c00;
-    constexpr u32 signs = 0x80008000;
-    const u32 raised = __byte_perm(base, bytes, which_two == 0 ? 0x1514 : 0x1716);
-    if constexpr (narrow && Config::bits == 8) {
-      constexpr u32 tops = 0x00800080;  // past the mantissa, so they choose between taking off 128 and 256
-      return multiply_add_pairs<T>(raised & ~tops, one, (raised & tops) ^ (signs | base | tops));
-    } else {
-      return multiply_add_pairs<T>(raised, one, signs | base | offset * 0x00010001);
-    }
+  /// A product of bytes gives a thread four inputs in a row. One of 16-bit values gives it two and two, which
+  /// go to the even bytes and to the odd ones.
+  static u32 fp8_word(const u8* piece) {
+    if constexpr (Config::rounded) return reinterpret_cast<const u32*>(piece)[quad_lane()];
+    const u16* pairs = reinterpret_cast<const u16*>(piece) + quad_lane();
+    return __byte_perm(pairs[0], pairs[4], 0x5140);
   }
 
   /// Integer MMA wants one row's places in a thread, and they follow the order of `input_at`.

@@ -2,6 +2,7 @@
 #include "core/fail.hpp"
 #include "core/json.hpp"
 #include "models/engine_names.hpp"
+#include "models/formats/scheme.hpp"
 #include "models/measures/rates.hpp"
 #include "models/model_state.hpp"
 #include "ops/spec_checks.hpp"
@@ -27,18 +28,27 @@ models::Workload chosen_workload(const Options& options) {
   return workload;
 }
 
+models::ModelConfig random_config(const Options& options, const fs::path& folder) {
+  models::ModelConfig config = models::ModelConfig::load(folder);
+  if (options.format)
+    config.scheme = models::parse_scheme(chosen_recipe(options).scheme_for(config), config.unused);
+  config.pack_as_declared();
+  return config;
+}
+
 }  // namespace
 
 Status bench_model(const Options& options) {
   const models::Workload workload = chosen_workload(options);
   const fs::path folder = chosen_model(options, options.model, !options.random_weights);
   const auto config =
-      options.random_weights ? models::ModelConfig::load(folder) : models::Checkpoint{folder}.config();
+      options.random_weights ? random_config(options, folder) : models::Checkpoint{folder}.config();
   require_context(config, std::int64_t{workload.prompt} + workload.generate + 1);
 
   const Context gpu{options.device};
   const Model model =
       options.random_weights ? models::random_model(Compiler{gpu}, config) : load_model(options, folder);
+  const std::size_t weight_bytes = gpu.pool().used_bytes();
   const models::Rates rates = models::measure_rates(model, workload);
   const double scoring = options.score ? models::measure_scoring_rate(model, workload.prompt) : 0;
 
@@ -49,6 +59,7 @@ Status bench_model(const Options& options) {
                         {"prompt", workload.prompt},
                         {"generate", workload.generate},
                         {"cache_dtype", to_string(workload.cache_dtype)},
+                        {"weight_bytes", weight_bytes},
                         {"prefill_tokens_per_second", rates.prefill},
                         {"decode_tokens_per_second", rates.decode}};
     if (options.score) result.emplace_back("score_tokens_per_second", scoring);

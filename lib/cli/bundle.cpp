@@ -3,6 +3,7 @@
 #include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "models/checkpoint.hpp"
 #include "ops/spec_checks.hpp"
 #include "registry/model_bundle.hpp"
 
@@ -26,6 +27,12 @@ int chosen_blocks(const Options& options) {
   return gpus.empty() || gpus[0].compute_capability != 90 ? h100_multiprocessors : gpus[0].multiprocessors;
 }
 
+/// Which ops a quantised model takes depends on its tensors.
+models::ModelConfig bundled_config(const fs::path& folder) {
+  models::ModelConfig config = models::ModelConfig::load(folder);
+  return config.scheme ? models::Checkpoint{folder}.config() : config;
+}
+
 void add_bundle(const fs::path& folder, BundleContents& contents, bool has_models) {
   const jit::Bundle bundle{folder};
   for (const jit::BundleItem& item : bundle.items()) {
@@ -47,7 +54,7 @@ Status bundle(const Options& options) {
   ops::require_range("--blocks", blocks, 1, 1024);
   std::vector<models::ModelConfig> configs;
   configs.reserve(options.models.size());
-  for (const std::string& folder : options.models) configs.push_back(models::ModelConfig::load(folder));
+  for (const std::string& folder : options.models) configs.push_back(bundled_config(folder));
   BundleContents contents{.archs = chosen_archs(options)};
   CompilerOptions compiler = chosen_tuning(options);
   compiler.bundles.emplace();

@@ -76,6 +76,12 @@ struct Options {
   std::optional<std::string> against;
   std::optional<std::string> window;
 
+  std::optional<std::string> format;
+  std::optional<std::string> group_size;
+  std::optional<std::string> head;
+  std::optional<std::string> calibration;
+  std::string calibration_tokens = "278528";  // 128 windows, and those that are held out
+
   std::string corpus;
   std::string steps = "32";
   std::optional<double> bound;
@@ -95,6 +101,7 @@ Status doctor(const Options& options);
 
 Status generate(const Options& options);
 Status perplexity(const Options& options);
+Status quantize(const Options& options);
 Status bench_model(const Options& options);
 Status corpus_build(const Options& options);
 Status corpus_check(const Options& options);

@@ -44,6 +44,9 @@ class Language {
   virtual void open_text(const fs::path& file) = 0;
   virtual std::vector<int> read_tokens() = 0;
 
+  /// Up to `most` tokens of a text or of JSON lines of chats, in sequences of up to `window`.
+  virtual std::vector<std::vector<int>> read_samples(const fs::path& file, int window, int most) = 0;
+
   virtual std::optional<int> end_token() = 0;
 
   /// The text that the next token completes. With no token, what is left.

@@ -8,31 +8,24 @@
 #include "models/engine_names.hpp"
 
 namespace kjit::cli {
-namespace {
 
-/// On a terminal, a line that is gone once the loading is. What else is printed meanwhile overwrites it.
-class ProgressLine {
- public:
-  ProgressLine() = default;
-  ProgressLine(const ProgressLine&) = delete;
-  ProgressLine& operator=(const ProgressLine&) = delete;
-  ~ProgressLine() { show(""); }
+ProgressLine::ProgressLine() : on_terminal_{::isatty(STDERR_FILENO) != 0} {}
 
-  LoadProgress hearer() const {
-    return [this](std::size_t done, std::size_t total) {
-      show(done < total ? fmt::format("loading {}: {}%", format_bytes(total), 100 * done / total) : "");
-    };
-  }
+void ProgressLine::show(const std::string& text) const {
+  if (on_terminal_) std::fprintf(stderr, "\x1b[K%s\r", text.c_str());
+}
 
- private:
-  void show(const std::string& text) const {
-    if (on_terminal_) std::fprintf(stderr, "\x1b[K%s\r", text.c_str());
-  }
+LoadProgress ProgressLine::hearer() const {
+  return [this](std::size_t done, std::size_t total) {
+    show(done < total ? fmt::format("loading {}: {}%", format_bytes(total), 100 * done / total) : "");
+  };
+}
 
-  bool on_terminal_ = ::isatty(STDERR_FILENO) != 0;
-};
-
-}  // namespace
+models::Recipe chosen_recipe(const Options& options) {
+  return {options.format.value_or("int4"),
+          options.group_size ? std::optional{parse_int("--group-size", *options.group_size)} : std::nullopt,
+          options.head};
+}
 
 Language& language_for(const Options& options, std::string_view what) {
   if (options.language == nullptr)

@@ -5,9 +5,26 @@
 
 #include "cli/commands.hpp"
 #include "cli/language.hpp"
-#include "models/config.hpp"
+#include "models/formats/recipe.hpp"
 
 namespace kjit::cli {
+
+/// On a terminal, a line that is gone once the work is done. What else is printed meanwhile overwrites it.
+class ProgressLine {
+ public:
+  ProgressLine();
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+  ~ProgressLine() { show(""); }
+
+  void show(const std::string& text) const;
+  LoadProgress hearer() const;
+
+ private:
+  bool on_terminal_;
+};
+
+models::Recipe chosen_recipe(const Options& options);
 
 /// Throws, naming `what` needs it, in the command that is built without Python.
 Language& language_for(const Options& options, std::string_view what);

@@ -71,6 +71,7 @@ class Grammar {
 
     add_generate();
     add_perplexity();
+    add_quantize();
     add_corpus();
 
     CLI::App& cache = *app_.add_subcommand("cache", "Look after the disk cache")->require_subcommand(1);
@@ -127,6 +128,8 @@ class Grammar {
                    "Make them on the GPU, from config.json alone")
         ->needs(whole);
     setting("--engine", options_.engine, "NAME", "composed or megakernel; by default the faster");
+    recipe(command, "Of the random weights")->needs("--random-weights");
+    for (const char* flag : {"--group-size", "--head"}) command->get_option(flag)->needs("--format");
     setting("--batch", options_.batch, "N", "Sequences; 1 by default");
     setting("--prompt", options_.prompt_tokens, "N", "Tokens of each prompt; 128 by default");
     setting("--generate", options_.generated_tokens, "N", "Steps to time; 128 by default");
@@ -146,6 +149,38 @@ class Grammar {
         ->type_name("MODEL");
     command->add_option("--window", options_.window, "Tokens that share a context; 2048 by default")
         ->type_name("N");
+  }
+
+  void add_quantize() {
+    CLI::App* command =
+        json(placed_model(add(app_, "quantize", "Write a model's folder anew, with fewer bits", quantize)));
+    command->get_option("--cpu")->description("Round to nearest, which needs no GPU");
+    recipe(command, "By default int4");
+    command->add_option("--out", options_.out, "The new folder")->type_name("DIR")->required();
+    auto* calibration =
+        command
+            ->add_option("--calibration", options_.calibration,
+                         "Text, or JSON lines of chats, for GPTQ on the GPU; needs the Python package")
+            ->type_name("FILE");
+    command
+        ->add_option("--calibration-tokens", options_.calibration_tokens,
+                     "The most to take; 278528 by default")
+        ->type_name("N")
+        ->needs(calibration);
+  }
+
+  CLI::Option* recipe(CLI::App* command, const std::string& help) {
+    auto* format = command
+                       ->add_option("--format", options_.format,
+                                    help + ": int4, int6, int8, fp8, or an integer one and -2:4")
+                       ->type_name("F");
+    command
+        ->add_option("--group-size", options_.group_size,
+                     "Inputs to a scale; by default the largest up to 128 that divides the layers")
+        ->type_name("N");
+    command->add_option("--head", options_.head, "The output head's format; by default it stays plain")
+        ->type_name("F");
+    return format;
   }
 
   void add_generate() {

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cerrno>
 #include <charconv>
@@ -20,6 +22,10 @@ static_assert(std::endian::native == std::endian::little);
 constexpr std::string_view metadata_key = "__metadata__";
 constexpr std::size_t length_bytes = sizeof(std::uint64_t);
 
+/// In the order of DType.
+constexpr std::array<std::string_view, 8> dtype_names{"BF16", "F16", "F32",     "I32",
+                                                      "I64",  "U8",  "F8_E4M3", "I8"};
+
 std::uint64_t element_bytes(std::string_view dtype) {
   if (dtype == "BOOL" || dtype == "U8" || dtype == "I8" || dtype.starts_with("F8_")) return 1;
   if (dtype == "BF16" || dtype == "F16" || dtype == "U16" || dtype == "I16") return 2;
@@ -35,6 +41,16 @@ std::vector<std::int64_t> integers(const Json& json) {
 }
 
 }  // namespace
+
+std::optional<DType> dtype_named(std::string_view stored) {
+  const auto* const found = std::ranges::find(dtype_names, stored);
+  if (found == dtype_names.end()) return {};
+  return static_cast<DType>(found - dtype_names.begin());
+}
+
+std::string stored_name_of(DType dtype) {
+  return std::string{dtype_names.at(static_cast<std::size_t>(dtype))};
+}
 
 std::uint64_t StoredTensor::bytes() const {
   std::int64_t total = 0;

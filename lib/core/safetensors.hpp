@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include <kjit/core/tensor.hpp>
@@ -18,6 +19,10 @@ struct StoredTensor {
   /// Throws for a dtype of unknown size.
   std::uint64_t bytes() const;
 };
+
+/// From a file's spelling of a dtype, and to it.
+std::optional<DType> dtype_named(std::string_view stored);
+std::string stored_name_of(DType dtype);
 
 using Metadata = std::map<std::string, std::string, std::less<>>;
 

@@ -1,8 +1,11 @@
 #include "models/config.hpp"
 
+#include <algorithm>
+
 #include "core/fail.hpp"
 #include "core/json_file.hpp"
 #include "models/families/table.hpp"
+#include "models/formats/scheme.hpp"
 #include "models/generation.hpp"
 
 namespace kjit::models {
@@ -12,7 +15,10 @@ namespace {
 struct LayerWeights {
   void operator()(const Norm& step) { first.push_back(step.weight); }
   void operator()(const PostNorm& step) { first.push_back(step.norm.weight); }
-  void operator()(const Projection& step) { first.insert(first.end(), {step.weight, step.bias}); }
+  void operator()(const Projection& step) {
+    first.insert(first.end(), step.slabs.begin(), step.slabs.end());
+    first.push_back(step.bias);
+  }
   void operator()(const Attention& step) { last.insert(last.end(), {step.query_norm.weight, step.key_norm}); }
   void operator()(const Delta& step) {
     last.insert(last.end(), {step.taps, step.a_log, step.dt_bias, step.output_norm.weight});
@@ -22,12 +28,57 @@ struct LayerWeights {
   std::vector<Weight> last;
 };
 
+/// Neighbouring parts that are packed alike stay together.
+std::vector<Weight> slabs_of(const Source& whole, Gate gate, const auto& packing_of) {
+  std::vector<Source> slabs;
+  for (const Source::Part& part : whole.parts) {
+    std::optional<Packing> packing = packing_of(part);
+    const bool shares_scales = packing && packing->format.fp8 && packing->format.group_size != 0;
+    if (slabs.empty() || slabs.back().packing != packing ||
+        (shares_scales && slabs.back().rows() % device::strip_rows != 0))
+      slabs.push_back({.packing = std::move(packing)});
+    slabs.back().parts.push_back(part);
+    slabs.back().shape = {padded_rows(slabs.back().rows()), whole.shape[1]};
+  }
+  if (slabs.size() == 1 && slabs[0].packing)
+    slabs[0].packing->format.gated = gate != Gate::none && whole.rows() % (2 * device::strip_rows) == 0;
+  std::vector<Weight> weights;
+  weights.reserve(slabs.size());
+  for (Source& slab : slabs) weights.push_back(std::make_shared<Source>(std::move(slab)));
+  return weights;
+}
+
 }  // namespace
 
 ModelConfig ModelConfig::load(const fs::path& folder) {
   ModelConfig config = with_json_file(folder / "config.json", describe_model);
   config.end_tokens = read_end_tokens(folder);
+  config.scheme = read_scheme(folder, config.unused);
   return config;
+}
+
+void ModelConfig::pack(const std::function<std::optional<Packing>(const Source::Part&)>& packing_of) {
+  for (Layer& layer : layers) {
+    for (Step& step : layer) {
+      if (auto* projection = std::get_if<Projection>(&step))
+        projection->slabs = slabs_of(*projection->slabs[0], projection->gate, packing_of);
+    }
+  }
+  if (!is_tied()) head.weight = slabs_of(*head.weight, Gate::none, packing_of)[0];
+}
+
+void ModelConfig::pack_as_declared() {
+  if (!scheme) return;
+  if (!scheme->skips("lm_head")) tie(false);
+  pack([&](const Source::Part& part) -> std::optional<Packing> {
+    const StoredModule module{part.name, part.shape};
+    if (scheme->skips(module.name)) return {};
+    return scheme->describe(module).declared_packing();
+  });
+}
+
+bool ModelConfig::is_packed() const {
+  return std::ranges::any_of(weights(), [](const Weight& weight) { return weight->packing.has_value(); });
 }
 
 void ModelConfig::tie(bool tied) {

@@ -6,12 +6,22 @@
 
 namespace kjit::models {
 
+class Scheme;
+
 inline constexpr int max_model_positions = 1 << 30;
 
 /// Tensors have the names of a model for text alone, whatever prefix a checkpoint gives them.
 struct ModelConfig {
-  /// Errors name the file and the key.
+  /// Errors name the file and the key. Its matrices are plain until `pack`.
   static ModelConfig load(const fs::path& folder);
+
+  /// Gives each part of the projections and of an untied head its packing, if it has one.
+  void pack(const std::function<std::optional<Packing>(const Source::Part&)>& packing_of);
+
+  /// For a config with no tensors to ask: as its scheme says.
+  void pack_as_declared();
+
+  bool is_packed() const;
 
   /// Makes the head the embedding's table, or a weight of its own.
   void tie(bool tied);
@@ -52,7 +62,8 @@ struct ModelConfig {
   std::vector<Layer> layers;
   Head head;
   std::vector<int> end_tokens;
-  std::vector<std::string> unused;  // keys that transformers ignores too, quoted for a warning
+  std::shared_ptr<const Scheme> scheme;  // of quantisation
+  std::vector<std::string> unused;       // keys that transformers ignores too, quoted for a warning
 };
 
 }  // namespace kjit::models

@@ -20,14 +20,18 @@ void require_possible(DecoderEngine engine, bool on_gpu) {
        on_gpu ? "GPU has composed and megakernel" : "CPU has reference alone", to_string(engine));
 }
 
+/// The megakernel has been the faster at every shape that was timed.
+DecoderEngine usual_engine(const models::ModelConfig& config) {
+  return config.is_packed() ? DecoderEngine::composed : DecoderEngine::megakernel;
+}
+
 /// A DecoderOptions, checked and filled in.
 struct Settings {
   Settings(const models::ModelConfig& config, const DecoderOptions& options, bool on_gpu)
       : cache{.sequences = 1, .max_context = options.max_context, .chunk = options.chunk},
         max_context{models::CacheLayout{config, cache}.max_context},
         max_blocks{options.max_blocks.value_or(INT32_MAX)},
-        // The megakernel has been the faster at every shape that was timed.
-        engine{options.engine.value_or(on_gpu ? DecoderEngine::megakernel : DecoderEngine::reference)} {
+        engine{options.engine.value_or(on_gpu ? usual_engine(config) : DecoderEngine::reference)} {
     ops::require_range("max_blocks", max_blocks, 1, INT32_MAX);
     require_possible(engine, on_gpu);
   }

@@ -1,4 +1,6 @@
 #include "core/fail.hpp"
+#include "core/log.hpp"
+#include "core/text.hpp"
 #include "models/model_state.hpp"
 
 namespace kjit {
@@ -9,8 +11,14 @@ std::shared_ptr<detail::ModelState> allocate_on_gpu(const Compiler& compiler,
                                                     const models::ModelConfig& config) {
   auto state = std::make_shared<detail::ModelState>();
   state->config = config;
-  models::ComposedPlan{config, DType::bf16, 1}.compile(compiler);
-  state->on_gpu.emplace(compiler, config);
+  models::ComposedPlan plan{config, compiler.arch(), DType::bf16, 1};
+  plan.compile(compiler);
+  if (!plan.unrounded.empty())
+    log::warn(
+        "the checkpoint rounds the inputs of {} in a way that this GPU's op does not, so such inputs stay in "
+        "bf16",
+        quote(plan.unrounded));
+  state->on_gpu.emplace(compiler, config.weights());
   return state;
 }
 
@@ -32,7 +40,7 @@ Model models::load_model(const Compiler* compiler, const Checkpoint& checkpoint,
 
 Model models::random_model(const Compiler& compiler, const ModelConfig& config) {
   const auto state = allocate_on_gpu(compiler, config);
-  state->on_gpu->randomize(config);
+  state->on_gpu->randomize();
   return detail::Access::make<Model>(state);
 }
 

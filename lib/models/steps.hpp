@@ -6,23 +6,52 @@
 #include <variant>
 #include <vector>
 
+#include <kjit/ops/packed_weights.hpp>
 #include <kjit/ops/rms_norm.hpp>
 
 namespace kjit::models {
+
+/// What a checkpoint has done to a quantised matrix's inputs.
+struct InputRounding {
+  bool operator==(const InputRounding&) const = default;
+
+  DType dtype;         // i8 or e4m3
+  int group_size = 0;  // of one token's inputs to a scale; 0 for all
+  bool asymmetric = false;
+  std::optional<float> scale{};  // if it is fixed, as the zero point then is
+  float zero = 0;
+  bool on_cpu = true;  // transformers rounds there too
+};
+
+/// A quantised matrix, as the GPU keeps it.
+struct Packing {
+  bool operator==(const Packing&) const = default;
+
+  WeightFormat format;
+  std::vector<int> order{};  // of the inputs, if theirs does not keep a group together
+  std::optional<InputRounding> inputs{};
+};
 
 /// The recipe for one weight: stored tensors, one after the other, and then zeros to fill the shape.
 struct Source {
   struct Part {
     std::string name;
     Dims shape;
+    bool delicate = false;  // too small and too weighty to be worth quantising
   };
 
-  std::size_t bytes() const { return shape.elements() * size_of(dtype); }
+  /// Of a matrix, without the zeros.
+  int rows() const {
+    std::int64_t count = 0;
+    for (const Part& part : parts) count += part.shape[0];
+    return static_cast<int>(count);
+  }
 
   std::vector<Part> parts;
   Dims shape;
   DType dtype = DType::bf16;  // on the GPU
   bool transposed = false;    // the first and the last axis of its one part are swapped
+  std::optional<Packing> packing{};
 };
 
 /// Null where a step has none. Steps that hold the same one share its memory.
@@ -53,7 +82,7 @@ enum class Gate { none, silu, gelu_tanh };
 
 /// x = W x + bias. With a gate, W has the gate's rows and then the up rows.
 struct Projection {
-  Weight weight;
+  std::vector<Weight> slabs;  // of W's rows: one, unless its parts differ in format
   Weight bias;
   int inputs = 0;
   int outputs = 0;

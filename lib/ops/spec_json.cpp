@@ -18,8 +18,10 @@ constexpr std::array<Name<NormWeight>, 3> norm_weights{
 constexpr std::array<Name<Sparsity>, 2> sparsities{
     {{"2:4", Sparsity::two_of_four}, {"none", Sparsity::none}}};
 
-constexpr std::array<Name<Activation>, 3> activations{
-    {{"float", Activation::floating}, {"int8", Activation::int8}, {"int4", Activation::int4}}};
+constexpr std::array<Name<Activation>, 4> activations{{{"float", Activation::floating},
+                                                       {"int8", Activation::int8},
+                                                       {"int4", Activation::int4},
+                                                       {"fp8", Activation::fp8}}};
 
 constexpr std::array<Name<DType>, 13> dtypes{{{"bf16", DType::bf16},
                                               {"f16", DType::f16},

@@ -13,7 +13,17 @@ namespace {
 
 // Declared here, as in cublas_api.h and cusolverDn.h, so that kjit builds without those.
 using Handle = void*;
-enum Constant : int { plain = 0, transposed = 1, lower = 0, real_f32 = 0 };
+enum Constant : int {
+  plain = 0,
+  transposed = 1,
+  lower = 0,
+  left = 0,
+  any_diagonal = 0,
+  real_f32 = 0,
+  real_bf16 = 14,
+  compute_f32 = 68,
+  any_algorithm = -1
+};
 
 class Library {
  public:
@@ -70,6 +80,11 @@ struct Api {
   Function<Handle, int, int, int, int, int, const float*, const float*, int, const float*, int, const float*,
            float*, int>
       gemm{blas, "cublasSgemm_v2"};
+  Function<Handle, int, int, int, int, int, const void*, const void*, int, int, const void*, int, int,
+           const void*, void*, int, int, int, int>
+      mixed_gemm{blas, "cublasGemmEx"};
+  Function<Handle, int, int, int, int, int, int, const float*, const float*, int, float*, int> trsm{
+      blas, "cublasStrsm_v2"};
 
   Library solver{"cuSOLVER", "libcusolver.so.12", "libcusolver.so.11"};
   Function<Handle*> create_solver{solver, "cusolverDnCreate"};
@@ -128,6 +143,25 @@ void Solver::multiply(const Stream& stream, Columns a, Columns b, int depth, Col
   api().set_blas_stream(blas_, stream.handle());
   api().gemm(blas_, transposed, plain, a.count, b.count, depth, &one, a.data, a.stride, b.data, b.stride,
              &kept, c.data, c.stride);
+}
+
+void Solver::solve(const Stream& stream, const float* factor, int size, Columns b) const {
+  const auto scope = state_of(context_).enter();
+  const float one = 1;
+  api().set_blas_stream(blas_, stream.handle());
+  for (const int form : {plain, transposed})
+    api().trsm(blas_, left, lower, form, any_diagonal, size, b.count, &one, factor, size, b.data, b.stride);
+}
+
+void Solver::add_products(const Stream& stream, const ConstTensorView& a, const ConstTensorView& b,
+                          float* sums) const {
+  const auto scope = state_of(context_).enter();
+  const float one = 1;
+  const auto narrow = [](std::int64_t value) { return static_cast<int>(value); };
+  api().set_blas_stream(blas_, stream.handle());
+  api().mixed_gemm(blas_, plain, transposed, narrow(b.shape[1]), narrow(a.shape[1]), narrow(a.shape[0]), &one,
+                   b.data, real_bf16, narrow(b.strides[0]), a.data, real_bf16, narrow(a.strides[0]), &one,
+                   sums, real_f32, narrow(b.shape[1]), compute_f32, any_algorithm);
 }
 
 }  // namespace kjit::quant

@@ -28,6 +28,13 @@ class Solver {
   /// c = aᵀb, plus c if `add`. The columns of a and b have `depth` elements.
   void multiply(const Stream& stream, Columns a, Columns b, int depth, Columns c, bool add) const;
 
+  /// Puts (LLᵀ)⁻¹b in b's place, where L is what `factor` left.
+  void solve(const Stream& stream, const float* factor, int size, Columns b) const;
+
+  /// sums += aᵀb. For once these go row by row: [tokens, m] and [tokens, n] of bf16, into a dense [m, n].
+  void add_products(const Stream& stream, const ConstTensorView& a, const ConstTensorView& b,
+                    float* sums) const;
+
  private:
   Context context_;
   void* blas_ = nullptr;

@@ -8,6 +8,7 @@
 #include "jit/bundle.hpp"
 #include "models/engines/composed_plan.hpp"
 #include "models/engines/megakernel_plan.hpp"
+#include "ops/quant/repack.hpp"
 #include "registry/any_spec.hpp"
 #include "registry/model_bundle.hpp"
 
@@ -53,15 +54,11 @@ std::size_t write_bundle(const fs::path& folder, const BundleContents& contents,
   return registry::write_model_bundle(folder, contents, {}, 0, options);
 }
 
-std::size_t registry::write_model_bundle(const fs::path& folder, BundleContents contents,
+std::size_t registry::write_model_bundle(const fs::path& folder, const BundleContents& contents,
                                          std::span<const models::ModelConfig> configs, int blocks,
                                          const CompilerOptions& options) {
-  for (const models::ModelConfig& config : configs) {
-    std::ranges::copy(models::ComposedPlan{config, DType::bf16, config.max_positions}.specs(),
-                      std::back_inserter(contents.specs));
-  }
-  const auto specs = distinct_specs(contents.specs);
-  if (specs.empty() && contents.programs.empty()) fail("a bundle needs at least one spec or program");
+  if (distinct_specs(contents.specs).empty() && contents.programs.empty() && configs.empty())
+    fail("a bundle needs at least one spec or program");
   if (contents.archs.empty()) fail("a bundle needs at least one target");
   jit::Bundle::require_replaceable(folder);
 
@@ -75,6 +72,11 @@ std::size_t registry::write_model_bundle(const fs::path& folder, BundleContents 
   };
   for (const Arch arch : std::set(contents.archs.begin(), contents.archs.end())) {
     const Compiler compiler = compiler_for(arch, options);
+    std::vector<std::string> texts = contents.specs;
+    for (const models::ModelConfig& config : configs)
+      std::ranges::copy(models::ComposedPlan{config, arch, DType::bf16, config.max_positions}.specs(),
+                        std::back_inserter(texts));
+    const auto specs = distinct_specs(texts);
     const auto compiled = registry::compile_all(compiler, specs);
     for (std::size_t i = 0; i < specs.size(); ++i) {
       jit::BundleItem& item = add(compiled[i]->binary());
@@ -86,6 +88,11 @@ std::size_t registry::write_model_bundle(const fs::path& folder, BundleContents 
     for (const models::ModelConfig& config : configs) {
       if (config.head.soft_cap > 0)
         add(compiler.compile(models::logits_program(config)).binary()).spec = megakernel_item;
+      for (const models::Weight& weight : config.weights()) {
+        if (!weight->packing) continue;
+        const Binary binary = compiler.compile(ops::repack_program(weight->packing->format)).binary();
+        if (!hashes.contains(state_of(binary).kernel_hash)) add(binary).spec = megakernel_item;
+      }
       for (const models::MegakernelPlan& plan : megakernels_for(config, arch, blocks))
         add(plan.compile(compiler).binary()).spec = megakernel_item;
     }

@@ -10,7 +10,7 @@ namespace kjit::registry {
 inline constexpr std::string_view megakernel_item = "megakernel";
 
 /// As `write_bundle`, with each model's ops, and its megakernel of so many `blocks` where that can serve.
-std::size_t write_model_bundle(const fs::path& folder, BundleContents contents,
+std::size_t write_model_bundle(const fs::path& folder, const BundleContents& contents,
                                std::span<const models::ModelConfig> configs, int blocks,
                                const CompilerOptions& options);
 

@@ -23,6 +23,7 @@ from kjit._model import Cache, Model
 from kjit._op import Op, list_ops
 from kjit._packed import PackedWeights
 from kjit._program import Kernel, Module, Program
+from kjit._quantize import QuantizeSummary, quantize
 
 __version__ = _core.version()
 __all__ = [
@@ -42,10 +43,12 @@ __all__ = [
     "OutOfMemory",
     "PackedWeights",
     "Program",
+    "QuantizeSummary",
     "Unavailable",
     "compile",
     "gptq",
     "list_ops",
+    "quantize",
     "tune",
     "write_bundle",
 ]

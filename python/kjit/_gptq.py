@@ -21,6 +21,10 @@ def gptq(
     group_size: int = 128,
     dtype: object = None,
     compiler: Compiler = default_compiler,
+    zero_points: bool = False,
+    fp8: bool = False,
+    scale_dtype: object = None,
+    gated: bool = False,
 ) -> PackedWeights:
     """Rounds a weight on the GPU so that its outputs change least on the inputs that `gram` has seen.
 
@@ -34,7 +38,17 @@ def gptq(
     native, damping = by_device[device].quantize(
         _interop.export("gptq: weight", weight, 0, written=False),
         gram._native,
-        format_json(weight, dtype, bits, chosen_sparsity(sparsity), group_size),
+        format_json(
+            weight,
+            dtype,
+            bits,
+            chosen_sparsity(sparsity),
+            group_size,
+            zero_points=zero_points,
+            fp8=fp8,
+            scale_dtype=scale_dtype,
+            gated=gated,
+        ),
     )
     if damping != _USUAL_DAMPING:
         warnings.warn(f"gptq: H needed a damping of {damping:g}", RuntimeWarning, stacklevel=2)

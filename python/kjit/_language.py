@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kjit import _text
+from kjit import _samples, _text
 from kjit._core import InvalidArgument, Unavailable, check_config
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -90,14 +90,16 @@ class Language:
         return next(self._turns, None)
 
     def start_tokens(self) -> list[int]:
-        encoded = self._tokenizer("a", return_special_tokens_mask=True)
-        return list(encoded["input_ids"][: encoded["special_tokens_mask"].index(0)])
+        return _text.start_tokens(self._tokenizer)
 
     def open_text(self, file: Path) -> None:
         self._pieces = _text.tokens_of_file(self._tokenizer, file)
 
     def read_tokens(self) -> list[int]:
         return next(self._pieces, [])
+
+    def read_samples(self, file: Path, window: int, most: int) -> list[list[int]]:
+        return _samples.read(self._tokenizer, file, window, most)
 
     def end_token(self) -> int | None:
         token: int | None = self._tokenizer.eos_token_id

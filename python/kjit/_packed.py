@@ -9,11 +9,22 @@ from kjit._compiler import Path, _spec_json
 _DLPACK_HOST, _DLPACK_GPU = 1, 2
 
 
-def format_json(like: object, dtype: object, bits: int, sparsity: str, group_size: int) -> str:
+def format_json(
+    like: object,
+    dtype: object,
+    bits: int,
+    sparsity: str,
+    group_size: int,
+    *,
+    gated: bool = False,
+    **more: object,
+) -> str:
     """Unless it is given, the dtype is float16 for a tensor of that, and otherwise bfloat16."""
     if dtype is None:
         dtype = "f16" if str(getattr(like, "dtype", "")).removeprefix("torch.") == "float16" else "bf16"
-    return _spec_json({"dtype": dtype, "bits": bits, "sparsity": sparsity, "group_size": group_size})
+    return _spec_json(
+        {"dtype": dtype, "bits": bits, "sparsity": sparsity, "group_size": group_size, "swiglu": gated} | more
+    )
 
 
 def chosen_sparsity(sparsity: str | None) -> str:
@@ -33,6 +44,12 @@ def _on_host(name: str, tensor: Any) -> object:
     return _interop.export(name, tensor, 0, written=False)
 
 
+def _e4m3_values(codes: Any) -> Any:
+    exponent = codes >> 3 & 15
+    magnitude = ((codes & 7) + 8 * (exponent > 0)) * 2.0 ** (exponent.clip(1) - 10)
+    return (magnitude * (1 - 2 * (codes < 0))).astype("float32")
+
+
 class _Shared:
     """Memory that is complete and never changes, so it needs no stream."""
 
@@ -48,7 +65,7 @@ class _Shared:
 
 
 class PackedWeights:
-    """A layer's weights as signed integers and scales, on the host or on a GPU. They never change."""
+    """A layer's weights as signed integers or FP8, and scales, on the host or on a GPU. They never change."""
 
     def __init__(self, native: _core.PackedWeights) -> None:
         self._native = native
@@ -62,9 +79,23 @@ class PackedWeights:
         sparsity: str | None = None,
         group_size: int = 128,
         dtype: object = None,
+        zero_points: bool = False,
+        fp8: bool = False,
+        scale_dtype: object = None,
+        gated: bool = False,
     ) -> "PackedWeights":
         """Rounds to nearest, on the host. 2:4 keeps the largest two of four; as the default, it warns."""
-        text = format_json(weight, dtype, bits, chosen_sparsity(sparsity), group_size)
+        text = format_json(
+            weight,
+            dtype,
+            bits,
+            chosen_sparsity(sparsity),
+            group_size,
+            zero_points=zero_points,
+            fp8=fp8,
+            scale_dtype=scale_dtype,
+            gated=gated,
+        )
         return cls(_core.PackedWeights.from_floats(_on_host("weight", weight), text))
 
     @classmethod
@@ -77,12 +108,29 @@ class PackedWeights:
         sparsity: str = "2:4",
         group_size: int = 128,
         dtype: object = None,
+        zeros: object = None,
+        fp8: bool = False,
+        scale_dtype: object = None,
+        gated: bool = False,
     ) -> "PackedWeights":
-        """From [out_features, in_features] and [out_features, groups]. Nothing is rounded."""
-        text = format_json(scales, dtype, bits, sparsity, group_size)
+        """From [out_features, in_features] and, for scales and zeros, [out_features, groups], unrounded."""
+        text = format_json(
+            scales,
+            dtype,
+            bits,
+            sparsity,
+            group_size,
+            zero_points=zeros is not None,
+            fp8=fp8,
+            scale_dtype=scale_dtype,
+            gated=gated,
+        )
         return cls(
             _core.PackedWeights.from_integers(
-                _on_host("integers", integers), _on_host("scales", scales), text
+                _on_host("integers", integers),
+                _on_host("scales", scales),
+                text,
+                None if zeros is None else _on_host("zeros", zeros),
             )
         )
 
@@ -103,13 +151,22 @@ class PackedWeights:
         return PackedWeights(self._native.to_host())
 
     def unpack(self) -> tuple[Any, Any]:
-        """NumPy arrays: the integers in int8, and the scales in float32."""
+        """NumPy arrays: the integers, or FP8's bytes, in int8, and the scales in float32."""
         return self._native.unpack()
 
+    def unpack_zeros(self) -> Any:
+        """The zero points, shaped as the scales, or None."""
+        return self._native.unpack_zeros() if self.spec["zero_points"] else None
+
     def dequantize(self) -> Any:
-        """Each integer times its scale, which float32 holds exactly."""
-        integers, scales = self.unpack()
-        return integers * scales.repeat(self.spec["group_size"] or 1, axis=1)[:, : integers.shape[1]]
+        """The weights, in float32."""
+        (integers, scales), zeros = self.unpack(), self.unpack_zeros()
+
+        def spread(groups: Any) -> Any:
+            return groups.repeat(self.spec["group_size"] or 1, axis=1)[:, : integers.shape[1]]
+
+        numbers = _e4m3_values(integers) if self.spec["fp8"] else integers.astype("float32")
+        return (numbers if zeros is None else numbers - spread(zeros)) * spread(scales)
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -131,3 +188,8 @@ class PackedWeights:
     def scales(self) -> object:
         """Likewise."""
         return _Shared(self._native.scales, self.device)
+
+    @property
+    def zeros(self) -> object:
+        """Likewise, or None without zero points."""
+        return _Shared(self._native.zeros, self.device) if self.spec["zero_points"] else None

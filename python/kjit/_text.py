@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from kjit._core import InvalidArgument
 
@@ -11,13 +12,24 @@ _BLOCK = 1 << 16
 _MARGIN = 1 << 10  # text further away than this is taken to have no say in a token
 
 
-def _blocks(file: Path) -> Iterator[str]:
+@contextmanager
+def opened(file: Path) -> Iterator[TextIO]:
     try:
         with file.open(encoding="utf-8-sig") as text:
-            while block := text.read(_BLOCK):
-                yield block
+            yield text
     except UnicodeDecodeError as error:
         raise InvalidArgument(f"{str(file)!r} is not UTF-8: {error.reason}") from None
+
+
+def _blocks(file: Path) -> Iterator[str]:
+    with opened(file) as text:
+        while block := text.read(_BLOCK):
+            yield block
+
+
+def start_tokens(tokenizer: Any) -> list[int]:
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    return list(encoded["input_ids"][: encoded["special_tokens_mask"].index(0)])
 
 
 def tokens_of_file(tokenizer: Any, file: Path) -> Iterator[list[int]]:

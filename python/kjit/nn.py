@@ -32,6 +32,11 @@ class QuantLinear(torch.nn.Module):  # type: ignore[misc]
         self, weights: kjit.PackedWeights, bias: torch.Tensor | None = None, *, activation: str = "float"
     ) -> None:
         super().__init__()
+        for field in ("zero_points", "fp8", "scale_dtype", "swiglu"):
+            if weights.spec.get(field):
+                raise kjit.InvalidArgument(
+                    f"the module takes no weights with {field}; the op quant_linear does"
+                )
         self._op = kjit.compile(weights.spec | {"bias": bias is not None, "activation": activation})
         self.spec = self._op.spec
         self.in_features, self.out_features = self.spec["in_features"], self.spec["out_features"]

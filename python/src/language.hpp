@@ -29,6 +29,9 @@ class PythonLanguage final : public cli::Language {
   std::vector<int> start_tokens() override { return call<std::vector<int>>("start_tokens"); }
   void open_text(const fs::path& file) override { call<void>("open_text", file); }
   std::vector<int> read_tokens() override { return call<std::vector<int>>("read_tokens"); }
+  std::vector<std::vector<int>> read_samples(const fs::path& file, int window, int most) override {
+    return call<std::vector<std::vector<int>>>("read_samples", file, window, most);
+  }
   std::optional<int> end_token() override { return call<std::optional<int>>("end_token"); }
   std::string decode(std::optional<int> token) override { return call<std::string>("decode", token); }
   std::string record(const fs::path& folder, const std::vector<std::vector<int>>& prompts, int most_generated,

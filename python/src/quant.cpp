@@ -3,8 +3,10 @@
 #include <nanobind/stl/pair.h>
 
 #include <kjit/quant/gptq.hpp>
+#include <kjit/quant/quantize.hpp>
 
 #include "gram.hpp"
+#include "models/config.hpp"
 #include "ops/quant/quant_linear.hpp"
 #include "ops/spec_json.hpp"
 
@@ -12,16 +14,15 @@ namespace kjit::python {
 namespace {
 
 WeightFormat format_from(const std::string& text) {
-  const auto spec = ops::spec_from_json<QuantLinearSpec>(Json::parse(text));
-  return {spec.dtype, spec.bits, spec.sparsity, spec.group_size};
+  return ops::format_of(ops::spec_from_json<QuantLinearSpec>(Json::parse(text)));
 }
 
 /// A DLPack capsule that keeps the weights alive.
 nb::ndarray<> share(const PackedWeights& weights, const ConstTensorView& view) {
   using Code = nb::dlpack::dtype_code;
-  const Code code = view.dtype == DType::i32    ? Code::Int
-                    : view.dtype == DType::bf16 ? Code::Bfloat
-                                                : Code::Float;
+  const Code code = view.dtype == DType::i32 || view.dtype == DType::i8 ? Code::Int
+                    : view.dtype == DType::bf16                         ? Code::Bfloat
+                                                                        : Code::Float;
   const nb::dlpack::dtype dtype{static_cast<std::uint8_t>(code),
                                 static_cast<std::uint8_t>(8 * size_of(view.dtype)), 1};
   const bool on_host = view.device == host_device;
@@ -35,7 +36,8 @@ nb::ndarray<> share(const PackedWeights& weights, const ConstTensorView& view) {
 }
 
 template <class T>
-nb::object numpy_rows(std::vector<T>& values, std::size_t rows) {
+nb::object numpy_rows(const PackedWeights& weights, std::vector<T>& values) {
+  const auto rows = static_cast<std::size_t>(ops::PackedShape{weights.spec()}.rows());
   return nb::ndarray<nb::numpy, T>{values.data(), {rows, values.size() / rows}, nb::handle{}}.cast(
       nb::rv_policy::copy);
 }
@@ -60,6 +62,22 @@ std::pair<PackedWeights, double> run_gptq(const quant::Gptq& gptq, nb::handle we
       });
 }
 
+nb::tuple quantize(Compilers& compilers, int device, const fs::path& model, const fs::path& out,
+                   const std::string& format, std::optional<int> group_size,
+                   const std::optional<std::string>& head,
+                   const std::optional<std::vector<std::vector<int>>>& calibration, nb::handle progress) {
+  quant::QuantizeSummary summary;
+  {
+    Interruptible call;
+    quant::QuantizeOptions options{format, group_size, head};
+    options.progress = [&](int done, int layers) { call.hold_for([&] { progress(done, layers); }); };
+    summary = calibration ? quant::quantize(compilers.for_device(device), model, out, *calibration, options)
+                          : quant::quantize(model, out, options);
+  }
+  return nb::make_tuple(summary.layer_errors, summary.calibration_tokens, summary.held_out_tokens,
+                        summary.perplexity_before, summary.perplexity_after);
+}
+
 }  // namespace
 
 void bind_quant(nb::module_& module) {
@@ -70,14 +88,17 @@ void bind_quant(nb::module_& module) {
                     const TensorView view = tensor_from("weight", weight, false);
                     return without_gil([&] { return PackedWeights::from_floats(view, format_from(format)); });
                   })
-      .def_static("from_integers",
-                  [](nb::handle integers, nb::handle scales, const std::string& format) {
-                    const std::pair views{tensor_from("integers", integers, false),
-                                          tensor_from("scales", scales, false)};
-                    return without_gil([&] {
-                      return PackedWeights::from_integers(views.first, views.second, format_from(format));
-                    });
-                  })
+      .def_static(
+          "from_integers",
+          [](nb::handle integers, nb::handle scales, const std::string& format, nb::handle zeros) {
+            const std::array views{tensor_from("integers", integers, false),
+                                   tensor_from("scales", scales, false),
+                                   zeros.is_none() ? TensorView{} : tensor_from("zeros", zeros, false)};
+            return without_gil([&] {
+              return PackedWeights::from_integers(views[0], views[1], format_from(format), views[2]);
+            });
+          },
+          nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}.none())
       .def_static("load", PackedWeights::load, WithoutGil{})
       .def("save", &PackedWeights::save, WithoutGil{})
       .def("to_host", &PackedWeights::to_host, WithoutGil{})
@@ -88,13 +109,24 @@ void bind_quant(nb::module_& module) {
       .def("unpack",
            [](Self self) {
              auto [integers, scales] = without_gil([&] { return self.unpack(); });
-             const auto rows = static_cast<std::size_t>(self.spec().out_features);
-             return std::pair{numpy_rows(integers, rows), numpy_rows(scales, rows)};
+             return std::pair{numpy_rows(self, integers), numpy_rows(self, scales)};
+           })
+      .def("unpack_zeros",
+           [](Self self) {
+             auto zeros = without_gil([&] { return self.unpack_zeros(); });
+             return numpy_rows(self, zeros);
            })
       .def("spec", [](Self self) { return to_json(self.spec()); })
       .def("device", [](Self self) { return self.weight().device; })
       .def("weight", [](Self self) { return share(self, self.weight()); })
-      .def("scales", [](Self self) { return share(self, self.scales()); });
+      .def("scales", [](Self self) { return share(self, self.scales()); })
+      .def("zeros", [](Self self) { return share(self, self.zeros()); });
+
+  const nb::arg given;
+  module.def("quantize", quantize, given, given, given, given, given, nb::arg{}.none(), nb::arg{}.none(),
+             nb::arg{}.none(), given);
+  module.def("max_context_of",
+             [](const fs::path& folder) { return models::ModelConfig::load(folder).max_positions; });
 
   nb::class_<quant::Gptq>(module, "Gptq")
       .def_static(

@@ -1,4 +1,4 @@
-import importlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -31,6 +31,13 @@ def transformers():
         return importlib.import_module("transformers")
     except ImportError as error:
         _lacks(str(error))
+
+
+@pytest.fixture(scope="session")
+def format_packages(transformers):
+    for name in ("compressed_tensors", "gptqmodel", "awq"):
+        if name not in sys.modules and importlib.util.find_spec(name) is None:
+            _lacks(f"{name} is not installed")
 
 
 @pytest.fixture(scope="session")

@@ -78,7 +78,7 @@ def test_a_text_that_cannot_be_scored_is_named(text_model, tmp_path):
 def test_a_long_text_gives_the_same_tokens_in_pieces(transformers, real_model, text_model, tmp_path):
     text = (PROSE + "长江 " * 4000 + "1234567" * 3000) * 5
     (tmp_path / "text").write_text(text, encoding="utf-8")
-    for tokenizer in (text_model[1], transformers.AutoTokenizer.from_pretrained(real_model)):
+    for tokenizer in (text_model[1], transformers.PreTrainedTokenizerFast.from_pretrained(real_model)):
         pieces = list(_text.tokens_of_file(tokenizer, tmp_path / "text"))
         assert len(pieces) > 3
         assert [token for piece in pieces for token in piece] == tokenizer.encode(
@@ -88,7 +88,7 @@ def test_a_long_text_gives_the_same_tokens_in_pieces(transformers, real_model, t
 
 def test_a_real_perplexity_on_the_gpu_is_that_of_transformers(torch, transformers, real_model, tmp_path):
     (tmp_path / "text").write_text(PROSE, encoding="utf-8")
-    tokens = transformers.AutoTokenizer.from_pretrained(real_model).encode(PROSE)
+    tokens = transformers.PreTrainedTokenizerFast.from_pretrained(real_model).encode(PROSE)
     _, expected = log_probs(transformers, real_model, [tokens[:2048], tokens[2048:]], "cuda")
     found = perplexity(real_model, "--text", tmp_path / "text")
     print(f"{found}; transformers: {expected:.4f}")
@@ -96,7 +96,7 @@ def test_a_real_perplexity_on_the_gpu_is_that_of_transformers(torch, transformer
 
 
 def test_a_chat_remembers_its_turns_and_outlives_one_that_is_too_long(transformers, real_model):
-    tokenizer, theirs = transformers.AutoTokenizer.from_pretrained(real_model), oracle(real_model, None)
+    tokenizer, theirs = transformers.PreTrainedTokenizerFast.from_pretrained(real_model), oracle(real_model, None)
     messages = [{"role": "system", "content": "Be brief."}]
     for turn in ("I am Ada.", "Who am I?"):
         messages.append({"role": "user", "content": turn})

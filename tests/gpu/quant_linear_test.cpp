@@ -30,6 +30,61 @@ Samples every_format(unsigned seed) {
   return samples;
 }
 
+/// The formats of published checkpoints, each with any epilogue.
+Samples published_formats(unsigned seed) {
+  using enum Activation;
+  Random random{seed};
+  const auto integers = [](int bits, int group_size, bool zero_points, DType scale,
+                           Activation activation = floating) {
+    return QuantLinearSpec{.bits = bits,
+                           .sparsity = Sparsity::none,
+                           .group_size = group_size,
+                           .activation = activation,
+                           .zero_points = zero_points,
+                           .scale_dtype = scale};
+  };
+  const auto e4m3s = [](DType dtype, int group_size, Activation activation) {
+    return QuantLinearSpec{.dtype = dtype,
+                           .bits = 8,
+                           .sparsity = Sparsity::none,
+                           .group_size = group_size,
+                           .activation = activation,
+                           .fp8 = true,
+                           .scale_dtype = DType::f32};
+  };
+  QuantLinearSpec half = integers(8, 64, true, DType::f16);
+  half.dtype = DType::f16;
+  Samples samples;
+  for (QuantLinearSpec spec :
+       {integers(4, 32, true, DType::f16), integers(4, 128, true, DType::bf16),
+        integers(6, 64, true, DType::f32), integers(8, 128, true, DType::f16),
+        integers(8, 0, true, DType::f16), integers(8, 0, false, DType::f32, int8), half, QuantLinearSpec{},
+        e4m3s(DType::bf16, 128, floating), e4m3s(DType::f16, 0, floating), e4m3s(DType::bf16, 0, fp8),
+        e4m3s(DType::f16, 128, fp8)}) {
+    spec.in_features = 32 * random.between(1, 40);
+    spec.out_features = 16 * random.between(1, 20);
+    spec.bias = random.coin();
+    spec.residual = random.coin();
+    spec.reordered = spec.activation == floating && random.coin();
+    (random.coin() ? spec.swiglu : spec.geglu) = random.coin();
+    for (const int most : {16, 100, 400})
+      samples.push_back({ops::spec_to_json(spec), {{"rows", random.between(1, most)}}});
+    samples.push_back({ops::spec_to_json(ops::Definition<QuantLinearSpec>::plain(spec)),
+                       {{"rows", random.between(1, 20)}}});
+  }
+  return samples;
+}
+
+QuantLinearSpec fp8_layer(int group_size, int inputs, int outputs) {
+  return {.in_features = inputs,
+          .out_features = outputs,
+          .bits = 8,
+          .sparsity = Sparsity::none,
+          .group_size = group_size,
+          .activation = Activation::fp8,
+          .fp8 = true};
+}
+
 struct Layers : Gpu {
   std::vector<double> run(const QuantLinearSpec& spec, const PackedWeights& weights,
                           const DeviceTensor& x) const {
@@ -65,12 +120,26 @@ TEST_CASE_FIXTURE(Gpu, "quant_linear's sm_80 code matches float64") {
   check_parity(every_format(2));
 }
 
+TEST_CASE_FIXTURE(Gpu, "published formats match float64 with any epilogue") {
+  check_parity(published_formats(4));
+}
+
+TEST_CASE_FIXTURE(Gpu, "published formats match float64 in the code for sm_80 and sm_89") {
+  use_sm_80();
+  Samples samples = published_formats(5);
+  check_parity(samples);
+  use_code_for(Arch::sm_89);
+  std::erase_if(samples, [](const auto& sample) { return sample.spec.at("activation") != Json{"fp8"}; });
+  check_parity(samples);
+}
+
 TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 in every tile width and split") {
   Random random{3};
   Samples samples;
   for (QuantLinearSpec spec :
        {layer({}, Activation::floating, 1312, 200), layer({}, Activation::int8, 1312, 200),
-        layer({DType::bf16, 4, Sparsity::none}, Activation::floating, 1312, 200)}) {
+        layer({DType::bf16, 4, Sparsity::none}, Activation::floating, 1312, 200), fp8_layer(0, 1312, 200),
+        fp8_layer(128, 1312, 200)}) {
     for (const int features : {64, 128}) {
       for (const int rows : {8, 16, 32, 64, 96, 128, 176, 256}) {
         const bool split = compiler.arch() == Arch::sm_90a && random.coin();
@@ -84,10 +153,12 @@ TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 in every tile width and spl
 
 TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 at large sizes") {
   Samples samples;
-  for (const Activation activation : {Activation::floating, Activation::int8}) {
-    for (const auto& [inputs, outputs, rows] :
-         {std::tuple{10944, 136, 1}, {10944, 136, 130}, {352, 1160, 4096}, {96, 40008, 5}})
-      samples.push_back({ops::spec_to_json(layer({}, activation, inputs, outputs)), {{"rows", rows}}});
+  for (const auto& [inputs, outputs, rows] :
+       {std::tuple{10944, 136, 1}, {10944, 136, 130}, {352, 1160, 4095}, {96, 40008, 5}}) {
+    for (const QuantLinearSpec& spec :
+         {layer({}, Activation::floating, inputs, outputs), layer({}, Activation::int8, inputs, outputs),
+          fp8_layer(128, inputs, outputs)})
+      samples.push_back({ops::spec_to_json(spec), {{"rows", rows}}});
   }
   check_parity(samples);
 }
@@ -117,6 +188,45 @@ TEST_CASE_FIXTURE(Layers, "integer sums are exact") {
       for (const int rows : {3, 150})
         CHECK(largest_error(spec, weights, random(DType::bf16, {rows, 10944}, whole)) == 0);
     }
+  }
+}
+
+TEST_CASE_FIXTURE(Layers, "FP8's long sums lose no more than its short ones") {
+  for (const int group_size : {0, 128}) {
+    QuantLinearSpec spec = fp8_layer(group_size, 32768, 64);
+    spec.output_dtype = DType::f32;
+    spec.tuning.splits = 1;
+    const std::vector<float> weights(std::size_t{64} * 32768, 3);
+    const PackedWeights packed = PackedWeights::from_floats(host_matrix(weights, 64), ops::format_of(spec));
+    const double weight = 448.0 * packed.unpack().scales[0];
+    const auto ones = [](std::int64_t /*index*/, double /*noise*/) { return 1; };
+    for (const double y : run(spec, packed, random(DType::bf16, {200, 32768}, ones)))
+      CHECK(y == doctest::Approx(32768 * weight).epsilon(1e-5));
+  }
+}
+
+TEST_CASE_FIXTURE(Layers, "rms_norm rounds to FP8 as quant_linear would") {
+  for (const int group_size : {0, 128}) {
+    const QuantLinearSpec spec = fp8_layer(group_size, 1056, 80);
+    const std::vector<double> values = values_of(random(DType::bf16, {80, 1056}));
+    const std::vector<float> weights(values.begin(), values.end());
+    const PackedWeights packed = PackedWeights::from_floats(host_matrix(weights, 80), ops::format_of(spec))
+                                     .to_device(context.pool(), stream);
+    const DeviceTensor x = random(DType::bf16, {37, 1056});
+    const DeviceTensor normed = output(DType::bf16, x.shape);
+    const DeviceTensor bytes = output(DType::e4m3, x.shape);
+    const DeviceTensor scales = output(DType::f32, {group_size == 0 ? 1 : 9, 40});
+    const DeviceTensor y = output(DType::bf16, {37, 80});
+    RmsNorm::compile(compiler, {.hidden = 1056, .weight = NormWeight::none})
+        .execute(stream, {.x = x, .y = normed});
+    RmsNorm::compile(compiler,
+                     {.hidden = 1056, .weight = NormWeight::none, .fp8 = true, .group_size = group_size})
+        .execute(stream, {.x = x, .y = bytes, .scales = scales});
+    QuantLinear::compile(compiler, spec)
+        .execute(
+            stream,
+            {.x = bytes, .weight = packed.weight(), .scales = packed.scales(), .y = y, .x_scales = scales});
+    CHECK(values_of(y) == run(spec, packed, normed));
   }
 }
 

@@ -44,8 +44,8 @@ bool Gpu::same_bits(const DeviceTensor& a, const DeviceTensor& b) const {
   return a.memory.to_host(stream) == b.memory.to_host(stream);
 }
 
-void Gpu::use_sm_80() {
-  compiler = Compiler{Arch::sm_80};
+void Gpu::use_code_for(Arch arch) {
+  compiler = Compiler{arch};
   state_of(compiler).context = detail::Access::state(context);
 }
 

@@ -31,7 +31,8 @@ class Gpu {
   void check_parity(const std::vector<ops::Sample<Json>>& samples) const;
 
   /// From here on the compiler gives sm_80 code, which a newer GPU runs from its PTX.
-  void use_sm_80();
+  void use_code_for(Arch arch);
+  void use_sm_80() { use_code_for(Arch::sm_80); }
 
   Context context;
   Stream stream{context};

@@ -23,7 +23,7 @@ double element_of(const StoredTensor& tensor, NormWeight norm, double noise) {
 std::vector<StoredTensor> stored_tensors(const models::ModelConfig& config) {
   std::vector<StoredTensor> tensors;
   for (const models::Weight& weight : config.weights()) {
-    for (const auto& [name, shape] : weight->parts) {
+    for (const auto& [name, shape, delicate] : weight->parts) {
       const bool inner = name.starts_with("model.");
       tensors.push_back({inner ? "model.language_model" + name.substr(name.find('.')) : name,
                          name.ends_with("A_log") ? "F32" : "BF16", shape});

@@ -25,6 +25,8 @@ struct KJIT_API GatedNormSpec {
   bool normalize = true;  ///< If not, x is only gated.
   bool sigmoid = false;   ///< In place of silu.
   Tuning tuning{};
+
+  bool gelu = false;  ///< In place of silu: GELU's tanh form.
 };
 
 using GatedNorm = Op<GatedNormSpec>;

@@ -12,29 +12,38 @@ namespace detail {
 struct PackedState;
 }
 
-/// As in QuantLinearSpec. `dtype` is that of the scales, and so of the layer.
+/// As in QuantLinearSpec.
 struct WeightFormat {
+  bool operator==(const WeightFormat&) const = default;
+
   DType dtype = DType::bf16;
   int bits = 6;
   Sparsity sparsity = Sparsity::two_of_four;
   int group_size = 128;
+  bool zero_points = false;
+  bool fp8 = false;
+  std::optional<DType> scale_dtype{};
+  bool gated =
+      false;  ///< The rows are a gate's and then the up rows, and are packed for a layer with a gate.
 };
 
-/// A layer's weights as signed integers and scales, on the host or on a GPU. They never change, and copies
-/// share them.
+/// A layer's weights as signed integers or FP8, and scales, on the host or on a GPU. They never change, and
+/// copies share them.
 class KJIT_API PackedWeights {
  public:
   /// From [out_features, in_features] of bf16, f16 or f32 on the host. For 2:4 the largest two of four are
   /// kept. A group's scale takes its largest magnitude to the largest integer, and weights go to the nearest.
+  /// With zero points, its range fills that of the integers.
   static PackedWeights from_floats(const ConstTensorView& weight, const WeightFormat& format);
 
   /// In the default format. It logs a warning, since that prunes half of the weights.
   static PackedWeights from_floats(const ConstTensorView& weight);
 
-  /// From [out_features, in_features] of i8, i32 or i64 and [out_features, groups] of floats, on the host.
-  /// Nothing is rounded: what the format cannot hold is refused, with its row and column.
+  /// From [out_features, in_features] of i8, i32 or i64, or of e4m3 for FP8, and [out_features, groups] of
+  /// floats, on the host. Zero points are integers, shaped as the scales. Nothing is rounded: what the format
+  /// cannot hold is refused, with its row and column.
   static PackedWeights from_integers(const ConstTensorView& integers, const ConstTensorView& scales,
-                                     const WeightFormat& format = {});
+                                     const WeightFormat& format = {}, const ConstTensorView& zeros = {});
 
   /// As `save` left them, on the host.
   static PackedWeights load(const std::filesystem::path& path);
@@ -46,20 +55,22 @@ class KJIT_API PackedWeights {
   PackedWeights to_device(const Pool& pool, const Stream& stream) const;
   PackedWeights to_host() const;
 
-  /// Row by row. A weight is its integer times its group's scale.
+  /// Row by row. A weight is its integer, less any zero point, times its group's scale. FP8 gives its bytes.
   struct Unpacked {
     std::vector<std::int8_t> integers;
     std::vector<float> scales;
   };
 
   Unpacked unpack() const;
+  std::vector<std::int8_t> unpack_zeros() const;  ///< As the scales are; none without zero points.
 
-  /// The layer that takes these weights.
+  /// The layer that takes these weights. For gated ones it has `swiglu`.
   QuantLinearSpec spec() const;
 
   /// The arguments of that layer.
   ConstTensorView weight() const;
   ConstTensorView scales() const;
+  ConstTensorView zeros() const;  ///< Empty without zero points.
 
  private:
   friend struct detail::Access;

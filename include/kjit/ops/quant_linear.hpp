@@ -10,23 +10,29 @@ namespace kjit {
 /// With `two_of_four`, at most two of each four neighbouring weights of a row are not zero.
 enum class Sparsity : std::uint8_t { none, two_of_four };
 
-/// What x is multiplied as. For the integers, each row is rounded on a scale of its own.
-enum class Activation : std::uint8_t { floating, int8, int4 };
+/// What x is multiplied as. If it is rounded, each row has a scale of its own, or for FP8 each group.
+enum class Activation : std::uint8_t { floating, int8, int4, fp8 };
 
-/// y = x Wᵀ + bias, where W is integers times scales, as PackedWeights holds them. With floating activations
-/// and groups, each weight is first rounded to `dtype`. Sums are in f32, or exact for integer activations.
-/// The same call gives the same bits on every run.
+/// LinearSpec's layer, where W is integers or FP8 times scales, as PackedWeights holds them. With floating
+/// activations and groups, each weight is first rounded to `dtype`. Sums are in f32, or exact for integer
+/// activations. The same call gives the same bits on every run.
 struct KJIT_API QuantLinearSpec {
   using Tuning = TileTuning;
 
   /// Rows must start on 16 bytes; y and the bias need not unless `out_features` is a multiple of 8.
   struct Args {
-    ConstTensorView x{};       ///< [..., in_features]
-    ConstTensorView weight{};  ///< From PackedWeights of the same bits, sparsity and group size.
+    ConstTensorView x{};       ///< [..., in_features]. For FP8 activations it may already be e4m3.
+    ConstTensorView weight{};  ///< From PackedWeights of the same format.
     ConstTensorView scales{};  ///< Likewise.
     TensorView y{};            ///< [..., out_features], in `output_dtype`.
-    ConstTensorView bias{};    ///< [out_features], if the spec has `bias`.
-    TensorView workspace{};    ///< For integer activations. If it is left out, it comes from the pool.
+    ConstTensorView bias{};    ///< One for each row of the weights, if the spec has `bias`.
+    TensorView workspace{};    ///< To round or reorder x. If it is left out, it comes from the pool.
+
+    ConstTensorView residual{};  ///< As for LinearSpec.
+    ConstTensorView zeros{};     ///< From PackedWeights, if the spec has `zero_points`.
+    ConstTensorView order{};  ///< If the spec is `reordered`: [in_features] of i32, each weight's place in x.
+    ConstTensorView x_scales{};     ///< If x is e4m3: [groups, rows rounded up to 4] of f32.
+    ConstTensorView input_scale{};  ///< [1] of f32, on which to round all of x, in place of each row's own.
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -42,6 +48,17 @@ struct KJIT_API QuantLinearSpec {
   Tuning tuning{};
 
   bool batch_invariant = false;  ///< A row gets the same bits whatever other rows there are.
+
+  // As in LinearSpec. They need `out_features` to be a multiple of 8, and a gate needs `gated` weights.
+  bool residual = false;
+  bool swiglu = false;
+  bool geglu = false;
+
+  bool zero_points = false;  ///< Each group has one, which is taken off its integers. They must be dense.
+  bool fp8 =
+      false;  ///< The weights are dense e4m3. A group is of 128 inputs and 16 rows, with its scale in f32.
+  std::optional<DType> scale_dtype{};  ///< `dtype`, or another that is used whole: bf16, f16 or f32.
+  bool reordered = false;  ///< The weights' inputs are not in x's order. It needs floating activations.
 };
 
 using QuantLinear = Op<QuantLinearSpec>;

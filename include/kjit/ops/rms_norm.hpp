@@ -17,7 +17,7 @@ struct KJIT_API RmsNormSpec {
     std::optional<int> warps{};            ///< In a block: a power of two up to 32.
   };
 
-  /// All in the spec's dtype.
+  /// In the spec's dtype, unless it has `fp8`.
   struct Args {
     ConstTensorView x{};            ///< [..., hidden]
     ConstTensorView weight{};       ///< [hidden], unless the spec's weight is `none`.
@@ -25,6 +25,7 @@ struct KJIT_API RmsNormSpec {
     ConstTensorView residual{};     ///< Shaped as x, if the spec has `residual`.
     TensorView sum{};               ///< Likewise. It may be `residual` or `x` itself.
     ConstTensorView post_weight{};  ///< As `weight`, if the spec has `post_norm`.
+    TensorView scales{};            ///< If the spec has `fp8`: [groups, rows rounded up to 4] of f32.
   };
 
   DType dtype = DType::bf16;
@@ -37,6 +38,10 @@ struct KJIT_API RmsNormSpec {
   /// With `residual`: x, a layer's output, is itself normalised with `post_weight` and rounded before it is
   /// added.
   bool post_norm = false;
+
+  /// y is then rounded again, to e4m3, as QuantLinearSpec's FP8 activations are. Rows must start on 16 bytes.
+  bool fp8 = false;
+  int group_size = 0;  ///< With `fp8`, the elements to a scale: 128, or 0 for a whole row.
 };
 
 using RmsNorm = Op<RmsNormSpec>;

@@ -22,8 +22,6 @@ ComposedEngine::ComposedEngine(const ModelConfig& its_config, const DeviceWeight
   arena.add(step_logits_, DType::f32, {rows, padded_rows(config.vocabulary)});
   arena.allocate(fmt::format("a cache of {} tokens in {} sequences", layout.tokens, layout.sequences));
   plan.compile(weights.compiler);
-  if (config.head.soft_cap > 0)
-    cap_logits_ = weights.compiler.compile(logits_program(config)).kernel("cap_logits");
   chain_.allocate_workspace(arena,
                             {inputs_.view(inputs_.largest(true)), inputs_.view(inputs_.largest(false))});
 }
@@ -53,15 +51,17 @@ void ComposedEngine::run(const Pass& pass) {
 
   const TensorView features = chain_.run(inputs_.view(shape));
   if (all_wanted || (whole && pass.pieces.size() == 1))
-    return project_logits(features.slice(0, pass.tokens - rows_.logits.shape[0], pass.tokens), rows_.logits);
+    return chain_.project_logits(features.slice(0, pass.tokens - rows_.logits.shape[0], pass.tokens),
+                                 rows_.logits);
   gather(pass, features);
-  if (pass.last) project_logits(rows_.features, rows_.logits);
+  if (pass.last) chain_.project_logits(rows_.features, rows_.logits);
 }
 
 void ComposedEngine::decode(const BatchShape& shape) {
   if (!graphs_.contains(shape)) {
     graphs_.emplace(shape, detail::KernelChain::record(stream(), [&] {
-                      project_logits(chain_.run(inputs_.view(shape)), step_logits_.slice(0, 0, shape.tokens));
+                      chain_.project_logits(chain_.run(inputs_.view(shape)),
+                                            step_logits_.slice(0, 0, shape.tokens));
                     }));
   }
   graphs_.at(shape).launch(stream());
@@ -90,14 +90,6 @@ void ComposedEngine::gather(const Pass& pass, const TensorView& features) const 
     const TensorView source = features.slice(0, from, from + count);
     stream().copy(rows_.features.slice(0, to, to + count).data, source.data, bytes_of(source));
   }
-}
-
-void ComposedEngine::project_logits(const TensorView& features, const TensorView& logits) const {
-  if (logits.shape[0] == 0) return;
-  (*plan.head).execute(stream(), {features, weights[config.head.weight], logits});
-  if (cap_logits_)
-    cap_logits_->launch(stream(), {.grid = {logits.shape[0], 64}, .block = 256, .dependent = true},
-                        logits.data);
 }
 
 }  // namespace kjit::models

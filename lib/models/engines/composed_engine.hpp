@@ -25,7 +25,7 @@ class ComposedEngine final : public Engine {
   const ModelConfig& config;
   const DeviceWeights& weights;
   const CacheLayout& layout;
-  ComposedPlan plan{config, layout.dtype, layout.max_context};
+  ComposedPlan plan{config, weights.compiler.arch(), layout.dtype, layout.max_context};
   Arena arena{weights.context()};
   const DeviceMemory memory{arena, config, layout};
 
@@ -38,11 +38,9 @@ class ComposedEngine final : public Engine {
 
   void decode(const BatchShape& shape);
   void gather(const Pass& pass, const TensorView& features) const;
-  void project_logits(const TensorView& features, const TensorView& logits) const;
 
   BatchInputs inputs_{arena, layout};
   OpChain chain_;
-  std::optional<Kernel> cap_logits_;
   TensorView step_features_;
   TensorView step_logits_;
   Buffer<std::byte> more_rows_;  // for a batch that asks for more than a row a sequence

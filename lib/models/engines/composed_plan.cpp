@@ -1,8 +1,14 @@
 #include "models/engines/composed_plan.hpp"
 
+#include <numeric>
+
+#include "core/fail.hpp"
 #include "core/parallel.hpp"
+#include "core/text.hpp"
 #include "jit/embedded.hpp"
 #include "models/cache_layout.hpp"
+#include "models/engines/device_weights.hpp"
+#include "ops/matrix/product.hpp"
 
 namespace kjit::models {
 namespace {
@@ -22,8 +28,10 @@ ComposedPlan::Shared<Spec> ComposedPlan::want(const Spec& spec) {
   return std::any_cast<Shared<Spec>>(wanted.op);
 }
 
-ComposedPlan::ComposedPlan(const ModelConfig& config, DType cache_dtype, int max_context)
+ComposedPlan::ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dtype, int max_context)
     : widest{config.hidden},
+      config_{config},
+      arch_{arch},
       hidden_{config.hidden},
       cache_dtype_{cache_dtype},
       reaches_{config.reaches(max_context)} {
@@ -31,29 +39,78 @@ ComposedPlan::ComposedPlan(const ModelConfig& config, DType cache_dtype, int max
       want(EmbeddingSpec{.vocabulary = config.vocabulary, .hidden = hidden_, .scale = config.lookup.scale});
   config.for_each_step([&](const auto& step) { lower(step); });
   lower(config.head.norm);
-  head = want(LinearSpec{
-      .in_features = hidden_, .out_features = padded_rows(config.vocabulary), .output_dtype = DType::f32});
+  head = product_of(config.head.weight, {.output_dtype = DType::f32});
   sample = want(SampleSpec{DType::f32, config.vocabulary});
 }
 
 void ComposedPlan::lower(const PostNorm& step) { post_weight_ = step.norm.weight; }
 
-void ComposedPlan::lower(const Norm& step) {
-  const bool post = post_weight_ != nullptr;
-  calls.emplace_back(Normalize{step, std::exchange(post_weight_, {}),
-                               want(RmsNormSpec{dtype, hidden_, step.epsilon, step.kind, post, {}, post})});
+void ComposedPlan::lower(const Norm& step) { normalize(step, std::exchange(post_weight_, {})); }
+
+void ComposedPlan::normalize(const Norm& step, Weight post_weight, std::optional<int> fp8_group_size) {
+  const bool post = post_weight != nullptr;
+  calls.emplace_back(Normalize{step, std::move(post_weight),
+                               want(RmsNormSpec{dtype,
+                                                hidden_,
+                                                step.epsilon,
+                                                step.kind,
+                                                post,
+                                                {},
+                                                post,
+                                                fp8_group_size.has_value(),
+                                                fp8_group_size.value_or(0)})});
+}
+
+ComposedPlan::Product ComposedPlan::product_of(const Weight& weight, LinearSpec epilogue) {
+  if (!weight->packing) {
+    epilogue.in_features = static_cast<int>(weight->shape[1]);
+    epilogue.out_features = ops::is_gated(epilogue) ? weight->rows() / 2 : padded_rows(weight->rows());
+    return {weight, want(epilogue)};
+  }
+  QuantLinearSpec spec = packed_shape_of(*weight).spec();
+  spec.activation = activation_for(*weight->packing, arch_);
+  spec.reordered = !weight->packing->order.empty();
+  spec.bias = epilogue.bias;
+  spec.residual = epilogue.residual;
+  spec.swiglu = epilogue.swiglu;
+  spec.geglu = epilogue.geglu;
+  spec.output_dtype = epilogue.output_dtype;
+  if (weight->packing->inputs && spec.activation == Activation::floating) unrounded = weight->parts[0].name;
+  return {weight, {}, want(spec)};
 }
 
 void ComposedPlan::lower(const Projection& step) {
-  widest = std::max(widest, padded_rows(step.outputs));
-  calls.emplace_back(Project{
-      step,
-      want(LinearSpec{.in_features = step.inputs,
-                      .out_features = step.gate == Gate::none ? padded_rows(step.outputs) : step.outputs,
-                      .bias = step.bias != nullptr,
-                      .residual = step.residual,
-                      .swiglu = step.gate == Gate::silu,
-                      .geglu = step.gate == Gate::gelu_tanh})});
+  const std::optional<Packing>& packing = step.slabs[0]->packing;
+  const bool whole = step.slabs.size() == 1;
+  if (whole && packing && activation_for(*packing, arch_) == Activation::fp8 && !packing->inputs->scale &&
+      std::holds_alternative<Normalize>(calls.back())) {
+    const Normalize norm = std::get<Normalize>(calls.back());
+    calls.pop_back();
+    normalize(norm.step, norm.post_weight, packing->format.group_size);
+  }
+
+  const bool gates_itself = whole && (!packing || packing->format.gated);
+  Project call{step};
+  int rows = 0;
+  for (const Weight& slab : step.slabs) {
+    if (rows % 8 != 0)
+      fail("{} differs in format from the rows before it, so those must be a multiple of 8; got {}",
+           quote(slab->parts[0].name), rows);
+    rows += slab->rows();
+    call.products.push_back(product_of(slab, {.bias = step.bias != nullptr,
+                                              .residual = step.residual,
+                                              .swiglu = gates_itself && step.gate == Gate::silu,
+                                              .geglu = gates_itself && step.gate == Gate::gelu_tanh}));
+  }
+  if (step.gate != Gate::none && !gates_itself) {
+    const int piece = std::gcd(step.outputs, 256);
+    call.gate = want(GatedNormSpec{.heads = step.outputs / piece,
+                                   .head_dim = piece,
+                                   .normalize = false,
+                                   .gelu = step.gate == Gate::gelu_tanh});
+  }
+  widest = std::max(widest, padded_rows(call.gate ? rows : step.outputs));
+  calls.emplace_back(std::move(call));
 }
 
 void ComposedPlan::lower(const Attention& step) {
@@ -104,12 +161,23 @@ void ComposedPlan::compile(const Compiler& compiler) {
   std::vector<const Wanted*> all;
   for (const auto& [spec, wanted] : wanted_) all.push_back(&wanted);
   parallel_for(all.size(), [&](std::size_t i) { all[i]->compile(compiler); });
+  if (config_.head.soft_cap > 0) cap_logits = compiler.compile(logits_program(config_)).kernel("cap_logits");
 }
 
 std::vector<std::string> ComposedPlan::specs() const {
   std::vector<std::string> all;
   for (const auto& [spec, wanted] : wanted_) all.push_back(spec);
   return all;
+}
+
+Activation activation_for(const Packing& packing, Arch arch) {
+  const auto& [format, order, inputs] = packing;
+  if (!inputs || inputs->asymmetric || !order.empty() || inputs->group_size != format.group_size)
+    return Activation::floating;
+  if (inputs->dtype == DType::e4m3)
+    return format.fp8 && arch >= Arch::sm_89 ? Activation::fp8 : Activation::floating;
+  return !format.fp8 && !format.zero_points && format.group_size == 0 ? Activation::int8
+                                                                      : Activation::floating;
 }
 
 Program logits_program(const ModelConfig& config) {

@@ -13,7 +13,7 @@ namespace kjit::models {
 class ComposedPlan {
  public:
   /// The config must outlive it.
-  ComposedPlan(const ModelConfig& config, DType cache_dtype, int max_context);
+  ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dtype, int max_context);
 
   /// On all cores. Until then it has the ops' specs alone.
   void compile(const Compiler& compiler);
@@ -25,6 +25,7 @@ class ComposedPlan {
   template <class Spec>
   struct Shared {
     const Op<Spec>& operator*() const { return op->value(); }
+    explicit operator bool() const { return op != nullptr; }
 
     std::shared_ptr<std::optional<Op<Spec>>> op;
   };
@@ -36,9 +37,17 @@ class ComposedPlan {
     Shared<RmsNormSpec> op;
   };
 
+  /// One slab's, by one of the two ops.
+  struct Product {
+    Weight weight;
+    Shared<LinearSpec> plain;
+    Shared<QuantLinearSpec> packed;
+  };
+
   struct Project {
     const Projection& step;
-    Shared<LinearSpec> op;
+    std::vector<Product> products;
+    Shared<GatedNormSpec> gate;  // if it is not the product's own
   };
 
   struct Attend {
@@ -60,9 +69,11 @@ class ComposedPlan {
 
   Shared<EmbeddingSpec> embed;
   std::vector<Call> calls;  // up to the head's norm
-  Shared<LinearSpec> head;
+  Product head;
+  std::optional<Kernel> cap_logits;
   Shared<SampleSpec> sample;
-  int widest = 0;  // of any x
+  int widest = 0;         // of any x
+  std::string unrounded;  // a weight whose inputs its checkpoint rounds, and the op cannot
 
  private:
   struct Wanted {
@@ -78,13 +89,22 @@ class ComposedPlan {
   void lower(const Projection& step);
   void lower(const Attention& step);
   void lower(const Delta& step);
+  void normalize(const Norm& step, Weight post_weight, std::optional<int> fp8_group_size = {});
 
+  /// `epilogue` lacks the sizes.
+  Product product_of(const Weight& weight, LinearSpec epilogue);
+
+  const ModelConfig& config_;
+  Arch arch_;
   int hidden_;
   DType cache_dtype_;
   std::vector<Reach> reaches_;
   Weight post_weight_;
   std::map<std::string, Wanted> wanted_;
 };
+
+/// What a packed weight's inputs are multiplied as.
+Activation activation_for(const Packing& packing, Arch arch);
 
 /// The kernels that work on a model's logits, and are no op.
 Program logits_program(const ModelConfig& config);

@@ -6,27 +6,49 @@
 
 #include "models/checkpoint.hpp"
 #include "models/engines/arena.hpp"
+#include "ops/quant/packed_shape.hpp"
 
 namespace kjit::models {
 
-/// A model's weights on the GPU. Any stream may use them once they have been filled.
+/// Throws, naming the weight, unless `quant_linear` takes it.
+ops::PackedShape packed_shape_of(const Source& source);
+
+/// Weights on the GPU. Any stream may use them once they have been filled.
 class DeviceWeights {
  public:
-  DeviceWeights(const Compiler& its_compiler, const ModelConfig& config);
+  DeviceWeights(const Compiler& its_compiler, std::vector<Weight> weights);
 
   void read(const Checkpoint& checkpoint, const LoadProgress& progress);
-  void randomize(const ModelConfig& config);
+  void randomize();
+
+  /// A plain weight has only the first.
+  struct Tensors {
+    TensorView values;
+    TensorView scales;
+    TensorView zeros;
+    TensorView order;
+    TensorView input_scale;
+  };
+
+  const Tensors& tensors(const Weight& weight) const { return tensors_.at(weight); }
 
   /// An empty view for no weight.
-  TensorView operator[](const Weight& weight) const { return weight ? tensors_.at(weight) : TensorView{}; }
+  TensorView operator[](const Weight& weight) const { return weight ? tensors(weight).values : TensorView{}; }
 
   const Context& context() const { return arena_.context; }
 
   const Compiler compiler;
 
  private:
+  using Fill = std::function<void(std::size_t first, std::span<std::byte> bytes)>;
+
+  void upload(void* place, std::size_t bytes, const Fill& fill) const;
+  void read_packed(const Checkpoint& checkpoint, const Weight& weight) const;
+  void describe_inputs(const Weight& weight) const;
+
   Arena arena_;
-  std::map<Weight, TensorView> tensors_;
+  std::vector<Weight> weights_;
+  std::map<Weight, Tensors> tensors_;
 };
 
 }  // namespace kjit::models

@@ -1,21 +1,32 @@
 #include "models/engines/op_chain.hpp"
 
+#include "ops/quant/quant_linear.hpp"
+#include "ops/quant/rounded_rows.hpp"
+
 namespace kjit::models {
 
-OpChain::OpChain(Arena& arena, const Parts& parts, int tokens) : stream_{arena.stream}, parts_{parts} {
+OpChain::OpChain(Arena& arena, const Parts& parts, int tokens)
+    : stream_{arena.stream}, parts_{parts}, capacity_{tokens} {
   int prepared = 0;
   for (const Attention* step : parts.config.steps_of<Attention>())
     prepared = std::max(prepared, step->outputs());
   for (const Delta* step : parts.config.steps_of<Delta>()) prepared = std::max(prepared, step->channels());
-  arena.add(hidden_, DType::bf16, {tokens, parts.config.hidden});
+  arena.add(own_hidden_, DType::bf16, {tokens, parts.config.hidden});
   arena.add(x_, DType::bf16, {tokens, parts.plan.widest});
   arena.add(spare_, DType::bf16, {tokens, parts.plan.widest});
   arena.add(prepared_, DType::bf16, {tokens, prepared});
+  arena.add(scale_scratch_, DType::f32,
+            ops::RoundedRows{tokens, parts.config.hidden, device::fp8_group}.scales());
 }
 
 void OpChain::allocate_workspace(Arena& arena, std::initializer_list<DeviceBatch> largest) {
-  measured_ = 16;
-  for (const DeviceBatch& batch : largest) run(batch);
+  const ComposedPlan::Product& head = parts_.plan.head;
+  measured_ =
+      std::max<std::size_t>(16, head.packed ? ops::preparation_bytes((*head.packed).spec(), capacity_) : 0);
+  for (const DeviceBatch& batch : largest) {
+    begin(batch, own_hidden_);
+    run_calls(0, parts_.plan.calls.size());
+  }
   arena.add(workspace_, DType::u8, {*std::exchange(measured_, {})});
   arena.allocate("the cache's workspace");
 }
@@ -36,31 +47,88 @@ TensorView OpChain::turn(int width) {
 }
 
 TensorView OpChain::run(const DeviceBatch& batch) {
-  const ModelConfig& config = parts_.config;
+  begin(batch, own_hidden_);
+  embed();
+  return run_calls(0, parts_.plan.calls.size());
+}
+
+void OpChain::begin(const DeviceBatch& batch, const TensorView& hidden) {
   batch_ = &batch;
-  hidden_ = rows(hidden_, config.hidden);
+  hidden_ = rows(hidden, parts_.config.hidden);
+}
+
+void OpChain::embed() {
+  const ModelConfig& config = parts_.config;
   execute(parts_.plan.embed,
-          {batch.tokens, parts_.weights[config.lookup.table].slice(0, 0, config.vocabulary), hidden_});
-  for (const ComposedPlan::Call& each : parts_.plan.calls)
+          {batch_->tokens, parts_.weights[config.lookup.table].slice(0, 0, config.vocabulary), hidden_});
+}
+
+TensorView OpChain::run_calls(std::size_t first, std::size_t end) {
+  for (const ComposedPlan::Call& each : std::span{parts_.plan.calls}.subspan(first, end - first))
     std::visit([&](const auto& how) { call(how); }, each);
   return x_;
 }
 
-void OpChain::call(const ComposedPlan::Normalize& how) {
-  const TensorView weight = parts_.weights[how.step.weight];
-  const TensorView x = turn(parts_.config.hidden);
-  if (how.post_weight) {
-    execute(how.op, {x, weight, x_, hidden_, hidden_, parts_.weights[how.post_weight]});
-  } else {
-    execute(how.op, {hidden_, weight, x_});
+void OpChain::project_logits(const TensorView& features, const TensorView& logits) {
+  const std::int64_t count = logits.shape[0];
+  for (std::int64_t first = 0; first < count; first += capacity_) {
+    const std::int64_t end = std::min(first + capacity_, count);
+    multiply(parts_.plan.head, {.x = features.slice(0, first, end), .y = logits.slice(0, first, end)});
   }
+  if (parts_.plan.cap_logits && count > 0)
+    parts_.plan.cap_logits->launch(stream_, {.grid = {count, 64}, .block = 256, .dependent = true},
+                                   logits.data);
+}
+
+void OpChain::call(const ComposedPlan::Normalize& how) {
+  const RmsNormSpec& spec = (*how.op).spec();
+  const TensorView weight = parts_.weights[how.step.weight];
+  const TensorView x = turn(spec.hidden);
+  TensorView y = x_;
+  if (spec.fp8) {
+    y.dtype = DType::e4m3;
+    x_scales_ = shaped(scale_scratch_, ops::RoundedRows{y.shape[0], spec.hidden, spec.group_size}.scales());
+  }
+  if (how.post_weight) {
+    execute(how.op, {x, weight, y, hidden_, hidden_, parts_.weights[how.post_weight], x_scales_});
+  } else {
+    execute(how.op, {.x = hidden_, .weight = weight, .y = y, .scales = x_scales_});
+  }
+}
+
+void OpChain::multiply(const ComposedPlan::Product& how, QuantLinear::Args more) {
+  const DeviceWeights::Tensors& own = parts_.weights.tensors(how.weight);
+  if (how.plain) return execute(how.plain, {more.x, own.values, more.y, more.bias, more.residual});
+  more.weight = own.values;
+  more.scales = own.scales;
+  more.zeros = own.zeros;
+  more.order = own.order;
+  more.workspace = workspace_;
+  if (ops::is_rounded((*how.packed).spec())) more.input_scale = own.input_scale;
+  execute(how.packed, more);
 }
 
 void OpChain::call(const ComposedPlan::Project& how) {
   const Projection& step = how.step;
-  const TensorView x = step.residual ? x_ : turn(padded_rows(step.outputs));
-  execute(how.op, {x, parts_.weights[step.weight], step.residual ? hidden_ : x_, parts_.weights[step.bias],
-                   step.residual ? hidden_ : TensorView{}});
+  TensorView x = step.residual ? x_ : turn(how.gate ? 2 * step.outputs : padded_rows(step.outputs));
+  const TensorView x_scales = std::exchange(x_scales_, {});
+  if (x_scales) x.dtype = DType::e4m3;
+  const TensorView y = step.residual ? hidden_ : x_;
+  const TensorView bias = parts_.weights[step.bias];
+  std::int64_t first = 0;
+  for (const ComposedPlan::Product& product : how.products) {
+    const std::int64_t end = first + product.weight->shape[0];
+    multiply(product, {.x = x,
+                       .y = y.slice(1, first, std::min(end, y.shape[1])),
+                       .bias = bias ? bias.slice(0, first, end) : TensorView{},
+                       .residual = step.residual ? hidden_ : TensorView{},
+                       .x_scales = x_scales});
+    first = end;
+  }
+  if (!how.gate) return;
+  turn(step.outputs);
+  execute(how.gate,
+          {.x = y.slice(1, step.outputs, y.shape[1]), .gate = y.slice(1, 0, step.outputs), .y = x_});
 }
 
 void OpChain::call(const ComposedPlan::Attend& how) {

@@ -27,11 +27,21 @@ class OpChain {
   /// Gives the head's input for each token.
   TensorView run(const DeviceBatch& batch);
 
+  // The same in parts. The hidden state may be the caller's.
+  void begin(const DeviceBatch& batch, const TensorView& hidden);
+  void embed();
+  TensorView run_calls(std::size_t first, std::size_t end);
+
+  void project_logits(const TensorView& features, const TensorView& logits);
+
  private:
   void call(const ComposedPlan::Normalize& how);
   void call(const ComposedPlan::Project& how);
   void call(const ComposedPlan::Attend& how);
   void call(const ComposedPlan::Recur& how);
+
+  /// `more` has what is not the weight's own.
+  void multiply(const ComposedPlan::Product& how, QuantLinear::Args more);
 
   template <class Spec>
   void execute(const ComposedPlan::Shared<Spec>& op, const typename Spec::Args& args);
@@ -45,9 +55,13 @@ class OpChain {
 
   const Stream& stream_;
   Parts parts_;
+  int capacity_;
+  TensorView own_hidden_;
   TensorView hidden_;
   TensorView spare_;
   TensorView x_;
+  TensorView scale_scratch_;
+  TensorView x_scales_;  // while x is in FP8
   TensorView prepared_;  // rotated queries, or convolved channels
   TensorView workspace_;
   const DeviceBatch* batch_ = nullptr;

@@ -115,7 +115,7 @@ class Lowering {
   std::string begin_product(Draft& draft, const Projection& step, int outputs) {
     draft.spec.set("inputs", step.inputs).set("outputs", outputs).set("biased", step.bias != nullptr);
     draft.spec.set("gated", step.gate != Gate::none).set("gelu", step.gate == Gate::gelu_tanh);
-    draft.add(mega::Matrix{place(step.weight), place(step.bias)});
+    draft.add(mega::Matrix{place(step.slabs[0]), place(step.bias)});
     need_scratch(2 * step.inputs);
     if (const Norm* norm = near<Norm>(-1)) return take_normed(draft, *norm);
     if (const Delta* delta = near<Delta>(-1)) {
@@ -185,7 +185,7 @@ class Lowering {
     draft.spec.set("vocabulary", config_.vocabulary)
         .set("soft_cap", static_cast<float>(config_.head.soft_cap));
     emit(fmt::format("Head<Config, {}>",
-                     begin_product(draft, {config_.head.weight, nullptr, config_.hidden}, outputs)),
+                     begin_product(draft, {{config_.head.weight}, nullptr, config_.hidden}, outputs)),
          draft);
     need_packets(mega::ballots_channel, 4 * (blocks_ + 1));
   }
@@ -272,6 +272,7 @@ class Lowering {
 }  // namespace
 
 PhaseList PhaseList::of(const ModelConfig& config, Reach reach, int blocks, const Placement* placement) {
+  if (config.is_packed()) fail<Unavailable>("it takes weights in bf16, and the model is quantised");
   return Lowering{config, reach, blocks, placement}.run();
 }
 

@@ -153,9 +153,8 @@ HostWeights read_host_weights(const Checkpoint& checkpoint, const LoadProgress& 
   HostWeights weights;
   std::size_t done = 0;
   for (const Weight& weight : all) {
-    const auto bytes = std::as_writable_bytes(std::span{weights[weight] = Vector(weight->shape.elements())});
-    checkpoint.read(*weight, DType::f32, 0, bytes);
-    if (progress) progress(done += bytes.size(), total);
+    done += (weights[weight] = checkpoint.read_floats(*weight)).size() * sizeof(float);
+    if (progress) progress(done, total);
   }
   return weights;
 }

@@ -34,6 +34,31 @@ void set_length(float* x, int size, float length) {
   std::for_each(x, x + size, [&](float& element) { element *= factor; });
 }
 
+/// As compressed-tensors does.
+void round_inputs(const InputRounding& how, std::span<float> x) {
+  const float lowest = std::min(std::ranges::min(x), 0.0F);
+  const float highest = std::max(std::ranges::max(x), 0.0F);
+  const float steps = how.dtype == DType::e4m3 ? 896 : 255;
+  const float scale =
+      how.scale.value_or((how.asymmetric ? highest - lowest : 2 * std::max(highest, -lowest)) / steps);
+  if (scale == 0) return;
+  const float zero = how.asymmetric && !how.scale ? std::nearbyint(-128 - lowest / scale) : how.zero;
+  for (float& value : x) {
+    const float exact = value / scale + zero;
+    const float nearest =
+        how.dtype == DType::e4m3 ? float{e4m3{exact}} : std::clamp(std::nearbyint(exact), -128.0F, 127.0F);
+    value = (nearest - zero) * scale;
+  }
+}
+
+void round_inputs(const InputRounding& how, Rows& x) {
+  for (Vector& row : x) {
+    const std::size_t size = how.group_size == 0 ? row.size() : how.group_size;
+    for (std::size_t first = 0; first < row.size(); first += size)
+      round_inputs(how, std::span{row}.subspan(first, std::min(size, row.size() - first)));
+  }
+}
+
 }  // namespace
 
 Vector ReferenceSteps::look_up(const Lookup& step, int token) const {
@@ -57,25 +82,32 @@ Rows ReferenceSteps::normalized(const Norm& step, Rows x) const {
   return x;
 }
 
-Rows ReferenceSteps::multiply(const Weight& weight, const Weight& bias, const Rows& x) const {
+Rows ReferenceSteps::multiply(const Weight& weight, Rows x) const {
+  if (weight->packing && weight->packing->inputs && weight->packing->inputs->on_cpu)
+    round_inputs(*weight->packing->inputs, x);
   constexpr std::size_t batch = 32;
-  const std::size_t outputs = weight->shape[0];
+  const std::size_t outputs = weight->rows();
   const std::size_t inputs = weight->shape[1];
   const Vector& matrix = weights_.at(weight);
-  const Vector offsets = bias ? weights_.at(bias) : Vector(outputs);
   Rows y(x.size(), Vector(outputs));
   parallel_for(ceil_div(outputs, batch), [&](std::size_t part) {
     for (std::size_t token = 0; token < x.size(); ++token) {
       for (std::size_t i = part * batch; i < std::min((part + 1) * batch, outputs); ++i)
-        y[token][i] = dot(x[token].data(), &matrix[i * inputs], inputs) + offsets[i];
+        y[token][i] = dot(x[token].data(), &matrix[i * inputs], inputs);
     }
   });
   return y;
 }
 
 Rows ReferenceSteps::project(const Projection& step, const Rows& x) const {
-  Rows y = multiply(step.weight, step.bias, x);
+  Rows y(x.size());
+  for (const Weight& slab : step.slabs) {
+    const Rows more = multiply(slab, x);
+    for (std::size_t i = 0; i < y.size(); ++i) y[i].insert(y[i].end(), more[i].begin(), more[i].end());
+  }
   for (Vector& row : y) {
+    if (step.bias)
+      std::transform(row.begin(), row.end(), weights_.at(step.bias).begin(), row.begin(), std::plus{});
     for (int i = 0; step.gate != Gate::none && i < step.outputs; ++i)
       row[i] = (step.gate == Gate::silu ? silu(row[i]) : gelu_tanh(row[i])) * row[step.outputs + i];
     row.resize(step.outputs);
@@ -84,7 +116,7 @@ Rows ReferenceSteps::project(const Projection& step, const Rows& x) const {
 }
 
 Rows ReferenceSteps::logits(const Head& step, const Rows& hidden) const {
-  Rows y = multiply(step.weight, nullptr, normalized(step.norm, hidden));
+  Rows y = multiply(step.weight, normalized(step.norm, hidden));
   const auto cap = static_cast<float>(step.soft_cap);
   if (cap == 0) return y;
   for (Vector& row : y)

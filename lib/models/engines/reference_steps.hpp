@@ -33,7 +33,7 @@ class ReferenceSteps {
 
  private:
   void normalize(const Norm& step, float* x) const;
-  Rows multiply(const Weight& weight, const Weight& bias, const Rows& x) const;
+  Rows multiply(const Weight& weight, Rows x) const;
   Vector convolve(const Delta& step, const Vector& x, Recurrence& memory) const;
 
   const HostWeights& weights_;

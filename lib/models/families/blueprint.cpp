@@ -33,7 +33,7 @@ void LayerBlueprint::project(std::initializer_list<Module> modules, bool bias, G
   Source biases;
   int rows = 0;
   for (const Module& module : modules) {
-    weights.parts.push_back({name_of(module.name) + ".weight", {module.rows, width_}});
+    weights.parts.push_back({name_of(module.name) + ".weight", {module.rows, width_}, module.delicate});
     biases.parts.push_back({name_of(module.name) + ".bias", {module.rows}});
     rows += module.rows;
   }
@@ -41,7 +41,7 @@ void LayerBlueprint::project(std::initializer_list<Module> modules, bool bias, G
   biases.shape = {padded_rows(rows)};
   const int outputs = gate == Gate::none ? rows : rows / 2;
   steps().emplace_back(
-      Projection{weight_of(weights), bias ? weight_of(biases) : nullptr, width_, outputs, gate});
+      Projection{{weight_of(weights)}, bias ? weight_of(biases) : nullptr, width_, outputs, gate});
   width_ = outputs;
 }
 

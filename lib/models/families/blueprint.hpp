@@ -14,6 +14,7 @@ class LayerBlueprint {
   struct Module {
     std::string_view name;
     int rows;
+    bool delicate = false;
   };
 
   LayerBlueprint(Blueprint& model, int index);

@@ -22,8 +22,8 @@ void recur(Blueprint& model, LayerBlueprint& layer) {
 
   layer.project({{"linear_attn.in_proj_qkv", delta.channels()},
                  {"linear_attn.in_proj_z", delta.outputs()},
-                 {"linear_attn.in_proj_a", delta.value_heads},
-                 {"linear_attn.in_proj_b", delta.value_heads}});
+                 {"linear_attn.in_proj_a", delta.value_heads, true},
+                 {"linear_attn.in_proj_b", delta.value_heads, true}});
   layer.mix(delta);
   layer.add("linear_attn.out_proj");
 }

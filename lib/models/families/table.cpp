@@ -30,8 +30,8 @@ const Family& family_of(const std::string& type) {
 }
 
 void refuse_unserved(Keys& keys) {
-  for (const char* key : {"quantization_config", "per_layer_config", "transformers_weights",
-                          "configuration_files", "attention_chunk_size"})
+  for (const char* key :
+       {"per_layer_config", "transformers_weights", "configuration_files", "attention_chunk_size"})
     keys.refuse(key);
   if (!keys.get<bool>("is_causal", true)) fail("is_causal: false is not supported");
 }
@@ -45,7 +45,7 @@ void note_unused(Keys& keys, ModelConfig& config) {
       "image_token_id video_token_id vision_start_token_id vision_end_token_id image_token_index "
       "boi_token_index eoi_token_index mm_tokens_per_image mtp_num_hidden_layers "
       "mtp_use_dedicated_embeddings "
-      "max_window_layers";
+      "max_window_layers quantization_config";
   for (const std::string_view key : split(harmless, ' ')) keys.pass_over({key});
   keys.pass_over_at({{"rope_interleaved", false},
                      {"use_mrope", false},

@@ -69,7 +69,7 @@ Schedule LayerTiling::schedule_for(int rows, int groups, int width) const {
           .splits = 1,
           .down = ceil_div(weight_rows, groups * device::group_rows),
           .across = device::Bands{ceil_div(rows, width)},
-          .span = ceil_div(rows, ceil_div(rows, width))};
+          .span = round_up(ceil_div(rows, ceil_div(rows, width)), kernels.span_multiple)};
 }
 
 template <class Visit>
@@ -80,7 +80,8 @@ void LayerTiling::for_each_tile(int rows, const Visit& visit) const {
     if (*tuning.tile_features == 0 && groups == 2 && wanted <= 16) continue;  // small blocks share out better
     for (const int width : kernels.widths.at(groups - 1)) {
       if (arch != Arch::sm_90a && width % 16 != 0) continue;
-      const bool last = width >= wanted || width == max_width(groups);
+      const bool last =
+          width >= wanted || width == std::min(max_width(groups), kernels.widths.at(groups - 1).back());
       if (last || (*tuning.tile_rows == 0 && width >= 32)) visit(schedule_for(rows, groups, width));
       if (last) break;
     }

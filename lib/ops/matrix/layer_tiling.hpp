@@ -44,6 +44,7 @@ struct LayerKernels {
   int narrow_residents = 2;  // otherwise, the blocks of one group that share one
 
   int least_paired_width = 176;
+  int span_multiple = 1;
 };
 
 struct LayerTiling {

@@ -25,13 +25,11 @@ LayerKernels layer_kernels(Arch arch) {
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
   require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
-  if (spec.output_dtype == spec.dtype) spec.output_dtype.reset();
-  if (spec.output_dtype) require_dtype("output_dtype", *spec.output_dtype, {spec.dtype, DType::f32});
+  resolve_epilogue(spec);
   require_range("in_features", spec.in_features, 8, max_features);
   require_multiple("in_features", spec.in_features, 8);
   require_range("out_features", spec.out_features, 8, max_features);
   require_multiple("out_features", spec.out_features, 8);
-  if (spec.swiglu && spec.geglu) fail("geglu: it takes the place of swiglu, so give one of them");
   spec.tuning = LayerTiling::checked(spec.tuning, arch, spec.batch_invariant);
   return {spec,
           {arch, spec.tuning, spec.out_features * (is_gated(spec) ? 2 : 1), spec.in_features,
@@ -39,16 +37,8 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 }
 
 Program Self::program(const Plan& plan) {
-  const Spec& spec = plan.spec;
-  Config config;
-  config.set("Element", spec.dtype)
-      .set("Output", spec.output_dtype.value_or(spec.dtype))
-      .set("bias", spec.bias)
-      .set("residual", spec.residual)
-      .set("gated", is_gated(spec))
-      .set("gelu", spec.geglu)
-      .set("max_width", plan.tiling.max_width(2));
-  return jit::embedded_program("kjit/matrix/linear.cuh", std::move(config));
+  return jit::embedded_program("kjit/matrix/linear.cuh",
+                               epilogue_config(plan.spec).set("max_width", plan.tiling.max_width(2)));
 }
 
 Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
@@ -57,16 +47,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   device::LinearParams params{};
   params.x = require_matrix(check, "x", args.x, with_width("x", args.x, spec.in_features));
   params.weight = require_matrix(check, "weight", args.weight, {plan.tiling.weight_rows, spec.in_features});
-  params.output = require_output(check, spec, args, plan.tiling.weight_rows);
-  if (spec.residual) {
-    params.output.wide_residual = args.residual.dtype == spec.output_dtype;
-    params.output.residual = check.require("residual", args.residual, args.y.shape,
-                                           params.output.wide_residual ? DType::f32 : spec.dtype);
-    check.require_aligned("residual");
-    params.output.residual_stride = flatten_rows("residual", args.residual).stride;
-  } else {
-    TensorChecker::forbid("residual", args.residual, "the spec's residual is false");
-  }
+  params.output = require_output(check, spec, args);
 
   const auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
   params.schedule = schedule;

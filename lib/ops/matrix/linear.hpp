@@ -8,8 +8,6 @@
 
 namespace kjit::ops {
 
-constexpr bool is_gated(const LinearSpec& spec) { return spec.swiglu || spec.geglu; }
-
 template <>
 struct Definition<LinearSpec> {
   using Spec = LinearSpec;

@@ -1,19 +1,12 @@
 #include <cmath>
 
 #include "ops/matrix/dot.hpp"
+#include "ops/matrix/epilogue_reference.hpp"
 #include "ops/matrix/linear.hpp"
 
 namespace kjit::ops {
-namespace {
 
 using Self = Definition<LinearSpec>;
-
-Expected gated(const LinearSpec& spec, Expected gate, Expected up) {
-  const auto [value, slack] = spec.geglu ? gelu_tanh(gate) : silu(gate);
-  return {value * up.value, slack * (std::abs(up.value) + up.slack) + std::abs(value) * up.slack};
-}
-
-}  // namespace
 
 std::vector<Sample<LinearSpec>> Self::samples() {
   using enum DType;
@@ -34,38 +27,18 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*
     return scale * noise;
   };
   Problem problem{.operands = {{"x", spec.dtype, {rows, spec.in_features}, activation},
-                               {"weight", spec.dtype, {weight_rows, spec.in_features}, weight},
-                               {"y", spec.output_dtype.value_or(spec.dtype), {rows, spec.out_features}}},
+                               {"weight", spec.dtype, {weight_rows, spec.in_features}, weight}},
                   .aligned_only = true};
-  if (spec.bias) problem.operands.push_back({"bias", spec.dtype, {weight_rows}, normal});
-  if (spec.residual)
-    problem.operands.push_back({"residual", spec.dtype, {rows, spec.out_features}, activation});
+  add_epilogue_operands(problem, spec, rows);
   problem.work = {bytes_of(problem.operands),
                   2.0 * static_cast<double>(rows) * weight_rows * spec.in_features};
   return problem;
 }
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
-  const auto width = static_cast<std::size_t>(spec.out_features);
-  const std::size_t weight_rows = width * (is_gated(spec) ? 2 : 1);
-  std::vector<Expected> sums = multiply_rows(inputs.at("x"), inputs.at("weight"), spec.in_features,
-                                             tensor_core_roundings(spec.in_features));
-  if (spec.bias) {
-    const std::vector<double>& bias = inputs.at("bias");
-    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = plus(sums[i], bias[i % weight_rows]);
-  }
-
-  Outputs outputs;
-  std::vector<Expected>& y = outputs["y"];
-  for (std::size_t row = 0; row < sums.size(); row += weight_rows) {
-    for (std::size_t i = row; i < row + width; ++i)
-      y.push_back(is_gated(spec) ? gated(spec, sums[i], sums[i + width]) : sums[i]);
-  }
-  if (spec.residual) {
-    const std::vector<double>& residual = inputs.at("residual");
-    for (std::size_t i = 0; i < y.size(); ++i) y[i] = plus(y[i], residual[i]);
-  }
-  return outputs;
+  return finish_layer(multiply_rows(inputs.at("x"), inputs.at("weight"), spec.in_features,
+                                    tensor_core_roundings(spec.in_features)),
+                      spec, inputs);
 }
 
 }  // namespace kjit::ops

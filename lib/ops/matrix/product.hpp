@@ -4,8 +4,10 @@
 #include <kjit/core/tensor.hpp>
 #include <kjit/runtime/device.hpp>
 
+#include "core/fail.hpp"
 #include "kernels_src/matrix/layer.h"
 #include "ops/definition.hpp"
+#include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
 namespace kjit::ops {
@@ -29,18 +31,47 @@ Dims with_width(std::string_view name, const ConstTensorView& view, int width);
 device::Matrix require_matrix(TensorChecker& check, std::string_view name, const ConstTensorView& view,
                               const Dims& shape);
 
-/// A layer's y and bias. Unless its features are a multiple of 8, they need no alignment.
+constexpr bool is_gated(const auto& spec) { return spec.swiglu || spec.geglu; }
+
+/// Checks what follows a layer's product, and leaves `output_dtype` unset if it is the usual one.
+void resolve_epilogue(auto& spec) {
+  if (spec.output_dtype == spec.dtype) spec.output_dtype.reset();
+  if (spec.output_dtype) require_dtype("output_dtype", *spec.output_dtype, {spec.dtype, DType::f32});
+  if (spec.swiglu && spec.geglu) fail("geglu: it takes the place of swiglu, so give one of them");
+}
+
+/// What FeatureWriter needs.
+Config epilogue_config(const auto& spec) {
+  return Config{}
+      .set("Element", spec.dtype)
+      .set("Output", spec.output_dtype.value_or(spec.dtype))
+      .set("bias", spec.bias)
+      .set("residual", spec.residual)
+      .set("gated", is_gated(spec))
+      .set("gelu", spec.geglu);
+}
+
+/// A layer's y, bias and residual. Unless its features are a multiple of 8, they need no alignment.
 template <class Spec>
-device::LayerOutput require_output(TensorChecker check, const Spec& spec, const typename Spec::Args& args,
-                                   int biases) {
+device::LayerOutput require_output(TensorChecker check, const Spec& spec, const typename Spec::Args& args) {
   const std::size_t alignment = spec.out_features % 8 == 0 ? chunk_bytes : 1;
   device::LayerOutput output{spec.out_features};
   output.y = check.require("y", args.y, with_width("x", args.x, spec.out_features),
                            spec.output_dtype.value_or(spec.dtype));
   check.require_aligned("y", alignment);
   output.y_stride = flatten_rows("y", args.y).stride;
-  output.bias = check.weight("bias", args.bias, biases, spec.bias, "the spec's bias is false");
+  output.bias = check.weight("bias", args.bias, spec.out_features * (is_gated(spec) ? 2 : 1), spec.bias,
+                             "the spec's bias is false");
   check.require_aligned("bias", alignment);
+  if (spec.residual) {
+    output.wide_residual = args.residual.dtype == spec.output_dtype;
+    output.residual = check.require("residual", args.residual, args.y.shape,
+                                    output.wide_residual ? DType::f32 : spec.dtype);
+    check.require_aligned("residual");
+    output.residual_stride = flatten_rows("residual", args.residual).stride;
+  } else {
+    TensorChecker::forbid("residual", args.residual, "the spec's residual is false");
+  }
   return output;
 }
 

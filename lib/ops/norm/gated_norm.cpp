@@ -14,6 +14,8 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   require_range("head_dim", spec.head_dim, 8, 1024);
   require_multiple("head_dim", spec.head_dim, 8);
   require_not_negative("epsilon", spec.epsilon);
+  if (spec.sigmoid && spec.gelu)
+    fail("gelu: it and sigmoid each take the place of silu, so give one of them");
   const int threads = resolve(spec.tuning, 4);
   return {spec, threads, std::min(ceil_pow2(spec.head_dim / 8), warp_size)};
 }

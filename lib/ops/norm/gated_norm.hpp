@@ -21,6 +21,7 @@ struct Definition<GatedNormSpec> : WarpTuned {
     visit("epsilon", spec.epsilon, "added to the mean square");
     visit("normalize", spec.normalize, "false only gates, and takes no weight");
     visit("sigmoid", spec.sigmoid, "in place of silu");
+    visit("gelu", spec.gelu, "in place of silu, with the tanh form");
   }
 
   KJIT_ARGUMENTS(x, gate, weight, y);

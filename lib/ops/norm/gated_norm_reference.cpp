@@ -10,7 +10,8 @@ using Self = Definition<GatedNormSpec>;
 std::vector<Sample<GatedNormSpec>> Self::samples() {
   return {{{.heads = 16, .head_dim = 128}, {{"tokens", 5}}},
           {{DType::f16, 3, 328, 1e-5}, {{"tokens", 9}}},
-          {{.heads = 5, .head_dim = 24, .normalize = false, .sigmoid = true}, {{"tokens", 7}}}};
+          {{.heads = 5, .head_dim = 24, .normalize = false, .sigmoid = true}, {{"tokens", 7}}},
+          {{.heads = 2, .head_dim = 64, .normalize = false, .gelu = true}, {{"tokens", 3}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*/) {
@@ -34,7 +35,9 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
     const double scale =
         1 / std::sqrt(std::inner_product(row, row + spec.head_dim, row, 0.0) / spec.head_dim + spec.epsilon);
     for (int i = 0; i < spec.head_dim; ++i) {
-      const Expected opening = spec.sigmoid ? sigmoid(gate[first + i]) : silu({gate[first + i]});
+      const Expected opening = spec.sigmoid ? sigmoid(gate[first + i])
+                               : spec.gelu  ? gelu_tanh({gate[first + i]})
+                                            : silu({gate[first + i]});
       const Expected product =
           times(opening, spec.normalize ? row[i] * scale * inputs.at("weight")[i] : row[i]);
       y.push_back({product.value, product.slack + roundings * f32_roundoff * std::abs(product.value)});

@@ -4,6 +4,7 @@
 
 #include "core/math.hpp"
 #include "ops/op_impl.hpp"
+#include "ops/quant/rounded_rows.hpp"
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
@@ -74,9 +75,15 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   require_range("hidden", spec.hidden, 1, max_hidden);
   require_not_negative("epsilon", spec.epsilon);
   if (spec.post_norm && !spec.residual) fail("post_norm: it needs residual");
+  if (spec.fp8) {
+    require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
+    require_multiple("hidden", spec.hidden, 32);
+  }
+  if (spec.group_size != 0 && (spec.group_size != device::fp8_group || !spec.fp8))
+    fail("group_size: expected 0, or 128 with fp8; got {}", spec.group_size);
 
   const int chunks = ceil_pow2(ceil_div(spec.hidden * static_cast<int>(size_of(spec.dtype)), chunk_bytes));
-  const int fewest_threads = ceil_div(chunks, max_chunks_per_thread);
+  const int fewest_threads = std::max(ceil_div(chunks, max_chunks_per_thread), spec.group_size / 8);
   constexpr std::string_view why = "a thread holds at most 128 bytes of a row";
   auto& [threads, warps] = spec.tuning;
   if (warps)
@@ -110,7 +117,14 @@ Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& arg
     folding.fit(argument, view.strides);
   };
   require_rows("x", args.x);
-  require_rows("y", args.y);
+  check.require("y", args.y, shape, spec.fp8 ? DType::e4m3 : spec.dtype);
+  folding.fit("y", args.y.strides);
+  if (spec.fp8) {
+    check.require_aligned("x and y");
+    require_row_scales(check, "scales", args.scales, {rows, spec.hidden, spec.group_size});
+  } else {
+    TensorChecker::forbid("scales", args.scales, "the spec's fp8 is false");
+  }
   if (spec.residual) {
     require_rows("residual", args.residual);
     require_rows("sum", args.sum);
@@ -133,6 +147,8 @@ Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& arg
            .sum = folding.rows_of(args.sum),
            .weight = weight,
            .post_weight = post_weight,
+           .scales = static_cast<float*>(args.scales.data),
+           .scales_stride = args.scales.strides[0],
            .rows = rows,
            .inner_rows = folding.inner_rows(),
            .aligned = check.aligned()}};

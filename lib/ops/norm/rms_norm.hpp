@@ -25,6 +25,8 @@ struct Definition<RmsNormSpec> {
     visit("weight", spec.weight, "plain (w), one_plus (1 + w) or none");
     visit("residual", spec.residual, "add residual to x first, and store that as sum");
     visit("post_norm", spec.post_norm, "normalise x with post_weight before residual is added");
+    visit("fp8", spec.fp8, "round y again, to e4m3 and scales, for quant_linear");
+    visit("group_size", spec.group_size, "with fp8, elements to a scale: 128, or 0 for a whole row");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) {
@@ -32,7 +34,7 @@ struct Definition<RmsNormSpec> {
     visit("warps", tuning.warps, "in a block: a power of two up to 32");
   }
 
-  KJIT_ARGUMENTS(x, weight, y, residual, sum, post_weight);
+  KJIT_ARGUMENTS(x, weight, y, residual, sum, post_weight, scales);
 
   struct Plan {
     Spec spec;

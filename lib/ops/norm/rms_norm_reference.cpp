@@ -1,7 +1,9 @@
+#include <algorithm>
 #include <cmath>
 
 #include "core/parallel.hpp"
 #include "ops/norm/rms_norm.hpp"
+#include "ops/quant/rounded_rows.hpp"
 
 namespace kjit::ops {
 namespace {
@@ -41,6 +43,25 @@ void normalize_uncertain(std::span<const Expected> x, const double* weight, cons
                   x[i].slack * scale * std::abs(gain_of(weight, spec.weight, i));
 }
 
+/// Turns y into FP8's numbers, and gives their scales. Each y has first been rounded to the spec's dtype.
+std::vector<Expected> scale_for_fp8(const RmsNormSpec& spec, std::span<Expected> y) {
+  const RoundedRows shape{std::ssize(y) / spec.hidden, spec.hidden, spec.group_size};
+  std::vector<Expected> scales(shape.scales().elements(), unwritten);
+  shape.for_each_group(y, [&](std::span<Expected> group, std::size_t index) {
+    Expected largest;
+    for (auto& [value, slack] : group) {
+      slack += half_ulp(spec.dtype, std::abs(value) + slack);
+      largest = {std::max(largest.value, std::abs(value)), std::max(largest.slack, slack)};
+    }
+    const auto [scale, doubt] = scales[index] = times(largest, 1 / largest_e4m3);
+    for (auto& [value, slack] : group) {
+      slack = (slack + std::abs(value) * (doubt / scale + 2 * f32_roundoff)) / (scale - doubt);
+      value /= scale;
+    }
+  });
+  return scales;
+}
+
 }  // namespace
 
 void normalize_row(std::span<const double> x, const double* weight, NormWeight kind, double epsilon,
@@ -66,12 +87,15 @@ std::vector<Sample<RmsNormSpec>> Self::samples() {
       {{.dtype = f32, .hidden = 32768, .residual = true}, {{"rows", 3}}},
       {{.hidden = 1152, .weight = NormWeight::one_plus, .residual = true, .post_norm = true}, {{"rows", 21}}},
       {{.dtype = f32, .hidden = 77, .weight = NormWeight::none, .residual = true, .post_norm = true},
-       {{"rows", 5}}}};
+       {{"rows", 5}}},
+      {{.hidden = 4096, .fp8 = true}, {{"rows", 7}}},
+      {{.dtype = f16, .hidden = 96, .residual = true, .fp8 = true}, {{"rows", 70}}},
+      {{.hidden = 1056, .residual = true, .post_norm = true, .fp8 = true, .group_size = 128}, {{"rows", 9}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*/) {
   const Dims shape{sizes.at("rows"), spec.hidden};
-  Problem problem{{{"x", spec.dtype, shape, activation}, {"y", spec.dtype, shape}}};
+  Problem problem{{{"x", spec.dtype, shape, activation}, {"y", spec.fp8 ? DType::e4m3 : spec.dtype, shape}}};
   if (spec.residual) {
     problem.operands.push_back({"residual", spec.dtype, shape, activation});
     problem.operands.push_back({"sum", spec.dtype, shape});
@@ -79,6 +103,12 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*
   const auto elements = static_cast<double>(shape.elements());
   problem.work = {elements * static_cast<double>(problem.operands.size() * size_of(spec.dtype)),
                   4 * elements};
+  if (spec.fp8) {
+    problem.work.bytes -= elements;
+    problem.aligned_only = true;
+    problem.operands.push_back(
+        {"scales", DType::f32, RoundedRows{shape[0], spec.hidden, spec.group_size}.scales()});
+  }
   if (spec.weight != NormWeight::none)
     problem.operands.push_back({"weight", spec.dtype, {spec.hidden}, norm_weight});
   if (spec.weight != NormWeight::none && spec.post_norm)
@@ -102,7 +132,8 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
       sum[i] = rounded_sum(spec.dtype, sum[i], inputs.at("residual")[row * width + i]);
     normalize_uncertain(sum, weight("weight"), spec, &y[row * width]);
   });
-  return {{"y", std::move(y)}, {"sum", std::move(sums)}};
+  std::vector<Expected> scales = spec.fp8 ? scale_for_fp8(spec, y) : std::vector<Expected>{};
+  return {{"y", std::move(y)}, {"sum", std::move(sums)}, {"scales", std::move(scales)}};
 }
 
 }  // namespace kjit::ops

@@ -1,8 +1,10 @@
 // The sizes of packed weights, and a walk through them.
 #pragma once
 
+#include <bit>
 #include <span>
 
+#include <kjit/jit/config.hpp>
 #include <kjit/ops/packed_weights.hpp>
 
 #include "core/math.hpp"
@@ -10,32 +12,66 @@
 
 namespace kjit::ops {
 
+WeightFormat format_of(const QuantLinearSpec& spec);
+
+/// Of a stored integer, or of FP8's byte.
+inline double number_of(std::int8_t stored, bool fp8) {
+  return fp8 ? float{std::bit_cast<e4m3>(stored)} : static_cast<float>(stored);
+}
+
+/// Row by row, as PackedWeights unpacks them.
+struct LooseWeights {
+  std::vector<std::int8_t> integers;
+  std::vector<float> scales;
+  std::vector<std::int8_t> zeros;
+};
+
 struct PackedShape {
-  /// Throws unless these make a layer.
+  /// Throws unless these make a layer. With a gate, it has two rows for each output.
   PackedShape(const WeightFormat& weight_format, std::int64_t output_count, std::int64_t input_count);
   explicit PackedShape(const QuantLinearSpec& spec)
-      : PackedShape{
-            {spec.dtype, spec.bits, spec.sparsity, spec.group_size}, spec.out_features, spec.in_features} {}
+      : PackedShape{format_of(spec), spec.out_features, spec.in_features} {}
 
-  int tiles() const { return ceil_div<int>(outputs, device::group_rows); }
+  /// From a matrix's own extents.
+  static PackedShape of_rows(const WeightFormat& format, std::int64_t rows, std::int64_t inputs);
+
+  device::RowOrder row_order() const { return {outputs, format.gated}; }
+  int rows() const { return row_order().rows(); }
+  int tiles() const { return ceil_div<int>(rows(), device::group_rows); }
   int blocks() const { return ceil_div<int>(inputs, device::block_inputs); }
   int groups() const { return layout.groups(inputs); }
+  DType scale_dtype() const { return format.scale_dtype.value_or(format.dtype); }
 
   Dims weight() const { return {tiles(), blocks() * layout.block_words()}; }
-  Dims scales() const { return {tiles(), groups() * device::group_rows}; }
+  Dims scales() const { return {tiles(), groups() * layout.scales_in_row()}; }
+  Dims zeros() const { return {tiles(), layout.zero_points ? groups() * device::group_rows : 0}; }
 
   std::size_t block_start(std::size_t tile, int block) const {
     return (tile * blocks() + block) * layout.block_words();
   }
-  std::size_t scale_index(std::size_t row, int group) const {
-    return (row / device::group_rows * groups() + group) * device::group_rows + row % device::group_rows;
+
+  /// In the zero points, and, over the rows to a scale, in the scales.
+  std::size_t place_of(int row, int group) const {
+    const auto place = static_cast<std::size_t>(row_order().place_of(row));
+    return (place / device::group_rows * groups() + group) * device::group_rows + place % device::group_rows;
   }
 
-  /// The largest magnitude that a weight to be rounded may have. It leaves the dtype some room.
-  float largest_weight() const { return format.dtype == DType::f16 ? 0x1p15F : 0x1p126F; }
+  /// The largest magnitude that a weight to be rounded may have. It leaves the dtypes some room.
+  float largest_weight() const {
+    return format.dtype == DType::f16 || scale_dtype() == DType::f16 ? 0x1p15F : 0x1p126F;
+  }
 
-  /// [outputs, inputs]
+  /// [rows, inputs]
   std::vector<std::int8_t> integers_of(std::span<const std::uint32_t> words) const;
+
+  /// From [rows, groups] to the op's arguments.
+  std::vector<std::byte> pack_scales(std::span<const float> row_scales) const;
+  std::vector<std::int8_t> pack_zeros(std::span<const std::int8_t> row_zeros) const;
+
+  QuantLinearSpec spec() const;
+
+  /// For `layout_of`.
+  void configure(Config& config) const;
 
   WeightFormat format;
   device::WeightLayout layout;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <array>
 
 #include "core/access.hpp"
 #include "ops/quant/packed_shape.hpp"
@@ -8,21 +8,17 @@
 namespace kjit::detail {
 
 struct PackedState {
-  struct OnDevice {
-    OnDevice(const ops::PackedShape& shape, const Pool& pool, Stream queue)
-        : stream{std::move(queue)},
-          words{pool.allocate<std::uint32_t>(stream, shape.weight())},
-          scales{pool.allocate<std::uint16_t>(stream, shape.scales())} {}
+  enum Tensor : std::size_t { words, scales, zeros };
 
-    Stream stream;
-    Buffer<std::uint32_t> words;
-    Buffer<std::uint16_t> scales;
-  };
+  /// Of zeros.
+  explicit PackedState(const ops::PackedShape& its_shape);
 
-  static PackedState on_host(const ops::PackedShape& shape) {
-    return {shape, std::vector<std::uint32_t>(shape.weight().elements()),
-            std::vector<std::uint16_t>(shape.scales().elements())};
-  }
+  /// Uninitialised.
+  PackedState(const ops::PackedShape& its_shape, const Pool& pool, const Stream& its_stream);
+
+  /// It has no elements if the format lacks it.
+  TensorView view(Tensor tensor) const;
+  std::span<std::byte> bytes(Tensor tensor) const;
 
   PackedWeights finish() && {
     return Access::make<PackedWeights>(std::make_shared<const PackedState>(std::move(*this)));
@@ -30,10 +26,10 @@ struct PackedState {
 
   ops::PackedShape shape;
 
-  // Either these two, or the third.
-  std::vector<std::uint32_t> words{};
-  std::vector<std::uint16_t> scales{};
-  std::optional<OnDevice> device{};
+  // Either the first, or the other two.
+  std::array<std::vector<std::byte>, 3> on_host{};
+  std::array<Buffer<std::byte>, 3> on_device{};
+  std::optional<Stream> stream{};
 };
 
 }  // namespace kjit::detail

@@ -1,11 +1,12 @@
 // Where packed weights live: on the host, on a GPU, or in a file.
 
-#include <bit>
+#include <algorithm>
 #include <cmath>
 
 #include "core/fail.hpp"
 #include "core/safetensors.hpp"
 #include "core/text.hpp"
+#include "ops/element.hpp"
 #include "ops/matrix/product.hpp"
 #include "ops/quant/packed_state.hpp"
 #include "runtime/resource.hpp"
@@ -16,19 +17,25 @@ namespace {
 using detail::PackedState;
 
 constexpr const char* file_format = "kjit-packed-weights";
-constexpr int file_version = 1;
-
-float scale_from(std::uint16_t bits, DType dtype) {
-  return dtype == DType::bf16 ? float{std::bit_cast<bf16>(bits)} : float{std::bit_cast<f16>(bits)};
-}
-
-int device_of(const PackedState& state) {
-  return state.device ? state_of(state.device->stream).context->device().ordinal : host_device;
-}
+constexpr int file_version = 2;
+constexpr std::array tensors{PackedState::words, PackedState::scales, PackedState::zeros};
 
 std::vector<StoredTensor> stored_tensors(const ops::PackedShape& shape) {
-  return {{"weight", "I32", shape.weight()},
-          {"scales", shape.format.dtype == DType::bf16 ? "BF16" : "F16", shape.scales()}};
+  std::vector<StoredTensor> stored{{"weight", "I32", shape.weight()},
+                                   {"scales", stored_name_of(shape.scale_dtype()), shape.scales()}};
+  if (shape.format.zero_points) stored.push_back({"zeros", "I8", shape.zeros()});
+  return stored;
+}
+
+float scale_at(const PackedState& state, std::size_t index) {
+  return static_cast<float>(
+      ops::read_element(state.shape.scale_dtype(),
+                        &state.on_host[PackedState::scales][index * state.shape.layout.scale_bytes]));
+}
+
+std::span<const std::uint32_t> words_of(const PackedState& state) {
+  const TensorView view = state.view(PackedState::words);
+  return {static_cast<const std::uint32_t*>(view.data), static_cast<std::size_t>(view.shape.elements())};
 }
 
 ops::PackedShape shape_in(const SafetensorsReader& file) {
@@ -41,9 +48,15 @@ ops::PackedShape shape_in(const SafetensorsReader& file) {
   const auto count = [&](std::string_view key) {
     return static_cast<int>(file.integer(key, 0, ops::max_features));
   };
-  const WeightFormat format{is_first_of("dtype", "bf16", "f16") ? DType::bf16 : DType::f16, count("bits"),
-                            is_first_of("sparsity", "2:4", "none") ? Sparsity::two_of_four : Sparsity::none,
-                            count("group_size")};
+  WeightFormat format{is_first_of("dtype", "bf16", "f16") ? DType::bf16 : DType::f16, count("bits"),
+                      is_first_of("sparsity", "2:4", "none") ? Sparsity::two_of_four : Sparsity::none,
+                      count("group_size")};
+  if (file.integer("version", 1, file_version) > 1) {
+    format.zero_points = is_first_of("zero_points", "true", "false");
+    format.fp8 = is_first_of("fp8", "true", "false");
+    format.gated = is_first_of("gated", "true", "false");
+    format.scale_dtype = dtype_named(file.tensor("scales").dtype).value_or(format.dtype);
+  }
   const int outputs = count("out_features");
   const int inputs = count("in_features");
   try {
@@ -59,86 +72,133 @@ bool places_ascend(std::uint32_t places) {
   return (((places >> 2 & 3 * ones) + 3 * ones - (places & 3 * ones)) & 4 * ones) == 4 * ones;
 }
 
+void require_sound(const PackedState& state, const SafetensorsReader& file) {
+  const ops::PackedShape& shape = state.shape;
+  const std::span words = words_of(state);
+  const auto step = static_cast<std::size_t>(shape.layout.thread_words());
+  for (std::size_t i = step - 1; shape.layout.sparse && i < words.size(); i += step) {
+    if (!places_ascend(words[i])) file.refuse(fmt::format("word {} of weight is no 2:4 pattern", i));
+  }
+  for (std::size_t i = 0; shape.layout.fp8 && i < words.size(); ++i) {
+    if ((((words[i] & 0x7f7f7f7fU) + 0x01010101U) & 0x80808080U) != 0)
+      file.refuse(fmt::format("word {} of weight has a NaN", i));
+  }
+  for (std::int64_t i = 0; i < shape.scales().elements(); ++i) {
+    if (!std::isfinite(scale_at(state, i))) file.refuse(fmt::format("element {} of scales is not finite", i));
+  }
+  for (const std::byte zero : state.on_host[PackedState::zeros]) {
+    if (const int value = static_cast<std::int8_t>(zero) + shape.layout.offset();
+        value >> shape.layout.bits != 0)
+      file.refuse(fmt::format("a zero point does not fit {} bits", shape.layout.bits));
+  }
+}
+
+PackedWeights copied(const PackedState& from, PackedState to, const Stream& stream) {
+  for (const PackedState::Tensor tensor : tensors)
+    stream.copy(to.bytes(tensor).data(), from.bytes(tensor).data(), to.bytes(tensor).size());
+  stream.synchronize();
+  return std::move(to).finish();
+}
+
 }  // namespace
+
+PackedState::PackedState(const ops::PackedShape& its_shape) : shape{its_shape} {
+  for (const Tensor tensor : tensors) on_host.at(tensor).resize(bytes(tensor).size());
+}
+
+PackedState::PackedState(const ops::PackedShape& its_shape, const Pool& pool, const Stream& its_stream)
+    : shape{its_shape}, stream{its_stream} {
+  for (const Tensor tensor : tensors)
+    on_device.at(tensor) = pool.allocate<std::byte>(*stream, bytes(tensor).size());
+}
+
+TensorView PackedState::view(Tensor tensor) const {
+  return {const_cast<std::byte*>(stream ? on_device.at(tensor).data() : on_host.at(tensor).data()),
+          std::array{DType::i32, shape.scale_dtype(), DType::i8}.at(tensor),
+          stream ? state_of(*stream).context->device().ordinal : host_device,
+          std::array{shape.weight(), shape.scales(), shape.zeros()}.at(tensor)};
+}
+
+std::span<std::byte> PackedState::bytes(Tensor tensor) const {
+  const TensorView whole = view(tensor);
+  return {static_cast<std::byte*>(whole.data), whole.shape.elements() * size_of(whole.dtype)};
+}
 
 PackedWeights PackedWeights::load(const fs::path& path) {
   const SafetensorsReader file{path};
   file.require_format(file_format, file_version);
   const ops::PackedShape shape = shape_in(file);
-  for (const StoredTensor& tensor : stored_tensors(shape)) file.require(tensor);
+  const std::vector<StoredTensor> stored = stored_tensors(shape);
+  for (const StoredTensor& tensor : stored) file.require(tensor);
 
-  PackedState state = PackedState::on_host(shape);
-  file.read("weight", 0, std::as_writable_bytes(std::span{state.words}));
-  file.read("scales", 0, std::as_writable_bytes(std::span{state.scales}));
-  const auto step = static_cast<std::size_t>(shape.layout.thread_words());
-  for (std::size_t i = step - 1; shape.layout.sparse && i < state.words.size(); i += step) {
-    if (!places_ascend(state.words[i])) file.refuse(fmt::format("word {} of weight is no 2:4 pattern", i));
-  }
-  for (std::size_t i = 0; i < state.scales.size(); ++i) {
-    if (!std::isfinite(scale_from(state.scales[i], shape.format.dtype)))
-      file.refuse(fmt::format("element {} of scales is not finite", i));
-  }
+  PackedState state{shape};
+  for (std::size_t i = 0; i < stored.size(); ++i) file.read(stored[i].name, 0, state.on_host.at(i));
+  require_sound(state, file);
   return std::move(state).finish();
 }
 
 void PackedWeights::save(const fs::path& path) const {
   const PackedWeights host = to_host();
   const ops::PackedShape& shape = state_->shape;
-  const Metadata metadata{{"format", file_format},
-                          {"version", std::to_string(file_version)},
-                          {"dtype", std::string{to_string(shape.format.dtype)}},
-                          {"in_features", std::to_string(shape.inputs)},
-                          {"out_features", std::to_string(shape.outputs)},
-                          {"bits", std::to_string(shape.format.bits)},
-                          {"sparsity", shape.layout.sparse ? "2:4" : "none"},
-                          {"group_size", std::to_string(shape.format.group_size)}};
+  const WeightFormat& format = shape.format;
+  Metadata metadata{{"format", file_format},
+                    {"version", "1"},
+                    {"dtype", std::string{to_string(format.dtype)}},
+                    {"in_features", std::to_string(shape.inputs)},
+                    {"out_features", std::to_string(shape.outputs)},
+                    {"bits", std::to_string(format.bits)},
+                    {"sparsity", shape.layout.sparse ? "2:4" : "none"},
+                    {"group_size", std::to_string(format.group_size)}};
+  if (format != WeightFormat{format.dtype, format.bits, format.sparsity, format.group_size}) {
+    metadata["version"] = "2";
+    metadata["zero_points"] = fmt::format("{}", format.zero_points);
+    metadata["fp8"] = fmt::format("{}", format.fp8);
+    metadata["gated"] = fmt::format("{}", format.gated);
+  }
   write_safetensors(path, metadata, stored_tensors(shape), [&](const ByteSink& sink) {
-    sink(std::as_bytes(std::span{host.state_->words}));
-    sink(std::as_bytes(std::span{host.state_->scales}));
+    for (const auto& bytes : host.state_->on_host) sink(bytes);
   });
 }
 
 PackedWeights PackedWeights::to_device(const Pool& pool, const Stream& stream) const {
-  PackedState::OnDevice copy{state_->shape, pool, stream};
-  stream.copy(copy.words.data(), weight().data, copy.words.bytes());
-  stream.copy(copy.scales.data(), scales().data, copy.scales.bytes());
-  stream.synchronize();
-  return PackedState{.shape = state_->shape, .device = std::move(copy)}.finish();
+  return copied(*state_, {state_->shape, pool, stream}, stream);
 }
 
 PackedWeights PackedWeights::to_host() const {
-  const auto& device = state_->device;
-  if (!device) return *this;
-  return PackedState{state_->shape, device->words.to_host(device->stream),
-                     device->scales.to_host(device->stream)}
-      .finish();
+  return state_->stream ? copied(*state_, PackedState{state_->shape}, *state_->stream) : *this;
 }
 
 PackedWeights::Unpacked PackedWeights::unpack() const {
   const PackedWeights host = to_host();
-  const ops::PackedShape& shape = state_->shape;
-  Unpacked unpacked{shape.integers_of(host.state_->words)};
-  for (int row = 0; row < shape.outputs; ++row) {
+  const PackedState& state = *host.state_;
+  const ops::PackedShape& shape = state.shape;
+  Unpacked unpacked{shape.integers_of(words_of(state))};
+  for (int row = 0; row < shape.rows(); ++row) {
     for (int group = 0; group < shape.groups(); ++group)
-      unpacked.scales.push_back(
-          scale_from(host.state_->scales[shape.scale_index(row, group)], shape.format.dtype));
+      unpacked.scales.push_back(scale_at(state, shape.place_of(row, group) / shape.layout.rows_to_a_scale()));
   }
   return unpacked;
 }
 
-QuantLinearSpec PackedWeights::spec() const {
-  const auto& [dtype, bits, sparsity, group_size] = state_->shape.format;
-  return {dtype, state_->shape.inputs, state_->shape.outputs, bits, sparsity, group_size};
+std::vector<std::int8_t> PackedWeights::unpack_zeros() const {
+  const PackedWeights host = to_host();
+  const ops::PackedShape& shape = state_->shape;
+  std::vector<std::int8_t> zeros;
+  for (int row = 0; shape.format.zero_points && row < shape.rows(); ++row) {
+    for (int group = 0; group < shape.groups(); ++group)
+      zeros.push_back(
+          static_cast<std::int8_t>(host.state_->on_host[PackedState::zeros][shape.place_of(row, group)]));
+  }
+  return zeros;
 }
 
-ConstTensorView PackedWeights::weight() const {
-  return {state_->device ? state_->device->words.data() : state_->words.data(), DType::i32,
-          device_of(*state_), state_->shape.weight()};
-}
+QuantLinearSpec PackedWeights::spec() const { return state_->shape.spec(); }
 
-ConstTensorView PackedWeights::scales() const {
-  return {state_->device ? state_->device->scales.data() : state_->scales.data(), state_->shape.format.dtype,
-          device_of(*state_), state_->shape.scales()};
+ConstTensorView PackedWeights::weight() const { return state_->view(PackedState::words); }
+ConstTensorView PackedWeights::scales() const { return state_->view(PackedState::scales); }
+
+ConstTensorView PackedWeights::zeros() const {
+  return state_->shape.format.zero_points ? state_->view(PackedState::zeros) : TensorView{};
 }
 
 }  // namespace kjit

@@ -4,8 +4,7 @@
 
 #include "jit/embedded.hpp"
 #include "ops/op_impl.hpp"
-#include "ops/spec_checks.hpp"
-#include "ops/tensor_checker.hpp"
+#include "ops/quant/rounded_rows.hpp"
 
 namespace kjit::ops {
 namespace {
@@ -14,26 +13,39 @@ using Self = Definition<QuantLinearSpec>;
 
 constexpr int max_integer_inputs = 1 << 17;
 
-LayerKernels layer_kernels(device::WeightLayout layout, bool integer, Arch arch) {
+bool may_prepare(const QuantLinearSpec& spec) { return is_rounded(spec) || spec.reordered; }
+
+LayerKernels layer_kernels(const QuantLinearSpec& spec, device::WeightLayout layout, Arch arch) {
   std::vector<int> one_group = list_of(device::QuantNarrowWidths{});
   for (const int width : list_of(device::QuantMiddleWidths{})) one_group.push_back(width);
-  return {.widths = {one_group, list_of(device::QuantWideWidths{})},
+  const bool fp8 = spec.activation == Activation::fp8;
+  return {.widths = {one_group, fp8 ? list_of(device::Fp8WideWidths{}) : list_of(device::QuantWideWidths{})},
           .stage =
-              [=](int width) {
-                return device::QuantStage{layout, integer, width, arch == Arch::sm_90a}.contents;
+              [=, rounded = is_rounded(spec)](int width) {
+                return device::QuantStage{layout, rounded, width, arch == Arch::sm_90a}.contents;
               },
           .column_nanoseconds = layout.sparse ? 0.7 : 1.25,
           .unpack_nanoseconds = layout.sparse ? 80.0 : 110.0,
           .load_rate = 18000,
           .narrow_stages = 6,
           .narrow_residents = arch == Arch::sm_90a ? 4 : 2,
-          .least_paired_width = 128};
+          .least_paired_width = 128,
+          .span_multiple = fp8 && spec.group_size != 0 ? 4 : 1};
 }
 
 void require_activation(const QuantLinearSpec& spec) {
-  if (spec.activation == Activation::floating) return;
+  if (!is_rounded(spec)) {
+    if (spec.dtype == DType::f16 && spec.scale_dtype && spec.group_size != 0)
+      fail("scale_dtype: with groups and float activations, f16 takes only its own");
+    return;
+  }
+  if (spec.fp8 != (spec.activation == Activation::fp8))
+    fail("activation: fp8 goes with FP8 weights, and int8 and int4 with integer ones");
+  if (spec.reordered) fail("reordered: it needs float activations");
+  if (spec.fp8) return;
   if (spec.group_size != 0)
     fail("group_size: integer activations need 0, one scale a row; got {}", spec.group_size);
+  if (spec.zero_points) fail("zero_points: they need float activations");
   if (spec.activation == Activation::int4 && spec.bits != 4)
     fail("bits: int4 activations need 4, got {}", spec.bits);
   require_range("in_features", spec.in_features, 32, max_integer_inputs, "more could overflow an int32 sum");
@@ -41,35 +53,74 @@ void require_activation(const QuantLinearSpec& spec) {
 
 device::PackedOperand require_packed(TensorChecker& check, const PackedShape& shape,
                                      const QuantLinearSpec::Args& args) {
-  const void* words = check.require("weight", args.weight, shape.weight(), DType::i32);
-  check.require_aligned("weight");
-  const void* scales = check.require("scales", args.scales, shape.scales());
-  check.require_aligned("scales");
-  return {static_cast<const unsigned*>(words),
-          args.weight.strides[0],
-          static_cast<const unsigned short*>(scales),
-          args.scales.strides[0],
-          shape.tiles(),
-          shape.inputs};
+  const auto tiles = [&](std::string_view name, const ConstTensorView& view, const Dims& dims, DType dtype) {
+    const void* data = check.require(name, view, dims, dtype);
+    check.require_aligned(name);
+    return std::pair{static_cast<const unsigned char*>(data),
+                     view.strides[0] * static_cast<std::int64_t>(size_of(dtype))};
+  };
+  device::PackedOperand operand{.tiles = shape.tiles(), .inputs = shape.inputs};
+  std::tie(operand.words, operand.words_stride) = tiles("weight", args.weight, shape.weight(), DType::i32);
+  std::tie(operand.scales, operand.scales_stride) =
+      tiles("scales", args.scales, shape.scales(), shape.scale_dtype());
+  if (shape.layout.zero_points) {
+    std::tie(operand.zeros, operand.zeros_stride) = tiles("zeros", args.zeros, shape.zeros(), DType::i8);
+  } else {
+    TensorChecker::forbid("zeros", args.zeros, "the spec's zero_points is false");
+  }
+  return operand;
+}
+
+/// Gives the call its x, and whatever must first be done to that.
+void bind_x(Self::Call& call, const QuantLinearSpec::Args& args, int device) {
+  const QuantLinearSpec& spec = call.spec;
+  const bool ready = spec.activation == Activation::fp8 && args.x.dtype == DType::e4m3;
+  TensorChecker check{device, ready ? DType::e4m3 : spec.dtype};
+  device::Matrix& x = call.params.x =
+      require_matrix(check, "x", args.x, with_width("x", args.x, spec.in_features));
+  call.preparation = {.x = x.data, .stride = x.stride, .inputs = x.columns};
+  if (ready) {
+    require_row_scales(check, "x_scales", args.x_scales, {x.rows, x.columns, spec.group_size});
+    call.params.x_scales = static_cast<const float*>(args.x_scales.data);
+    call.params.x_scales_stride = args.x_scales.strides[0];
+    x.stride /= 2;
+    x.columns /= 2;
+  } else {
+    TensorChecker::forbid("x_scales", args.x_scales, "x is not e4m3");
+    call.workspace_bytes = preparation_bytes(spec, x.rows);
+  }
+  call.workspace = check.workspace(args.workspace, static_cast<std::int64_t>(call.workspace_bytes));
+  call.preparation.order = static_cast<const int*>(TensorChecker{device, DType::i32}.weight(
+      "order", args.order, spec.in_features, spec.reordered, "the spec is not reordered"));
+  call.preparation.fixed_scale = static_cast<const float*>(TensorChecker{device, DType::f32}.weight(
+      "input_scale", args.input_scale, 1,
+      args.input_scale && is_rounded(spec) && !ready && spec.group_size == 0,
+      "the call does not round whole rows of x"));
 }
 
 }  // namespace
 
+std::size_t preparation_bytes(const QuantLinearSpec& spec, std::int64_t rows) {
+  if (!is_rounded(spec)) return spec.reordered ? 2 * rows * spec.in_features : 0;
+  const std::int64_t scales =
+      spec.group_size == 0 ? rows : RoundedRows{rows, spec.in_features, spec.group_size}.scales().elements();
+  return rows * spec.in_features + scales * sizeof(float);
+}
+
 Self::Plan Self::plan(Spec spec, Arch arch) {
   const PackedShape shape{spec};
+  spec.scale_dtype = shape.format.scale_dtype;
   require_activation(spec);
   if (!spec.tensor_cores) {
     require_dtype("output_dtype", spec.output_dtype.value_or(DType::f32), {DType::f32});
     spec.output_dtype = DType::f32;
   }
-  if (spec.output_dtype == spec.dtype) spec.output_dtype.reset();
-  if (spec.output_dtype) require_dtype("output_dtype", *spec.output_dtype, {spec.dtype, DType::f32});
-  spec.tuning = LayerTiling::checked(spec.tuning, arch,
-                                     spec.batch_invariant && spec.activation == Activation::floating);
+  resolve_epilogue(spec);
+  if (spec.residual || is_gated(spec)) require_multiple("out_features", spec.out_features, 8);
+  spec.tuning = LayerTiling::checked(spec.tuning, arch, spec.batch_invariant && !is_integer(spec));
   return {spec,
           shape,
-          {arch, spec.tuning, spec.out_features, spec.in_features,
-           layer_kernels(shape.layout, spec.activation != Activation::floating, arch)}};
+          {arch, spec.tuning, shape.rows(), spec.in_features, layer_kernels(spec, shape.layout, arch)}};
 }
 
 Program Self::program(const Plan& plan) {
@@ -77,26 +128,19 @@ Program Self::program(const Plan& plan) {
   const Arch arch = plan.tiling.arch;
   // Later chips only emulate the s4 instruction, so there the same integers take the s8 one.
   const bool has_s4 = arch == Arch::sm_80 || arch == Arch::sm_86 || arch == Arch::sm_89;
-  Config config;
-  config.set("Element", spec.dtype)
-      .set("Output", spec.output_dtype.value_or(spec.dtype))
-      .set("Sum", plan.integer() ? DType::i32 : DType::f32)
-      .set("bits", spec.bits)
-      .set("sparse", plan.shape.layout.sparse)
-      .set("group_size", spec.group_size)
-      .set("integer", plan.integer())
+  Config config = epilogue_config(spec);
+  plan.shape.configure(config);
+  config.set("Sum", is_integer(spec) ? DType::i32 : DType::f32)
+      .set("rounded", is_rounded(spec))
+      .set("integer", is_integer(spec))
       .set("s4", spec.activation == Activation::int4 && has_s4)
       .set("largest_activation", largest_activation(spec.activation))
       .set("ragged", spec.out_features % 8 != 0)
-      .set("bias", spec.bias)
-      .set("residual", false)
-      .set("gated", false)
-      .set("gelu", false)
       .set("max_width", plan.tiling.max_width(2));
   Program program = jit::embedded_program(
       spec.tensor_cores ? "kjit/quant/quant_linear.cuh" : "kjit/quant/quant_linear_plain.cuh",
       std::move(config));
-  if (plan.integer()) program.source += "\n#include \"activations.cuh\"\n";
+  if (may_prepare(spec)) program.source += "\n#include \"activations.cuh\"\n";
   return program;
 }
 
@@ -104,22 +148,18 @@ std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
   using Names = std::vector<std::string_view>;
   Names names = plan.spec.tensor_cores ? Names{name, "quant_linear_middle", "quant_linear_wide"}
                                        : Names{"quant_linear_plain"};
-  if (plan.integer()) names.insert(names.begin(), "quantize_rows");
+  if (may_prepare(plan.spec)) names.insert(names.begin(), "quantize_rows");
   return names;
 }
 
 Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
   const Spec& spec = plan.spec;
   TensorChecker check{device.ordinal, spec.dtype};
-  Call call{plan.integer(), spec.tensor_cores, plan.integer() ? 1U : 0U};
+  Call call{spec, may_prepare(spec) ? 1U : 0U};
   device::QuantLinearParams& params = call.params;
-  params.x = require_matrix(check, "x", args.x, with_width("x", args.x, spec.in_features));
+  bind_x(call, args, device.ordinal);
   params.weight = require_packed(check, plan.shape, args);
-  params.output = require_output(check, spec, args, spec.out_features);
-
-  const auto rows = static_cast<std::size_t>(params.x.rows);
-  if (call.integer) call.workspace_bytes = rows * (spec.in_features + sizeof(float));
-  call.workspace = check.workspace(args.workspace, static_cast<std::int64_t>(call.workspace_bytes));
+  params.output = require_output(check, spec, args);
 
   if (!spec.tensor_cores) {
     call.config = {.grid = std::int64_t{ceil_div<int>(spec.out_features, device::plain_warps)} *
@@ -141,18 +181,17 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
 void Self::Call::enqueue(Queue& queue) {
   device::Matrix& x = params.x;
   if (x.rows == 0) return;
-  if (integer) {
-    auto* integers = static_cast<std::byte*>(queue.workspace(workspace, workspace_bytes));
-    auto* scales = reinterpret_cast<float*>(integers + std::int64_t{x.rows} * x.columns);
-    const int threads =
-        std::min<int>(round_up(x.columns / device::quantize_piece, warp_size), device::max_quantize_threads);
-    queue.launch(0, {.grid = x.rows, .block = threads, .dependent = true},
-                 device::QuantizeParams{x.data, x.stride, integers, scales, x.columns});
-    x.data = integers;
-    x.stride = x.columns /= 2;
-    params.token_scales = scales;
+  if (workspace_bytes > 0) {
+    auto* prepared = static_cast<std::byte*>(queue.workspace(workspace, workspace_bytes));
+    x.data = preparation.prepared = prepared;
+    x.stride = x.columns /= is_rounded(spec) ? 2 : 1;
+    params.x_scales = preparation.scales = reinterpret_cast<float*>(prepared + 2 * x.stride * x.rows);
+    params.x_scales_stride = preparation.scales_stride = round_up(x.rows, 4);
+    const int threads = std::min<int>(round_up(spec.in_features / device::quantize_piece, warp_size),
+                                      device::max_quantize_threads);
+    queue.launch(0, {.grid = x.rows, .block = threads, .dependent = true}, preparation);
   }
-  if (tensor_cores) queue.map(x);
+  if (spec.tensor_cores) queue.map(x);
   queue.launch(kernel, config, params);
 }
 

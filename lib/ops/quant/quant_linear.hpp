@@ -9,7 +9,17 @@
 
 namespace kjit::ops {
 
-constexpr int largest_activation(Activation activation) { return activation == Activation::int4 ? 7 : 127; }
+constexpr int largest_activation(Activation activation) {
+  return activation == Activation::int4 ? 7 : activation == Activation::fp8 ? 448 : 127;
+}
+
+/// What a call takes to round or reorder so many rows.
+std::size_t preparation_bytes(const QuantLinearSpec& spec, std::int64_t rows);
+
+constexpr bool is_rounded(const QuantLinearSpec& spec) { return spec.activation != Activation::floating; }
+constexpr bool is_integer(const QuantLinearSpec& spec) {
+  return is_rounded(spec) && spec.activation != Activation::fp8;
+}
 
 template <>
 struct Definition<QuantLinearSpec> {
@@ -17,27 +27,33 @@ struct Definition<QuantLinearSpec> {
 
   static constexpr std::string_view name = "quant_linear";
   static constexpr std::string_view summary =
-      "y = x W^T + bias, for packed weights of 4, 6 or 8 bits, dense or 2:4";
+      "linear, for packed weights: FP8, or integers of 4, 6 or 8 bits, dense or 2:4";
 
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "bf16 or f16");
     visit("in_features", spec.in_features, "a multiple of 32");
     visit("out_features", spec.out_features, "any count");
     weight_format_fields(spec, visit);
-    visit("activation", spec.activation, "float; or, with a group_size of 0, int8, or int4 for 4 bits");
+    visit("activation", spec.activation,
+          "float; fp8 for FP8 weights; or, with a group_size of 0, int8, or int4 for 4 bits");
     visit("bias", spec.bias, "add bias to the product");
     visit("output_dtype", spec.output_dtype, "dtype (the default) or f32");
     visit("tensor_cores", spec.tensor_cores, "false for a plain, slow kernel with f32 output");
     visit("batch_invariant", spec.batch_invariant, "a row gets the same bits whatever other rows there are");
+    visit("residual", spec.residual, "add residual last");
+    visit("swiglu", spec.swiglu, "for gated weights; gives silu(gate) * up");
+    visit("geglu", spec.geglu, "as swiglu, with the tanh form of GELU");
+    visit("zero_points", spec.zero_points, "each group of dense integers has one");
+    visit("fp8", spec.fp8, "the weights are dense e4m3, of 8 bits");
+    visit("scale_dtype", spec.scale_dtype, "dtype (the default), bf16, f16 or f32");
+    visit("reordered", spec.reordered, "order gives each weight's place in x");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
 
-  KJIT_ARGUMENTS(x, weight, scales, y, bias, workspace);
+  KJIT_ARGUMENTS(x, weight, scales, y, bias, workspace, residual, zeros, order, x_scales, input_scale);
 
   struct Plan {
-    bool integer() const { return spec.activation != Activation::floating; }
-
     Spec spec;
     PackedShape shape;
     LayerTiling tiling;
@@ -46,11 +62,11 @@ struct Definition<QuantLinearSpec> {
   struct Call {
     void enqueue(Queue& queue);
 
-    bool integer;
-    bool tensor_cores;
+    const Spec& spec;
     std::size_t kernel;
     LaunchConfig config;
     device::QuantLinearParams params;
+    device::PrepareParams preparation;
     void* workspace;
     std::size_t workspace_bytes;
   };

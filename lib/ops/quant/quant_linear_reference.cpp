@@ -5,19 +5,22 @@
 
 #include "core/parallel.hpp"
 #include "ops/matrix/dot.hpp"
+#include "ops/matrix/epilogue_reference.hpp"
 #include "ops/quant/quant_linear.hpp"
+#include "ops/quant/rounded_rows.hpp"
 
 namespace kjit::ops {
 namespace {
 
 using Self = Definition<QuantLinearSpec>;
 
-/// Any integers, and for 2:4 any of the six patterns.
+/// Any numbers but NaN, and for 2:4 any of the six patterns.
 Operand::Generator random_words(device::WeightLayout layout) {
   return [layout](std::int64_t index, double noise) {
     std::uint64_t bits = (std::bit_cast<std::uint64_t>(noise) + index) * 0x9e3779b97f4a7c15;
     bits ^= bits >> 32U;
     auto word = static_cast<std::uint32_t>(bits);
+    if (layout.fp8) word &= ~(word >> 6U & word >> 5U & word >> 4U & word >> 3U & 0x01010101U);
     if (layout.sparse && (index + 1) % layout.thread_words() == 0) {
       constexpr std::array<std::uint32_t, 6> patterns{0b0100, 0b1000, 0b1100, 0b1001, 0b1101, 0b1110};
       for (int i = 0; i < 8; ++i, bits /= patterns.size())
@@ -27,37 +30,84 @@ Operand::Generator random_words(device::WeightLayout layout) {
   };
 }
 
-/// Turns each row into its integers, and gives their scales. The factor and the scale are those of f32.
-std::vector<double> quantize_rows(std::vector<double>& x, std::size_t width, Activation activation) {
-  const auto most = static_cast<float>(largest_activation(activation));
-  std::vector<double> scales;
-  for (std::size_t first = 0; first < x.size(); first += width) {
-    const std::span row{&x[first], width};
-    float largest = 0;
-    for (const double value : row) largest = std::max(largest, static_cast<float>(std::abs(value)));
-    const float factor = largest == 0 ? 0 : std::min(most / largest, std::numeric_limits<float>::max());
-    for (double& value : row) value = std::nearbyint(value * factor);
-    scales.push_back(largest / most);
+/// x as the tensor cores get it: times `scales`, if it has any, it is x again.
+struct Activations {
+  Activations(const QuantLinearSpec& spec, const Inputs& inputs)
+      : values{inputs.at("x")},
+        shape{std::ssize(values) / spec.in_features, spec.in_features, spec.group_size} {
+    if (inputs.contains("x_scales")) {
+      scales = inputs.at("x_scales");
+    } else if (is_rounded(spec)) {
+      round(spec.activation,
+            inputs.contains("input_scale") ? static_cast<float>(inputs.at("input_scale")[0]) : 0);
+    }
+    for (std::size_t i = 0; spec.reordered && i < values.size(); ++i) {
+      const std::size_t input = i % shape.width;
+      values[i] = inputs.at("x")[i - input + static_cast<std::size_t>(inputs.at("order")[input])];
+    }
   }
-  return scales;
+
+  /// The factor and the scale are those of f32.
+  void round(Activation activation, float fixed_scale) {
+    const auto most = static_cast<float>(largest_activation(activation));
+    scales.resize(shape.scales().elements());
+    shape.for_each_group(std::span{values}, [&](std::span<double> group, std::size_t index) {
+      float largest = 0;
+      for (const double value : group) largest = std::max(largest, static_cast<float>(std::abs(value)));
+      const float factor = fixed_scale != 0 ? 1 / fixed_scale
+                           : largest == 0   ? 0
+                                            : std::min(most / largest, std::numeric_limits<float>::max());
+      for (double& value : group) {
+        value = activation == Activation::fp8
+                    ? round_to(DType::e4m3, round_to(DType::f32, value * factor))
+                    : std::clamp<double>(std::nearbyint(value * factor), -most - 1, most);
+      }
+      scales[index] = fixed_scale != 0 ? fixed_scale : largest / most;
+    });
+  }
+
+  std::vector<double> values;
+  RoundedRows shape;
+  std::vector<double> scales;
+};
+
+/// The kernel keeps a scale that `dtype` does not hold as the sum of two that it does.
+double rounded_weight(DType dtype, double value, double scale) {
+  const double most = round_to(dtype, scale);
+  return round_to(dtype, value * most + round_to(dtype, value * round_to(dtype, scale - most)));
 }
 
-/// [outputs, inputs], with the scales of groups applied.
+/// [rows, inputs], with the scales of groups applied.
 std::vector<double> weights_of(const QuantLinearSpec& spec, const PackedShape& shape, const Inputs& inputs) {
   std::vector<std::uint32_t> words;
   for (const double word : inputs.at("weight")) words.push_back(static_cast<std::int32_t>(word));
   const std::vector<std::int8_t> integers = shape.integers_of(words);
-  std::vector<double> weights(integers.begin(), integers.end());
-  if (spec.group_size == 0) return weights;
+  std::vector<double> weights(integers.size());
   const std::vector<double>& scales = inputs.at("scales");
-  parallel_for(shape.outputs, [&](std::size_t row) {
+  const double* zeros = spec.zero_points ? inputs.at("zeros").data() : nullptr;
+  parallel_for(shape.rows(), [&](std::size_t row) {
     for (int input = 0; input < shape.inputs; ++input) {
+      const std::size_t place = shape.place_of(static_cast<int>(row), shape.layout.group_of(input));
       double& weight = weights[row * shape.inputs + input];
-      weight *= scales[shape.scale_index(row, input / spec.group_size)];
-      if (spec.tensor_cores) weight = round_to(spec.dtype, weight);
+      weight =
+          number_of(integers[row * shape.inputs + input], spec.fp8) - (zeros != nullptr ? zeros[place] : 0);
+      if (spec.group_size == 0) continue;
+      const double scale = scales[place / shape.layout.rows_to_a_scale()];
+      weight =
+          spec.tensor_cores && !is_rounded(spec) ? rounded_weight(spec.dtype, weight, scale) : weight * scale;
     }
   });
   return weights;
+}
+
+double roundings_of(const QuantLinearSpec& spec) {
+  if (is_integer(spec)) return 0;
+  if (!spec.tensor_cores) return 8;
+  // For FP8, an instruction cuts each of its 32 terms, and the sum so far, to 14 bits at the size of the
+  // largest. Four instructions make a panel. The cuts are towards zero, so those of terms with mixed signs
+  // mostly cancel.
+  constexpr double fp8_roundings = 8 * 0x1p-13 / f32_roundoff;
+  return is_rounded(spec) ? fp8_roundings : tensor_core_roundings(spec.in_features);
 }
 
 }  // namespace
@@ -70,21 +120,60 @@ std::vector<Sample<QuantLinearSpec>> Self::samples() {
           {{f16, 352, 203, 4, none, 32, floating, true}, {{"rows", 300}}},
           {{bf16, 1056, 136, 6, two_of_four, 0, int8, true}, {{"rows", 77}}},
           {{bf16, 288, 72, 4, two_of_four, 0, int4, false, f32}, {{"rows", 21}}},
-          {{f16, 160, 67, 8, two_of_four, 64, floating, true, f32, false}, {{"rows", 11}}}};
+          {{f16, 160, 67, 8, two_of_four, 64, floating, true, f32, false}, {{"rows", 11}}},
+          {{.in_features = 416,
+            .out_features = 104,
+            .bits = 4,
+            .sparsity = none,
+            .bias = true,
+            .swiglu = true,
+            .zero_points = true,
+            .scale_dtype = f16,
+            .reordered = true},
+           {{"rows", 40}}},
+          {{.in_features = 672,
+            .out_features = 136,
+            .bits = 8,
+            .sparsity = none,
+            .activation = fp8,
+            .residual = true,
+            .fp8 = true},
+           {{"rows", 201}}}};
 }
 
-Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*/) {
+Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   const std::int64_t rows = sizes.at("rows");
   const PackedShape shape{spec};
-  const auto scale = [typical = 2 / std::sqrt(spec.in_features) / shape.layout.offset()](
-                         std::int64_t index, double noise) { return typical * cache_scale(index, noise); };
+  const double typical = 2 / std::sqrt(spec.in_features) / (spec.fp8 ? 200 : shape.layout.offset());
+  const auto near = [](double size) {
+    return [size](std::int64_t index, double noise) { return size * cache_scale(index, noise); };
+  };
   Problem problem{.operands = {{"x", spec.dtype, {rows, spec.in_features}, activation},
                                {"weight", DType::i32, shape.weight(), random_words(shape.layout)},
-                               {"scales", spec.dtype, shape.scales(), scale},
-                               {"y", spec.output_dtype.value_or(spec.dtype), {rows, spec.out_features}}},
+                               {"scales", shape.scale_dtype(), shape.scales(), near(typical)}},
                   .aligned_only = true};
-  if (spec.bias) problem.operands.push_back({"bias", spec.dtype, {spec.out_features}, normal});
-  const double dense = 2.0 * static_cast<double>(rows) * spec.out_features * spec.in_features;
+  add_epilogue_operands(problem, spec, rows);
+  if (spec.zero_points) {
+    problem.operands.push_back({"zeros", DType::i8, shape.zeros(),
+                                [limit = shape.layout.offset()](std::int64_t /*index*/, double noise) {
+                                  return std::clamp<double>(noise * limit, -limit, limit - 1);
+                                }});
+  }
+  if (spec.reordered) {
+    Numbers order(spec.in_features);
+    for (int i = 0; i < spec.in_features; ++i) order[i] = i % 32 * (spec.in_features / 32) + i / 32;
+    problem.operands.push_back({"order", DType::i32, {spec.in_features}, listed(order)});
+  }
+  // An odd count of rows takes one option, and an even count the other.
+  if (with_options && is_rounded(spec) && spec.group_size == 0 && rows % 2 == 0) {
+    problem.operands.push_back(
+        {"input_scale", DType::f32, {1}, near(16.0 / largest_activation(spec.activation))});
+  } else if (with_options && spec.activation == Activation::fp8) {
+    problem.operands[0].dtype = DType::e4m3;
+    problem.operands.push_back(
+        {"x_scales", DType::f32, RoundedRows{rows, spec.in_features, spec.group_size}.scales(), cache_scale});
+  }
+  const double dense = 2.0 * static_cast<double>(rows) * shape.rows() * spec.in_features;
   problem.work = {bytes_of(problem.operands), shape.layout.sparse ? dense / 2 : dense,
                   shape.layout.sparse ? dense / 2 : 0};
   return problem;
@@ -92,23 +181,22 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   const PackedShape shape{spec};
-  const bool integer = spec.activation != Activation::floating;
-  std::vector<double> x = inputs.at("x");
-  const auto token_scales = integer ? quantize_rows(x, shape.inputs, spec.activation) : std::vector<double>{};
-  const double roundings = integer ? 0 : spec.tensor_cores ? tensor_core_roundings(shape.inputs) : 8;
-
-  Outputs outputs;
-  std::vector<Expected>& y = outputs["y"] =
-      multiply_rows(x, weights_of(spec, shape, inputs), shape.inputs, roundings);
-  const std::vector<double>& scales = inputs.at("scales");
-  for (std::size_t i = 0; i < y.size(); ++i) {
-    const std::size_t feature = i % shape.outputs;
-    if (integer)
-      y[i] = times(times(y[i], 1), token_scales[i / shape.outputs]);  // the sum becomes an f32 first
-    if (spec.group_size == 0) y[i] = times(y[i], scales[shape.scale_index(feature, 0)]);
-    if (spec.bias) y[i] = plus(y[i], inputs.at("bias")[feature]);
+  Activations x{spec, inputs};
+  const bool late_scales = spec.group_size == 0;
+  if (is_rounded(spec) && !late_scales) {
+    x.shape.for_each_group(std::span{x.values}, [&](std::span<double> group, std::size_t index) {
+      for (double& value : group) value *= x.scales[index];
+    });
   }
-  return outputs;
+  std::vector<Expected> sums =
+      multiply_rows(x.values, weights_of(spec, shape, inputs), shape.inputs, roundings_of(spec));
+  const std::vector<double>& scales = inputs.at("scales");
+  for (std::size_t i = 0; late_scales && i < sums.size(); ++i) {
+    if (is_rounded(spec))
+      sums[i] = times(times(sums[i], 1), x.scales[i / shape.rows()]);  // the sum becomes an f32 first
+    sums[i] = times(sums[i], scales[shape.place_of(static_cast<int>(i % shape.rows()), 0)]);
+  }
+  return finish_layer(std::move(sums), spec, inputs);
 }
 
 }  // namespace kjit::ops

@@ -1,0 +1,79 @@
+#include <kjit/quant/quantize.hpp>
+
+#include "cli/model_inputs.hpp"
+#include "core/fail.hpp"
+#include "core/json.hpp"
+#include "core/text.hpp"
+#include "ops/spec_checks.hpp"
+#include "quant/samples.hpp"
+
+namespace kjit::cli {
+namespace {
+
+constexpr int usual_window = 2048;
+
+std::vector<std::vector<int>> read_calibration(const Options& options, const fs::path& folder) {
+  if (options.cpu) fail("--calibration: GPTQ needs a GPU, so it does not go with --cpu");
+  const int most = parse_int("--calibration-tokens", options.calibration_tokens);
+  ops::require_range("--calibration-tokens", most, 1, quant::Samples::most_tokens);
+  const int window = std::min(models::ModelConfig::load(folder).max_positions, usual_window);
+  Language& language = language_for(options, "--calibration");
+  if (!language.open_tokenizer(folder)) fail("{} has no tokenizer", quote(folder.native()));
+  auto sequences = language.read_samples(*options.calibration, window, most);
+  if (sequences.empty()) fail("{} has no text", quote(*options.calibration));
+  return sequences;
+}
+
+Json json_of(const quant::QuantizeSummary& summary) {
+  Json::Object members{
+      {"layer_errors", Json::Array(summary.layer_errors.begin(), summary.layer_errors.end())}};
+  if (summary.calibration_tokens > 0) {
+    members.insert(members.end(), {{"calibration_tokens", summary.calibration_tokens},
+                                   {"held_out_tokens", summary.held_out_tokens},
+                                   {"perplexity_before", summary.perplexity_before},
+                                   {"perplexity_after", summary.perplexity_after}});
+  }
+  return members;
+}
+
+void print(const quant::QuantizeSummary& summary, const std::string& out) {
+  const bool calibrated = summary.calibration_tokens > 0;
+  fmt::print("layer  relative error of its {}\n", calibrated ? "output, on held-out text" : "weights");
+  for (std::size_t i = 0; i < summary.layer_errors.size(); ++i)
+    fmt::print("{:>5}  {:.4f}\n", i, summary.layer_errors[i]);
+  if (calibrated) {
+    fmt::print("GPTQ on {} tokens; perplexity on {} held-out ones: {:.4f} before, {:.4f} after\n",
+               summary.calibration_tokens, summary.held_out_tokens, summary.perplexity_before,
+               summary.perplexity_after);
+  } else {
+    fmt::print("rounded to nearest; --calibration gives a better model, and its perplexity\n");
+  }
+  fmt::print("wrote {}\n", quote(out));
+}
+
+}  // namespace
+
+Status quantize(const Options& options) {
+  const models::Recipe recipe = chosen_recipe(options);
+  const fs::path folder = chosen_model(options, options.model);
+  const ProgressLine line;
+  const quant::QuantizeOptions how{recipe.format, recipe.group_size, recipe.head, [&](int done, int layers) {
+                                     line.show(fmt::format("quantising: {} of {} layers", done, layers));
+                                   }};
+  quant::QuantizeSummary summary;
+  if (options.calibration) {
+    const auto sequences = read_calibration(options, folder);
+    summary = quant::quantize(Compiler{Context{options.device}}, folder, options.out, sequences, how);
+  } else {
+    summary = quant::quantize(folder, options.out, how);
+  }
+  line.show("");
+  if (options.json) {
+    fmt::print("{}\n", json_of(summary).dump(true));
+  } else {
+    print(summary, options.out);
+  }
+  return success;
+}
+
+}  // namespace kjit::cli

@@ -1,0 +1,218 @@
+// compressed-tensors: groups of settings, each for the modules that it targets. kjit's own format adds 2:4 to
+// it.
+
+#include <algorithm>
+
+#include "core/math.hpp"
+#include "models/formats/scheme.hpp"
+
+namespace kjit::models {
+namespace {
+
+using formats::one_of;
+
+/// How weights or inputs are rounded.
+struct Arguments {
+  Arguments(const Json& json, bool own) {
+    Keys keys{json};
+    bits = keys.get<int>("num_bits", 8);
+    fp8 = one_of(keys, "type", {"int", "float"}) == "float";
+    symmetric = keys.get<bool>("symmetric", true);
+    dynamic = keys.get<bool>("dynamic", false);
+    group_size = formats::read_group_size(keys, -1);
+    strategy = keys.word("strategy", group_size > 0                       ? "group"
+                                     : keys.find("group_size") != nullptr ? "channel"
+                                                                          : "tensor");
+    if (strategy == "block") {
+      formats::require_fp8_blocks(keys, "block_structure");
+      group_size = formats::fp8_block;
+    }
+    if ((strategy == "group" || strategy == "block") != (group_size > 0))
+      fail("the strategy {} does not go with a group_size of {}", quote(strategy), group_size);
+    if (fp8 ? bits != 8 || !symmetric : bits != 4 && bits != 6 && bits != 8)
+      fail(
+          "{} bits of the type {} are not supported; int is with 4, 6 or 8, and float with 8 if it is "
+          "symmetric",
+          bits, fp8 ? "float" : "int");
+    sparse = own && one_of(keys, "sparsity", {"none", "2:4"}) == "2:4";
+    if (sparse && (fp8 || !symmetric)) fail("2:4 needs symmetric integers");
+    keys.pass_over({"actorder", "observer", "observer_kwargs", "scale_dtype", "zp_dtype"});
+    if (!keys.unread().empty()) fail("{} is not supported", quote(keys.unread()[0]));
+  }
+
+  void require_strategy(std::initializer_list<std::string_view> served) const {
+    if (std::ranges::count(served, strategy) == 0)
+      fail("the strategy {} is not supported for {} {}; these are: {}", quote(strategy),
+           dynamic ? "dynamic" : "static", fp8 ? "float" : "int", join(served));
+  }
+
+  int bits;
+  bool fp8;
+  bool symmetric;
+  bool dynamic;
+  bool sparse;
+  int group_size;
+  std::string strategy;
+};
+
+Arguments read_weights(const Json& json, bool own) {
+  Arguments weights{json, own};
+  if (weights.dynamic) fail("dynamic: true is not supported");
+  weights.require_strategy({"tensor", "channel", weights.fp8 ? "block" : "group"});
+  return weights;
+}
+
+InputRounding read_inputs(const Json& json) {
+  const Arguments inputs{json, false};
+  if (inputs.bits != 8) fail("num_bits: 8 is supported, got {}", inputs.bits);
+  // One dynamic scale for all would make a token depend on its batch.
+  if (inputs.dynamic) inputs.require_strategy({"token", "group"});
+  if (!inputs.dynamic) inputs.require_strategy({"tensor"});
+  return {inputs.fp8 ? DType::e4m3 : DType::i8, inputs.group_size, !inputs.symmetric,
+          inputs.dynamic ? std::nullopt : std::optional{1.0F}};
+}
+
+std::string read_format(Keys& keys, const std::string& usual) {
+  if (keys.find("format") == nullptr) return usual;
+  return one_of(keys, "format",
+                {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision"});
+}
+
+/// A module's name, a class, or "re:" and a pattern.
+struct Target {
+  explicit Target(std::string its_text) : text{std::move(its_text)} {
+    if (text.starts_with("re:")) pattern = formats::compile_pattern(text.substr(3));
+  }
+
+  enum Match { by_name, by_pattern, by_class, none };
+
+  Match match(const std::string& module) const {
+    if (pattern) return pattern(module) ? by_pattern : none;
+    return text == module ? by_name : text == "Linear" ? by_class : none;
+  }
+
+  std::string text;
+  formats::Pattern pattern;
+};
+
+struct Group {
+  Group(const Json& json, const std::string& usual_format, bool own)
+      : weights{blaming("weights", [&] { return read_weights(json.at("weights"), own); })} {
+    Keys keys{json};
+    packed = read_format(keys, usual_format) == "pack-quantized";
+    if (packed ? weights.fp8 : weights.sparse || weights.bits != 8)
+      fail("the format {} does not go with these weights", quote(read_format(keys, usual_format)));
+    if (const Json* found = keys.find("input_activations"))
+      inputs = blaming("input_activations", [&] { return read_inputs(*found); });
+    keys.refuse("output_activations");
+    for (std::string& target : formats::names_in(keys, "targets")) targets.emplace_back(std::move(target));
+  }
+
+  Arguments weights;
+  std::optional<InputRounding> inputs;
+  bool packed;
+  std::vector<Target> targets;
+};
+
+void describe_packed(StoredMatrix& matrix, const StoredModule& module, const Arguments& weights) {
+  const auto row_words = [&](int bits) {
+    return ceil_div(module.inputs / (weights.sparse ? 2 : 1) * bits, 32);
+  };
+  matrix.words = {module / "weight_packed", "I32", {module.rows, row_words(weights.bits)}};
+  matrix.values.fields = device::Fields::in_rows(weights.bits, 32 * matrix.words.shape[1]);
+  matrix.shape = module / "weight_shape";
+  if (!weights.sparse) return;
+  ops::require_multiple("the inputs of " + module.name, module.inputs, 4);
+  matrix.places = {module / "weight_places", "I32", {module.rows, row_words(2)}};
+  matrix.values.place_fields = device::Fields::in_rows(2, 32 * matrix.places->shape[1]);
+}
+
+/// Early files have them as bytes even beside packed weights.
+void describe_zeros(StoredMatrix& matrix, const StoredModule& module, const Group& group) {
+  if (group.weights.strategy == "tensor")
+    fail("{}: one zero point for a whole tensor is not supported", quote(module.name));
+  const int bits = group.weights.bits;
+  const StoredTensor* found = module.find("weight_zero_point");
+  if (found != nullptr ? found->dtype == "I8" : !group.packed) {
+    matrix.zeros = {module / "weight_zero_point", "I8", {module.rows, matrix.groups()}};
+    matrix.zero_fields = device::Fields::of_bytes(matrix.groups());
+  } else {
+    matrix.zeros = {module / "weight_zero_point", "I32", {ceil_div(module.rows * bits, 32), matrix.groups()}};
+    matrix.zero_fields = {bits, true, 32, 32LL * matrix.groups()};
+  }
+}
+
+class CompressedTensors final : public Scheme {
+ public:
+  CompressedTensors(Keys& keys, bool own) {
+    for (const char* key : {"sparsity_config", "transform_config", "kv_cache_scheme", "moe_sparsity_config"})
+      keys.refuse(key);
+    one_of(keys, "quantization_status", {"compressed", "frozen"});
+    const std::string format = read_format(keys, "");
+    for (const auto& group : keys.object("config_groups").object())
+      blaming(quote(group.first), [&] { groups_.emplace_back(group.second, format, own); });
+    if (groups_.empty()) fail("config_groups is missing");
+    for (std::string& target : formats::names_in(keys, "ignore")) ignored_.emplace_back(std::move(target));
+    keys.pass_over({"version", "global_compression_ratio", "run_compressed", "dequantize"});
+  }
+
+  bool skips(const std::string& module) const override {
+    return group_of(module) == nullptr || std::ranges::any_of(ignored_, [&](const Target& target) {
+             return target.match(module) != Target::none;
+           });
+  }
+
+  StoredMatrix describe(const StoredModule& module) const override {
+    const Group* group = group_of(module.name);
+    if (group == nullptr)
+      fail("{} is quantised, and none of the config_groups targets it", quote(module.name));
+    const Arguments& weights = group->weights;
+    StoredMatrix matrix{module, weights.bits, weights.group_size};
+    matrix.hold_bytes(module, weights.fp8, "weight_scale",
+                      weights.strategy == "tensor"  ? module.rows
+                      : weights.strategy == "block" ? formats::fp8_block
+                                                    : 1);
+    if (group->packed) describe_packed(matrix, module, weights);
+    if (!weights.symmetric) describe_zeros(matrix, module, *group);
+    matrix.group_index = module / "weight_g_idx";
+    matrix.rounding = group->inputs;
+    if (matrix.rounding && matrix.rounding->group_size >= module.inputs) matrix.rounding->group_size = 0;
+    if (matrix.rounding && matrix.rounding->scale) matrix.input_scale = module / "input_scale";
+    if (!matrix.input_scale.empty() && matrix.rounding->asymmetric)
+      matrix.input_zero = module / "input_zero_point";
+    return matrix;
+  }
+
+ private:
+  /// The closest match wins, and among those the first in the alphabet.
+  const Group* group_of(const std::string& module) const {
+    const Group* best = nullptr;
+    std::pair<Target::Match, std::string_view> rank{Target::none, ""};
+    for (const Group& group : groups_) {
+      for (const Target& target : group.targets) {
+        const decltype(rank) own{target.match(module), target.text};
+        if (own.first == Target::none || own > rank) continue;
+        rank = own;
+        best = &group;
+      }
+    }
+    return best;
+  }
+
+  std::vector<Group> groups_;
+  std::vector<Target> ignored_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Scheme> formats::compressed_tensors(Keys& keys) {
+  return std::make_shared<CompressedTensors>(keys, false);
+}
+
+std::shared_ptr<const Scheme> formats::own(Keys& keys) {
+  if (const int version = keys.count("version", INT32_MAX); version > own_version)
+    fail("it has format version {}, and this kjit reads up to {}; update kjit", version, own_version);
+  return std::make_shared<CompressedTensors>(keys, true);
+}
+
+}  // namespace kjit::models

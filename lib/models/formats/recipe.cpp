@@ -1,0 +1,114 @@
+#include "models/formats/recipe.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "core/log.hpp"
+#include "models/formats/scheme.hpp"
+
+namespace kjit::models {
+namespace {
+
+constexpr int least_group = 32;
+constexpr int largest_group = 128;
+
+struct Format {
+  Format(std::string_view what, std::string_view text) {
+    constexpr auto names =
+        std::to_array<std::string_view>({"int4", "int6", "int8", "fp8", "int4-2:4", "int6-2:4", "int8-2:4"});
+    const std::string name = lowercase(trim(text));
+    if (std::ranges::count(names, name) == 0)
+      fail("{}: expected one of {}; got {}", what, join(names), quote(text));
+    fp8 = name == "fp8";
+    bits = fp8 ? 8 : name[3] - '0';
+    sparse = name.ends_with("2:4");
+  }
+
+  bool is_own() const { return sparse || bits == 6; }
+  const char* layout() const { return fp8 ? "float-quantized" : "pack-quantized"; }
+
+  /// With 8 bits, zero points gain nothing, and other engines lack them.
+  Json group(const char* target, int group_size) const {
+    const bool grouped = !fp8 && group_size > 0;
+    Json::Object weights{{"num_bits", bits},
+                         {"type", fp8 ? "float" : "int"},
+                         {"symmetric", sparse || bits == 8},
+                         {"strategy", grouped ? "group" : "channel"},
+                         {"group_size", grouped ? Json{group_size} : Json{}}};
+    if (sparse) weights.emplace_back("sparsity", "2:4");
+    const Json by_token = Json::Object{
+        {"num_bits", 8}, {"type", "float"}, {"symmetric", true}, {"strategy", "token"}, {"dynamic", true}};
+    return Json::Object{{"targets", Json::Array{Json{target}}},
+                        {"format", layout()},
+                        {"weights", weights},
+                        {"input_activations", fp8 ? by_token : Json{}}};
+  }
+
+  int bits;
+  bool fp8;
+  bool sparse;
+};
+
+/// "mlp.up_proj", from "model.layers.0.mlp.up_proj.weight".
+std::string kind_of(const Source::Part& part) {
+  const auto pieces = split(part.name, '.');
+  return join(std::span{pieces}.subspan(3, pieces.size() - 4), ".");
+}
+
+struct Survey {
+  Survey(const ModelConfig& config, std::optional<int> asked) {
+    std::set<std::string> unfit;
+    for (const Projection* step : config.steps_of<Projection>()) {
+      for (const Source::Part& part : step->slabs[0]->parts) {
+        if (step->inputs % least_group != 0) unfit.insert(kind_of(part));
+        if (part.delicate || step->inputs % least_group != 0) {
+          plain.insert(kind_of(part));
+        } else if (asked > 0 && step->inputs % *asked != 0) {
+          fail("group_size: {} does not divide the {} inputs of {}", *asked, step->inputs, kind_of(part));
+        } else {
+          group_size = std::gcd(group_size, step->inputs);
+        }
+      }
+    }
+    if (config.hidden % least_group != 0)
+      fail("hidden_size: quantised layers need a multiple of {}, got {}", least_group, config.hidden);
+    if (!unfit.empty())
+      log::warn("these stay plain, since their inputs are no multiple of {}: {}", least_group, join(unfit));
+    if (asked) group_size = *asked;
+  }
+
+  int group_size = largest_group;
+  std::set<std::string> plain;
+};
+
+}  // namespace
+
+Json Recipe::scheme_for(const ModelConfig& config) const {
+  const Format layers{"format", format};
+  const auto of_head = head ? std::optional{Format{"head", *head}} : std::nullopt;
+  if (group_size && std::ranges::count(std::array{-1, 0, 32, 64, 128}, *group_size) == 0)
+    fail("group_size: expected 32, 64, 128, or 0 for a whole row; got {}", *group_size);
+  if (group_size > 0 && layers.fp8 && (!of_head || of_head->fp8))
+    fail("group_size: fp8 has a scale for each row");
+  const Survey survey{config, group_size};
+
+  Json::Object groups{{"group_0", layers.group("Linear", survey.group_size)}};
+  Json::Array ignored;
+  if (of_head) groups.emplace_back("group_1", of_head->group("re:.*lm_head$", survey.group_size));
+  if (!of_head) ignored.emplace_back("re:.*lm_head$");
+  for (const std::string& kind : survey.plain)
+    ignored.emplace_back(fmt::format("re:.*{}$", join(split(kind, '.'), "\\.")));
+  ignored.emplace_back("re:(.*\\.)?(mtp|visual|vision_tower|multi_modal_projector)\\.");
+
+  const bool own = layers.is_own() || (of_head && of_head->is_own());
+  Json::Object scheme{{"quant_method", own ? "kjit" : "compressed-tensors"},
+                      {"format", of_head && of_head->fp8 != layers.fp8 ? "mixed-precision" : layers.layout()},
+                      {"quantization_status", "compressed"},
+                      {"config_groups", groups},
+                      {"ignore", ignored}};
+  if (own) scheme.emplace_back("version", formats::own_version);
+  return scheme;
+}
+
+}  // namespace kjit::models

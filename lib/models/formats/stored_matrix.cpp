@@ -1,0 +1,217 @@
+#include "models/formats/stored_matrix.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/fail.hpp"
+#include "core/parallel.hpp"
+#include "core/text.hpp"
+#include "ops/element.hpp"
+#include "ops/problem.hpp"
+
+namespace kjit::models {
+namespace {
+
+constexpr std::string_view weight_suffix = ".weight";
+
+bool is_exponent(const StoredTensor& scales) { return scales.dtype == "U8" || scales.dtype == "F8_E8M0"; }
+
+/// A small tensor of so many numbers, of any dtype.
+std::vector<double> read_numbers(const Shards& files, const std::string& name, std::int64_t count) {
+  const StoredTensor& tensor = files.tensor(name);
+  const std::optional<DType> dtype = dtype_named(tensor.dtype);
+  if (!dtype || tensor.shape.elements() != count)
+    files.refuse(name, fmt::format("expected {} numbers, got {} {}", count, quote(tensor.dtype),
+                                   to_string(tensor.shape)));
+  const auto bytes = files.read_all<std::byte>(name);
+  std::vector<double> numbers(count);
+  for (std::size_t i = 0; i < numbers.size(); ++i)
+    numbers[i] = ops::read_element(*dtype, &bytes[i * size_of(*dtype)]);
+  return numbers;
+}
+
+}  // namespace
+
+StoredModule::StoredModule(const std::string& weight, const Dims& shape, const Shards* its_files)
+    : name{weight.substr(0, weight.size() - weight_suffix.size())},
+      rows{static_cast<int>(shape[0])},
+      inputs{static_cast<int>(shape[1])},
+      files{its_files} {}
+
+const StoredTensor* StoredModule::find(std::string_view tensor) const {
+  return files != nullptr && files->has(*this / tensor) ? &files->tensor(*this / tensor) : nullptr;
+}
+
+bool is_quantized(const Shards& files, const std::string& weight) {
+  const StoredModule module{weight, {0, 0}, &files};
+  const StoredTensor* plain = module.find("weight");
+  return module.find("qweight") != nullptr || module.find("weight_packed") != nullptr ||
+         (plain != nullptr && (plain->dtype == "I8" || plain->dtype.starts_with("F8_")));
+}
+
+StoredMatrix::StoredMatrix(const StoredModule& module, int bits, int its_group_size)
+    : inputs{module.inputs},
+      group_size{its_group_size > 0 && its_group_size < inputs ? its_group_size : 0},
+      values{{bits}, module.rows} {}
+
+int StoredMatrix::groups() const { return group_size == 0 ? 1 : ceil_div(inputs, group_size); }
+
+void StoredMatrix::hold_bytes(const StoredModule& module, bool fp8, std::string_view scale_name,
+                              int rows_to_a_scale) {
+  values.fp8 = fp8;
+  values.fields = device::Fields::of_bytes(inputs);
+  words = {module / "weight", fp8 ? "F8_E4M3" : "I8", {rows(), inputs}};
+  block_rows = rows_to_a_scale;
+  scales = {module / scale_name, "BF16", {ceil_div(rows(), block_rows), groups()}};
+}
+
+Packing StoredMatrix::declared_packing() const {
+  constexpr int largest_group = 128;
+  return {{.bits = values.fields.bits,
+           .sparsity = places ? Sparsity::two_of_four : Sparsity::none,
+           .group_size = group_size == 0 ? 0 : std::gcd(group_size, largest_group),
+           .zero_points = zeros.has_value(),
+           .fp8 = values.fp8,
+           .scale_dtype = is_exponent(scales) || (values.fp8 && group_size != 0) ? DType::f32
+                                                                                 : dtype_named(scales.dtype)},
+          {},
+          rounding};
+}
+
+Packing StoredMatrix::check(const Shards& files) {
+  for (const auto& tensor : {std::optional{words}, places, zeros}) {
+    if (tensor) files.file_of(tensor->name).require(*tensor);
+  }
+  check_scales(files);
+  if (files.has(shape) && read_numbers(files, shape, 2) != std::vector<double>{1.0 * rows(), 1.0 * inputs})
+    files.refuse(shape, fmt::format("expected the numbers {} and {}", rows(), inputs));
+  if (!input_scale.empty()) {
+    const auto scale = static_cast<float>(read_numbers(files, input_scale, 1)[0]);
+    if (!std::isnormal(scale) || scale < 0)
+      files.refuse(input_scale, fmt::format("expected a positive, finite scale, got {}", scale));
+    rounding->scale = scale;
+  }
+  if (!input_zero.empty()) rounding->zero = static_cast<float>(read_numbers(files, input_zero, 1)[0]);
+  Packing packing = declared_packing();
+  packing.order = read_order(files);
+  return packing;
+}
+
+/// Writers leave out axes of 1.
+void StoredMatrix::check_scales(const Shards& files) {
+  const StoredTensor& found = files.tensor(scales.name);
+  scales.dtype = is_exponent(found) ? found.dtype : stored_name_of(files.float_dtype(scales.name));
+  const bool flat =
+      found.shape.rank() < 2 && found.shape.elements() == scales.shape.elements() && groups() == 1;
+  if (!flat) files.file_of(scales.name).require(scales);
+}
+
+std::vector<int> StoredMatrix::read_order(const Shards& files) const {
+  if (!files.has(group_index)) return {};
+  const std::vector<double> group_of = read_numbers(files, group_index, inputs);
+  const int size = group_size == 0 ? inputs : group_size;
+  std::vector<int> order(inputs);
+  std::vector<int> counts(groups());
+  for (int input = 0; input < inputs; ++input) {
+    const double group = group_of[input];
+    if (!(group >= 0 && group < groups()))
+      files.refuse(group_index, fmt::format("expected groups 0 to {}, got {}", groups() - 1, group));
+    const int first = static_cast<int>(group) * size;
+    const int place = first + counts[first / size]++;
+    if (place >= std::min(first + size, inputs))
+      files.refuse(group_index,
+                   fmt::format("group {} has more than {} inputs", group, std::min(size, inputs - first)));
+    order[place] = input;
+  }
+  return std::ranges::is_sorted(order) ? std::vector<int>{} : order;
+}
+
+std::vector<std::string> StoredMatrix::names(const Shards& files) const {
+  std::vector<std::string> all{words.name,
+                               scales.name,
+                               places ? places->name : "",
+                               zeros ? zeros->name : "",
+                               group_index,
+                               shape,
+                               passed_over,
+                               input_scale,
+                               input_zero};
+  std::erase_if(all, [&](const std::string& name) { return !files.has(name); });
+  return all;
+}
+
+std::vector<float> StoredMatrix::read_scales(const Shards& files) const {
+  std::vector<float> all(scales.shape.elements());
+  if (is_exponent(scales)) {
+    std::ranges::transform(files.read_all<std::uint8_t>(scales.name), all.begin(),
+                           [](int exponent) { return std::ldexp(1.0F, exponent - 127); });
+  } else {
+    files.read_as(scales.name, DType::f32, 0, std::as_writable_bytes(std::span{all}));
+  }
+  const auto bad = std::ranges::find_if_not(all, [](float scale) { return std::isfinite(scale); });
+  if (bad != all.end()) files.refuse(scales.name, fmt::format("element {} is not finite", bad - all.begin()));
+  return all;
+}
+
+std::vector<unsigned> StoredMatrix::read_zeros(const Shards& files) const {
+  auto all = files.read_all<unsigned>(zeros->name);
+  if (lowered == Lowered::no) return all;
+  const unsigned ones = zero_fields.bits == 4 ? 0x11111111 : 0x01010101;
+  const unsigned tops =
+      lowered == Lowered::by_field ? ones << (zero_fields.bits - 1) : 0;  // which stop the carries
+  for (unsigned& word : all) word = ((word & ~tops) + ones) ^ (word & tops);
+  return all;
+}
+
+void StoredMatrix::read_grids(const Shards& files, int size, ops::LooseWeights& grids) const {
+  const std::vector<float> all_scales = read_scales(files);
+  const std::vector<unsigned> all_zeros = zeros ? read_zeros(files) : std::vector<unsigned>{};
+  const std::size_t count = size == 0 ? 1 : ceil_div(inputs, size);
+  const std::size_t first = grids.scales.size();
+  grids.scales.resize(first + rows() * count);
+  if (zeros) grids.zeros.resize(grids.scales.size());
+  const int limit = 1 << (values.fields.bits - 1);
+  parallel_for(rows(), [&](std::size_t row) {
+    for (std::size_t i = 0; i < count; ++i) {
+      const std::size_t group = size == 0 ? 0 : i * size / group_size;
+      grids.scales[first + row * count + i] =
+          all_scales[scales_by_group ? group * rows() + row : row / block_rows * groups() + group];
+      if (!zeros) continue;
+      const int zero =
+          zero_fields.number_at(all_zeros.data(), static_cast<int>(row), static_cast<int>(group));
+      if (zero < -limit || zero >= limit)
+        files.refuse(zeros->name, fmt::format("{} does not fit {} bits", zero, values.fields.bits));
+      grids.zeros[first + row * count + i] = static_cast<std::int8_t>(zero);
+    }
+  });
+}
+
+void StoredMatrix::dequantize(const Shards& files, std::span<const int> order, float* weights) const {
+  ops::LooseWeights grids;
+  read_grids(files, group_size, grids);
+  const auto all_words = files.read_all<unsigned>(words.name);
+  const auto all_places = places ? files.read_all<unsigned>(places->name) : std::vector<unsigned>{};
+  device::StoredValues stored = values;
+  stored.words = all_words.data();
+  stored.places = places ? all_places.data() : nullptr;
+  const DType dtype = rounds_weights ? dtype_named(scales.dtype).value_or(DType::f32) : DType::f32;
+  parallel_for(rows(), [&](std::size_t row) {
+    for (int place = 0; place < inputs; ++place) {
+      const int input = order.empty() ? place : order[place];
+      const int number = stored.at(static_cast<int>(row), input);
+      if (number == device::StoredValues::flawed) refuse_values(files);
+      const std::size_t grid = row * groups() + (group_size == 0 ? 0 : place / group_size);
+      const double value =
+          ops::number_of(static_cast<std::int8_t>(number), values.fp8) - (zeros ? grids.zeros[grid] : 0);
+      weights[row * inputs + input] = static_cast<float>(ops::round_to(dtype, value * grids.scales[grid]));
+    }
+  });
+}
+
+void StoredMatrix::refuse_values(const Shards& files) const {
+  if (places) files.refuse(places->name, "the two places of some four do not ascend");
+  files.refuse(words.name, "it has a NaN");
+}
+
+}  // namespace kjit::models

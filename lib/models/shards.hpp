@@ -1,0 +1,47 @@
+// A folder's safetensors, single or sharded, as one set of tensors. Errors name the file and the tensor.
+#pragma once
+
+#include "core/safetensors.hpp"
+
+namespace kjit::models {
+
+class Shards {
+ public:
+  static constexpr const char* single_name = "model.safetensors";
+  static constexpr const char* index_name = "model.safetensors.index.json";
+
+  /// Reads the headers alone.
+  explicit Shards(fs::path folder);
+
+  std::vector<std::string> names() const;
+  bool has(const std::string& name) const;
+  const StoredTensor& tensor(const std::string& name) const { return file_of(name).tensor(name); }
+  const SafetensorsReader& file_of(const std::string& name) const;
+
+  /// Throws unless it is one of the three.
+  DType float_dtype(const std::string& name) const;
+
+  /// As they are, from the tensor's byte `first` on.
+  void read(const std::string& name, std::size_t first, std::span<std::byte> bytes) const;
+
+  /// From element `first` on, as `dtype`.
+  void read_as(const std::string& name, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
+
+  /// All of it, padded with zeros to whole elements of T.
+  template <class T>
+  std::vector<T> read_all(const std::string& name) const {
+    const std::size_t bytes = tensor(name).bytes();
+    std::vector<T> values((bytes + sizeof(T) - 1) / sizeof(T));
+    read(name, 0, std::as_writable_bytes(std::span{values}).first(bytes));
+    return values;
+  }
+
+  [[noreturn]] void refuse(const std::string& name, std::string_view reason) const;
+
+ private:
+  fs::path folder_;
+  std::map<std::string, SafetensorsReader> files_;
+  std::map<std::string, std::string> file_names_;  // by tensor, if there is an index
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,79 @@
+#include "quant/block.hpp"
+
+#include "core/interrupt.hpp"
+#include "runtime/compiler_state.hpp"
+
+namespace kjit::quant {
+namespace {
+
+/// A PostNorm is applied by the norm after it, for which the block's first one stands in.
+models::ModelConfig config_of(const models::ModelConfig& whole, std::span<const models::Step> steps) {
+  models::ModelConfig config{whole.vocabulary,    whole.hidden,
+                             whole.max_positions, whole.near_positions,
+                             whole.lookup,        {{steps.begin(), steps.end()}},
+                             whole.head};
+  if (!steps.empty()) config.head.norm = std::get<models::Norm>(steps[0]);
+  return config;
+}
+
+std::vector<models::Weight> weights_of(const models::ModelConfig& config,
+                                       const std::vector<models::Weight>& more) {
+  std::vector<models::Weight> weights = more;
+  for (const models::Weight& weight : config.weights()) {
+    if (weight != config.lookup.table && weight != config.head.weight &&
+        std::ranges::count(weights, weight) == 0)
+      weights.push_back(weight);
+  }
+  return weights;
+}
+
+CacheOptions room_for(const Samples& samples) {
+  return {.sequences = Samples::batch_sequences,
+          .max_context = samples.longest,
+          .tokens = Samples::batch_tokens + Samples::batch_sequences * models::page_tokens,
+          .chunk = Samples::batch_tokens};
+}
+
+}  // namespace
+
+Block::Block(const Compiler& compiler, const Stream& stream, const models::Checkpoint& checkpoint,
+             const Samples& samples, std::span<const models::Step> steps,
+             const std::vector<models::Weight>& more_weights)
+    : config{config_of(checkpoint.config(), steps)},
+      layout{config, room_for(samples)},
+      plan{config, compiler.arch(), layout.dtype, layout.max_context},
+      weights{compiler, weights_of(config, more_weights)},
+      arena{context_of(compiler, "quantize"), stream} {
+  arena.allocate("a block's scratch");
+  plan.compile(compiler);
+  chain.allocate_workspace(arena, {inputs.view(inputs.largest(false))});
+  weights.read(checkpoint, {});
+}
+
+void Block::begin(const Samples::Batch& batch, const TensorView& hidden, const std::function<void()>& use) {
+  check_interrupt();
+  std::vector<Feed> feeds;
+  feeds.reserve(batch.sequences.size());
+  for (const std::span<const int> tokens : batch.sequences) feeds.push_back({ledger_.add(), tokens, 0});
+  ledger_.feed(feeds, [&](const models::Pass& pass) {
+    const models::DeviceBatch on_device = inputs.view(inputs.shape_of(pass, false));
+    memory.prepare(pass);
+    inputs.upload(pass, on_device.shape);
+    chain.begin(on_device, hidden);
+    use();
+  });
+  for (const Feed& feed : feeds) ledger_.remove(feed.sequence);
+}
+
+TensorView Block::normalized(const Samples::Batch& batch, const TensorView& hidden) {
+  const models::DeviceBatch tokens_alone{{batch.tokens}};
+  chain.begin(tokens_alone, hidden);
+  return chain.run_calls(0, 1);
+}
+
+void Block::advance(const Samples::Batch& batch, const TensorView& hidden) {
+  const bool last_norm_adds = std::holds_alternative<models::PostNorm>(config.layers[0].back());
+  begin(batch, hidden, [&] { chain.run_calls(0, plan.calls.size() - (last_norm_adds ? 0 : 1)); });
+}
+
+}  // namespace kjit::quant

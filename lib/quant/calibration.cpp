@@ -1,0 +1,270 @@
+#include "quant/calibration.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/fail.hpp"
+#include "core/log.hpp"
+#include "core/stopwatch.hpp"
+#include "core/text.hpp"
+#include "jit/embedded.hpp"
+#include "kernels_src/models/row_score.h"
+#include "quant/block.hpp"
+#include "quant/rounder.hpp"
+#include "runtime/compiler_state.hpp"
+#include "runtime/staging.hpp"
+
+namespace kjit::quant {
+namespace {
+
+using Batch = Samples::Batch;
+
+class Calibration {
+ public:
+  Calibration(const Compiler& compiler, const models::Checkpoint& checkpoint, const Samples& samples,
+              ModelWriter& writer)
+      : compiler_{compiler}, checkpoint_{checkpoint}, samples_{samples}, writer_{writer} {
+    arena_.add(original_, DType::bf16, {samples.tokens, config_.hidden});
+    arena_.add(twin_, DType::bf16, original_.shape);
+    arena_.add(scratch_, DType::bf16, {Samples::batch_tokens, config_.hidden});
+    arena_.allocate(fmt::format("the hidden states of {} tokens", samples.tokens));
+    Block block = block_of({}, {config_.lookup.table});
+    for (const Batch& batch : samples.all)
+      block.begin(batch, rows(original_, batch), [&] { block.chain.embed(); });
+    copy(original_, twin_);
+  }
+
+  /// Gives the layer's error.
+  double quantize(const models::Layer& layer) {
+    for (auto first = layer.begin(); first != layer.end();) {
+      const auto end = std::find_if(first + 1, layer.end(), [](const models::Step& step) {
+        return std::holds_alternative<models::Norm>(step);
+      });
+      quantize_block({std::exchange(first, end), end});
+    }
+    const std::int64_t first = samples_.calibration_tokens;
+    auto errors = context_.pool().allocate<float>(stream_, samples_.tokens - first);
+    kernels_.kernel("relative_errors")
+        .launch(stream_, {.grid = errors.size(), .block = 32}, original_.slice(0, first, first + 1).data,
+                twin_.slice(0, first, first + 1).data, config_.hidden, errors.data());
+    const std::vector<float> all = errors.to_host(stream_);
+    return std::accumulate(all.begin(), all.end(), 0.0) / static_cast<double>(all.size());
+  }
+
+  void finish(QuantizeSummary& summary) {
+    Block block = block_of({}, {config_.head.weight});
+    summary.perplexity_before = perplexity(block, original_);
+    if (writer_.shape_of(writer_.head()))
+      round(block, config_.head.weight, {&writer_.head(), 1}, watch_norm(block));
+    summary.perplexity_after = perplexity(block, twin_);
+    for (auto& [k, v] : times) log::info("{} {:.2f}", k, v);
+  }
+
+ private:
+  std::map<std::string, double> times;
+  double last_ = 0;
+  Stopwatch watch_;
+  void mark(const char* name) {
+    stream_.synchronize();
+    times[name] += (watch_.microseconds() - last_) / 1e6;
+    last_ = watch_.microseconds();
+  }
+
+  /// What calibration has seen of a projection.
+  struct Evidence {
+    GramAccumulator gram;
+    Buffer<float> of_outputs{};  // as in Pull
+    Buffer<float> of_inputs{};
+  };
+
+  Block block_of(std::span<const models::Step> steps,
+                 const std::vector<models::Weight>& more_weights = {}) const {
+    return {compiler_, stream_, checkpoint_, samples_, steps, more_weights};
+  }
+
+  static TensorView rows(const TensorView& all, const Batch& batch) {
+    return all.slice(0, batch.first, batch.first + batch.tokens);
+  }
+
+  TensorView copy(const TensorView& from, const TensorView& to) const {
+    stream_.copy(to.data, from.data, models::bytes_of(from));
+    return models::shaped(to, from.shape);
+  }
+
+  /// Into the scratch, which either may be.
+  TensorView subtract(const TensorView& a, const TensorView& b) const {
+    const std::int64_t chunks = a.shape.elements() / 8;
+    kernels_.kernel("subtract")
+        .launch(stream_, {.grid = ceil_div(chunks, 256), .block = 256}, a.data, b.data, scratch_.data,
+                chunks);
+    return models::shaped(scratch_, a.shape);
+  }
+
+  Buffer<float> zeros(const Dims& shape) const {
+    auto sums = context_.pool().allocate<float>(stream_, shape);
+    stream_.fill(sums.data(), std::byte{0}, sums.bytes());
+    return sums;
+  }
+
+  void quantize_block(std::span<const models::Step> steps) {
+    mark("free");
+    Block block = block_of(steps);
+    mark("load");
+    const auto projections = block.config.steps_of<models::Projection>();
+    if (projections.size() != 2) fail("a block of {} projections cannot be calibrated", projections.size());
+    const auto round_all = [&](const models::Projection& step, Evidence evidence) {
+      round(block, step.slabs[0], step.slabs[0]->parts, std::move(evidence));
+    };
+    Evidence first = watch_norm(block);
+    mark("watch_norm");
+    for (const Batch& batch : samples_.all) block.advance(batch, rows(original_, batch));
+    mark("original");
+    round_all(*projections[0], std::move(first));
+    mark("round first");
+    Evidence second = watch_last(block, *projections[1]);
+    mark("watch_last");
+    round_all(*projections[1], std::move(second));
+    mark("round last");
+    for (const Batch& batch : samples_.all) block.advance(batch, rows(twin_, batch));
+    mark("twin");
+  }
+
+  /// For the projection after the block's norm, before either hidden state has gone through the block.
+  Evidence watch_norm(Block& block) const {
+    Evidence evidence{{compiler_, stream_, config_.hidden}, {}, zeros({config_.hidden, config_.hidden})};
+    for (const Batch& batch : samples_.calibration) {
+      const TensorView wanted = copy(block.normalized(batch, rows(original_, batch)), scratch_);
+      const TensorView x = block.normalized(batch, rows(twin_, batch));
+      evidence.gram.add(stream_, x);
+      solver_.add_products(stream_, x, subtract(wanted, x), evidence.of_inputs.data());
+    }
+    return evidence;
+  }
+
+  /// For the block's last projection, once the original has gone through. If it adds to the hidden state, it
+  /// can make up for all that that lacks.
+  Evidence watch_last(Block& block, const models::Projection& step) const {
+    const std::size_t call = block.plan.calls.size() - 2;
+    Evidence evidence{{compiler_, stream_, step.inputs},
+                      zeros({step.residual ? step.outputs : 0, step.inputs})};
+    for (const Batch& batch : samples_.calibration) {
+      const TensorView hidden = copy(rows(twin_, batch), scratch_);
+      block.begin(batch, hidden, [&] {
+        const TensorView x = block.chain.run_calls(0, call);
+        evidence.gram.add(stream_, x);
+        if (!step.residual) return;
+        block.chain.run_calls(call, call + 1);
+        solver_.add_products(stream_, subtract(rows(original_, batch), hidden), x,
+                             evidence.of_outputs.data());
+      });
+    }
+    return evidence;
+  }
+
+  /// The block's weight becomes what it is rounded to.
+  void round(const Block& block, const models::Weight& weight, std::span<const models::Source::Part> parts,
+             Evidence evidence) {
+    constexpr int most_rows = 16384;
+    std::optional<Rounder> rounder;
+    std::int64_t top = 0;
+    for (const models::Source::Part& part : parts) {
+      const std::int64_t first = std::exchange(top, top + part.shape[0]);
+      const auto shape = writer_.shape_of(part);
+      if (!shape) continue;
+      blaming(quote(part.name), [&] {
+        if (!rounder)
+          rounder.emplace(compiler_, solver_, stream_, evidence.gram, *shape, DType::bf16, Method::refined);
+        ops::LooseWeights all;
+        for (std::int64_t row = first; row < top; row += most_rows) {
+          Pull pull{
+              evidence.of_outputs.size() > 0 ? evidence.of_outputs.data() + row * shape->inputs : nullptr,
+              evidence.of_inputs.data(), 1};
+          pull.share = std::stof(environment(pull.of_inputs ? "X_INPUTS" : "X_OUTPUTS").value_or("1"));
+          const Rounded some = rounder->round_in_place(
+              block.weights[weight].slice(0, row, std::min(row + most_rows, top)), pull);
+          append(some.integers, all.integers);
+          append(some.scales, all.scales);
+          append(some.zeros, all.zeros);
+        }
+        writer_.add(part, std::move(all));
+      });
+    }
+  }
+
+  template <class T>
+  void append(const Buffer<T>& from, std::vector<T>& to) const {
+    to.reserve(to.size() + from.size());
+    staging_->download(
+        stream_, from.size(), sizeof(T),
+        [&](std::size_t first, std::size_t count, std::byte* chunk) {
+          stream_.copy(chunk, from.data() + first, count * sizeof(T));
+        },
+        [&](std::size_t /*first*/, std::size_t count, std::byte* chunk) {
+          to.insert(to.end(), reinterpret_cast<const T*>(chunk), reinterpret_cast<const T*>(chunk) + count);
+        });
+  }
+
+  double perplexity(Block& block, const TensorView& hidden) const {
+    constexpr int most_rows = 512;
+    const Kernel score_rows = compiler_.compile(models::logits_program(config_)).kernel("score_rows");
+    auto logits =
+        context_.pool().allocate<float>(stream_, {most_rows, models::padded_rows(config_.vocabulary)});
+    auto next = context_.pool().allocate<int>(stream_, most_rows);
+    double loss = 0;
+    std::size_t predicted = 0;
+    for (const Batch& batch : samples_.held_out) {
+      const TensorView features = block.normalized(batch, rows(hidden, batch));
+      std::int64_t start = 0;
+      for (const std::span<const int> tokens : batch.sequences) {
+        for (std::int64_t done = 0; done + 1 < std::ssize(tokens); done += most_rows) {
+          const std::int64_t count = std::min<std::int64_t>(most_rows, std::ssize(tokens) - 1 - done);
+          auto scores = context_.pool().allocate<device::RowScore>(stream_, count);
+          stream_.copy(next.data(), &tokens[done + 1], count * sizeof(int));
+          block.chain.project_logits(features.slice(0, start + done, start + done + count),
+                                     logits.view().slice(0, 0, count));
+          score_rows.launch(stream_, {.grid = count, .block = device::score_threads}, logits.data(),
+                            logits.data(), next.data(), scores.data());
+          for (const device::RowScore& score : scores.to_host(stream_)) loss -= score.log_prob;
+          predicted += count;
+        }
+        start += std::ssize(tokens);
+      }
+    }
+    if (!std::isfinite(loss)) fail<Error>("the held-out logits are not finite, as from a weight that is not");
+    return std::exp(loss / static_cast<double>(std::max<std::size_t>(predicted, 1)));
+  }
+
+  const Compiler& compiler_;
+  const models::Checkpoint& checkpoint_;
+  const models::ModelConfig& config_ = checkpoint_.config();
+  const Samples& samples_;
+  ModelWriter& writer_;
+  Context context_ = context_of(compiler_, "quantize");
+  Solver solver_{context_};
+  std::shared_ptr<Staging> staging_ = Staging::of(context_);
+  Module kernels_ = compiler_.compile(jit::embedded_program("kjit/quant/streams.cuh"));
+  models::Arena arena_{context_};
+  const Stream& stream_ = arena_.stream;
+  TensorView original_;
+  TensorView twin_;
+  TensorView scratch_;
+};
+
+}  // namespace
+
+QuantizeSummary calibrate(const Compiler& compiler, const models::Checkpoint& checkpoint,
+                          const Samples& samples, ModelWriter& writer, const QuantizeOptions& options) {
+  const std::vector<models::Layer>& layers = checkpoint.config().layers;
+  Calibration calibration{compiler, checkpoint, samples, writer};
+  QuantizeSummary summary{{}, samples.calibration_tokens, samples.tokens - samples.calibration_tokens};
+  for (const models::Layer& layer : layers) {
+    summary.layer_errors.push_back(calibration.quantize(layer));
+    if (options.progress)
+      options.progress(static_cast<int>(summary.layer_errors.size()), static_cast<int>(layers.size()));
+  }
+  calibration.finish(summary);
+  return summary;
+}
+
+}  // namespace kjit::quant

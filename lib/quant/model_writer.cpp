@@ -1,0 +1,193 @@
+#include "quant/model_writer.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "core/json_file.hpp"
+#include "models/formats/scheme.hpp"
+
+namespace kjit::quant {
+namespace {
+
+constexpr std::uint64_t shard_bytes = 1U << 30U;
+constexpr std::size_t most_queued = 32;  // matrices, which bounds the host's memory
+
+std::uint64_t bytes_of(const std::vector<StoredTensor>& tensors) {
+  return std::transform_reduce(tensors.begin(), tensors.end(), std::uint64_t{0}, std::plus{},
+                               std::mem_fn(&StoredTensor::bytes));
+}
+
+fs::path checked_target(const fs::path& out, const fs::path& source) {
+  if (out.empty()) fail("the output folder has no name");
+  std::error_code error;
+  fs::path target = fs::weakly_canonical(fs::absolute(out) / "", error);
+  if (error) fail<FileError>("cannot create {}: {}", quote(out.native()), error.message());
+  if (!target.has_filename()) target = target.parent_path();
+  const fs::path model = fs::canonical(source);
+  if (std::ranges::mismatch(model, target).in1 == model.end())
+    fail("{} is in the model's own folder, which is never written to", quote(out.native()));
+  if (fs::exists(target, error) && !(fs::is_directory(target, error) && fs::is_empty(target, error)))
+    fail("{} already holds something; name a new folder", quote(out.native()));
+  return target;
+}
+
+bool holds_weights(const fs::path& file) {
+  constexpr auto endings = std::to_array<std::string_view>(
+      {".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack"});
+  return std::ranges::any_of(endings,
+                             [&](std::string_view ending) { return file.native().ends_with(ending); });
+}
+
+Json with_member(const Json& object, const std::string& key, Json value) {
+  Json::Object members = object.object();
+  std::erase_if(members, [&](const auto& member) { return member.first == key; });
+  members.emplace_back(key, std::move(value));
+  return members;
+}
+
+}  // namespace
+
+ModelWriter::ModelWriter(const fs::path& source_folder, const models::Checkpoint& source, const fs::path& out,
+                         const models::Recipe& recipe)
+    : source_folder_{source_folder},
+      source_{source},
+      out_{checked_target(out, source_folder)},
+      draft_{temporary_name(out_)},
+      head_{"lm_head.weight", source.config().lookup.table->parts[0].shape} {
+  if (source.config().is_packed()) fail("{} is already quantised", quote(source_folder.native()));
+  scheme_json_ = recipe.scheme_for(source.config());
+  std::vector<std::string> unused;
+  scheme_ = models::parse_scheme(scheme_json_, unused);
+  make_directories(draft_);
+  in_background([this] { copy_plain_tensors(); });
+}
+
+ModelWriter::~ModelWriter() {
+  for (const auto& each : work_) each.wait();
+  std::error_code ignored;
+  fs::remove_all(draft_, ignored);
+}
+
+/// Scales have the weights' dtype, since transformers would round any other to that.
+std::optional<models::StoredMatrix> ModelWriter::describe(const models::Source::Part& part) const {
+  const models::StoredModule module{source_.stored_name(part), part.shape};
+  if (scheme_->skips(module.name)) return {};
+  models::StoredMatrix matrix = scheme_->describe(module);
+  if (source_.files().float_dtype(source_.stored_name(source_.config().lookup.table->parts[0])) == DType::f16)
+    matrix.scales.dtype = "F16";
+  return matrix;
+}
+
+std::optional<ops::PackedShape> ModelWriter::shape_of(const models::Source::Part& part) const {
+  const auto matrix = describe(part);
+  if (!matrix) return {};
+  return ops::PackedShape{matrix->declared_packing().format, matrix->rows(), matrix->inputs};
+}
+
+void ModelWriter::in_background(std::function<void()> work) {
+  for (; work_.size() >= most_queued; work_.pop_front()) work_.front().get();
+  auto before = work_.empty() ? std::shared_future<void>{} : work_.back();
+  work_.emplace_back(std::async(std::launch::async, [before, own = std::move(work)]() mutable {
+    const auto now = std::exchange(own, {});  // so that its memory does not stay with the future
+    if (const auto earlier = std::exchange(before, {}); earlier.valid()) earlier.get();
+    now();
+  }));
+}
+
+void ModelWriter::add(const models::Source::Part& part, ops::LooseWeights weights) {
+  in_background([this, matrix = describe(part).value(), own = std::move(weights)] {
+    for (TensorBytes& tensor : tensors_of(matrix, own)) add_item({std::move(tensor)});
+  });
+}
+
+void ModelWriter::copy_plain_tensors() {
+  const models::ModelConfig& config = source_.config();
+  std::set<std::string> replaced;
+  for (const models::Projection* step : config.steps_of<models::Projection>()) {
+    for (const models::Source::Part& part : step->slabs[0]->parts) {
+      if (describe(part)) replaced.insert(source_.stored_name(part));
+    }
+  }
+  if (describe(head_)) replaced.insert(source_.stored_name(head_));
+  for (const std::string& name : source_.files().names()) {
+    StoredTensor tensor = source_.files().tensor(name);
+    // A tied pair may be stored under the head's name alone.
+    if (name == source_.stored_name(config.lookup.table->parts[0])) tensor.name = source_.own_table_name();
+    if (!replaced.contains(tensor.name)) add_item({{tensor}, name});
+  }
+}
+
+void ModelWriter::add_item(Item item) {
+  if (!shards_.empty() && bytes_of(shards_.back()) + item.tensor.bytes() > shard_bytes) write_shard();
+  if (waiting_.empty()) shards_.emplace_back();
+  shards_.back().push_back(item.tensor);
+  waiting_.push_back(std::move(item));
+}
+
+void ModelWriter::write_shard() {
+  constexpr std::size_t piece_bytes = 32U << 20U;
+  write_safetensors(
+      draft_ / std::to_string(shards_.size()), {{"format", "pt"}}, shards_.back(), [&](const ByteSink& sink) {
+        std::vector<std::byte> piece;
+        for (const Item& item : std::exchange(waiting_, {})) {
+          const std::size_t bytes = item.tensor.bytes();
+          if (item.copied.empty()) sink(std::as_bytes(std::span{item.words}).first(bytes));
+          for (std::size_t first = 0; !item.copied.empty() && first < bytes; first += piece.size()) {
+            piece.resize(std::min(piece_bytes, bytes - first));
+            source_.files().read(item.copied, first, piece);
+            sink(piece);
+          }
+        }
+      });
+}
+
+void ModelWriter::name_shards() const {
+  if (shards_.size() == 1) return fs::rename(draft_ / "1", draft_ / models::Shards::single_name);
+  Json::Object files;
+  std::uint64_t total = 0;
+  for (std::size_t i = 0; i < shards_.size(); ++i) {
+    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards_.size());
+    fs::rename(draft_ / std::to_string(i + 1), draft_ / name);
+    for (const StoredTensor& tensor : shards_[i]) files.emplace_back(tensor.name, name);
+    total += bytes_of(shards_[i]);
+  }
+  const Json index = Json::Object{{"metadata", Json::Object{{"total_size", total}}}, {"weight_map", files}};
+  write_file_atomically(draft_ / models::Shards::index_name, index.dump(true) + "\n");
+}
+
+void ModelWriter::copy_other_files() const {
+  for (const fs::directory_entry& entry : fs::directory_iterator{source_folder_}) {
+    const fs::path name = entry.path().filename();
+    if (!entry.is_regular_file() || holds_weights(name) || name == "config.json" ||
+        name == "quantize_config.json")
+      continue;
+    fs::copy_file(entry, draft_ / name);
+    fs::permissions(draft_ / name, fs::perms::owner_write, fs::perm_options::add);
+  }
+}
+
+Json ModelWriter::new_config() const {
+  Json config = with_json_file(source_folder_ / "config.json", [](const Json& json) { return json; });
+  if (describe(head_)) {
+    config = with_member(config, "tie_word_embeddings", false);
+    if (const Json* nested = config.find("text_config"); nested != nullptr && !nested->is_null())
+      config = with_member(config, "text_config", with_member(*nested, "tie_word_embeddings", false));
+  }
+  return with_member(config, "quantization_config", scheme_json_);
+}
+
+void ModelWriter::finish() {
+  work_.back().get();
+  write_shard();
+  try {
+    name_shards();
+    copy_other_files();
+    write_file_atomically(draft_ / "config.json", new_config().dump(true) + "\n");
+    fs::rename(draft_, out_);
+  } catch (const fs::filesystem_error& error) {
+    fail<FileError>("cannot write {}: {}", quote(out_.native()), error.what());
+  }
+}
+
+}  // namespace kjit::quant

@@ -1,0 +1,98 @@
+#include <kjit/quant/quantize.hpp>
+
+#include <cmath>
+#include <numeric>
+
+#include "core/fail.hpp"
+#include "core/parallel.hpp"
+#include "core/text.hpp"
+#include "ops/quant/packing.hpp"
+#include "quant/calibration.hpp"
+
+namespace kjit::quant {
+namespace {
+
+models::Recipe recipe_of(const QuantizeOptions& options) {
+  return {options.format, options.group_size, options.head};
+}
+
+struct Squares {
+  Squares operator+(const Squares& other) const {
+    return {of_weights + other.of_weights, of_errors + other.of_errors};
+  }
+
+  double of_weights = 0;
+  double of_errors = 0;
+};
+
+Squares squares_of(const ops::PackedShape& shape, const std::vector<float>& weights,
+                   const ops::LooseWeights& rounded) {
+  std::vector<Squares> rows(shape.rows());
+  parallel_for(rows.size(), [&](std::size_t row) {
+    Squares sums;
+    for (int input = 0; input < shape.inputs; ++input) {
+      const std::size_t place = row * shape.inputs + input;
+      const std::size_t grid = row * shape.groups() + shape.layout.group_of(input);
+      const double number = ops::number_of(rounded.integers[place], shape.layout.fp8) -
+                            (rounded.zeros.empty() ? 0 : rounded.zeros[grid]);
+      const double weight = weights[place];
+      const double error = weight - number * rounded.scales[grid];
+      sums = sums + Squares{weight * weight, error * error};
+    }
+    rows[row] = sums;
+  });
+  return std::reduce(rows.begin(), rows.end());
+}
+
+/// The weights of `stored` are written as those of `part`.
+Squares round_to_nearest(const models::Checkpoint& checkpoint, const models::Source::Part& stored,
+                         const models::Source::Part& part, ModelWriter& writer) {
+  const auto shape = writer.shape_of(part);
+  if (!shape) return {};
+  const std::vector<float> weights = checkpoint.read_floats({{stored}, stored.shape});
+  auto rounded = blaming(quote(part.name), [&] {
+    return ops::round_to_nearest(*shape, {weights.data(), DType::f32, host_device, part.shape});
+  });
+  const Squares squares = squares_of(*shape, weights, rounded);
+  writer.add(part, std::move(rounded));
+  return squares;
+}
+
+}  // namespace
+
+QuantizeSummary quantize(const fs::path& model, const fs::path& out, const QuantizeOptions& options) {
+  const models::Checkpoint checkpoint{model};
+  const models::ModelConfig& config = checkpoint.config();
+  ModelWriter writer{model, checkpoint, out, recipe_of(options)};
+  checkpoint.warn_of_unused();
+  QuantizeSummary summary;
+  for (const models::Layer& layer : config.layers) {
+    Squares squares;
+    for (const models::Step& step : layer) {
+      const auto* projection = std::get_if<models::Projection>(&step);
+      if (projection == nullptr) continue;
+      for (const models::Source::Part& part : projection->slabs[0]->parts)
+        squares = squares + round_to_nearest(checkpoint, part, part, writer);
+    }
+    summary.layer_errors.push_back(
+        squares.of_errors == 0 ? 0 : std::sqrt(squares.of_errors / squares.of_weights));
+    if (options.progress)
+      options.progress(static_cast<int>(summary.layer_errors.size()), static_cast<int>(config.layers.size()));
+  }
+  round_to_nearest(checkpoint, config.head.weight->parts[0], writer.head(), writer);
+  writer.finish();
+  return summary;
+}
+
+QuantizeSummary quantize(const Compiler& compiler, const fs::path& model, const fs::path& out,
+                         const std::vector<std::vector<int>>& calibration, const QuantizeOptions& options) {
+  const models::Checkpoint checkpoint{model};
+  const Samples samples{checkpoint.config(), calibration};
+  ModelWriter writer{model, checkpoint, out, recipe_of(options)};
+  checkpoint.warn_of_unused();
+  QuantizeSummary summary = calibrate(compiler, checkpoint, samples, writer, options);
+  writer.finish();
+  return summary;
+}
+
+}  // namespace kjit::quant

@@ -1,0 +1,154 @@
+"""Published quantised checkpoints, against the packages that write them."""
+
+import json
+
+import kjit
+import numpy as np
+import pytest
+import quantized
+
+pytestmark = pytest.mark.usefixtures("format_packages")
+
+
+def all_logits(model, sequences, chunk=None):
+    cache = kjit.Cache(model, sequences=len(sequences), max_context=sequences.shape[1])
+    names = [cache.add() for _ in sequences]
+    parts = np.split(sequences, [chunk] if chunk else [], axis=1)
+    rows = [
+        model.forward(cache, [(name, tokens, len(tokens)) for name, tokens in zip(names, part, strict=True)])
+        for part in parts
+    ]
+    return np.concatenate([each.reshape(len(names), -1, model.vocabulary) for each in rows], axis=1)
+
+
+def their_logits(folder, dtype, sequences, **options):
+    import torch
+
+    with torch.no_grad():
+        return (
+            quantized.load(folder, getattr(torch, dtype), **options)(torch.tensor(sequences))
+            .logits.float()
+            .numpy()
+        )
+
+
+@pytest.mark.parametrize("name", quantized.CASES)
+def test_the_reference_computes_what_the_formats_package_does(name, tmp_path, capfd):
+    folder, twin = quantized.write(name, tmp_path)
+    sequences = np.random.default_rng(0).integers(1000, size=(24, 3))
+    expected = their_logits(twin, "float32", sequences, round_inputs=name != "fine-grained")
+    capfd.readouterr()
+    errors = np.abs(all_logits(kjit.Model(folder, reference=True), sequences) - expected).max((1, 2))
+    assert capfd.readouterr().err == ""
+    # A rounded input that lies at a tie may go either way, which changes the rest of its sequence.
+    rounds_inputs = "A8" in name or "FP8" in name
+    assert np.quantile(errors, 0.6 if rounds_inputs else 1) < 1e-4
+    assert np.abs(their_logits(tmp_path / "plain", "float32", sequences) - expected).max() > 0.01
+
+
+@pytest.mark.parametrize("name", quantized.CASES)
+def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path):
+    folder, twin = quantized.write(name, tmp_path)
+    sequences = np.random.default_rng(0).integers(1000, size=(3, 100))
+    expected = their_logits(twin, "float32", sequences)
+    their_error = np.abs(their_logits(twin, "bfloat16", sequences) - expected).max()
+    error = np.abs(all_logits(kjit.Model(folder), sequences, chunk=99) - expected).max()
+    print(f"{name}: logit error {error:.3g}, transformers' {their_error:.3g}")
+    assert error <= 2 * their_error
+
+
+def test_gptq_v1_zero_points_are_read_as_their_writer_meant(tmp_path):
+    """AutoGPTQ takes 1 off each field, where gptqmodel borrows from the next."""
+    import torch
+
+    plain = quantized.save_plain("llama", tmp_path / "plain")
+    quantized.gptq(plain, tmp_path / "v2", sym=False, version="gptq_v2")
+    tensors, shifts = quantized.tensors_in(tmp_path / "v2"), 4 * torch.arange(8)
+    for name in (name for name in tensors if name.endswith("qzeros")):
+        tensors[name] = (((tensors[name][..., None] >> shifts) - 1 & 15) << shifts).sum(-1).int()
+    older = quantized.save(tmp_path / "v1", tensors, plain)
+    (older / "quantize_config.json").write_text(
+        '{"bits": 4, "group_size": 32, "sym": false}', encoding="utf-8"
+    )
+    logits = [
+        all_logits(kjit.Model(each, reference=True), np.array([[1, 2]])) for each in (older, tmp_path / "v2")
+    ]
+    assert np.array_equal(*logits)
+
+
+def _set(key, value):
+    return lambda config, _tensors: config.update({key: value})
+
+
+def _group(part, **changes):
+    return lambda config, _tensors: config["config_groups"]["group_0"][part].update(changes)
+
+
+def _plant(tensor, value):
+    return lambda _config, tensors: tensors[f"model.layers.1.mlp.up_proj.{tensor}"].view(-1)[:2].fill_(value)
+
+
+def _drop(tensor):
+    return lambda _config, tensors: tensors.pop(f"model.layers.1.mlp.up_proj.{tensor}")
+
+
+FAULTS = {
+    "gptq desc_act": [
+        (_set("quant_method", "bitsandbytes"), 'quant_method "bitsandbytes" is not supported'),
+        (_set("bits", 3), "bits: GPTQ is supported with 4 or 8, got 3"),
+        (_set("bits", 8), r'qweight": expected I32 \[32, 192\], got "I32" \[16, 192\]'),
+        (_set("group_size", 32), r'scales": expected F16 \[4, 192\]'),
+        (_set("checkpoint_format", "marlin"), 'checkpoint_format "marlin"'),
+        (_set("pack_dtype", "int16"), "pack_dtype"),
+        (_set("dynamic", {"(": {}}), "the pattern"),
+        (_set("dynamic", {"(.*)*(.*)*(.*)*x": {"bits": 8}, ".*": {"group_size": 16}}), "scales"),
+        (_plant("scales", np.inf), r'up_proj.scales": element 0 is not finite'),
+        (_plant("g_idx", 2), "expected groups 0 to 1, got 2"),
+        (_drop("g_idx"), "desc_act, and the tensor .*up_proj.g_idx. is missing"),
+        (lambda config, _tensors: config.clear(), "is quantised, and config.json has no quantization_config"),
+    ],
+    "awq": [
+        (_set("version", "gemv"), 'version "gemv"'),
+        (_set("zero_point", False), "zero_point"),
+        (_drop("qzeros"), "qzeros. is missing"),
+    ],
+    "FP8": [
+        (_set("kv_cache_scheme", {"num_bits": 8}), "kv_cache_scheme"),
+        (_set("transform_config", {"config_groups": {}}), "transform_config"),
+        (_set("sparsity_config", {"format": "dense"}), "sparsity_config"),
+        (_set("quantization_status", "initialized"), "quantization_status"),
+        (_group("weights", num_bits=4), "4 bits of the type float"),
+        (_group("weights", strategy="channel"), r'weight_scale": expected BF16 \[128, 1\]'),
+        (_group("weights", codebook=[1]), '"codebook" is not supported'),
+        (_group("input_activations", dynamic=True), 'strategy "tensor" is not supported for dynamic'),
+        (_plant("input_scale", 0), "expected a positive, finite scale"),
+        (_plant("weight", np.nan), 'up_proj.weight": it has a NaN'),
+    ],
+    "W4A16": [(_plant("weight_shape", 5), "expected the numbers 352 and 128")],
+    "fine-grained": [
+        (_set("weight_block_size", [64, 64]), "weight_block_size"),
+        (_set("fmt", "e5m2"), "fmt"),
+    ],
+}
+
+
+def _faulty_folders(name, tmp_path):
+    folder, _ = quantized.write(name, tmp_path)
+    for change, cause in FAULTS[name]:
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))["quantization_config"]
+        tensors = {name: tensor.clone() for name, tensor in quantized.tensors_in(folder).items()}
+        change(config, tensors)
+        yield quantized.save(tmp_path / "faulty", tensors, folder, quantization_config=config), cause
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_other_schemes_and_faulty_tensors_are_refused_by_name(name, tmp_path):
+    for folder, cause in _faulty_folders(name, tmp_path):
+        with pytest.raises(kjit.InvalidArgument, match=cause):
+            kjit.Model(folder, reference=True)
+
+
+def test_the_gpu_refuses_the_same(torch, tmp_path):
+    for folder, cause in _faulty_folders("FP8", tmp_path):
+        with pytest.raises(kjit.InvalidArgument, match=cause):
+            kjit.Model(folder)
