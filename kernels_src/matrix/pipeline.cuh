@@ -74,7 +74,7 @@ class Pipeline {
     if constexpr (hopper) {
       if (split) exchange(sums);
     }
-    float* values = reinterpret_cast<float*>(shared() + barrier_bytes) + group_ * pass_columns * pass_stride;
+    float* values = pass_memory();
     const Range own = own_fragments();
 #pragma unroll
     for (int first = 0; first < sums.count; first += pass_fragments) {
@@ -89,6 +89,26 @@ class Pipeline {
     }
   }
 
+  /// The same for 64 columns from the fragment `first` on, of sums whose rows are to be a pass's columns.
+  template <class TileSums, class Store>
+  void drain_transposed(const TileSums& sums, int first, const Store& store) const {
+    float* values = pass_memory();
+    float* own = values + (sums.row_of(0) % pass_columns + quad()) * pass_stride + 2 * quad_lane();
+#pragma unroll
+    for (int top = 0; top < group_rows; top += pass_columns) {
+      synchronize_group();
+      if (sums.row_of(0) / pass_columns == top / pass_columns) {
+#pragma unroll
+        for (int i = 0; i < 2 * group_rows / fragment_columns; ++i) {
+          *reinterpret_cast<float2*>(own + i % 2 * 8 * pass_stride + i / 2 * fragment_columns) = {
+              sums.bits(first + i / 2, i % 2 * 2), sums.bits(first + i / 2, i % 2 * 2 + 1)};
+        }
+      }
+      synchronize_group();
+      store(Pass{values, top, {0, group_rows}});
+    }
+  }
+
  private:
   KJIT_CONSTANT int pass_fragments = pass_columns / fragment_columns;
   KJIT_CONSTANT int fragment_size = Groups * group_threads;
@@ -100,6 +120,10 @@ class Pipeline {
 
   /// The shuffle makes the compiler keep it, rather than read a slow special register in every step.
   static u32 base_address() { return __shfl_sync(all_lanes, shared_address(shared()), 0); }
+
+  float* pass_memory() const {
+    return reinterpret_cast<float*>(shared() + barrier_bytes) + group_ * pass_columns * pass_stride;
+  }
 
   static Mailbox& mailbox() { return *reinterpret_cast<Mailbox*>(shared()); }
   Range own_fragments() const { return schedule_.fragments_of(rank_); }

@@ -89,6 +89,16 @@ struct Stage {
         "l"(source), "r"(bytes), "r"(full.address), "l"(eviction.policy)
         : "memory");
   }
+
+  /// Into both blocks of a pair, of which one makes the call.
+  void load_bytes_into_pair(int offset, const u8* source, int bytes) const {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], "
+        "%2, "
+        "[%3], %4;" ::"r"(address + offset),
+        "l"(source), "r"(bytes), "r"(full.address), "h"(u16{0b11})
+        : "memory");
+  }
 #else
   void load(int offset, const Matrix& matrix, int row, int column) const {
     constexpr int chunks = panel_row_bytes / 16;

@@ -53,6 +53,18 @@ struct AnyWidth {
   int columns;
 };
 
+/// Makes one batch of the products that `multiply()` starts.
+template <class Multiply>
+void start_products(const Multiply& multiply) {
+#if KJIT_HOPPER
+  begin_products();
+  multiply();
+  commit_products();
+#else
+  multiply();
+#endif
+}
+
 /// Returns when all but the latest `Pending` of the warp's batches of products are done with their operands.
 template <int Pending>
 void finish_products() {
@@ -117,9 +129,7 @@ struct Sums {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const TakenStage stage = ring.take();
-      begin_products();
-      multiply(stage.address, step == 0);
-      commit_products();
+      start_products([&] { multiply(stage.address, step == 0); });
       wait_for_products<1>();
       if (step > 0) ring.release(previous);
       previous = stage.index;

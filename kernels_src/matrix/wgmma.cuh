@@ -67,4 +67,25 @@ void start_product(Fragments& sums, const MatrixA& a, u64 b, bool add) {
 #undef KJIT_WGMMA_OF
 #undef KJIT_CASE
 
+/// In e4m3, where a is 64 x 32 and b is Width x 32.
+template <int Width, class Fragments>
+void start_fp8_product(Fragments& sums, u64 a, u64 b, bool add) {
+#define KJIT_SET_ADD(fragment, a, b, add, ...) "{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;"
+#define KJIT_INPUT_NAMES(fragment, a, b, ...) "}, %" #a ", %" #b ", add, 1, 1; }"
+#define KJIT_CASE(width)                                                                               \
+  if constexpr (Width == width) {                                                                      \
+    asm volatile(                                                                                      \
+        KJIT_OPERANDS_##width(KJIT_NO_OPERANDS,                                                        \
+                              KJIT_SET_ADD) "wgmma.mma_async.sync.aligned.m64n" #width                 \
+                                            "k32.f32.e4m3.e4m3 {%0, %1, %2, %3" KJIT_OPERANDS_##width( \
+                                                KJIT_SUM_NAMES, KJIT_INPUT_NAMES)                      \
+        : KJIT_FLOAT_FRAGMENT(0) KJIT_OPERANDS_##width(KJIT_FLOAT_SUMS, KJIT_NO_OPERANDS)              \
+        : "l"(a), "l"(b), "r"(int{add}));                                                              \
+  }
+  KJIT_EACH_WIDTH(KJIT_CASE)
+#undef KJIT_CASE
+#undef KJIT_INPUT_NAMES
+#undef KJIT_SET_ADD
+}
+
 }  // namespace kjit::device

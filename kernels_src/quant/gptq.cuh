@@ -186,11 +186,9 @@ extern "C" __global__ void gptq_search(const GptqParams p) {
   const float whole = Config::zero_points ? (above + below) / steps : fmaxf(above, below) / Grid::most;
   Array<Grid, Config::zero_points ? 3 : 1> grids;
   for (int i = 0; i < grids.size; ++i) {
-    grids[i] =
-        Grid::with_step(whole * (1 - (Config::fp8 || Config::unsearched ? 0 : 0.2F / steps) * lane_index()));
+    grids[i] = Grid::with_step(whole * (1 - (Config::fp8 ? 0 : 0.2F / steps) * lane_index()));
     if (Config::zero_points && whole > 0)
-      grids[i].zero =
-          fminf(fmaxf(rintf(below / whole) + (Config::unsearched ? 1 : i) - 1, 0), steps) - Grid::most - 1;
+      grids[i].zero = fminf(fmaxf(rintf(below / whole) + i - 1, 0), steps) - Grid::most - 1;
   }
   Array<float, grids.size> errors{};
   for (int start = first; start < end; start += warp_size) {

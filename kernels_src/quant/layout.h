@@ -10,7 +10,7 @@ enum : int { block_inputs = 64, fp8_piece = 16, strip_rows = 16 };
 /// A block is 64 rows by 64 inputs, dealt out to 128 threads as tensor cores want it. With 2:4, a row stores
 /// two integers of each four, and each thread's last word says where they belong.
 ///
-/// FP8 needs no unpacking, so it lies as wgmma reads it: 16 inputs of every row, and then the next 16. Its
+/// FP8 needs no unpacking, so it lies as wgmma reads it: in cells of 8 rows by 16 inputs, row by row. Its
 /// bytes count as integers here.
 struct WeightLayout {
   constexpr int thread_words() const { return sparse ? bits / 2 + 1 : bits; }
@@ -32,7 +32,7 @@ struct WeightLayout {
   constexpr int scale_row_bytes() const { return scales_in_row() * scale_bytes; }
 
   static constexpr int fp8_byte(int row, int input) {
-    return (input / fp8_piece * group_rows + row) * fp8_piece + input % fp8_piece;
+    return row / 8 * 8 * block_inputs + (input / fp8_piece * 8 + row % 8) * fp8_piece + input % fp8_piece;
   }
 
   /// Four stored integers of one row, a byte each.
@@ -79,7 +79,8 @@ struct WeightLayout {
     };
     for (int i = 0; i < thread_words(); ++i) words[i] = 0;
     for (int i = 0; fp8 && i < 2 * fp8_piece; ++i) {
-      const int byte = integer(thread % 32 * 2 + i / fp8_piece, thread / 32 * fp8_piece + i % fp8_piece);
+      const int byte = integer(thread / 16 * 8 + thread % 4 * 2 + i / fp8_piece,
+                               thread / 4 % 4 * fp8_piece + i % fp8_piece);
       words[i / 4] |= static_cast<unsigned>(byte & 0xff) << i % 4 * 8;
     }
     for (int index = 0; !fp8 && index < stored_columns() / 8; ++index) {

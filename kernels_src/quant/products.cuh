@@ -59,34 +59,13 @@ void multiply_slice(Fragments& sums, Width /*width*/, const Slice<Config::sparse
   commit_products();
 }
 
-/// sums = a bᵀ, for two blocks of FP8 weights as they lie in a stage, and a panel of FP8.
-template <class Width, class Fragments>
-void multiply_fp8_panel(Fragments& sums, Width /*width*/, u32 blocks, u32 panel) {
-  constexpr u64 next_piece = group_rows * fp8_piece / 16;
-  constexpr u64 eight_rows = 8 * fp8_piece / 16;
-  const u64 first = (eight_rows << 32) | (next_piece << 16) | (blocks % 0x40000 / 16);
-#define KJIT_SET_ADD(fragment, a, b, add, ...) "{ .reg .pred add; setp.ne.b32 add, %" #add ", 0;"
-#define KJIT_INPUT_NAMES(fragment, a, b, ...) "}, %" #a ", %" #b ", add, 1, 1; }"
-#define KJIT_CASE(width)                                                                                 \
-  if constexpr (Width::columns == width) {                                                               \
-    asm volatile(                                                                                        \
-        KJIT_OPERANDS_##width(KJIT_NO_OPERANDS,                                                          \
-                              KJIT_SET_ADD) "wgmma.mma_async.sync.aligned.m64n" #width                   \
-                                            "k32.f32.e4m3.e4m3 {%0, %1, %2, %3" KJIT_OPERANDS_##width(   \
-                                                KJIT_SUM_NAMES, KJIT_INPUT_NAMES)                        \
-        : KJIT_FLOAT_FRAGMENT(0) KJIT_OPERANDS_##width(KJIT_FLOAT_SUMS, KJIT_NO_OPERANDS)                \
-        : "l"(first + 2 * slice * next_piece), "l"(Panels<false>{panel}.descriptor(slice)), "r"(slice)); \
-  }
-  begin_products();
-#pragma unroll
-  for (int slice = 0; slice < 4; ++slice) {
-    KJIT_EACH_WIDTH(KJIT_CASE)
-  }
-  commit_products();
-  wait_for_products<0>();
-#undef KJIT_CASE
-#undef KJIT_INPUT_NAMES
-#undef KJIT_SET_ADD
+/// Describes one slice of the FP8 weights that meet a panel. They are two blocks, `apart` bytes from each
+/// other, and the next tile's may follow each.
+inline u64 describe_fp8_weights(u32 address, int apart, int slice) {
+  constexpr u64 next_cell = WeightLayout::fp8_byte(0, fp8_piece) / 16;
+  constexpr u64 eight_rows = WeightLayout::fp8_byte(8, 0) / 16;
+  return ((eight_rows << 32) | (next_cell << 16) | (address % 0x40000 / 16)) + slice / 2 * apart / 16 +
+         slice % 2 * 2 * next_cell;
 }
 
 #else

@@ -1,8 +1,7 @@
 // yᵀ = W xᵀ, with W unpacked in registers on its way into the tensor cores.
 
+#include "fp8_tile.cuh"
 #include "late_scales.cuh"
-#include "products.cuh"
-#include "weight_stream.cuh"
 
 namespace kjit::device {
 
@@ -10,6 +9,8 @@ template <class Config, int Groups, class Choices, int MaxWidth>
 class QuantLinear {
   using TileSums = Sums<MaxWidth, typename Config::Sum, true>;
   using Writer = FeatureWriter<Config, Config::ragged>;
+
+  KJIT_CONSTANT bool fp8_products = Config::rounded && Config::fp8;
 
  public:
   explicit QuantLinear(const QuantLinearParams& params) : p_{params}, pipeline_{params.schedule, params.x} {}
@@ -80,8 +81,6 @@ class QuantLinear {
     allow_next_kernel();
   }
 
-  static int own_row() { return TileSums::row_of(0) + quad(); }
-
   /// One slice is unpacked while the one before it is multiplied. No product outlasts its stage, because the
   /// next turn of the loop writes the registers that it reads.
   template <class Width>
@@ -92,7 +91,7 @@ class QuantLinear {
     for (int left = pipeline_.steps().size(); left > 0; --left) {
       const TakenStage stage = pipeline_.ring().take();
       const Fetched<Config, shape.blocks, shape.scale_rows, shape.zero_rows> weights{
-          shared_pointer(stage.address), own, own_row()};
+          shared_pointer(stage.address), own, TileSums::row_of(0) + quad()};
 #pragma unroll
       for (int i = 0; i < shape.contents.panels; ++i) {
         const int offset = i * width.columns * panel_row_bytes;
@@ -106,57 +105,6 @@ class QuantLinear {
     }
   }
 
-  /// Tensor cores keep FP8's sums in few bits, so each panel's are added to ordinary ones, on their scales.
-  /// One group does that while the other multiplies.
-  template <class Width>
-  void multiply_fp8_tile(TileSums& sums, Width width) {
-    constexpr QuantStage shape = stage_for(Width::known);
-    const QuantStage::Offsets own = shape.offsets(pipeline_.group(), Groups, width.columns);
-    Sums<hopper ? Width::known : MaxWidth> panel{};
-#pragma unroll 1
-    for (int left = pipeline_.steps().size(); left > 0; --left) {
-      const TakenStage stage = pipeline_.ring().take();
-      const u8* memory = shared_pointer(stage.address);
-      const auto* scales = reinterpret_cast<const float*>(memory + own.scales) + TileSums::warp();
-      const auto* x_scales =
-          reinterpret_cast<const float*>(memory + shape.x_scales_offset(Groups, width.columns));
-#pragma unroll
-      for (int i = 0; i < shape.contents.panels; ++i) {
-#if KJIT_HOPPER
-        panel.settle();
-        multiply_fp8_panel(panel.fragments, width, stage.address + own.words + i * group_rows * fp8_group,
-                           stage.address + i * width.columns * panel_row_bytes);
-        panel.settle();
-#else
-        const Fetched<Config, shape.blocks, 0, 0> weights{memory, own, own_row()};
-        panel = {};
-        multiply_slice<Config, 0>(panel.fragments, width, weights.slice(i, 0), stage.address, 0);
-        multiply_slice<Config, 1>(panel.fragments, width, weights.slice(i, 1), stage.address, 0);
-#endif
-        add_panel(sums, panel, width, scales + i * group_rows / strip_rows, x_scales + i * width.columns);
-      }
-      __syncwarp();
-      pipeline_.ring().release(stage.index);
-    }
-  }
-
-  template <class PanelSums, class Width>
-  static void add_panel(TileSums& sums, const PanelSums& panel, Width width, const float* scale,
-                        const float* x_scales) {
-#pragma unroll
-    for (int f = 0; f < panel.count; ++f) {
-      if (f * fragment_columns >= width.columns) break;
-      float2 factors{1, 1};
-      if constexpr (Config::group_size != 0) {
-        factors = reinterpret_cast<const float2*>(x_scales + f * fragment_columns)[quad_lane()];
-        factors = {factors.x * *scale, factors.y * *scale};
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        sums.fragments[f][i] += panel.fragments[f][i] * (i % 2 == 0 ? factors.x : factors.y);
-    }
-  }
-
   void multiply() {
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
@@ -165,15 +113,18 @@ class QuantLinear {
       const Writer writer{p_.output, (tile.down * Groups + pipeline_.group()) * Writer::features, tokens};
       const LateScales<Config, MaxWidth> scales{p_, weight_tile(tile, pipeline_.group()), tokens.begin};
       TileSums sums{};
-      sums.settle();
+      if (!fp8_products) sums.settle();
       with_width(Choices{}, p_.schedule.width, [&](auto width) {
-        if constexpr (Config::rounded && Config::fp8) {
-          multiply_fp8_tile(sums, width);
-        } else {
+        using Fp8 = Fp8Tile<Config, Groups, MaxWidth, decltype(width)>;
+        if constexpr (!fp8_products) {
           multiply_tile(sums, width);
+        } else if constexpr (Config::group_size == 0) {
+          Fp8{pipeline_, width}.add_runs(sums, weight_tile(tile, pipeline_.group()));
+        } else {
+          Fp8{pipeline_, width}.add_groups(sums);
         }
       });
-      sums.settle();
+      if (!fp8_products) sums.settle();
       pipeline_.drain(sums, [&](const Pass& pass) { writer.write(pass, scales); });
     });
   }
@@ -184,8 +135,8 @@ class QuantLinear {
 
 template <class Config>
 void run_wide(const QuantLinearParams& params) {
-  if constexpr (Config::rounded && Config::fp8) {
-    QuantLinear<Config, 2, Fp8WideWidths, smaller(Config::max_width, 192)>{params}.run();
+  if constexpr (Config::rounded && Config::group_size != 0) {
+    QuantLinear<Config, 2, Fp8GroupWidths, 128>{params}.run();
   } else {
     QuantLinear<Config, 2, QuantWideWidths, Config::max_width>{params}.run();
   }

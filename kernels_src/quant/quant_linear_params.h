@@ -8,10 +8,11 @@ namespace kjit::device {
 using QuantNarrowWidths = Widths<8, 16, 32>;
 using QuantMiddleWidths = Widths<64, 96, 128>;
 using QuantWideWidths = Widths<16, 32, 64, 96, 128, 176, 256>;
-using Fp8WideWidths = Widths<16, 32, 64, 96, 128, 176>;  // FP8's products take two sets of sums
+using Fp8GroupWidths = Widths<16, 32, 64, 96, 128>;  // which take two sets of sums
 
 enum : int {
   fp8_group = 128,
+  fp8_run = 2048,       // inputs that tensor cores sum, with no groups
   quantize_piece = 32,  // inputs that a thread takes at a time
   max_quantize_threads = 512,
   plain_warps = 8,
@@ -51,6 +52,21 @@ struct QuantStage {
   int scale_rows;
   int zero_rows;
   StageContents contents;
+};
+
+/// A stage of the kernel for many rows of FP8 in groups: a panel of x, the first and then the second block of
+/// each tile of weights, the tiles' scales, and the tokens'.
+struct Fp8BlockStage {
+  enum : int {
+    tokens = 2 * group_rows,
+    tiles = 4,
+    block_bytes = int{group_rows} * block_inputs,
+    tile_scale_bytes = 4 * group_rows / strip_rows,
+    words = tokens * panel_row_bytes,
+    scales = words + 2 * tiles * block_bytes,
+    x_scales = scales + tiles * tile_scale_bytes,
+    end = x_scales + 4 * tokens,
+  };
 };
 
 /// Strides are in bytes, from tile to tile.

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "core/fail.hpp"
-#include "core/log.hpp"
-#include "core/stopwatch.hpp"
 #include "core/text.hpp"
 #include "jit/embedded.hpp"
 #include "kernels_src/models/row_score.h"
@@ -20,11 +19,37 @@ namespace {
 
 using Batch = Samples::Batch;
 
+/// On a stream of its own, so that the GPU can go on meanwhile.
+ops::LooseWeights download(const Context& context, const std::vector<Rounded>& pieces) {
+  const Stream stream{context};
+  const auto append = [&]<class T>(const Buffer<T>& from, std::vector<T>& to) {
+    to.resize(to.size() + from.size());
+    T* place = to.data() + to.size() - from.size();
+    Staging::of(context)->download(
+        stream, from.size(), sizeof(T),
+        [&](std::size_t first, std::size_t count, std::byte* chunk) {
+          stream.copy(chunk, from.data() + first, count * sizeof(T));
+        },
+        [&](std::size_t first, std::size_t count, std::byte* chunk) {
+          std::memcpy(place + first, chunk, count * sizeof(T));
+        });
+  };
+  ops::LooseWeights all;
+  for (const Rounded& piece : pieces) {
+    append(piece.integers, all.integers);
+    append(piece.scales, all.scales);
+    append(piece.zeros, all.zeros);
+  }
+  return all;
+}
+
 class Calibration {
  public:
   Calibration(const Compiler& compiler, const models::Checkpoint& checkpoint, const Samples& samples,
               ModelWriter& writer)
       : compiler_{compiler}, checkpoint_{checkpoint}, samples_{samples}, writer_{writer} {
+    models::ComposedPlan{config_, compiler.arch(), DType::bf16, samples.longest}.compile(
+        compiler);  // all at once
     arena_.add(original_, DType::bf16, {samples.tokens, config_.hidden});
     arena_.add(twin_, DType::bf16, original_.shape);
     arena_.add(scratch_, DType::bf16, {Samples::batch_tokens, config_.hidden});
@@ -58,19 +83,9 @@ class Calibration {
     if (writer_.shape_of(writer_.head()))
       round(block, config_.head.weight, {&writer_.head(), 1}, watch_norm(block));
     summary.perplexity_after = perplexity(block, twin_);
-    for (auto& [k, v] : times) log::info("{} {:.2f}", k, v);
   }
 
  private:
-  std::map<std::string, double> times;
-  double last_ = 0;
-  Stopwatch watch_;
-  void mark(const char* name) {
-    stream_.synchronize();
-    times[name] += (watch_.microseconds() - last_) / 1e6;
-    last_ = watch_.microseconds();
-  }
-
   /// What calibration has seen of a projection.
   struct Evidence {
     GramAccumulator gram;
@@ -108,26 +123,17 @@ class Calibration {
   }
 
   void quantize_block(std::span<const models::Step> steps) {
-    mark("free");
     Block block = block_of(steps);
-    mark("load");
     const auto projections = block.config.steps_of<models::Projection>();
     if (projections.size() != 2) fail("a block of {} projections cannot be calibrated", projections.size());
     const auto round_all = [&](const models::Projection& step, Evidence evidence) {
       round(block, step.slabs[0], step.slabs[0]->parts, std::move(evidence));
     };
     Evidence first = watch_norm(block);
-    mark("watch_norm");
     for (const Batch& batch : samples_.all) block.advance(batch, rows(original_, batch));
-    mark("original");
     round_all(*projections[0], std::move(first));
-    mark("round first");
-    Evidence second = watch_last(block, *projections[1]);
-    mark("watch_last");
-    round_all(*projections[1], std::move(second));
-    mark("round last");
+    round_all(*projections[1], watch_last(block, *projections[1]));
     for (const Batch& batch : samples_.all) block.advance(batch, rows(twin_, batch));
-    mark("twin");
   }
 
   /// For the projection after the block's norm, before either hidden state has gone through the block.
@@ -175,34 +181,18 @@ class Calibration {
       blaming(quote(part.name), [&] {
         if (!rounder)
           rounder.emplace(compiler_, solver_, stream_, evidence.gram, *shape, DType::bf16, Method::refined);
-        ops::LooseWeights all;
+        const auto pieces = std::make_shared<std::vector<Rounded>>();
         for (std::int64_t row = first; row < top; row += most_rows) {
-          Pull pull{
+          const Pull pull{
               evidence.of_outputs.size() > 0 ? evidence.of_outputs.data() + row * shape->inputs : nullptr,
-              evidence.of_inputs.data(), 1};
-          pull.share = std::stof(environment(pull.of_inputs ? "X_INPUTS" : "X_OUTPUTS").value_or("1"));
-          const Rounded some = rounder->round_in_place(
-              block.weights[weight].slice(0, row, std::min(row + most_rows, top)), pull);
-          append(some.integers, all.integers);
-          append(some.scales, all.scales);
-          append(some.zeros, all.zeros);
+              evidence.of_inputs.data()};
+          pieces->push_back(rounder->round_in_place(
+              block.weights[weight].slice(0, row, std::min(row + most_rows, top)), pull));
         }
-        writer_.add(part, std::move(all));
+        stream_.synchronize();
+        writer_.add(part, [context = context_, pieces] { return download(context, *pieces); });
       });
     }
-  }
-
-  template <class T>
-  void append(const Buffer<T>& from, std::vector<T>& to) const {
-    to.reserve(to.size() + from.size());
-    staging_->download(
-        stream_, from.size(), sizeof(T),
-        [&](std::size_t first, std::size_t count, std::byte* chunk) {
-          stream_.copy(chunk, from.data() + first, count * sizeof(T));
-        },
-        [&](std::size_t /*first*/, std::size_t count, std::byte* chunk) {
-          to.insert(to.end(), reinterpret_cast<const T*>(chunk), reinterpret_cast<const T*>(chunk) + count);
-        });
   }
 
   double perplexity(Block& block, const TensorView& hidden) const {
@@ -242,7 +232,7 @@ class Calibration {
   ModelWriter& writer_;
   Context context_ = context_of(compiler_, "quantize");
   Solver solver_{context_};
-  std::shared_ptr<Staging> staging_ = Staging::of(context_);
+  std::shared_ptr<Staging> staging_ = Staging::of(context_);  // kept for the blocks' loads
   Module kernels_ = compiler_.compile(jit::embedded_program("kjit/quant/streams.cuh"));
   models::Arena arena_{context_};
   const Stream& stream_ = arena_.stream;

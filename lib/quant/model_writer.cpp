@@ -11,7 +11,7 @@ namespace kjit::quant {
 namespace {
 
 constexpr std::uint64_t shard_bytes = 1U << 30U;
-constexpr std::size_t most_queued = 32;  // matrices, which bounds the host's memory
+constexpr std::size_t most_queued = 24;  // matrices, which bounds the memory
 
 std::uint64_t bytes_of(const std::vector<StoredTensor>& tensors) {
   return std::transform_reduce(tensors.begin(), tensors.end(), std::uint64_t{0}, std::plus{},
@@ -95,9 +95,9 @@ void ModelWriter::in_background(std::function<void()> work) {
   }));
 }
 
-void ModelWriter::add(const models::Source::Part& part, ops::LooseWeights weights) {
-  in_background([this, matrix = describe(part).value(), own = std::move(weights)] {
-    for (TensorBytes& tensor : tensors_of(matrix, own)) add_item({std::move(tensor)});
+void ModelWriter::add(const models::Source::Part& part, std::function<ops::LooseWeights()> fetch) {
+  in_background([this, matrix = describe(part).value(), weights = std::move(fetch)] {
+    for (TensorBytes& tensor : tensors_of(matrix, weights())) add_item({std::move(tensor)});
   });
 }
 

@@ -28,8 +28,8 @@ class ModelWriter {
   /// Nothing for a part that stays plain.
   std::optional<ops::PackedShape> shape_of(const models::Source::Part& part) const;
 
-  /// Packs and writes on another thread, so an error may come from a later call.
-  void add(const models::Source::Part& part, ops::LooseWeights weights);
+  /// Fetches, packs and writes on another thread, so an error may come from a later call.
+  void add(const models::Source::Part& part, std::function<ops::LooseWeights()> fetch);
 
   /// Adds all other tensors and files as they are.
   void finish();

@@ -54,7 +54,7 @@ Squares round_to_nearest(const models::Checkpoint& checkpoint, const models::Sou
     return ops::round_to_nearest(*shape, {weights.data(), DType::f32, host_device, part.shape});
   });
   const Squares squares = squares_of(*shape, weights, rounded);
-  writer.add(part, std::move(rounded));
+  writer.add(part, [own = std::move(rounded)]() mutable { return std::move(own); });
   return squares;
 }
 

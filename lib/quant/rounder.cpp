@@ -5,7 +5,6 @@
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
-#include "core/text.hpp"
 #include "jit/embedded.hpp"
 #include "runtime/compiler_state.hpp"
 
@@ -15,11 +14,11 @@ namespace {
 constexpr int panel = device::gptq_panel;
 constexpr int threads = device::gptq_threads;
 constexpr std::array dampings{0.01, 0.1, 1.0, 10.0};
+constexpr float pull_share = 0.5F;  // all of it fits the calibration text too well
 
 Program program_for(const ops::PackedShape& shape, DType weight, Method method) {
   Config config;
   shape.configure(config);
-  config.set("unsearched", environment_flag("X_UNSEARCHED"));
   return jit::embedded_program("kjit/quant/gptq.cuh",
                                config.set("Weight", weight).set("searched", method == Method::refined));
 }
@@ -75,8 +74,7 @@ std::vector<int> Rounder::order_by(const std::vector<float>& diagonal) const {
     const auto first = diagonal.begin() + input / together * together;
     return std::accumulate(first, first + together, 0.0);
   };
-  if (method_ == Method::refined && !environment_flag("X_UNORDERED"))
-    std::ranges::stable_sort(order, std::greater{}, weight);
+  if (method_ == Method::refined) std::ranges::stable_sort(order, std::greater{}, weight);
   return order;
 }
 
@@ -110,9 +108,8 @@ bool Rounder::try_to_factor(const GramAccumulator& gram) {
 
   // An error costs its square times that of its pivot, once the later columns have made up for it.
   const std::vector<float> pivots = diagonal_of(factor_.data());
-  if (!environment_flag("X_DIAGONAL"))
-    for (int column = 0; column < columns; ++column)
-      diagonal[order[column]] = pivots[padded - 1 - column] * pivots[padded - 1 - column];
+  for (int column = 0; column < columns; ++column)
+    diagonal[order[column]] = pivots[padded - 1 - column] * pivots[padded - 1 - column];
   importance_.upload(stream_, diagonal);
   return flag.to_host(stream_)[0] == 0;
 }
@@ -126,7 +123,7 @@ void Rounder::shift_weights(const device::GptqParams& p, const Pull& pull) const
     solver_.multiply(stream_, {pull.of_inputs, p.columns, p.columns}, carried, p.columns,
                      {p.shift, p.rows, p.columns}, false);
   }
-  module_.kernel("gptq_order_shift").launch(stream_, a_block_a_row, p, pull.share / mean_);
+  module_.kernel("gptq_order_shift").launch(stream_, a_block_a_row, p, pull_share / mean_);
   solver_.solve(stream_, p.factor, p.padded, carried);
   module_.kernel("gptq_restore_shift").launch(stream_, a_block_a_row, p);
 }

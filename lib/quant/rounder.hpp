@@ -17,7 +17,6 @@ enum class Method { published, refined };
 struct Pull {
   float* of_outputs = nullptr;  // (what each output lacks) xᵀ: [rows, inputs], which is used up
   float* of_inputs = nullptr;   // x (what each input lacks)ᵀ: [inputs, inputs]
-  float share = 1;
 };
 
 /// Row by row, on the GPU.

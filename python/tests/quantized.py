@@ -103,7 +103,6 @@ def gptq(
             ]
         layer = TorchLinear(own_bits, group_size, sym, desc_act, inputs, linear.out_features)
         layer.pack_original(linear, *_grids(linear.weight.data, groups, own_bits, sym), groups)
-        layer.post_init()
         weights = layer.dequantize_weight().T
         if version == "gptq":
             convert_gptq_v2_to_v1_format_module(
@@ -139,7 +138,7 @@ def awq(plain, out, group_size=32):
         layer = WQLinear_GEMM.from_linear(
             linear, 4, group_size, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
         )
-        packed = {key: getattr(layer, key) for key in ("qweight", "qzeros", "scales")}
+        packed = {key: getattr(layer, key).cpu() for key in ("qweight", "qzeros", "scales")}
         return packed, dequantize_gemm(*packed.values(), 4, group_size).T
 
     config = {

@@ -96,7 +96,10 @@ def test_a_real_perplexity_on_the_gpu_is_that_of_transformers(torch, transformer
 
 
 def test_a_chat_remembers_its_turns_and_outlives_one_that_is_too_long(transformers, real_model):
-    tokenizer, theirs = transformers.PreTrainedTokenizerFast.from_pretrained(real_model), oracle(real_model, None)
+    tokenizer, theirs = (
+        transformers.PreTrainedTokenizerFast.from_pretrained(real_model),
+        oracle(real_model, None),
+    )
     messages = [{"role": "system", "content": "Be brief."}]
     for turn in ("I am Ada.", "Who am I?"):
         messages.append({"role": "user", "content": turn})

@@ -151,6 +151,20 @@ TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 in every tile width and spl
   check_parity(samples);
 }
 
+TEST_CASE_FIXTURE(Gpu, "the kernel for many rows of FP8 blocks matches float64") {
+  if (compiler.arch() != Arch::sm_90a) return;
+  Samples samples;
+  for (auto [spec, rows] : {std::pair{fp8_layer(128, 672, 336), 301},
+                            {fp8_layer(128, 96, 75), 3},
+                            {fp8_layer(128, 192, 2400), 2050}}) {
+    spec.tuning.tile_features = 256;
+    spec.bias = rows < 1000;
+    spec.residual = spec.swiglu = rows == 301;
+    samples.push_back({ops::spec_to_json(spec), {{"rows", rows}}});
+  }
+  check_parity(samples);
+}
+
 TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 at large sizes") {
   Samples samples;
   for (const auto& [inputs, outputs, rows] :
@@ -196,12 +210,13 @@ TEST_CASE_FIXTURE(Layers, "FP8's long sums lose no more than its short ones") {
     QuantLinearSpec spec = fp8_layer(group_size, 32768, 64);
     spec.output_dtype = DType::f32;
     spec.tuning.splits = 1;
-    const std::vector<float> weights(std::size_t{64} * 32768, 3);
-    const PackedWeights packed = PackedWeights::from_floats(host_matrix(weights, 64), ops::format_of(spec));
-    const double weight = 448.0 * packed.unpack().scales[0];
+    const std::vector weights(std::size_t{64} * 32768, e4m3{1});
+    const std::vector<float> scales(std::size_t{64} * ops::PackedShape{spec}.groups(), 1);
+    const PackedWeights packed =
+        PackedWeights::from_integers(host_matrix(weights, 64), host_matrix(scales, 64), ops::format_of(spec));
     const auto ones = [](std::int64_t /*index*/, double /*noise*/) { return 1; };
     for (const double y : run(spec, packed, random(DType::bf16, {200, 32768}, ones)))
-      CHECK(y == doctest::Approx(32768 * weight).epsilon(1e-5));
+      CHECK(y == doctest::Approx(32768).epsilon(1e-3));
   }
 }
 

@@ -70,6 +70,7 @@ ComposedPlan::Product ComposedPlan::product_of(const Weight& weight, LinearSpec 
   QuantLinearSpec spec = packed_shape_of(*weight).spec();
   spec.activation = activation_for(*weight->packing, arch_);
   spec.reordered = !weight->packing->order.empty();
+  spec.tuning.stages = 9;  // more than usual, so that the small kernels that follow are launched sooner
   spec.bias = epilogue.bias;
   spec.residual = epilogue.residual;
   spec.swiglu = epilogue.swiglu;

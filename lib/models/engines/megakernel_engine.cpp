@@ -127,8 +127,10 @@ void MegakernelEngine::step(const Pass& pass, int token) { launch(pass, next_lau
 bool MegakernelEngine::run(const Pass& pass, const Run& run) {
   const int position = pass.pieces[0].position;
   const int in_reach = pass.reach == Reach::near ? host_.config.near_positions - position : run.most;
+  if (position % page_tokens == 0) steps_in_time_ = page_tokens;
   Params params =
-      next_launch(pass, drawn_token, std::min({run.most, in_reach, page_tokens - position % page_tokens}));
+      next_launch(pass, drawn_token,
+                  std::min({run.most, in_reach, steps_in_time_, page_tokens - position % page_tokens}));
   const auto known_ends =
       run.end_tokens.first(std::min<std::size_t>(run.end_tokens.size(), mega::max_end_tokens));
   std::ranges::copy(known_ends, params.end_tokens);
@@ -145,7 +147,10 @@ bool MegakernelEngine::run(const Pass& pass, const Run& run) {
   for (int step = 0; step < params.steps; ++step) {
     const std::optional<int> token = await_token(params, step);
     require_sound();
-    if (!token) return step > 0;
+    if (!token) {
+      steps_in_time_ = std::max(step, 1);
+      return step > 0;
+    }
     if (!run.hear(*token)) break;
     allow(step + 2);
   }

@@ -75,6 +75,10 @@ class MegakernelEngine {
   TensorView gave_up_;
   Params fixed_{};
   std::uint32_t last_phase_ = 0;
+
+  // What the last launch that ended itself managed. One that is planned so short ends no later, and the next
+  // can be queued while it runs.
+  int steps_in_time_ = page_tokens;
   Event ended_{context_};
   PinnedBuffer<device::megakernel::Mailbox> mailbox_{context_, 1};
   PinnedBuffer<int> spoilt_{context_, 1};

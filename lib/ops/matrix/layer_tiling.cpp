@@ -19,8 +19,9 @@ double LayerTiling::estimate_nanoseconds(const Schedule& s, int multiprocessors)
   const int steps = ceil_div(s.steps, s.splits);
   const device::StageContents stage = kernels.stage(s.width);
   const double panel = std::max(kernels.column_nanoseconds * (s.width + 16), kernels.unpack_nanoseconds);
+  const int groups = std::max(s.groups, s.width > 32 ? kernels.least_groups : 1);
   const double step =
-      std::max({200.0, kernels.refill_nanoseconds / (s.stages - 1), stage.panels * s.groups * panel,
+      std::max({200.0, kernels.refill_nanoseconds / (s.stages - 1), stage.panels * groups * panel,
                 s.stage_bytes * std::min(blocks, multiprocessors) / kernels.load_rate});
   const double products =
       ceil_div(blocks, multiprocessors) * (steps * step + 200 + 7 * s.share() * device::fragment_columns);

@@ -45,6 +45,7 @@ struct LayerKernels {
 
   int least_paired_width = 176;
   int span_multiple = 1;
+  int least_groups = 1;  // a wide tile takes as long as so many, if a group pauses between its products
 };
 
 struct LayerTiling {

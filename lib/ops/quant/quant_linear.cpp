@@ -12,25 +12,61 @@ namespace {
 using Self = Definition<QuantLinearSpec>;
 
 constexpr int max_integer_inputs = 1 << 17;
+constexpr int block_features = device::Fp8BlockStage::tiles * int{device::group_rows};
 
+int X(const char* n, int d) { return getenv(n) ? atoi(getenv(n)) : d; }
 bool may_prepare(const QuantLinearSpec& spec) { return is_rounded(spec) || spec.reordered; }
+bool has_rounded_groups(const QuantLinearSpec& spec) { return is_rounded(spec) && spec.group_size != 0; }
+
+/// Its sums have another order than the other kernels', which a split may have too.
+bool has_block_kernel(const QuantLinearSpec& spec, Arch arch) {
+  return has_rounded_groups(spec) && arch == Arch::sm_90a && spec.tensor_cores && !spec.batch_invariant;
+}
+
+/// Two blocks take the same weights, for tokens of their own.
+device::Schedule block_schedule(const PackedShape& shape, int rows) {
+  using At = device::Fp8BlockStage;
+  return {.groups = 2,
+          .width = block_features,
+          .stages = 4,
+          .stage_bytes = round_up<int>(At::end, 1024),
+          .steps = shape.groups(),
+          .splits = 1,
+          .paired = 1,
+          .down = ceil_div(std::max(rows, 1), 2 * At::tokens),
+          .across = device::Bands{ceil_div<int>(shape.tiles(), At::tiles)},
+          .span = At::tokens};
+}
+
+bool takes_block_kernel(const Self::Plan& plan, const device::Schedule& usual, int rows,
+                        int multiprocessors) {
+  if (!has_block_kernel(plan.spec, plan.tiling.arch)) return false;
+  if (const int features = *plan.spec.tuning.tile_features; features != 0) return features == block_features;
+  const int waves = ceil_div(block_schedule(plan.shape, rows).blocks(), multiprocessors);
+  const double nanoseconds = waves * (700.0 * plan.shape.groups() + 3000);  // fitted to an H100
+  return nanoseconds < plan.tiling.estimate_nanoseconds(usual, multiprocessors);
+}
 
 LayerKernels layer_kernels(const QuantLinearSpec& spec, device::WeightLayout layout, Arch arch) {
   std::vector<int> one_group = list_of(device::QuantNarrowWidths{});
   for (const int width : list_of(device::QuantMiddleWidths{})) one_group.push_back(width);
-  const bool fp8 = spec.activation == Activation::fp8;
-  return {.widths = {one_group, fp8 ? list_of(device::Fp8WideWidths{}) : list_of(device::QuantWideWidths{})},
-          .stage =
-              [=, rounded = is_rounded(spec)](int width) {
-                return device::QuantStage{layout, rounded, width, arch == Arch::sm_90a}.contents;
-              },
-          .column_nanoseconds = layout.sparse ? 0.7 : 1.25,
-          .unpack_nanoseconds = layout.sparse ? 80.0 : 110.0,
-          .load_rate = 18000,
-          .narrow_stages = 6,
-          .narrow_residents = arch == Arch::sm_90a ? 4 : 2,
-          .least_paired_width = 128,
-          .span_multiple = fp8 && spec.group_size != 0 ? 4 : 1};
+  const bool groups = has_rounded_groups(spec);
+  return {
+      .widths = {one_group, groups ? list_of(device::Fp8GroupWidths{}) : list_of(device::QuantWideWidths{})},
+      .stage =
+          [=, rounded = is_rounded(spec)](int width) {
+            return device::QuantStage{layout, rounded, width, arch == Arch::sm_90a}.contents;
+          },
+      .column_nanoseconds = layout.sparse ? 0.7
+                            : groups      ? 2.0
+                                          : 1.25,
+      .unpack_nanoseconds = layout.sparse ? 80.0 : 110.0,
+      .load_rate = 18000,
+      .narrow_stages = 6,
+      .narrow_residents = arch == Arch::sm_90a ? 4 : 2,
+      .least_paired_width = 128,
+      .span_multiple = groups ? 4 : 1,
+      .least_groups = groups ? 2 : 1};
 }
 
 void require_activation(const QuantLinearSpec& spec) {
@@ -117,10 +153,13 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   }
   resolve_epilogue(spec);
   if (spec.residual || is_gated(spec)) require_multiple("out_features", spec.out_features, 8);
-  spec.tuning = LayerTiling::checked(spec.tuning, arch, spec.batch_invariant && !is_integer(spec));
-  return {spec,
-          shape,
-          {arch, spec.tuning, shape.rows(), spec.in_features, layer_kernels(spec, shape.layout, arch)}};
+  TileTuning tuning = spec.tuning;
+  const bool only_blocks = tuning.tile_features == block_features && has_block_kernel(spec, arch);
+  if (only_blocks) tuning.tile_features.reset();
+  spec.tuning = tuning = LayerTiling::checked(tuning, arch, spec.batch_invariant && !is_integer(spec));
+  if (only_blocks) spec.tuning.tile_features = block_features;
+  return {
+      spec, shape, {arch, tuning, shape.rows(), spec.in_features, layer_kernels(spec, shape.layout, arch)}};
 }
 
 Program Self::program(const Plan& plan) {
@@ -135,12 +174,16 @@ Program Self::program(const Plan& plan) {
       .set("integer", is_integer(spec))
       .set("s4", spec.activation == Activation::int4 && has_s4)
       .set("largest_activation", largest_activation(spec.activation))
+      .set("x_run", X("X_RUN", 2048))
+      .set("x_stagger", X("X_STAG", 0))
+      .set("x_v", X("X_V", 1))
       .set("ragged", spec.out_features % 8 != 0)
       .set("max_width", plan.tiling.max_width(2));
   Program program = jit::embedded_program(
       spec.tensor_cores ? "kjit/quant/quant_linear.cuh" : "kjit/quant/quant_linear_plain.cuh",
       std::move(config));
   if (may_prepare(spec)) program.source += "\n#include \"activations.cuh\"\n";
+  if (has_block_kernel(spec, arch)) program.source += "\n#include \"fp8_blocks.cuh\"\n";
   return program;
 }
 
@@ -149,6 +192,7 @@ std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
   Names names = plan.spec.tensor_cores ? Names{name, "quant_linear_middle", "quant_linear_wide"}
                                        : Names{"quant_linear_plain"};
   if (may_prepare(plan.spec)) names.insert(names.begin(), "quantize_rows");
+  if (has_block_kernel(plan.spec, plan.tiling.arch)) names.emplace_back("quant_linear_blocks");
   return names;
 }
 
@@ -168,6 +212,13 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
     return call;
   }
   const auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
+  if (takes_block_kernel(plan, schedule, params.x.rows, device.multiprocessors)) {
+    params.schedule = block_schedule(plan.shape, params.x.rows);
+    params.x.panel_rows = params.schedule.span;
+    call.kernel += 3;
+    call.config = launch_config(params.schedule, device.multiprocessors, Arch::sm_90a);
+    return call;
+  }
   call.kernel += schedule.groups == 2 ? 2 : schedule.width > 32 ? 1 : 0;
   call.config = config;
   params.schedule = schedule;

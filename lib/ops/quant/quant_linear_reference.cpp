@@ -100,14 +100,19 @@ std::vector<double> weights_of(const QuantLinearSpec& spec, const PackedShape& s
   return weights;
 }
 
-double roundings_of(const QuantLinearSpec& spec) {
-  if (is_integer(spec)) return 0;
-  if (!spec.tensor_cores) return 8;
-  // For FP8, an instruction cuts each of its 32 terms, and the sum so far, to 14 bits at the size of the
-  // largest. Four instructions make a panel. The cuts are towards zero, so those of terms with mixed signs
-  // mostly cancel.
-  constexpr double fp8_roundings = 8 * 0x1p-13 / f32_roundoff;
-  return is_rounded(spec) ? fp8_roundings : tensor_core_roundings(spec.in_features);
+/// An FP8 instruction cuts its 32 terms and the sum so far to 14 bits, at the size of the largest. The root
+/// of the terms' squares bounds that of any term, and thrice it that of a sum. The terms' cuts have mixed
+/// signs, so they get six deviations, and the sum's one place for each instruction of a run.
+void allow_for_fp8_sums(const QuantLinearSpec& spec, std::vector<double> x, std::vector<double> weights,
+                        std::span<Expected> sums) {
+  const double run =
+      std::min<int>(spec.group_size == 0 ? device::fp8_run : device::fp8_group, spec.in_features);
+  const double places = 6 * std::sqrt(run / 3) + 3 * run / 32;
+  for (double& value : x) value *= value;
+  for (double& value : weights) value *= value;
+  const std::vector<Expected> squares = multiply_rows(x, weights, spec.in_features, 0);
+  for (std::size_t i = 0; i < sums.size(); ++i)
+    sums[i].slack += places * 0x1p-13 * std::sqrt(squares[i].value);
 }
 
 }  // namespace
@@ -188,8 +193,11 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
       for (double& value : group) value *= x.scales[index];
     });
   }
-  std::vector<Expected> sums =
-      multiply_rows(x.values, weights_of(spec, shape, inputs), shape.inputs, roundings_of(spec));
+  const std::vector<double> weights = weights_of(spec, shape, inputs);
+  const double roundings = is_integer(spec) ? 0 : spec.tensor_cores ? tensor_core_roundings(shape.inputs) : 8;
+  std::vector<Expected> sums = multiply_rows(x.values, weights, shape.inputs, roundings);
+  if (spec.activation == Activation::fp8 && spec.tensor_cores)
+    allow_for_fp8_sums(spec, x.values, weights, sums);
   const std::vector<double>& scales = inputs.at("scales");
   for (std::size_t i = 0; late_scales && i < sums.size(); ++i) {
     if (is_rounded(spec))
