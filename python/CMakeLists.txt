@@ -22,7 +22,12 @@ if(SKBUILD)
   install(TARGETS kjit_python DESTINATION kjit)
 endif()
 if(KJIT_BUILD_TESTS)
-  add_test(NAME python COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/tests)
-  set_tests_properties(python PROPERTIES ENVIRONMENT_MODIFICATION
-                       "PYTHONPATH=path_list_prepend:${CMAKE_CURRENT_BINARY_DIR};PATH=path_list_append:${PROJECT_BINARY_DIR}")
+  file(GLOB test_files CONFIGURE_DEPENDS tests/test_*.py)
+  foreach(file IN LISTS test_files)
+    string(REGEX REPLACE ".*/test_(.*)\\.py" "python/\\1" name ${file})
+    add_test(NAME ${name} COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider ${file})
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT_MODIFICATION
+                         "PYTHONPATH=path_list_prepend:${CMAKE_CURRENT_BINARY_DIR};PATH=path_list_append:${PROJECT_BINARY_DIR}")
+  endforeach()
+  set_tests_properties(python/process PROPERTIES RUN_SERIAL ON)  # it times how long other streams wait
 endif()

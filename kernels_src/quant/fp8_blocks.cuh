@@ -67,43 +67,6 @@ class Fp8Blocks {
     allow_next_kernel();
   }
 
-  /// Two tiles at a time, for want of registers. One group scales and adds while the other multiplies.
-  void multiply_stage(TileSums& sums, Sums<2 * group_rows>& part) {
-    const TakenStage stage = pipeline_.ring().take();
-    const u8* memory = shared_pointer(stage.address);
-    const Panels<false> x{stage.address + pipeline_.group() * group_rows * panel_row_bytes};
-    const float* tokens = reinterpret_cast<const float*>(memory + At::x_scales) +
-                          pipeline_.group() * group_rows + sums.row_of(0) + quad();
-    const float2 token_scales{tokens[0], tokens[8]};
-#pragma unroll
-    for (int first = 0; first < At::tiles; first += 2) {
-      const Four<float> scales[] = {Four<float>::at(memory + At::scales, first * tile_strips),
-                                    Four<float>::at(memory + At::scales, (first + 1) * tile_strips)};
-      part.settle();
-      start_products([&] {
-#pragma unroll
-        for (int slice = 0; slice < x.slices; ++slice) {
-          start_fp8_product<2 * group_rows>(
-              part.fragments, x.descriptor(slice),
-              describe_fp8_weights(stage.address + At::words + first * At::block_bytes,
-                                   At::tiles * At::block_bytes, slice),
-              slice > 0);
-        }
-      });
-      finish_products<0>();
-      part.settle();
-      if (first + 2 == At::tiles) pipeline_.ring().release(stage.index);
-#pragma unroll
-      for (int f = 0; f < part.count; ++f) {
-        const float scale = scales[f / tile_fragments][f % tile_fragments * fragment_columns / strip_rows];
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          sums.fragments[first * tile_fragments + f][i] +=
-              part.fragments[f][i] * (scale * (i < 2 ? token_scales.x : token_scales.y));
-      }
-    }
-  }
-
   /// For half of a stage's tiles.
   struct Scales {
     Four<float> strips[2];
@@ -155,7 +118,6 @@ class Fp8Blocks {
 #pragma unroll 1
     for (int left = p_.schedule.steps; left > 0; --left) {
       start_half(part, stage.address, 0);
-      if (Config::x_v == 2) __syncwarp();
       const Scales second = scales_of(stage.address, 1);
       finish_products<0>();
       add_half(sums, part, first, 0);
@@ -174,10 +136,7 @@ class Fp8Blocks {
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
       TileSums sums{};
-      Sums<2 * group_rows> part{};
-#pragma unroll 1
-      for (int left = Config::x_v ? 0 : p_.schedule.steps; left > 0; --left) multiply_stage(sums, part);
-      if constexpr (Config::x_v != 0) multiply_tile(sums);
+      multiply_tile(sums);
 
       const Tile tile = tile_of(job);
       const int token = tile.down * At::tokens + pipeline_.group() * group_rows;

@@ -21,20 +21,19 @@ class Fp8Tile {
   /// For scales that wait until the sums are done. There are no registers for a second set of sums, so after
   /// each run their leading bits move into halves of registers, and the tensor cores go on from the exact
   /// rest.
-  void add_runs(TileSums& sums, int weight_tile) {
-    constexpr int run = Config::x_run / shape().contents.inputs;
+  void add_runs(TileSums& sums) {
+    constexpr int run = fp8_run / shape().contents.inputs;
     Array<u32, 2 * fragments> leading{};
-    int length = weight_tile % 2 == 0 || !Config::x_stagger ? run : run / 2;  // so that the groups take turns
 #pragma unroll 1
-    for (int left = pipeline_.steps().size();; length = run) {
+    for (int left = pipeline_.steps().size();;) {
       sums.settle();
-      sums.consume(pipeline_.ring(), min(left, length), [&](u32 stage, bool /*first*/) {
+      sums.consume(pipeline_.ring(), min(left, run), [&](u32 stage, bool /*first*/) {
 #pragma unroll
         for (int panel = 0; panel < shape().contents.panels; ++panel)
           multiply_panel(sums, stage, panel, false);
       });
       sums.settle();
-      if ((left -= length) <= 0) break;
+      if ((left -= run) <= 0) break;
       for_each_pair(sums, leading, [](float& low, float& high, u32& both) {
         add_pair(low, high, both, 1);
         both = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);

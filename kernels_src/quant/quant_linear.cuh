@@ -119,7 +119,7 @@ class QuantLinear {
         if constexpr (!fp8_products) {
           multiply_tile(sums, width);
         } else if constexpr (Config::group_size == 0) {
-          Fp8{pipeline_, width}.add_runs(sums, weight_tile(tile, pipeline_.group()));
+          Fp8{pipeline_, width}.add_runs(sums);
         } else {
           Fp8{pipeline_, width}.add_groups(sums);
         }

@@ -54,6 +54,25 @@ def test_gptq_follows_the_method(torch):
     compare_methods(torch, "random", weight, x[:2048], x[2048:], FORMATS[-2:])
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"bits": 4, "zero_points": True, "gated": True}, {"bits": 8, "fp8": True, "group_size": 0}],
+    ids=str,
+)
+def test_gptq_takes_zero_points_and_fp8(torch, options):
+    x = (torch.randn(2560, 288) @ (torch.eye(288) + torch.randn(288, 288) / 12)).cuda().bfloat16()
+    weight, gram = torch.randn(208, 288).cuda().bfloat16(), kjit.GramAccumulator(288)
+    gram.add(x)
+    ours, nearest = (
+        (x.float() @ (torch.from_numpy(each.dequantize()).cuda() - weight).T).norm()
+        for each in (
+            kjit.gptq(weight, gram, sparsity="none", **options),
+            kjit.PackedWeights.from_floats(weight, sparsity="none", **options),
+        )
+    )
+    assert ours < 0.9 * nearest
+
+
 def test_gptq_on_a_real_model(torch, real_model):
     tensors = real_layers.capture(real_model)
     for name in real_layers.LAYERS:

@@ -52,6 +52,16 @@ def test_files_have_the_documented_layout(bits, sparsity, tmp_path):
     assert np.array_equal(np.from_dlpack(again.weight), np.from_dlpack(packed.weight))
 
 
+@pytest.mark.parametrize(
+    "options", [{"zero_points": True, "scale_dtype": "f16", "gated": True}, {"fp8": True}], ids=str
+)
+def test_zero_points_and_fp8_give_their_weights_back(options):
+    weight = np.random.default_rng(0).normal(1, size=(96, 160)).astype(np.float32)
+    packed = kjit.PackedWeights.from_floats(weight, bits=8, sparsity="none", **options)
+    assert np.abs(packed.dequantize() - weight).max() < (0.3 if "fp8" in options else 0.02)
+    assert (packed.zeros is None) == (packed.unpack_zeros() is None) == ("fp8" in options)
+
+
 def test_bad_weights_are_refused():
     with pytest.raises(kjit.InvalidArgument, match="row 0, column 2"):
         kjit.PackedWeights.from_integers(np.ones((1, 32), int), np.ones((1, 1), np.float32))

@@ -91,6 +91,72 @@ TEST_CASE("a packed file of version 1 opens and is written the same today") {
   CHECK(read_text(folder / "w") == read_text(fixture()));
 }
 
+TEST_CASE("zero points, FP8 and gates round-trip through a file") {
+  Random random{4};
+  std::vector<float> floats(std::size_t{96} * 160);
+  for (float& value : floats) value = static_cast<float>(random.between(-50, 100)) / 64;
+  const TempDir folder;
+  for (const WeightFormat& format :
+       {WeightFormat{DType::bf16, 4, Sparsity::none, 64, true, false, DType::f16, true},
+        WeightFormat{DType::f16, 8, Sparsity::none, 0, true},
+        WeightFormat{DType::bf16, 8, Sparsity::none, 128, false, true, {}, true},
+        WeightFormat{DType::bf16, 8, Sparsity::none, 0, false, true}}) {
+    PackedWeights::from_floats(host_matrix(floats, 96), format).save(folder / "w");
+    const PackedWeights loaded = PackedWeights::load(folder / "w");
+    const ops::PackedShape shape{loaded.spec()};
+    CHECK(shape.outputs == (format.gated ? 48 : 96));
+    const auto [integers, scales] = loaded.unpack();
+    const std::vector<std::int8_t> zeros = loaded.unpack_zeros();
+    double worst = 0;
+    for (int i = 0; i < 96 * 160; ++i) {
+      const int grid = i / 160 * shape.groups() + shape.layout.group_of(i % 160);
+      const double weight =
+          (ops::number_of(integers[i], format.fp8) - (format.fp8 ? 0 : zeros[grid])) * scales[grid];
+      worst = std::max(
+          worst, std::abs(weight - floats[i]) / (format.fp8 ? std::abs(floats[i]) / 8 + 1e-9 : scales[grid]));
+    }
+    CHECK(worst < 0.65);  // of a step, whose own rounding may leave the last weights past the grid's end
+  }
+}
+
+TEST_CASE("a packed file of version 2 opens and is written the same today") {
+  const fs::path file = build_dir() / "fixtures/packed-weights-2.safetensors";
+  const PackedWeights loaded = PackedWeights::load(file);
+  const auto [integers, scales] = loaded.unpack();
+  for (int i = 0; i < 16 * 32; ++i) CHECK(integers[i] == i * 5 % 16 - 8);
+  for (int row = 0; row < 16; ++row)
+    CHECK(std::pair{scales[row], int{loaded.unpack_zeros()[row]}} ==
+          std::pair{(row + 1025) / 1024.0F, row - 8});
+  CHECK(loaded.spec().swiglu);
+  const TempDir folder;
+  loaded.save(folder / "w");
+  CHECK(read_text(folder / "w") == read_text(file));
+}
+
+TEST_CASE("the newer formats' faults are named") {
+  const auto refuses = [](std::string_view cause, const auto& change) {
+    QuantLinearSpec spec{DType::bf16, 64, 16, 8, Sparsity::none};
+    change(spec);
+    CHECK_ERROR(InvalidArgument, cause, QuantLinear::compile(Compiler{Arch::sm_90a}, spec));
+  };
+  refuses("zero_points: they need a sparsity", [](auto& spec) {
+    spec = {DType::bf16, 64, 16, 4, Sparsity::two_of_four}, spec.zero_points = true;
+  });
+  refuses("fp8: it needs 8 bits", [](auto& spec) { spec.fp8 = spec.zero_points = true; });
+  refuses("FP8 takes 128 or 0", [](auto& spec) { spec.fp8 = true, spec.group_size = 32; });
+  refuses("fp8 goes with FP8 weights", [](auto& spec) { spec.activation = Activation::fp8; });
+  refuses("out_features", [](auto& spec) { spec.residual = true, spec.out_features = 12; });
+  refuses("f16 takes only its own",
+          [](auto& spec) { spec.dtype = DType::f16, spec.scale_dtype = DType::f32; });
+
+  const std::vector<std::int8_t> integers(32);
+  const std::vector<float> scale{1};
+  CHECK_ERROR(InvalidArgument, "zeros: row 0, column 0: 4 bits hold -8 to 7, got 8",
+              PackedWeights::from_integers(host_matrix(integers, 1), host_matrix(scale, 1),
+                                           {DType::bf16, 4, Sparsity::none, 32, true},
+                                           host_matrix(std::vector{8}, 1)));
+}
+
 TEST_CASE("a damaged packed file is refused with the cause") {
   const TempDir folder;
   const std::string whole = read_text(fixture());
@@ -101,7 +167,7 @@ TEST_CASE("a damaged packed file is refused with the cause") {
               PackedWeights::load(folder.write("cut", whole.substr(0, whole.size() - 1))));
   CHECK_ERROR(FileError, "kjit-packed-weights",
               PackedWeights::load(build_dir() / "fixtures/gram-1.safetensors"));
-  CHECK_ERROR(FileError, "update kjit", load_with(whole.find(R"("version":"1")"), R"("version":"2")"));
+  CHECK_ERROR(FileError, "update kjit", load_with(whole.find(R"("version":"1")"), R"("version":"3")"));
   CHECK_ERROR(FileError, "bits: expected 4, 6 or 8", load_with(whole.find(R"("bits":"6")"), R"("bits":"5")"));
   CHECK_ERROR(FileError, "expected I32 [1, 384]", load_with(whole.find(R"("bits":"6")"), R"("bits":"4")"));
   CHECK_ERROR(FileError, "word 511 of weight is no 2:4 pattern", load_with(whole.size() - 129, "\x45"));

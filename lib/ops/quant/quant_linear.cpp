@@ -14,7 +14,6 @@ using Self = Definition<QuantLinearSpec>;
 constexpr int max_integer_inputs = 1 << 17;
 constexpr int block_features = device::Fp8BlockStage::tiles * int{device::group_rows};
 
-int X(const char* n, int d) { return getenv(n) ? atoi(getenv(n)) : d; }
 bool may_prepare(const QuantLinearSpec& spec) { return is_rounded(spec) || spec.reordered; }
 bool has_rounded_groups(const QuantLinearSpec& spec) { return is_rounded(spec) && spec.group_size != 0; }
 
@@ -43,7 +42,7 @@ bool takes_block_kernel(const Self::Plan& plan, const device::Schedule& usual, i
   if (!has_block_kernel(plan.spec, plan.tiling.arch)) return false;
   if (const int features = *plan.spec.tuning.tile_features; features != 0) return features == block_features;
   const int waves = ceil_div(block_schedule(plan.shape, rows).blocks(), multiprocessors);
-  const double nanoseconds = waves * (700.0 * plan.shape.groups() + 3000);  // fitted to an H100
+  const double nanoseconds = waves * (720.0 * plan.shape.groups() + 3000);  // fitted to an H100
   return nanoseconds < plan.tiling.estimate_nanoseconds(usual, multiprocessors);
 }
 
@@ -174,9 +173,6 @@ Program Self::program(const Plan& plan) {
       .set("integer", is_integer(spec))
       .set("s4", spec.activation == Activation::int4 && has_s4)
       .set("largest_activation", largest_activation(spec.activation))
-      .set("x_run", X("X_RUN", 2048))
-      .set("x_stagger", X("X_STAG", 0))
-      .set("x_v", X("X_V", 1))
       .set("ragged", spec.out_features % 8 != 0)
       .set("max_width", plan.tiling.max_width(2));
   Program program = jit::embedded_program(
