@@ -13,6 +13,7 @@ from typing import Any
 import attention_cases
 import batch_cases
 import decoder
+import formats
 import kjit
 import norm_cases
 import product_cases
@@ -20,6 +21,7 @@ import quant_cases
 import render
 import torch
 from case import Case, Tensors, random
+from kjit._language import model_folder
 
 ROTATED_BYTES = 400e6
 LEAST_CALLS = 16
@@ -107,6 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--op", action="append", help="time this op alone; may be repeated")
     parser.add_argument("--out", type=Path, help="write the JSON here, and leave the page as it is")
+    parser.add_argument("--model", default=formats.MODEL, help="a copy of %(default)s, to use offline")
     options = parser.parse_args()
     if options.op and not options.out:
         parser.error("--op needs --out, since the page shows one whole run")
@@ -124,6 +127,7 @@ def main() -> None:
         "gram_read_seconds": gram_read_seconds(),
         "gptq_seconds": {inputs: quant_cases.gptq_seconds(inputs) for inputs in (4096, 14336)},
         "decoder": None if options.op else decoder.measure_random_models(),
+        "formats": None if options.op else formats.measure(Path(model_folder(options.model))),
         "cases": [
             measure(case)
             for case in chain(

@@ -49,7 +49,9 @@ def decoder_row(run: Row) -> str:
 def decoder_table(decoder: Row) -> list[str]:
     peer, first, scoring = decoder["transformers"], decoder["first_token_seconds"], decoder["scoring"]
     return [
-        "Models are in tokens a second.",
+        "## Models",
+        "",
+        "Rates are in tokens a second.",
         "",
         "| Shape | Prompt's tokens | Prefill | Decode, composed | Decode, megakernel | Its weights, TB/s |",
         "| --- | --: | --: | --: | --: | --: |",
@@ -70,9 +72,33 @@ def decoder_table(decoder: Row) -> list[str]:
     ]
 
 
+def format_row(row: Row) -> str:
+    def quality(found: Row | None) -> list[str]:
+        if found is None:
+            return [""] * 3
+        return [f"{found['perplexity']:,.2f}", *map(three_digits, found["kl"])]
+
+    speed = row["speed"]
+    rates = [f"{speed['weight_bytes'] / 1e9:.1f}", f"{speed['prefill']:,.0f}", f"{speed['decode']:,.0f}"]
+    return f"| `{row['format']}` | {' | '.join(quality(row['gptq']) + quality(row.get('nearest')) + rates)} |"
+
+
+def formats_table(formats: list[Row]) -> list[str]:
+    return [
+        "## Formats",
+        "",
+        "Each format's quality is SmolLM2-135M-Instruct's, and its size and speed are at Qwen3-8B's shape.",
+        "",
+        "| Format | GPTQ: perplexity | KL | KL, other text | Nearest: perplexity | KL | KL, other text "
+        "| Weights, GB | Prefill | Decode |",
+        "| --- |" + " --: |" * 9,
+        *map(format_row, formats),
+    ]
+
+
 def section(results: Row) -> str:
     lines = [f"{results['gpu']}; {results['software']}.", "", *decoder_table(results["decoder"]), ""]
-    lines += ["Ops are in microseconds a call.", ""]
+    lines += [*formats_table(results["formats"]), "", "## Ops", "", "Times are in microseconds a call.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
         cases = [case for case in results["cases"] if case["op"] == op]
         lines += table(op, cases)
