@@ -54,7 +54,7 @@ class FeatureWriter {
     const Range own{pass.own.begin - column(), min(pass.own.end, columns_) - column()};
     const int first = pass.first / tokens_at_once;
     // All loads come first, since y may be the residual and no load can then pass a store.
-    Array<Four<Output>, rounds> residual;
+    Array<Four<Output>, rounds> residual{};  // or those not loaded would stay alive from tile to tile
     Array<Four<Output>, rounds> y;
 #pragma unroll
     for (int i = 0; i < rounds; ++i) {

@@ -79,9 +79,9 @@ struct WeightLayout {
     };
     for (int i = 0; i < thread_words(); ++i) words[i] = 0;
     for (int i = 0; fp8 && i < 2 * fp8_piece; ++i) {
-      const int byte = integer(thread / 16 * 8 + thread % 4 * 2 + i / fp8_piece,
-                               thread / 4 % 4 * fp8_piece + i % fp8_piece);
-      words[i / 4] |= static_cast<unsigned>(byte & 0xff) << i % 4 * 8;
+      const auto byte = static_cast<unsigned char>(integer(thread / 16 * 8 + thread % 4 * 2 + i / fp8_piece,
+                                                           thread / 4 % 4 * fp8_piece + i % fp8_piece));
+      words[i / 4] |= unsigned{byte} << i % 4 * 8;
     }
     for (int index = 0; !fp8 && index < stored_columns() / 8; ++index) {
       const int row = top + index % 2 * 8;

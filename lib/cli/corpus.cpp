@@ -41,6 +41,7 @@ std::vector<CorpusItem> tokenized_prompts(const Options& options, const fs::path
 Corpus from_transformers(const Options& options, const fs::path& folder, const Corpus& prompts,
                          const std::vector<int>& end_tokens) {
   std::vector<std::vector<int>> tokens;
+  tokens.reserve(prompts.items.size());
   for (const CorpusItem& item : prompts.items) tokens.push_back(item.prompt_tokens);
   const auto device = options.cpu || devices().empty() ? std::nullopt : std::optional{options.device};
   Corpus corpus =

@@ -22,6 +22,7 @@ void print(const OpType& type) {
   print("", type.fields);
   print("tuning.", type.tuning_fields);
   std::vector<std::string_view> names;
+  names.reserve(type.arguments.size());
   for (const auto& argument : type.arguments) names.push_back(argument.name);
   fmt::print("  arguments: {}\n  --size {}\n\n", join(names), registry::to_string(type.check_sizes));
 }

@@ -115,8 +115,7 @@ Entry Store::fetch_without_compiling(const std::string& kernel_hash, const std::
   }
   fail<Unavailable>(
       "compiling is switched off, and no bundle has {} for {}. Add it with `kjit bundle`, built by this "
-      "version of "
-      "kjit. Bundles: {}",
+      "version of kjit. Bundles: {}",
       spec, to_string(settings_.arch), describe_bundles());
 }
 

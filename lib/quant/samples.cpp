@@ -18,8 +18,7 @@ void warn_if_few(const models::ModelConfig& config, std::int64_t tokens) {
   if (tokens >= std::int64_t{advised_tokens_an_input} * widest) return;
   log::warn(
       "there is too little calibration text: {} tokens for layers of {} inputs, which should have {} or "
-      "more. The result "
-      "may fit this text and no other",
+      "more. The result may fit this text and no other",
       tokens, widest, advised_tokens_an_input * widest);
 }
 

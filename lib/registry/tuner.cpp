@@ -17,6 +17,7 @@ namespace {
 std::vector<ops::Sizes> sizes_for(const OpType& type, const TuneOptions& options) {
   if (options.sizes.empty()) return type.bench_sizes;
   std::vector<ops::Sizes> sizes;
+  sizes.reserve(options.sizes.size());
   for (const auto& chosen : options.sizes)
     sizes.push_back(override_sizes(type, type.bench_sizes.at(0), chosen));
   return sizes;

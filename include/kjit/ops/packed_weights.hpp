@@ -23,8 +23,7 @@ struct WeightFormat {
   bool zero_points = false;
   bool fp8 = false;
   std::optional<DType> scale_dtype{};
-  bool gated =
-      false;  ///< The rows are a gate's and then the up rows, and are packed for a layer with a gate.
+  bool gated = false;  ///< For a layer with a gate: the rows are the gate's, and then the up rows.
 };
 
 /// A layer's weights as signed integers or FP8, and scales, on the host or on a GPU. They never change, and

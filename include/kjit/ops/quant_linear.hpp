@@ -55,8 +55,7 @@ struct KJIT_API QuantLinearSpec {
   bool geglu = false;
 
   bool zero_points = false;  ///< Each group has one, which is taken off its integers. They must be dense.
-  bool fp8 =
-      false;  ///< The weights are dense e4m3. A group is of 128 inputs and 16 rows, with its scale in f32.
+  bool fp8 = false;          ///< Dense e4m3 weights. A group is 128 inputs of 16 rows, with a scale in f32.
   std::optional<DType> scale_dtype{};  ///< `dtype`, or another that is used whole: bf16, f16 or f32.
   bool reordered = false;  ///< The weights' inputs are not in x's order. It needs floating activations.
 };

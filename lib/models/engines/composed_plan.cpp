@@ -160,6 +160,7 @@ void ComposedPlan::lower(const Delta& step) {
 
 void ComposedPlan::compile(const Compiler& compiler) {
   std::vector<const Wanted*> all;
+  all.reserve(wanted_.size());
   for (const auto& [spec, wanted] : wanted_) all.push_back(&wanted);
   parallel_for(all.size(), [&](std::size_t i) { all[i]->compile(compiler); });
   if (config_.head.soft_cap > 0) cap_logits = compiler.compile(logits_program(config_)).kernel("cap_logits");
@@ -167,6 +168,7 @@ void ComposedPlan::compile(const Compiler& compiler) {
 
 std::vector<std::string> ComposedPlan::specs() const {
   std::vector<std::string> all;
+  all.reserve(wanted_.size());
   for (const auto& [spec, wanted] : wanted_) all.push_back(spec);
   return all;
 }

@@ -44,8 +44,7 @@ void note_unused(Keys& keys, ModelConfig& config) {
       "attention_dropout resid_pdrop embd_pdrop bos_token_id eos_token_id pad_token_id vision_config "
       "image_token_id video_token_id vision_start_token_id vision_end_token_id image_token_index "
       "boi_token_index eoi_token_index mm_tokens_per_image mtp_num_hidden_layers "
-      "mtp_use_dedicated_embeddings "
-      "max_window_layers quantization_config";
+      "mtp_use_dedicated_embeddings max_window_layers quantization_config";
   for (const std::string_view key : split(harmless, ' ')) keys.pass_over({key});
   keys.pass_over_at({{"rope_interleaved", false},
                      {"use_mrope", false},

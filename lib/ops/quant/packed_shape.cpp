@@ -124,8 +124,7 @@ void PackedShape::configure(Config& config) const {
 WeightFormat unchosen_format() {
   log::warn(
       "no format was given, and the default, INT6 2:4, prunes half of the weights, which harms most models. "
-      "Give "
-      "a format with Sparsity::none to keep them, or with Sparsity::two_of_four to prune without this "
+      "Give a format with Sparsity::none to keep them, or with Sparsity::two_of_four to prune without this "
       "warning");
   return {};
 }
