@@ -1,5 +1,6 @@
 """What each format costs a real model in quality, and what it gains a large one in speed."""
 
+import math
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,15 +22,22 @@ def windows_of(folder: Path, text: str) -> Windows:
     return [tokens[start : start + WINDOW] for start in range(0, len(tokens), WINDOW)]
 
 
-def log_probabilities(model: kjit.Model, windows: Windows) -> torch.Tensor:
-    """Of what follows each token but a window's last."""
-    cache, found = kjit.Cache(model, sequences=1, max_context=WINDOW), []
+def log_probabilities(model: kjit.Model, tokens: list[int]) -> torch.Tensor:
+    """Of what follows each token but the last."""
+    cache = kjit.Cache(model, sequences=1, max_context=WINDOW)
+    logits = torch.empty(len(tokens), model.vocabulary, device="cuda")
+    model.forward(cache, [(cache.add(), tokens, len(tokens))], out=logits)
+    return logits[:-1].log_softmax(-1)
+
+
+def loss_and_kl(model: kjit.Model, plain: kjit.Model, windows: Windows) -> tuple[float, float]:
+    loss = kl = 0.0
     for tokens in windows:
-        sequence, logits = cache.add(), torch.empty(len(tokens), model.vocabulary, device="cuda")
-        model.forward(cache, [(sequence, tokens, len(tokens))], out=logits)
-        cache.remove(sequence)
-        found.append(logits[:-1].log_softmax(-1))
-    return torch.cat(found)
+        exact, found = log_probabilities(plain, tokens), log_probabilities(model, tokens)
+        loss -= float(found[range(len(found)), tokens[1:]].sum())
+        kl += float((exact.exp() * (exact - found)).sum())
+    predicted = sum(len(tokens) - 1 for tokens in windows)
+    return loss / predicted, kl / predicted
 
 
 def measure(folder: Path) -> list[Row]:
@@ -37,18 +45,11 @@ def measure(folder: Path) -> list[Row]:
     manual = windows_of(folder, "\n\n".join(paragraphs))
     calibration, held_out = manual[:CALIBRATION_WINDOWS], manual[CALIBRATION_WINDOWS:]
     licence = windows_of(folder, (Path(__file__).parent.parent / "LICENSE").read_text(encoding="utf-8"))
-    targets = torch.tensor([token for tokens in held_out for token in tokens[1:]], device="cuda")
     plain = kjit.Model(folder)
-    exact = [log_probabilities(plain, text) for text in (held_out, licence)]
 
     def quality(model: kjit.Model) -> Row:
-        found = [log_probabilities(model, text) for text in (held_out, licence)]
-        return {
-            "perplexity": round(float(torch.nn.functional.nll_loss(found[0], targets).exp()), 3),
-            "kl": [
-                round(float((p.exp() * (p - q)).sum(1).mean()), 5) for p, q in zip(exact, found, strict=True)
-            ],
-        }
+        (loss, kl), (_, other_kl) = (loss_and_kl(model, plain, text) for text in (held_out, licence))
+        return {"perplexity": round(math.exp(loss), 3), "kl": [round(kl, 5), round(other_kl, 5)]}
 
     def quantised(name: str, sequences: Windows | None) -> Row:
         with tempfile.TemporaryDirectory() as out:
