@@ -1,5 +1,7 @@
 #include "quant/block.hpp"
 
+#include <algorithm>
+
 #include "core/interrupt.hpp"
 #include "runtime/compiler_state.hpp"
 

@@ -1,6 +1,7 @@
 #include "quant/rounder.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "core/fail.hpp"
