@@ -39,15 +39,7 @@ def gptq(
         _interop.export("gptq: weight", weight, 0, written=False),
         gram._native,
         format_json(
-            weight,
-            dtype,
-            bits,
-            chosen_sparsity(sparsity),
-            group_size,
-            zero_points=zero_points,
-            fp8=fp8,
-            scale_dtype=scale_dtype,
-            gated=gated,
+            weight, dtype, bits, chosen_sparsity(sparsity), group_size, zero_points, fp8, scale_dtype, gated
         ),
     )
     if damping != _USUAL_DAMPING:

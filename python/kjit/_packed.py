@@ -15,16 +15,17 @@ def format_json(
     bits: int,
     sparsity: str,
     group_size: int,
-    *,
-    gated: bool = False,
-    **more: object,
+    zero_points: bool,
+    fp8: bool,
+    scale_dtype: object,
+    gated: bool,
 ) -> str:
     """Unless it is given, the dtype is float16 for a tensor of that, and otherwise bfloat16."""
     if dtype is None:
         dtype = "f16" if str(getattr(like, "dtype", "")).removeprefix("torch.") == "float16" else "bf16"
-    return _spec_json(
-        {"dtype": dtype, "bits": bits, "sparsity": sparsity, "group_size": group_size, "swiglu": gated} | more
-    )
+    numbers = {"bits": bits, "sparsity": sparsity, "zero_points": zero_points, "fp8": fp8}
+    scales = {"group_size": group_size, "scale_dtype": scale_dtype}
+    return _spec_json({"dtype": dtype, "swiglu": gated} | numbers | scales)
 
 
 def chosen_sparsity(sparsity: str | None) -> str:
@@ -86,15 +87,7 @@ class PackedWeights:
     ) -> "PackedWeights":
         """Rounds to nearest, on the host. 2:4 keeps the largest two of four; as the default, it warns."""
         text = format_json(
-            weight,
-            dtype,
-            bits,
-            chosen_sparsity(sparsity),
-            group_size,
-            zero_points=zero_points,
-            fp8=fp8,
-            scale_dtype=scale_dtype,
-            gated=gated,
+            weight, dtype, bits, chosen_sparsity(sparsity), group_size, zero_points, fp8, scale_dtype, gated
         )
         return cls(_core.PackedWeights.from_floats(_on_host("weight", weight), text))
 
@@ -115,15 +108,7 @@ class PackedWeights:
     ) -> "PackedWeights":
         """From [out_features, in_features] and, for scales and zeros, [out_features, groups], unrounded."""
         text = format_json(
-            scales,
-            dtype,
-            bits,
-            sparsity,
-            group_size,
-            zero_points=zeros is not None,
-            fp8=fp8,
-            scale_dtype=scale_dtype,
-            gated=gated,
+            scales, dtype, bits, sparsity, group_size, zeros is not None, fp8, scale_dtype, gated
         )
         return cls(
             _core.PackedWeights.from_integers(
