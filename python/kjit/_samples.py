@@ -14,7 +14,12 @@ _FORMS = 'expected {"messages": [...]}, a list of messages, or {"text": "..."}'
 
 
 def _tokens_of_line(tokenizer: Any, line: str) -> list[int]:
-    entry = json.loads(line)
+    try:
+        entry = json.loads(line.rstrip())
+    except json.JSONDecodeError as error:
+        raise InvalidArgument(
+            f"each line must be a whole JSON value, and this is not: {error.msg} (column {error.colno})"
+        ) from None
     if isinstance(entry, dict) and "messages" not in entry and isinstance(entry.get("text"), str):
         return list(tokenizer.encode(entry["text"], verbose=False))
     messages = entry.get("messages") if isinstance(entry, dict) else entry

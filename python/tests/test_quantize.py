@@ -152,6 +152,9 @@ def test_calibration_files_are_read_as_people_save_them(transformers, real_model
     file.write_text(f"{lines[0]}\n{{}}", encoding="utf-8")
     with pytest.raises(kjit.InvalidArgument, match="line 2: expected"):
         _samples.read(tokenizer, file, 2048, 9999)
+    file.write_text(json.dumps([{"messages": chat}], indent=2), encoding="utf-8")
+    with pytest.raises(kjit.InvalidArgument, match=r"line 1: each line must be a whole JSON .*\(column 2\)"):
+        _samples.read(tokenizer, file, 2048, 9999)
 
     (tmp_path / "text").write_text(PROSE, encoding="utf-8")
     whole = tokenizer.encode(PROSE)
