@@ -13,6 +13,7 @@ from typing import Any
 import attention_cases
 import batch_cases
 import decoder
+import drafts
 import formats
 import kjit
 import norm_cases
@@ -128,6 +129,7 @@ def main() -> None:
         "gptq_seconds": {inputs: quant_cases.gptq_seconds(inputs) for inputs in (4096, 14336)},
         "decoder": None if options.op else decoder.measure_random_models(),
         "formats": None if options.op else formats.measure(Path(model_folder(options.model))),
+        "drafts": None if options.op else drafts.measure(Path(model_folder(options.model))),
         "cases": [
             measure(case)
             for case in chain(

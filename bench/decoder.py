@@ -1,5 +1,6 @@
 """Whole models with random weights, on both engines and beside transformers, by the wall clock."""
 
+import importlib
 import json
 import os
 import statistics
@@ -9,13 +10,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import kjit
 import torch
 import transformers
 
-PROMPT, LONG_PROMPT, GENERATED = 520, 32768, 128
+PROMPT, LONG_PROMPT, GENERATED, MOST_IN_PASS = 520, 32768, 128, 16
 QWEN3_8B = {
     "model_type": "qwen3",
     "vocab_size": 151936,
@@ -106,27 +108,63 @@ def measure(shape: str, folder: Path, runs: list[tuple[int, Row]]) -> list[Row]:
     ]
 
 
-def bench_8b(*flags: str) -> Row:
+def bench(config: Row, *flags: str, environment: dict[str, str] | None = None) -> Row:
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(QWEN3_8B), encoding="utf-8")
+        (Path(folder) / "config.json").write_text(json.dumps(config), encoding="utf-8")
         command = [sys.executable, "-m", "kjit", "bench", "--model", folder, "--random-weights", "--json"]
-        found = json.loads(subprocess.run([*command, *flags], check=True, stdout=subprocess.PIPE).stdout)
+        found = json.loads(
+            subprocess.run([*command, *flags], check=True, stdout=subprocess.PIPE, env=environment).stdout
+        )
     return {key.removesuffix("_tokens_per_second"): value for key, value in found.items() if key != "device"}
 
 
-def measure_8b() -> Row:
-    runs = [["--engine=megakernel"], *(["--engine=composed", f"--batch={batch}"] for batch in (1, 16, 128))]
+def both_engines(config: Row, weights: str, batch: int, *flags: str) -> Row:
+    """`weights` names the layers' format, and after a comma the head's."""
+    formats = zip(("--format", "--head"), weights.split(", "), strict=False)
+    flags = (f"--batch={batch}", *flags, *(f"{flag}={name}" for flag, name in formats if name != "bf16"))
+    composed = bench(config, "--engine=composed", *flags)
+    row = {"weights": weights, "batch": batch, "weight_bytes": composed["weight_bytes"]}
+    row |= {"prefill": composed["prefill"], "composed": composed["decode"]}
+    if batch <= MOST_IN_PASS and torch.cuda.get_device_capability() == (9, 0):
+        found = bench(config, "--engine=megakernel", *flags, *(["--drafts=4"] if batch == 1 else []))
+        row["megakernel"] = found["decode"]
+        if batch == 1:
+            row["check"] = found["decode"] / found["checks_per_second"]
+    return row
+
+
+def cold_seconds(config: Row, *flags: str) -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"KJIT_CACHE_DIR": cache}
+        return round(seconds(lambda: bench(config, "--generate=1", *flags, environment=environment)), 1)
+
+
+def measure_batches(small: Row) -> Row:
+    large_runs = {"bf16": (1, 8, 16, 128), "fp8": (1, 16), "int4": (1, 2, 8, 16)}
+    small_runs = {"int4, int8": (1, 8), "int6-2:4, int8": (1,)}
+    shapes = ("Qwen3-8B", QWEN3_8B, large_runs), ("Qwen3.5-0.8B", small, small_runs)
     return {
-        "batches": [bench_8b(*flags) for flags in runs],
-        "scoring": bench_8b("--engine=composed", "--prompt=2048", "--generate=1", "--score"),
+        "batches": [
+            {"shape": shape} | both_engines(config, weights, batch)
+            for shape, config, runs in shapes
+            for weights, batches in runs.items()
+            for batch in batches
+        ],
+        "scoring": bench(QWEN3_8B, "--engine=composed", "--prompt=2048", "--generate=1", "--score"),
+        "cold_int4_seconds": cold_seconds(QWEN3_8B, "--format=int4"),
     }
 
 
-def measure_random_models() -> Row:
+def test_models() -> ModuleType:
     sys.path.append(str(Path(__file__).resolve().parent.parent / "python" / "tests"))
-    import models
+    return importlib.import_module("models")
 
-    results: Row = {"rates": []} | measure_8b()
+
+def measure_random_models() -> Row:
+    models = test_models()
+    results: Row = {"rates": []} | measure_batches(
+        transformers.AutoConfig.for_model(**models.CONFIGS["qwen3_5 0.8B"]).to_dict()
+    )
     shapes: list[tuple[str, str, list[tuple[int, Row]]]] = [
         ("Qwen3.5-0.8B", "qwen3_5 0.8B", [(PROMPT, {}), (PROMPT, SAMPLED), (LONG_PROMPT, {})]),
         ("Llama-3.2-1B", "llama 1B", [(32, {}), (PROMPT, {})]),

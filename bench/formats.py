@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 import kjit
 import torch
 import transformers
-from decoder import Row, bench_8b
+from decoder import QWEN3_8B, Row, both_engines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = ("fp8", "int8", "int6", "int4", "int8-2:4", "int6-2:4", "int4-2:4")
@@ -56,15 +56,15 @@ def measure(folder: Path) -> list[Row]:
             kjit.quantize(folder, out, format=name, calibration=sequences)
             return quality(kjit.Model(out))
 
-    def speed(*flags: str) -> Row:
-        return bench_8b("--engine=composed", "--generate=64", *flags)
+    def speed(name: str) -> Row:
+        return both_engines(QWEN3_8B, name, 1, "--generate=64")
 
-    return [{"format": "bf16", "gptq": quality(plain), "speed": speed()}] + [
+    return [{"format": "bf16", "gptq": quality(plain), "speed": speed("bf16")}] + [
         {
             "format": name,
             "gptq": quantised(name, calibration),
             "nearest": quantised(name, None),
-            "speed": speed(f"--format={name}"),
+            "speed": speed(name),
         }
         for name in FORMATS
     ]

@@ -60,15 +60,40 @@ def decoder_table(decoder: Row) -> list[str]:
         f"On the first row, transformers {peer['version']} does {peer['prefill']:,} and {peer['decode']}. "
         f"A new process gives a token and ends in {first['warm']} s, or {first['cold']} s with no cache.",
         "",
-        "| Qwen3-8B's shape, after prompts of 128 | Batch | Prefill | Decode |",
-        "| --- | --: | --: | --: |",
+        "After prompts of 128. The head is in bf16 unless a second format is named. The last column is "
+        "what a pass that checks four drafts costs, in steps.",
+        "",
+        "| Shape | Weights | Batch | Prefill | Decode, composed | Decode, megakernel | Four drafts |",
+        "| --- | --- |" + " --: |" * 5,
         *(
-            f"| {run['engine']} | {run['batch']} | {run['prefill']:,.0f} | {run['decode']:,.0f} |"
+            f"| {run['shape']} | {run['weights']} | {run['batch']} | {' | '.join(engine_cells(run))} |"
             for run in decoder["batches"]
         ),
         "",
-        f"At that shape `kjit perplexity` scores {scoring['score']:,.0f} tokens a second, in windows of "
-        f"2,048, whose prefill does {scoring['prefill']:,.0f}.",
+        f"At Qwen3-8B's shape `kjit perplexity` scores {scoring['score']:,.0f} tokens a second, in windows "
+        f"of 2,048, whose prefill does {scoring['prefill']:,.0f}. In INT4 and with no cache, a new process "
+        f"takes {decoder['cold_int4_seconds']} s to make the weights, compile and generate.",
+    ]
+
+
+def engine_cells(run: Row) -> list[str]:
+    rates = [f"{run[key]:,.0f}" if key in run else "" for key in ("prefill", "composed", "megakernel")]
+    return [*rates, f"{run['check']:.2f}" if "check" in run else ""]
+
+
+def drafts_table(rows: list[Row]) -> list[str]:
+    return [
+        "## Drafts",
+        "",
+        "SmolLM2-135M-Instruct, greedy, with up to seven drafts from the context.",
+        "",
+        "| Prompt | Tokens | Drafts accepted | Tokens a second, without | With | Ratio |",
+        "| --- |" + " --: |" * 5,
+        *(
+            f"| {row['prompt']} | {row['tokens']} | {row['accepted']} of {row['checked']} | {row['plain']:,} "
+            f"| {row['drafting']:,} | {row['drafting'] / row['plain']:.2f} |"
+            for row in rows
+        ),
     ]
 
 
@@ -79,7 +104,7 @@ def format_row(row: Row) -> str:
         return [f"{found['perplexity']:,.2f}", *map(three_digits, found["kl"])]
 
     speed = row["speed"]
-    rates = [f"{speed['weight_bytes'] / 1e9:.1f}", f"{speed['prefill']:,.0f}", f"{speed['decode']:,.0f}"]
+    rates = [f"{speed['weight_bytes'] / 1e9:.1f}", *engine_cells(speed)[:3]]
     return f"| `{row['format']}` | {' | '.join(quality(row['gptq']) + quality(row.get('nearest')) + rates)} |"
 
 
@@ -90,14 +115,15 @@ def formats_table(formats: list[Row]) -> list[str]:
         "Each format's quality is SmolLM2-135M-Instruct's, and its size and speed are at Qwen3-8B's shape.",
         "",
         "| Format | GPTQ: perplexity | KL | KL, other text | Nearest: perplexity | KL | KL, other text "
-        "| Weights, GB | Prefill | Decode |",
-        "| --- |" + " --: |" * 9,
+        "| Weights, GB | Prefill | Decode, composed | Decode, megakernel |",
+        "| --- |" + " --: |" * 10,
         *map(format_row, formats),
     ]
 
 
 def section(results: Row) -> str:
     lines = [f"{results['gpu']}; {results['software']}.", "", *decoder_table(results["decoder"]), ""]
+    lines += [*drafts_table(results["drafts"]), ""]
     lines += [*formats_table(results["formats"]), "", "## Ops", "", "Times are in microseconds a call.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
         cases = [case for case in results["cases"] if case["op"] == op]

@@ -12,7 +12,8 @@
 
 namespace kjit::device {
 
-template <class Config>
+/// `Frugal` is for a kernel that has few registers to spare.
+template <class Config, bool Frugal = false>
 class WarpAttention {
   using T = typename Config::Element;
   using Record = float[Config::record_floats];
@@ -127,9 +128,15 @@ class WarpAttention {
   /// Calls `use(d, matrix)` for each 16 dims of a tile: keys by dims, or dims by keys if `Transposed`.
   template <bool Transposed, class Use>
   static void for_each_matrix(u32 tile, const Use& use) {
-    const TilePlace<Config> place(threadIdx.x % tile_keys, threadIdx.x % warp_size / tile_keys * 16);
+    // Transposing swaps two of the blocks. Loading them so spares moving registers.
+    constexpr bool swapped = Transposed && !fp8;
+    const u32 lane = threadIdx.x % warp_size;
+    const TilePlace<Config> place(swapped ? lane % 8 + lane / 16 * 8 : lane % tile_keys,
+                                  (swapped ? lane / 8 % 2 : lane / tile_keys) * 16);
 #pragma unroll
     for (int d = 0; d < dim_tiles; d += tiles_per_load) {
+      // No tile is at 0. Only a branch keeps the compiler from loading all of one before it multiplies any.
+      if (Frugal && Transposed && d > 0 && d % 8 == 0 && tile == 0) break;
       const auto blocks = load_blocks<Transposed>(place.in(tile, 0, d / tiles_per_load * 32));
 #pragma unroll
       for (int i = 0; i < tiles_per_load; ++i) {
@@ -138,7 +145,7 @@ class WarpAttention {
         const MatrixA m = fp8 ? MatrixA{widen_even_bytes<T>(top), widen_even_bytes<T>(bottom),
                                         widen_odd_bytes<T>(top), widen_odd_bytes<T>(bottom)}
                               : blocks;
-        use(d + i, Transposed ? MatrixA{m[0], m[2], m[1], m[3]} : m);
+        use(d + i, Transposed && !swapped ? MatrixA{m[0], m[2], m[1], m[3]} : m);
       }
     }
   }

@@ -13,4 +13,9 @@ inline float gelu_tanh(float value) {
   return __fdividef(value, 1.0F + __expf(-1.5957691216F * value * (1.0F + 0.044715F * value * value)));
 }
 
+template <bool Gelu>
+float gate_of(float value) {
+  return Gelu ? gelu_tanh(value) : silu(value);
+}
+
 }  // namespace kjit::device

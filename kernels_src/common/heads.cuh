@@ -95,11 +95,16 @@ class HeadTile {
     for (int c = 0; c < Slice::count; ++c) {
       if (c > 0) rotator.prepare(lane() + c * lanes);
       rotator.seek(position);
-#pragma unroll
-      for (int d = 0; d < Depth; ++d) {
-        slices_[d].chunks[c] = rotator.apply(slices_[d].chunks[c], exchange[d][column()]);
-      }
+      turn_chunks(rotator, c, exchange);
     }
+  }
+
+  /// The same for heads of one chunk a thread, once `rotator` has sought the position.
+  template <class Config>
+  void rotate(const ChunkRotator<Config>& rotator, Exchange& exchange) {
+    static_assert(Slice::count == 1);
+    if constexpr (ChunkRotator<Config>::needs_head) publish(exchange);
+    turn_chunks(rotator, 0, exchange);
   }
 
   void publish(Exchange& exchange) const {
@@ -114,6 +119,13 @@ class HeadTile {
  private:
   static int column() { return threadIdx.x % warp_size / lanes; }
   int head(int depth) const { return first_ + depth * side_by_side; }
+
+  template <class Config>
+  void turn_chunks(const ChunkRotator<Config>& rotator, int c, const Exchange& exchange) {
+#pragma unroll
+    for (int d = 0; d < Depth; ++d)
+      slices_[d].chunks[c] = rotator.apply(slices_[d].chunks[c], exchange[d][column()]);
+  }
 
   int first_;
   int total_;

@@ -51,14 +51,16 @@ T running_sum(T value) {
   return value;
 }
 
+inline void sync_block() { __syncthreads(); }
+
 /// The sum over each group of `Threads` neighbouring threads, given to all of them. The whole warp must call
-/// it. For groups wider than a warp the whole block must, and `scratch` is a shared float for each thread.
+/// it. For groups wider than a warp all that `sync` meets must, and `scratch` is a shared float for each.
 template <int Threads>
-float group_sum(float value, float* scratch = nullptr) {
+float group_sum(float value, float* scratch = nullptr, void (*sync)() = sync_block) {
   static_assert(Threads == ceil_pow2(Threads));
   if constexpr (Threads > warp_size) {
     scratch[threadIdx.x] = value;
-    __syncthreads();
+    sync();
     const float* column = scratch + threadIdx.x / Threads * Threads + lane_index();
     Array<float, Threads / warp_size> terms;
 #pragma unroll

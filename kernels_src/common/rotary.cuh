@@ -69,6 +69,12 @@ class ChunkRotator {
     }
   }
 
+  /// Keeps the compiler from putting off the work of `seek` until it is needed.
+  void settle() {
+#pragma unroll
+    for (Rotation& rotation : rotations_) asm volatile("" : "+f"(rotation.cos), "+f"(rotation.sin));
+  }
+
   Chunk<T> apply(const Chunk<T>& own, const Chunk<T>* head) const {
     const auto partners = partners_of(own, head);
     typename Chunk<T>::Floats turned;

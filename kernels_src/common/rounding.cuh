@@ -8,6 +8,8 @@
 namespace kjit::device {
 
 KJIT_CONSTANT float largest_e4m3 = 448;
+KJIT_CONSTANT float rounder =
+    0x1.8p23F;                           // added to a float, it leaves the nearest integer in the lowest bits
 KJIT_CONSTANT int fp8_group_lanes = 16;  // whose chunks make a group of 128
 
 /// The bits of the largest magnitude of 16-bit elements. As integers, NaN is the largest.
@@ -25,6 +27,16 @@ struct Rounding {
     constexpr float largest_float = 0x1.fffffep127F;
     const float largest = to_float(T{static_cast<u16>(bits)});
     return {fminf(__fdiv_rn(most, largest), largest_float), __fdiv_rn(largest, most)};
+  }
+
+  /// A row that is not finite keeps its scale, which is not.
+  Rounding with_scale(float fixed) const {
+    return isfinite(scale) ? Rounding{__fdiv_rn(1, fixed), fixed} : *this;
+  }
+
+  /// The nearest integer from -most - 1 to most, plus `rounder`.
+  float raised_integer(float x, float most) const {
+    return fminf(fmaxf(__fmaf_rn(x, factor, rounder), rounder - most - 1), rounder + most);
   }
 
   template <class T>

@@ -138,6 +138,13 @@ inline void prefetch_tensor_map([[maybe_unused]] const TensorMap& map) {
 #endif
 }
 
+/// Before the first load by a map that lies in global memory.
+inline void acquire_tensor_map([[maybe_unused]] const TensorMap& map) {
+#if KJIT_HOPPER
+  asm volatile("fence.proxy.tensormap::generic.acquire.sys [%0], 128;" ::"l"(&map) : "memory");
+#endif
+}
+
 /// Between threads' writes to shared memory and wgmma's reads of them.
 inline void order_for_products() {
 #if KJIT_HOPPER

@@ -1,4 +1,4 @@
-// The end of a step: the blocks agree on the next token, and on whether to go on. The loading warp does this,
+// The end of a step: the blocks agree on the next token, and on whether to go on. A loader does this,
 // since it is idle by then.
 #pragma once
 
@@ -20,11 +20,11 @@ class Ballot {
   KJIT_CONSTANT int verdict = Config::blocks;  // its place comes after each block's best token
 
  public:
-  Ballot(const Block& block, int step)
+  explicit Ballot(const Block& block)
       : p_{block.p},
-        step_{step},
-        number_{p_.last_phase + step + 1},
-        places_{p_.channels[ballots_channel] + step % 2 * 2 * (verdict + 1)} {}
+        step_{block.step},
+        number_{p_.last_phase + step_ + 1},
+        places_{p_.channels[ballots_channel] + step_ % 2 * 2 * (verdict + 1)} {}
 
   /// By one thread of the grid, so that all blocks hear the same. The launch has run for `nanoseconds`.
   void ask_host(u64 nanoseconds) const {

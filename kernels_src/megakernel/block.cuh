@@ -3,38 +3,72 @@
 
 #include "../common/four.cuh"
 #include "ring.cuh"
-#include "shapes.cuh"
+#include "shares.h"
 
 namespace kjit::device::megakernel {
 
+/// Config's `width` is the most tokens that a pass may have. Up to two, it has just so many.
+KJIT_CONSTANT bool lone_token = Config::width == 1;
+
 struct Shared {
-  u8 stages[Config::stages][stage_bytes];
-  float sums[workers][pass_rows];
+  u8 ring[Config::ring_bytes];
   alignas(16) u8 scratch[Config::scratch_bytes];
-  u64 barriers[Config::stages][2];
+  u64 barriers[ring_slots][2];
+  u64 start;   // of the launch, in nanoseconds
+  Span* span;  // of the timeline
   u64 step_done;
   u64 token_chosen;
   u64 best[workers];
-  Array<float, workers> squares[2];
-  int token;
+  float terms[2][worker_threads];
+  u32 largest[workers];
+  int token_ids[max_tokens];
   Word phases[Config::list_words];
 };
 
 inline void sync_workers() { sync_threads_at<1, worker_threads>(); }
 
-struct Block {
-  Block(const Params& params, Shared& memory)
-      : p{params}, shared{memory}, ring{shared_address(shared.barriers), shared_address(shared.stages)} {}
+// These are read afresh, or the compiler would work out every phase's addresses at the start, and spill
+// some.
 
-  /// Every block runs every phase, whether it has a share of it or not.
+inline int fresh_lane() {
+  int index;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < warp_size);
+  return index;
+}
+
+/// Of a worker's.
+inline u32 fresh_thread() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < worker_threads);
+  return index;
+}
+
+inline int block_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
+}
+
+/// This block's, when all share the items evenly.
+inline Share own_share(int items, int unit = 1) {
+  return Share::of(items, Share::size_for(items, Config::blocks, unit), block_index());
+}
+
+struct Block {
+  Block(const Params& params, Shared& memory) : p{params}, shared{memory} {}
+
+  /// Every block runs every part of every phase, whether it has a share of it or not.
   template <class Work>
   void run(Phase name, const Work& work) {
-    ++phase;
-    if (traces_) span_->phase = name;
-    mark(&Span::begin);
+    if (name != Phase::none) {
+      ++phase;
+      if (traces_) (shared.span += Config::blocks)->phase = name;
+      mark(&Span::begin);
+    }
     work();
     mark(&Span::end);
-    span_ += Config::blocks;
   }
 
   void mark(u64 Span::*moment) const {
@@ -42,34 +76,46 @@ struct Block {
     if (traces_)
       asm volatile(
           "{ .reg .u64 t; st.volatile.global.u64 [%0], 0; mov.u64 t, %%globaltimer; st.volatile.global.u64 "
-          "[%0], t; }" ::"l"(&(span_->*moment)));
+          "[%0], t; }" ::"l"(&(shared.span->*moment)));
   }
 
-  /// A phase's own memory.
-  template <class T>
+  /// A part's own memory. The workers meet before they leave it to the next.
+  template <class T, int Offset = 0>
   T& scratch() const {
-    static_assert(sizeof(T) <= sizeof shared.scratch);
-    return *reinterpret_cast<T*>(shared.scratch);
+    static_assert(Offset + sizeof(T) <= sizeof shared.scratch);
+    return *reinterpret_cast<T*>(shared.scratch + Offset);
   }
 
-  /// A projection's, in the same place.
-  Four<bf16>* inputs() const { return reinterpret_cast<Four<bf16>*>(shared.scratch); }
+  int token_count() const { return Config::width <= 2 ? Config::width : p.token_count; }
+  int sequences() const { return lone_token ? 1 : p.sequences; }
+  int first_token_of(int sequence) const { return lone_token ? sequence : p.first_tokens[sequence]; }
+  int position_of(int token) const { return p.tokens[token].position + step; }
 
-  // Between steps, the workers and the loading warp wait for each other.
+  /// How many of its sequence's come before it in the pass.
+  int earlier_than(int token) const {
+    return lone_token ? 0 : token - first_token_of(p.tokens[token].sequence);
+  }
+
+  /// From a place in the first slot of recurrent state to that in another.
+  template <class T>
+  T* in_slot(T* first, int slot) const {
+    return reinterpret_cast<T*>(reinterpret_cast<u8*>(first) + slot * p.slot_bytes);
+  }
+
+  // Between steps, the first loader and the other warps wait for each other.
   BoundedBarrier step_done() const { return {shared_address(&shared.step_done)}; }
   BoundedBarrier token_chosen() const { return {shared_address(&shared.token_chosen)}; }
 
   const Params& p;
   Shared& shared;
-  StreamRing ring;
+  RingReader ring{shared_address(shared.barriers), shared_address(shared.ring)};
+  RingFiller filler{shared_address(shared.barriers), shared_address(shared.ring)};
   int warp = warp_index();
-  int position = p.position;
+  int step = 0;
   u32 phase = p.last_phase;
-  float2 residual{};  // this thread's pair of the block's share of the hidden state
 
  private:
   bool traces_ = p.timeline != nullptr && threadIdx.x == 0;
-  Span* span_ = p.timeline + block_index();
 };
 
 }  // namespace kjit::device::megakernel

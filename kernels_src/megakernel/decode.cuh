@@ -13,66 +13,83 @@ namespace kjit::device::megakernel {
 // The host writes this for each model: `Phases`, a PhaseList of its kinds.
 #include "kinds.h"
 
-inline bool is_last(const Params& p, int step, int token) {
-  bool last = step + 1 == p.steps;
+inline bool is_last(const Block& block) {
+  bool last = !lone_token || block.step + 1 == block.p.steps;
 #pragma unroll
-  for (const int end : p.end_tokens) last |= token == end;
+  for (const int end : block.p.end_tokens) last |= block.shared.token_ids[0] == end;
   return last;
 }
 
-inline void work(Block block, int token) {
+/// Says whether another step follows.
+inline bool await_token(const Block& block) {
+  const bool last = is_last(block);
+  block.step_done().arrive();
+  if (last) return false;
+  block.token_chosen().wait(block.step % 2);
+  return block.shared.token_ids[0] != no_token;
+}
+
+/// The same for the first loader, which deals with the host and the other blocks.
+inline bool choose_token(const Block& block) {
+  const bool last = is_last(block);
+  const Ballot ballot{block};
+  if (block_index() == 0 && lane_index() == 0 && !last)
+    ballot.ask_host(nanoseconds_now() - block.shared.start);
+  block.step_done().wait(block.step % 2);
+  if (last) return false;
+  const int token = ballot.count(block.shared);
+  if (lane_index() == 0) block.shared.token_ids[0] = token;
+  __syncwarp();
+  block.token_chosen().arrive();
+  return token != no_token;
+}
+
+__forceinline__ void work(Block block) {
 #pragma unroll 1
-  for (int step = 0; token != no_token; ++step, ++block.position) {
-    const bool last = is_last(block.p, step, token);
+  for (bool going = true; going; ++block.step) {
     Phases{block}.for_each(
         [&]<class Kind>(const Kind& phase) { block.run(Kind::name, [&] { phase.work(block); }); });
-    block.step_done().arrive();
-    if (last) return;
-    block.token_chosen().wait(step % 2);
-    token = block.shared.token;
+    going = await_token(block);
   }
 }
 
-/// Loads for the workers, and deals with the host and the other blocks between steps.
-inline void serve(Block block, int token) {
+__forceinline__ void load(Block block) {
   const Params& p = block.p;
-  const bool reports = block_index() == 0 && lane_index() == 0;
-  const u64 start = nanoseconds_now();
+  const bool first = block.warp == workers;
+  for (int map = lane_index(); map < Config::maps; map += warp_size) acquire_tensor_map(p.maps[map]);
+  __syncwarp();
 #pragma unroll 1
-  for (int step = 0; token != no_token; ++step) {
-    const bool last = is_last(p, step, token);
-    const Ballot ballot{block, step};
-    if (reports && p.token < 0) live(p.mailbox->tokens[step]) = packet(p.last_phase, token);
+  for (bool going = true; going; ++block.step) {
+    if (threadIdx.x == worker_threads && block_index() == 0 && p.tokens[0].id == drawn_token)
+      live(p.mailbox->tokens[block.step]) = packet(p.last_phase, block.shared.token_ids[0]);
     Phases{block}.for_each([&](const auto& phase) { phase.load(block); });
-    ++block.position;
-    if (reports && !last) ballot.ask_host(nanoseconds_now() - start);
-    block.step_done().wait(step % 2);
-    if (last) break;
-    token = ballot.count(block.shared);
-    if (lane_index() == 0) block.shared.token = token;
-    block.token_chosen().arrive();
+    going = first ? choose_token(block) : await_token(block);
   }
-  if (lane_index() == 0 && live(*p.gave_up) != 0) *p.spoilt = 1;
+  if (first && lane_index() == 0 && live(*p.gave_up) != 0) *p.spoilt = 1;
 }
 
-inline void decode(const Params& p, Shared& shared) {
+__forceinline__ void decode(const Params& p, Shared& shared) {
   const Block block{p, shared};
   block.ring.initialize();
   if (threadIdx.x == 0) {
-    block.step_done().initialize(worker_threads);
+    shared.start = nanoseconds_now();
+    shared.span = p.timeline + block_index() - Config::blocks;
+    block.step_done().initialize(block_threads - warp_size);
     block.token_chosen().initialize(warp_size);
   }
   publish_barriers();
   for (u32 i = threadIdx.x; i < Config::list_words; i += block_threads) shared.phases[i] = p.phases[i];
-  const int token = p.token >= 0 ? p.token : *p.drawn;
-  if (threadIdx.x == 0) shared.token = token;
+  const int token = p.tokens[0].id == drawn_token ? *p.drawn : p.tokens[0].id;
+  if (token == no_token) return;
+  if (threadIdx.x < block.token_count())
+    shared.token_ids[threadIdx.x] = threadIdx.x == 0 ? token : p.tokens[threadIdx.x].id;
   __syncthreads();
   if (warp_index() < workers) {
-    take_registers<208>();
-    work({p, shared}, token);
+    take_registers<224>();
+    work({p, shared});
   } else {
-    keep_registers<88>();
-    if (warp_index() == workers) serve({p, shared}, token);
+    keep_registers<56>();
+    load({p, shared});
   }
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "exchange.cuh"
+#include "team.cuh"
 
 namespace kjit::device::megakernel {
 
-/// Starts the hidden state, on the threads that later add to it.
+/// Starts the hidden state.
 template <class Spec>
 struct Embed {
   KJIT_CONSTANT Phase name = Phase::embed;
@@ -12,13 +12,17 @@ struct Embed {
   void load(Block& /*block*/) const {}
 
   void work(Block& block) const {
-    const Share share = MatrixShape<Spec::hidden, 1>::share();
-    if (2 * threadIdx.x >= share.count) return;
-    const int first = share.first + 2 * threadIdx.x;
-    const float2 row = unpack_pair(pair_at(table, i64{block.shared.token} * Spec::hidden + first));
+    constexpr int fours = Spec::hidden / 4;
+    const Share share = own_share(block.token_count() * fours);
     const float scale = to_float(from_float<bf16>(Spec::scale));
-    block.residual = unpack_pair(pack_pair<bf16>(row.x * scale, row.y * scale));
-    send_pair(block, hidden_channel, first, block.residual);
+#pragma unroll 1
+    for (u32 item = share.first + threadIdx.x; item < share.first + share.count; item += worker_threads) {
+      const int token = item / fours;
+      const int first = 4 * (item % fours);
+      const auto row = Four<bf16>::at(table, i64{block.shared.token_ids[token]} * Spec::hidden + first);
+      send(four_at(block, hidden_channel, token, first), block.phase,
+           four_of([&](int e) { return row[e] * scale; }));
+    }
   }
 
   const void* table;

@@ -5,25 +5,31 @@
 
 namespace kjit::device::megakernel {
 
-/// Stores the logits, and leaves each worker's best token in shared memory.
-template <class Spec, class Inputs>
-struct Head : Matrix, Inputs {
-  KJIT_CONSTANT Phase name = Phase::head;
+/// Stores the logits. For a lone token, it leaves each worker's best in shared memory.
+template <class Spec, class Weights, class Source>
+struct Head : Weights, Source {
+  KJIT_CONSTANT Phase name{Spec::name};
 
-  void load(Block& block) const { load_matrix<ShapeOf<Spec>>(block, weight); }
+  void load(Block& block) const { load_matrix<Spec, Weights>(block, *this); }
 
   void work(Block& block) const {
     u64 best = 0;
-    Projection<Spec, Inputs>{block, *this, bias}.run([&](int first) {
-      return [&block, &best, first](float2 sums) {
-        const float2 logits{soft_capped(sums.x, Spec::soft_cap), soft_capped(sums.y, Spec::soft_cap)};
-        *reinterpret_cast<float2*>(block.p.logits + first) = logits;
-        best = max(best, standing(logits.x, first));
-        if (first + 1 < Spec::vocabulary) best = max(best, standing(logits.y, first + 1));
+    Product<Spec, Weights, Source>{block, *this, *this}.run([&](const OwnOutputs& own) {
+      const int row = own.wanted ? block.p.tokens[own.token].logits_row : unwanted;
+      return [&block, &best, row, first = own.first](Array<float, 4> logits) {
+        if (row == unwanted) return;
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          logits[e] = soft_capped(logits[e], Spec::soft_cap);
+          if (first + e < Spec::vocabulary) best = max(best, standing(logits[e], first + e));
+        }
+        Four<float>::round(logits).store_if(true, block.p.logits + i64{row} * Spec::logits_pitch + first);
       };
     });
-    best = best_in_warp(best);
-    if (lane_index() == 0) block.shared.best[block.warp] = best;
+    if constexpr (lone_token) {
+      best = best_in_warp(best);
+      if (lane_index() == 0) block.shared.best[block.warp] = best;
+    }
   }
 };
 

@@ -1,132 +1,104 @@
-// Ways for all workers to bring the previous phase's results into `Block::inputs`.
+// The two ways by which a projection's inputs reach the workers' registers. Both give the same bits.
 #pragma once
 
-#include "../common/norm.cuh"
-#include "exchange.cuh"
+#include "publish.cuh"
 
 namespace kjit::device::megakernel {
 
-inline float sum_of_squares(const Four<bf16>& x) {
-  return x[0] * x[0] + x[1] * x[1] + (x[2] * x[2] + x[3] * x[3]);
-}
+/// While they are few, every block gathers all tokens' inputs for itself.
+template <class Spec, class Source, bool Streamed = Spec::streamed>
+class Inputs {
+  using OwnTeam = Team<larger(worker_threads / Config::width, warp_size)>;
+  using Rows = bf16[Config::width][Spec::input_pitch];
+  KJIT_CONSTANT int teams = worker_threads / OwnTeam::threads;
 
-/// A thread's part of a vector: every `worker_threads`th four elements, `Count` times from some turn on.
-template <int Width, int Count = ceil_div(Width / 4, worker_threads)>
-struct VectorPart {
-  using Fours = Array<Four<bf16>, Count>;
+ public:
+  Inputs(const Block& block, int lane) : rows_{block.scratch<Rows>()}, warp_{block.warp}, lane_{lane} {}
 
-  int index(int i) const { return (first_turn + i) * worker_threads + threadIdx.x % worker_threads; }
-  bool has(int i) const { return index(i) < Width / 4; }
-
-  Fours read(const void* vector) const {
-    Fours fours{};
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      if (has(i)) fours[i] = Four<bf16>::at(vector, 4 * index(i));
-    }
-    return fours;
-  }
-
-  /// What was sent so many phases ago.
-  Fours receive_from(const Block& block, int channel, int age = 1) const {
-    return receive<Four<bf16>, Count>(block.p, block.phase - age,
-                                      [&](int i) { return four_at(block, channel, 4 * index(i), has(i)); });
-  }
-
-  void send_to(const Block& block, int channel, const Fours& fours) const {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      if (has(i)) send(four_at(block, channel, 4 * index(i)), block.phase, fours[i]);
-    }
-  }
-
-  void store(Block& block, const Fours& fours) const {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      if (has(i)) block.inputs()[index(i)] = fours[i];
-    }
-  }
-
-  int first_turn = 0;
-};
-
-template <class Spec>
-struct PlainInputs {
-  KJIT_CONSTANT int turns = ceil_div(Spec::inputs / 4, worker_threads);
-  KJIT_CONSTANT int at_once = ceil_div(turns, ceil_div(turns, 9));  // more would not fit the registers
-
-  void gather(Block& block) const {
+  void await(Block& block, const Source& source) const {
+    const bool leads = block_index() == Spec::first_block;
 #pragma unroll 1
-    for (int turn = 0; turn < turns; turn += at_once) {
-      const VectorPart<Spec::inputs, at_once> part{turn};
-      part.store(block, part.receive_from(block, Spec::from));
+    for (int token = lone_token ? 0 : warp_ * teams / workers; token < block.token_count(); token += teams) {
+      gather_padded<Spec>(source, OwnTeam{block, token, leads}, rows_[token]);
+      if (teams == Config::width) break;
+    }
+    sync_workers();
+  }
+
+  InputSlice slice(int /*turn*/, int piece) const {
+    InputSlice x;
+#pragma unroll
+    for (int i = 0; i < slice_runs * token_tiles; ++i) {
+      const int first = piece * piece_inputs + warp_ * slice_inputs + i / token_tiles * run_inputs;
+      x[i / token_tiles][i % token_tiles] = run(i % token_tiles, first);
+    }
+    return x;
+  }
+
+  void fetch_next(int /*turn*/, int /*piece*/, bool /*last_pass*/) const {}
+
+ private:
+  const bf16* row(int tile, int index) const { return rows_[(8 * tile + index) % Config::width]; }
+
+  Array<u32, 4> run(int tile, int first) const {
+    if constexpr (!Spec::packed)
+      return __builtin_bit_cast(
+          Array<u32, 4>, *reinterpret_cast<const uint4*>(row(tile, lane_ / 4) + first + lane_ % 4 * 8));
+    return load_blocks<false>(shared_address(row(tile, lane_ % 8) + first + lane_ / 8 * 8));
+  }
+
+  Rows& rows_;
+  int warp_;
+  int lane_;
+};
+
+/// Many have been published. A worker needs only its own slices, so it loads them straight into its
+/// registers, `Spec::depth` ahead.
+template <class Spec, class Place>
+class Inputs<Spec, Place, true> {
+  KJIT_CONSTANT int pieces = Pass<Spec>::pieces;
+
+ public:
+  /// Past the last token, that one stands in.
+  Inputs(const Block& block, int lane) : warp_{block.warp} {
+#pragma unroll
+    for (int tile = 0; tile < token_tiles; ++tile) {
+      own_[tile] = Place::row(block, min(8 * tile + lane / 4, block.token_count() - 1)) +
+                   block.warp * slice_inputs / 2 + lane % 4 * 4;
+      asm volatile("" : "+l"(own_[tile]));  // or each fetch would work it out again
     }
   }
-};
 
-/// The RMS norm of a vector that all workers hold. `squares` is shared memory.
-template <int Width, bool OnePlus, class Fours>
-Fours normed(Fours fours, const Fours& weights, float epsilon, Array<float, workers>& squares, int warp) {
-  float own = 0;
+  void await(const Block& block, const Place& /*place*/) {
+    Place::await(block);
 #pragma unroll
-  for (const Four<bf16>& four : fours.values) own += sum_of_squares(four);
-  own = group_sum<warp_size>(own);
-  if (lane_index() == 0) squares[warp] = own;
-  sync_workers();
-  const float scale = inverse_rms_of<Width>(halving_sum(squares), epsilon);
-#pragma unroll
-  for (int i = 0; i < fours.size; ++i) {
-    Array<float, 4> y;
-#pragma unroll
-    for (int e = 0; e < 4; ++e) y[e] = weighted<OnePlus>(fours[i][e], scale, weights[i][e]);
-    fours[i] = Four<bf16>::round(y);
-  }
-  return fours;
-}
-
-/// The hidden state under an RMS norm.
-template <class Spec>
-struct NormedHidden : NormOperands {
-  using Part = VectorPart<Spec::inputs>;
-
-  void gather(Block& block) const {
-    gather_from(block, [&] { return Part{}.receive_from(block, hidden_channel); });
+    for (int turn = 0; turn < Spec::depth; ++turn) fetch(turn, turn);
   }
 
-  template <class Hidden>
-  void gather_from(Block& block, const Hidden& hidden) const {
-    const Part part;
-    const auto weights = part.read(norm);
-    const auto state = hidden();
-    if (Spec::carried_to != no_channel && block_index() == 0) part.send_to(block, Spec::carried_to, state);
-    part.store(block, normed<Spec::inputs, Spec::one_plus>(state, weights, Spec::epsilon,
-                                                           block.shared.squares[0], block.warp));
-  }
-};
+  const InputSlice& slice(int turn, int /*piece*/) const { return ahead_[turn]; }
 
-/// The same, once the last projection's outputs have had a norm of their own and been added to it. Only a
-/// block that has all of them can do that, so the first carries the hidden state from one such phase to the
-/// next.
-template <class Spec>
-struct NormedSum : NormedHidden<Spec>, PostNormOperands {
-  void gather(Block& block) const {
-    this->gather_from(block, [&] {
-      const VectorPart<Spec::inputs> part;
-      const auto weights = part.read(post_norm);
-      auto state = part.receive_from(block, Spec::carried_from, Spec::carried_age);
-      const auto terms =
-          normed<Spec::inputs, Spec::post_one_plus>(part.receive_from(block, hidden_channel), weights,
-                                                    Spec::post_epsilon, block.shared.squares[1], block.warp);
-#pragma unroll
-      for (int i = 0; i < state.size; ++i) {
-        Array<float, 4> sum;
-#pragma unroll
-        for (int e = 0; e < 4; ++e) sum[e] = state[i][e] + terms[i][e];
-        state[i] = Four<bf16>::round(sum);
-      }
-      return state;
-    });
+  /// Once that piece is done with.
+  void fetch_next(int turn, int piece, bool last_pass) {
+    const bool in_pass = piece + Spec::depth < pieces;
+    if (pieces > Spec::depth && (in_pass || !last_pass)) fetch(turn, in_pass ? piece + Spec::depth : turn);
   }
+
+ private:
+  void fetch(int turn, int piece) {
+    if (!Pass<Spec>::has_slice(piece, warp_)) return;
+#pragma unroll
+    for (int i = 0; i < slice_runs * token_tiles; ++i) {
+      Array<u32, 4>& x = ahead_[turn][i % slice_runs][i / slice_runs];
+      asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                   : "l"(own_[i / slice_runs] + (piece * piece_inputs + i % slice_runs * run_inputs) / 2)
+                   : "memory");
+    }
+  }
+
+  int warp_;
+  Array<const u32*, token_tiles> own_;
+  Array<InputSlice, Spec::depth> ahead_{};
 };
 
 }  // namespace kjit::device::megakernel

@@ -1,7 +1,8 @@
 // The list of a step's phases. The loader and the workers walk it alike, so their orders cannot differ.
 //
-// A kind of phase is a struct of its operands, specialised by a `Spec` of constants. It has a `name`, a
-// `load` that streams what it needs into the ring, and a `work` that takes that out again.
+// A kind of entry is a struct of its operands, specialised by a `Spec` of constants. It has a `load` that
+// streams what it needs into the ring, a `work` that takes that out again, and the `name` of the phase that
+// it begins. With no name, it is a further part of the phase before.
 #pragma once
 
 #include "block.cuh"
@@ -13,15 +14,16 @@ class PhaseList {
  public:
   explicit PhaseList(const Block& block) : next_{block.shared.phases} {}
 
+  /// A call would move the block's state to local memory.
   template <class Visit>
-  void for_each(const Visit& visit) {
+  __forceinline__ void for_each(const Visit& visit) {
 #pragma unroll 1
     while ((kind_ = uniform(kind_)) != end_of_list) visit_next<0, Kinds...>(visit);
   }
 
  private:
   template <int Number, class Kind, class... Rest, class Visit>
-  void visit_next(const Visit& visit) {
+  __forceinline__ void visit_next(const Visit& visit) {
     if constexpr (sizeof...(Rest) > 0) {
       if (kind_ != Number) return visit_next<Number + 1, Rest...>(visit);
     }

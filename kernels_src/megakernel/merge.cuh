@@ -1,10 +1,10 @@
-// Joins attention over the splits of the keys.
+// Joins attention over the runs of keys.
 #pragma once
 
 #include "../attention/partial.cuh"
 #include "../common/activation.cuh"
-#include "attention_shape.cuh"
-#include "exchange.cuh"
+#include "key_runs.cuh"
+#include "team.cuh"
 
 namespace kjit::device::megakernel {
 
@@ -13,9 +13,9 @@ namespace kjit::device::megakernel {
 template <class Spec>
 class PartialPlace {
  public:
-  PartialPlace(const Block& block, int split, int head, int first_dim)
+  PartialPlace(const Block& block, int run, int head, int first_dim)
       : record_{block.p.channels[partials_channel] +
-                (split * Spec::kv_heads * Spec::heads_per_block + head) * record_packets(Spec::head_dim)},
+                (run * Spec::kv_heads * Spec::heads_per_block + head) * record_packets(Spec::head_dim)},
         first_dim_{first_dim} {}
 
   void put(const Block& block, const Partial& part) const {
@@ -36,48 +36,55 @@ class PartialPlace {
   int first_dim_;
 };
 
-/// What the four outputs from `first` on are multiplied by.
+/// Asks for the gates of a token's four outputs from `first` on, if they are `wanted`. What it returns takes
+/// their Partial, and sends them in the name of the phase that merges.
 template <class Spec>
-Array<float, 4> output_gates(const Block& block, u32 first, bool wanted) {
+auto mixed_outputs(const Block& block, int token, u32 first, bool wanted, u32 merge_phase) {
   constexpr int dim = Spec::head_dim;
-  if (!Spec::gated) return {1, 1, 1, 1};
-  const Packet* place = four_at(block, projected_channel, first / dim * 2 * dim + dim + first % dim, wanted);
-  const auto gates = receive<Four<bf16>, 1>(block.p, block.phase - 2, [&](int /*i*/) { return place; })[0];
-  return {sigmoid(gates[0]), sigmoid(gates[1]), sigmoid(gates[2]), sigmoid(gates[3])};
+  const Packet* gate = four_at(block, projected_channel, token, first / dim * 2 * dim + dim + first % dim,
+                               Spec::gated && wanted);
+  auto mail = ask_for_four(merge_phase - 2, gate);
+  return [=, &block](const Partial& total) mutable {
+    Four<bf16> outputs = total.output<bf16>();
+    if constexpr (Spec::gated) {
+      const Four<bf16> gates = mail.wait(block.p)[0];
+      outputs = four_of([&](int e) { return sigmoid(gates[e]) * outputs[e]; });
+    }
+    if (wanted) send(four_at(block, mixed_channel, token, first), merge_phase, outputs);
+  };
 }
 
-/// The heads' outputs are spread over the grid in fours, and neighbouring threads take the splits of one
-/// four.
-template <class Spec>
-void merge_splits(Block& block, int splits) {
-  constexpr int fours = AttentionShape<Spec>::outputs / 4;
-  const Share share = Share::of(fours, Share::size_for(fours, Config::blocks, 1), block_index());
-  const int log_lanes = min(32 - __clz(splits - 1), 5);
-  const int first_of_warp = block.warp * warp_size >> log_lanes;
-#pragma unroll 1
-  for (int done = 0; done + first_of_warp < share.count; done += worker_threads >> log_lanes) {
-    const int own = done + (threadIdx.x >> log_lanes);
-    const u32 first = 4 * (share.first + own);
-    const bool sends = own < share.count && (threadIdx.x & ((1 << log_lanes) - 1)) == 0;
-    Array<float, 4> gated = output_gates<Spec>(block, first, sends);
-    const Partial total = merge_partials<1>(own < share.count ? splits : 0, 1 << log_lanes, [&](int split) {
-      return PartialPlace<Spec>(block, split, first / Spec::head_dim, first % Spec::head_dim).take(block);
-    });
-    block.mark(&Span::has_inputs);
-    const Four<bf16> outputs = total.output<bf16>();
-#pragma unroll
-    for (int e = 0; e < 4; ++e) gated[e] *= outputs[e];
-    if (sends) send(four_at(block, mixed_channel, first), block.phase, Four<bf16>::round(gated));
-  }
-}
-
+/// The heads' outputs are spread over the grid in fours, and neighbouring threads take the runs of one four.
 template <class Spec>
 struct Merge {
   KJIT_CONSTANT Phase name = Phase::merge;
 
   void load(Block& /*block*/) const {}
+
   void work(Block& block) const {
-    merge_splits<Spec>(block, AttentionShape<Spec>::share(block.position).splits);
+    constexpr int fours = AttentionShape<Spec>::outputs / 4;
+    const KeyRuns<Spec> runs{block};
+    const int log_lanes = min(32 - __clz(runs.most() - 1), 5);
+    if (log_lanes == 0) return;
+    const Share share = own_share(block.token_count() * fours);
+    const int first_of_warp = block.warp * warp_size >> log_lanes;
+#pragma unroll 1
+    for (int done = 0; done + first_of_warp < share.count; done += worker_threads >> log_lanes) {
+      const int own = done + (threadIdx.x >> log_lanes);
+      const u32 item = share.first + min(own, share.count - 1);
+      const int token = lone_token ? 0 : item / fours;
+      const u32 first = 4 * (item - token * fours);
+      const int first_run = runs.first_of(token);
+      const int count = runs.count_of(token);
+      const bool merges = own < share.count && count > 1;
+      auto outputs = mixed_outputs<Spec>(block, token, first,
+                                         merges && (threadIdx.x & ((1 << log_lanes) - 1)) == 0, block.phase);
+      outputs(merge_partials<1>(merges ? count : 0, 1 << log_lanes, [&](int run) {
+        return PartialPlace<Spec>(block, first_run + run, first / Spec::head_dim, first % Spec::head_dim)
+            .take(block);
+      }));
+      block.mark(&Span::has_inputs);
+    }
   }
 };
 

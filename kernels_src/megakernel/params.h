@@ -1,22 +1,24 @@
 // What the host and the megakernel share, for both the host compiler and NVRTC.
 #pragma once
 
+#include "../matrix/schedule.h"
 #include "../models/page.h"
 
 namespace kjit::device::megakernel {
 
 enum : int {
-  workers = 8,  // warps that compute; one more loads for them
+  workers = 8,  // warps that compute
+  loaders = 4,  // warps that load for them, and lend them registers
   worker_threads = 32 * workers,
-  block_threads = worker_threads + 128,  // the loader and three idle warps lend the workers registers
-  stage_rows = 8,
-  stage_columns = 128 * workers,
-  stage_bytes = 2 * stage_rows * stage_columns,
-  pass_rows = 128,  // of a block's share of a matrix, whose sums shared memory holds at once
-  least_stages = 8,
+  block_threads = 32 * (workers + loaders),
+  max_tokens = 16,     // in a pass
+  slice_inputs = 128,  // a worker's part of a piece of a matrix
+  piece_inputs = workers * slice_inputs,
+  ring_slots = 32,
   attention_warps = 4,
   max_steps = page_tokens,  // in a launch, which stays in one page
   max_end_tokens = 16,
+  place_bytes = 1024,  // the unit of a packed array's place among the weights
 };
 
 /// 32 bits on their way from one block to others, below the number of the phase that sent them.
@@ -33,9 +35,23 @@ enum : int { end_of_list = -1 };
 
 // Operands. Weights are bf16 unless they are floats, and null where a model has none.
 
-struct Matrix {
-  const void* weight;
+struct PlainOperands {
   const void* bias;
+  const void* weight;
+};
+
+struct PackedOperands {
+  const void* bias;
+  int first_map;  // of those of its words, scales and zero points, which matrices of one shape share
+  int places[3];
+};
+
+struct OrderOperands {
+  const int* order;
+};
+
+struct RoundingOperands {
+  const float* fixed_scale;
 };
 
 struct NormOperands {
@@ -48,7 +64,7 @@ struct PostNormOperands {
 
 struct ConvolutionOperands {
   const void* taps;
-  void* recent;
+  void* recent;  // in the first slot
 };
 
 struct AttentionOperands {
@@ -56,31 +72,37 @@ struct AttentionOperands {
   const void* key_norm;
   void* keys;
   void* values;
-  const int* page_table;
+  const int* page_table;  // the first sequence's
 };
 
 struct DeltaOperands {
   const float* a_log;
   const float* dt_bias;
-  float* state;
+  float* state;  // likewise
 };
 
 /// A head's attention over one split of the keys: its sums, the level and the weight, in whole sectors.
 constexpr int record_packets(int head_dim) { return head_dim + 4; }
 
-/// What each phase sends. One place of each is enough, since a block can come to write it again only through
-/// the results of all that read it.
+/// What each phase sends, in a row for each token. One place of each is enough, since a block can come to
+/// write it again only through the results of all that read it.
 enum Channel : int {
   no_channel = -1,
   hidden_channel,
   projected_channel,  // a mixer's inputs
-  partials_channel,   // [splits, query heads, a record]
   mixed_channel,      // a mixer's outputs
   inner_channel,      // of the MLP
-  ballots_channel,    // [2, blocks + 1, 2]: steps take turns, since here every block sends and reads at once
-  carried_channel,    // and the next, in turns: the hidden state, while `hidden_channel` has what is added to
-                      // it
-  channel_count = carried_channel + 2,
+  // This and the next, in turns: the hidden state, while `hidden_channel` has what is added to it.
+  carried_channel,
+
+  // These have shapes of their own.
+  partials_channel = carried_channel + 2,  // [runs of keys, query heads, a record]
+  published_channel,    // [forms of a projection's inputs, tokens, inputs], with no numbers
+  token_flags_channel,  // [those forms, max_tokens]
+  handed_channel,       // [tokens, outputs], with no numbers
+  block_flags_channel,  // [blocks]
+  ballots_channel,  // [2, blocks + 1, 2]: steps take turns, since here every block sends and reads at once
+  channel_count,
 };
 
 /// In the host's memory, which both sides use while the kernel runs. Its packets bear the launch's
@@ -101,19 +123,38 @@ struct Span {
   Phase phase;
 };
 
+enum : int { drawn_token = -1, unwanted = -1 };
+
+/// One of a pass. Those of a sequence are neighbours.
+struct Token {
+  int id;  // or `drawn_token`
+  int position;
+  int sequence;    // among the pass's
+  int slot;        // that has the sequence's recurrent state
+  int kept_slot;   // that gets the state after this token, unless that is `unwanted`
+  int logits_row;  // likewise
+};
+
 struct Params {
   const Word* phases;
+  const TensorMap* maps;
   float* logits;
+  long long slot_bytes;
+  long long table_pitch;  // from one sequence's page table to the next's
 
   Packet* channels[channel_count];
+  int pitches[partials_channel];
   int* gave_up;  // set by a block that has waited too long, for the others to see
   int* spoilt;   // and then this, for the host
   Mailbox* mailbox;
 
-  const int* drawn;  // the first token, if `token` is negative
-  int token;
-  int position;
-  int steps;  // at most
+  int token_count;
+  int sequences;
+  Token tokens[max_tokens];
+  int first_tokens[max_tokens + 1];  // of each sequence, and then their count
+  const int* drawn;
+
+  int steps;  // at most; more than one only for a lone token
   int end_tokens[max_end_tokens];
   unsigned last_phase;  // of earlier launches
   Span* timeline;       // [phases, blocks] of a single step, or null

@@ -1,62 +1,173 @@
-// A stage of weights times a vector, on tensor cores. Each worker takes 128 of the stage's columns.
-//
-// Rows lie in the stage as they do in memory, so a column of eight would fall in one bank. Each row therefore
-// starts on another 16 bytes of its run. The right-hand side has each such piece of the vector in a column of
-// its own, and a thread keeps just the results in which a piece of a row has met the right one.
+// A block's share of a matrix times the tokens' inputs.
 #pragma once
 
-#include "../common/mma.cuh"
-#include "block.cuh"
+#include "../common/activation.cuh"
+#include "inputs.cuh"
 
 namespace kjit::device::megakernel {
 
-template <class Shape>
-class StageProduct {
-  KJIT_CONSTANT int columns = stage_columns / workers;
-  KJIT_CONSTANT bool ragged = Shape::inputs % columns != 0;
+template <class Spec, class Weights>
+void load_matrix(Block& block, const Weights weights) {
+  Pass<Spec>::for_each([&](Pass<Spec> pass) {
+#pragma unroll 1
+    for (int piece = 0; piece < pass.pieces; ++piece) {
+#pragma unroll 1
+      for (int strip = 0; strip < pass.strips && pass.has_strip(strip); strip += Spec::stage_strips)
+        weights.load(block, pass, strip, piece);
+    }
+  });
+}
+
+/// Where the workers' sums for a pass meet.
+template <class Spec>
+class SharedSums {
+  KJIT_CONSTANT int strips = Pass<Spec>::strips;
+  KJIT_CONSTANT int pitch = strips * strip_rows + 4;  // spreads the tokens over all banks
+
+  using All = float[workers][Config::width][pitch];
 
  public:
-  /// Moves the ring's next stage into registers.
-  void take(Block& block, int lane, int strip) {
-    const TakenStage stage = block.ring.take();
-    const int width = Shape::width_of(strip);
-    const int row = lane % 8;
-    const int first = block.warp * columns + lane / 16 * 64;
-    if (Shape::inputs % stage_columns == 0 || block.warp * columns < width) {
+  explicit SharedSums(const Block& block) : sums_{block.scratch<All, Spec::sums_offset>()} {}
+
+  void store(const Array<StripSums, strips>& own, int warp, int lane) const {
 #pragma unroll
-      for (int i = 0; i < weights_.size; ++i) {
-        const int column = first + ((2 * i + lane / 8 % 2) ^ row) * 8;
-        // Past a row's end may lie NaN, which zeros in the vector would not cancel.
-        weights_[i] = load_blocks<false>(
-            stage.address + 2 * (row * stage_columns + (ragged ? min(column, width - 8) : column)));
-      }
+    for (int i = 0; i < 4 * token_tiles; ++i) {
+      const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
+      if (token >= Config::width) continue;
+#pragma unroll
+      for (int strip = 0; strip < strips; ++strip)
+        sums_[warp][token][strip * strip_rows + lane / 4 + i % 4 / 2 * 8] = own[strip][i / 4][i % 4];
     }
-    block.ring.release(stage.index);
   }
 
-  /// This thread's part of row `quad()`.
-  float times_inputs(const Block& block, int lane, int strip) const {
-    const u32* pairs = reinterpret_cast<const u32*>(block.inputs()) + strip * Shape::strip_columns / 2;
-    MatrixB vector;
+  /// Of the gate's rows and then the up rows, if there are two halves.
+  Array<float, 4> total(const OwnOutputs& own, int half) const {
+    const int strip = own.in_pass / strip_rows * Pass<Spec>::halves + half;
+    Array<Array<float, workers>, 4> terms;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int column = block.warp * columns + half * 64 + 2 * lane;
-      vector[half] =
-          Shape::inputs % stage_columns == 0 || column < Shape::width_of(strip) ? pairs[column / 2] : 0;
-    }
-    float own = 0;
+    for (int warp = 0; warp < workers; ++warp) {
+      const auto four =
+          Four<float>::at(sums_[warp][own.token], strip * strip_rows + own.in_pass % strip_rows);
 #pragma unroll
-    for (int i = 0; i < weights_.size; ++i) {
-      MatrixC all{};
-      multiply_add<bf16>(all, weights_[i], vector);
-      const float matched = quad() % 2 == 0 ? all[0] + all[3] : all[1] + all[2];
-      own = i == (quad_lane() ^ quad() / 2) ? matched : own;
+      for (int e = 0; e < 4; ++e) terms[e][warp] = four[e];
     }
-    return Shape::inputs % stage_columns == 0 || block.warp * columns < Shape::width_of(strip) ? own : 0;
+    return {halving_sum(terms[0]), halving_sum(terms[1]), halving_sum(terms[2]), halving_sum(terms[3])};
   }
 
  private:
-  Array<MatrixA, 4> weights_{};
+  All& sums_;
+};
+
+/// A worker takes `Spec::held` slices of weights into its registers, and then multiplies them. The first do
+/// not wait for the inputs.
+template <class Spec, class Weights, class Source>
+class Product {
+  using OwnPass = Pass<Spec>;
+  using Slice = typename Weights::Slice;
+  using OwnInputs = Inputs<Spec, Source>;
+  using Sums = Array<StripSums, OwnPass::strips>;
+  using Biases = Array<Four<bf16>, OwnPass::halves>;
+
+  KJIT_CONSTANT int strips = OwnPass::strips;
+  static_assert(Spec::depth * strips % Spec::held == 0 &&
+                OwnPass::most_outputs / 4 * Config::width <= worker_threads);
+
+ public:
+  Product(Block& block, const Weights& weights, const Source& source)
+      : block_{block}, weights_{weights}, source_{source} {}
+
+  /// Calls `prepare(own)` early, to start any loads. Whole warps then give their outputs to what that
+  /// returned.
+  template <class Prepare>
+  void run(const Prepare& prepare) {
+    OwnInputs inputs{block_, lane_};
+    OwnPass::for_each([&](OwnPass pass) {
+      const OwnOutputs own{block_, pass.outputs};
+      auto finish = prepare(own);
+      const Biases biases = biases_of(own);
+      const SharedSums<Spec> shared{block_};
+      shared.store(multiply(pass, inputs), block_.warp, lane_);
+      sync_workers();
+      if (OwnOutputs::any_in(block_.warp, pass.outputs)) finish(outputs_of(shared, own, biases));
+      sync_workers();
+    });
+  }
+
+ private:
+  Sums multiply(OwnPass pass, OwnInputs& inputs) {
+    Sums sums{};
+    Array<Slice, Spec::held> held;
+#pragma unroll 1
+    for (int first = 0; first < pass.pieces; first += Spec::depth) {
+      const auto exists = [&](int turn) {
+        return pass.pieces % Spec::depth == 0 || first + turn < pass.pieces;
+      };
+      typename Slice::Operand x{};
+#pragma unroll
+      for (int batch = 0; batch < Spec::depth * strips; batch += Spec::held) {
+#pragma unroll
+        for (int i = batch; i < batch + Spec::held; i += Spec::stage_strips) {
+          if (exists(i / strips) && pass.has_strip(i % strips))
+            Weights::take(block_, pass, i % strips, first + i / strips, lane_, &held[i - batch]);
+        }
+        if (batch == 0 && first == 0 && pass.first) await(inputs);
+#pragma unroll
+        for (int i = batch; i < batch + Spec::held; ++i) {
+          const int turn = i / strips;
+          const int strip = i % strips;
+          if (!exists(turn) || !pass.has_slice(first + turn, block_.warp)) continue;
+          if (strip == 0) x = inputs.slice(turn, first + turn);
+          // The sums of a strip that is not there go unread, and a branch would keep the others from
+          // overlapping.
+          if (!Spec::sparse || pass.has_strip(strip)) held[i - batch].add_product(sums[strip], x);
+        }
+#pragma unroll
+        for (int i = batch; i < batch + Spec::held; ++i) {
+          if (i % strips == strips - 1 && exists(i / strips))
+            inputs.fetch_next(i / strips, first + i / strips, pass.last);
+        }
+      }
+    }
+#pragma unroll
+    for (StripSums& total : sums.values) Slice::finish(total);
+    return sums;
+  }
+
+  void await(OwnInputs& inputs) {
+    block_.mark(&Span::has_weights);
+    inputs.await(block_, source_);
+    block_.mark(&Span::has_inputs);
+  }
+
+  Biases biases_of(const OwnOutputs& own) const {
+    Biases biases{};
+#pragma unroll
+    for (int half = 0; half < biases.size; ++half) {
+      if (Spec::biased && own.wanted)
+        biases[half] = Four<bf16>::at(weights_.bias, half * Spec::outputs + own.first);
+    }
+    return biases;
+  }
+
+  static Array<float, 4> outputs_of(const SharedSums<Spec>& shared, const OwnOutputs& own,
+                                    const Biases& biases) {
+    Array<float, 4> outputs;
+#pragma unroll
+    for (int half = 0; half < biases.size; ++half) {
+      const Array<float, 4> sums = shared.total(own, half);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        const float sum = Spec::biased ? sums[e] + biases[half][e] : sums[e];
+        outputs[e] = half == 0 ? sum : gate_of<Spec::gelu>(outputs[e]) * sum;
+      }
+    }
+    return outputs;
+  }
+
+  Block& block_;
+  const Weights& weights_;
+  const Source& source_;
+  int lane_ = fresh_lane();
 };
 
 }  // namespace kjit::device::megakernel

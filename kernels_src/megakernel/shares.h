@@ -19,23 +19,17 @@ struct Share {
   int count;
 };
 
-/// The tiles of one KV head's keys that a block attends to.
-struct KeyShare {
-  /// The last blocks are served first, since they have the fewest weights to load.
-  constexpr KeyShare(int all_tiles, int least_tiles, int kv_heads, int blocks, int block)
-      : head{(blocks - 1 - block) % kv_heads}, split{(blocks - 1 - block) / kv_heads} {
-    const int even = Share::size_for(all_tiles, blocks / kv_heads, 1);
-    const int size = even < least_tiles ? least_tiles : even;
-    splits = (all_tiles + size - 1) / size;
-    tiles = Share::of(all_tiles, size, split);
+/// How the tiles of keys that a token sees are cut into runs, for up to so many `takers`.
+struct KeySplit {
+  /// Up to `whole_tiles` stay together, which spares merging them.
+  constexpr KeySplit(int tiles, int takers, int least_tiles, int whole_tiles) {
+    const int even = Share::size_for(tiles, takers, 1);
+    size = tiles <= whole_tiles ? whole_tiles : even < least_tiles ? least_tiles : even;
+    runs = (tiles + size - 1) / size;
   }
 
-  constexpr bool has_latest() const { return split == splits - 1; }
-
-  int head;
-  int split;
-  int splits = 0;
-  Share tiles{};
+  int size = 0;
+  int runs = 0;
 };
 
 }  // namespace kjit::device::megakernel

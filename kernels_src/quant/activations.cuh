@@ -49,7 +49,6 @@ class RowPreparer {
     }
   }
 
-  /// A row that is not finite gets a scale that is not, even in place of a fixed one.
   Rounding row_rounding() const {
     __shared__ u32 of_warps[max_quantize_threads / warp_size];
     u32 bits = 0;
@@ -59,8 +58,7 @@ class RowPreparer {
     __syncthreads();
     bits = __reduce_max_sync(all_lanes, lane_index() < blockDim.x / warp_size ? of_warps[lane_index()] : 0);
     Rounding rounding = Rounding::of_largest<T>(bits, Config::largest_activation);
-    if (p_.fixed_scale != nullptr && isfinite(rounding.scale))
-      rounding = {__fdiv_rn(1, *p_.fixed_scale), *p_.fixed_scale};
+    if (p_.fixed_scale != nullptr) rounding = rounding.with_scale(*p_.fixed_scale);
     if (threadIdx.x == 0) p_.scales[blockIdx.x] = rounding.scale;
     return rounding;
   }
@@ -84,17 +82,13 @@ class RowPreparer {
     struct alignas(16) Integers {
       u32 words[quantize_piece / 4];
     };
-    constexpr float rounder =
-        0x1.8p23F;  // added to a float, it leaves the nearest integer in the lowest bits
-    constexpr float most = Config::largest_activation;
 
     const int pieces = p_.inputs / quantize_piece;
     for (int piece = threadIdx.x; piece < pieces; piece += blockDim.x) {
       const Values values = reinterpret_cast<const Values*>(row_)[piece];
       const auto rounded = [&](int place) {
-        const float raised =
-            __fmaf_rn(to_float(values.at[input_at(place, Config::sparse)]), rounding.factor, rounder);
-        return __float_as_uint(fminf(fmaxf(raised, rounder - most - 1), rounder + most));
+        const float x = to_float(values.at[input_at(place, Config::sparse)]);
+        return __float_as_uint(rounding.raised_integer(x, Config::largest_activation));
       };
       Integers integers;
 #pragma unroll

@@ -123,9 +123,13 @@ struct RowOrder {
 
   constexpr int rows() const { return gated ? 2 * features : features; }
 
+  /// Of a feature's gate row, 0, or its up row, 1.
+  static constexpr unsigned gated_place(unsigned feature, int which) {
+    return feature / half * group_rows + which * half + feature % half;
+  }
+
   constexpr int place_of(int row) const {
-    const int feature = row % features;
-    return gated ? feature / half * group_rows + row / features * half + feature % half : row;
+    return gated ? static_cast<int>(gated_place(row % features, row / features)) : row;
   }
 
   constexpr int row_at(int place) const {

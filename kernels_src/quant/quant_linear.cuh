@@ -86,10 +86,14 @@ class QuantLinear {
   template <class Width>
   void multiply_tile(TileSums& sums, Width width) {
     constexpr QuantStage shape = stage_for(Width::known);
-    const QuantStage::Offsets own = shape.offsets(pipeline_.group(), Groups, width.columns);
+    const auto [words, scales] = shape.offsets(pipeline_.group(), Groups, width.columns);
+    const QuantStage::Offsets own{uniform(words), uniform(scales)};  // or each step would work them out again
+    // Long products hide the wait for the next stage. After short ones, their own is best let go first.
+    constexpr bool takes_early = hopper && Width::known > 128;
+    TakenStage next = takes_early ? pipeline_.ring().take() : TakenStage{};
 #pragma unroll 1
     for (int left = pipeline_.steps().size(); left > 0; --left) {
-      const TakenStage stage = pipeline_.ring().take();
+      const TakenStage stage = takes_early ? next : pipeline_.ring().take();
       const Fetched<Config, shape.blocks, shape.scale_rows, shape.zero_rows> weights{
           shared_pointer(stage.address), own, TileSums::row_of(0) + quad()};
 #pragma unroll
@@ -100,6 +104,7 @@ class QuantLinear {
         multiply_slice<Config, 1>(sums.fragments, width, weights.slice(i, 1), stage.address, offset);
         finish_products<1>();
       }
+      if (takes_early && left > 1) next = pipeline_.ring().take();
       finish_products<0>();
       pipeline_.ring().release(stage.index);
     }

@@ -104,8 +104,8 @@ class PackedWords {
   KJIT_CONSTANT u32 offset = layout_of<Config>().offset();
 
  public:
-  /// `row` is the upper of the thread's two.
-  void load(const u8* block, int row) {
+  /// For the block's `thread`, the upper of whose two rows is `row`.
+  void load(const u8* block, int thread, int row) {
     if constexpr (Config::fp8) {
 #pragma unroll
       for (int i = 0; i < count; ++i)
@@ -114,7 +114,7 @@ class PackedWords {
       struct alignas(count % 4 == 0 ? 16 : count % 2 == 0 ? 8 : 4) Aligned {
         Array<u32, count> words;
       };
-      const Aligned own = reinterpret_cast<const Aligned*>(block)[threadIdx.x % group_threads];
+      const Aligned own = reinterpret_cast<const Aligned*>(block)[thread];
       words_ = own.words;
     }
   }
@@ -126,6 +126,29 @@ class PackedWords {
     for (int i = 0; i < 4 * slice.parts.size; ++i)
       slice.parts[i / 4][i % 4] =
           grids[i % 2].weights(quartet(2 * (half * slice.parts.size + i / 4) + i % 2), i / 2 % 2);
+    return slice;
+  }
+
+  /// Half of a dense block, for the least work: each number's bits as they are, in the low end of a bf16.
+  /// That is FP8's value times 2^-120, or the stored integer times 2^-133. With 4 bits, a lower row's is 16
+  /// times its own plus the upper row's.
+  Slice<false> subnormals(int half) const {
+    Slice<false> slice{};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int index = 2 * (2 * half + i / 4) + i % 2;
+      u32& pair = slice.parts[i / 4][i % 4];
+      if constexpr (Config::fp8) {
+        asm("prmt.b32 %0, %1, 0, %2;"
+            : "=r"(pair)
+            : "r"(words_[index]), "r"(i / 2 % 2 == 0 ? 0xa280 : 0xb391));  // with signs
+        pair = pair * 16 & 0x87f087f0;
+      } else {
+        pair = __byte_perm(Config::bits == 4 ? words_[index / 2] : quartet(index), 0,
+                           i / 2 % 2 == 0 ? 0x4140 : 0x4342);
+        if (Config::bits == 4 && i % 2 == 0) pair &= 0x000f000f;
+      }
+    }
     return slice;
   }
 

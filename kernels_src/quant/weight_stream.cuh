@@ -83,7 +83,8 @@ class Fetched {
     const auto* scales = reinterpret_cast<const typename Config::Scale*>(stage + at.scales);
     const auto* zeros = reinterpret_cast<const i8*>(scales + ScaleRows * layout.scales_in_row());
 #pragma unroll
-    for (int i = 0; i < Blocks; ++i) words_[i].load(stage + at.words + i * layout.block_bytes(), row);
+    for (int i = 0; i < Blocks; ++i)
+      words_[i].load(stage + at.words + i * layout.block_bytes(), threadIdx.x % group_threads, row);
 #pragma unroll
     for (int i = 0; i < 2 * grids_.size; ++i) {
       const int place = i / 2 * group_rows + i % 2 * 8;

@@ -36,6 +36,9 @@ class StateStrip {
 
   StateStrip(float* first, i64 row_stride) : own_{first + own_column()}, row_stride_{row_stride} {}
 
+  /// Where it is stored from now on.
+  void move_to(float* first) { own_ = first + own_column(); }
+
   void prefetch() const {
 #pragma unroll
     for (int r = 0; r < rows; ++r) prefetch_into_l2(stored(r));

@@ -22,9 +22,13 @@ models::Workload chosen_workload(const Options& options) {
                             count("--generate", options.generated_tokens)};
   workload.cache_dtype = models::parse_cache_dtype(options.cache_dtype);
   if (options.engine) workload.engine = models::parse_engine(*options.engine);
-  if (workload.engine == DecoderEngine::megakernel && !workload.fits_decoder())
-    fail("--engine: the megakernel takes a batch of 1 with a cache in bf16, got {} in {}", workload.batch,
-         to_string(workload.cache_dtype));
+  constexpr int most = device::megakernel::max_tokens;
+  if (workload.engine == DecoderEngine::megakernel &&
+      (workload.batch > most || workload.cache_dtype != DType::bf16))
+    fail("--engine: the megakernel takes a batch of up to {} with a cache in bf16, got {} in {}", most,
+         workload.batch, to_string(workload.cache_dtype));
+  if (options.drafts && (!workload.fits_decoder() || workload.engine == DecoderEngine::composed))
+    fail("--drafts needs the megakernel, with a batch of 1 and a cache in bf16");
   return workload;
 }
 
@@ -40,10 +44,11 @@ models::ModelConfig random_config(const Options& options, const fs::path& folder
 
 Status bench_model(const Options& options) {
   const models::Workload workload = chosen_workload(options);
+  const int drafts = chosen_drafts(options).value_or(0);
   const fs::path folder = chosen_model(options, options.model, !options.random_weights);
   const auto config =
       options.random_weights ? random_config(options, folder) : models::Checkpoint{folder}.config();
-  require_context(config, std::int64_t{workload.prompt} + workload.generate + 1);
+  require_context(config, std::int64_t{workload.prompt} + workload.generate + 1 + drafts);
 
   const Context gpu{options.device};
   const Model model =
@@ -51,6 +56,7 @@ Status bench_model(const Options& options) {
   const std::size_t weight_bytes = gpu.pool().used_bytes();
   const models::Rates rates = models::measure_rates(model, workload);
   const double scoring = options.score ? models::measure_scoring_rate(model, workload.prompt) : 0;
+  const double checking = drafts > 0 ? models::measure_checking_rate(model, workload, drafts) : 0;
 
   if (options.json) {
     Json::Object result{{"device", gpu.device().name},
@@ -63,6 +69,7 @@ Status bench_model(const Options& options) {
                         {"prefill_tokens_per_second", rates.prefill},
                         {"decode_tokens_per_second", rates.decode}};
     if (options.score) result.emplace_back("score_tokens_per_second", scoring);
+    if (drafts > 0) result.emplace_back("checks_per_second", checking);
     fmt::print("{}\n", Json{result}.dump(true));
     return success;
   }
@@ -71,6 +78,7 @@ Status bench_model(const Options& options) {
   fmt::print("  prefill {:>10.0f} tokens/s\n  decode  {:>10.1f} tokens/s, {:.3f} ms a step\n", rates.prefill,
              rates.decode, 1e3 * workload.batch / rates.decode);
   if (options.score) fmt::print("  score   {:>10.0f} tokens/s\n", scoring);
+  if (drafts > 0) fmt::print("  checking {} drafts costs {:.2f} steps\n", drafts, rates.decode / checking);
   return success;
 }
 

@@ -64,6 +64,8 @@ struct Options {
   std::optional<double> top_p;
   std::string seed = "0";
   std::optional<std::string> trace;
+  std::optional<std::string> drafts;
+  std::optional<std::string> draft_model;
 
   bool random_weights = false;
   std::string batch = "1";

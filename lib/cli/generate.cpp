@@ -150,6 +150,8 @@ Status generate(const Options& options) {
                  ? fmt::format(" at {:.1f} tokens/s", rate(times.size() - 1, times.back() - times[0]))
                  : "",
              to_string(decoder.engine()));
+  if (const auto [checked, accepted] = decoder.draft_counts(); options.drafts || options.draft_model)
+    fmt::print(stderr, "{} of {} drafts were accepted\n", accepted, checked);
   if (options.trace) write_file_atomically(*options.trace, decoder.trace_step(last));
   return success;
 }

@@ -4,8 +4,10 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "kernels_src/megakernel/params.h"
 #include "models/checkpoint.hpp"
 #include "models/engine_names.hpp"
+#include "ops/spec_checks.hpp"
 
 namespace kjit::cli {
 
@@ -25,6 +27,13 @@ models::Recipe chosen_recipe(const Options& options) {
   return {options.format.value_or("int4"),
           options.group_size ? std::optional{parse_int("--group-size", *options.group_size)} : std::nullopt,
           options.head};
+}
+
+std::optional<int> chosen_drafts(const Options& options) {
+  if (!options.drafts) return {};
+  const int drafts = parse_int("--drafts", *options.drafts);
+  ops::require_range("--drafts", drafts, options.draft_model ? 1 : 0, device::megakernel::max_tokens - 1);
+  return drafts;
 }
 
 Language& language_for(const Options& options, std::string_view what) {
@@ -59,6 +68,8 @@ Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_
                   max_context);  // so bad files are named even with no GPU
   const ProgressLine line;
   DecoderOptions how{.max_context = static_cast<int>(max_context), .progress = line.hearer()};
+  how.drafts = chosen_drafts(options);
+  if (options.draft_model) how.draft_model = load_model(options, chosen_model(options, *options.draft_model));
   if (options.cpu) return Decoder::load_reference(folder, how);
   how.engine = options.engine ? models::parse_engine(*options.engine) : usual;
   return Decoder::load(Compiler{Context{options.device}}, folder, how);

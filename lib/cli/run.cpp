@@ -134,6 +134,7 @@ class Grammar {
     setting("--prompt", options_.prompt_tokens, "N", "Tokens of each prompt; 128 by default");
     setting("--generate", options_.generated_tokens, "N", "Steps to time; 128 by default");
     setting("--cache-dtype", options_.cache_dtype, "NAME", "bf16, the default, or e4m3");
+    setting("--drafts", options_.drafts, "N", "Also time a pass that checks so many drafts");
     command->add_flag("--score", options_.score, "Also time perplexity's work, on a prompt")->needs(whole);
   }
 
@@ -212,6 +213,12 @@ class Grammar {
     command->add_option("--top-p,--top_p", options_.top_p,
                         "Draw from the fewest tokens with this probability");
     command->add_option("--seed", options_.seed, "Of the draws")->type_name("N");
+    command
+        ->add_option("--drafts", options_.drafts,
+                     "Guess up to so many tokens ahead, from the context; with --draft-model, 4 by default")
+        ->type_name("N");
+    command->add_option("--draft-model", options_.draft_model, "A smaller model, to make the guesses")
+        ->type_name("MODEL");
     command->add_option("--trace", options_.trace, "Save a Chrome trace of one more step of the megakernel")
         ->type_name("FILE")
         ->excludes("--cpu");

@@ -1,28 +1,74 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/log.hpp"
 #include "models/model_state.hpp"
+#include "ops/spec_checks.hpp"
 
 namespace kjit {
 
 using models::cache_state;
 
-detail::CacheState::CacheState(std::shared_ptr<const ModelState> its_model, const CacheOptions& options)
-    : model{std::move(its_model)}, layout{model->config, options} {
+void models::require_possible(DecoderEngine engine, bool on_gpu) {
+  if (on_gpu ? engine == DecoderEngine::composed || engine == DecoderEngine::megakernel
+             : engine == DecoderEngine::reference)
+    return;
+  fail("engine: a model on the {}, got {}",
+       on_gpu ? "GPU has composed and megakernel" : "CPU has reference alone", to_string(engine));
+}
+
+detail::CacheState::CacheState(std::shared_ptr<const ModelState> its_model, const CacheOptions& options,
+                               int spare_slots)
+    : model{std::move(its_model)},
+      layout{model->config, options, spare_slots},
+      usual_engine{options.engine},
+      max_blocks{options.max_blocks.value_or(INT32_MAX)} {
+  ops::require_range("max_blocks", max_blocks, 1, INT32_MAX);
+  if (usual_engine) models::require_possible(*usual_engine, model->on_gpu.has_value());
   if (model->on_gpu) {
     auto composed = std::make_unique<models::ComposedEngine>(model->config, *model->on_gpu, layout);
     gpu = composed.get();
     engine = std::move(composed);
+    latest_engine = DecoderEngine::composed;
   } else {
     engine = models::reference_engine(model->config, model->on_cpu, layout);
   }
 }
 
-ConstTensorView detail::CacheState::forward(std::span<const Feed> batch) {
+ConstTensorView detail::CacheState::forward(std::span<const Feed> batch,
+                                            std::optional<DecoderEngine> choice) {
   const ConstTensorView rows = engine->begin_batch(ledger.check(batch));
   logits = {};
-  ledger.feed(batch, [&](const models::Pass& pass) { engine->run(pass); });
+  ledger.feed(batch, [&](const models::Pass& pass) { run(pass, choice); });
   return logits = rows;
+}
+
+void detail::CacheState::run(const models::Pass& pass, std::optional<DecoderEngine> choice) {
+  if (gpu == nullptr) return engine->run(pass);
+  const bool fits = pass.first && pass.last && pass.tokens <= device::megakernel::max_tokens;
+  const bool wanted = fits && (choice ? choice == DecoderEngine::megakernel
+                                      : models::megakernel_is_faster(model->config, pass));
+  if (wanted && megakernel_serves(pass.tokens, pass.reach, choice.has_value())) {
+    require_sound();
+    megakernel->run(pass);
+    latest_engine = DecoderEngine::megakernel;
+  } else {
+    engine->run(pass);
+    latest_engine = DecoderEngine::composed;
+  }
+}
+
+bool detail::CacheState::megakernel_serves(int tokens, models::Reach reach, bool chosen) {
+  if (!megakernel) megakernel = std::make_unique<models::MegakernelEngine>(*gpu, max_blocks);
+  const std::optional<std::string>& refusal = megakernel->refusal(tokens, reach);
+  if (refusal && chosen && refusals.insert(*refusal).second)
+    log::warn("the composed engine takes the megakernel's place: {}", *refusal);
+  return !refusal;
+}
+
+void detail::CacheState::require_sound() const {
+  if (megakernel && !megakernel->is_sound())
+    fail<Error>("a block of the megakernel waited too long for another, so the context is lost: {}", remedy);
 }
 
 std::vector<float> detail::CacheState::host_logits() const {
@@ -33,6 +79,7 @@ std::vector<float> detail::CacheState::host_logits() const {
   if (gpu != nullptr) {
     gpu->stream().copy(values.data(), logits.data, values.size() * sizeof(float));
     gpu->stream().synchronize();
+    require_sound();
   } else {
     std::copy_n(static_cast<const float*>(logits.data), values.size(), values.begin());
   }
@@ -69,6 +116,7 @@ void Cache::remove(SequenceId sequence) { cache_state(*this).ledger.remove(seque
 int Cache::length(SequenceId sequence) const { return cache_state(*this).ledger.length(sequence); }
 int Cache::free_tokens() const { return cache_state(*this).ledger.free_tokens(); }
 std::vector<float> Cache::logits() const { return cache_state(*this).host_logits(); }
+DecoderEngine Cache::engine() const { return cache_state(*this).latest_engine; }
 
 const Stream& Cache::stream() const {
   if (cache_state(*this).gpu == nullptr) fail("the reference runs on the CPU, and has no stream");

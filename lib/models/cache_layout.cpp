@@ -14,8 +14,9 @@ int at_most_all(std::int64_t tokens) {
 
 }  // namespace
 
-CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options)
+CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options, int spares)
     : sequences{options.sequences},
+      spare_slots{spares},
       max_context{options.max_context.value_or(std::min(config.max_positions, 8192))},
       dtype{options.dtype},
       chunk{options.chunk},

@@ -12,7 +12,7 @@ inline constexpr int max_sequences = 1 << 16;
 
 /// A cache's options, checked and filled in, and the pages that they come to.
 struct CacheLayout {
-  CacheLayout(const ModelConfig& config, const CacheOptions& options);
+  CacheLayout(const ModelConfig& config, const CacheOptions& options, int spares = 0);
 
   /// Layers with the same window number their pages alike, and so share a table.
   struct Group {
@@ -25,6 +25,7 @@ struct CacheLayout {
   int pages_per_sequence() const;
 
   int sequences;
+  int spare_slots;  // of recurrent state, after the sequences'
   int max_context;
   int tokens = 0;
   DType dtype;

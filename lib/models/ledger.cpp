@@ -67,6 +67,11 @@ void Ledger::truncate(SequenceId id, int length) {
              first * page_tokens + window - 1);
     }
   }
+  take_back(id, length);
+}
+
+void Ledger::take_back(SequenceId id, int length) {
+  Sequence& sequence = at(id);
   sequence.tokens.resize(length);
   cut(sequence, std::min(length, sequence.computed));
 }
@@ -229,14 +234,14 @@ void Ledger::cut(Sequence& sequence, int computed) {
   }
 }
 
-bool Ledger::can_step(SequenceId id) const {
+bool Ledger::can_step(SequenceId id, int count) const {
   const Sequence& sequence = at(id);
-  return sequence.computed == sequence.length() && reach_after(sequence, 1) == sequence.reach;
+  return sequence.computed == sequence.length() && reach_after(sequence, count) == sequence.reach;
 }
 
-Pass Ledger::open_step(SequenceId id) {
+Pass Ledger::open_step(SequenceId id, int count) {
   Pass pass;
-  add_piece(pass, at(id), 1);
+  add_piece(pass, at(id), count).wanted = count;
   return pass;
 }
 

@@ -22,6 +22,7 @@ class Ledger {
   int free_tokens() const;
 
   int slot(SequenceId id) const { return at(id).slot; }
+  std::span<const int> tokens(SequenceId id) const { return at(id).tokens; }
 
   /// Gives a sequence the reach of this length from the start, which spares computing it twice.
   void expect(SequenceId id, int length) { at(id).expected = length; }
@@ -32,11 +33,14 @@ class Ledger {
   /// Has `run` compute a checked batch. If that throws, the passes before stay fed.
   void feed(std::span<const Feed> batch, const std::function<void(const Pass&)>& run);
 
-  // For tokens that are drawn on the device, in a cache that has room for them. A step that is opened also
-  // serves the later ones in its page.
-  bool can_step(SequenceId id) const;
-  Pass open_step(SequenceId id);
+  // For tokens that may not all stay, in a cache that has room for them: drafts, or those that are drawn on
+  // the device. A step that is opened also serves the later ones in its page.
+  bool can_step(SequenceId id, int count = 1) const;
+  Pass open_step(SequenceId id, int count = 1);
   void close_step(SequenceId id, int token);
+
+  /// As `truncate` by less than a page, for a caller that has kept the recurrent state.
+  void take_back(SequenceId id, int length);
 
  private:
   struct Sequence {

@@ -55,7 +55,7 @@ Model Model::load_reference(const fs::path& folder, const LoadProgress& progress
 ConstTensorView Model::forward(Cache& cache, std::span<const Feed> batch) const {
   detail::CacheState& state = models::cache_state(cache);
   if (state.model != state_) fail("the cache was made for another model");
-  return state.forward(batch);
+  return state.forward(batch, state.usual_engine);
 }
 
 int Model::vocabulary() const { return state_->config.vocabulary; }

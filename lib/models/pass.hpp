@@ -1,6 +1,7 @@
 // One trip through a model's steps, as the ledger hands it to an engine.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "models/steps.hpp"
@@ -17,13 +18,20 @@ struct PageTable {
 struct Piece {
   int end() const { return position + count; }
 
+  /// Where the recurrent state after one of them is to be kept, if anywhere.
+  std::optional<int> slot_after(int index) const {
+    if (index == count - 1) return slot;
+    return first_spare_slot ? std::optional{*first_spare_slot + index} : std::nullopt;
+  }
+
   int slot;
   const std::vector<PageTable>& tables;
   int position;
   int count;
-  const int* tokens = nullptr;  // null for one that was drawn on the device
-  int wanted = 1;               // so many of the last get logits,
-  int first_row = 0;            // from this row of the batch's on
+  const int* tokens = nullptr;            // null for one that was drawn on the device
+  int wanted = 1;                         // so many of the last get logits,
+  int first_row = 0;                      // from this row of the batch's on
+  std::optional<int> first_spare_slot{};  // for tokens that may be taken back
 };
 
 struct PageCopy {

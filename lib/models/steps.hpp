@@ -47,6 +47,13 @@ struct Source {
     return static_cast<int>(count);
   }
 
+  /// Of a matrix, without any scales.
+  std::int64_t bytes() const {
+    if (!packing) return 2 * shape.elements();
+    const WeightFormat& format = packing->format;
+    return shape.elements() * (format.sparsity == Sparsity::none ? format.bits : format.bits / 2 + 1) / 8;
+  }
+
   std::vector<Part> parts;
   Dims shape;
   DType dtype = DType::bf16;  // on the GPU
@@ -82,6 +89,11 @@ enum class Gate { none, silu, gelu_tanh };
 
 /// x = W x + bias. With a gate, W has the gate's rows and then the up rows.
 struct Projection {
+  /// Whether its product can, which needs each gate row beside its up row.
+  bool applies_gate() const {
+    return gate != Gate::none && slabs.size() == 1 && (!slabs[0]->packing || slabs[0]->packing->format.gated);
+  }
+
   std::vector<Weight> slabs;  // of W's rows: one, unless its parts differ in format
   Weight bias;
   int inputs = 0;

@@ -6,16 +6,11 @@
 #include <kjit/runtime/kernel.hpp>
 #include <kjit/runtime/pool.hpp>
 
-#include "kernels_src/matrix/schedule.h"
+#include "runtime/tensor_map.hpp"
 
 namespace kjit::ops {
 
-/// An axis of a tensor of 16-bit elements, and how much of it one copy takes.
-struct MappedAxis {
-  std::int64_t size;
-  std::int64_t stride;
-  int box;
-};
+using detail::MappedAxis;
 
 /// Where one call of an op puts its launches.
 class Queue {
@@ -33,7 +28,7 @@ class Queue {
   /// The caller's workspace, or else one from the pool that lasts until the launches have run.
   void* workspace(void* given, std::size_t bytes);
 
-  /// Fills in a tensor map, if the target uses them. There are up to four axes, the innermost first.
+  /// Fills in a map of 16-bit elements, if the target uses them.
   void map(device::TensorMap& map, const void* data, std::span<const MappedAxis> axes) const;
   void map(device::Matrix& matrix) const;
 

@@ -5,9 +5,10 @@
 #include "core/access.hpp"
 #include "core/fail.hpp"
 #include "core/log.hpp"
+#include "core/parallel.hpp"
 #include "jit/bundle.hpp"
 #include "models/engines/composed_plan.hpp"
-#include "models/engines/megakernel_plan.hpp"
+#include "models/megakernel/plan.hpp"
 #include "ops/quant/repack.hpp"
 #include "registry/any_spec.hpp"
 #include "registry/model_bundle.hpp"
@@ -38,11 +39,15 @@ Compiler compiler_for(Arch arch, CompilerOptions options) {
 std::vector<models::MegakernelPlan> megakernels_for(const models::ModelConfig& config, Arch arch,
                                                     int blocks) {
   std::vector<models::MegakernelPlan> plans;
-  try {
-    for (const models::Reach reach : config.reaches(config.max_positions))
-      plans.emplace_back(config, arch, blocks, reach);
-  } catch (const Unavailable& error) {
-    log::warn("the megakernel is left out: {}", error.what());
+  for (const int width : models::megakernel_widths) {
+    try {
+      for (const models::Reach reach : config.reaches(config.max_positions))
+        plans.emplace_back(config, arch, models::MegakernelShape{blocks, width, reach});
+    } catch (const Unavailable& error) {
+      log::warn("the megakernel is left out{}: {}", width > 1 ? fmt::format(" from {} tokens on", width) : "",
+                error.what());
+      break;
+    }
   }
   return plans;
 }
@@ -93,8 +98,9 @@ std::size_t registry::write_model_bundle(const fs::path& folder, const BundleCon
         const Binary binary = compiler.compile(ops::repack_program(weight->packing->format)).binary();
         if (!hashes.contains(state_of(binary).kernel_hash)) add(binary).spec = megakernel_item;
       }
-      for (const models::MegakernelPlan& plan : megakernels_for(config, arch, blocks))
-        add(plan.compile(compiler).binary()).spec = megakernel_item;
+      const auto compile = [&](const models::MegakernelPlan& plan) { return plan.compile(compiler); };
+      for (const Module& module : parallel_map(megakernels_for(config, arch, blocks), compile))
+        add(module.binary()).spec = megakernel_item;
     }
   }
   jit::Bundle::write(folder, items, binaries);

@@ -159,6 +159,7 @@ class Model:
     ) -> None: ...
 
 class Cache:
+    engine: str
     free_tokens: int
     def __init__(
         self,
@@ -168,6 +169,8 @@ class Cache:
         tokens: int | None,
         dtype: str,
         chunk: int,
+        engine: str | None,
+        max_blocks: int | None,
         /,
     ) -> None: ...
     def add(self) -> int: ...
@@ -178,10 +181,18 @@ class Cache:
 
 class DecoderOptions:
     def __init__(
-        self, max_context: int | None, chunk: int, engine: str | None, max_blocks: int | None, /
+        self,
+        max_context: int | None,
+        chunk: int,
+        engine: str | None,
+        max_blocks: int | None,
+        drafts: int | None,
+        draft_model: Model | None,
+        /,
     ) -> None: ...
 
 class Decoder:
+    draft_counts: tuple[int, int]
     engine: str
     position: int
     max_context: int

@@ -33,6 +33,8 @@ class Decoder:
     weights. Threads take turns.
     `engine` is as for `use_engine`, and by default the faster. The megakernel takes at most `max_blocks`
     multiprocessors.
+    `generate` guesses up to so many `drafts` ahead, and checks them in one pass; its tokens are the same.
+    They come from the context, or from `draft_model`, which makes the default 4.
     """
 
     def __init__(
@@ -46,9 +48,16 @@ class Decoder:
         compiler: Compiler = default_compiler,
         engine: str | None = None,
         max_blocks: int | None = None,
+        drafts: int | None = None,
+        draft_model: Path | Model | None = None,
     ) -> None:
         self._lock = threading.RLock()
-        options = _core.DecoderOptions(max_context, chunk, engine, max_blocks)
+        if draft_model is not None and not isinstance(draft_model, Model):
+            if isinstance(model, Model):
+                raise _core.InvalidArgument("beside a Model, draft_model must be a Model too")
+            draft_model = Model(draft_model, device=device, reference=reference, compiler=compiler)
+        drafter = None if draft_model is None else draft_model._native
+        options = _core.DecoderOptions(max_context, chunk, engine, max_blocks, drafts, drafter)
         if isinstance(model, Model):
             if device is not None or reference or compiler is not default_compiler:
                 raise _core.InvalidArgument("device, reference and compiler are the Model's to choose")
@@ -146,6 +155,11 @@ class Decoder:
     def position(self) -> int:
         """How many tokens the context holds."""
         return self._native.position
+
+    @property
+    def draft_counts(self) -> tuple[int, int]:
+        """How many drafts it has checked, and how many of them it accepted."""
+        return self._native.draft_counts
 
     @property
     def engine(self) -> str:

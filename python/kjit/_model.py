@@ -85,6 +85,8 @@ class Cache:
     """What a Model keeps of up to `sequences`, each of up to `max_context` tokens. Threads take turns.
 
     They share room for `tokens`, by default enough for all. Keys and values are "bf16" or "e4m3".
+    Batches of up to 16 tokens go to `engine`, "composed" or "megakernel"; by default to the faster. The
+    megakernel takes at most `max_blocks` multiprocessors.
     """
 
     def __init__(
@@ -96,8 +98,12 @@ class Cache:
         tokens: int | None = None,
         dtype: str = "bf16",
         chunk: int = 2048,
+        engine: str | None = None,
+        max_blocks: int | None = None,
     ) -> None:
-        self._native = _core.Cache(model._native, sequences, max_context, tokens, dtype, chunk)
+        self._native = _core.Cache(
+            model._native, sequences, max_context, tokens, dtype, chunk, engine, max_blocks
+        )
         self._lock = threading.RLock()
 
     def add(self) -> int:
@@ -122,6 +128,12 @@ class Cache:
     def length(self, sequence: int) -> int:
         with self._lock:
             return self._native.length(sequence)
+
+    @property
+    def engine(self) -> str:
+        """That computed the latest `forward`."""
+        with self._lock:
+            return self._native.engine
 
     @property
     def free_tokens(self) -> int:

@@ -6,6 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <kjit/models/model.hpp>
+
 #include "compilers.hpp"
 #include "core/fail.hpp"
 #include "dlpack.hpp"
@@ -17,6 +19,8 @@ namespace kjit::python {
 inline nb::str text_of(std::string_view bytes) {
   return nb::steal<nb::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
 }
+
+std::optional<DecoderEngine> engine_named(const std::optional<std::string>& name);
 
 void bind_decoder(nb::module_& module);
 void bind_gram(nb::module_& module);

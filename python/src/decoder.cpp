@@ -28,11 +28,13 @@ void bind_decoder(nb::module_& module) {
       .def(
           "__init__",
           [](DecoderOptions* self, std::optional<int> max_context, int chunk,
-             const std::optional<std::string>& engine, std::optional<int> max_blocks) {
-            const auto chosen = engine ? std::optional{models::parse_engine(*engine)} : std::nullopt;
-            new (self) DecoderOptions{max_context, chunk, chosen, max_blocks};
+             const std::optional<std::string>& engine, std::optional<int> max_blocks,
+             std::optional<int> drafts, const std::optional<Model>& draft_model) {
+            new (self)
+                DecoderOptions{max_context, chunk, engine_named(engine), max_blocks, {}, drafts, draft_model};
           },
-          nb::arg{}.none(), nb::arg{}, nb::arg{}.none(), nb::arg{}.none());
+          nb::arg{}.none(), nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), nb::arg{}.none(),
+          nb::arg{}.none());
 
   // kjit.Decoder holds a lock around these.
   nb::class_<Decoder>(module, "Decoder")
@@ -74,6 +76,10 @@ void bind_decoder(nb::module_& module) {
              return nb::ndarray<nb::numpy, float>{logits.data(), {logits.size()}, nb::handle{}}.cast(
                  nb::rv_policy::copy);
            })
+      .def_prop_ro("draft_counts",
+                   [](const Decoder& self) {
+                     return nb::make_tuple(self.draft_counts().checked, self.draft_counts().accepted);
+                   })
       .def_prop_ro("position", &Decoder::position)
       .def_prop_ro("max_context", &Decoder::max_context)
       .def_prop_ro("vocabulary", &Decoder::vocabulary)

@@ -63,6 +63,10 @@ void forward_into(const Model& model, Cache& cache, const Feeds& feeds, nb::hand
 
 }  // namespace
 
+std::optional<DecoderEngine> engine_named(const std::optional<std::string>& name) {
+  return name ? std::optional{models::parse_engine(*name)} : std::nullopt;
+}
+
 void bind_model(nb::module_& module) {
   using Stoppable = nb::call_guard<Interruptible>;
   nb::class_<Model>(module, "Model")
@@ -85,11 +89,14 @@ void bind_model(nb::module_& module) {
       .def(
           "__init__",
           [](Cache* self, const Model& model, int sequences, std::optional<int> max_context,
-             std::optional<int> tokens, const std::string& dtype, int chunk) {
-            new (self)
-                Cache{model, {sequences, max_context, tokens, models::parse_cache_dtype(dtype), chunk}};
+             std::optional<int> tokens, const std::string& dtype, int chunk,
+             const std::optional<std::string>& engine, std::optional<int> max_blocks) {
+            new (self) Cache{model,
+                             {sequences, max_context, tokens, models::parse_cache_dtype(dtype), chunk,
+                              engine_named(engine), max_blocks}};
           },
-          nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), nb::arg{}, nb::arg{}, Stoppable{})
+          nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), nb::arg{}, nb::arg{}, nb::arg{}.none(),
+          nb::arg{}.none(), Stoppable{})
       .def("add", [](Cache& self) { return static_cast<Id>(self.add()); })
       .def(
           "fork", [](Cache& self, Id sequence) { return static_cast<Id>(self.fork(SequenceId{sequence})); },
@@ -98,6 +105,7 @@ void bind_model(nb::module_& module) {
            [](Cache& self, Id sequence, int length) { self.truncate(SequenceId{sequence}, length); })
       .def("remove", [](Cache& self, Id sequence) { self.remove(SequenceId{sequence}); })
       .def("length", [](const Cache& self, Id sequence) { return self.length(SequenceId{sequence}); })
+      .def_prop_ro("engine", [](const Cache& self) { return std::string{to_string(self.engine())}; })
       .def_prop_ro("free_tokens", &Cache::free_tokens);
 }
 

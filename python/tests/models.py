@@ -3,6 +3,11 @@
 import copy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASSAGE = (
+    "The lighthouse stood on a rock two miles from the shore. Every evening the keeper climbed its hundred "
+    "steps, trimmed the wick, and wound the clockwork that turned the lens. In winter the supply boat came "
+    "once a month, and he passed the time by drawing the birds that rested on the rail."
+)
 SMALL = {
     "vocab_size": 1003,
     "hidden_size": 128,

@@ -1,4 +1,5 @@
 import json
+import re
 
 import kjit
 import models
@@ -85,6 +86,35 @@ def test_a_real_model_answers_on_both_engines(torch, transformers, real_model):
         assert f"engine: {engine}" in result.stderr
         assert result.stdout.startswith(tokenizer.decode(tokens[:4]))
         assert "salt" in result.stdout
+
+
+def test_a_quantised_real_model_chats_on_the_megakernel_and_drafts_for_the_plain_one(
+    hopper, real_model, tmp_path
+):
+    kjit.quantize(real_model, tmp_path, format="int4", head="int8")
+    chatted = run_kjit("generate", tmp_path, "--engine=megakernel", typed="What is the capital of France?\n")
+    print(repr(chatted.stdout))
+    assert "Paris" in chatted.stdout
+    assert chatted.stderr == ""
+
+    question = ["--prompt", f"Repeat this text exactly: {models.PASSAGE}", "--max-tokens", 100]
+    plain = run_kjit("generate", real_model, *question)
+    for flag in ("--drafts=7", f"--draft-model={tmp_path}"):
+        drafted = run_kjit("generate", real_model, *question, flag)
+        print(drafted.stderr)
+        assert drafted.stdout == plain.stdout
+        accepted, checked = map(int, re.findall(r"(\d+) of (\d+) drafts", drafted.stderr)[0])
+        assert accepted > checked / 3
+
+
+def test_drafts_leave_the_tokens_as_they_are(small_model):
+    expected = kjit.Decoder(small_model, reference=True).generate([1, 2], max_tokens=12, temperature=1)
+    decoder = kjit.Decoder(small_model, reference=True, draft_model=small_model, drafts=3)
+    assert decoder.generate([1, 2], max_tokens=12, temperature=1) == expected
+    checked, accepted = decoder.draft_counts
+    assert accepted == checked > 0
+    with pytest.raises(kjit.InvalidArgument, match="must be a Model too"):
+        kjit.Decoder(kjit.Model(small_model, reference=True), draft_model=small_model)
 
 
 @pytest.mark.parametrize("name", models.CONFIGS)

@@ -1,6 +1,9 @@
 """Published quantised checkpoints, against the packages that write them."""
 
+import functools
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import kjit
 import numpy as np
@@ -10,14 +13,15 @@ import quantized
 pytestmark = pytest.mark.usefixtures("format_packages")
 
 
-def all_logits(model, sequences, chunk=None):
-    cache = kjit.Cache(model, sequences=len(sequences), max_context=sequences.shape[1])
+def all_logits(model, sequences, cuts=(), engine=None):
+    cache = kjit.Cache(model, sequences=len(sequences), max_context=sequences.shape[1], engine=engine)
     names = [cache.add() for _ in sequences]
-    parts = np.split(sequences, [chunk] if chunk else [], axis=1)
+    parts = np.split(sequences, list(cuts), axis=1)
     rows = [
         model.forward(cache, [(name, tokens, len(tokens)) for name, tokens in zip(names, part, strict=True)])
         for part in parts
     ]
+    assert cache.engine == (engine or "reference")
     return np.concatenate([each.reshape(len(names), -1, model.vocabulary) for each in rows], axis=1)
 
 
@@ -46,15 +50,44 @@ def test_the_reference_computes_what_the_formats_package_does(name, tmp_path, ca
     assert np.abs(their_logits(tmp_path / "plain", "float32", sequences) - expected).max() > 0.01
 
 
+SEQUENCES = np.random.default_rng(0).integers(1000, size=(3, 100))
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    """Gives a case's folder, the logits of SEQUENCES, and transformers' error in bfloat16."""
+
+    @functools.cache
+    def write(name):
+        folder, twin = quantized.write(name, tmp_path_factory.mktemp("case"))
+        expected = their_logits(twin, "float32", SEQUENCES)
+        return folder, expected, np.abs(their_logits(twin, "bfloat16", SEQUENCES) - expected).max()
+
+    return write
+
+
 @pytest.mark.parametrize("name", quantized.CASES)
-def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path):
-    folder, twin = quantized.write(name, tmp_path)
-    sequences = np.random.default_rng(0).integers(1000, size=(3, 100))
-    expected = their_logits(twin, "float32", sequences)
-    their_error = np.abs(their_logits(twin, "bfloat16", sequences) - expected).max()
-    error = np.abs(all_logits(kjit.Model(folder), sequences, chunk=99) - expected).max()
+def test_the_gpu_is_within_twice_the_error_of_transformers(torch, case, name):
+    folder, expected, their_error = case(name)
+    error = np.abs(all_logits(kjit.Model(folder), SEQUENCES, [99], "composed") - expected).max()
     print(f"{name}: logit error {error:.3g}, transformers' {their_error:.3g}")
     assert error <= 2 * their_error
+
+
+def test_the_megakernel_is_too_and_its_passes_equal_its_steps(hopper, case):
+    def run(folder):
+        model = kjit.Model(folder)
+        alone = [all_logits(model, SEQUENCES[:1], range(each, 100, each), "megakernel") for each in (1, 10)]
+        return alone, all_logits(model, SEQUENCES, range(5, 100, 5), "megakernel")
+
+    cases = {name: case(name) for name in quantized.CASES}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # most of the time goes on compiling
+        results = list(pool.map(run, [folder for folder, _, _ in cases.values()]))
+    for (name, (_, expected, their_error)), (alone, together) in zip(cases.items(), results, strict=True):
+        error = max(np.abs(alone[0] - expected[:1]).max(), np.abs(together - expected).max())
+        print(f"{name}: logit error {error:.3g}, transformers' {their_error:.3g}")
+        assert error <= 2 * their_error, name
+        assert np.array_equal(*alone), name
 
 
 def test_gptq_v1_zero_points_are_read_as_their_writer_meant(tmp_path):

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.usefixtures("transformers")
 STEPS = 12
 
 
-def ways_to_logits(model, prompt, tokens):
+def ways_to_logits(model, prompt, tokens, engine=None):
     """The logits before each of the tokens, by several ways through one cache."""
-    cache = kjit.Cache(model, sequences=6, max_context=1024, chunk=200)
+    cache = kjit.Cache(model, sequences=6, max_context=1024, chunk=200, engine=engine)
     rest = tokens[:-1]
 
     def by_steps(sequence, first):
@@ -54,11 +54,38 @@ def test_every_way_on_the_gpu_is_within_twice_the_error_of_transformers(torch, n
     model = kjit.Model(models.save_random(name, tmp_path))
     prompt = random_tokens(380, model)
     tokens, expected, their_error = oracle(tmp_path, 0).run(prompt, STEPS)
-    ways = dict(ways_to_logits(model, prompt, tokens))
+    ways = dict(ways_to_logits(model, prompt, tokens, "composed"))
     errors = {way: float(np.abs(logits - expected.numpy()).max()) for way, logits in ways.items()}
     apart = max(float(np.abs(logits - ways["alone"]).max()) for logits in ways.values())
     print(f"{name}: errors {errors}, at most {apart:.3g} apart; transformers' {their_error:.3g}")
     assert max(*errors.values(), apart) <= 2 * their_error
+
+
+def test_sequences_join_and_leave_the_megakernel_and_are_sampled_on_the_device(hopper, torch, small_model):
+    model = kjit.Model(small_model)
+    sample = kjit.compile({"op": "sample", "dtype": "f32", "vocabulary": model.vocabulary})
+
+    def draw(logits, rows, position):
+        """Each row has its own settings."""
+        own = torch.tensor(rows, device="cuda")
+        tokens = torch.empty(len(rows), dtype=torch.int32, device="cuda")
+        settings = {"temperatures": own / 4, "top_ks": 3 * own, "top_ps": 1 - own / 40, "seeds": own}
+        sample(logits=logits, tokens=tokens, start_position=position, **settings)
+        return tokens.tolist()
+
+    caches = [kjit.Cache(model, max_context=64, engine=engine) for engine in ("megakernel", "composed")]
+    names = [[cache.add() for _ in range(12)] for cache in caches]
+    latest = dict(enumerate(range(12)))
+    for step in range(20):
+        rows = [row for row in range(12) if (row + step) % 5 != 0]
+        logits = [torch.empty(len(rows), model.vocabulary, device="cuda") for _ in caches]
+        for cache, own, out in zip(caches, names, logits, strict=True):
+            model.forward(cache, {own[row]: [latest[row]] for row in rows}, out=out)
+        assert [cache.engine for cache in caches] == ["megakernel", "composed"]
+        assert (logits[0] - logits[1]).abs().max() < logits[1].abs().max() / 32
+        tokens = draw(logits[0], rows, step)
+        assert tokens == [draw(logits[0][i : i + 1], [row], step)[0] for i, row in enumerate(rows)]
+        latest.update(zip(rows, tokens, strict=True))
 
 
 def test_longrope_changes_over_where_transformers_does(tmp_path):

@@ -1,5 +1,5 @@
 #include "models/engines/composed_plan.hpp"
-#include "models/engines/megakernel_plan.hpp"
+#include "models/megakernel/plan.hpp"
 #include "support/model_configs.hpp"
 #include "support/support.hpp"
 
@@ -11,9 +11,9 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
   std::vector<Program> programs;
   for (const std::string_view text :
        {qwen3_5_0_8b_config, qwen3_5_4b_config, qwen3_8b_config, gemma3_27b_config})
-    programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, 132}.program);
+    programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {132}}.program);
   for (const std::string& text : small_configs())
-    programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, 82}.program);
+    programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {82}}.program);
   for (const Module& module : Compiler{Arch::sm_90a}.compile_all(programs)) {
     const Binary& binary = module.binary();
     INFO(binary.log());
@@ -36,7 +36,7 @@ TEST_CASE("a model's bundle serves both engines") {
   const Compiler server{Arch::sm_90a,
                         {.cache_dir = root / "empty", .bundles = std::vector{folder}, .no_compile = true}};
   const auto megakernel = [&](int blocks) {
-    return models::MegakernelPlan{parse_config(text), Arch::sm_90a, blocks}.compile(server);
+    return models::MegakernelPlan{parse_config(text), Arch::sm_90a, {blocks}}.compile(server);
   };
   const models::ModelConfig config = parse_config(text);
   models::ComposedPlan ops{config, Arch::sm_90a, DType::bf16, 100};

@@ -120,9 +120,8 @@ TEST_CASE_FIXTURE(Runs, "100,000 tokens take no memory") {
 
 TEST_CASE_FIXTURE(Runs, "a block that stays silent is an error, and a reset mends it") {
   compiler = faulty_compiler(
-      context,
-      {"megakernel/embed.cuh", "if (2 * threadIdx.x >= share.count) return;",
-       "if (2 * threadIdx.x >= share.count || (block.position == 64 && block_index() == 1)) return;"});
+      context, {"megakernel/embed.cuh", "constexpr int fours",
+                "if (block.position_of(0) == 64 && block_index() == 1) return; constexpr int fours"});
   Decoder decoder = load();
   const std::vector<int> before = generate(decoder, {.max_tokens = 2});
   CHECK_ERROR(Error, "waited too long", decoder.generate({}, {.end_tokens = std::vector<int>{}}));
@@ -154,7 +153,6 @@ TEST_CASE_FIXTURE(Runs, "where the megakernel cannot serve, the composed engine 
     CHECK(decoder.generate(prompt, {.max_tokens = 1}).size() == 1);
     CHECK_ERROR(InvalidArgument, "a trace needs the megakernel", decoder.trace_step(1));
   };
-  check_falls_back({.max_blocks = 1}, "needs 2 blocks");
   compiler = faulty_compiler(context, {"megakernel/embed.cuh", "struct Embed", "\n#error refused\n"});
   check_falls_back({}, "refused");
   compiler = Compiler{context, {.no_compile = true}};

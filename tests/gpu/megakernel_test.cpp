@@ -1,7 +1,7 @@
 // What the megakernel computes.
 
-#include "models/engines/megakernel_plan.hpp"
 #include "models/measures/gate.hpp"
+#include "models/megakernel/plan.hpp"
 #include "support/faults.hpp"
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"
@@ -20,7 +20,7 @@ struct Family : Gpu {
     programs.reserve(grids.size());
     for (const int blocks : grids) {
       const int grid = std::min(blocks, context.device().multiprocessors);
-      programs.push_back(models::MegakernelPlan{parse_config(config), compiler.arch(), grid}.program);
+      programs.push_back(models::MegakernelPlan{parse_config(config), compiler.arch(), {grid}}.program);
     }
     compiler.compile_all(programs);
   }
@@ -34,7 +34,7 @@ struct Family : Gpu {
 
   models::Corpus record_composed() const {
     models::Corpus corpus;
-    for (const int length : {1, 40, 150, 700}) corpus.items.push_back({length, "", random_tokens(length)});
+    for (const int length : {1, 40, 150, 1500}) corpus.items.push_back({length, "", random_tokens(length)});
     Decoder decoder = load(composed);
     models::record(decoder, corpus, true);
     return corpus;
@@ -116,10 +116,11 @@ TEST_CASE_FIXTURE(Family, "the gate catches faults that are planted in the megak
   choose(small_configs()[0], {});
   const models::Corpus corpus = record_composed();
   for (const Fault& fault :
-       {Fault{"megakernel/attention.cuh", "if (latest < tile_keys) insert_latest(keys);", ""},
-        Fault{"megakernel/attention.cuh", "rotator, block_.position", "rotator, block_.position + 1"},
-        Fault{"megakernel/merge.cuh", "share.count ? splits : 0", "share.count ? min(splits, 2) : 0"},
-        Fault{"megakernel/delta.cuh", "if (i > 0) recent_", "if (i > 1) recent_"}}) {
+       {Fault{"megakernel/attention.cuh", "if (latest - earlier_ < tile_keys) insert_fresh(keys, latest);",
+              ""},
+        Fault{"megakernel/attention.cuh", "seek(position_ - behind)", "seek(position_ + 1)"},
+        Fault{"megakernel/merge.cuh", "merges ? count : 0", "merges ? min(count, 2) : 0"},
+        Fault{"megakernel/delta.cuh", "store_if(kept_ != nullptr,", "store_if(kept_ != nullptr && i > 0,"}}) {
     compiler = faulty_compiler(context, fault);
     Decoder faulty = load(megakernel);
     const std::string failure = models::check(faulty, corpus, GateMode::changed_kernel).failure;

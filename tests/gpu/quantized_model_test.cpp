@@ -56,7 +56,7 @@ TEST_CASE_FIXTURE(Quantized, "a quantised model takes little more than its files
       context,
       {.cache_dir = folders / "empty", .bundles = std::vector{folders / "bundle"}, .no_compile = true}};
   Decoder bundled = Decoder::load(server, folder);
-  CHECK(bundled.engine() == DecoderEngine::composed);
+  CHECK(bundled.engine() == DecoderEngine::megakernel);
   CHECK(bundled.generate(random_tokens(9), {.max_tokens = 5}) ==
         Decoder{model}.generate(random_tokens(9), {.max_tokens = 5}));
 }

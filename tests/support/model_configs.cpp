@@ -5,11 +5,16 @@
 
 namespace kjit::test {
 
+namespace {
+
+std::string with(std::string_view keys) {
+  return fmt::format(R"({{"vocab_size": 301, "max_position_embeddings": 65536, "num_hidden_layers": 2, {}}})",
+                     keys);
+}
+
+}  // namespace
+
 std::vector<std::string> small_configs() {
-  const auto with = [](std::string_view keys) {
-    return fmt::format(
-        R"({{"vocab_size": 301, "max_position_embeddings": 65536, "num_hidden_layers": 2, {}}})", keys);
-  };
   std::string hybrid{hybrid_config};
   hybrid.replace(hybrid.find("4096"), 4, "65536");
   return {
@@ -18,7 +23,7 @@ std::vector<std::string> small_configs() {
                   "num_key_value_heads": 1, "head_dim": 128)"),
       with(R"("model_type": "qwen2", "hidden_size": 280, "intermediate_size": 9480, "num_attention_heads": 7,
                   "num_key_value_heads": 1)"),
-      with(R"("model_type": "llama", "hidden_size": 192, "intermediate_size": 256, "num_attention_heads": 3,
+      with(R"("model_type": "llama", "hidden_size": 192, "intermediate_size": 896, "num_attention_heads": 3,
                   "attention_bias": true, "mlp_bias": true)"),
       with(R"("model_type": "qwen3_5", "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 1,
                   "layer_types": ["linear_attention", "linear_attention"], "linear_num_key_heads": 3,
@@ -33,6 +38,30 @@ std::vector<std::string> small_configs() {
                   "rope_scaling": {"type": "longrope", "short_factor": [1, 1, 2, 2], "long_factor": [2, 3, 5, 9]})"),
       with(R"("model_type": "smollm3", "hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 8,
                   "no_rope_layer_interval": 2, "use_sliding_window": true, "sliding_window": 5)")};
+}
+
+std::vector<std::string> quantizable_configs() {
+  return {
+      with(
+          R"("model_type": "qwen3_5", "hidden_size": 1664, "intermediate_size": 128, "num_attention_heads": 2,
+                  "num_key_value_heads": 1, "head_dim": 64, "full_attention_interval": 2, "linear_num_key_heads": 1,
+                  "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 64,
+                  "linear_conv_kernel_dim": 4)"),
+      with(R"("model_type": "qwen3", "hidden_size": 128, "intermediate_size": 1696, "num_attention_heads": 4,
+                  "num_key_value_heads": 2, "head_dim": 32)"),
+      with(R"("model_type": "qwen2", "hidden_size": 96, "intermediate_size": 6304, "num_attention_heads": 3,
+                  "num_key_value_heads": 1)"),
+      with(R"("model_type": "llama", "hidden_size": 192, "intermediate_size": 832, "num_attention_heads": 3,
+                  "attention_bias": true, "mlp_bias": true)"),
+      with(
+          R"("model_type": "gemma3_text", "hidden_size": 1600, "intermediate_size": 64, "num_attention_heads": 2,
+                  "num_key_value_heads": 1, "head_dim": 64, "sliding_window": 100, "sliding_window_pattern": 2)"),
+      with(R"("model_type": "phi3", "hidden_size": 96, "intermediate_size": 2080, "num_attention_heads": 6)"),
+      with(R"("model_type": "smollm3", "hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 8,
+                  "no_rope_layer_interval": 2)"),
+      with(
+          R"("model_type": "mistral", "hidden_size": 256, "intermediate_size": 4096, "num_attention_heads": 4,
+                  "num_key_value_heads": 2, "sliding_window": 130)")};
 }
 
 std::string random_config(unsigned seed) {

@@ -38,6 +38,9 @@ inline constexpr std::string_view gemma3_27b_config = R"({
 /// mixers.
 std::vector<std::string> small_configs();
 
+/// All eight families, with sizes that are multiples of 32.
+std::vector<std::string> quantizable_configs();
+
 /// Qwen3.5 with one layer of each kind, whose sizes are often at the limits of the ops.
 std::string random_config(unsigned seed);
 

@@ -1,13 +1,13 @@
 #include "core/json.hpp"
 #include "kernels_src/megakernel/shares.h"
-#include "models/engines/megakernel_plan.hpp"
-#include "models/engines/timeline.hpp"
+#include "models/megakernel/plan.hpp"
+#include "models/megakernel/timeline.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 
 namespace kjit::test {
 
-using device::megakernel::KeyShare;
+using device::megakernel::KeySplit;
 using device::megakernel::Share;
 using models::MegakernelPlan;
 
@@ -29,33 +29,28 @@ TEST_CASE("shares cover their items once, in whole units") {
   }
 }
 
-TEST_CASE("every head's keys are split among blocks, and one has the latest") {
+TEST_CASE("a token's keys are cut into no more runs than there are takers, and none is empty") {
   Random random{2};
   for (int trial = 0; trial < 300; ++trial) {
     const int tiles = random.between(1, random.one_of({10, 3000, 1 << 26}));
-    const int heads = random.between(1, 40);
-    const int blocks = random.between(heads, 150);
-    std::vector<int> next(heads);
-    for (int block = blocks - 1; block >= 0; --block) {
-      const KeyShare share{tiles, 4, heads, blocks, block};
-      REQUIRE((share.tiles.count > 0) == (share.split < share.splits));
-      if (share.tiles.count == 0) continue;
-      REQUIRE(share.tiles.first == next[share.head]);
-      next[share.head] += share.tiles.count;
-      REQUIRE(share.has_latest() == (next[share.head] == tiles));
-    }
-    CHECK(next == std::vector<int>(heads, tiles));
+    const int takers = random.between(1, 150);
+    const int whole = random.between(1, 20);
+    const KeySplit split{tiles, takers, 4, whole};
+    CHECK(split.runs <= (tiles <= whole ? 1 : takers));
+    const Share last = Share::of(tiles, split.size, split.runs - 1);
+    CHECK(last.count > 0);
+    CHECK(last.first + last.count == tiles);
   }
 }
 
 TEST_CASE("the megakernel's plan names what it cannot serve") {
   const models::ModelConfig config = parse_config(qwen3_5_4b_config);
-  CHECK(MegakernelPlan{config, Arch::sm_90a, 132}.stages == 12);
-  CHECK(MegakernelPlan{parse_config(qwen3_8b_config), Arch::sm_90a, 132}.stages == 12);
-  CHECK_ERROR(Unavailable, "needs sm_90a, and the target is sm_86", MegakernelPlan{config, Arch::sm_86, 82});
-  CHECK_ERROR(Unavailable, "needs 20 blocks", MegakernelPlan{config, Arch::sm_90a, 19});
+  CHECK(MegakernelPlan{config, Arch::sm_90a, {132}}.ring_bytes >= 192 << 10);
+  CHECK(MegakernelPlan{parse_config(qwen3_8b_config), Arch::sm_90a, {132}}.ring_bytes >= 192 << 10);
+  CHECK_ERROR(Unavailable, "needs sm_90a, and the target is sm_86",
+              MegakernelPlan{config, Arch::sm_86, {82}});
   const auto with = [](std::string_view part, std::string_view by) {
-    return MegakernelPlan{parse_config(replaced(qwen3_5_4b_config, part, by)), Arch::sm_90a, 132};
+    return MegakernelPlan{parse_config(replaced(qwen3_5_4b_config, part, by)), Arch::sm_90a, {132}};
   };
   CHECK_ERROR(Unavailable, "at most 8 query heads",
               with(R"("num_key_value_heads": 4)", R"("num_key_value_heads": 1)"));
@@ -63,7 +58,7 @@ TEST_CASE("the megakernel's plan names what it cannot serve") {
   models::ModelConfig mixed = parse_config(gemma3_27b_config);
   mixed.layers[1] = parse_config(replaced(llama_1b_config, "2048", "5376")).layers[0];
   CHECK_ERROR(Unavailable, "a norm after every block or after none",
-              MegakernelPlan{mixed, Arch::sm_90a, 132});
+              MegakernelPlan{mixed, Arch::sm_90a, {132}});
 }
 
 TEST_CASE("a timeline becomes nested events in microseconds") {

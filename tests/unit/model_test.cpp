@@ -154,9 +154,10 @@ TEST_CASE("kjit bench refuses a workload before it looks for a GPU") {
   for (const auto& [flag, cause] : {std::pair{"--batch=0", "--batch"},
                                     {"--prompt=4e3", "4129 tokens are needed"},
                                     {"--cache-dtype=f32", "bf16 or e4m3"},
-                                    {"--engine=megakernel", "takes a batch of 1"}}) {
+                                    {"--engine=megakernel", "takes a batch of up to 16"},
+                                    {"--drafts=4", "a batch of 1"}}) {
     std::vector<std::string> command{"bench", "--model", folder.path(), "--random-weights", flag};
-    if (!command.back().starts_with("--batch")) command.emplace_back("--batch=2");
+    if (!command.back().starts_with("--batch")) command.emplace_back("--batch=17");
     const ProcessResult result = run_kjit(command);
     CHECK(result.status == 2);
     CHECK_CONTAINS(result.errors, cause);

@@ -7,7 +7,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include <kjit/models/model.hpp>
@@ -18,21 +17,23 @@ namespace detail {
 struct DecoderState;
 }
 
-/// What takes a Decoder's steps.
-enum class DecoderEngine {
-  composed,    ///< A graph of separate ops.
-  megakernel,  ///< One launch for many whole steps.
-  reference,   ///< The CPU, for `load_reference` alone.
-};
-
-KJIT_API std::string_view to_string(DecoderEngine engine) noexcept;
-
 struct DecoderOptions {
   std::optional<int> max_context{};  ///< In tokens. By default 8,192, or the model's limit if that is less.
   int chunk = 2048;                  ///< Prefill takes this many tokens at a time, which bounds its scratch.
   std::optional<DecoderEngine> engine{};  ///< As for `use_engine`. By default the faster.
   std::optional<int> max_blocks{};  ///< The megakernel takes at most so many multiprocessors. By default all.
   LoadProgress progress{};
+
+  /// `generate` guesses up to so many tokens ahead, at most 15, and checks them in one pass. Its tokens are
+  /// the same. By default 4 with a draft model, and else 0. The composed engine checks none.
+  std::optional<int> drafts{};
+  std::optional<Model> draft_model{};  ///< With the same tokenizer. Without it, drafts come from the context.
+};
+
+/// Since a Decoder was made.
+struct DraftCounts {
+  std::int64_t checked = 0;
+  std::int64_t accepted = 0;
 };
 
 struct GenerateOptions {
@@ -87,6 +88,8 @@ class KJIT_API Decoder {
 
   /// As `step`, with the megakernel. Gives each block's time in each phase, as the JSON of a Chrome trace.
   std::string trace_step(int token);
+
+  DraftCounts draft_counts() const;
 
   /// Empties the context.
   void reset();

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include <kjit/runtime/compiler.hpp>
@@ -28,6 +29,15 @@ struct Feed {
   std::span<const int> tokens{};
   int logits = 1;  ///< So many of the last tokens get a row of logits: the scores of the token after each.
 };
+
+/// What computes a Decoder's steps, or a Cache's batch.
+enum class DecoderEngine {
+  composed,    ///< Separate ops.
+  megakernel,  ///< One launch for a whole pass of up to 16 tokens, or for many steps.
+  reference,   ///< The CPU, for `load_reference` alone.
+};
+
+KJIT_API std::string_view to_string(DecoderEngine engine) noexcept;
 
 /// Hears how many of the weights' bytes are loaded.
 using LoadProgress = std::function<void(std::size_t done, std::size_t total)>;
@@ -66,6 +76,11 @@ struct CacheOptions {
   std::optional<int> tokens{};
   DType dtype = DType::bf16;  ///< Of keys and values: bf16 or e4m3.
   int chunk = 2048;           ///< A larger batch runs in several passes, which bounds the scratch.
+
+  /// For batches of up to 16 tokens; by default the faster for each. Where the megakernel cannot serve, the
+  /// composed engine does.
+  std::optional<DecoderEngine> engine{};
+  std::optional<int> max_blocks{};  ///< The megakernel takes at most so many multiprocessors. By default all.
 };
 
 /// What a Model keeps of some sequences: pages of keys and values, and a slot of recurrent state for each.
@@ -98,6 +113,9 @@ class KJIT_API Cache {
 
   /// Waits for the latest `forward`, and gives its rows end to end.
   std::vector<float> logits() const;
+
+  /// That computed the latest `forward`.
+  DecoderEngine engine() const;
 
   /// Where its work is queued, and work on its logits should be. The reference has none.
   const Stream& stream() const;

@@ -32,6 +32,7 @@ void Arena::allocate(std::string_view what) {
     if (__builtin_add_overflow(total, room_for(view), &total)) total = INT64_MAX;
   }
   std::byte* next = buffers_.emplace_back(buffer(total, what)).data();
+  bytes_ += total;
   for (TensorView* view : views) view->data = std::exchange(next, next + room_for(view));
 }
 

@@ -24,12 +24,16 @@ class Arena {
   /// The same, for memory with a life of its own.
   Buffer<std::byte> buffer(std::int64_t bytes, std::string_view what) const;
 
+  /// That `allocate` has taken.
+  std::int64_t bytes() const { return bytes_; }
+
   const Context context;
   const Stream stream;
 
  private:
   std::vector<TensorView*> waiting_;
   std::vector<Buffer<std::byte>> buffers_;
+  std::int64_t bytes_ = 0;
 };
 
 inline std::int64_t bytes_of(const TensorView& view) { return view.shape.elements() * size_of(view.dtype); }

@@ -21,6 +21,9 @@ class ComposedEngine final : public Engine {
   TensorView next_tokens() const { return inputs_.view(inputs_.largest(true)).tokens; }
   TensorView step_logits() const { return step_logits_; }
 
+  /// Of the latest `begin_batch`, with their padding.
+  TensorView batch_logits() const { return rows_.logits; }
+
   // For what works beside it.
   const ModelConfig& config;
   const DeviceWeights& weights;

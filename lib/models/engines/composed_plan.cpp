@@ -82,15 +82,14 @@ ComposedPlan::Product ComposedPlan::product_of(const Weight& weight, LinearSpec 
 
 void ComposedPlan::lower(const Projection& step) {
   const std::optional<Packing>& packing = step.slabs[0]->packing;
-  const bool whole = step.slabs.size() == 1;
-  if (whole && packing && activation_for(*packing, arch_) == Activation::fp8 && !packing->inputs->scale &&
-      std::holds_alternative<Normalize>(calls.back())) {
+  if (step.slabs.size() == 1 && packing && activation_for(*packing, arch_) == Activation::fp8 &&
+      !packing->inputs->scale && std::holds_alternative<Normalize>(calls.back())) {
     const Normalize norm = std::get<Normalize>(calls.back());
     calls.pop_back();
     normalize(norm.step, norm.post_weight, packing->format.group_size);
   }
 
-  const bool gates_itself = whole && (!packing || packing->format.gated);
+  const bool gates_itself = step.applies_gate();
   Project call{step};
   int rows = 0;
   for (const Weight& slab : step.slabs) {

@@ -20,7 +20,7 @@ std::int64_t room_in_slot(const TensorView& part) {
 }  // namespace
 
 DeviceMemory::DeviceMemory(Arena& arena, const ModelConfig& config, const CacheLayout& layout)
-    : stream_{arena.stream} {
+    : stream_{arena.stream}, sequences_{layout.sequences} {
   for (const Attention* step : config.steps_of<Attention>()) {
     Pages& pages = pages_[step];
     pages.group = layout.group_of(*step);
@@ -34,11 +34,11 @@ DeviceMemory::DeviceMemory(Arena& arena, const ModelConfig& config, const CacheL
     const Slots parts = slots_of(*step, 1, host_device);
     slot_bytes += room_in_slot(parts.recent) + room_in_slot(parts.state);
   }
-  if (slot_bytes > 0) arena.add(slots_, DType::u8, {layout.sequences, slot_bytes});
+  if (slot_bytes > 0) arena.add(slots_, DType::u8, {layout.sequences + layout.spare_slots, slot_bytes});
 }
 
 DeviceMemory::Slots DeviceMemory::operator[](const Delta& step) const {
-  Slots slots = slots_of(step, slots_.shape[0], slots_.device);
+  Slots slots = slots_of(step, sequences_, slots_.device);
   std::byte* next = static_cast<std::byte*>(slots_.data) + places_in_slot_.at(&step);
   for (TensorView* part : {&slots.recent, &slots.state}) {
     part->data = next;

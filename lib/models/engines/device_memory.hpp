@@ -26,7 +26,8 @@ class DeviceMemory {
   };
 
   const Pages& operator[](const Attention& step) const { return pages_.at(&step); }
-  Slots operator[](const Delta& step) const;
+  Slots operator[](const Delta& step) const;  // the sequences'
+  std::int64_t slot_bytes() const { return slots_ ? slots_.shape[1] : 0; }
 
   /// Copies the pass's shared pages, and clears the slots of sequences that begin.
   void prepare(const Pass& pass) const;
@@ -37,6 +38,7 @@ class DeviceMemory {
   void copy(const TensorView& all, int from, int to) const;
 
   const Stream& stream_;
+  int sequences_;
   std::map<const Attention*, Pages> pages_;
   TensorView slots_;  // a row of bytes for each, so that one call clears or copies it
   std::map<const Delta*, std::int64_t> places_in_slot_;

@@ -35,6 +35,13 @@ class DeviceWeights {
   /// An empty view for no weight.
   TensorView operator[](const Weight& weight) const { return weight ? tensors(weight).values : TensorView{}; }
 
+  // All of them lie in one block of memory.
+  const void* start() const { return (*this)[weights_[0]].data; }
+  std::int64_t bytes() const { return arena_.bytes(); }
+  std::int64_t offset_of(const TensorView& tensor) const {
+    return static_cast<const std::byte*>(tensor.data) - static_cast<const std::byte*>(start());
+  }
+
   const Context& context() const { return arena_.context; }
 
   const Compiler compiler;

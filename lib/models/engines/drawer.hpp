@@ -1,5 +1,9 @@
 #pragma once
 
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
 #include "models/engines/composed_engine.hpp"
 #include "ops/tokens/sample.hpp"
 
@@ -11,20 +15,35 @@ inline constexpr std::string_view no_token_message =
 /// Draws tokens on the GPU, into the place that an engine's next step takes them from.
 class Drawer {
  public:
-  Drawer(ComposedEngine& engine, int rows)
+  Drawer(ComposedEngine& engine, int rows) : Drawer{engine, engine.next_tokens().slice(0, 0, rows)} {}
+
+  /// Into another place.
+  Drawer(ComposedEngine& engine, const TensorView& tokens)
       : engine_{engine},
-        tokens_{engine.next_tokens().slice(0, 0, rows)},
-        drawn_{engine.arena.context, static_cast<std::size_t>(rows)} {
-    const TensorView logits = engine.step_logits().slice(0, 0, rows).slice(1, 0, engine.config.vocabulary);
-    engine.arena.add(workspace_, DType::u8, {(*engine.plan.sample).workspace_bytes({logits, tokens_})});
+        tokens_{tokens},
+        drawn_{engine.arena.context, static_cast<std::size_t>(tokens.shape[0])} {
+    std::size_t bytes = 0;
+    for (std::int64_t rows = 1; rows <= tokens.shape[0]; ++rows) {
+      ConstTensorView logits = engine.step_logits().slice(1, 0, engine.config.vocabulary);
+      logits.shape[0] = rows;
+      bytes = std::max(bytes, (*engine.plan.sample).workspace_bytes({logits, tokens.slice(0, 0, rows)}));
+    }
+    engine.arena.add(workspace_, DType::u8, {bytes});
     engine.arena.allocate("the sampler's workspace");
   }
 
-  void draw(const ConstTensorView& logits, const ops::Draw& how, int position) const {
-    (*engine_.plan.sample)
-        .execute(
-            engine_.stream(),
-            {logits, tokens_, how.temperature, how.top_k, how.top_p, how.seed, {}, position, workspace_});
+  /// `rows` may have tensors that take the place of the settings.
+  void draw(const ConstTensorView& logits, const ops::Draw& how, int position,
+            Sampler::Args rows = {}) const {
+    rows.logits = logits;
+    rows.tokens = tokens_.slice(0, 0, logits.shape[0]);
+    rows.temperature = how.temperature;
+    rows.top_k = how.top_k;
+    rows.top_p = how.top_p;
+    rows.seed = how.seed;
+    rows.start_position = position;
+    rows.workspace = workspace_;
+    (*engine_.plan.sample).execute(engine_.stream(), rows);
   }
 
   /// Starts them on their way to the host.
@@ -44,6 +63,41 @@ class Drawer {
   TensorView workspace_;
   PinnedBuffer<int> drawn_;
   Event fetched_{engine_.arena.context};
+};
+
+/// Draws from the rows of one sequence what each would give alone at its position, and fetches that.
+class DraftDrawer {
+ public:
+  DraftDrawer(ComposedEngine& engine, int most_rows) : stream_{engine.stream()} {
+    engine.arena.add(tokens_, DType::i32, {most_rows});
+    engine.arena.add(offsets_, DType::i32, {most_rows});
+    engine.arena.add(seeds_, DType::i64, {most_rows});
+    engine.arena.allocate("the drafts' draws");
+    std::vector<int> offsets(most_rows);
+    std::iota(offsets.begin(), offsets.end(), 0);
+    stream_.copy(offsets_.data, offsets.data(), bytes_of(offsets_));
+    stream_.fill(tokens_.data, std::byte{0}, bytes_of(tokens_));
+    drawer_.emplace(engine, tokens_);
+  }
+
+  void draw(const ConstTensorView& logits, const ops::Draw& how, int first_position) {
+    if (std::exchange(seed_, how.seed) != how.seed)
+      stream_.copy(seeds_.data, std::vector(seeds_.shape[0], how.seed).data(), bytes_of(seeds_));
+    const std::int64_t rows = logits.shape[0];
+    drawer_->draw(logits, how, first_position,
+                  {.positions = offsets_.slice(0, 0, rows), .seeds = seeds_.slice(0, 0, rows)});
+    drawer_->fetch();
+  }
+
+  std::span<const int> wait() const { return drawer_->wait(); }
+
+ private:
+  const Stream& stream_;
+  TensorView tokens_;
+  TensorView offsets_;
+  TensorView seeds_;
+  std::optional<std::int64_t> seed_;
+  std::optional<Drawer> drawer_;
 };
 
 }  // namespace kjit::models

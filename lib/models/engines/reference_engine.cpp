@@ -113,10 +113,14 @@ class ReferenceEngine final : public Engine {
     });
   }
 
-  void apply(const Delta& step, Trip& trip) const {
+  void apply(const Delta& step, Trip& trip) {
     for (std::size_t i = 0; i < trip.x.size(); ++i) {
       check_interrupt();
-      trip.x[i] = steps_.recur(step, trip.x[i], trip.slots[trip.tokens[i].piece_index][&step]);
+      const auto& [piece, piece_index, position] = trip.tokens[i];
+      Recurrence& state = trip.slots[piece_index][&step];
+      trip.x[i] = steps_.recur(step, trip.x[i], state);
+      if (const auto kept = piece.slot_after(position - piece.position); kept && kept != piece.slot)
+        slots_[*kept][&step] = state;
     }
   }
 

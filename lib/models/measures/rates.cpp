@@ -5,7 +5,7 @@
 
 #include "core/fail.hpp"
 #include "core/stopwatch.hpp"
-#include "models/engines/drawer.hpp"
+#include "models/decoder_state.hpp"
 #include "models/measures/scorer.hpp"
 
 namespace kjit::models {
@@ -36,10 +36,14 @@ Rates median_rates(const Workload& workload, const std::function<void(const std:
   return {median(prefill), median(decode)};
 }
 
+void require_engine(const Workload& workload, DecoderEngine engine) {
+  if (workload.engine && engine != workload.engine)
+    fail<Unavailable>("the {} cannot run here", to_string(*workload.engine));
+}
+
 Rates rates_of_decoder(const Model& model, const Workload& workload) {
   Decoder decoder{model, {.max_context = workload.prompt + workload.generate + 1, .engine = workload.engine}};
-  if (workload.engine && decoder.engine() != workload.engine)
-    fail<Unavailable>("the {} cannot run here", to_string(*workload.engine));
+  require_engine(workload, decoder.engine());
   const std::vector<int> prompt = random_tokens(model, workload.prompt);
   Rates rates = median_rates(workload, [&](const std::function<void()>& hear) {
     decoder.generate(prompt, {.max_tokens = workload.generate + 1,
@@ -60,12 +64,13 @@ Rates rates_of_batch(const Model& model, const Workload& workload) {
               {.sequences = workload.batch,
                .max_context = workload.prompt + workload.generate,
                .dtype = workload.cache_dtype,
-               .chunk = std::max(workload.batch, CacheOptions{}.chunk)}};
+               .chunk = std::max(workload.batch, CacheOptions{}.chunk),
+               .engine = workload.engine}};
   Drawer drawer{*cache_state(cache).gpu, workload.batch};
   const std::vector<int> prompts = random_tokens(model, std::int64_t{workload.batch} * workload.prompt);
   std::vector<Feed> batch(workload.batch);
   for (Feed& feed : batch) feed.sequence = cache.add();
-  return median_rates(workload, [&](const std::function<void()>& hear) {
+  Rates rates = median_rates(workload, [&](const std::function<void()>& hear) {
     std::span<const int> tokens = prompts;
     for (int step = 0; step <= workload.generate; ++step) {
       const std::size_t each = tokens.size() / batch.size();
@@ -78,12 +83,36 @@ Rates rates_of_batch(const Model& model, const Workload& workload) {
     }
     for (const Feed& feed : batch) cache.truncate(feed.sequence, 0);
   });
+  rates.engine = cache.engine();
+  require_engine(workload, rates.engine);
+  return rates;
 }
 
 }  // namespace
 
 Rates measure_rates(const Model& model, const Workload& workload) {
   return workload.fits_decoder() ? rates_of_decoder(model, workload) : rates_of_batch(model, workload);
+}
+
+double measure_checking_rate(const Model& model, const Workload& workload, int drafts) {
+  const DecoderOptions options{.max_context = workload.prompt + workload.generate + 1 + drafts,
+                               .drafts = drafts};
+  detail::DecoderState decoder{model, {state_of(model).config, options, true}};
+  if (!decoder.checks_drafts)
+    fail<Unavailable>("checking drafts needs the megakernel, which cannot run here");
+  const std::vector<int> prompt = random_tokens(model, workload.prompt);
+  const ops::Draw greedy{0, 0, 1, 0};
+  const auto run = [&](const std::function<void()>& hear) {
+    decoder.feed(prompt, false);
+    std::vector<int> tokens = random_tokens(model, drafts + 1);
+    while (decoder.position() <= workload.prompt + workload.generate) {
+      const auto next = decoder.check(tokens, greedy, [](int /*token*/) { return true; }).next;
+      tokens[0] = next ? *next : decoder.draw(greedy);
+      hear();
+    }
+    decoder.reset();
+  };
+  return median_rates(workload, run).decode;
 }
 
 double measure_scoring_rate(const Model& model, int window) {

@@ -6,7 +6,6 @@
 namespace kjit::models {
 
 struct Workload {
-  /// Only then can the megakernel run it.
   bool fits_decoder() const { return batch == 1 && cache_dtype == DType::bf16; }
 
   int batch;
@@ -25,6 +24,9 @@ struct Rates {
 
 /// The host hears of each step's tokens.
 Rates measure_rates(const Model& model, const Workload& workload);
+
+/// Passes a second that check so many drafts, all of which are taken back. The workload's batch is 1.
+double measure_checking_rate(const Model& model, const Workload& workload, int drafts);
 
 /// For Scorer, on windows of this size.
 double measure_scoring_rate(const Model& model, int window);

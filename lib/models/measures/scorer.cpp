@@ -74,7 +74,8 @@ void Scorer::score_window() {
     const auto piece = std::span{tokens_}.subspan(
         fed, std::min<std::size_t>(score_rows_ ? gpu_rows : cpu_rows, tokens_.size() - 1 - fed));
     for (Reader& reader : readers_)
-      reader.state.forward(std::array{Feed{reader.sequence, piece, static_cast<int>(piece.size())}});
+      reader.state.forward(std::array{Feed{reader.sequence, piece, static_cast<int>(piece.size())}},
+                           DecoderEngine::composed);
     const auto next = std::span{tokens_}.subspan(fed + 1, piece.size());
     for (const device::RowScore& row : score_rows_ ? score_on_gpu(next) : score_on_cpu(next)) {
       if (++fed < start_size_) continue;

@@ -1,4 +1,4 @@
-#include "models/engines/timeline.hpp"
+#include "models/megakernel/timeline.hpp"
 
 #include <fmt/core.h>
 

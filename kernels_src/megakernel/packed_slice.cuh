@@ -1,0 +1,145 @@
+// A worker's slice of quantised weights, and its product with the inputs.
+//
+// Unpacking is what limits this, so the tensor cores take bare numbers, and their sums get the scale. A dense
+// matrix's zero point comes off the sums too, as a multiple of the inputs' own sum. Its numbers can then stay
+// subnormal, which the inputs make up for by being `magnified`.
+#pragma once
+
+#include "../quant/warp_products.cuh"
+#include "packed_boxes.h"
+#include "team.cuh"
+#include "tiles.cuh"
+
+namespace kjit::device::megakernel {
+
+template <class Spec>
+class PackedSlice {
+  struct Bare : Spec {
+    using Element = bf16;
+    KJIT_CONSTANT int group_size = 0;
+    KJIT_CONSTANT bool rounded = false;
+    KJIT_CONSTANT bool integer = false;
+    KJIT_CONSTANT bool s4 = false;
+  };
+
+  KJIT_CONSTANT int blocks = slice_inputs / block_inputs;
+  KJIT_CONSTANT int groups = layout_of<Spec>().groups(slice_inputs);
+  KJIT_CONSTANT int group_runs = slice_runs / groups;
+  KJIT_CONSTANT bool has_offset = Spec::magnified && !Spec::fp8;
+  KJIT_CONSTANT float lower_factor = has_offset && Spec::bits == 4 ? 16 : 1;  // as `subnormals` has it
+
+  using Grid = Array<typename RowGrid<Bare>::Numbers, 2>;  // of the thread's two rows
+
+ public:
+  static constexpr PackedBoxes boxes() { return {layout_of<Spec>(), Spec::inputs}; }
+
+  /// A slice of the inputs, and their sum over each group.
+  struct Operand {
+    Operand() = default;
+
+    Operand(const InputSlice& inputs) : x{inputs} {
+      constexpr u32 ones = 0x00010001;
+#pragma unroll
+      for (int i = 0; has_offset && i < 2 * slice_runs; ++i) {
+#pragma unroll
+        for (int tile = 0; tile < token_tiles; ++tile)
+          multiply_add<bf16>(sums[i / 2 / group_runs][tile], {ones, ones, ones, ones},
+                             as_halves(x[i / 2][tile])[i % 2]);
+      }
+    }
+
+    InputSlice x;
+    Array<StripSums, groups> sums{};
+  };
+
+  /// From a piece in a stage. It is strip `in_tile` of its tile.
+  void read(const u8* stored, int in_tile, int piece, int warp, int lane) {
+    read_words(stored, piece, warp, lane);
+    read_grids(stored, in_tile, warp, lane);
+  }
+
+  void add_product(StripSums& total, const Operand& inputs) const {
+#pragma unroll
+    for (int group = 0; group < groups; ++group) {
+      StripSums sums{};
+#pragma unroll
+      for (int run = group * group_runs; run < (group + 1) * group_runs; ++run) {
+        const auto weights = unpack(run);
+#pragma unroll
+        for (int tile = 0; tile < token_tiles; ++tile)
+          (run % 2 == 0 ? add_slice<Bare, 0, float> : add_slice<Bare, 1, float>)(sums[tile], weights,
+                                                                                 inputs.x[run][tile]);
+      }
+      const Grid& grid = grids_[group];
+#pragma unroll
+      for (int tile = 0; tile < token_tiles; ++tile) {
+        add_scaled(total[tile],
+                   has_offset ? less_offset(sums[tile], inputs.sums[group][tile], grid) : sums[tile],
+                   to_float(grid[0].scale), to_float(grid[1].scale));
+      }
+    }
+  }
+
+  /// Takes a total to its true size.
+  static void finish(StripSums& total) {
+    constexpr float factor = (Spec::fp8 ? 0x1p120 : 0x1p133) / magnification;
+#pragma unroll
+    for (int i = 0; Spec::magnified && i < 4 * token_tiles; ++i)
+      total[i / 4][i % 4] *= i % 4 < 2 ? factor : factor / lower_factor;
+  }
+
+ private:
+  /// Past the end, the last block stands in. It is valid, and the inputs are zero there.
+  void read_words(const u8* stored, int piece, int warp, int lane) {
+    constexpr Box box = boxes().of[PackedBoxes::words];
+    const int last = (Pass<Spec>::inputs_of(piece) - 1) / block_inputs;
+#pragma unroll
+    for (int i = 0; i < blocks; ++i) {
+      const int block = warp * blocks + i;
+      words_[i].load(stored + (box.tile_rows % blocks == 0 ? block : min(block, last)) * box.width(), lane,
+                     lane / 4);
+    }
+  }
+
+  void read_grids(const u8* stored, int in_tile, int warp, int lane) {
+    constexpr Box box = boxes().of[PackedBoxes::scales];
+    constexpr int scales_offset = boxes().offset(PackedBoxes::scales);
+    constexpr int zeros_offset = boxes().offset(PackedBoxes::zeros);
+    constexpr bool shared_scales = layout_of<Spec>().rows_to_a_scale() > 1;
+#pragma unroll
+    for (int i = 0; i < 2 * groups; ++i) {
+      const int group = Spec::group_size == 0 ? 0 : warp * groups + i / 2;
+      const int row = lane / 4 + i % 2 * 8;
+      const auto* scales =
+          reinterpret_cast<const typename Spec::Scale*>(stored + scales_offset + group * box.width());
+      const auto* zeros = reinterpret_cast<const i8*>(stored + zeros_offset + group * strip_rows);
+      grids_[i / 2][i % 2] = {scales[shared_scales ? in_tile : row], Spec::zero_points ? zeros[row] : 0};
+    }
+  }
+
+  Slice<Spec::sparse> unpack(int run) const {
+    if constexpr (Spec::magnified) {
+      return words_[run / 2].subnormals(run % 2);
+    } else {
+      return words_[run / 2].floats(run % 2, {grids_[run / group_runs][0], grids_[run / group_runs][1]});
+    }
+  }
+
+  static MatrixC less_offset(const MatrixC& sums, const MatrixC& of_inputs, const Grid& grid) {
+    constexpr int offset = layout_of<Spec>().offset();
+    const float upper = -offset - grid[0].zero;
+    const float lower = (-offset - grid[1].zero) * static_cast<int>(lower_factor);
+    MatrixC rest;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      rest[i] = fmaf(upper, of_inputs[i], sums[i]);
+      rest[i + 2] = fmaf(lower, of_inputs[i], lower_factor > 1 ? sums[i + 2] - sums[i] : sums[i + 2]);
+    }
+    return rest;
+  }
+
+  Array<PackedWords<Bare>, blocks> words_{};
+  Array<Grid, groups> grids_{};
+};
+
+}  // namespace kjit::device::megakernel

@@ -1,0 +1,92 @@
+// Where a projection's inputs come from. A source has a `gather`, by which a team puts its token's inputs in
+// shared memory.
+#pragma once
+
+#include "../common/activation.cuh"
+#include "../common/norm.cuh"
+#include "team.cuh"
+
+namespace kjit::device::megakernel {
+
+inline float sum_of_squares(const Four<bf16>& x) {
+  return fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3]);
+}
+
+/// The previous phase's outputs.
+template <class Spec>
+struct Received {
+  template <class Team, class Row>
+  void gather(const Team& team, Row inputs) const {
+    for_each_part<Spec::inputs, 12>(team,
+                                    [&](auto part) { part.store(inputs, part.receive_from(Spec::from)); });
+  }
+};
+
+/// The same, of a projection whose gate and up rows are apart, and so could not apply its gate.
+template <class Spec>
+struct ReceivedUngated {
+  template <class Team, class Row>
+  void gather(const Team& team, Row inputs) const {
+    for_each_part<Spec::inputs, 6>(team, [&](auto part) {
+      const auto gates = part.receive_from(Spec::from);
+      auto fours = part.receive_from(Spec::from, 1, Spec::inputs);
+#pragma unroll
+      for (int i = 0; i < fours.size; ++i)
+        fours[i] = four_of([&](int e) { return gate_of<Spec::from_gelu>(gates[i][e]) * fours[i][e]; });
+      part.store(inputs, fours);
+    });
+  }
+};
+
+/// The RMS norm of a vector that the team holds.
+template <int Width, bool OnePlus, class Team, class Fours>
+Fours normed(const Team& team, Fours fours, const Fours& weights, float epsilon, int turn) {
+  Array<float, Fours::size> squares;
+#pragma unroll
+  for (int i = 0; i < fours.size; ++i) squares[i] = sum_of_squares(fours[i]);
+  const float scale = inverse_rms_of<Width>(team.sum(halving_sum(squares), turn), epsilon);
+#pragma unroll
+  for (int i = 0; i < fours.size; ++i)
+    fours[i] = four_of([&](int e) { return weighted<OnePlus>(fours[i][e], scale, weights[i][e]); });
+  return fours;
+}
+
+/// The hidden state under an RMS norm.
+template <class Spec>
+struct NormedHidden : NormOperands {
+  template <class Team, class Row>
+  void gather(const Team& team, Row inputs) const {
+    gather_from(team, inputs, [](auto part) { return part.receive_from(hidden_channel); });
+  }
+
+  template <class Team, class Hidden, class Row>
+  void gather_from(const Team& team, Row inputs, const Hidden& hidden) const {
+    const VectorPart<Team, Spec::inputs> part{team};
+    const auto weights = part.read(norm);
+    const auto state = hidden(part);
+    if (Spec::carried_to != no_channel && team.leads) part.send_to(Spec::carried_to, state);
+    part.store(inputs, normed<Spec::inputs, Spec::one_plus>(team, state, weights, Spec::epsilon, 0));
+  }
+};
+
+/// The same, once the last projection's outputs have had a norm of their own and been added to it. Only a
+/// team that has all of them can do that, so the leading one carries the hidden state from one such phase to
+/// the next.
+template <class Spec>
+struct NormedSum : NormedHidden<Spec>, PostNormOperands {
+  template <class Team, class Row>
+  void gather(const Team& team, Row inputs) const {
+    this->gather_from(team, inputs, [&](auto part) {
+      const auto weights = part.read(post_norm);
+      auto state = part.receive_from(Spec::carried_from, Spec::carried_age);
+      const auto terms = normed<Spec::inputs, Spec::post_one_plus>(team, part.receive_from(hidden_channel),
+                                                                   weights, Spec::post_epsilon, 1);
+#pragma unroll
+      for (int i = 0; i < state.size; ++i)
+        state[i] = four_of([&](int e) { return state[i][e] + terms[i][e]; });
+      return state;
+    });
+  }
+};
+
+}  // namespace kjit::device::megakernel

@@ -1,0 +1,211 @@
+// The megakernel's passes of several tokens, and its weight formats.
+
+#include "core/parallel.hpp"
+#include "models/cache_layout.hpp"
+#include "models/checkpoint.hpp"
+#include "models/formats/recipe.hpp"
+#include "models/formats/scheme.hpp"
+#include "models/measures/gate.hpp"
+#include "models/megakernel/plan.hpp"
+#include "models/model_state.hpp"
+#include "support/gpu.hpp"
+#include "support/model_configs.hpp"
+#include "support/random_model.hpp"
+
+namespace kjit::test {
+namespace {
+
+using enum DecoderEngine;
+
+constexpr std::array pass_sizes{1, 2, 5, 8, 16};
+constexpr int longest = 32768;
+
+struct Trial {
+  std::string config;
+  std::optional<quant::QuantizeOptions> format;
+  int blocks;
+};
+
+/// A trial's model, with all that it needs compiled.
+struct Subject {
+  Subject(const Compiler& compiler, const Trial& trial, int multiprocessors)
+      : blocks{std::min(trial.blocks, multiprocessors)} {
+    const TempDir plain;
+    write_random_model(plain, trial.config);
+    const TempDir root;
+    const fs::path folder = trial.format ? root / "quantised" : plain.path();
+    if (trial.format) quant::quantize(plain.path(), folder, *trial.format);
+    const models::Checkpoint checkpoint{folder};
+    std::vector<Program> programs;
+    for (const models::Reach reach : checkpoint.config().reaches(longest)) {
+      for (const int width : models::megakernel_widths)
+        programs.push_back(
+            models::MegakernelPlan{checkpoint.config(), compiler.arch(), {blocks, width, reach}}.program);
+    }
+    compiler.compile_all(programs);
+    model = Model::load(compiler, folder);
+    exact = Model::load_reference(folder);
+  }
+
+  /// Sequences with prompts of these lengths get `each` tokens in each of some passes. Gives all rows of
+  /// logits.
+  std::vector<float> run(DecoderEngine engine, const std::vector<int>& prompts, int each, int passes) const {
+    const Model& own = engine == reference ? *exact : *model;
+    int tokens = 0;
+    for (const int length : prompts) tokens += length + each * passes + models::page_tokens;
+    Cache cache{own,
+                {.max_context = longest + 100, .tokens = tokens, .engine = engine, .max_blocks = blocks}};
+    std::vector<Feed> batch;
+    std::vector<std::vector<int>> texts;
+    for (const int length : prompts) {
+      texts.push_back(random_tokens(length + each * passes, length + 1));
+      batch.push_back({cache.add(), {}, each});
+      if (length > 0)
+        own.forward(cache, std::array{Feed{batch.back().sequence, std::span{texts.back()}.first(length), 0}});
+    }
+    std::vector<float> all;
+    for (int pass = 0; pass < passes; ++pass) {
+      for (std::size_t i = 0; i < batch.size(); ++i)
+        batch[i].tokens = std::span{texts[i]}.subspan(prompts[i] + pass * each, each);
+      own.forward(cache, batch);
+      REQUIRE(cache.engine() == engine);
+      std::ranges::copy(cache.logits(), std::back_inserter(all));
+    }
+    return all;
+  }
+
+  /// Gives its bound.
+  double check_gate() const {
+    models::Corpus corpus;
+    for (const int length : {1, 40, 300}) corpus.items.push_back({length, "", random_tokens(length)});
+    Decoder decoder{*model, {.max_context = 400, .engine = composed, .max_blocks = blocks}};
+    models::record(decoder, corpus, true);
+    decoder.use_engine(megakernel);
+    REQUIRE(decoder.engine() == megakernel);
+    CHECK(models::check(decoder, corpus, models::GateMode::changed_kernel).failure == "");
+    return *corpus.bound;
+  }
+
+  /// From where a lone token's keys are one run, and from where they are several. Both cross a page.
+  void check_one_sequence() const {
+    for (const int prompt : {90, 1250}) {
+      const std::vector<float> steps = run(megakernel, {prompt}, 1, 80);
+      for (const int each : pass_sizes)
+        CHECK_MESSAGE((run(megakernel, {prompt}, each, 80 / each) == steps), each, " tokens");
+    }
+  }
+
+  /// Gives the largest ratio of its mean error to the composed engine's.
+  double check_short_batches() const {
+    double worst = 0;
+    for (const int count : pass_sizes) {
+      std::vector<int> prompts(count);
+      for (int i = 0; i < count; ++i) prompts[i] = i * 7 % 23;
+      const int passes = 64 / count;
+      const std::vector<float> expected = run(reference, prompts, 1, passes);
+      const double ratio = mean_difference(run(megakernel, prompts, 1, passes), expected) /
+                           mean_difference(run(composed, prompts, 1, passes), expected);
+      CHECK_MESSAGE(ratio <= 1.25, count, " sequences");
+      worst = std::max(worst, ratio);
+    }
+    return worst;
+  }
+
+  /// Gives the largest difference from the composed engine.
+  double check_ragged_batches() const {
+    const std::vector lengths{longest, 75,   3000, 127, 128, 700,  80,  255,
+                              1023,    5000, 90,   91,  400, 2047, 200, 111};
+    double largest = 0;
+    for (const auto& [count, each] : {std::pair{1, 1}, {2, 1}, {5, 1}, {8, 1}, {16, 1}, {2, 4}, {5, 3}}) {
+      const std::vector prompts(lengths.begin(), lengths.begin() + count);
+      const std::vector<float> ours = run(megakernel, prompts, each, 3);
+      CHECK((run(megakernel, prompts, each, 3) == ours));
+      largest = std::max(largest, largest_difference(ours, run(composed, prompts, each, 3)));
+    }
+    return largest;
+  }
+
+  int blocks;
+  std::optional<Model> model;
+  std::optional<Model> exact;
+};
+
+struct Passes : Gpu {
+  void check(const std::vector<Trial>& trials) const {
+    const auto subjects = parallel_map(trials, [&](const Trial& trial) {
+      return Subject{compiler, trial, context.device().multiprocessors};
+    });
+    for (std::size_t i = 0; i < trials.size(); ++i) {
+      INFO(trials[i].config);
+      const std::string format = trials[i].format ? trials[i].format->format : "bf16";
+      const double bound = subjects[i].check_gate();
+      subjects[i].check_one_sequence();
+      const double ratio = subjects[i].check_short_batches();
+      const double largest = subjects[i].check_ragged_batches();
+      CHECK(largest <= bound);
+      MESSAGE("trial ", i, ", ", format, ", ", subjects[i].blocks, " blocks: error ", ratio,
+              " of composed; difference ", largest, "; E ", bound);
+    }
+  }
+};
+
+}  // namespace
+
+TEST_SUITE_BEGIN("gpu");
+
+TEST_CASE_FIXTURE(Passes, "the megakernel serves each family at 1 to 16 tokens") {
+  std::vector<Trial> trials;
+  for (const std::string& config : small_configs())
+    trials.push_back({config, {}, std::array{1000, 82, 10}[trials.size() % 3]});
+  check(trials);
+}
+
+TEST_CASE_FIXTURE(Passes, "the megakernel serves each format at 1 to 16 tokens") {
+  const std::vector<quant::QuantizeOptions> formats{
+      {"int4", {}, "int8"},         {"fp8", {}, "fp8"}, {"int6-2:4"},    {"int8", 0, "int4"},
+      {"int4-2:4", {}, "int6-2:4"}, {"int6", 32},       {"int8-2:4", 0}, {"int4"}};
+  const std::vector<std::string> configs = quantizable_configs();
+  std::vector<Trial> trials;
+  for (std::size_t i = 0; i < formats.size(); ++i)
+    trials.push_back({configs[i], formats[i], std::array{1000, 82, 7}[i % 3]});
+  check(trials);
+}
+
+// Small models leave the ring and the memory pipes too idle for their races to show.
+TEST_CASE_FIXTURE(Passes, "a quantised model of full size repeats itself to the bit at each width") {
+  models::ModelConfig config = parse_config(qwen3_5_0_8b_config);
+  config.scheme = models::parse_scheme(models::Recipe{"int4", {}, "int8"}.scheme_for(config), config.unused);
+  config.pack_as_declared();
+  const Model model = models::random_model(compiler, config);
+  constexpr int steps = 60;
+  const auto last_logits = [&](int sequences) {
+    Cache cache{model, {.sequences = sequences, .max_context = steps, .engine = megakernel}};
+    std::vector<Feed> batch(sequences);
+    for (Feed& feed : batch) feed.sequence = cache.add();
+    for (int step = 0; step < steps; ++step) {
+      const std::vector<int> tokens = random_tokens(sequences, step);
+      for (int i = 0; i < sequences; ++i) batch[i].tokens = std::span{tokens}.subspan(i, 1);
+      model.forward(cache, batch);
+    }
+    return cache.logits();
+  };
+  for (const int width : models::megakernel_widths) {
+    const std::vector<float> first = last_logits(width);
+    for (int i = 0; i < 5; ++i) CHECK_MESSAGE((last_logits(width) == first), width, " sequences");
+  }
+}
+
+TEST_CASE_FIXTURE(Passes, "a few passes of each width equal single steps") {  // short, for the sanitizers
+  const std::vector<std::string> configs = quantizable_configs();
+  const std::vector<Trial> trials{{configs[0], {{"int4", {}, "fp8"}}, 5}, {configs[3], {}, 5}};
+  for (const Trial& trial : trials) {
+    const Subject subject{compiler, trial, context.device().multiprocessors};
+    const std::vector<float> steps = subject.run(megakernel, {0}, 1, 10);
+    for (const int each : {2, 5, 10}) CHECK((subject.run(megakernel, {0}, each, 10 / each) == steps));
+    CHECK(std::isfinite(subject.run(megakernel, {0, 600, 0}, 1, 1).back()));
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace kjit::test
