@@ -136,7 +136,7 @@ class WarpAttention {
 #pragma unroll
     for (int d = 0; d < dim_tiles; d += tiles_per_load) {
       // No tile is at 0. Only a branch keeps the compiler from loading all of one before it multiplies any.
-      if (Frugal && Transposed && d > 0 && d % 8 == 0 && tile == 0) break;
+      if (Frugal && Transposed && d > 0 && d % (8 / head_tiles) == 0 && tile == 0) break;
       const auto blocks = load_blocks<Transposed>(place.in(tile, 0, d / tiles_per_load * 32));
 #pragma unroll
       for (int i = 0; i < tiles_per_load; ++i) {

@@ -14,6 +14,9 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
     programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {132}}.program);
   for (const std::string& text : small_configs())
     programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {82}}.program);
+  const models::ModelConfig packed = packed_config(qwen3_8b_config, {"int4", {}, "fp8"});
+  for (const int width : models::megakernel_widths)
+    programs.push_back(models::MegakernelPlan{packed, Arch::sm_90a, {132, width}}.program);
   for (const Module& module : Compiler{Arch::sm_90a}.compile_all(programs)) {
     const Binary& binary = module.binary();
     INFO(binary.log());

@@ -3,8 +3,6 @@
 #include "core/parallel.hpp"
 #include "models/cache_layout.hpp"
 #include "models/checkpoint.hpp"
-#include "models/formats/recipe.hpp"
-#include "models/formats/scheme.hpp"
 #include "models/measures/gate.hpp"
 #include "models/megakernel/plan.hpp"
 #include "models/model_state.hpp"
@@ -173,10 +171,8 @@ TEST_CASE_FIXTURE(Passes, "the megakernel serves each format at 1 to 16 tokens")
 
 // Small models leave the ring and the memory pipes too idle for their races to show.
 TEST_CASE_FIXTURE(Passes, "a quantised model of full size repeats itself to the bit at each width") {
-  models::ModelConfig config = parse_config(qwen3_5_0_8b_config);
-  config.scheme = models::parse_scheme(models::Recipe{"int4", {}, "int8"}.scheme_for(config), config.unused);
-  config.pack_as_declared();
-  const Model model = models::random_model(compiler, config);
+  const Model model =
+      models::random_model(compiler, packed_config(qwen3_5_0_8b_config, {"int4", {}, "int8"}));
   constexpr int steps = 60;
   const auto last_logits = [&](int sequences) {
     Cache cache{model, {.sequences = sequences, .max_context = steps, .engine = megakernel}};

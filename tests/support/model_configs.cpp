@@ -1,6 +1,7 @@
 #include "support/model_configs.hpp"
 
 #include "core/json.hpp"
+#include "models/formats/scheme.hpp"
 #include "support/random_model.hpp"
 
 namespace kjit::test {
@@ -90,6 +91,13 @@ models::ModelConfig parse_config(std::string_view text) {
   const TempDir folder;
   folder.write("config.json", text);
   return models::ModelConfig::load(folder.path());
+}
+
+models::ModelConfig packed_config(std::string_view text, const models::Recipe& recipe) {
+  models::ModelConfig config = parse_config(text);
+  config.scheme = models::parse_scheme(recipe.scheme_for(config), config.unused);
+  config.pack_as_declared();
+  return config;
 }
 
 }  // namespace kjit::test

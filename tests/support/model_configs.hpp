@@ -2,6 +2,7 @@
 #pragma once
 
 #include "models/config.hpp"
+#include "models/formats/recipe.hpp"
 
 namespace kjit::test {
 
@@ -45,5 +46,8 @@ std::vector<std::string> quantizable_configs();
 std::string random_config(unsigned seed);
 
 models::ModelConfig parse_config(std::string_view text);
+
+/// As `kjit quantize` would leave it.
+models::ModelConfig packed_config(std::string_view text, const models::Recipe& recipe);
 
 }  // namespace kjit::test

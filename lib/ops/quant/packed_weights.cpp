@@ -150,7 +150,7 @@ void PackedWeights::save(const fs::path& path) const {
                     {"sparsity", shape.layout.sparse ? "2:4" : "none"},
                     {"group_size", std::to_string(format.group_size)}};
   if (format != WeightFormat{format.dtype, format.bits, format.sparsity, format.group_size}) {
-    metadata["version"] = "2";
+    metadata["version"] = std::to_string(2);
     metadata["zero_points"] = fmt::format("{}", format.zero_points);
     metadata["fp8"] = fmt::format("{}", format.fp8);
     metadata["gated"] = fmt::format("{}", format.gated);
