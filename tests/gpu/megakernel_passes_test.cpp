@@ -130,20 +130,18 @@ struct Subject {
 
 struct Passes : Gpu {
   void check(const std::vector<Trial>& trials) const {
-    const auto subjects = parallel_map(trials, [&](const Trial& trial) {
-      return Subject{compiler, trial, context.device().multiprocessors};
-    });
-    for (std::size_t i = 0; i < trials.size(); ++i) {
+    parallel_for(trials.size(), [&](std::size_t i) {
       INFO(trials[i].config);
-      const std::string format = trials[i].format ? trials[i].format->format : "bf16";
-      const double bound = subjects[i].check_gate();
-      subjects[i].check_one_sequence();
-      const double ratio = subjects[i].check_short_batches();
-      const double largest = subjects[i].check_ragged_batches();
+      const Subject subject{compiler, trials[i], context.device().multiprocessors};
+      const double bound = subject.check_gate();
+      subject.check_one_sequence();
+      const double ratio = subject.check_short_batches();
+      const double largest = subject.check_ragged_batches();
       CHECK(largest <= bound);
-      MESSAGE("trial ", i, ", ", format, ", ", subjects[i].blocks, " blocks: error ", ratio,
+      const std::string format = trials[i].format ? trials[i].format->format : "bf16";
+      MESSAGE("trial ", i, ", ", format, ", ", subject.blocks, " blocks: error ", ratio,
               " of composed; difference ", largest, "; E ", bound);
-    }
+    });
   }
 };
 
