@@ -118,17 +118,18 @@ def bench(config: Row, *flags: str, environment: dict[str, str] | None = None) -
     return {key.removesuffix("_tokens_per_second"): value for key, value in found.items() if key != "device"}
 
 
-def both_engines(config: Row, weights: str, batch: int, *flags: str) -> Row:
+def both_engines(config: Row, weights: str, batch: int, check_drafts: bool = False) -> Row:
     """`weights` names the layers' format, and after a comma the head's."""
     formats = zip(("--format", "--head"), weights.split(", "), strict=False)
-    flags = (f"--batch={batch}", *flags, *(f"{flag}={name}" for flag, name in formats if name != "bf16"))
+    flags = [f"--batch={batch}", "--generate=64"]
+    flags += [f"{flag}={name}" for flag, name in formats if name != "bf16"]
     composed = bench(config, "--engine=composed", *flags)
     row = {"weights": weights, "batch": batch, "weight_bytes": composed["weight_bytes"]}
     row |= {"prefill": composed["prefill"], "composed": composed["decode"]}
     if batch <= MOST_IN_PASS and torch.cuda.get_device_capability() == (9, 0):
-        found = bench(config, "--engine=megakernel", *flags, *(["--drafts=4"] if batch == 1 else []))
+        found = bench(config, "--engine=megakernel", *flags, *(["--drafts=4"] if check_drafts else []))
         row["megakernel"] = found["decode"]
-        if batch == 1:
+        if check_drafts:
             row["check"] = found["decode"] / found["checks_per_second"]
     return row
 
@@ -145,7 +146,7 @@ def measure_batches(small: Row) -> Row:
     shapes = ("Qwen3-8B", QWEN3_8B, large_runs), ("Qwen3.5-0.8B", small, small_runs)
     return {
         "batches": [
-            {"shape": shape} | both_engines(config, weights, batch)
+            {"shape": shape} | both_engines(config, weights, batch, check_drafts=batch == 1)
             for shape, config, runs in shapes
             for weights, batches in runs.items()
             for batch in batches

@@ -57,7 +57,7 @@ def measure(folder: Path) -> list[Row]:
             return quality(kjit.Model(out))
 
     def speed(name: str) -> Row:
-        return both_engines(QWEN3_8B, name, 1, "--generate=64")
+        return both_engines(QWEN3_8B, name, 1)
 
     return [{"format": "bf16", "gptq": quality(plain), "speed": speed("bf16")}] + [
         {

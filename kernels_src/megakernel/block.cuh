@@ -115,7 +115,7 @@ struct Block {
   u32 phase = p.last_phase;
 
  private:
-  bool traces_ = p.timeline != nullptr && threadIdx.x == 0;
+  bool traces_ = Config::traced && threadIdx.x == 0;
 };
 
 }  // namespace kjit::device::megakernel

@@ -29,8 +29,10 @@ class Inputs {
     InputSlice x;
 #pragma unroll
     for (int i = 0; i < slice_runs * token_tiles; ++i) {
-      const int first = piece * piece_inputs + warp_ * slice_inputs + i / token_tiles * run_inputs;
-      x[i / token_tiles][i % token_tiles] = run(i % token_tiles, first);
+      const bf16* own = rows_[(i % token_tiles * 8 + lane_ / 4) % Config::width] + piece * piece_inputs +
+                        warp_ * slice_inputs + i / token_tiles * run_inputs + lane_ % 4 * 8;
+      x[i / token_tiles][i % token_tiles] =
+          __builtin_bit_cast(Array<u32, 4>, *reinterpret_cast<const uint4*>(own));
     }
     return x;
   }
@@ -38,15 +40,6 @@ class Inputs {
   void fetch_next(int /*turn*/, int /*piece*/, bool /*last_pass*/) const {}
 
  private:
-  const bf16* row(int tile, int index) const { return rows_[(8 * tile + index) % Config::width]; }
-
-  Array<u32, 4> run(int tile, int first) const {
-    if constexpr (!Spec::packed)
-      return __builtin_bit_cast(
-          Array<u32, 4>, *reinterpret_cast<const uint4*>(row(tile, lane_ / 4) + first + lane_ % 4 * 8));
-    return load_blocks<false>(shared_address(row(tile, lane_ % 8) + first + lane_ / 8 * 8));
-  }
-
   Rows& rows_;
   int warp_;
   int lane_;
@@ -64,7 +57,7 @@ class Inputs<Spec, Place, true> {
 #pragma unroll
     for (int tile = 0; tile < token_tiles; ++tile) {
       own_[tile] = Place::row(block, min(8 * tile + lane / 4, block.token_count() - 1)) +
-                   block.warp * slice_inputs / 2 + lane % 4 * 4;
+                   block.warp * slice_inputs + lane % 4 * 8;
       asm volatile("" : "+l"(own_[tile]));  // or each fetch would work it out again
     }
   }
@@ -91,13 +84,13 @@ class Inputs<Spec, Place, true> {
       Array<u32, 4>& x = ahead_[turn][i % slice_runs][i / slice_runs];
       asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                   : "l"(own_[i / slice_runs] + (piece * piece_inputs + i % slice_runs * run_inputs) / 2)
+                   : "l"(own_[i / slice_runs] + piece * piece_inputs + i % slice_runs * run_inputs)
                    : "memory");
     }
   }
 
   int warp_;
-  Array<const u32*, token_tiles> own_;
+  Array<const bf16*, token_tiles> own_;
   Array<InputSlice, Spec::depth> ahead_{};
 };
 

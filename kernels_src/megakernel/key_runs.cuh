@@ -57,8 +57,8 @@ class KeyRuns {
     }
     int takers = blocks_per_head;
     if (block.sequences() > 1) {
-      const float all_tiles = __reduce_add_sync(all_lanes, seen_.count);
-      takers = max(static_cast<int>(__fdiv_rn(float{blocks_per_head} * seen_.count, all_tiles)), 1);
+      const u32 all_tiles = __reduce_add_sync(all_lanes, seen_.count);
+      takers = max(seen_.count / ((all_tiles - 1) / blocks_per_head + 1), 1U);
     }
     const KeySplit split{seen_.count, takers, larger(AttentionShape<Spec>::stage_tiles, attention_warps),
                          Spec::whole_tiles};

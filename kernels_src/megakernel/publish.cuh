@@ -15,14 +15,7 @@ template <class Spec, class Source, class Team>
 void gather_padded(const Source& source, const Team& team, bf16* inputs) {
   const int padding = Spec::inputs + 4 * team.thread;
   if (padding < padded_inputs<Spec>) *reinterpret_cast<Four<bf16>*>(inputs + padding) = {};
-  source.gather(team, InputRow<Spec::magnified>{inputs});
-}
-
-/// A thread of a quad loads 16 bytes of each run. For packed weights, those are every fourth pair of it. This
-/// leads from a pair's number to its place, and back.
-template <bool Packed>
-constexpr u32 published_place(u32 pair) {
-  return Packed ? pair / 16 * 16 + pair % 4 * 4 + pair / 4 % 4 : pair;
+  source.gather(team, InputRow<Spec::packed, Spec::magnified>{inputs});
 }
 
 // Where a projection finds its inputs. Each has a `row` for a token, and an `await` for all of them.
@@ -30,9 +23,9 @@ constexpr u32 published_place(u32 pair) {
 /// By `Publish`, in the same phase.
 template <class Spec>
 struct Published {
-  static u32* row(const Block& block, int token) {
-    return reinterpret_cast<u32*>(block.p.channels[published_channel]) +
-           (Spec::form * Config::width + token) * (padded_inputs<Spec> / 2);
+  static bf16* row(const Block& block, int token) {
+    return reinterpret_cast<bf16*>(block.p.channels[published_channel]) +
+           (Spec::form * Config::width + token) * padded_inputs<Spec>;
   }
 
   static Packet* flags(const Block& block) {
@@ -43,12 +36,14 @@ struct Published {
   }
 };
 
+inline bf16* handed_row(const Block& block, int token, int inputs) {
+  return reinterpret_cast<bf16*>(block.p.channels[handed_channel]) + token * inputs;
+}
+
 /// By the phase before, with `PublishedOutputs`.
 template <class Spec>
 struct HandedOver {
-  static u32* row(const Block& block, int token) {
-    return reinterpret_cast<u32*>(block.p.channels[handed_channel]) + token * (Spec::inputs / 2);
-  }
+  static bf16* row(const Block& block, int token) { return handed_row(block, token, Spec::inputs); }
 
   static void await(const Block& block) {
     await_flags(block, block.p.channels[block_flags_channel], Spec::senders, block.phase - 1);
@@ -72,18 +67,17 @@ struct Publish : Source {
       gather_padded<Spec>(static_cast<const Source&>(*this), Team<worker_threads>{block, token, true},
                           inputs);
       sync_workers();
-      store(reinterpret_cast<const u32*>(inputs), Published<Spec>::row(block, token));
+      copy(inputs, Published<Spec>::row(block, token));
       raise_flag(block, Published<Spec>::flags(block) + token);
     }
   }
 
  private:
-  static void store(const u32* pairs, u32* row) {
+  static void copy(const bf16* from, bf16* to) {
+    constexpr int size = Chunk<bf16>::size;
 #pragma unroll 2
-    for (u32 first = 4 * fresh_thread(); first < padded_inputs<Spec> / 2; first += 4 * worker_threads) {
-      const auto pair = [&](int i) { return pairs[published_place<Spec::packed>(first + i)]; };
-      store_whole(reinterpret_cast<bf16*>(row + first), Chunk<bf16>{pair(0), pair(1), pair(2), pair(3)});
-    }
+    for (u32 first = size * fresh_thread(); first < padded_inputs<Spec>; first += size * worker_threads)
+      store_whole(to + first, *reinterpret_cast<const Chunk<bf16>*>(from + first));
   }
 };
 
@@ -92,13 +86,9 @@ template <class Spec>
 struct PublishedOutputs {
   auto prepare(Block& block, const OwnOutputs& own) const {
     return [&block, own](const Array<float, 4>& outputs) {
-      u32* row = reinterpret_cast<u32*>(block.p.channels[handed_channel]) + own.token * (Spec::outputs / 2);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (own.wanted)
-          row[published_place<Spec::next_packed>(own.first / 2 + i)] =
-              as_input<Spec::next_magnified>(pack_pair<bf16>(outputs[2 * i], outputs[2 * i + 1]));
-      }
+      const InputRow<Spec::next_packed, Spec::next_magnified> row{
+          handed_row(block, own.token, Spec::outputs)};
+      if (own.wanted) row.store(own.first, Four<bf16>::round(outputs));
     };
   }
 

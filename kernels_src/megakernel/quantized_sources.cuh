@@ -14,7 +14,7 @@ struct Reordered : Source, OrderOperands {
   void gather(const Team& team, Row inputs) const {
     bf16* unordered = inputs.elements + round_up(Spec::inputs, slice_inputs);
     for (int i = 32 * team.thread; i < Spec::inputs; i += 32 * Team::threads) prefetch_into_l2(order + i);
-    Source::gather(team, InputRow<false>{unordered});
+    Source::gather(team, InputRow<>{unordered});
     Team::sync();
 #pragma unroll 4
     for (int i = team.thread; i < Spec::inputs / 4; i += Team::threads) {
@@ -32,7 +32,7 @@ struct Rounded : Source, RoundingOperands {
   template <class Team, class Row>
   void gather(const Team& team, Row inputs) const {
     const float fixed = Spec::fixed_rounding ? *fixed_scale : 0;
-    Source::gather(team, InputRow<false>{inputs.elements});
+    Source::gather(team, InputRow<>{inputs.elements});
     Team::sync();
     auto* row = reinterpret_cast<Chunk<bf16>*>(inputs.elements);
     const Rounding of_row = Spec::rounds_groups ? Rounding{} : row_rounding(team, row, fixed);
@@ -40,6 +40,7 @@ struct Rounded : Source, RoundingOperands {
     for (int i = team.thread; i < round_up(chunks, warp_size); i += Team::threads) {
       const Chunk<bf16> x = i < chunks ? row[i] : Chunk<bf16>{};
       const Chunk<bf16> y = rounded(x, Spec::rounds_groups ? fp8_group_rounding(x) : of_row);
+      __syncwarp();  // the results may go where neighbours have read
       if (i >= chunks) break;
 #pragma unroll
       for (int half = 0; half < 2; ++half)

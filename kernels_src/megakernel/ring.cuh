@@ -57,7 +57,6 @@ class RingFiller : public RingPlace<BoundedBarrier> {
   // about to run dry.
   KJIT_CONSTANT int few_stages = 2;
   KJIT_CONSTANT int many_stages = 5;
-  KJIT_CONSTANT int many_bytes = 80 << 10;
 
   /// No barrier can then be a lap ahead of a loader that waits for it.
   KJIT_CONSTANT int most_stages = ring_slots / 2;
@@ -73,7 +72,7 @@ class RingFiller : public RingPlace<BoundedBarrier> {
     travelled_ += offset_ - before + (offset_ - Bytes < before ? Config::ring_bytes : 0);
     if (next_ % loaders == turn_) {
       await_room();
-      await_memory<larger(smaller((many_bytes + Bytes / 2) / Bytes, many_stages), few_stages)>();
+      await_memory<larger(smaller((Config::many_bytes + Bytes / 2) / Bytes, many_stages), few_stages)>();
       load(Stage{address, full(next_)});
       __syncwarp();
     }
@@ -83,6 +82,7 @@ class RingFiller : public RingPlace<BoundedBarrier> {
  private:
   /// The workers release stages in order, so only the latest that is in the way counts.
   void await_room() const {
+    Barrier{empty(next_)}.wait(lap(next_ - ring_slots));  // long over, but PTX wants each phase waited for
     const int clear = __popc(__ballot_sync(all_lanes, travelled_ - slot_start_ <= Config::ring_bytes));
     const u32 in_the_way = next_ - min(clear + 1, most_stages);
     empty(in_the_way).wait(lap(in_the_way));

@@ -81,6 +81,14 @@ bool ModelConfig::is_packed() const {
   return std::ranges::any_of(weights(), [](const Weight& weight) { return weight->packing.has_value(); });
 }
 
+std::int64_t ModelConfig::projection_bytes() const {
+  std::int64_t bytes = 0;
+  for (const Projection* step : steps_of<Projection>()) {
+    for (const Weight& slab : step->slabs) bytes += slab->bytes();
+  }
+  return bytes;
+}
+
 void ModelConfig::tie(bool tied) {
   Source own = *lookup.table;
   own.parts[0].name = "lm_head.weight";

@@ -23,6 +23,9 @@ struct ModelConfig {
 
   bool is_packed() const;
 
+  /// Of the layers' matrices, as they are kept.
+  std::int64_t projection_bytes() const;
+
   /// Makes the head the embedding's table, or a weight of its own.
   void tie(bool tied);
   bool is_tied() const { return head.weight == lookup.table; }

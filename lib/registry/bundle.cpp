@@ -41,8 +41,10 @@ std::vector<models::MegakernelPlan> megakernels_for(const models::ModelConfig& c
   std::vector<models::MegakernelPlan> plans;
   for (const int width : models::megakernel_widths) {
     try {
-      for (const models::Reach reach : config.reaches(config.max_positions))
+      for (const models::Reach reach : config.reaches(config.max_positions)) {
         plans.emplace_back(config, arch, models::MegakernelShape{blocks, width, reach});
+        if (width == 1) plans.emplace_back(config, arch, models::MegakernelShape{blocks, width, reach, true});
+      }
     } catch (const Unavailable& error) {
       log::warn("the megakernel is left out{}: {}", width > 1 ? fmt::format(" from {} tokens on", width) : "",
                 error.what());

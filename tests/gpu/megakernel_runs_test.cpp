@@ -219,6 +219,7 @@ TEST_CASE_FIXTURE(Runs, "a model runs from its bundle with compiling off") {
       {.cache_dir = folder / "empty", .bundles = std::vector{folder / "bundle"}, .no_compile = true}};
   Decoder decoder = load();
   check_against_steps(decoder, generate(decoder, {.max_tokens = 4}));
+  CHECK_CONTAINS(decoder.trace_step(1), "wait for inputs");
 }
 
 TEST_SUITE_END();

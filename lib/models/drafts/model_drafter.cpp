@@ -19,10 +19,7 @@ DecoderSettings settings_for(const Model& model, const DecoderSettings& checker)
 
 /// Roughly, on an H100: reading the weights, and each layer's exchanges.
 double step_microseconds(const ModelConfig& config) {
-  std::int64_t bytes = config.head.weight->bytes();
-  for (const Projection* step : config.steps_of<Projection>()) {
-    for (const Weight& slab : step->slabs) bytes += slab->bytes();
-  }
+  const std::int64_t bytes = config.projection_bytes() + config.head.weight->bytes();
   return static_cast<double>(bytes) / 3.2e6 + 7.0 * static_cast<double>(config.layers.size());
 }
 

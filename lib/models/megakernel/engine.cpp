@@ -64,8 +64,8 @@ MegakernelEngine::MegakernelEngine(ComposedEngine& host, int max_blocks)
   mend();
 }
 
-const MegakernelEngine::Attempt& MegakernelEngine::attempt(int tokens, Reach reach) {
-  const MegakernelShape shape{blocks_, megakernel_width(tokens), reach};
+const MegakernelEngine::Attempt& MegakernelEngine::attempt(int tokens, Reach reach, bool traced) {
+  const MegakernelShape shape{blocks_, megakernel_width(tokens), reach, traced};
   if (const auto known = attempts_.find(shape); known != attempts_.end()) return known->second;
   Attempt made;
   try {
@@ -182,11 +182,13 @@ std::optional<int> MegakernelEngine::await_token(const Params& params, int step)
 }
 
 std::string MegakernelEngine::trace(const Pass& pass) {
-  auto spans = context_.pool().allocate<mega::Span>(stream_, {instance_for(pass).phases(), blocks_});
+  const auto& [instance, refusal] = attempt(pass.tokens, pass.reach, true);
+  if (refusal) fail<Unavailable>("this step cannot be traced: {}", *refusal);
+  auto spans = context_.pool().allocate<mega::Span>(stream_, {instance->phases(), blocks_});
   stream_.fill(spans.data(), std::byte{0}, spans.bytes());
   Params params = next_launch(pass, 1);
   params.timeline = spans.data();
-  instance_for(pass).launch(params);
+  instance->launch(params);
   return chrome_trace(spans.to_host(stream_), blocks_);
 }
 

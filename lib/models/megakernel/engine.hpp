@@ -58,7 +58,7 @@ class MegakernelEngine {
     std::optional<std::string> refusal;
   };
 
-  const Attempt& attempt(int tokens, Reach reach);
+  const Attempt& attempt(int tokens, Reach reach, bool traced = false);
   const MegakernelInstance& instance_for(const Pass& pass) {
     return *attempt(pass.tokens, pass.reach).instance;
   }

@@ -17,6 +17,7 @@ struct MegakernelShape {
   int blocks;
   int width = 1;  // the most tokens in a pass
   Reach reach = Reach::near;
+  bool traced = false;  // even idle marks would slow a small model by 3%
 };
 
 /// Where the phases' operands are.

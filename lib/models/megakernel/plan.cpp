@@ -10,8 +10,17 @@
 #include "runtime/compiler_state.hpp"
 
 namespace kjit::models {
+namespace {
 
 namespace mega = device::megakernel;
+
+/// For a block. More keep memory busier but delay the exchanges, and those are what small layers wait for.
+int most_bytes_in_flight(const ModelConfig& config, int blocks) {
+  const std::int64_t layer_share = config.projection_bytes() / std::ssize(config.layers) / blocks;
+  return (layer_share < 512 << 10 ? 64 : 80) << 10;
+}
+
+}  // namespace
 
 int megakernel_width(int tokens) { return *std::ranges::lower_bound(megakernel_widths, tokens); }
 
@@ -38,14 +47,17 @@ MegakernelPlan::MegakernelPlan(const ModelConfig& config, Arch arch, MegakernelS
                             Config{}
                                 .set("blocks", shape.blocks)
                                 .set("width", shape.width)
+                                .set("traced", shape.traced)
                                 .set("ring_bytes", ring_bytes)
+                                .set("many_bytes", most_bytes_in_flight(config, shape.blocks))
                                 .set("scratch_bytes", list.scratch_bytes)
                                 .set("list_words", words)
                                 .set("maps", static_cast<int>(list.maps.size()) * mega::PackedBoxes::count)
                                 .set("shared_bytes", shared_bytes));
   program.headers["kjit/megakernel/kinds.h"] = list.kinds;
   program.options.emplace_back("--fmad=false");  // or kernels of different widths might round differently
-  label = fmt::format("the megakernel of {} blocks for {} of a model of {} layers of {}", shape.blocks,
+  label = fmt::format("the {}megakernel of {} blocks for {} of a model of {} layers of {}",
+                      shape.traced ? "traced " : "", shape.blocks,
                       shape.width == 1 ? "a token" : fmt::format("{} tokens", shape.width),
                       config.layers.size(), config.hidden);
 }

@@ -100,7 +100,7 @@ bool are_published(int inputs, int width) { return width > 1 && inputs * width >
 
 int input_pitch(const Source& matrix) {
   const bool reordered = matrix.packing && !matrix.packing->order.empty();
-  const int padding = matrix.packing ? 8 : 32;  // spreads the tokens over all banks, as they are read
+  constexpr int padding = 32;  // spreads the tokens over all banks, as they are read
   return (reordered ? 2 : 1) * round_up<int>(inputs_of(matrix), mega::slice_inputs) + padding;
 }
 
