@@ -5,7 +5,6 @@ import json
 import statistics
 import time
 from collections.abc import Callable
-from itertools import chain
 from pathlib import Path
 from random import sample
 from typing import Any
@@ -106,42 +105,52 @@ def gram_read_seconds() -> float:
     return round(time.perf_counter() - start, 3)
 
 
+def measure_ops(chosen: list[str] | None) -> dict[str, Any]:
+    versions = torch.version.cuda, torch.__version__, torch.backends.cudnn.version()
+    modules = norm_cases, attention_cases, batch_cases, product_cases, quant_cases
+    return {
+        "gpu": torch.cuda.get_device_name(),
+        "software": "CUDA {}, PyTorch {}, cuDNN {}".format(*versions),
+        "python_call_microseconds": python_call_microseconds(),
+        "gram_read_seconds": gram_read_seconds(),
+        "gptq_seconds": {inputs: quant_cases.gptq_seconds(inputs) for inputs in (4096, 14336)},
+        "cases": [
+            measure(case)
+            for module in modules
+            for case in module.cases()
+            if not chosen or case.op.split()[0] in chosen
+        ],
+    }
+
+
+def measure_models(real_model: Path) -> dict[str, Any]:
+    return {
+        "models_gpu": torch.cuda.get_device_name(),
+        "decoder": decoder.measure_random_models(),
+        "formats": formats.measure(real_model),
+        "drafts": drafts.measure(real_model),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--op", action="append", help="time this op alone; may be repeated")
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument("--op", action="append", help="time this op alone; may be repeated")
+    part.add_argument("--keep-ops", action="store_true", help="time the models, and keep the page's ops")
     parser.add_argument("--out", type=Path, help="write the JSON here, and leave the page as it is")
     parser.add_argument("--model", default=formats.MODEL, help="a copy of %(default)s, to use offline")
     options = parser.parse_args()
     if options.op and not options.out:
-        parser.error("--op needs --out, since the page shows one whole run")
+        parser.error("--op needs --out, since the page shows one run of all ops")
     if unknown := set(options.op or ()) - {op["op"] for op in kjit.list_ops()}:
         parser.error(f"unknown op: {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU")
 
     torch.manual_seed(0)
-    versions = torch.version.cuda, torch.__version__, torch.backends.cudnn.version()
-    results = {
-        "gpu": torch.cuda.get_device_name(),
-        "software": "CUDA {}, PyTorch {}, cuDNN {}".format(*versions),
-        "python_call_microseconds": python_call_microseconds(),
-        "gram_read_seconds": gram_read_seconds(),
-        "gptq_seconds": {inputs: quant_cases.gptq_seconds(inputs) for inputs in (4096, 14336)},
-        "decoder": None if options.op else decoder.measure_random_models(),
-        "formats": None if options.op else formats.measure(Path(model_folder(options.model))),
-        "drafts": None if options.op else drafts.measure(Path(model_folder(options.model))),
-        "cases": [
-            measure(case)
-            for case in chain(
-                norm_cases.cases(),
-                attention_cases.cases(),
-                batch_cases.cases(),
-                product_cases.cases(),
-                quant_cases.cases(),
-            )
-            if not options.op or case.op.split()[0] in options.op
-        ],
-    }
+    models = {} if options.op else measure_models(Path(model_folder(options.model)))
+    ops = json.loads(render.RESULTS.read_bytes()) if options.keep_ops else measure_ops(options.op)
+    results = ops | models
     (options.out or render.RESULTS).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     if not options.out:
         render.main()

@@ -46,12 +46,12 @@ def decoder_row(run: Row) -> str:
     return f"| {run['shape']}{', sampled' if run['sampled'] else ''} | {' | '.join(cells)} | {read} |"
 
 
-def decoder_table(decoder: Row) -> list[str]:
+def decoder_table(decoder: Row, gpu: str) -> list[str]:
     peer, first, scoring = decoder["transformers"], decoder["first_token_seconds"], decoder["scoring"]
     return [
         "## Models",
         "",
-        "Rates are in tokens a second.",
+        f"The rates of this section and the next two are in tokens a second, on an {gpu}.",
         "",
         "| Shape | Prompt's tokens | Prefill | Decode, composed | Decode, megakernel | Its weights, TB/s |",
         "| --- | --: | --: | --: | --: | --: |",
@@ -122,9 +122,9 @@ def formats_table(formats: list[Row]) -> list[str]:
 
 
 def section(results: Row) -> str:
-    lines = [f"{results['gpu']}; {results['software']}.", "", *decoder_table(results["decoder"]), ""]
-    lines += [*drafts_table(results["drafts"]), ""]
-    lines += [*formats_table(results["formats"]), "", "## Ops", "", "Times are in microseconds a call.", ""]
+    lines = [*decoder_table(results["decoder"], results["models_gpu"]), ""]
+    lines += [*drafts_table(results["drafts"]), "", *formats_table(results["formats"]), "", "## Ops", ""]
+    lines += [f"Times are in microseconds a call, on an {results['gpu']}; {results['software']}.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
         cases = [case for case in results["cases"] if case["op"] == op]
         lines += table(op, cases)
