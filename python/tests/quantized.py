@@ -268,7 +268,9 @@ CASES = {
 }
 
 
-def write(name, folder):
+def write(name, folder, **more):
     """Gives the checkpoint, and what transformers is to run."""
     writer, family, changes = CASES[name]
-    return folder / "packed", writer(save_plain(family, folder / "plain", **changes), folder / "packed")
+    return folder / "packed", writer(
+        save_plain(family, folder / "plain", **changes, **more), folder / "packed"
+    )

@@ -38,9 +38,12 @@ def their_logits(folder, dtype, sequences, **options):
 
 @pytest.mark.parametrize("name", quantized.CASES)
 def test_the_reference_computes_what_the_formats_package_does(name, tmp_path, capfd):
-    folder, twin = quantized.write(name, tmp_path)
+    # In float32, transformers' own error depends on the CPU and reaches the bound. But W8A8 puts each row's
+    # largest input at a tie, 127.5, which only float32 breaks alike, and with each layer less often.
+    dtype, changes = ("float32", {"num_hidden_layers": 1}) if name == "W8A8" else ("float64", {})
+    folder, twin = quantized.write(name, tmp_path, **changes)
     sequences = np.random.default_rng(0).integers(1000, size=(24, 3))
-    expected = their_logits(twin, "float32", sequences, round_inputs=name != "fine-grained")
+    expected = their_logits(twin, dtype, sequences, round_inputs=name != "fine-grained")
     capfd.readouterr()
     errors = np.abs(all_logits(kjit.Model(folder, reference=True), sequences) - expected).max((1, 2))
     assert capfd.readouterr().err == ""
