@@ -162,6 +162,7 @@ TEST_CASE_FIXTURE(Passes, "the megakernel serves each format at 1 to 16 tokens")
       {"int4-2:4", {}, "int6-2:4"}, {"int6", 32},       {"int8-2:4", 0}, {"int4"}};
   const std::vector<std::string> configs = quantizable_configs();
   std::vector<Trial> trials;
+  trials.reserve(formats.size());
   for (std::size_t i = 0; i < formats.size(); ++i)
     trials.push_back({configs[i], formats[i], std::array{1000, 82, 7}[i % 3]});
   check(trials);
