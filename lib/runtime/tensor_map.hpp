@@ -1,6 +1,7 @@
 // Describes a tensor to Hopper's copy engine.
 #pragma once
 
+#include <cstdint>
 #include <span>
 
 #include <kjit/runtime/stream.hpp>
