@@ -161,11 +161,13 @@ def test_models() -> ModuleType:
     return importlib.import_module("models")
 
 
+def shape_of(name: str) -> Row:
+    return dict(transformers.AutoConfig.for_model(**test_models().CONFIGS[name]).to_dict())
+
+
 def measure_random_models() -> Row:
     models = test_models()
-    results: Row = {"rates": []} | measure_batches(
-        transformers.AutoConfig.for_model(**models.CONFIGS["qwen3_5 0.8B"]).to_dict()
-    )
+    results: Row = {"rates": []} | measure_batches(shape_of("qwen3_5 0.8B"))
     shapes: list[tuple[str, str, list[tuple[int, Row]]]] = [
         ("Qwen3.5-0.8B", "qwen3_5 0.8B", [(PROMPT, {}), (PROMPT, SAMPLED), (LONG_PROMPT, {})]),
         ("Llama-3.2-1B", "llama 1B", [(32, {}), (PROMPT, {})]),

@@ -13,9 +13,9 @@ target_link_options(kjit_python PRIVATE "LINKER:--version-script=${CMAKE_CURRENT
 set(package ${CMAKE_CURRENT_BINARY_DIR}/kjit)
 set_target_properties(kjit_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 file(MAKE_DIRECTORY ${package})
-file(GLOB modules CONFIGURE_DEPENDS kjit/*.py)
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kjit/*.py)
 foreach(module IN LISTS modules)
-  configure_file(${module} ${package}/ COPYONLY)
+  configure_file(${module} ${module} COPYONLY)
 endforeach()
 
 if(SKBUILD)

@@ -1,6 +1,6 @@
 kjit_require(doctest doctest-dev)
 
-set(KJIT_TEST_SUITES "unit;compile;gpu" CACHE STRING "The suites to build")
+set(KJIT_TEST_SUITES "unit;serving;compile;gpu" CACHE STRING "The suites to build")
 list(TRANSFORM KJIT_TEST_SUITES APPEND "/*.cpp" OUTPUT_VARIABLE suites)
 file(GLOB test_sources CONFIGURE_DEPENDS support/*.cpp ${suites})
 add_executable(kjit_tests ${test_sources})
@@ -22,7 +22,7 @@ endif()
 
 # A test for each file. One that runs nothing counts as skipped if it needs a GPU, and as failed otherwise.
 foreach(source IN LISTS test_sources)
-  if(source MATCHES "/((unit|compile|gpu)/[a-z_]+)_test\\.cpp$")
+  if(source MATCHES "/((unit|serving|compile|gpu)/[a-z_]+)_test\\.cpp$")
     set(name ${CMAKE_MATCH_1})
     add_test(NAME ${name} COMMAND kjit_tests --source-file=*/${name}_test.cpp)
     if(name MATCHES "^gpu/")
@@ -33,5 +33,5 @@ foreach(source IN LISTS test_sources)
   endif()
 endforeach()
 if(gpu IN_LIST KJIT_TEST_SUITES)
-  set_tests_properties(gpu/tuner gpu/decoder gpu/model PROPERTIES RUN_SERIAL ON)  # they time the GPU, or fill it
+  set_tests_properties(gpu/tuner gpu/decoder gpu/model gpu/scheduler PROPERTIES RUN_SERIAL ON)  # they time the GPU, or fill it
 endif()

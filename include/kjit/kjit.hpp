@@ -30,3 +30,4 @@
 #include <kjit/runtime/context.hpp>
 #include <kjit/runtime/event.hpp>
 #include <kjit/runtime/graph.hpp>
+#include <kjit/serving/scheduler.hpp>

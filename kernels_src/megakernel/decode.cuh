@@ -60,7 +60,7 @@ __forceinline__ void load(Block block) {
   __syncwarp();
 #pragma unroll 1
   for (bool going = true; going; ++block.step) {
-    if (threadIdx.x == worker_threads && block_index() == 0 && p.tokens[0].id == drawn_token)
+    if (threadIdx.x == worker_threads && block_index() == 0 && is_drawn(p.tokens[0].id))
       live(p.mailbox->tokens[block.step]) = packet(p.last_phase, block.shared.token_ids[0]);
     Phases{block}.for_each([&](const auto& phase) { phase.load(block); });
     going = first ? choose_token(block) : await_token(block);
@@ -79,10 +79,10 @@ __forceinline__ void decode(const Params& p, Shared& shared) {
   }
   publish_barriers();
   for (u32 i = threadIdx.x; i < Config::list_words; i += block_threads) shared.phases[i] = p.phases[i];
-  const int token = p.tokens[0].id == drawn_token ? *p.drawn : p.tokens[0].id;
-  if (token == no_token) return;
-  if (threadIdx.x < block.token_count())
-    shared.token_ids[threadIdx.x] = threadIdx.x == 0 ? token : p.tokens[threadIdx.x].id;
+  const int id = p.tokens[min(threadIdx.x, block.token_count() - 1U)].id;
+  const int token = is_drawn(id) ? p.drawn[drawn_id(id)] : id;
+  if (lone_token && token == no_token) return;
+  if (threadIdx.x < block.token_count()) shared.token_ids[threadIdx.x] = max(token, 0);
   __syncthreads();
   if (warp_index() < workers) {
     take_registers<224>();

@@ -3,6 +3,7 @@
 
 #include "../matrix/schedule.h"
 #include "../models/page.h"
+#include "../models/tokens.h"
 
 namespace kjit::device::megakernel {
 
@@ -123,11 +124,11 @@ struct Span {
   Phase phase;
 };
 
-enum : int { drawn_token = -1, unwanted = -1 };
+enum : int { unwanted = -1 };
 
 /// One of a pass. Those of a sequence are neighbours.
 struct Token {
-  int id;  // or `drawn_token`
+  int id;  // or a `drawn_id`
   int position;
   int sequence;    // among the pass's
   int slot;        // that has the sequence's recurrent state

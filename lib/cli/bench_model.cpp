@@ -6,6 +6,8 @@
 #include "models/measures/rates.hpp"
 #include "models/model_state.hpp"
 #include "ops/spec_checks.hpp"
+#include "serving/load.hpp"
+#include "serving/settings.hpp"
 
 namespace kjit::cli {
 namespace {
@@ -17,13 +19,13 @@ models::Workload chosen_workload(const Options& options) {
                        flag == "--batch" ? models::max_sequences : models::max_model_positions);
     return value;
   };
-  models::Workload workload{count("--batch", options.batch),
+  models::Workload workload{count("--batch", options.batch.value_or("1")),
                             count("--prompt", options.prompt_tokens, options.score ? 2 : 1),
                             count("--generate", options.generated_tokens)};
   workload.cache_dtype = models::parse_cache_dtype(options.cache_dtype);
   if (options.engine) workload.engine = models::parse_engine(*options.engine);
   constexpr int most = device::megakernel::max_tokens;
-  if (workload.engine == DecoderEngine::megakernel &&
+  if (workload.engine == DecoderEngine::megakernel && !options.requests &&
       (workload.batch > most || workload.cache_dtype != DType::bf16))
     fail("--engine: the megakernel takes a batch of up to {} with a cache in bf16, got {} in {}", most,
          workload.batch, to_string(workload.cache_dtype));
@@ -40,6 +42,45 @@ models::ModelConfig random_config(const Options& options, const fs::path& folder
   return config;
 }
 
+Model model_to_time(const Options& options, const Context& gpu, const fs::path& folder,
+                    const models::ModelConfig& config) {
+  return options.random_weights ? models::random_model(Compiler{gpu}, config) : load_model(options, folder);
+}
+
+Status bench_scheduler(const Options& options, const fs::path& folder, const models::ModelConfig& config,
+                       const models::Workload& workload) {
+  const serving::Load load{parse_int("--requests", *options.requests), workload.prompt, workload.generate};
+  ops::require_range("--requests", load.requests, 1, models::max_model_positions / load.prompt);
+  require_context(config, std::int64_t{load.prompt} + load.generate);
+  SchedulerOptions how = chosen_scheduling(options);
+  how.max_context = load.prompt + load.generate;
+  serving::Settings::check(config, how, true);
+
+  const Context gpu{options.device};
+  Scheduler scheduler{model_to_time(options, gpu, folder, config), how};
+  const serving::LoadRates rates = serving::measure_load(scheduler, load);
+  if (options.json) {
+    fmt::print("{}\n", Json{Json::Object{{"device", gpu.device().name},
+                                         {"requests", load.requests},
+                                         {"batch", scheduler.sequences()},
+                                         {"prompt", load.prompt},
+                                         {"generate", load.generate},
+                                         {"batch_invariant", how.batch_invariant},
+                                         {"cache_tokens", scheduler.tokens()},
+                                         {"set_aside", rates.set_aside},
+                                         {"seconds", rates.seconds},
+                                         {"output_tokens_per_second", rates.output}}}
+                           .dump(true));
+    return success;
+  }
+  fmt::print("{}: {} requests of {} tokens in and {} out, up to {} at once in a cache of {}\n",
+             gpu.device().name, load.requests, load.prompt, load.generate, scheduler.sequences(),
+             scheduler.tokens());
+  fmt::print("  output  {:>10.1f} tokens/s, in {:.2f} s; set aside {} times\n", rates.output, rates.seconds,
+             rates.set_aside);
+  return success;
+}
+
 }  // namespace
 
 Status bench_model(const Options& options) {
@@ -48,11 +89,11 @@ Status bench_model(const Options& options) {
   const fs::path folder = chosen_model(options, options.model, !options.random_weights);
   const auto config =
       options.random_weights ? random_config(options, folder) : models::Checkpoint{folder}.config();
+  if (options.requests) return bench_scheduler(options, folder, config, workload);
   require_context(config, std::int64_t{workload.prompt} + workload.generate + 1 + drafts);
 
   const Context gpu{options.device};
-  const Model model =
-      options.random_weights ? models::random_model(Compiler{gpu}, config) : load_model(options, folder);
+  const Model model = model_to_time(options, gpu, folder, config);
   const std::size_t weight_bytes = gpu.pool().used_bytes();
   const models::Rates rates = models::measure_rates(model, workload);
   const double scoring = options.score ? models::measure_scoring_rate(model, workload.prompt) : 0;

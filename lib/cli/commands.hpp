@@ -68,11 +68,23 @@ struct Options {
   std::optional<std::string> draft_model;
 
   bool random_weights = false;
-  std::string batch = "1";
+  std::optional<std::string> batch;
   std::string prompt_tokens = "128";
   std::string generated_tokens = "128";
   std::string cache_dtype = "bf16";
   bool score = false;
+  std::optional<std::string> requests;
+
+  std::optional<std::string> cache_tokens;
+  std::optional<std::string> chunk;
+  bool batch_invariant = false;
+  bool no_prefix_reuse = false;
+
+  std::string host = "127.0.0.1";
+  std::string port = "8000";
+  std::optional<std::string> api_key;
+  std::optional<std::string> name;
+  std::string max_queue = "1024";
 
   std::string text;
   std::optional<std::string> against;
@@ -102,6 +114,7 @@ Status bundle(const Options& options);
 Status doctor(const Options& options);
 
 Status generate(const Options& options);
+Status serve(const Options& options);
 Status perplexity(const Options& options);
 Status quantize(const Options& options);
 Status bench_model(const Options& options);

@@ -1,4 +1,4 @@
-// What the commands need for text and for the model hub. The Python package supplies it.
+// What the commands need for text, the model hub and HTTP. The Python package supplies it.
 #pragma once
 
 #include <optional>
@@ -6,12 +6,24 @@
 #include <utility>
 #include <vector>
 
+#include <kjit/serving/scheduler.hpp>
+
 #include "core/files.hpp"
 
 namespace kjit::cli {
 
 /// A role, such as "user", and its text.
 using Message = std::pair<std::string, std::string>;
+
+struct ServerSettings {
+  fs::path folder;
+  std::string name;
+  std::string host;
+  int port;
+  std::optional<std::string> api_key;
+  int max_queue;
+  std::function<Scheduler()> load;  // any thread may call it
+};
 
 class Language {
  public:
@@ -56,6 +68,9 @@ class Language {
   virtual std::string record(const fs::path& folder, const std::vector<std::vector<int>>& prompts,
                              int most_generated, const std::vector<int>& end_tokens,
                              std::optional<int> device) = 0;
+
+  /// Until a signal ends it.
+  virtual void serve(const ServerSettings& settings) = 0;
 };
 
 }  // namespace kjit::cli

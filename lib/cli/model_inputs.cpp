@@ -36,6 +36,23 @@ std::optional<int> chosen_drafts(const Options& options) {
   return drafts;
 }
 
+SchedulerOptions chosen_scheduling(const Options& options) {
+  const auto count = [](std::string_view flag, const std::optional<std::string>& text) -> std::optional<int> {
+    if (!text) return {};
+    const int value = parse_int(flag, *text);
+    ops::require_range(flag, value, 1, models::max_model_positions);
+    return value;
+  };
+  return {.sequences = count("--batch", options.batch),
+          .max_context = count("--max-context", options.max_context),
+          .tokens = count("--cache-tokens", options.cache_tokens),
+          .chunk = count("--chunk", options.chunk),
+          .batch_invariant = options.batch_invariant,
+          .reuse_prefixes = !options.no_prefix_reuse,
+          .dtype = models::parse_cache_dtype(options.cache_dtype),
+          .engine = options.engine ? std::optional{models::parse_engine(*options.engine)} : std::nullopt};
+}
+
 Language& language_for(const Options& options, std::string_view what) {
   if (options.language == nullptr)
     fail<Unavailable>("{} needs the kjit command of the Python package: pip install '.[text]'", what);

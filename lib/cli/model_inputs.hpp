@@ -26,6 +26,7 @@ class ProgressLine {
 
 models::Recipe chosen_recipe(const Options& options);
 std::optional<int> chosen_drafts(const Options& options);
+SchedulerOptions chosen_scheduling(const Options& options);
 
 /// Throws, naming `what` needs it, in the command that is built without Python.
 Language& language_for(const Options& options, std::string_view what);

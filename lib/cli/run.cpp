@@ -70,6 +70,7 @@ class Grammar {
     command->add_option("--out", options_.out, "The bundle's folder")->required();
 
     add_generate();
+    add_serve();
     add_perplexity();
     add_quantize();
     add_corpus();
@@ -130,12 +131,44 @@ class Grammar {
     setting("--engine", options_.engine, "NAME", "composed or megakernel; by default the faster");
     recipe(command, "Of the random weights")->needs("--random-weights");
     for (const char* flag : {"--group-size", "--head"}) command->get_option(flag)->needs("--format");
-    setting("--batch", options_.batch, "N", "Sequences; 1 by default");
+    setting("--batch", options_.batch, "N", "Sequences, 1 by default; with --requests, the most at once");
     setting("--prompt", options_.prompt_tokens, "N", "Tokens of each prompt; 128 by default");
     setting("--generate", options_.generated_tokens, "N", "Steps to time; 128 by default");
     setting("--cache-dtype", options_.cache_dtype, "NAME", "bf16, the default, or e4m3");
     setting("--drafts", options_.drafts, "N", "Also time a pass that checks so many drafts");
     command->add_flag("--score", options_.score, "Also time perplexity's work, on a prompt")->needs(whole);
+    setting("--requests", options_.requests, "N", "Time a Scheduler, which gets so many at once");
+    command->get_option("--requests")->excludes("--drafts", "--score");
+    for (CLI::Option* option : scheduling(command)) option->needs("--requests");
+  }
+
+  std::vector<CLI::Option*> scheduling(CLI::App* command) {
+    return {command->add_option("--cache-tokens", options_.cache_tokens, "By default what the memory allows")
+                ->type_name("N"),
+            command->add_option("--chunk", options_.chunk, "The most tokens in a step")->type_name("N"),
+            command->add_flag("--batch-invariant", options_.batch_invariant,
+                              "Give each request the same bits under any load"),
+            command->add_flag("--no-prefix-reuse", options_.no_prefix_reuse, "Compute every prompt whole")};
+  }
+
+  void add_serve() {
+    CLI::App* command =
+        model(add(app_, "serve", "Serve a model with OpenAI's API; needs the Python package", serve));
+    const auto setting = [&](const std::string& flag, auto& value, const std::string& type,
+                             const std::string& help) {
+      return command->add_option(flag, value, help)->type_name(type);
+    };
+    setting("--host", options_.host, "HOST", "The address to listen on; 127.0.0.1 by default");
+    setting("--port", options_.port, "N", "8000 by default, or 0 for any that is free");
+    setting("--api-key", options_.api_key, "KEY",
+            "The bearer token that /v1 requires; by default KJIT_API_KEY's");
+    setting("--served-model-name", options_.name, "NAME", "What requests call the model; by default MODEL");
+    setting("--batch", options_.batch, "N", "The most requests that run at once");
+    setting("--max-queue", options_.max_queue, "N", "And the most that wait; 1024 by default");
+    setting("--max-context", options_.max_context, "N",
+            "Of a request; by default the model's limit, if that fits");
+    setting("--cache-dtype", options_.cache_dtype, "NAME", "bf16, the default, or e4m3");
+    scheduling(command);
   }
 
   void add_perplexity() {

@@ -18,9 +18,9 @@ void models::require_possible(DecoderEngine engine, bool on_gpu) {
 }
 
 detail::CacheState::CacheState(std::shared_ptr<const ModelState> its_model, const CacheOptions& options,
-                               int spare_slots)
+                               const models::CacheExtras& extras)
     : model{std::move(its_model)},
-      layout{model->config, options, spare_slots},
+      layout{model->config, options, extras},
       usual_engine{options.engine},
       max_blocks{options.max_blocks.value_or(INT32_MAX)} {
   ops::require_range("max_blocks", max_blocks, 1, INT32_MAX);
@@ -47,7 +47,7 @@ void detail::CacheState::run(const models::Pass& pass, std::optional<DecoderEngi
   if (gpu == nullptr) return engine->run(pass);
   const bool fits = pass.first && pass.last && pass.tokens <= device::megakernel::max_tokens;
   const bool wanted = fits && (choice ? choice == DecoderEngine::megakernel
-                                      : models::megakernel_is_faster(model->config, pass));
+                                      : models::megakernel_is_faster(model->config, pass.tokens));
   if (wanted && megakernel_serves(pass.tokens, pass.reach, choice.has_value())) {
     require_sound();
     megakernel->run(pass);
@@ -64,6 +64,16 @@ bool detail::CacheState::megakernel_serves(int tokens, models::Reach reach, bool
   if (refusal && chosen && refusals.insert(*refusal).second)
     log::warn("the composed engine takes the megakernel's place: {}", *refusal);
   return !refusal;
+}
+
+bool detail::CacheState::prepare_megakernel(const std::vector<int>& sizes, bool chosen) {
+  models::MegakernelEngine::compile_ahead(gpu->weights.compiler, model->config, layout.max_context,
+                                          max_blocks, sizes)
+      .wait();
+  return std::ranges::all_of(sizes, [&](int tokens) {
+    return std::ranges::all_of(model->config.reaches(layout.max_context),
+                               [&](models::Reach reach) { return megakernel_serves(tokens, reach, chosen); });
+  });
 }
 
 void detail::CacheState::require_sound() const {

@@ -14,12 +14,13 @@ int at_most_all(std::int64_t tokens) {
 
 }  // namespace
 
-CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options, int spares)
+CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options, const CacheExtras& extras)
     : sequences{options.sequences},
-      spare_slots{spares},
+      spare_slots{extras.spare_slots},
       max_context{options.max_context.value_or(std::min(config.max_positions, 8192))},
       dtype{options.dtype},
       chunk{options.chunk},
+      batch_invariant{extras.batch_invariant},
       recurrent{!config.steps_of<Delta>().empty()} {
   ops::require_range("sequences", sequences, 1, max_sequences);
   ops::require_range("max_context", max_context, 1, config.max_positions,

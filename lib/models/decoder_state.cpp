@@ -31,7 +31,7 @@ std::vector<int> models::DecoderSettings::pass_sizes() const {
 }
 
 DecoderState::DecoderState(const Model& model, const models::DecoderSettings& its_settings)
-    : settings{its_settings}, cache{Access::state(model), settings.cache, settings.drafts} {
+    : settings{its_settings}, cache{Access::state(model), settings.cache, {.spare_slots = settings.drafts}} {
   cache.remedy = "reset the decoder";
   if (cache.gpu != nullptr) drawer_.emplace(*cache.gpu, 1);
   use_engine(settings.engine);
@@ -60,18 +60,9 @@ void DecoderState::require_sound() const {
 
 void DecoderState::use_engine(DecoderEngine wanted) {
   models::require_possible(wanted, cache.gpu != nullptr);
-  const auto serves = [&](int tokens) {
-    return std::ranges::all_of(config.reaches(cache.layout.max_context), [&](models::Reach reach) {
-      return cache.megakernel_serves(tokens, reach, true);
-    });
-  };
-  if (wanted == megakernel && settings.drafts > 0)
-    models::MegakernelEngine::compile_ahead(cache.gpu->weights.compiler, config, cache.layout.max_context,
-                                            cache.max_blocks, settings.pass_sizes())
-        .wait();
-  engine = wanted == megakernel && !serves(1) ? composed : wanted;
-  checks_drafts =
-      engine == reference || (engine == megakernel && std::ranges::all_of(settings.pass_sizes(), serves));
+  const bool serves_all = wanted == megakernel && cache.prepare_megakernel(settings.pass_sizes(), true);
+  engine = wanted == megakernel && !serves_all && !cache.prepare_megakernel({1}, true) ? composed : wanted;
+  checks_drafts = engine == reference || serves_all;
   ++changes;
 }
 
@@ -101,7 +92,9 @@ models::Pass DecoderState::open_step(int tokens) {
   require_sound();
   begin_change();
   cache.logits = cache.engine->begin_batch(tokens);
-  return cache.ledger.open_step(sequence, tokens);
+  models::Pass pass;
+  cache.ledger.open_piece(pass, sequence, tokens).wanted = tokens;
+  return pass;
 }
 
 std::string DecoderState::trace(int token) {
@@ -113,7 +106,7 @@ std::string DecoderState::trace(int token) {
   step.pieces[0].tokens = &token;
   std::string events = cache.megakernel->trace(step);
   require_sound();
-  cache.ledger.close_step(sequence, token);
+  cache.ledger.close_piece(sequence, {&token, 1});
   return events;
 }
 
@@ -139,7 +132,7 @@ void DecoderState::draw_and_step(const ops::Draw& how, models::Run run) {
     return;
   }
   run.hear = [this, hear = run.hear](int token) {
-    cache.ledger.close_step(sequence, token);
+    cache.ledger.close_piece(sequence, {&token, 1});
     return hear(token);
   };
   if (how.inverse_temperature != 0) run.most = 1;
@@ -175,7 +168,7 @@ models::Checked DecoderState::check(std::span<const int> tokens, const ops::Draw
 
   // The hearer may use the decoder, so each token leaves it as a step would.
   for (int i = 0;; ++i) {
-    cache.ledger.close_step(sequence, tokens[i]);
+    cache.ledger.close_piece(sequence, tokens.subspan(i, 1));
     cache.logits = rows.slice(0, i, i + 1);
     state_slot_ = piece.slot_after(i);
     if (!hear(tokens[i])) return {i, {}};

@@ -13,14 +13,13 @@ namespace {
 
 std::int64_t number_of(SequenceId id) { return static_cast<std::int64_t>(id); }
 
-/// The first page that the token at a position reads.
-int first_seen_page(int position, int window) {
-  return window == 0 ? 0 : std::max(position - window + 1, 0) / page_tokens;
-}
-
 std::span<const int> held(const PageTable& table) { return std::span{table.pages}.subspan(table.first_held); }
 
 }  // namespace
+
+int first_seen_page(int position, int window) {
+  return window == 0 ? 0 : std::max(position - window + 1, 0) / page_tokens;
+}
 
 Ledger::Ledger(const ModelConfig& config, const CacheLayout& layout)
     : config_{config}, layout_{layout}, slots_{layout.sequences} {
@@ -42,14 +41,21 @@ SequenceId Ledger::add() {
   return id;
 }
 
-SequenceId Ledger::fork(SequenceId id) {
-  Sequence copy = at(id);
-  const SequenceId forked = add();
-  copy.slot = slot(forked);
+SequenceId Ledger::resume(std::span<const int> tokens, std::vector<PageTable> tables, Reach reach) {
+  const SequenceId id = add();
   for (std::size_t group = 0; group < pools_.size(); ++group) {
-    for (const int page : held(copy.tables[group])) pools_[group].share(page);
+    for (const int page : held(tables[group])) pools_[group].share(page);
   }
-  at(forked) = std::move(copy);
+  at(id) = {
+      slot(id), std::move(tables), {tokens.begin(), tokens.end()}, static_cast<int>(tokens.size()), reach};
+  return id;
+}
+
+SequenceId Ledger::fork(SequenceId id) {
+  const Sequence& original = at(id);
+  const SequenceId forked = resume(original.tokens, original.tables, original.reach);
+  at(forked).computed = original.computed;
+  at(forked).expected = original.expected;
   return forked;
 }
 
@@ -239,15 +245,10 @@ bool Ledger::can_step(SequenceId id, int count) const {
   return sequence.computed == sequence.length() && reach_after(sequence, count) == sequence.reach;
 }
 
-Pass Ledger::open_step(SequenceId id, int count) {
-  Pass pass;
-  add_piece(pass, at(id), count).wanted = count;
-  return pass;
-}
-
-void Ledger::close_step(SequenceId id, int token) {
-  at(id).tokens.push_back(token);
-  advance(at(id), 1);
+void Ledger::close_piece(SequenceId id, std::span<const int> tokens) {
+  Sequence& sequence = at(id);
+  sequence.tokens.insert(sequence.tokens.end(), tokens.begin(), tokens.end());
+  advance(sequence, static_cast<int>(tokens.size()));
 }
 
 }  // namespace kjit::models

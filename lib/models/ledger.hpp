@@ -9,6 +9,9 @@
 
 namespace kjit::models {
 
+/// The first page that the token at a position reads.
+int first_seen_page(int position, int window);
+
 class Ledger {
  public:
   Ledger(const ModelConfig& config, const CacheLayout& layout);
@@ -23,6 +26,15 @@ class Ledger {
 
   int slot(SequenceId id) const { return at(id).slot; }
   std::span<const int> tokens(SequenceId id) const { return at(id).tokens; }
+  const std::vector<PageTable>& tables(SequenceId id) const { return at(id).tables; }
+  Reach reach(SequenceId id) const { return at(id).reach; }
+
+  // For what keeps pages and states that no sequence holds.
+  PagePool& pages(int group) { return pools_[group]; }
+  PagePool& slots() { return slots_; }
+
+  /// A sequence whose tokens are computed already, in these pages. The caller brings its recurrent state.
+  SequenceId resume(std::span<const int> tokens, std::vector<PageTable> tables, Reach reach);
 
   /// Gives a sequence the reach of this length from the start, which spares computing it twice.
   void expect(SequenceId id, int length) { at(id).expected = length; }
@@ -34,10 +46,10 @@ class Ledger {
   void feed(std::span<const Feed> batch, const std::function<void(const Pass&)>& run);
 
   // For tokens that may not all stay, in a cache that has room for them: drafts, or those that are drawn on
-  // the device. A step that is opened also serves the later ones in its page.
+  // the device. A piece that is opened also serves the later ones in its page.
   bool can_step(SequenceId id, int count = 1) const;
-  Pass open_step(SequenceId id, int count = 1);
-  void close_step(SequenceId id, int token);
+  Piece& open_piece(Pass& pass, SequenceId id, int count) { return add_piece(pass, at(id), count); }
+  void close_piece(SequenceId id, std::span<const int> tokens);
 
   /// As `truncate` by less than a page, for a caller that has kept the recurrent state.
   void take_back(SequenceId id, int length);

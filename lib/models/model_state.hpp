@@ -20,7 +20,8 @@ struct ModelState {
 };
 
 struct CacheState {
-  CacheState(std::shared_ptr<const ModelState> its_model, const CacheOptions& options, int spare_slots = 0);
+  CacheState(std::shared_ptr<const ModelState> its_model, const CacheOptions& options,
+             const models::CacheExtras& extras = {});
 
   /// `choice` is as in CacheOptions.
   ConstTensorView forward(std::span<const Feed> batch, std::optional<DecoderEngine> choice);
@@ -30,6 +31,9 @@ struct CacheState {
 
   /// For a pass of so many tokens. If it cannot, and was `chosen`, this logs why.
   bool megakernel_serves(int tokens, models::Reach reach, bool chosen);
+
+  /// The same for each size and every reach, compiled together. Says whether it serves them all.
+  bool prepare_megakernel(const std::vector<int>& sizes, bool chosen);
 
   /// Throws if a pass is known to have gone wrong.
   void require_sound() const;

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "kernels_src/models/tokens.h"
 #include "models/steps.hpp"
 
 namespace kjit::models {
@@ -17,6 +18,7 @@ struct PageTable {
 /// Some tokens of one sequence.
 struct Piece {
   int end() const { return position + count; }
+  int id(int index) const { return tokens != nullptr ? tokens[index] : device::drawn_id(drawn_row); }
 
   /// Where the recurrent state after one of them is to be kept, if anywhere.
   std::optional<int> slot_after(int index) const {
@@ -28,7 +30,8 @@ struct Piece {
   const std::vector<PageTable>& tables;
   int position;
   int count;
-  const int* tokens = nullptr;            // null for one that was drawn on the device
+  const int* tokens = nullptr;            // null for one that was drawn on the device,
+  int drawn_row = 0;                      // from this row
   int wanted = 1;                         // so many of the last get logits,
   int first_row = 0;                      // from this row of the batch's on
   std::optional<int> first_spare_slot{};  // for tokens that may be taken back

@@ -58,7 +58,7 @@ void Block::begin(const Samples::Batch& batch, const TensorView& hidden, const s
   feeds.reserve(batch.sequences.size());
   for (const std::span<const int> tokens : batch.sequences) feeds.push_back({ledger_.add(), tokens, 0});
   ledger_.feed(feeds, [&](const models::Pass& pass) {
-    const models::DeviceBatch on_device = inputs.view(inputs.shape_of(pass, false));
+    const models::DeviceBatch on_device = inputs.view(models::BatchInputs::shape_of(pass, 0));
     memory.prepare(pass);
     inputs.upload(pass, on_device.shape);
     chain.begin(on_device, hidden);

@@ -30,6 +30,9 @@ class ContextState {
   driver::ContextScope enter_to_launch() const noexcept { return {api_, context_}; }
   Allocations& allocations() noexcept { return allocations_; }
 
+  /// Of the device's memory, now.
+  std::size_t free_bytes() const;
+
   /// Modules stay loaded as long as the context, so no launch in flight or in a graph outlives its code.
   CUmodule load(const Binary& binary);
 

@@ -56,6 +56,13 @@ std::shared_ptr<void> own(const SharedContext& context, void* data, std::size_t 
 
 }  // namespace
 
+std::size_t ContextState::free_bytes() const {
+  std::size_t unused = 0;
+  std::size_t total = 0;
+  enter()->MemGetInfo(&unused, &total);
+  return unused;
+}
+
 std::shared_ptr<PoolState> make_pool(const SharedContext& context, std::size_t max_bytes) {
   auto pool = std::make_shared<PoolState>(context);
   pool->max_bytes = max_bytes;
@@ -125,13 +132,11 @@ detail::Memory Pool::allocate_memory(const Stream& stream, const Dims& shape,
     state_->used_bytes -= bytes;
     if (result != CUDA_ERROR_OUT_OF_MEMORY) driver::fail_call(result, cuda->MemAllocFromPoolAsync.name);
     trim();  // or the pool would sit on whatever it gathered for the attempt
-    std::size_t free_bytes = 0;
-    std::size_t total_bytes = 0;
-    cuda->MemGetInfo(&free_bytes, &total_bytes);
     detail::fail_allocation(
         shape, bytes,
         fmt::format("device {} has {} free of {}, and this pool uses {}", context->device().ordinal,
-                    format_bytes(free_bytes), format_bytes(total_bytes), format_bytes(used_bytes())));
+                    format_bytes(context->free_bytes()), format_bytes(context->device().memory_bytes),
+                    format_bytes(used_bytes())));
   }
 
   const auto free = [pool = state_, stream, bytes](const driver::Api& api, void* pointer) {

@@ -24,6 +24,7 @@ from kjit._op import Op, list_ops
 from kjit._packed import PackedWeights
 from kjit._program import Kernel, Module, Program
 from kjit._quantize import QuantizeSummary, quantize
+from kjit._scheduler import Reply, Scheduler
 
 __version__ = _core.version()
 __all__ = [
@@ -44,6 +45,8 @@ __all__ = [
     "PackedWeights",
     "Program",
     "QuantizeSummary",
+    "Reply",
+    "Scheduler",
     "Unavailable",
     "compile",
     "gptq",

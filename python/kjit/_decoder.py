@@ -59,8 +59,7 @@ class Decoder:
         drafter = None if draft_model is None else draft_model._native
         options = _core.DecoderOptions(max_context, chunk, engine, max_blocks, drafts, drafter)
         if isinstance(model, Model):
-            if device is not None or reference or compiler is not default_compiler:
-                raise _core.InvalidArgument("device, reference and compiler are the Model's to choose")
+            model._require_own_placement(device, reference, compiler)
             self._native, self._folder = _core.Decoder(model._native, options), model._folder
             return
         folder = _language.model_folder(model)

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from kjit import _samples, _text
-from kjit._core import InvalidArgument, Unavailable, check_config
+from kjit._core import InvalidArgument, ServerSettings, Unavailable, check_config
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -42,7 +42,7 @@ def model_folder(model: str | os.PathLike[str]) -> str | os.PathLike[str]:
     return download(model) if isinstance(model, str) and not os.path.isdir(model) else model
 
 
-def _load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path) -> Any:
     if not any((folder / name).exists() for name in _TOKENIZER_FILES):
         return None
     transformers = require("transformers")
@@ -59,22 +59,21 @@ class Language:
 
     def __init__(self) -> None:
         self._tokenizer: Any = None
-        self._tokens: list[int] = []  # those of the latest text given out, and any that wait
-        self._given = 0
+        self._detokenizer: _text.Detokenizer
         self._pieces: Iterator[list[int]] = iter(())
         self._turns = _text.turns()
 
     def open_tokenizer(self, folder: Path) -> bool:
-        self._tokenizer = _load_tokenizer(folder)
+        self._tokenizer = load_tokenizer(folder)
         return self._tokenizer is not None
 
     def shares_tokens(self, folder: Path) -> bool:
-        other = _load_tokenizer(folder)
+        other = load_tokenizer(folder)
         return other is None or bool(other.get_vocab() == self._tokenizer.get_vocab())
 
     def encode(self, text: str, as_prompt: bool) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=as_prompt)
-        self._tokens, self._given = list(tokens), len(tokens)  # the last alone may be part of a character
+        self._detokenizer = _text.Detokenizer(self._tokenizer, tokens)
         return tokens
 
     def has_chat_template(self) -> bool:
@@ -106,15 +105,7 @@ class Language:
         return token
 
     def decode(self, token: int | None) -> str:
-        """A token's text depends on the one before it, and a character may take several."""
-        if token is not None:
-            self._tokens.append(token)
-        before, after = (self._text(tokens) for tokens in (self._tokens[: self._given], self._tokens))
-        if token is not None and (after == before or after.endswith("\N{REPLACEMENT CHARACTER}")):
-            return ""
-        self._tokens = self._tokens[self._given :]
-        self._given = len(self._tokens)
-        return after[len(before) :]
+        return self._detokenizer.finish() if token is None else self._detokenizer.add(token)
 
     def record(
         self,
@@ -130,7 +121,7 @@ class Language:
 
         return _transformers.record(folder, prompts, most_generated, end_tokens, device)
 
-    def _text(self, tokens: list[int]) -> str:
-        return str(
-            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
+    def serve(self, settings: ServerSettings) -> None:
+        from kjit import _server
+
+        _server.run(settings)

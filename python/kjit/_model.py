@@ -48,6 +48,11 @@ class Model:
         self._native = _core.Model.load(compiler._compilers, folder, None if reference else device)
         self._folder = os.path.abspath(folder)
 
+    @staticmethod
+    def _require_own_placement(device: int | None, reference: bool, compiler: Compiler) -> None:
+        if device is not None or reference or compiler is not default_compiler:
+            raise _core.InvalidArgument("device, reference and compiler are the Model's to choose")
+
     def forward(
         self, cache: "Cache", batch: Mapping[int, Tokens] | Iterable[Feed], *, out: Any = None
     ) -> Any:

@@ -28,6 +28,7 @@ void bind_model(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_programs(nb::module_& module);
 void bind_quant(nb::module_& module);
+void bind_scheduler(nb::module_& module);
 
 /// Something compiled for each GPU that it is called on. The GIL guards it.
 template <class Compiled>

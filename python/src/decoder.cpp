@@ -17,7 +17,8 @@ void bind_decoder(nb::module_& module) {
   module.def("check_config", [](const fs::path& folder) { models::ModelConfig::load(folder); });
   module.def("sampling_defaults", [](const fs::path& folder) {
     const auto defaults = models::SamplingDefaults::load(folder);
-    return nb::make_tuple(defaults.temperature, defaults.top_k, defaults.top_p, defaults.unserved);
+    return nb::make_tuple(defaults.temperature, defaults.top_k, defaults.top_p, defaults.unserved,
+                          defaults.do_sample);
   });
 
   nb::class_<GenerateOptions>(module, "GenerateOptions")

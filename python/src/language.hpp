@@ -38,6 +38,7 @@ class PythonLanguage final : public cli::Language {
                      const std::vector<int>& end_tokens, std::optional<int> device) override {
     return call<std::string>("record", folder, prompts, most_generated, end_tokens, device);
   }
+  void serve(const cli::ServerSettings& settings) override { call<void>("serve", settings); }
 
  private:
   template <class Result>

@@ -109,6 +109,7 @@ NB_MODULE(_core, module) {
   bind_compilers(module);
   bind_model(module);
   bind_decoder(module);
+  bind_scheduler(module);
   bind_gram(module);
   bind_ops(module);
   bind_programs(module);

@@ -41,6 +41,14 @@ def format_packages(transformers):
 
 
 @pytest.fixture(scope="session")
+def openai():
+    for name in ("aiohttp", "llguidance", "prometheus_client", "openai"):
+        if importlib.util.find_spec(name) is None:
+            _lacks(f"{name} is not installed")
+    return importlib.import_module("openai")
+
+
+@pytest.fixture(scope="session")
 def real_model(transformers):
     import kjit
 

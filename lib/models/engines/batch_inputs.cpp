@@ -24,20 +24,23 @@ BatchInputs::BatchInputs(Arena& arena, const CacheLayout& layout) : stream_{aren
             {std::max(lay_out(largest(true), {}).size, lay_out(largest(false), {}).size)});
 }
 
-BatchShape BatchInputs::shape_of(const Pass& pass, bool decodes) const {
-  const int sequences = static_cast<int>(pass.pieces.size());
+BatchShape BatchInputs::shape_of(const Pass& pass, int singles) {
   const int pages = ceil_div(std::ranges::max_element(pass.pieces, {}, &Piece::end)->end(), page_tokens);
-  if (!decodes) return {pass.tokens, sequences, pages, false, pass.reach};
-  return {padded_batch(sequences), padded_batch(sequences),
-          std::min(std::max(ceil_pow2(pages), least_graph_pages), layout_.pages_per_sequence()), true,
-          pass.reach};
+  return {pass.tokens, static_cast<int>(pass.pieces.size()), pages, singles, pass.reach};
+}
+
+BatchShape BatchInputs::padded_shape_of(const Pass& pass) const {
+  const int rows = padded_batch(pass.tokens);
+  const int pages = std::max(ceil_pow2(shape_of(pass, 0).pages), least_graph_pages);
+  return {rows, rows, std::min(pages, layout_.pages_per_sequence()), rows, pass.reach};
 }
 
 BatchShape BatchInputs::largest(bool decodes) const {
   const int sequences = std::min(layout_.sequences, layout_.chunk);
-  if (decodes) return {padded_batch(sequences), padded_batch(sequences), layout_.pages_per_sequence(), true};
+  if (const int rows = padded_batch(sequences); decodes)
+    return {rows, rows, layout_.pages_per_sequence(), rows};
   // A lone sequence may need no workspace where a shorter one does.
-  return {layout_.chunk, std::max(sequences, 2), layout_.pages_per_sequence(), false};
+  return {layout_.chunk, std::max(sequences, 2), layout_.pages_per_sequence(), 0};
 }
 
 DeviceBatch BatchInputs::lay_out(const BatchShape& shape, const TensorView& block) const {
@@ -67,7 +70,7 @@ void BatchInputs::upload(const Pass& pass, const BatchShape& shape) {
     const Piece& piece = pass.pieces[i];
     const std::span positions = elements(batch.positions).subspan(first, piece.count);
     std::iota(positions.begin(), positions.end(), piece.position);
-    if (piece.tokens != nullptr) std::copy_n(piece.tokens, piece.count, &elements(batch.tokens)[first]);
+    for (int index = 0; index < piece.count; ++index) elements(batch.tokens)[first + index] = piece.id(index);
     elements(batch.offsets)[i] = first;
     elements(batch.lengths)[i] = piece.end();
     elements(batch.slots)[i] = piece.slot;
@@ -80,9 +83,7 @@ void BatchInputs::upload(const Pass& pass, const BatchShape& shape) {
                   &elements(batch.groups[group].table)[i * shape.pages]);
     }
   }
-  const std::span sent = std::span{host_}.subspan(pass.pieces[0].tokens == nullptr ? shape.tokens : 0);
-  stream_.copy(static_cast<int*>(memory_.data) + (sent.data() - host_.data()), sent.data(),
-               sent.size_bytes());
+  stream_.copy(memory_.data, host_.data(), host_.size() * sizeof(int));
 }
 
 }  // namespace kjit::models

@@ -15,8 +15,8 @@ struct BatchShape {
 
   int tokens;
   int sequences;
-  int pages;     // in a row of a page table
-  bool decodes;  // each sequence has one token
+  int pages;    // in a row of a page table
+  int singles;  // so many of the first sequences have one token each, and may attend as such
   Reach reach = Reach::near;
 };
 
@@ -41,13 +41,14 @@ class BatchInputs {
   /// The arena is yet to allocate it.
   BatchInputs(Arena& arena, const CacheLayout& layout);
 
-  /// A pass that `decodes` is padded, so that a few graphs serve all.
-  BatchShape shape_of(const Pass& pass, bool decodes) const;
+  static BatchShape shape_of(const Pass& pass, int singles);
+
+  /// For a pass of single tokens, so that a few graphs serve all.
+  BatchShape padded_shape_of(const Pass& pass) const;
   BatchShape largest(bool decodes) const;
 
   DeviceBatch view(const BatchShape& shape) const { return lay_out(shape, memory_); }
 
-  /// It leaves tokens that were drawn on the device.
   void upload(const Pass& pass, const BatchShape& shape);
 
  private:

@@ -5,9 +5,16 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/math.hpp"
 #include "runtime/kernel_chain.hpp"
 
 namespace kjit::models {
+namespace {
+
+/// A larger batch takes the GPU longer than its launches take the host.
+constexpr int most_in_graph = 256;
+
+}  // namespace
 
 ComposedEngine::ComposedEngine(const ModelConfig& its_config, const DeviceWeights& its_weights,
                                const CacheLayout& its_layout)
@@ -18,10 +25,12 @@ ComposedEngine::ComposedEngine(const ModelConfig& its_config, const DeviceWeight
              {config, plan, weights, memory, layout},
              std::max(layout.chunk, inputs_.largest(true).tokens)} {
   const int rows = inputs_.largest(true).tokens;
+  arena.add(drawn_, DType::i32, {rows});
   arena.add(step_features_, DType::bf16, {rows, config.hidden});
   arena.add(step_logits_, DType::f32, {rows, padded_rows(config.vocabulary)});
   arena.allocate(fmt::format("a cache of {} tokens in {} sequences", layout.tokens, layout.sequences));
   plan.compile(weights.compiler);
+  take_drawn_ = plan.token_kernels->kernel("take_drawn");
   chain_.allocate_workspace(arena,
                             {inputs_.view(inputs_.largest(true)), inputs_.view(inputs_.largest(false))});
 }
@@ -42,14 +51,16 @@ ConstTensorView ComposedEngine::begin_batch(int logit_rows) {
 
 void ComposedEngine::run(const Pass& pass) {
   const bool whole = pass.first && pass.last;
-  const bool single_tokens = pass.tokens == std::ssize(pass.pieces);
   const bool all_wanted = whole && rows_.logits.shape[0] == pass.tokens;
-  const BatchShape shape = inputs_.shape_of(pass, single_tokens);
+  const auto singles =
+      static_cast<int>(std::ranges::find_if(pass.pieces, [](const Piece& piece) { return piece.count > 1; }) -
+                       pass.pieces.begin());
   memory.prepare(pass);
-  inputs_.upload(pass, shape);
-  if (single_tokens && all_wanted) return decode(shape);
+  if (all_wanted && singles == pass.tokens && singles <= most_in_graph)
+    return decode(upload(pass, inputs_.padded_shape_of(pass)));
 
-  const TensorView features = chain_.run(inputs_.view(shape));
+  const DeviceBatch batch = upload(pass, BatchInputs::shape_of(pass, singles));
+  const TensorView features = chain_.run(batch);
   if (all_wanted || (whole && pass.pieces.size() == 1))
     return chain_.project_logits(features.slice(0, pass.tokens - rows_.logits.shape[0], pass.tokens),
                                  rows_.logits);
@@ -57,11 +68,21 @@ void ComposedEngine::run(const Pass& pass) {
   if (pass.last) chain_.project_logits(rows_.features, rows_.logits);
 }
 
-void ComposedEngine::decode(const BatchShape& shape) {
+DeviceBatch ComposedEngine::upload(const Pass& pass, const BatchShape& shape) {
+  constexpr int threads = 256;
+  DeviceBatch batch = inputs_.view(shape);
+  inputs_.upload(pass, shape);
+  if (std::ranges::count(pass.pieces, nullptr, &Piece::tokens) > 0)
+    take_drawn_->launch(stream(), {.grid = ceil_div(pass.tokens, threads), .block = threads},
+                        batch.tokens.data, pass.tokens, drawn_.data);
+  return batch;
+}
+
+void ComposedEngine::decode(const DeviceBatch& batch) {
+  const BatchShape& shape = batch.shape;
   if (!graphs_.contains(shape)) {
     graphs_.emplace(shape, detail::KernelChain::record(stream(), [&] {
-                      chain_.project_logits(chain_.run(inputs_.view(shape)),
-                                            step_logits_.slice(0, 0, shape.tokens));
+                      chain_.project_logits(chain_.run(batch), step_logits_.slice(0, 0, shape.tokens));
                     }));
   }
   graphs_.at(shape).launch(stream());

@@ -5,7 +5,8 @@
 
 namespace kjit::models {
 
-/// Runs a model as separate ops. A batch of single tokens is a graph, recorded when its shape first comes.
+/// Runs a model as separate ops. A small batch of single tokens is a graph, recorded when its shape first
+/// comes.
 class ComposedEngine final : public Engine {
  public:
   ComposedEngine(const ModelConfig& its_config, const DeviceWeights& its_weights,
@@ -17,8 +18,10 @@ class ComposedEngine final : public Engine {
 
   const Stream& stream() const { return arena.stream; }
 
-  /// Where a batch of single tokens takes those that were drawn from, and puts its logits.
-  TensorView next_tokens() const { return inputs_.view(inputs_.largest(true)).tokens; }
+  /// Where a pass finds the tokens that were drawn on the device.
+  TensorView drawn() const { return drawn_; }
+
+  /// Room for a row of each sequence.
   TensorView step_logits() const { return step_logits_; }
 
   /// Of the latest `begin_batch`, with their padding.
@@ -28,7 +31,8 @@ class ComposedEngine final : public Engine {
   const ModelConfig& config;
   const DeviceWeights& weights;
   const CacheLayout& layout;
-  ComposedPlan plan{config, weights.compiler.arch(), layout.dtype, layout.max_context};
+  ComposedPlan plan{config, weights.compiler.arch(), layout.dtype, layout.max_context,
+                    layout.batch_invariant};
   Arena arena{weights.context()};
   const DeviceMemory memory{arena, config, layout};
 
@@ -39,11 +43,14 @@ class ComposedEngine final : public Engine {
     TensorView logits;
   };
 
-  void decode(const BatchShape& shape);
+  DeviceBatch upload(const Pass& pass, const BatchShape& shape);
+  void decode(const DeviceBatch& batch);
   void gather(const Pass& pass, const TensorView& features) const;
 
   BatchInputs inputs_{arena, layout};
   OpChain chain_;
+  std::optional<Kernel> take_drawn_;
+  TensorView drawn_;
   TensorView step_features_;
   TensorView step_logits_;
   Buffer<std::byte> more_rows_;  // for a batch that asks for more than a row a sequence

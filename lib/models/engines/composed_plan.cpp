@@ -18,7 +18,8 @@ constexpr DType dtype = DType::bf16;
 }  // namespace
 
 template <class Spec>
-ComposedPlan::Shared<Spec> ComposedPlan::want(const Spec& spec) {
+ComposedPlan::Shared<Spec> ComposedPlan::want(Spec spec) {
+  if constexpr (requires { spec.batch_invariant; }) spec.batch_invariant = batch_invariant_;
   Wanted& wanted = wanted_[to_json(spec)];
   if (!wanted.compile) {
     const Shared<Spec> shared{std::make_shared<std::optional<Op<Spec>>>()};
@@ -28,12 +29,14 @@ ComposedPlan::Shared<Spec> ComposedPlan::want(const Spec& spec) {
   return std::any_cast<Shared<Spec>>(wanted.op);
 }
 
-ComposedPlan::ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dtype, int max_context)
+ComposedPlan::ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dtype, int max_context,
+                           bool batch_invariant)
     : widest{config.hidden},
       config_{config},
       arch_{arch},
       hidden_{config.hidden},
       cache_dtype_{cache_dtype},
+      batch_invariant_{batch_invariant},
       reaches_{config.reaches(max_context)} {
   embed =
       want(EmbeddingSpec{.vocabulary = config.vocabulary, .hidden = hidden_, .scale = config.lookup.scale});
@@ -122,10 +125,10 @@ void ComposedPlan::lower(const Attention& step) {
     spec.cache_dtype = cached;
     return want(spec);
   };
-  Attend call{step,
-              {},
-              attention(PrefillAttentionSpec{dtype, step.query_heads, step.kv_heads, step.head_dim}),
-              attention(DecodeAttentionSpec{dtype, step.query_heads, step.kv_heads, step.head_dim})};
+  Attend call{
+      step, {}, attention(PrefillAttentionSpec{dtype, step.query_heads, step.kv_heads, step.head_dim})};
+  if (!batch_invariant_)
+    call.one = attention(DecodeAttentionSpec{dtype, step.query_heads, step.kv_heads, step.head_dim});
   const bool head_norms = step.query_norm.weight != nullptr;
   for (const Reach reach : reaches_) {
     const std::vector<double>& frequencies = step.rotation.frequencies_at(reach);
@@ -162,6 +165,7 @@ void ComposedPlan::compile(const Compiler& compiler) {
   all.reserve(wanted_.size());
   for (const auto& [spec, wanted] : wanted_) all.push_back(&wanted);
   parallel_for(all.size(), [&](std::size_t i) { all[i]->compile(compiler); });
+  token_kernels = compiler.compile(tokens_program());
   if (config_.head.soft_cap > 0) cap_logits = compiler.compile(logits_program(config_)).kernel("cap_logits");
 }
 
@@ -181,6 +185,8 @@ Activation activation_for(const Packing& packing, Arch arch) {
   return !format.fp8 && !format.zero_points && format.group_size == 0 ? Activation::int8
                                                                       : Activation::floating;
 }
+
+Program tokens_program() { return jit::embedded_program("kjit/models/tokens.cuh"); }
 
 Program logits_program(const ModelConfig& config) {
   return jit::embedded_program("kjit/models/logits.cuh",

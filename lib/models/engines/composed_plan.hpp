@@ -13,7 +13,8 @@ namespace kjit::models {
 class ComposedPlan {
  public:
   /// The config must outlive it.
-  ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dtype, int max_context);
+  ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dtype, int max_context,
+               bool batch_invariant = false);
 
   /// On all cores. Until then it has the ops' specs alone.
   void compile(const Compiler& compiler);
@@ -54,7 +55,7 @@ class ComposedPlan {
     const Attention& step;
     std::map<Reach, Shared<QkvPostprocessSpec>> rotate_and_cache;
     Shared<PrefillAttentionSpec> many;
-    Shared<DecodeAttentionSpec> one;
+    Shared<DecodeAttentionSpec> one;  // its bits are not the other's, so a batch_invariant plan has none
     Shared<GatedNormSpec> gate;
   };
 
@@ -71,6 +72,7 @@ class ComposedPlan {
   std::vector<Call> calls;  // up to the head's norm
   Product head;
   std::optional<Kernel> cap_logits;
+  std::optional<Module> token_kernels;
   Shared<SampleSpec> sample;
   int widest = 0;         // of any x
   std::string unrounded;  // a weight whose inputs its checkpoint rounds, and the op cannot
@@ -82,7 +84,7 @@ class ComposedPlan {
   };
 
   template <class Spec>
-  Shared<Spec> want(const Spec& spec);
+  Shared<Spec> want(Spec spec);
 
   void lower(const Norm& step);
   void lower(const PostNorm& step);
@@ -98,6 +100,7 @@ class ComposedPlan {
   Arch arch_;
   int hidden_;
   DType cache_dtype_;
+  bool batch_invariant_;
   std::vector<Reach> reaches_;
   Weight post_weight_;
   std::map<std::string, Wanted> wanted_;
@@ -106,7 +109,8 @@ class ComposedPlan {
 /// What a packed weight's inputs are multiplied as.
 Activation activation_for(const Packing& packing, Arch arch);
 
-/// The kernels that work on a model's logits, and are no op.
+// The kernels that are no op.
+Program tokens_program();
 Program logits_program(const ModelConfig& config);
 
 }  // namespace kjit::models

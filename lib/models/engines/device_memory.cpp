@@ -17,22 +17,43 @@ std::int64_t room_in_slot(const TensorView& part) {
   return round_up(part.strides[0] * size_of(part.dtype), 128);
 }
 
+std::int64_t room_in_slot(const Delta& step) {
+  const DeviceMemory::Slots parts = slots_of(step, 1, host_device);
+  return room_in_slot(parts.recent) + room_in_slot(parts.state);
+}
+
+Dims shape_of_pages(const Attention& step, const CacheLayout& layout) {
+  return {layout.groups[layout.group_of(step)].pages, step.kv_heads, page_tokens, step.head_dim};
+}
+
 }  // namespace
+
+std::int64_t DeviceMemory::slot_bytes(const ModelConfig& config) {
+  std::int64_t total = 0;
+  for (const Delta* step : config.steps_of<Delta>()) total += room_in_slot(*step);
+  return total;
+}
+
+std::int64_t DeviceMemory::bytes(const ModelConfig& config, const CacheLayout& layout) {
+  std::int64_t total = slot_bytes(config) * (layout.sequences + layout.spare_slots);
+  for (const Attention* step : config.steps_of<Attention>())
+    total += 2 * shape_of_pages(*step, layout).elements() * static_cast<std::int64_t>(size_of(layout.dtype));
+  return total;
+}
 
 DeviceMemory::DeviceMemory(Arena& arena, const ModelConfig& config, const CacheLayout& layout)
     : stream_{arena.stream}, sequences_{layout.sequences} {
   for (const Attention* step : config.steps_of<Attention>()) {
     Pages& pages = pages_[step];
     pages.group = layout.group_of(*step);
-    const Dims shape{layout.groups[pages.group].pages, step->kv_heads, page_tokens, step->head_dim};
+    const Dims shape = shape_of_pages(*step, layout);
     arena.add(pages.keys, layout.dtype, shape);
     arena.add(pages.values, layout.dtype, shape);
   }
   std::int64_t slot_bytes = 0;
   for (const Delta* step : config.steps_of<Delta>()) {
     places_in_slot_[step] = slot_bytes;
-    const Slots parts = slots_of(*step, 1, host_device);
-    slot_bytes += room_in_slot(parts.recent) + room_in_slot(parts.state);
+    slot_bytes += room_in_slot(*step);
   }
   if (slot_bytes > 0) arena.add(slots_, DType::u8, {layout.sequences + layout.spare_slots, slot_bytes});
 }

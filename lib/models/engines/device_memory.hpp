@@ -14,6 +14,11 @@ class DeviceMemory {
   /// The arena is yet to allocate them.
   DeviceMemory(Arena& arena, const ModelConfig& config, const CacheLayout& layout);
 
+  static std::int64_t slot_bytes(const ModelConfig& config);
+
+  /// Of all the pages and slots.
+  static std::int64_t bytes(const ModelConfig& config, const CacheLayout& layout);
+
   struct Pages {
     int group;
     TensorView keys;  // [pages, KV heads, tokens, dim]

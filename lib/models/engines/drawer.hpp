@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -15,20 +14,18 @@ inline constexpr std::string_view no_token_message =
 /// Draws tokens on the GPU, into the place that an engine's next step takes them from.
 class Drawer {
  public:
-  Drawer(ComposedEngine& engine, int rows) : Drawer{engine, engine.next_tokens().slice(0, 0, rows)} {}
+  Drawer(ComposedEngine& engine, int rows) : Drawer{engine, engine.drawn().slice(0, 0, rows)} {}
 
   /// Into another place.
   Drawer(ComposedEngine& engine, const TensorView& tokens)
       : engine_{engine},
         tokens_{tokens},
         drawn_{engine.arena.context, static_cast<std::size_t>(tokens.shape[0])} {
-    std::size_t bytes = 0;
-    for (std::int64_t rows = 1; rows <= tokens.shape[0]; ++rows) {
-      ConstTensorView logits = engine.step_logits().slice(1, 0, engine.config.vocabulary);
-      logits.shape[0] = rows;
-      bytes = std::max(bytes, (*engine.plan.sample).workspace_bytes({logits, tokens.slice(0, 0, rows)}));
-    }
-    engine.arena.add(workspace_, DType::u8, {bytes});
+    Sampler::Args largest{.logits = engine.step_logits().slice(1, 0, engine.config.vocabulary),
+                          .tokens = tokens,
+                          .log_probs = shaped(engine.step_logits(), tokens.shape)};
+    largest.logits.shape[0] = tokens.shape[0];
+    engine.arena.add(workspace_, DType::u8, {(*engine.plan.sample).workspace_bytes(largest)});
     engine.arena.allocate("the sampler's workspace");
   }
 

@@ -154,11 +154,15 @@ void OpChain::call(const ComposedPlan::Attend& how) {
            .value_cache = values,
            .slots = batch.groups[group].places});
   const TensorView& table = batch.groups[group].table;
-  if (batch.shape.decodes) {
-    execute(how.one, {query, keys, values, x_, batch.lengths, table, {}, workspace_});
-  } else {
-    execute(how.many, {query, keys, values, x_, batch.offsets, batch.lengths, table, {}, workspace_});
-  }
+  const int singles = how.one ? batch.shape.singles : 0;
+  const auto first = [&](const TensorView& all) { return all.slice(0, 0, singles); };
+  const auto rest = [&](const TensorView& all) { return all.slice(0, singles, all.shape[0]); };
+  if (singles > 0)
+    execute(how.one,
+            {first(query), keys, values, first(x_), first(batch.lengths), first(table), {}, workspace_});
+  if (singles < batch.shape.sequences)
+    execute(how.many,
+            {query, keys, values, x_, rest(batch.offsets), rest(batch.lengths), rest(table), {}, workspace_});
   if (step.gated)
     execute(how.gate, {.x = x_, .gate = heads.slice(2, step.head_dim, heads.shape[2]), .y = x_});
 }

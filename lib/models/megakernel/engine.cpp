@@ -22,7 +22,7 @@ void describe_tokens(const Pass& pass, mega::Params& params) {
   for (const Piece& piece : pass.pieces) {
     const int unwanted = piece.count - piece.wanted;
     for (int i = 0; i < piece.count; ++i) {
-      params.tokens[params.token_count++] = {piece.tokens != nullptr ? piece.tokens[i] : mega::drawn_token,
+      params.tokens[params.token_count++] = {piece.id(i),
                                              piece.position + i,
                                              params.sequences,
                                              piece.slot,
@@ -35,8 +35,8 @@ void describe_tokens(const Pass& pass, mega::Params& params) {
 
 }  // namespace
 
-bool megakernel_is_faster(const ModelConfig& config, const Pass& pass) {
-  return pass.tokens <= 8 || (!config.is_packed() && config.steps_of<Delta>().empty());
+bool megakernel_is_faster(const ModelConfig& config, int tokens) {
+  return tokens <= 8 || (!config.is_packed() && config.steps_of<Delta>().empty());
 }
 
 std::future<void> MegakernelEngine::compile_ahead(const Compiler& compiler, const ModelConfig& config,
@@ -130,7 +130,7 @@ MegakernelEngine::Params MegakernelEngine::next_launch(const Pass& pass, int ste
                 .gave_up = static_cast<int*>(gave_up_.data),
                 .spoilt = spoilt_.data(),
                 .mailbox = mailbox_.data(),
-                .drawn = static_cast<const int*>(host_.next_tokens().data),
+                .drawn = static_cast<const int*>(host_.drawn().data),
                 .steps = steps,
                 .last_phase = std::exchange(last_phase_, last_phase_ + phases)};
   std::ranges::fill(params.end_tokens, -1);

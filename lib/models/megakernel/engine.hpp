@@ -21,7 +21,7 @@ struct Run {
 };
 
 /// Than the composed engine, for a pass that both can serve. It goes by sizes alone, so that runs repeat.
-bool megakernel_is_faster(const ModelConfig& config, const Pass& pass);
+bool megakernel_is_faster(const ModelConfig& config, int tokens);
 
 class MegakernelEngine {
  public:
@@ -42,7 +42,7 @@ class MegakernelEngine {
   void run(const Pass& pass);
   std::string trace(const Pass& pass);
 
-  /// Starts from the host engine's next token, and says whether there was one. It may end early.
+  /// Starts from the host engine's first drawn token, and says whether there was one. It may end early.
   bool generate(const Pass& pass, const Run& run);
 
   /// Whether no block has given up since the last `mend`.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include <kjit/ops/sample.hpp>
 
 #include "kernels_src/tokens/sample_params.h"
@@ -24,6 +26,34 @@ struct Draw {
   float top_p;
   std::int64_t seed;
   float min_p;
+};
+
+/// As in SampleSpec's Args.
+struct Penalties {
+  bool operator==(const Penalties&) const = default;
+
+  /// In f32, as it decides ranks.
+  float applied(float logit, int count) const;
+
+  float repetition = 1;
+  float presence = 0;
+  float frequency = 0;
+};
+
+/// A row's softmax, in float64. The logits must outlive it.
+class LogProbs {
+ public:
+  explicit LogProbs(std::span<const float> logits);
+
+  double of(int token) const;
+
+  /// With `no_token` past the possible ones.
+  std::vector<int> likeliest(int count) const;
+
+ private:
+  std::span<const float> logits_;
+  double highest_ = -HUGE_VAL;
+  double log_mass_ = 0;
 };
 
 struct SampleCall {

@@ -86,17 +86,14 @@ struct Row {
     std::vector<float> logits = raw_logits();
     if (!inputs.contains("counts")) return logits;
     const auto penalty = [&](const char* name) { return static_cast<float>(inputs.at(name)[index]); };
-    const float repetition = penalty("repetition_penalties");
-    const float presence = penalty("presence_penalties");
-    const float frequency = penalty("frequency_penalties");
+    const Penalties penalties{penalty("repetition_penalties"), penalty("presence_penalties"),
+                              penalty("frequency_penalties")};
     const double* counts = &inputs.at("counts")[index * vocabulary];
     const double* mask = &inputs.at("mask")[index * ceil_div(vocabulary, 32)];
     for (std::size_t token = 0; token < logits.size(); ++token) {
-      float& logit = logits[token];
-      if (counts[token] != 0) logit *= logit > 0 ? 1 / repetition : repetition;
-      if (counts[token] > 0)
-        logit = std::fma(-frequency, static_cast<float>(counts[token]), logit) - presence;
-      if ((static_cast<std::int64_t>(mask[token / 32]) >> token % 32 & 1) == 0) logit = -HUGE_VALF;
+      const bool allowed = (static_cast<std::int64_t>(mask[token / 32]) >> token % 32 & 1) != 0;
+      logits[token] =
+          allowed ? penalties.applied(logits[token], static_cast<int>(counts[token])) : -HUGE_VALF;
     }
     return logits;
   }
@@ -115,21 +112,14 @@ struct Row {
 };
 
 void add_log_probs(const std::vector<float>& logits, int chosen, Outputs& outputs) {
-  std::vector<int> possible;
-  for (int token = 0; token < std::ssize(logits); ++token) {
-    if (logits[token] > -HUGE_VALF) possible.push_back(token);
-  }
-  std::ranges::stable_sort(possible, std::greater{}, [&](int token) { return logits[token]; });
-  double mass = 0;
-  for (const int token : possible) mass += std::exp(1.0 * logits[token] - logits[possible[0]]);
+  const LogProbs log_probs{logits};
   const auto log_prob = [&](int token) -> Expected {
     if (token == no_token) return {-HUGE_VAL};
-    const double value = 1.0 * logits[token] - logits[possible[0]] - std::log(mass);
+    const double value = log_probs.of(token);
     return {value, (32 + 4 * std::abs(value)) * f32_roundoff};
   };
   outputs["log_probs"].push_back(log_prob(chosen));
-  for (std::size_t place = 0; place < top_count; ++place) {
-    const int token = place < possible.size() ? possible[place] : no_token;
+  for (const int token : log_probs.likeliest(top_count)) {
     outputs["top_tokens"].push_back({1.0 * token});
     outputs["top_log_probs"].push_back(log_prob(token));
   }
@@ -147,6 +137,33 @@ Outputs choose_all(int vocabulary, const Inputs& inputs) {
 }
 
 }  // namespace
+
+float Penalties::applied(float logit, int count) const {
+  if (count != 0) logit *= logit > 0 ? 1 / repetition : repetition;
+  return count > 0 ? std::fma(-frequency, static_cast<float>(count), logit) - presence : logit;
+}
+
+LogProbs::LogProbs(std::span<const float> logits) : logits_{logits} {
+  for (const float logit : logits) highest_ = std::fmax(highest_, logit);
+  double mass = 0;
+  for (const float logit : logits) mass += logit > -HUGE_VALF ? std::exp(logit - highest_) : 0;
+  log_mass_ = std::log(mass);
+}
+
+double LogProbs::of(int token) const {
+  return token == no_token ? -HUGE_VAL : logits_[token] - highest_ - log_mass_;
+}
+
+std::vector<int> LogProbs::likeliest(int count) const {
+  std::vector<int> possible;
+  for (int token = 0; token < std::ssize(logits_); ++token) {
+    if (logits_[token] > -HUGE_VALF) possible.push_back(token);
+  }
+  std::vector<int> best(count, no_token);
+  const auto order = [&](int token) { return std::pair{-logits_[token], token}; };
+  std::ranges::partial_sort_copy(possible, best, {}, order, order);
+  return best;
+}
 
 int Draw::choose(std::span<const float> logits, std::int64_t position, std::int64_t row) const {
   const auto by_value = [](auto a, auto b) { return a < b || (std::isnan(a) && !std::isnan(b)); };

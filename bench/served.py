@@ -1,0 +1,138 @@
+"""`kjit serve` at Qwen3-8B's shape: how soon it answers, and what HTTP costs beside the library."""
+
+import asyncio
+import itertools
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import aiohttp
+import kjit
+import torch
+import transformers
+from decoder import QWEN3_8B, Row, seconds
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CLIENTS, TURNS, PROMPT, GENERATED = 64, 4, 128, 128
+VOCABULARY = 151936
+
+
+def write_model(folder: Path) -> None:
+    """Random weights, and a tokenizer whose tokens are a space and up to four letters."""
+    config = transformers.AutoConfig.for_model(**QWEN3_8B)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+
+    def made(shape: torch.Size) -> torch.Tensor:
+        values = torch.empty(shape, dtype=torch.bfloat16, device="cuda")
+        return (values.normal_(0, shape[1] ** -0.5) if len(shape) > 1 else values.fill_(1)).cpu()
+
+    save_file({name: made(tensor.shape) for name, tensor in shapes.items()}, folder / "model.safetensors")
+    torch.cuda.empty_cache()
+
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = ("Ġ" + "".join(word) for size in range(1, 5) for word in itertools.product(letters, repeat=size))
+    pieces = list(itertools.islice(itertools.chain(pre_tokenizers.ByteLevel.alphabet(), words), VOCABULARY))
+    merges = [(piece[:-1], piece[-1]) for piece in pieces[256:]]
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+def random_prompt() -> list[int]:
+    return random.choices(range(VOCABULARY), k=PROMPT)
+
+
+@contextmanager
+def server(folder: Path, cache: Path) -> Iterator[str]:
+    command = [sys.executable, "-m", "kjit", "serve", str(folder), "--port=0"]
+    environment = os.environ | {"KJIT_CACHE_DIR": str(cache)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            for line in process.stderr or ():
+                if found := re.search(r" on (http://\S+): ", line):
+                    yield f"{found[1]}/v1/completions"
+                    return
+                print(line, end="", file=sys.stderr)
+            raise SystemExit("kjit serve did not start")
+        finally:
+            process.terminate()
+
+
+async def stream_all(url: str, clients: int, turns: int, generated: int = GENERATED) -> Row:
+    """Each client sends a request when its last has ended."""
+    firsts: list[float] = []
+    gaps: list[float] = []
+
+    async def client(session: aiohttp.ClientSession) -> None:
+        for _ in range(turns):
+            body = {"prompt": random_prompt(), "max_tokens": generated, "temperature": 0, "stream": True}
+            times = [time.perf_counter()]
+            async with session.post(url, json=body, raise_for_status=True) as response:
+                async for line in response.content:
+                    if line.startswith(b"data: {"):
+                        times.append(time.perf_counter())
+                        reason = json.loads(line[6:])["choices"][0]["finish_reason"]
+            if reason != "length":
+                raise SystemExit(f"a stream ended with {reason}")
+            firsts.append(times[1] - times[0])
+            gaps.extend(later - earlier for earlier, later in itertools.pairwise(times[1:]))
+
+    def milliseconds(times: list[float]) -> list[float]:
+        cuts = statistics.quantiles(times, n=100, method="inclusive") if len(times) > 1 else [0] * 99
+        return [round(1e3 * cuts[percentile - 1], 1) for percentile in (50, 99)]
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        begin = time.perf_counter()
+        await asyncio.gather(*(client(session) for _ in range(clients)))
+        rate = round(clients * turns * generated / (time.perf_counter() - begin), 1)
+    return {"clients": clients, "http": rate, "first": milliseconds(firsts), "between": milliseconds(gaps)}
+
+
+def library_rates(folder: Path, cache: Path) -> list[float]:
+    """A Decoder's for one client's requests, and a Scheduler's for those of all."""
+    model = kjit.Model(folder, compiler=kjit.Compiler(cache_dir=cache))
+    decoder = kjit.Decoder(model)
+
+    def alone() -> None:
+        decoder.reset()
+        decoder.generate(random_prompt(), max_tokens=GENERATED)
+
+    alone()
+    rates = [TURNS * GENERATED / sum(seconds(alone) for _ in range(TURNS))]
+    with kjit.Scheduler(model, sequences=CLIENTS) as scheduler:
+        scheduler.generate([random_prompt() for _ in range(CLIENTS)], max_tokens=8)
+        prompts = [random_prompt() for _ in range(CLIENTS * TURNS)]
+        rates.append(
+            len(prompts) * GENERATED / seconds(lambda: scheduler.generate(prompts, max_tokens=GENERATED))
+        )
+    return rates
+
+
+def measure() -> Row:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        folder, cache = Path(scratch) / "model", Path(scratch) / "cache"
+        write_model(folder)
+        starts = []
+        for _ in range(2):
+            begin = time.perf_counter()
+            with server(folder, cache) as url:
+                asyncio.run(stream_all(url, 1, 1, 16))
+                starts.append(round(time.perf_counter() - begin, 1))
+                if len(starts) == 2:
+                    asyncio.run(stream_all(url, CLIENTS, 1, 8))
+                    rows = [asyncio.run(stream_all(url, clients, TURNS)) for clients in (1, CLIENTS)]
+        for row, rate in zip(rows, library_rates(folder, cache), strict=True):
+            row["library"] = round(rate, 1)
+    return {"start": starts, "http": rows}

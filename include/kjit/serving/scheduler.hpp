@@ -1,0 +1,171 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <kjit/models/model.hpp>
+
+namespace kjit {
+
+namespace detail {
+class ReplyState;
+class SchedulerState;
+}  // namespace detail
+
+struct SchedulerOptions {
+  /// The most requests that run at once. By default 1,024 if the memory allows, and 16 on the CPU.
+  std::optional<int> sequences{};
+  /// Of a request's prompt and `max_tokens` together. By default the model's limit, or `tokens` if that is
+  /// less.
+  std::optional<int> max_context{};
+  /// In the cache. By default what nine tenths of the GPU's free memory hold, and 65,536 on the CPU.
+  std::optional<int> tokens{};
+  /// The most tokens in a step, which bounds the wait between two of a reply's. By default 2,048, and 128 on
+  /// the CPU.
+  std::optional<int> chunk{};
+
+  /// A request's tokens and log-probabilities are then the same bits, whatever else runs or has run.
+  bool batch_invariant = false;
+  bool reuse_prefixes = true;
+
+  // As in CacheOptions.
+  DType dtype = DType::bf16;
+  std::optional<DecoderEngine> engine{};
+  std::optional<int> max_blocks{};
+
+  LoadProgress progress{};
+};
+
+struct Request {
+  std::vector<int> prompt{};
+  int max_tokens = 128;
+
+  // As for the `sample` op, but greedy by default.
+  double temperature = 0;
+  int top_k = 0;
+  double top_p = 1;
+  double min_p = 0;
+  std::optional<std::int64_t> seed{};  ///< By default a random one.
+  double repetition_penalty = 1;
+  double presence_penalty = 0;
+  double frequency_penalty = 0;
+
+  std::optional<std::vector<int>> end_tokens{};  ///< By default the model's.
+
+  /// Asks for each token's log-probability, and for those of so many of the likeliest: 0 to 32.
+  std::optional<int> log_probs{};
+
+  /// Called once before each draw, on the scheduler's thread, with the token drawn before, if any. It clears
+  /// bit t % 32 of word t / 32 to rule out token t. What it throws ends this request alone.
+  std::function<void(std::optional<int> latest, std::span<std::uint32_t> allowed)> mask{};
+
+  /// Called on the scheduler's thread whenever the reply has news. It must be quick, and must not throw.
+  std::function<void()> on_news{};
+};
+
+enum class Finish { end_token, max_tokens, cancelled };
+
+/// Under the softmax of the model's logits, before any penalty, mask or temperature.
+struct TokenLogProbs {
+  bool operator==(const TokenLogProbs&) const = default;
+
+  float log_prob = 0;
+  std::vector<std::pair<int, float>> likeliest{};
+};
+
+/// What a request has produced since the last read.
+struct ReplyPart {
+  std::vector<int> tokens{};               ///< An end token is included.
+  std::vector<TokenLogProbs> log_probs{};  ///< One for each, if the request asked.
+  std::optional<Finish> finish{};          ///< Set once no more tokens will come.
+  int cached_tokens = 0;                   ///< Of the prompt, that did not need computing.
+};
+
+/// A request's tokens. They gather here, so a slow reader holds nothing up. Any thread may use it, and
+/// destroying it cancels the request.
+///
+/// If the request fails, a read throws once the tokens before that have been read.
+class KJIT_API Reply {
+ public:
+  Reply(Reply&& other) noexcept = default;
+  Reply& operator=(Reply&& other) noexcept;
+  ~Reply();
+
+  /// Waits for a token or for the end.
+  ReplyPart read();
+
+  /// Waits for the end.
+  ReplyPart read_all();
+
+  /// Does not wait.
+  ReplyPart poll();
+
+  /// Ends the request within a step or two, unless it has ended.
+  void cancel();
+
+ private:
+  friend struct detail::Access;
+  explicit Reply(std::shared_ptr<detail::ReplyState> state) : state_{std::move(state)} {}
+
+  detail::ReplyState& state() const;
+
+  std::shared_ptr<detail::ReplyState> state_;
+};
+
+struct SchedulerCounts {
+  int waiting = 0;
+  int running = 0;
+  int free_tokens = 0;  ///< In the pages that no request holds, some of which keep prefixes.
+
+  // Since it was made.
+  std::int64_t prompt_tokens = 0;
+  std::int64_t cached_tokens = 0;  ///< Of those.
+  std::int64_t generated_tokens = 0;
+  std::int64_t set_aside = 0;  ///< Times that a request has given up its pages, to go on later.
+};
+
+/// Runs many requests on one Model, in batches that they join and leave at any step. It has a cache and a
+/// thread of its own, and any number of threads may use it.
+class KJIT_API Scheduler {
+ public:
+  /// From a Hugging Face folder, to run in bf16 on the Compiler's GPU. It compiles while it loads.
+  static Scheduler load(const Compiler& compiler, const std::filesystem::path& folder,
+                        const SchedulerOptions& options = {});
+
+  /// It shares the model's weights.
+  explicit Scheduler(const Model& model, const SchedulerOptions& options = {});
+
+  Scheduler(Scheduler&& other) noexcept;
+  Scheduler& operator=(Scheduler&& other) noexcept;
+  ~Scheduler();
+
+  /// Throws InvalidArgument, naming the field, for a request that cannot be served. It does not wait, and no
+  /// request is refused for want of room.
+  Reply submit(Request request);
+
+  /// Cancels every request and frees the cache, as destroying it does.
+  void close();
+
+  /// Throws if it is closed, or if an error of the GPU has stopped it.
+  SchedulerCounts counts() const;
+
+  // The options as they were filled in.
+  int sequences() const;
+  int max_context() const;
+  int tokens() const;
+
+  int vocabulary() const;
+  const std::vector<int>& end_tokens() const;
+
+ private:
+  detail::SchedulerState& state() const;
+
+  std::unique_ptr<detail::SchedulerState> state_;
+};
+
+}  // namespace kjit

@@ -1,0 +1,59 @@
+// Finds pages and recurrent states that were computed for the same tokens. It holds none of them: the pools
+// give them to others when they must, and it notices.
+#pragma once
+
+#include <array>
+#include <map>
+
+#include "models/ledger.hpp"
+
+namespace kjit::serving {
+
+class PrefixTree {
+ public:
+  PrefixTree(models::Ledger& ledger, const models::CacheLayout& layout) : ledger_{ledger}, layout_{layout} {}
+
+  /// Lengths are whole pages.
+  struct Match {
+    int length = 0;  // that a sequence can go on from
+    std::vector<models::PageTable> tables;
+    std::optional<int> slot{};
+    int keys = 0;  // the length that it could go on from, had a state been saved there
+  };
+
+  Match find(std::span<const int> tokens, models::Reach reach) const;
+
+  /// Keeps a sequence's pages from `first_page` on, for `tokens` that fill them, and any state after those.
+  void add(SequenceId sequence, std::span<const int> tokens, int first_page, std::optional<int> slot);
+
+  std::size_t size() const { return nodes_.size(); }
+
+ private:
+  using Id = std::uint64_t;
+
+  /// A page's tokens, under all that come before them.
+  struct Key {
+    auto operator<=>(const Key&) const = default;
+
+    Id parent;
+    std::array<int, models::page_tokens> tokens{};
+  };
+
+  struct Node {
+    Id id;  // more than its parent's
+    std::vector<models::KeptPage> pages;
+    models::KeptPage slot{};
+  };
+
+  static Key key_of(Id parent, std::span<const int> tokens, int page);
+  bool is_useful(const Node& node) const;
+  void prune();
+
+  models::Ledger& ledger_;
+  const models::CacheLayout& layout_;
+  std::map<Key, Node> nodes_;
+  Id latest_id_ = static_cast<Id>(models::Reach::far);  // each reach is a root
+  std::size_t pruned_size_ = 0;
+};
+
+}  // namespace kjit::serving

@@ -1,0 +1,109 @@
+#include <kjit/serving/scheduler.hpp>
+
+#include <unistd.h>
+
+#include <thread>
+
+#include "core/fail.hpp"
+#include "serving/worker.hpp"
+
+namespace kjit {
+
+class detail::SchedulerState {
+ public:
+  SchedulerState(const Model& model, const SchedulerOptions& options)
+      : config{state_of(model).config},
+        settings{serving::Settings::of(state_of(model), options)},
+        thread_{&serving::Worker::run,
+                std::make_unique<serving::Worker>(Access::state(model), settings, inbox)} {}
+
+  SchedulerState(const SchedulerState&) = delete;
+  SchedulerState& operator=(const SchedulerState&) = delete;
+
+  ~SchedulerState() {
+    close();
+    if (thread_.joinable()) thread_.detach();
+  }
+
+  /// A callback may close it too, and cannot wait for its own thread.
+  void close() {
+    if (is_forked()) return;
+    inbox->close();
+    if (std::this_thread::get_id() != worker_) std::call_once(joined_, [&] { thread_.join(); });
+  }
+
+  bool is_forked() const { return ::getpid() != process_; }
+
+  const models::ModelConfig config;  // a copy, so that closing it lets go of the weights
+  const serving::Settings settings;
+  const std::shared_ptr<serving::Inbox> inbox = std::make_shared<serving::Inbox>();
+
+ private:
+  const pid_t process_ = ::getpid();
+  std::thread thread_;
+  const std::thread::id worker_ = thread_.get_id();
+  std::once_flag joined_;
+};
+
+using Until = detail::ReplyState::Until;
+
+detail::ReplyState& Reply::state() const {
+  if (!state_) fail("this reply has been moved from");
+  return *state_;
+}
+
+Reply& Reply::operator=(Reply&& other) noexcept {
+  Reply taken{std::move(other)};
+  std::swap(state_, taken.state_);
+  return *this;
+}
+
+Reply::~Reply() {
+  if (state_) state_->cancel();
+}
+
+ReplyPart Reply::read() { return state().read(Until::news); }
+ReplyPart Reply::read_all() { return state().read(Until::end); }
+ReplyPart Reply::poll() { return state().read(Until::now); }
+void Reply::cancel() { state().cancel(); }
+
+Scheduler Scheduler::load(const Compiler& compiler, const fs::path& folder, const SchedulerOptions& options) {
+  const models::Checkpoint checkpoint{folder};
+  const models::ModelConfig& config = checkpoint.config();
+  const auto roomy = serving::Settings::check(config, options, true);
+  const std::future<void> compiling = models::MegakernelEngine::compile_ahead(
+      compiler, config, *roomy.cache.max_context, *roomy.cache.max_blocks, roomy.pass_sizes(config));
+  return Scheduler{models::load_model(&compiler, checkpoint, options.progress), options};
+}
+
+Scheduler::Scheduler(const Model& model, const SchedulerOptions& options)
+    : state_{std::make_unique<detail::SchedulerState>(model, options)} {}
+Scheduler::Scheduler(Scheduler&& other) noexcept = default;
+Scheduler& Scheduler::operator=(Scheduler&& other) noexcept = default;
+Scheduler::~Scheduler() = default;
+
+detail::SchedulerState& Scheduler::state() const {
+  if (!state_) fail("this scheduler has been moved from");
+  if (state_->is_forked()) fail("this scheduler's thread is in the process that this one was forked from");
+  return *state_;
+}
+
+Reply Scheduler::submit(Request request) {
+  const auto task = std::make_shared<serving::Task>(std::move(request), state().config, max_context());
+  const auto reply = task->reply = std::make_shared<detail::ReplyState>(state().inbox);
+  state().inbox->post(task);
+  return detail::Access::make<Reply>(reply);
+}
+
+void Scheduler::close() {
+  if (state_) state_->close();
+}
+
+SchedulerCounts Scheduler::counts() const { return state().inbox->counts(); }
+int Scheduler::sequences() const { return state().settings.rules.sequences; }
+int Scheduler::max_context() const { return *state().settings.cache.max_context; }
+int Scheduler::tokens() const { return *state().settings.cache.tokens; }
+int Scheduler::vocabulary() const { return state().config.vocabulary; }
+const std::vector<int>& Scheduler::end_tokens() const { return state().config.end_tokens; }
+
+}  // namespace kjit

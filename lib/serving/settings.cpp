@@ -1,0 +1,118 @@
+#include "serving/settings.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/fail.hpp"
+#include "core/math.hpp"
+#include "core/text.hpp"
+#include "kernels_src/recurrent/delta_rule_params.h"
+#include "ops/spec_checks.hpp"
+#include "runtime/context_state.hpp"
+
+namespace kjit::serving {
+namespace {
+
+using models::DeviceMemory;
+using models::page_tokens;
+
+constexpr int most_sequences = models::max_sequences / 2;
+
+/// Its logits, their counts, and the sampler's mask and workspace.
+std::int64_t row_bytes(const models::ModelConfig& config) { return std::int64_t{9} * config.vocabulary; }
+
+/// At most, for each token of a step.
+std::int64_t scratch_bytes(const models::ModelConfig& config) {
+  int widest = config.hidden;
+  for (const auto* step : config.steps_of<models::Projection>()) widest = std::max(widest, step->outputs);
+  return std::int64_t{12} * widest;
+}
+
+/// Their rows and states may take a third of the room.
+int usual_sequences(const models::ModelConfig& config, std::optional<std::int64_t> room) {
+  if (!room) return 16;
+  const std::int64_t each = row_bytes(config) + DeviceMemory::slot_bytes(config);
+  return static_cast<int>(std::clamp<std::int64_t>(*room / 3 / each, 1, 1024));
+}
+
+/// The most that fit, and that the sequences can use.
+int usual_tokens(const models::ModelConfig& config, CacheOptions options, std::int64_t room) {
+  room -= options.sequences * row_bytes(config) + options.chunk * scratch_bytes(config);
+  options.max_context = options.max_context.value_or(config.max_positions);
+  int fitting = 0;
+  for (int too_many = models::CacheLayout{config, options}.tokens / page_tokens + 1;
+       too_many - fitting > 1;) {
+    const int pages = std::midpoint(fitting, too_many);
+    options.tokens = pages * page_tokens;
+    (DeviceMemory::bytes(config, {config, options}) <= room ? fitting : too_many) = pages;
+  }
+  return fitting * page_tokens;
+}
+
+void require_invariant_engine(const SchedulerOptions& options) {
+  if (options.engine == DecoderEngine::megakernel)
+    fail(
+        "engine: batch_invariant needs composed, since the megakernel's bits are not those of larger "
+        "batches");
+  ops::require_range("chunk", options.chunk.value_or(INT32_MAX), device::delta_chunk, INT32_MAX,
+                     "with batch_invariant");
+}
+
+}  // namespace
+
+Settings::Settings(const models::ModelConfig& config, const SchedulerOptions& options,
+                   std::optional<std::int64_t> room)
+    : cache{.max_context = options.max_context,
+            .tokens = options.tokens,
+            .dtype = options.dtype,
+            .chunk = options.chunk.value_or(room ? 2048 : 128),
+            .engine = options.engine,
+            .max_blocks = options.max_blocks.value_or(INT32_MAX)},
+      extras{.batch_invariant = options.batch_invariant} {
+  ops::require_range("max_blocks", *cache.max_blocks, 1, INT32_MAX);
+  if (options.engine) models::require_possible(*options.engine, room.has_value());
+  if (options.batch_invariant) require_invariant_engine(options);
+  if (options.batch_invariant && room) cache.engine = DecoderEngine::composed;
+
+  // Each needs a page, and a token of every step.
+  const int possible = std::min(models::CacheLayout{config, cache}.tokens / page_tokens, cache.chunk);
+  rules = {options.sequences.value_or(
+               std::min(usual_sequences(config, room), options.tokens ? possible : cache.chunk)),
+           options.reuse_prefixes};
+  ops::require_range("sequences", rules.sequences, 1, most_sequences);
+  const bool saves_states = options.reuse_prefixes && !config.steps_of<models::Delta>().empty();
+  cache.sequences = rules.sequences + (saves_states ? std::max(rules.sequences / 4, 8) : 0);
+
+  const int tokens = options.tokens ? round_up(*options.tokens, page_tokens)
+                     : room         ? usual_tokens(config, cache, *room)
+                                    : std::max(options.max_context.value_or(0), 1 << 16);
+  cache.tokens = tokens;
+  cache.max_context =
+      options.max_context.value_or(std::min(config.max_positions, std::max<int>(tokens, page_tokens)));
+  if (*cache.max_context <= tokens) return;
+  if (options.tokens)
+    fail("max_context: a request of {} tokens would not fit a cache of {}", *cache.max_context, tokens);
+  throw OutOfMemory{
+      CUDA_ERROR_OUT_OF_MEMORY,
+      fmt::format("there is no room for a request of {} tokens: with {} sequences, {} hold a cache of {}",
+                  *cache.max_context, rules.sequences, format_bytes(*room), tokens)};
+}
+
+Settings Settings::of(const detail::ModelState& model, const SchedulerOptions& options) {
+  if (!model.on_gpu) return {model.config, options, {}};
+  const Context& gpu = model.on_gpu->context();
+  gpu.pool().trim();
+  return {model.config, options, state_of(gpu).free_bytes() / 10 * 9};
+}
+
+std::vector<int> Settings::pass_sizes(const models::ModelConfig& config) const {
+  std::vector<int> sizes;
+  for (const int width : models::megakernel_widths) {
+    const bool wanted = cache.engine ? cache.engine == DecoderEngine::megakernel
+                                     : models::megakernel_is_faster(config, width);
+    if (wanted && cache.dtype == DType::bf16) sizes.push_back(width);
+  }
+  return sizes;
+}
+
+}  // namespace kjit::serving

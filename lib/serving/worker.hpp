@@ -1,0 +1,37 @@
+// A scheduler's thread. It queues each step before it waits for the tokens of the one before, so the GPU
+// always has work. A step's draw is queued only after that, since masks and penalties need those tokens.
+#pragma once
+
+#include "serving/inbox.hpp"
+#include "serving/row_drawer.hpp"
+#include "serving/settings.hpp"
+
+namespace kjit::serving {
+
+class Worker {
+ public:
+  Worker(std::shared_ptr<const detail::ModelState> model, const Settings& settings,
+         std::shared_ptr<Inbox> inbox);
+
+  /// Until the inbox is closed. It then ends every task.
+  void run() noexcept;
+
+ private:
+  void read_mail();
+  void step();
+  ConstTensorView forward(Step& step);
+
+  /// Passes on the token of a row of the latest draw, or with no row the task's end alone.
+  void deliver(const Task& task, std::optional<int> row = {});
+
+  /// For one that has ended between two steps.
+  void dismiss(Task& task);
+
+  std::shared_ptr<Inbox> inbox_;
+  detail::CacheState cache_;
+  Policy policy_;
+  std::unique_ptr<RowDrawer> drawer_ = RowDrawer::of(cache_);
+  std::unordered_map<std::uint64_t, std::shared_ptr<Task>> unfinished_;
+};
+
+}  // namespace kjit::serving

@@ -1,0 +1,215 @@
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from kjit import _core, _interop, _language
+from kjit._compiler import Compiler, Path, default_compiler
+from kjit._model import Model, Tokens, token_ids
+
+Struct = TypeVar("Struct")
+
+
+def filled(struct: Struct, **fields: object) -> Struct:
+    for name, value in fields.items():
+        setattr(struct, name, value)
+    return struct
+
+
+class LogProbs(NamedTuple):
+    """Under the softmax of the model's logits, before any penalty, mask or temperature."""
+
+    log_prob: float
+    likeliest: list[tuple[int, float]]
+
+
+class Counts(NamedTuple):
+    """The first three are of this moment, and the others since the scheduler was made."""
+
+    waiting: int
+    running: int
+    free_tokens: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    set_aside: int
+
+
+class Reply:
+    """A request's tokens, which iterating gives as they come. Letting go of it cancels the request.
+
+    One thread at a time may read it, and any may cancel it. The attributes grow as it is read. `finish` is
+    then None, "end_token", "max_tokens" or "cancelled", and `cached_tokens` of the prompt were reused.
+    """
+
+    def __init__(self, native: _core.Reply, scheduler: "Scheduler") -> None:
+        self._native, self._scheduler = native, scheduler
+        self.tokens: list[int] = []
+        self.log_probs: list[LogProbs] = []
+        self.finish: str | None = None
+        self.cached_tokens = 0
+
+    def __iter__(self) -> Iterator[int]:
+        given = 0
+        while given < len(self.tokens) or self.finish is None:
+            if given == len(self.tokens):
+                self._take(self._native.read())
+            else:
+                yield self.tokens[given]
+                given += 1
+
+    def result(self) -> list[int]:
+        """Waits for the end, and returns all the tokens, an end token included."""
+        self._take(self._native.read_all())
+        return self.tokens
+
+    def cancel(self) -> None:
+        """Ends the request within a step or two."""
+        self._native.cancel()
+
+    def _take(self, part: "_core._Part") -> None:
+        tokens, log_probs, self.finish, self.cached_tokens = part
+        self.tokens += tokens
+        self.log_probs += map(LogProbs._make, log_probs)
+
+
+class Scheduler:
+    """Runs many requests on one model, in batches that they join and leave. Any thread may use it.
+
+    The model is as for `Decoder`. Up to `sequences` run at once, each of up to `max_context` tokens, in a
+    cache of `tokens`; by default what nine tenths of the free memory allow. A step takes up to `chunk`.
+    With `batch_invariant`, a request's tokens and log-probabilities never depend on the others.
+    `dtype`, `engine` and `max_blocks` are as for `Cache`.
+    """
+
+    def __init__(
+        self,
+        model: Path | Model,
+        *,
+        sequences: int | None = None,
+        max_context: int | None = None,
+        tokens: int | None = None,
+        chunk: int | None = None,
+        batch_invariant: bool = False,
+        reuse_prefixes: bool = True,
+        dtype: str = "bf16",
+        engine: str | None = None,
+        max_blocks: int | None = None,
+        device: int | None = None,
+        reference: bool = False,
+        compiler: Compiler = default_compiler,
+    ) -> None:
+        options = filled(
+            _core.SchedulerOptions(),
+            sequences=sequences,
+            max_context=max_context,
+            tokens=tokens,
+            chunk=chunk,
+            batch_invariant=batch_invariant,
+            reuse_prefixes=reuse_prefixes,
+            dtype=dtype,
+            engine=engine,
+            max_blocks=max_blocks,
+        )
+        if isinstance(model, Model):
+            model._require_own_placement(device, reference, compiler)
+            self._native = _core.Scheduler(model._native, options)
+        else:
+            folder = _language.model_folder(model)
+            device = _interop.current_device() if device is None else device
+            self._native = _core.Scheduler.load(
+                compiler._compilers, folder, None if reference else device, options
+            )
+        weakref.finalize(self, self._native.close)
+
+    def submit(
+        self,
+        prompt: Tokens,
+        *,
+        max_tokens: int = 128,
+        temperature: float = 0,
+        top_k: int = 0,
+        top_p: float = 1,
+        min_p: float = 0,
+        seed: int | None = None,
+        repetition_penalty: float = 1,
+        presence_penalty: float = 0,
+        frequency_penalty: float = 0,
+        end_tokens: Tokens | None = None,
+        stop_token_ids: Tokens = (),
+        ignore_eos: bool = False,
+        log_probs: int | None = None,
+        mask: Callable[[int | None], Any] | None = None,
+    ) -> Reply:
+        """Queues a request, and does not wait. By default it is greedy, and a draw has a random seed.
+
+        `log_probs` asks for each token's, and those of so many of the likeliest. `mask` is called before each
+        draw, on the scheduler's thread, with the token drawn before or None. It returns a buffer of
+        ceil(vocabulary / 32) words, in which bit t % 32 of word t // 32 allows token t.
+        """
+        ends = [] if ignore_eos else self.end_tokens if end_tokens is None else token_ids(end_tokens)
+        request = filled(
+            _core.Request(),
+            prompt=token_ids(prompt),
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            end_tokens=ends + token_ids(stop_token_ids),
+            log_probs=log_probs,
+            mask=mask,
+        )
+        return Reply(self._native.submit(request), self)
+
+    def generate(self, prompts: Iterable[Tokens], **settings: Any) -> list[list[int]]:
+        """Each prompt's tokens, an end token included. The settings are `submit`'s."""
+        replies: list[Reply] = []
+        try:
+            for index, prompt in enumerate(prompts):
+                try:
+                    replies.append(self.submit(prompt, **settings))
+                except _core.InvalidArgument as error:
+                    raise _core.InvalidArgument(f"request {index}: {error}") from None
+            return [reply.result() for reply in replies]
+        finally:
+            for reply in replies:
+                reply.cancel()
+
+    def close(self) -> None:
+        """Cancels every request and frees the cache. So does leaving a `with`, or letting go of it."""
+        self._native.close()
+
+    def __enter__(self) -> "Scheduler":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(*self._native.counts())
+
+    @property
+    def sequences(self) -> int:
+        return self._native.sequences
+
+    @property
+    def max_context(self) -> int:
+        return self._native.max_context
+
+    @property
+    def tokens(self) -> int:
+        """That the cache holds."""
+        return self._native.tokens
+
+    @property
+    def vocabulary(self) -> int:
+        return self._native.vocabulary
+
+    @property
+    def end_tokens(self) -> list[int]:
+        return self._native.end_tokens

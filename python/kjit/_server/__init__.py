@@ -1,0 +1,57 @@
+"""`kjit serve`: OpenAI's API over a Scheduler."""
+
+import asyncio
+import importlib.util
+import signal
+import socket
+from concurrent.futures import Future
+from threading import Thread
+
+from kjit import _core, _language
+
+PATIENCE = 60  # seconds, for a client that sends or takes nothing
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a wrong address fails at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * PATIENCE)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise _core.InvalidArgument(f"cannot listen on {host!r}, port {port}: {error}") from None
+    return listener
+
+
+def _start_loading(settings: _core.ServerSettings) -> Future[_core.Scheduler]:
+    loaded: Future[_core.Scheduler] = Future()
+
+    def load() -> None:
+        try:
+            loaded.set_result(settings.load())
+        except BaseException as error:
+            loaded.set_exception(error)
+
+    Thread(target=load, daemon=True).start()
+    return loaded
+
+
+def run(settings: _core.ServerSettings) -> None:
+    for package in ("aiohttp", "pydantic", "llguidance", "prometheus_client", "transformers"):
+        if importlib.util.find_spec(package) is None:
+            raise _core.Unavailable(f"serve needs the Python package {package}: pip install '.[serve]'")
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+    with _bind(settings.host, settings.port) as listener:
+        loading = _start_loading(settings)
+        from kjit._server import app  # seconds of imports, which the load hides
+
+        tokenizer = _language.load_tokenizer(settings.folder)
+        if tokenizer is None:
+            raise _core.InvalidArgument(f"{str(settings.folder)!r} has no tokenizer")
+        scheduler = loading.result()
+        try:
+            asyncio.run(app.serve(settings, scheduler, tokenizer, listener))
+        finally:
+            scheduler.close()

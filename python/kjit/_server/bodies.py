@@ -1,0 +1,193 @@
+"""What a request may say. Anything else is refused by name."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+MOST_BYTES = 8 << 20
+MOST_PROMPTS = 1024
+
+
+class Refusal(Exception):
+    """An answer in OpenAI's form of error."""
+
+    def __init__(
+        self, message: str, field: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
+        self.status = status
+        kind = (
+            "server_error"
+            if status >= 500
+            else "rate_limit_error"
+            if status == 429
+            else "invalid_request_error"
+        )
+        self.body = {"error": {"message": str(self), "type": kind, "param": field, "code": code}}
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _as_parts(value: Any) -> Any:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+def _prompts(value: Any) -> list[str | list[int]]:
+    def is_one(each: Any) -> bool:
+        ids = isinstance(each, list) and all(type(token) is int and 0 <= token < 1 << 31 for token in each)
+        return bool(each) and (ids or isinstance(each, str))
+
+    if is_one(value):
+        return [value]
+    if isinstance(value, list) and 0 < len(value) <= MOST_PROMPTS and all(map(is_one, value)):
+        return value
+    raise ValueError(f"expected some text, some token ids, or a list of up to {MOST_PROMPTS} of either")
+
+
+def _only(*neutral: object) -> pydantic.PlainValidator:
+    """For an option that is not served, but that clients send at a value which asks for nothing."""
+
+    def check(value: Any) -> None:
+        if value not in neutral:
+            raise ValueError("this option is not served")
+
+    return pydantic.PlainValidator(check)
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[Integer, Field(ge=1, lt=1 << 31)]
+
+
+class Object(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("expected an object")
+        return {key: value for key, value in given.items() if value is not None}
+
+
+class StreamOptions(Object):
+    include_usage: bool = False
+    include_obfuscation: Annotated[None, _only(False)] = None
+
+
+class JsonSchema(Object):
+    name: str = ""
+    description: str = ""
+    strict: bool = True  # every schema is followed strictly
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def schema_to_follow(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise Refusal(
+                "it goes with the type json_schema, and with no other", "response_format.json_schema"
+            )
+        if self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class Body(Object):
+    """What both kinds of completion take."""
+
+    model: str | None = None
+    max_tokens: Count | None = None
+    n: Annotated[Integer, Field(ge=1, le=128)] = 1
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    stop: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=256)]],
+        Field(max_length=16),
+        BeforeValidator(_listed),
+    ] = []
+    seed: Annotated[Integer, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    response_format: ResponseFormat | None = None
+    user: str = ""
+    logit_bias: Annotated[None, _only({})] = None
+
+    # As in vLLM.
+    top_k: Annotated[Integer, Field(ge=-1, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1000)] = 1
+    stop_token_ids: Annotated[list[Annotated[Integer, Field(ge=0, lt=1 << 31)]], Field(max_length=1024)] = []
+    ignore_eos: bool = False
+
+
+class CompletionBody(Body):
+    prompt: Annotated[list[str | list[int]], pydantic.PlainValidator(_prompts)]
+    logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None
+    echo: Annotated[None, _only(False)] = None
+    best_of: Annotated[None, _only(1)] = None
+    suffix: Annotated[None, _only("")] = None
+
+
+class TextPart(Object):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Object):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
+    name: str | None = None
+    tool_calls: Annotated[None, _only([])] = None
+    annotations: Annotated[None, _only([])] = None
+
+    def turn(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        turn = {"role": role, "content": "\n".join(part.text for part in self.content)}
+        return turn | ({"name": self.name} if self.name else {})
+
+
+class TemplateOptions(Object):
+    enable_thinking: bool | None = None
+
+
+class ChatBody(Body):
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
+    chat_template_kwargs: TemplateOptions | None = None
+    tools: Annotated[None, _only([])] = None
+    tool_choice: Annotated[None, _only("none")] = None
+    store: Annotated[None, _only(False)] = None
+
+
+Kind = TypeVar("Kind", bound=Body)
+
+
+def parse(kind: type[Kind], data: bytes) -> Kind:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Refusal(f"the body is not UTF-8: {error.reason}") from None
+    try:
+        return kind.model_validate_json(text)
+    except pydantic.ValidationError as failure:
+        first = failure.errors(include_url=False, include_input=False)[0]
+        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.100}" for part in first["loc"])[
+            1:
+        ]
+        message = "this option is not served" if first["type"] == "extra_forbidden" else first["msg"]
+        message = message.removeprefix("Value error, ")
+        raise Refusal(message if field else f"the body: {message}", field or None) from None

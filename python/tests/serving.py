@@ -1,0 +1,66 @@
+"""`kjit serve` in a process of its own."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+import time
+
+
+class Server:
+    def __init__(self, folder, *flags, key=None):
+        import openai
+
+        command = [
+            sys.executable,
+            "-m",
+            "kjit",
+            "serve",
+            str(folder),
+            "--port=0",
+            "--served-model-name=m",
+            *flags,
+        ]
+        self.process = subprocess.Popen(
+            command + ([f"--api-key={key}"] if key else []), stderr=subprocess.PIPE, text=True
+        )
+        self.log = ""
+        while not (found := re.search(r"serving m on http://(\S+):(\d+)", self.log)):
+            self.log += (line := self.process.stderr.readline())
+            assert line, self.log
+        self.host, self.port, self.key = found[1], int(found[2]), key or "none"
+        self.client = openai.OpenAI(
+            base_url=f"http://{self.host}:{self.port}/v1", api_key=self.key, max_retries=0
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.log += self.process.communicate()[1]
+        assert "Traceback" not in self.log, self.log
+
+    def send(self, path, body=None, **headers):
+        """Returns the connection, with its answer unread."""
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=120)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(
+            "GET" if body is None else "POST", path, data, {"Authorization": f"Bearer {self.key}"} | headers
+        )
+        return connection
+
+    def ask(self, path, body=None, **headers):
+        response = self.send(path, body, **headers).getresponse()
+        return response.status, json.loads(response.read())
+
+    def metric(self, name):
+        text = self.send("/metrics").getresponse().read().decode()
+        return float(re.search(f"^{re.escape(name)} (.*)", text, re.MULTILINE)[1])
+
+    def wait_for(self, name, value):
+        deadline = time.monotonic() + 60
+        while self.metric(name) != value:
+            assert time.monotonic() < deadline, f"{name} is {self.metric(name)}"
+            time.sleep(0.01)

@@ -1,0 +1,319 @@
+"""With the real `openai` client: on the CPU with SmolLM2's tokenizer, and on the GPU with all of SmolLM2."""
+
+import json
+import shutil
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import kjit
+import models
+import pytest
+from running import run_kjit
+from serving import Server
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # by the client, of /v1/completions
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True}
+CITY = {
+    "type": "object",
+    "properties": {
+        "city": {"enum": ["Paris", "Zürich"]},
+        "rank": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
+    "required": ["city", "rank"],
+    "additionalProperties": False,
+}
+
+
+def following(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+@pytest.fixture(scope="module")
+def folder(real_model, openai, tmp_path_factory):
+    path = tmp_path_factory.mktemp("served")
+    models.save_random(
+        "qwen3_5", path, vocab_size=49160, hidden_size=32, intermediate_size=32, eos_token_id=2
+    )
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(real_model / name, path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server(folder, "--cpu", "--batch=4", "--max-queue=4", key="secret") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def tokenizer(transformers, folder):
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def test_it_answers_as_the_library_does(server, folder, tokenizer):
+    prompt = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
+    tokens = kjit.Decoder(folder, reference=True).generate(prompt, max_tokens=20, temperature=1, seed=7)
+    chat = server.client.chat.completions.create(model="m", messages=HELLO, max_completion_tokens=20, seed=7)
+    assert (chat.choices[0].message.content, chat.choices[0].finish_reason) == (
+        tokenizer.decode(tokens),
+        "length",
+    )
+    assert (chat.usage.prompt_tokens, chat.usage.completion_tokens) == (len(prompt), 20)
+    plain = server.client.completions.create(model="m", prompt=prompt, seed=7)
+    assert plain.choices[0].text == tokenizer.decode(tokens[:16])
+    turns = [
+        *HELLO,
+        chat.choices[0].message.model_dump(),
+        {"role": "user", "content": [{"type": "text", "text": "More"}]},
+    ]
+    assert (
+        server.client.chat.completions.create(model="m", messages=turns, max_tokens=1).usage.prompt_tokens
+        > len(prompt) + 20
+    )
+
+
+def test_a_stream_adds_up_to_the_whole_answer(server):
+    settings = {
+        "model": "m",
+        "messages": HELLO,
+        "max_tokens": 40,
+        "seed": -1,
+        "n": 3,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
+    whole = server.client.chat.completions.create(**settings)
+    *chunks, last = server.client.chat.completions.create(
+        **settings, stream=True, stream_options={"include_usage": True}
+    )
+    assert (last.choices, last.usage) == ([], whole.usage)
+    assert len({choice.message.content for choice in whole.choices}) == 3
+    for choice in whole.choices:
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(part.delta.content for part in parts) == choice.message.content
+        assert [part.delta.role for part in parts] == ["assistant"] + [None] * (len(parts) - 1)
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["length"]
+        scored = [each for part in parts for each in part.logprobs.content]
+        assert [each.model_dump() for each in scored] == [
+            each.model_dump() for each in choice.logprobs.content
+        ]
+        assert (
+            b"".join(bytes(each.bytes) for each in scored).decode(errors="replace") == choice.message.content
+        )
+
+
+def test_log_probabilities_are_transformers(server, folder, tokenizer, transformers):
+    import torch
+
+    answer = server.client.completions.create(
+        model="m", prompt=["One", "Two more"], max_tokens=3, logprobs=4, temperature=0
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for prompt, choice in zip(["One", "Two more"], answer.choices, strict=True):
+        best = theirs(torch.tensor([tokenizer.encode(prompt)])).logits[0, -1].log_softmax(0).topk(4)
+        expected = dict(zip(map(tokenizer.decode, best.indices), best.values.tolist(), strict=True))
+        assert choice.logprobs.top_logprobs[0] == pytest.approx(expected, abs=1e-4)
+        assert choice.logprobs.token_logprobs[0] == pytest.approx(best.values[0].item(), abs=1e-4)
+        assert choice.logprobs.text_offset[:2] == [0, len(choice.logprobs.tokens[0])]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_may_span_tokens(server, stream):
+    settings = {"model": "m", "prompt": "Once", "max_tokens": 30, "seed": 2}
+    whole = server.client.completions.create(**settings, logprobs=0).choices[0]
+    cut = whole.logprobs.text_offset[9] - 1
+    stops = [whole.text[5:9] + "never", whole.text[cut : cut + 12]]
+    answer = server.client.completions.create(**settings, stop=stops, stream=stream)
+    parts = [chunk.choices[0] for chunk in answer] if stream else answer.choices
+    assert ("".join(part.text for part in parts), parts[-1].finish_reason) == (whole.text[:cut], "stop")
+    unmet = server.client.completions.create(**settings, stop=whole.text[-3:] + "never").choices[0]
+    assert (unmet.text, unmet.finish_reason) == (whole.text, "length")
+
+
+def test_answers_follow_a_schema(server):
+    answer = server.client.chat.completions.create(
+        model="m", messages=HELLO, n=4, seed=1, response_format=following(CITY)
+    )
+    for choice in answer.choices:
+        found = json.loads(choice.message.content)
+        assert (choice.finish_reason, list(found)) == ("stop", ["city", "rank"])
+        assert found["city"] in ("Paris", "Zürich")
+        assert found["rank"] in range(1, 10)
+    anything = server.client.chat.completions.create(
+        model="m", messages=HELLO, max_tokens=3, response_format={"type": "json_object"}
+    )
+    assert anything.choices[0].message.content.startswith("{")
+
+
+def test_a_repeated_prompt_is_reported_as_cached(server):
+    answers = [
+        server.client.completions.create(model="m", prompt=list(range(300)), temperature=0) for _ in range(2)
+    ]
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in answers] == [0, 256]
+    assert answers[0].choices == answers[1].choices
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": None}, "messages"),
+        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": "a " * 5000}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "a" * 8_000_000}]}, "messages"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": "1"}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"max_completion_tokens": 4090}, "max_completion_tokens"),
+        ({"seed": 1 << 63}, "seed"),
+        ({"n": 9}, "n"),
+        ({"stop": [""]}, "stop[0]"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"stream_options": {}}, "stream_options"),
+        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"best_guess": 1}, "best_guess"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": following({"type": "wrong"})}, "response_format"),
+        ({"response_format": following({"type": "array", "uniqueItems": True})}, "response_format"),
+        ({"response_format": following(CITY), "ignore_eos": True}, "ignore_eos"),
+    ],
+)
+def test_a_bad_request_names_its_field(server, change, field):
+    status, body = server.ask("/v1/chat/completions", {"messages": HELLO} | change)
+    assert (status, body["error"]["param"], body["error"]["type"]) == (400, field, "invalid_request_error")
+    assert body["error"]["message"].startswith(field)
+
+
+def test_bad_prompts_bodies_and_routes_get_the_same_form(server, openai):
+    for prompt in ("", [], [49160], [-1], [[1], 2], 7):
+        assert server.ask("/v1/completions", {"prompt": prompt})[1]["error"]["param"] == "prompt"
+    for data in (b"{", b"[]", b"\xff", b"[" * 100_000, b'{"prompt": "\\ud800"}'):
+        status, body = server.ask("/v1/completions", data)
+        assert (status, body["error"]["message"][:8]) == (400, "the body")
+    assert server.ask("/v1/completions", b"", **{"Content-Length": str(9 << 20)})[0] == 413
+    assert server.ask("/v1/completions", iter([b" " * (9 << 20)]))[0] == 413
+    assert [server.ask(path)[0] for path in ("/v1/completions", "/v1/nothing")] == [405, 404]
+    with pytest.raises(openai.NotFoundError, match="has only 'm'"):
+        server.client.completions.create(model="other", prompt="a")
+
+
+def test_a_body_as_people_write_it_is_the_same(server):
+    typed = b'\xef\xbb\xbf{"prompt": "a",\r\n"max_tokens": 1e1, "seed": 1.0, '
+    typed += b'"echo": false, "stop": null, "logit_bias": {}}'
+    clean = {"prompt": "a", "max_tokens": 10, "seed": 1}
+    assert (
+        server.ask("/v1/completions", typed)[1]["choices"]
+        == server.ask("/v1/completions", clean)[1]["choices"]
+    )
+
+
+def test_it_fetches_nothing_that_a_request_names(server):
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        url = f"http://127.0.0.1:{bait.getsockname()[1]}/x"
+        image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+        for change in ({"messages": image}, {"response_format": following({"$ref": url})}, {"model": url}):
+            assert server.ask("/v1/chat/completions", {"messages": HELLO} | change)[0] in (400, 404)
+        bait.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            bait.accept()
+
+
+def test_it_is_on_localhost_and_v1_needs_the_key(server):
+    assert server.host == "127.0.0.1"
+    assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("m").id]
+    for header in ("", "Bearer wrong", "Basic secret", "Bearer s\xe9cret"):
+        status, body = server.ask("/v1/models", Authorization=header)
+        assert (status, body["error"]["code"]) == (401, "invalid_api_key")
+    assert server.ask("/health", Authorization="")[0] == 200
+    assert server.metric('kjit_requests_total{status="401"}') == 4
+
+
+def test_a_full_queue_gives_429_and_clients_that_leave_free_their_pages(server, openai):
+    connections = [server.send("/v1/completions", ENDLESS | {"stream": i % 2 == 0}) for i in range(8)]
+    server.wait_for("kjit_requests_running", 4)
+    server.wait_for("kjit_requests_waiting", 4)
+    with pytest.raises(openai.RateLimitError, match="queue is full"):
+        server.client.completions.create(model="m", prompt="a")
+    before = server.metric("kjit_generated_tokens_total")
+    for connection in connections:
+        connection.close()
+    server.wait_for("kjit_requests_waiting", 0)
+    server.wait_for("kjit_cache_free_tokens", server.metric("kjit_cache_tokens"))
+    assert server.metric("kjit_generated_tokens_total") - before < 4000
+    assert server.client.completions.create(model="m", prompt="a").usage.completion_tokens > 0
+
+
+def test_a_client_that_does_not_read_holds_up_no_other(server):
+    body = json.dumps(
+        {"messages": HELLO, "max_tokens": 700, "ignore_eos": True, "n": 3, "stream": True}
+        | {"logprobs": True, "top_logprobs": 20}
+    )
+    with socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        stalled.connect((server.host, server.port))
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer secret"
+        stalled.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        server.wait_for("kjit_requests_running", 3)
+        assert (
+            server.ask("/v1/completions", ENDLESS | {"max_tokens": 750})[1]["usage"]["completion_tokens"]
+            == 750
+        )
+        assert server.metric("kjit_requests_running") == 0
+
+
+def test_sigterm_lets_running_requests_end(folder):
+    with Server(folder, "--cpu") as server:
+        connections = [
+            server.send("/v1/completions", ENDLESS | {"max_tokens": 200, "stream": each})
+            for each in (False, True)
+        ]
+        server.wait_for("kjit_requests_running", 2)
+        server.process.send_signal(signal.SIGTERM)
+        assert "stopping" in server.process.stderr.readline()
+        whole, stream = (connection.getresponse().read() for connection in connections)
+        assert json.loads(whole)["usage"]["completion_tokens"] == 200
+        assert stream.endswith(b'"finish_reason": "length"}]}\n\ndata: [DONE]\n\n')
+        assert server.process.wait(30) == 0
+
+
+def test_a_wrong_start_is_named(folder, small_model, server):
+    cases = {
+        "--port": [folder, "--port=70000"],
+        "--api-key": [folder, "--api-key", " "],
+        "cannot listen": [folder, f"--port={server.port}"],
+        "max_context": [folder, "--max-context=5000"],
+        "has no tokenizer": [small_model, "--port=0"],
+    }
+    for part, arguments in cases.items():
+        result = run_kjit("serve", "--cpu", *arguments)
+        assert (result.returncode, part in result.stderr) == (2, True), result.stderr
+
+
+def test_the_real_model_serves_on_the_gpu(torch, real_model, openai):
+    questions = [
+        f"What is the capital of {country}?" for country in ("France", "Italy", "Japan", "Spain")
+    ] * 8
+
+    def ask(question, **settings):
+        turn = [{"role": "user", "content": question}]
+        stream = server.client.chat.completions.create(
+            model="m", messages=turn, stream=True, max_tokens=60, temperature=0, **settings
+        )
+        return "".join(chunk.choices[0].delta.content for chunk in stream)
+
+    for flags in ([], ["--batch-invariant"]):
+        with Server(real_model, "--cache-tokens=16384", *flags) as server, ThreadPoolExecutor(32) as pool:
+            answers = list(pool.map(ask, questions))
+            print(answers[:4])
+            for answer, city in zip(answers, ["Paris", "Rome", "Tokyo", "Madrid"] * 8, strict=True):
+                assert city in answer
+            assert json.loads(ask(questions[0], response_format=following(CITY)))["city"] == "Paris"
+            if flags:
+                assert answers == [ask(question) for question in questions[:4]] * 8

@@ -1,0 +1,193 @@
+#include <unistd.h>
+
+#include <fstream>
+
+#include "models/model_state.hpp"
+#include "ops/tokens/sample.hpp"
+#include "support/gpu.hpp"
+#include "support/model_configs.hpp"
+#include "support/random_model.hpp"
+#include "support/traffic.hpp"
+
+namespace kjit::test {
+namespace {
+
+struct Served : Gpu {
+  Model load(std::string_view config) const {
+    write_random_model(folder, config);
+    return Model::load(compiler, folder.path());
+  }
+
+  TempDir folder;
+};
+
+/// The logits before each of a reply's tokens, for a cache of one sequence.
+std::vector<std::vector<float>> logits_alone(detail::CacheState& cache, const Request& request,
+                                             const std::vector<int>& tokens) {
+  const SequenceId sequence = cache.ledger.add();
+  std::vector<std::vector<float>> rows;
+  for (std::size_t i = 0; i < tokens.size(); ++i) {
+    cache.forward(std::array{Feed{sequence, i == 0 ? request.prompt : std::span{tokens}.subspan(i - 1, 1)}},
+                  DecoderEngine::composed);
+    rows.push_back(cache.host_logits());
+  }
+  cache.ledger.remove(sequence);
+  return rows;
+}
+
+/// Under five orders of arrival and sizes of cache and step.
+void check_invariance(const Model& model, int count, int longest) {
+  std::vector<Request> requests = random_requests(count, longest, 1, 350);
+  for (Request& request : requests) request.log_probs = request.log_probs.value_or(1);
+  const auto answers = [&](SchedulerOptions options, unsigned seed) {
+    options.max_context = longest;
+    options.batch_invariant = true;
+    Scheduler scheduler{model, options};
+    return std::pair{answer_shuffled(scheduler, requests, seed), scheduler.counts()};
+  };
+  const std::vector<ReplyPart> first = answers({.sequences = count, .reuse_prefixes = false}, 0).first;
+  std::int64_t cached = 0;
+  std::int64_t set_aside = 0;
+  unsigned seed = 0;
+  for (const SchedulerOptions& options : {SchedulerOptions{.sequences = 16, .chunk = 512},
+                                          {.tokens = 12 * longest, .chunk = 100},
+                                          {.tokens = 4 * longest, .chunk = 333},
+                                          {.sequences = 100, .tokens = 30 * longest, .chunk = 4096}}) {
+    const auto [again, counts] = answers(options, ++seed);
+    int different = 0;
+    for (int i = 0; i < count; ++i)
+      different += again[i].tokens != first[i].tokens || again[i].log_probs != first[i].log_probs ? 1 : 0;
+    CHECK_MESSAGE(different == 0, "order ", seed);
+    cached += counts.cached_tokens;
+    set_aside += counts.set_aside;
+  }
+  MESSAGE(count, " requests, five times: ", cached, " tokens were cached, and requests were set aside ",
+          set_aside, " times");
+  CHECK((cached > 0 && set_aside > 0));
+}
+
+std::int64_t resident_bytes() {
+  std::int64_t all = 0;
+  std::int64_t resident = 0;
+  std::ifstream{"/proc/self/statm"} >> all >> resident;
+  return resident * ::sysconf(_SC_PAGESIZE);
+}
+
+}  // namespace
+
+TEST_SUITE_BEGIN("gpu");
+
+TEST_CASE_FIXTURE(Served, "a request is as near the reference under load as alone") {
+  for (const std::string& config : serving_configs()) {
+    INFO(config);
+    const Model model = load(config);
+    detail::CacheState alone{detail::Access::state(model), {.sequences = 1}};
+    detail::CacheState exact{detail::Access::state(Model::load_reference(folder.path())), {.sequences = 1}};
+    std::vector<Request> requests = random_requests(60, 500, 2, 100);
+    for (Request& request : requests) request.log_probs = 2;
+    for (const unsigned seed : {1, 2}) {  // a few at a time, which the megakernel takes, and all at once
+      Scheduler scheduler{model, {.max_context = 500, .tokens = 4096, .chunk = 150}};
+      const std::vector<ReplyPart> replies = answer_shuffled(scheduler, requests, seed);
+      std::vector<float> served;
+      std::vector<float> lone;
+      std::vector<float> expected;
+      for (std::size_t i = 0; i < requests.size(); ++i) {
+        const auto lone_rows = logits_alone(alone, requests[i], replies[i].tokens);
+        const auto exact_rows = logits_alone(exact, requests[i], replies[i].tokens);
+        for (std::size_t step = 0; step < exact_rows.size(); ++step) {
+          const int token = replies[i].tokens[step];
+          served.push_back(replies[i].log_probs[step].log_prob);
+          lone.push_back(static_cast<float>(ops::LogProbs{lone_rows[step]}.of(token)));
+          expected.push_back(static_cast<float>(ops::LogProbs{exact_rows[step]}.of(token)));
+        }
+      }
+      MESSAGE("mean error served: ", mean_difference(served, expected),
+              "; alone: ", mean_difference(lone, expected));
+      CHECK(mean_difference(served, expected) <= 1.25 * mean_difference(lone, expected));
+      CHECK(largest_difference(served, expected) <= 2 * largest_difference(lone, expected));
+      check_idle(scheduler);
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(Served, "each row is drawn with its own settings, penalties and mask") {
+  const Model model = load(serving_configs()[1]);
+  detail::CacheState alone{detail::Access::state(model), {.sequences = 1}, {.batch_invariant = true}};
+  Scheduler scheduler{model, {.sequences = 300, .max_context = 200, .batch_invariant = true}};
+  const std::vector<Request> requests = random_requests(400, 200, 3);
+  const std::vector<ReplyPart> replies = answer_shuffled(scheduler, requests, 0);
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    const auto& [tokens, log_probs, finish, cached] = replies[i];
+    const auto rows = logits_alone(alone, requests[i], tokens);
+    for (std::size_t step = 0; step < rows.size(); ++step) {
+      REQUIRE(tokens[step] == expected_token(requests[i], std::span{tokens}.first(step), rows[step]));
+      if (!requests[i].log_probs) continue;
+      const ops::LogProbs exact{rows[step]};
+      REQUIRE(std::abs(log_probs[step].log_prob - exact.of(tokens[step])) < 1e-5);
+      std::vector<int> likeliest;
+      for (const auto& [token, log_prob] : log_probs[step].likeliest) {
+        likeliest.push_back(token);
+        REQUIRE(std::abs(log_prob - exact.of(token)) < 1e-5);
+      }
+      REQUIRE(likeliest == exact.likeliest(*requests[i].log_probs));
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(Served, "a request with no possible token fails alone") {
+  Scheduler scheduler{load(serving_configs()[0]), {.sequences = 40, .max_context = 100}};
+  for (const int others : {0, 3, 30}) {
+    Request request{.prompt = {1, 2}, .max_tokens = 50, .end_tokens = std::vector<int>{}};
+    std::vector<Reply> replies;
+    Request doomed = request;
+    doomed.mask = [draws = 0](std::optional<int> /*latest*/, std::span<std::uint32_t> allowed) mutable {
+      if (++draws == 10) std::ranges::fill(allowed, 0);
+    };
+    replies.push_back(scheduler.submit(doomed));
+    for (int i = 0; i < others; ++i) replies.push_back(scheduler.submit(request));
+    CHECK_ERROR(Error, "no token is possible", replies[0].read_all());
+    for (Reply& reply : std::span{replies}.subspan(1)) CHECK(reply.read_all().tokens.size() == 50);
+  }
+  check_idle(scheduler);
+}
+
+TEST_CASE_FIXTURE(Served, "batch_invariant holds at the shapes of Llama-3.2-1B and Qwen3.5-0.8B") {
+  for (const std::string_view config : {llama_1b_config, qwen3_5_0_8b_config}) {
+    INFO(config);
+    check_invariance(models::random_model(compiler, parse_config(config)), 200, 900);
+  }
+}
+
+TEST_CASE_FIXTURE(Served, "batch_invariant holds with windows, longrope and quantised weights") {
+  for (const std::string& config : serving_configs()) {
+    INFO(config);
+    check_invariance(load(config), 100, 500);
+  }
+  for (const char* format : {"int4", "fp8", "int6-2:4"}) {
+    INFO(format);
+    check_invariance(models::random_model(compiler, packed_config(quantizable_configs()[0], {format})), 100,
+                     500);
+  }
+}
+
+TEST_CASE_FIXTURE(Served, "20,000 requests with cancellations leave every page free and memory flat") {
+  // The storm keeps 160 requests open, which want over ten times this cache.
+  Scheduler scheduler{load(serving_configs()[0]), {.max_context = 600, .tokens = 4096}};
+  std::vector<std::int64_t> host;
+  std::vector<std::size_t> device;
+  for (unsigned round = 1; round <= 10; ++round) {
+    storm(scheduler, 2000, round);
+    check_idle(scheduler);
+    host.push_back(resident_bytes());
+    device.push_back(context.pool().reserved_bytes());
+  }
+  MESSAGE("after 4,000 requests and after all, KiB resident: ", host[1] >> 10, " and ", host.back() >> 10,
+          "; on the GPU: ", device[1] >> 10, " and ", device.back() >> 10,
+          "; set aside: ", scheduler.counts().set_aside);
+  CHECK(host.back() - host[1] < 16 << 20);
+  CHECK(device.back() == device[1]);
+}
+
+TEST_SUITE_END();
+
+}  // namespace kjit::test

@@ -1,0 +1,272 @@
+// The policy, over an engine that keeps hashes where a real one keeps keys and states. A wrong page, state or
+// cut then gives wrong tokens.
+
+#include "serving/policy.hpp"
+
+#include "kernels_src/recurrent/delta_rule_params.h"
+#include "serving/settings.hpp"
+#include "support/model_configs.hpp"
+#include "support/random_model.hpp"
+#include "support/stories.hpp"
+#include "support/traffic.hpp"
+
+namespace kjit::test {
+namespace {
+
+using models::page_tokens;
+using serving::Task;
+using Hash = std::uint64_t;
+
+Hash joined(Hash before, int token, int how) { return device::mixed(before + 4ULL * token + how + 1); }
+
+class Simulation {
+ public:
+  Simulation(const std::string& text, const SchedulerOptions& options)
+      : config_{parse_config(text)}, settings_{config_, options, {}} {}
+
+  std::shared_ptr<Task> submit(const Request& request) {
+    auto task = std::make_shared<Task>(request, config_, layout.max_context);
+    task->number = ++submitted_;
+    policy.add(task);
+    return task;
+  }
+
+  void cancel(Task& task) {
+    if (task.has_ended()) return;
+    task.finish = Finish::cancelled;
+    policy.remove(task);
+  }
+
+  /// As the worker does it.
+  serving::Step step() {
+    serving::Step step = policy.open();
+    for (const auto& [from, to] : step.copies) states_[to] = states_[from];
+    std::vector<int> next(step.rows.size());
+    int tokens = 0;
+    for (const models::Pass& pass : step.passes) {
+      for (const models::Piece& piece : pass.pieces) compute(piece, pass.reach, next);
+      tokens += pass.tokens;
+      REQUIRE(pass.copies.empty());
+    }
+    REQUIRE(tokens <= layout.chunk);
+    policy.close(std::exchange(drawn_, next));
+    return step;
+  }
+
+  void finish() {
+    while (!policy.is_idle()) step();
+  }
+
+  /// Whether its tokens are those that it would get alone.
+  bool is_right(const Task& task) const {
+    std::array<std::vector<Hash>, 2> keys{{{0}, {0}}};
+    Hash state = 0;
+    for (int length = 1; length < std::ssize(task.tokens); ++length) {
+      const int token = task.tokens[length - 1];
+      for (const int reach : {0, 1}) keys.at(reach).push_back(joined(keys.at(reach).back(), token, reach));
+      state = joined(state, token,
+                     length <= device::chunked_tokens(task.prompt_size, true) && layout.batch_invariant);
+      const auto& own = keys.at(static_cast<int>(config_.reach_of(length)));
+      if (length >= task.prompt_size &&
+          task.tokens[length] !=
+              token_after(length, state, [&](int /*group*/, int position) { return own[position + 1]; }))
+        return false;
+    }
+    return true;
+  }
+
+ private:
+  int token_after(int length, Hash state, const auto& key_at) const {
+    Hash sum = layout.recurrent ? state : 0;
+    for (int group = 0; group < std::ssize(layout.groups); ++group) {
+      const int window = layout.groups[group].window;
+      const int first = window == 0 ? 0 : std::max(length - window, 0);
+      sum += key_at(group, first);
+      for (int position = length - 1; position > first; position -= page_tokens / 2)
+        sum += key_at(group, position);
+    }
+    return static_cast<int>(device::mixed(sum) % config_.vocabulary);
+  }
+
+  void compute(const models::Piece& piece, models::Reach reach, std::vector<int>& next) {
+    const auto key_at = [&](int group, int position) -> Hash& {
+      return keys_[group]
+                  [piece.tables[group].pages[position / page_tokens] * page_tokens + position % page_tokens];
+    };
+    Hash& state = states_[piece.slot];
+    if (piece.position == 0) state = 0;
+    for (int i = 0, position = piece.position; i < piece.count; ++i, ++position) {
+      const int token = device::is_drawn(piece.id(i)) ? drawn_.at(piece.drawn_row) : piece.id(i);
+      state = joined(state, token, i < device::chunked_tokens(piece.count, true) && layout.batch_invariant);
+      for (int group = 0; group < std::ssize(layout.groups); ++group)
+        key_at(group, position) =
+            joined(position == 0 ? 0 : key_at(group, position - 1), token, static_cast<int>(reach));
+    }
+    if (piece.wanted > 0) next.at(piece.first_row) = token_after(piece.end(), state, key_at);
+  }
+
+  const models::ModelConfig config_;
+  const serving::Settings settings_;
+
+ public:
+  const models::CacheLayout layout{config_, settings_.cache, settings_.extras};
+  models::Ledger ledger{config_, layout};
+  serving::Policy policy{config_, layout, ledger, settings_.rules};
+
+ private:
+  std::vector<std::vector<Hash>> keys_{layout.groups.size(), std::vector<Hash>(layout.tokens)};
+  std::vector<Hash> states_ = std::vector<Hash>(layout.sequences);
+  std::vector<int> drawn_;
+  std::uint64_t submitted_ = 0;
+};
+
+Request plain(std::vector<int> prompt, int max_tokens) {
+  return {.prompt = std::move(prompt), .max_tokens = max_tokens, .end_tokens = std::vector<int>{}};
+}
+
+std::vector<int> operator+(std::vector<int> first, const std::vector<int>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+void check_traffic(const std::string& config, const SchedulerOptions& options, int count, unsigned seed) {
+  INFO(config, " seed ", seed);
+  Simulation simulation{config, options};
+  Random random{seed};
+  serving::Tasks tasks;
+  for (Request& request : random_requests(count, *options.max_context, seed, 400)) {
+    // As the next turn of a chat.
+    if (!tasks.empty() && random.between(0, 3) == 0) {
+      request.prompt =
+          tasks[std::max<int>(std::ssize(tasks) - random.between(1, 70), 0)]->tokens + request.prompt;
+      request.prompt.resize(std::min<int>(request.prompt.size(), *options.max_context - request.max_tokens));
+    }
+    tasks.push_back(simulation.submit(request));
+    if (random.between(0, 9) == 0)
+      simulation.cancel(*tasks[std::max<int>(std::ssize(tasks) - random.between(1, 70), 0)]);
+    for (const int queue = random.between(0, 60); simulation.policy.counts().waiting > queue;)
+      simulation.step();
+  }
+  simulation.finish();
+
+  CHECK(std::ranges::all_of(tasks,
+                            [&](const auto& task) { return task->finish && simulation.is_right(*task); }));
+  const SchedulerCounts counts = simulation.policy.counts();
+  CHECK(counts.cached_tokens > 0);
+  CHECK(simulation.ledger.slots().free_count() == simulation.layout.sequences);
+  for (int group = 0; group < std::ssize(simulation.layout.groups); ++group)
+    CHECK(simulation.ledger.pages(group).free_count() == simulation.layout.groups[group].pages);
+  const int kept = 2 * simulation.layout.tokens / page_tokens + simulation.layout.sequences;
+  CHECK(std::cmp_less_equal(simulation.policy.prefixes().size(),
+                            2 * kept * simulation.layout.pages_per_sequence()));
+  if (*options.tokens < 4000) CHECK(counts.set_aside > 0);
+}
+
+}  // namespace
+
+TEST_SUITE_BEGIN("serving");
+
+TEST_CASE("20,000 requests in too small a cache each get their own tokens, and every page comes back") {
+  unsigned seed = 0;
+  for (const std::string& config : serving_configs()) {
+    check_traffic(config, {.sequences = 64, .max_context = 700, .tokens = 2048, .chunk = 300}, 2000, ++seed);
+    check_traffic(config,
+                  {.sequences = 64, .max_context = 700, .tokens = 1536, .chunk = 50, .batch_invariant = true},
+                  2000, ++seed);
+    check_traffic(
+        config, {.sequences = 5, .max_context = 1500, .tokens = 9000, .chunk = 500, .batch_invariant = true},
+        1000, ++seed);
+  }
+}
+
+TEST_CASE("a prompt goes in chunks, and every step has a token of each request that decodes") {
+  Simulation simulation{serving_configs()[1], {.chunk = 100}};
+  const auto decoding = simulation.submit(plain({1, 2, 3}, 50));
+  simulation.step();
+  const auto reading = simulation.submit(plain(random_tokens(990), 1));
+  for (int i = 0; i < 10; ++i) {
+    const serving::Step step = simulation.step();
+    CHECK(step.passes.at(0).tokens == 100);
+    CHECK(step.passes[0].pieces.at(0).tokens == nullptr);  // it was planned before that token was known
+    CHECK(step.rows == (i < 9 ? serving::Tasks{decoding} : serving::Tasks{decoding, reading}));
+  }
+}
+
+TEST_CASE("a request that needs the whole cache is not starved by small ones") {
+  Simulation simulation{serving_configs()[3], {.tokens = 1024}};
+  const auto add_small = [&] { simulation.submit(plain({1, 2, 3}, 30)); };
+  for (int i = 0; i < 20; ++i) add_small();
+  const auto large = simulation.submit(plain(random_tokens(600), 424));
+  for (int step = 0; step < 600; ++step) {
+    add_small();
+    simulation.step();
+  }
+  CHECK(large->finish == Finish::max_tokens);
+}
+
+TEST_CASE("a prefix is reused as far as its tokens are the same") {
+  for (const std::string& config : cache_configs()) {
+    INFO(config);
+    Simulation simulation{config, {.chunk = 2048}};
+    const auto cached = [&](const std::vector<int>& prompt) {
+      const auto task = simulation.submit(plain(prompt, 2));
+      simulation.finish();
+      CHECK(simulation.is_right(*task));
+      return *task->cached_tokens;
+    };
+    std::vector<int> prompt = random_tokens(700);
+    CHECK(cached(prompt) == 0);
+    CHECK(cached(prompt) == 640);
+    CHECK(cached(prompt + random_tokens(300)) == 640);
+
+    // No state was saved where this one parts, so it leaves one for the next.
+    prompt[383] = (prompt[383] + 1) % 301;
+    CHECK(cached(prompt) == (simulation.layout.recurrent ? 0 : 256));
+    prompt[300] = (prompt[300] + 1) % 301;
+    CHECK(cached(prompt) == 256);
+    prompt[0] = (prompt[0] + 1) % 301;
+    CHECK(cached(prompt) == 0);
+  }
+}
+
+TEST_CASE("a chat's next turn reuses the answer too") {
+  for (const bool invariant : {false, true}) {
+    Simulation simulation{cache_configs()[0], {.batch_invariant = invariant}};
+    const auto first = simulation.submit(plain(random_tokens(200), 200));
+    simulation.finish();
+    const auto second = simulation.submit(plain(first->tokens + random_tokens(9), 5));
+    simulation.finish();
+    CHECK(second->cached_tokens == (invariant ? 128 : 384));
+  }
+}
+
+TEST_CASE("requests that come together compute their common prefix once, or twice with a recurrent state") {
+  for (const std::string& config : cache_configs()) {
+    Simulation simulation{config, {.chunk = 4096}};
+    for (unsigned i = 0; i < 10; ++i)
+      simulation.submit(plain(random_tokens(512) + random_tokens(200, i + 2), 3));
+    simulation.finish();
+    CHECK(simulation.policy.counts().cached_tokens == (simulation.layout.recurrent ? 8 : 9) * 512);
+  }
+}
+
+TEST_CASE("the cache is sized to the GPU's memory") {
+  constexpr std::int64_t room = std::int64_t{56} << 30;
+  for (const std::string_view text : {qwen3_8b_config, qwen3_5_4b_config, gemma3_27b_config}) {
+    const models::ModelConfig config = parse_config(text);
+    const serving::Settings settings{config, {}, room};
+    const std::int64_t bytes = models::DeviceMemory::bytes(config, {config, settings.cache});
+    CHECK(bytes > 0.9 * room);
+    CHECK(bytes < room - std::int64_t{8} * config.vocabulary * settings.cache.sequences);
+  }
+  const models::ModelConfig config = parse_config(qwen3_8b_config);
+  CHECK(serving::Settings{config, {.sequences = 3, .max_context = 200}, room}.cache.tokens == 3 * 256);
+  CHECK(serving::Settings{config, {}, room / 28}.cache.max_context < config.max_positions);
+  CHECK_ERROR(OutOfMemory, "no room for a request of 40000 tokens",
+              serving::Settings{config, {.max_context = 40000}, room / 28});
+  CHECK_ERROR(OutOfMemory, "no room", serving::Settings{config, {}, 1000});
+}
+
+TEST_SUITE_END();
+
+}  // namespace kjit::test
