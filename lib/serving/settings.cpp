@@ -65,7 +65,7 @@ Settings::Settings(const models::ModelConfig& config, const SchedulerOptions& op
     : cache{.max_context = options.max_context,
             .tokens = options.tokens,
             .dtype = options.dtype,
-            .chunk = options.chunk.value_or(room ? 2048 : 128),
+            .chunk = options.chunk.value_or(room ? 8192 : 128),
             .engine = options.engine,
             .max_blocks = options.max_blocks.value_or(INT32_MAX)},
       extras{.batch_invariant = options.batch_invariant} {

@@ -11,6 +11,7 @@ from kjit._core import InvalidArgument
 
 _BLOCK = 1 << 16
 _MARGIN = 1 << 10  # text further away than this is taken to have no say in a token
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 _MOST_HELD = 64  # tokens that end in no whole character
 
 
@@ -59,13 +60,15 @@ class Detokenizer:
         backend = getattr(tokenizer, "backend_tokenizer", None)  # ten times as quick
         decode = backend.decode if backend else partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._text: Callable[[list[int]], str] = partial(decode, skip_special_tokens=True)
-        self._given = list(prompt)  # whole, since its last token alone may be part of a character
+        # The end of the prompt, from where a character begins.
+        ends = [prompt[-_MOST_HELD - more :] for more in range(4)]
+        self._given = next((end for end in ends if not self._text(end).startswith(_BROKEN)), ends[0])
         self._held: list[int] = []
 
     def add(self, token: int) -> str:
         self._held.append(token)
         text = self._held_text()
-        if (not text or text.endswith("\N{REPLACEMENT CHARACTER}")) and len(self._held) < _MOST_HELD:
+        if (not text or text.endswith(_BROKEN)) and len(self._held) < _MOST_HELD:
             return ""
         self._given, self._held = self._held if text else self._given, []
         return text

@@ -36,9 +36,15 @@ std::vector<std::vector<float>> logits_alone(detail::CacheState& cache, const Re
 }
 
 /// Under five orders of arrival and sizes of cache and step.
-void check_invariance(const Model& model, int count, int longest) {
-  std::vector<Request> requests = random_requests(count, longest, 1, 350);
+void check_invariance(const Model& model, int count) {
+  constexpr int longest = 500;
+  std::vector<Request> requests = random_requests(count, longest, 1, 300);
   for (Request& request : requests) request.log_probs = request.log_probs.value_or(1);
+  for (Request& request : std::span{requests}.last(count / 4)) {  // these outgrow a small cache together
+    request.prompt.resize(10);
+    request.max_tokens = 300;
+    request.end_tokens->clear();
+  }
   const auto answers = [&](SchedulerOptions options, unsigned seed) {
     options.max_context = longest;
     options.batch_invariant = true;
@@ -48,10 +54,10 @@ void check_invariance(const Model& model, int count, int longest) {
   const std::vector<ReplyPart> first = answers({.sequences = count, .reuse_prefixes = false}, 0).first;
   std::int64_t cached = 0;
   std::int64_t set_aside = 0;
-  unsigned seed = 0;
+  unsigned seed = 1;
   for (const SchedulerOptions& options : {SchedulerOptions{.sequences = 16, .chunk = 512},
-                                          {.tokens = 12 * longest, .chunk = 100},
-                                          {.tokens = 4 * longest, .chunk = 333},
+                                          {.tokens = 20 * longest, .chunk = 100},
+                                          {.tokens = 6 * longest, .chunk = 333},
                                           {.sequences = 100, .tokens = 30 * longest, .chunk = 4096}}) {
     const auto [again, counts] = answers(options, ++seed);
     int different = 0;
@@ -154,25 +160,24 @@ TEST_CASE_FIXTURE(Served, "a request with no possible token fails alone") {
 TEST_CASE_FIXTURE(Served, "batch_invariant holds at the shapes of Llama-3.2-1B and Qwen3.5-0.8B") {
   for (const std::string_view config : {llama_1b_config, qwen3_5_0_8b_config}) {
     INFO(config);
-    check_invariance(models::random_model(compiler, parse_config(config)), 200, 900);
+    check_invariance(models::random_model(compiler, parse_config(config)), 200);
   }
 }
 
 TEST_CASE_FIXTURE(Served, "batch_invariant holds with windows, longrope and quantised weights") {
   for (const std::string& config : serving_configs()) {
     INFO(config);
-    check_invariance(load(config), 100, 500);
+    check_invariance(load(config), 100);
   }
   for (const char* format : {"int4", "fp8", "int6-2:4"}) {
     INFO(format);
-    check_invariance(models::random_model(compiler, packed_config(quantizable_configs()[0], {format})), 100,
-                     500);
+    check_invariance(models::random_model(compiler, packed_config(quantizable_configs()[0], {format})), 100);
   }
 }
 
 TEST_CASE_FIXTURE(Served, "20,000 requests with cancellations leave every page free and memory flat") {
   // The storm keeps 160 requests open, which want over ten times this cache.
-  Scheduler scheduler{load(serving_configs()[0]), {.max_context = 600, .tokens = 4096}};
+  Scheduler scheduler{load(serving_configs()[0]), {.max_context = 400, .tokens = 4096}};
   std::vector<std::int64_t> host;
   std::vector<std::size_t> device;
   for (unsigned round = 1; round <= 10; ++round) {
@@ -184,6 +189,7 @@ TEST_CASE_FIXTURE(Served, "20,000 requests with cancellations leave every page f
   MESSAGE("after 4,000 requests and after all, KiB resident: ", host[1] >> 10, " and ", host.back() >> 10,
           "; on the GPU: ", device[1] >> 10, " and ", device.back() >> 10,
           "; set aside: ", scheduler.counts().set_aside);
+  CHECK(scheduler.counts().set_aside > 0);
   CHECK(host.back() - host[1] < 16 << 20);
   CHECK(device.back() == device[1]);
 }

@@ -102,7 +102,9 @@ TEST_CASE_FIXTURE(Served, "a request that fails gives its tokens and then its er
   request.mask = [](std::optional<int> /*latest*/, std::span<std::uint32_t> allowed) {
     std::ranges::fill(allowed, 0);
   };
-  CHECK_ERROR(Error, "ruled out by the mask", scheduler.submit(request).read());
+  // A reply outlives the look at its error, since ThreadSanitizer cannot see how libstdc++ counts its owners.
+  Reply impossible = scheduler.submit(request);
+  CHECK_ERROR(Error, "ruled out by the mask", impossible.read());
   CHECK_ERROR(std::out_of_range, "of the mask", throwing.read_all());
   CHECK(throwing.read().tokens.size() == 1);
   CHECK_ERROR(std::out_of_range, "of the mask", throwing.poll());
@@ -110,8 +112,9 @@ TEST_CASE_FIXTURE(Served, "a request that fails gives its tokens and then its er
   check_idle(scheduler);
 
   plant_nan(folder, "norm.weight");
-  CHECK_ERROR(Error, "no token is possible",
-              Scheduler{Model::load_reference(folder.path())}.submit(endless()).read());
+  Scheduler broken{Model::load_reference(folder.path())};
+  Reply lost = broken.submit(endless());
+  CHECK_ERROR(Error, "no token is possible", lost.read());
 }
 
 TEST_CASE_FIXTURE(Served, "closing cancels every request, and replies outlive the scheduler") {

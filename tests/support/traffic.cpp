@@ -77,8 +77,13 @@ void storm_from_one_thread(Scheduler& scheduler, int count, unsigned seed) {
   constexpr std::size_t at_once = 40;
   Random random{seed};
   std::deque<Order> open;
+  int made = 0;
   for (Request& request :
-       random_requests(count, scheduler.max_context(), seed, scheduler.max_context() / 3)) {
+       random_requests(count, scheduler.max_context(), seed, scheduler.max_context() * 3 / 4)) {
+    // Bursts of requests that start small and grow make others be set aside.
+    if (++made % 100 < 12)
+      request = {
+          .prompt = {1, 2}, .max_tokens = scheduler.max_context() - 2, .end_tokens = std::vector<int>{}};
     const int fate = random.between(0, 19);
     if (fate == 0) {
       spoil(request, random);
@@ -107,7 +112,7 @@ std::vector<Request> random_requests(int count, int longest, unsigned seed, int 
   std::vector<Request> requests(count);
   for (int i = 0; i < count; ++i) {
     Request& request = requests[i];
-    request.max_tokens = random.between(1, most_generated);
+    request.max_tokens = random.between(1, random.coin() ? most_generated : most_generated / 8);
     const int room = longest - request.max_tokens;
     request.prompt =
         random_tokens(random.between(1, random.coin() ? room : std::min(room, 20)), seed * count + i + 1);
@@ -127,7 +132,7 @@ std::vector<ReplyPart> answer_shuffled(Scheduler& scheduler, const std::vector<R
   std::vector<std::size_t> order(requests.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, std::mt19937{seed});
-  const std::size_t at_once = seed % 2 == 0 ? requests.size() : 4 * seed;
+  const std::size_t at_once = seed % 2 == 0 ? requests.size() : std::size_t{seed} * seed * 4;
   std::vector<Reply> replies;
   std::vector<ReplyPart> answers(requests.size());
   for (std::size_t i = 0; i < order.size() + at_once; ++i) {

@@ -25,7 +25,7 @@ struct SchedulerOptions {
   std::optional<int> max_context{};
   /// In the cache. By default what nine tenths of the GPU's free memory hold, and 65,536 on the CPU.
   std::optional<int> tokens{};
-  /// The most tokens in a step, which bounds the wait between two of a reply's. By default 2,048, and 128 on
+  /// The most tokens in a step, which bounds the wait between two of a reply's. By default 8,192, and 128 on
   /// the CPU.
   std::optional<int> chunk{};
 
