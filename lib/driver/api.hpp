@@ -26,6 +26,7 @@
   X(StreamCreate, 2000)                      \
   X(StreamDestroy, 4000)                     \
   X(StreamSynchronize, 2000)                 \
+  X(StreamQuery, 2000)                       \
   X(StreamWaitEvent, 3020)                   \
   X(StreamIsCapturing, 10000)                \
   X(StreamBeginCapture, 10010)               \

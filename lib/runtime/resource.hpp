@@ -29,6 +29,7 @@ struct StreamState : Resource<CUstream, &driver::Api::StreamDestroy> {
   using Resource::Resource;
 
   bool capturing() const;
+  bool is_idle() const;
 
   KernelChain* chain = nullptr;  // takes the stream's launches, while there is one
 };

@@ -16,6 +16,12 @@ bool detail::StreamState::capturing() const {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+bool detail::StreamState::is_idle() const {
+  const CUresult result = context->enter()->StreamQuery.unchecked(handle);
+  if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY) driver::fail_call(result, "cuStreamQuery");
+  return result == CUDA_SUCCESS;
+}
+
 Stream::Stream(const Context& context)
     : state_{std::make_shared<detail::StreamState>(Access::state(context))} {
   state_->context->enter()->StreamCreate(&state_->handle, CU_STREAM_NON_BLOCKING);

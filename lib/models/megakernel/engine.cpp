@@ -8,6 +8,7 @@
 #include "core/parallel.hpp"
 #include "models/megakernel/timeline.hpp"
 #include "runtime/compiler_state.hpp"
+#include "runtime/resource.hpp"
 
 namespace kjit::models {
 namespace {
@@ -158,7 +159,6 @@ bool MegakernelEngine::generate(const Pass& pass, const Run& run) {
   };
   allow(1);
   instance_for(pass).launch(params);
-  ended_.record(stream_);
   for (int step = 0; step < params.steps; ++step) {
     const std::optional<int> token = await_token(params, step);
     if (!is_sound()) break;
@@ -174,7 +174,7 @@ bool MegakernelEngine::generate(const Pass& pass, const Run& run) {
 
 std::optional<int> MegakernelEngine::await_token(const Params& params, int step) const {
   const std::atomic_ref place{params.mailbox->tokens[step]};
-  for (bool ended = false;; ended = ended_.reached()) {
+  for (bool ended = false;; ended = state_of(stream_).is_idle()) {
     if (const mega::Packet sent = place; mega::phase_of(sent) == params.last_phase)
       return mega::bits_of(sent);
     if (ended) return {};

@@ -86,7 +86,6 @@ class MegakernelEngine {
   // What the last launch that ended itself managed. One that is planned so short ends no later, and the next
   // can be queued while it runs.
   int steps_in_time_ = page_tokens;
-  Event ended_{context_};
   PinnedBuffer<device::megakernel::Mailbox> mailbox_{context_, 1};
   PinnedBuffer<int> spoilt_{context_, 1};
   // Last, since they wait for the launches that use all of these.
