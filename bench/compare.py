@@ -15,10 +15,12 @@ import decoder
 import drafts
 import formats
 import kjit
+import loads
 import norm_cases
 import product_cases
 import quant_cases
 import render
+import served
 import torch
 from case import Case, Tensors, random
 from kjit._language import model_folder
@@ -126,6 +128,7 @@ def measure_ops(chosen: list[str] | None) -> dict[str, Any]:
 def measure_models(real_model: Path) -> dict[str, Any]:
     return {
         "models_gpu": torch.cuda.get_device_name(),
+        "serving": loads.measure() | served.measure(),  # first, while this process holds no memory
         "decoder": decoder.measure_random_models(),
         "formats": formats.measure(real_model),
         "drafts": drafts.measure(real_model),

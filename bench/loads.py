@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
 from decoder import QWEN3_8B, Row, bench, shape_of
 
 LOADS = {"bf16": [(1024, 128), (160, 1000)], "fp8": [(1024, 128)]}
@@ -52,7 +53,6 @@ def measure_invariance() -> list[Row]:
     shapes = {
         "Llama-3.2-1B": shape_of("llama 1B"),
         "Qwen3.5-0.8B": shape_of("qwen3_5 0.8B"),
-        "Qwen3-8B": QWEN3_8B,
     }
     return [
         {
@@ -68,6 +68,7 @@ def measure_invariance() -> list[Row]:
 
 def measure() -> Row:
     return {
+        "gpu": torch.cuda.get_device_name(),
         "loads": [row for weights in LOADS for row in measure_loads(weights)],
         "invariance": measure_invariance(),
     }

@@ -97,6 +97,45 @@ def drafts_table(rows: list[Row]) -> list[str]:
     ]
 
 
+def serving_tables(serving: Row) -> list[str]:
+    def load_row(row: Row) -> str:
+        peer = f"{row['vllm']:,} | {row['kjit'] / row['vllm']:.2f}" if "vllm" in row else " | "
+        return f"| {row['weights']} | {row['requests']:,} x {row['tokens']:,} | {row['kjit']:,} | {peer} |"
+
+    def invariance_row(row: Row) -> str:
+        rates = f"{row['usual']:,} | {row['invariant']:,} | {row['invariant'] / row['usual']:.2f}"
+        return f"| {row['shape']} | {' | '.join(f'{size:,}' for size in row['load'])} | {rates} |"
+
+    def http_row(row: Row) -> str:
+        rates = f"{row['http']:,.0f} | {row['library']:,.0f} | {row['http'] / row['library']:.2f}"
+        return f"| {row['clients']} | {rates} | {' | '.join(map(str, row['first'] + row['between']))} |"
+
+    first, (cold, warm) = serving["loads"][0], serving["start"]
+    peer = f" vLLM {first['vllm_version']} takes {first['vllm_start']} s to start." if "vllm" in first else ""
+    return [
+        "## Serving",
+        "",
+        f"Output tokens a second on an {serving['gpu']}, with the prompts' time included. "
+        "A `Scheduler` at Qwen3-8B's shape:",
+        "",
+        "| Weights | Requests x tokens in and out | kjit | vLLM | Ratio |",
+        "| --- |" + " --: |" * 4,
+        *map(load_row, serving["loads"]),
+        "",
+        "| Shape | Requests | Tokens in | Out | Usual | `batch_invariant` | Ratio |",
+        "| --- |" + " --: |" * 6,
+        *map(invariance_row, serving["invariance"]),
+        "",
+        f"At Qwen3-8B's shape, `kjit serve` has given its first answer {cold} s after the command with no "
+        f"kernel cache, and {warm} s with one.{peer} Streaming, with the times in milliseconds:",
+        "",
+        "| Clients | HTTP | The library | Ratio | To the first token: median | 99th percentile "
+        "| Between tokens: median | 99th percentile |",
+        "|" + " --: |" * 8,
+        *map(http_row, serving["http"]),
+    ]
+
+
 def format_row(row: Row) -> str:
     def quality(found: Row | None) -> list[str]:
         if found is None:
@@ -122,7 +161,8 @@ def formats_table(formats: list[Row]) -> list[str]:
 
 
 def section(results: Row) -> str:
-    lines = [*decoder_table(results["decoder"], results["models_gpu"]), ""]
+    lines = [*serving_tables(results["serving"]), ""]
+    lines += [*decoder_table(results["decoder"], results["models_gpu"]), ""]
     lines += [*drafts_table(results["drafts"]), "", *formats_table(results["formats"]), "", "## Ops", ""]
     lines += [f"Times are in microseconds a call, on an {results['gpu']}; {results['software']}.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
