@@ -6,30 +6,18 @@
 #include "support/stories.hpp"
 
 namespace kjit::test {
-namespace {
-
-struct Drafts : Gpu {
-  Model load(std::string_view config) const {
-    write_random_model(folder, config);
-    return Model::load(compiler, folder.path());
-  }
-
-  TempDir folder;
-};
-
-}  // namespace
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(Drafts, "drafts change nothing on the megakernel, with a recurrent state") {
+TEST_CASE_FIXTURE(GpuModels, "drafts change nothing on the megakernel, with a recurrent state") {
   check_drafts([&](std::string_view config) { return load(config); }, cache_configs()[0], 4);
 }
 
-TEST_CASE_FIXTURE(Drafts, "drafts change nothing on the megakernel, with a window") {
+TEST_CASE_FIXTURE(GpuModels, "drafts change nothing on the megakernel, with a window") {
   check_drafts([&](std::string_view config) { return load(config); }, cache_configs()[1], 15);
 }
 
-TEST_CASE_FIXTURE(Drafts, "the composed engine says that it checks no drafts") {
+TEST_CASE_FIXTURE(GpuModels, "the composed engine says that it checks no drafts") {
   const Model model = load(cache_configs()[0]);
   const CapturedLog log;
   Decoder decoder{model, {.engine = DecoderEngine::composed, .drafts = 4}};
@@ -38,7 +26,7 @@ TEST_CASE_FIXTURE(Drafts, "the composed engine says that it checks no drafts") {
   CHECK(decoder.draft_counts().checked == 0);
 }
 
-TEST_CASE_FIXTURE(Drafts, "kjit bench times a check of drafts") {
+TEST_CASE_FIXTURE(GpuModels, "kjit bench times a check of drafts") {
   folder.write("config.json", cache_configs()[0]);
   const ProcessResult result = run_kjit(
       {"bench", "--model", folder.path(), "--random-weights", "--generate=5", "--drafts=4", "--json"});

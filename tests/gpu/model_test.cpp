@@ -10,12 +10,7 @@
 namespace kjit::test {
 namespace {
 
-struct Models : Gpu {
-  Model load(std::string_view config) const {
-    write_random_model(folder, config);
-    return Model::load(compiler, folder.path());
-  }
-
+struct Models : GpuModels {
   void check_stories(const std::string& config, const CacheOptions& options, unsigned seed) const {
     INFO(config, " seed ", seed);
     const Model model = load(config);
@@ -28,8 +23,6 @@ struct Models : Gpu {
     CHECK(mean_difference(told(stories), exact) <= 1.25 * mean_difference(alone, exact));
     CHECK(largest_difference(told(stories), exact) <= 2 * largest_difference(alone, exact));
   }
-
-  TempDir folder;
 };
 
 }  // namespace

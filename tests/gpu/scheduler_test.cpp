@@ -12,15 +12,6 @@
 namespace kjit::test {
 namespace {
 
-struct Served : Gpu {
-  Model load(std::string_view config) const {
-    write_random_model(folder, config);
-    return Model::load(compiler, folder.path());
-  }
-
-  TempDir folder;
-};
-
 /// The logits before each of a reply's tokens, for a cache of one sequence.
 std::vector<std::vector<float>> logits_alone(detail::CacheState& cache, const Request& request,
                                              const std::vector<int>& tokens) {
@@ -83,7 +74,7 @@ std::int64_t resident_bytes() {
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(Served, "a request is as near the reference under load as alone") {
+TEST_CASE_FIXTURE(GpuModels, "a request is as near the reference under load as alone") {
   for (const std::string& config : serving_configs()) {
     INFO(config);
     const Model model = load(config);
@@ -116,7 +107,7 @@ TEST_CASE_FIXTURE(Served, "a request is as near the reference under load as alon
   }
 }
 
-TEST_CASE_FIXTURE(Served, "each row is drawn with its own settings, penalties and mask") {
+TEST_CASE_FIXTURE(GpuModels, "each row is drawn with its own settings, penalties and mask") {
   const Model model = load(serving_configs()[1]);
   detail::CacheState alone{detail::Access::state(model), {.sequences = 1}, {.batch_invariant = true}};
   Scheduler scheduler{model, {.sequences = 300, .max_context = 200, .batch_invariant = true}};
@@ -140,7 +131,7 @@ TEST_CASE_FIXTURE(Served, "each row is drawn with its own settings, penalties an
   }
 }
 
-TEST_CASE_FIXTURE(Served, "a request with no possible token fails alone") {
+TEST_CASE_FIXTURE(GpuModels, "a request with no possible token fails alone") {
   Scheduler scheduler{load(serving_configs()[0]), {.sequences = 40, .max_context = 100}};
   for (const int others : {0, 3, 30}) {
     Request request{.prompt = {1, 2}, .max_tokens = 50, .end_tokens = std::vector<int>{}};
@@ -157,14 +148,14 @@ TEST_CASE_FIXTURE(Served, "a request with no possible token fails alone") {
   check_idle(scheduler);
 }
 
-TEST_CASE_FIXTURE(Served, "batch_invariant holds at the shapes of Llama-3.2-1B and Qwen3.5-0.8B") {
+TEST_CASE_FIXTURE(GpuModels, "batch_invariant holds at the shapes of Llama-3.2-1B and Qwen3.5-0.8B") {
   for (const std::string_view config : {llama_1b_config, qwen3_5_0_8b_config}) {
     INFO(config);
     check_invariance(models::random_model(compiler, parse_config(config)), 200);
   }
 }
 
-TEST_CASE_FIXTURE(Served, "batch_invariant holds with windows, longrope and quantised weights") {
+TEST_CASE_FIXTURE(GpuModels, "batch_invariant holds with windows, longrope and quantised weights") {
   for (const std::string& config : serving_configs()) {
     INFO(config);
     check_invariance(load(config), 100);
@@ -175,7 +166,7 @@ TEST_CASE_FIXTURE(Served, "batch_invariant holds with windows, longrope and quan
   }
 }
 
-TEST_CASE_FIXTURE(Served, "20,000 requests with cancellations leave every page free and memory flat") {
+TEST_CASE_FIXTURE(GpuModels, "20,000 requests with cancellations leave every page free and memory flat") {
   // The storm keeps 160 requests open, which want over ten times this cache.
   Scheduler scheduler{load(serving_configs()[0]), {.max_context = 400, .tokens = 4096}};
   std::vector<std::int64_t> host;

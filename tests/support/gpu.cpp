@@ -3,6 +3,7 @@
 #include "core/parallel.hpp"
 #include "registry/parity.hpp"
 #include "runtime/compiler_state.hpp"
+#include "support/random_model.hpp"
 
 namespace kjit::test {
 
@@ -62,6 +63,11 @@ void Gpu::check_parity(const std::vector<ops::Sample<Json>>& samples) const {
     CHECK_MESSAGE(parities[i].passed(), specs[i].label(), " ", registry::to_string(samples[i].sizes), ": ",
                   parities[i].failure);
   }
+}
+
+Model GpuModels::load(std::string_view config) const {
+  write_random_model(folder, config);
+  return Model::load(compiler, folder.path());
 }
 
 }  // namespace kjit::test

@@ -42,4 +42,11 @@ class Gpu {
   std::uint64_t seed_ = 0;
 };
 
+struct GpuModels : Gpu {
+  /// With random weights, which stay in `folder`.
+  Model load(std::string_view config) const;
+
+  TempDir folder;
+};
+
 }  // namespace kjit::test
