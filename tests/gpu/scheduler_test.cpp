@@ -31,7 +31,7 @@ void check_invariance(const Model& model, int count) {
   constexpr int longest = 500;
   std::vector<Request> requests = random_requests(count, longest, 1, 300);
   for (Request& request : requests) request.log_probs = request.log_probs.value_or(1);
-  for (Request& request : std::span{requests}.last(count / 4)) {  // these outgrow a small cache together
+  for (Request& request : std::span{requests}.last(count / 2)) {  // these outgrow a small cache together
     request.prompt.resize(10);
     request.max_tokens = 300;
     request.end_tokens->clear();
