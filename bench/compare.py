@@ -13,6 +13,7 @@ import attention_cases
 import batch_cases
 import decoder
 import drafts
+import expert_cases
 import formats
 import kjit
 import loads
@@ -109,7 +110,7 @@ def gram_read_seconds() -> float:
 
 def measure_ops(chosen: list[str] | None) -> dict[str, Any]:
     versions = torch.version.cuda, torch.__version__, torch.backends.cudnn.version()
-    modules = norm_cases, attention_cases, batch_cases, product_cases, quant_cases
+    modules = norm_cases, attention_cases, batch_cases, product_cases, quant_cases, expert_cases
     return {
         "gpu": torch.cuda.get_device_name(),
         "software": "CUDA {}, PyTorch {}, cuDNN {}".format(*versions),

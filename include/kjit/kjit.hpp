@@ -9,9 +9,11 @@
 #include <kjit/ops/decode_attention.hpp>
 #include <kjit/ops/delta_rule.hpp>
 #include <kjit/ops/embedding.hpp>
+#include <kjit/ops/experts.hpp>
 #include <kjit/ops/gated_norm.hpp>
 #include <kjit/ops/gram.hpp>
 #include <kjit/ops/gram_accumulator.hpp>
+#include <kjit/ops/latent_attention.hpp>
 #include <kjit/ops/linear.hpp>
 #include <kjit/ops/merge_attention.hpp>
 #include <kjit/ops/packed_weights.hpp>
@@ -21,6 +23,7 @@
 #include <kjit/ops/rms_norm.hpp>
 #include <kjit/ops/rope.hpp>
 #include <kjit/ops/rope_scaling.hpp>
+#include <kjit/ops/route_experts.hpp>
 #include <kjit/ops/sample.hpp>
 #include <kjit/quant/gptq.hpp>
 #include <kjit/quant/quantize.hpp>

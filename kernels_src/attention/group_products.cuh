@@ -5,7 +5,7 @@
 
 namespace kjit::device {
 
-template <class Config, int BlockTokens>
+template <class Config, int BlockTokens, int OutputDims>
 struct GroupProducts {
   using T = typename Config::Element;
   using Queries = Panels<false, BlockTokens>;
@@ -17,10 +17,10 @@ struct GroupProducts {
 
   using Scores = Sums<Config::tile_keys, float, true>;
   using Weights = Array<MatrixA, Config::tile_keys / 16>;
-  using Outputs = Sums<hopper ? panels * panel_columns : 16 * slices, float, true>;
+  using Outputs = Sums<round_up(OutputDims, hopper ? panel_columns : 16), float, true>;
 
   /// In registers, they spare shared memory a third of this product's reads.
-  KJIT_CONSTANT bool holds_queries = hopper && panels <= 2;
+  KJIT_CONSTANT bool holds_queries = hopper && !Config::latent && panels + ceil_div(OutputDims, panel_columns) <= 5;
 
   struct OwnQueries {
     explicit OwnQueries(u32 first_row) : address{first_row} {

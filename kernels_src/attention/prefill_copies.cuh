@@ -12,10 +12,12 @@ namespace kjit::device {
 
 enum class Side { keys, values };
 
-KJIT_CONSTANT int head_panels = ceil_div(Config::head_dim, panel_columns);
+constexpr int dims_of(Side side) { return side == Side::keys ? Config::head_dim : Config::value_dim; }
+constexpr int panels_of(Side side) { return ceil_div(dims_of(side), panel_columns); }
+
+KJIT_CONSTANT int head_panels = panels_of(Side::keys);
 KJIT_CONSTANT int key_panel_bytes = Config::tile_keys * panel_row_bytes;
 
-inline int first_head_of(const PrefillJob& job) { return job.head_block * Config::heads_per_block; }
 inline int row_in_page(int key) { return Config::page_size > 0 ? key & (Config::page_size - 1) : key; }
 
 inline u32 page_holding(const PrefillAttentionParams& p, const PrefillJob& job, int key, bool wanted) {
@@ -61,11 +63,11 @@ class EngineCopies {
     const auto copy = [&](const TensorMap& from, int row, int page) {
       if (!elected()) return;
 #pragma unroll
-      for (int panel = 0; panel < head_panels; ++panel)
+      for (int panel = 0; panel < panels_of(Which); ++panel)
         stage.load(panel * key_panel_bytes + row * panel_row_bytes, from,
                    {panel * panel_columns, row_in_page(first + row), head, page}, eviction);
     };
-    if (elected()) stage.full.arrive_expecting(head_panels * key_panel_bytes);
+    if (elected()) stage.full.arrive_expecting(panels_of(Which) * key_panel_bytes);
     if (Config::page_size == 0 && p_.whole_tiles) return copy(map, 0, 0);
     own_page = min(own_page, p_.last_page);
     if (job.keys.begin <= first && first + Config::tile_keys <= job.keys.end) {
@@ -79,7 +81,7 @@ class EngineCopies {
       const int page = __shfl_sync(all_lanes, own_page, row / piece);
       const bool some = reaches(job, first + row);
       const bool all = job.keys.holds(first + row) && job.keys.holds(first + row + piece - 1);
-      if (all || !some || Which == Side::keys) {
+      if (all || !some || (Which == Side::keys && !Config::latent)) {
         copy(map, row, some ? page : nowhere);
         continue;
       }
@@ -122,7 +124,7 @@ class ThreadCopies {
   void copy_queries(const Stage& stage, const PrefillJob& job) const {
     for_each_row<BlockRows>([&](int row) {
       const int token = job.tokens.begin + row / Config::heads_per_block;
-      copy_row<BlockRows>(stage, row,
+      copy_row<BlockRows, Side::keys>(stage, row,
                           p_.query.row<const T>(token, first_head_of(job) + row % Config::heads_per_block),
                           token < job.tokens.end);
     });
@@ -136,7 +138,7 @@ class ThreadCopies {
     for_each_row<Config::tile_keys>([&](int row) {
       const int key = tile * Config::tile_keys + row;
       const u32 page = min(__shfl_sync(all_lanes, own_page, row % warp_keys), p_.last_page);
-      copy_row<Config::tile_keys>(stage, row, cache.row<const Cached>(page, head, row_in_page(key)),
+      copy_row<Config::tile_keys, Which>(stage, row, cache.row<const Cached>(page, head, row_in_page(key)),
                                   job.keys.holds(key));
     });
     if constexpr (!widens) return stage.full.arrive_after_copies();
@@ -161,13 +163,13 @@ class ThreadCopies {
     for (int row = 0; row < Rows / 4; row += 4) visit(warp() * (Rows / 4) + row + lane_index() / 8);
   }
 
-  template <int Rows, class Stored>
+  template <int Rows, Side Which, class Stored>
   static void copy_row(const Stage& stage, int row, const Stored* source, bool present) {
 #pragma unroll
-    for (int panel = 0; panel < head_panels; ++panel) {
+    for (int panel = 0; panel < panels_of(Which); ++panel) {
       const int column = panel * panel_columns + chunk() * 8;
       copy_async<8 * sizeof(Stored)>(stage.address + panel * Rows * panel_row_bytes + swizzled(row, chunk()),
-                                     source + column, present && column < Config::head_dim);
+                                     source + column, present && column < dims_of(Which));
     }
   }
 

@@ -16,6 +16,8 @@ inline Range seen_from(int position, int length) {
   return {Config::window > 0 ? max(position - Config::window + 1, 0) : 0, min(end, length)};
 }
 
+inline int first_head_of(const PrefillJob& job) { return job.head_block * Config::heads_per_block; }
+
 struct PrefillSequence {
   static PrefillSequence of(const PrefillAttentionParams& p, int index) {
     if (index >= p.batch) return {};

@@ -2,6 +2,7 @@
 // keys of any that would hold the others up. Afterwards the parts of those are merged.
 #pragma once
 
+#include "../common/dependent_launch.cuh"
 #include "../common/reduce.cuh"
 #include "partial.cuh"
 #include "prefill_jobs.cuh"
@@ -10,7 +11,7 @@ namespace kjit::device {
 
 inline float* record_of(const PrefillList& list, int slot, int token, int head) {
   return list.records +
-         ((i64{slot} * list.slot_tokens + token) * Config::query_heads + head) * (Config::head_dim + 4);
+         ((i64{slot} * list.slot_tokens + token) * Config::query_heads + head) * (Config::value_dim + 4);
 }
 
 class PrefillPlanner {
@@ -79,7 +80,7 @@ class PrefillPlanner {
 
   /// A part's records cost about as much as a tile of keys does, unless it has few rows.
   int parts_of(const PrefillJob& job) const {
-    const int least = job.tokens.size() * Config::heads_per_block <= 32 ? 2 : 8;
+    const int least = job.tokens.size() * Config::heads_per_block <= 32 ? 2 : Config::latent ? 4 : 8;
     return job.tiles.size() <= limit_ ? 1 : ceil_div(job.tiles.size(), max(limit_, least));
   }
 
@@ -112,7 +113,7 @@ class PrefillPlanner {
 
 /// The blocks are dealt out in turn to the splits, of which there are no more.
 inline void merge_prefill_parts(const PrefillAttentionParams& p, u32 splits) {
-  constexpr int items_per_head = Config::head_dim / 4;
+  constexpr int items_per_head = Config::value_dim / 4;
   const PrefillSplit split = p.list.splits[blockIdx.x % splits];
   const int sharers = ceil_div(gridDim.x - blockIdx.x % splits, splits);
   const int items = split.tokens.size() * Config::query_heads * items_per_head;
@@ -126,7 +127,7 @@ inline void merge_prefill_parts(const PrefillAttentionParams& p, u32 splits) {
     const int first_dim = item % items_per_head * 4;
     const Partial total =
         merge_partials<4>(item < items ? split.slots.size() : 0, 1 << log_lanes, [&](int part) {
-          return Partial::load<Config::head_dim>(record_of(p.list, split.slots.begin + part, token, head),
+          return Partial::load<Config::value_dim>(record_of(p.list, split.slots.begin + part, token, head),
                                                  first_dim);
         });
     if (item >= items || threadIdx.x % (1 << log_lanes) != 0) continue;
@@ -135,6 +136,23 @@ inline void merge_prefill_parts(const PrefillAttentionParams& p, u32 splits) {
     if (first_dim == 0 && p.lse.data != nullptr)
       *p.lse.row<float>(split.tokens.begin + token, head) = total.log_sum_exp();
   }
+}
+
+extern "C" __global__ void __launch_bounds__(prefill_plan_threads)
+    prefill_attention_plan(const __grid_constant__ PrefillAttentionParams params) {
+  __shared__ PrefillPlanner::Shared shared;
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  PrefillPlanner{params, shared}.run();
+}
+
+extern "C" __global__ void __launch_bounds__(prefill_merge_threads)
+    prefill_attention_merge(const __grid_constant__ PrefillAttentionParams params) {
+  allow_next_kernel();
+  // One block must wait, or the call could seem done before its jobs are.
+  const u32 splits = __ldcg(&params.list.counts->splits);
+  if (splits > 0 || blockIdx.x == 0) wait_for_previous_kernel();
+  if (splits > 0) merge_prefill_parts(params, splits);
 }
 
 }  // namespace kjit::device

@@ -10,7 +10,7 @@ inline const u8* shared_pointer(u32 address) {
   return static_cast<const u8*>(__cvta_shared_to_generic(address));
 }
 
-/// Copies 8 or 16 bytes. Unless `present`, it writes zeros and reads nothing. It takes no eviction hint,
+/// Copies 4, 8 or 16 bytes. Unless `present`, it writes zeros and reads nothing. It takes no eviction hint,
 /// since ptxas before 13.4 sometimes turns one into an illegal instruction.
 template <int Bytes>
 void copy_async(u32 to, const void* from, bool present) {
@@ -19,7 +19,7 @@ void copy_async(u32 to, const void* from, bool present) {
                  "r"(present ? 16 : 0)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(to), "l"(from), "r"(present ? 8 : 0)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes), "r"(present ? Bytes : 0)
                  : "memory");
   }
 }

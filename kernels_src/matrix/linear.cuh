@@ -1,17 +1,15 @@
 // yᵀ = W xᵀ. With the weights as the product's rows, a tile can be as narrow as the batch.
 
 #include "features.cuh"
-#include "linear_params.h"
-#include "pipeline.cuh"
+#include "plain_tile.cuh"
 
 namespace kjit::device {
 
 template <class Config, int Groups, class Choices, int MaxWidth>
 class Linear {
-  using T = typename Config::Element;
+  using Products = PlainTile<Config, Groups>;
 
   KJIT_CONSTANT int group_features = FeatureWriter<Config>::features;
-  KJIT_CONSTANT int group_bytes = group_rows * panel_row_bytes;
 
  public:
   explicit Linear(const LinearParams& params)
@@ -25,31 +23,22 @@ class Linear {
   Tile tile_of(int job) const { return p_.schedule.tile(job, pipeline_.rank()); }
   static int first_feature(Tile tile, int group) { return (tile.down * Groups + group) * group_features; }
 
-  static constexpr int depth_of(int width) { return linear_depth(width, hopper); }
-
-  /// Of one panel of the weights and one of x. A stage holds `depth_of(width)` such pairs.
-  static constexpr int pair_bytes(int width) { return Groups * group_bytes + width * panel_row_bytes; }
-
-  /// Calls `visit(offset in a pair, row of the weights)` for each part of a tile's weights.
   template <class Visit>
   void for_each_part(Tile tile, const Visit& visit) const {
-#pragma unroll
-    for (int i = 0; i < (Config::gated ? 2 * Groups : 1); ++i) {
-      visit(i * group_bytes / 2, first_feature(tile, i / 2) + i % 2 * p_.output.features);
-    }
+    Products::for_each_part(first_feature(tile, 0), p_.output.features, visit);
   }
 
   void load_pair(const Stage& stage, int start, Tile tile, int column, Eviction eviction) const {
     for_each_part(tile,
                   [&](int offset, int row) { stage.load(start + offset, p_.weight, row, column, eviction); });
     const int token = tile.across * p_.schedule.span;
-    if (p_.schedule.paired) return stage.load_for_pair(start + Groups * group_bytes, p_.x, token, column);
-    stage.load(start + Groups * group_bytes, p_.x, token, column);
+    if (p_.schedule.paired) return stage.load_for_pair(start + Products::x_offset, p_.x, token, column);
+    stage.load(start + Products::x_offset, p_.x, token, column);
   }
 
   void load() {
     const Range steps = pipeline_.steps();
-    const int depth = depth_of(p_.schedule.width);
+    const int depth = Products::depth_of(p_.schedule.width);
     const Tile first = tile_of(pipeline_.first_job());
     const Eviction eviction{p_.schedule.across.tiles <= Bands::size};
     for (int panel = 0; panel < min(p_.early_panels, steps.size() * depth); ++panel) {
@@ -62,26 +51,14 @@ class Linear {
       const Tile tile = tile_of(job);
 #pragma unroll 1
       for (int step = steps.begin; step < steps.end; ++step) {
-        pipeline_.ring().fill(depth * pair_bytes(p_.schedule.span), [&](const Stage& stage) {
+        pipeline_.ring().fill(depth * Products::pair_bytes(p_.schedule.span), [&](const Stage& stage) {
 #pragma unroll 1
           for (int d = 0; d < depth; ++d)
-            load_pair(stage, d * pair_bytes(p_.schedule.width), tile, (step * depth + d) * panel_columns,
+            load_pair(stage, d * Products::pair_bytes(p_.schedule.width), tile, (step * depth + d) * panel_columns,
                       eviction);
         });
       }
     });
-  }
-
-  template <class Width>
-  void multiply_stage(Sums<MaxWidth>& sums, Width width, u32 stage) const {
-#pragma unroll
-    for (int d = 0; d < depth_of(width.columns); ++d) {
-      const u32 pair = stage + d * pair_bytes(width.columns);
-      const Panels<false> weights{pair + pipeline_.group() * group_bytes};
-      const Panels<false> x{pair + Groups * group_bytes};
-#pragma unroll
-      for (int s = 0; s < x.slices; ++s) sums.template multiply<T>(width, weights, s, x, s, false);
-    }
   }
 
   void multiply() {
@@ -93,8 +70,7 @@ class Linear {
       Sums<MaxWidth> sums{};
       sums.settle();
       with_width(Choices{}, p_.schedule.width, [&](auto width) {
-        sums.consume(pipeline_.ring(), pipeline_.steps().size(),
-                     [&](u32 stage, bool /*first*/) { multiply_stage(sums, width, stage); });
+        Products::multiply(sums, pipeline_.ring(), pipeline_.steps().size(), pipeline_.group(), width);
       });
       sums.settle();
       pipeline_.drain(sums, [&](const Pass& pass) { writer.write(pass); });

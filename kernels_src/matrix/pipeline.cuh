@@ -17,10 +17,12 @@ struct Pass {
   Range own;  // the tile's columns that are this block's to store
 };
 
-template <int Groups>
+/// With more `Loaders` than the usual, each makes copies of its own, and on Hopper the copy engine's follow one
+/// more arrival.
+template <int Groups, int Loaders = loading_threads, class AnyRing = Ring>
 class Pipeline {
  public:
-  KJIT_CONSTANT int threads = Roles<Groups>::threads;
+  KJIT_CONSTANT int threads = Roles<Groups, Loaders>::threads;
 
   template <class... Matrices>
   explicit Pipeline(const Schedule& schedule, const Matrices&... operands)
@@ -30,7 +32,7 @@ class Pipeline {
         steps_{schedule.steps_of(rank_)},
         ring_{schedule, base_address() + 16, base_address() + Schedule::ring_offset(Groups), rank_} {
     if (warp_index() == 4 * Groups && elected()) (prefetch_tensor_map(operands.tensor_map), ...);
-    ring_.initialize(4 * Groups);
+    ring_.initialize(4 * Groups, Loaders + (Loaders > loading_threads ? 1 : 0));
     if constexpr (hopper) {
       publish_barriers();
       if (schedule.cluster() > 1) mailbox().open(schedule.inbox_bytes(own_fragments().size()));
@@ -48,10 +50,10 @@ class Pipeline {
       load();
       ring_.finish_filling();
     };
-    Roles<Groups>::assign(group_, load_and_finish, multiply);
+    Roles<Groups, Loaders>::assign(group_, load_and_finish, multiply);
   }
 
-  Ring& ring() { return ring_; }
+  AnyRing& ring() { return ring_; }
   int group() const { return group_; }
   int rank() const { return rank_; }
   Range steps() const { return steps_; }
@@ -70,12 +72,17 @@ class Pipeline {
   /// Calls `store(Pass)` in each thread of the group, for the tile's columns that are this block's to store.
   template <class TileSums, class Store>
   void drain(TileSums& sums, const Store& store) {
+    drain(sums, own_fragments(), store);
+  }
+
+  /// The same for a tile that is narrower than the schedule's.
+  template <class TileSums, class Store>
+  void drain(TileSums& sums, Range own, const Store& store) {
     const bool split = hopper && schedule_.splits > 1;
     if constexpr (hopper) {
       if (split) exchange(sums);
     }
     float* values = pass_memory();
-    const Range own = own_fragments();
 #pragma unroll
     for (int first = 0; first < sums.count; first += pass_fragments) {
       if (first >= own.end) break;
@@ -184,7 +191,7 @@ class Pipeline {
   int group_;
   int rank_;
   Range steps_;
-  Ring ring_;
+  AnyRing ring_;
 };
 
 }  // namespace kjit::device

@@ -122,8 +122,8 @@ struct Sums {
   }
 
   /// Calls `multiply(stage's address, whether it is the first)` for the ring's next `steps` stages.
-  template <class Multiply>
-  void consume(Ring& ring, int steps, const Multiply& multiply) {
+  template <class AnyRing, class Multiply>
+  void consume(AnyRing& ring, int steps, const Multiply& multiply) {
 #if KJIT_HOPPER
     int previous = 0;
 #pragma unroll 1

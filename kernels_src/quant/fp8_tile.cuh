@@ -2,7 +2,6 @@
 // there. One group sees to that while the other multiplies.
 #pragma once
 
-#include "../matrix/pipeline.cuh"
 #include "products.cuh"
 #include "weight_stream.cuh"
 
@@ -15,19 +14,19 @@ class Fp8Tile {
   KJIT_CONSTANT int fragments = (hopper ? Width::known : MaxWidth) / fragment_columns;
 
  public:
-  Fp8Tile(Pipeline<Groups>& pipeline, Width width)
-      : pipeline_{pipeline}, width_{width}, own_{shape().offsets(pipeline.group(), Groups, width.columns)} {}
+  Fp8Tile(int group, Width width) : width_{width}, own_{shape().offsets(group, Groups, width.columns)} {}
 
   /// For scales that wait until the sums are done. There are no registers for a second set of sums, so after
   /// each run their leading bits move into halves of registers, and the tensor cores go on from the exact
   /// rest.
-  void add_runs(TileSums& sums) {
+  template <class AnyRing>
+  void add_runs(TileSums& sums, AnyRing& ring, int steps) {
     constexpr int run = fp8_run / shape().contents.inputs;
     Array<u32, 2 * fragments> leading{};
 #pragma unroll 1
-    for (int left = pipeline_.steps().size();;) {
+    for (int left = steps;;) {
       sums.settle();
-      sums.consume(pipeline_.ring(), min(left, run), [&](u32 stage, bool /*first*/) {
+      sums.consume(ring, min(left, run), [&](u32 stage, bool /*first*/) {
 #pragma unroll
         for (int panel = 0; panel < shape().contents.panels; ++panel)
           multiply_panel(sums, stage, panel, false);
@@ -44,11 +43,12 @@ class Fp8Tile {
   }
 
   /// For a scale of each panel's own.
-  void add_groups(TileSums& sums) {
+  template <class AnyRing>
+  void add_groups(TileSums& sums, AnyRing& ring, int steps) {
     Sums<fragments * fragment_columns> part{};
 #pragma unroll 1
-    for (int left = pipeline_.steps().size(); left > 0; --left) {
-      const TakenStage stage = pipeline_.ring().take();
+    for (int left = steps; left > 0; --left) {
+      const TakenStage stage = ring.take();
       const u8* memory = shared_pointer(stage.address);
 #pragma unroll
       for (int panel = 0; panel < shape().contents.panels; ++panel) {
@@ -80,7 +80,7 @@ class Fp8Tile {
         }
       }
       __syncwarp();
-      pipeline_.ring().release(stage.index);
+      ring.release(stage.index);
     }
   }
 
@@ -122,7 +122,6 @@ class Fp8Tile {
 #endif
   }
 
-  Pipeline<Groups>& pipeline_;
   Width width_;
   QuantStage::Offsets own_;
 };

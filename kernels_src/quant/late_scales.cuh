@@ -9,23 +9,23 @@ namespace kjit::device {
 template <class Config, int MaxWidth>
 class LateScales {
   using Scale = typename Config::Scale;
-  using Writer = FeatureWriter<Config, Config::ragged>;
+  using Writer = FeatureWriter<Config>;
 
   // The threads that write the same tokens each fetch a few of their scales.
   KJIT_CONSTANT int sharing = group_threads / Writer::tokens_at_once;
 
  public:
-  LateScales(const QuantLinearParams& p, int weight_tile, int first_token) {
+  template <class ScaleOfColumn>
+  LateScales(const PackedOperand& weight, int weight_tile, const ScaleOfColumn& scale_of) {
     if constexpr (Config::group_size == 0) {
 #pragma unroll
       for (int half = 0; half < features_.size; ++half)
-        features_[half] = Four<Scale>::at(p.weight.scales + weight_tile * p.weight.scales_stride,
+        features_[half] = Four<Scale>::at(weight.scales + weight_tile * weight.scales_stride,
                                           half * Writer::features + Writer::row());
 #pragma unroll
       for (int i = 0; Config::rounded && i < tokens_.size; ++i) {
         const int turn = i * sharing + threadIdx.x % sharing;
-        tokens_[i] =
-            p.x_scales[min(first_token + Writer::column() + turn * Writer::tokens_at_once, p.x.rows - 1)];
+        tokens_[i] = scale_of(Writer::column() + turn * Writer::tokens_at_once);
       }
     }
   }

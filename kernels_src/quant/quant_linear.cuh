@@ -1,16 +1,14 @@
 // yᵀ = W xᵀ, with W unpacked in registers on its way into the tensor cores.
 
-#include "fp8_tile.cuh"
 #include "late_scales.cuh"
+#include "packed_tile.cuh"
 
 namespace kjit::device {
 
 template <class Config, int Groups, class Choices, int MaxWidth>
 class QuantLinear {
-  using TileSums = Sums<MaxWidth, typename Config::Sum, true>;
+  using Products = PackedTile<Config, Groups, MaxWidth>;
   using Writer = FeatureWriter<Config, Config::ragged>;
-
-  KJIT_CONSTANT bool fp8_products = Config::rounded && Config::fp8;
 
  public:
   explicit QuantLinear(const QuantLinearParams& params) : p_{params}, pipeline_{params.schedule, params.x} {}
@@ -20,10 +18,6 @@ class QuantLinear {
   }
 
  private:
-  static constexpr QuantStage stage_for(int width) {
-    return {layout_of<Config>(), Config::rounded, width, hopper};
-  }
-
   Tile tile_of(int job) const { return p_.schedule.tile(job, pipeline_.rank()); }
 
   /// A group past the last tile of weights takes that one again, and stores nothing.
@@ -34,7 +28,7 @@ class QuantLinear {
   /// One thread runs this at the pace of memory, so all that can be is known when compiling.
   template <class Width>
   void load_tile(Width width, Tile tile, Eviction eviction) {
-    constexpr QuantStage shape = stage_for(Width::known);
+    constexpr QuantStage shape = Products::stage_for(Width::known);
     const Range steps = pipeline_.steps();
     const int token = tile.across * p_.schedule.span;
     const int scaled_tokens = min(p_.schedule.span, round_up(p_.x.rows, 4) - token);
@@ -69,7 +63,7 @@ class QuantLinear {
   }
 
   void load() {
-    const int first = pipeline_.steps().begin * stage_for(p_.schedule.width).contents.inputs;
+    const int first = pipeline_.steps().begin * Products::stage_for(p_.schedule.width).contents.inputs;
 #pragma unroll
     for (int group = 0; group < Groups; ++group)
       stream_of(tile_of(pipeline_.first_job()), group).prefetch(first, p_.early_inputs);
@@ -81,55 +75,21 @@ class QuantLinear {
     allow_next_kernel();
   }
 
-  /// One slice is unpacked while the one before it is multiplied. No product outlasts its stage, because the
-  /// next turn of the loop writes the registers that it reads.
-  template <class Width>
-  void multiply_tile(TileSums& sums, Width width) {
-    constexpr QuantStage shape = stage_for(Width::known);
-    const auto [words, scales] = shape.offsets(pipeline_.group(), Groups, width.columns);
-    const QuantStage::Offsets own{uniform(words), uniform(scales)};  // or each step would work them out again
-    // Long products hide the wait for the next stage. After short ones, their own is best let go first.
-    constexpr bool takes_early = hopper && Width::known > 128;
-    TakenStage next = takes_early ? pipeline_.ring().take() : TakenStage{};
-#pragma unroll 1
-    for (int left = pipeline_.steps().size(); left > 0; --left) {
-      const TakenStage stage = takes_early ? next : pipeline_.ring().take();
-      const Fetched<Config, shape.blocks, shape.scale_rows, shape.zero_rows> weights{
-          shared_pointer(stage.address), own, TileSums::row_of(0) + quad()};
-#pragma unroll
-      for (int i = 0; i < shape.contents.panels; ++i) {
-        const int offset = i * width.columns * panel_row_bytes;
-        multiply_slice<Config, 0>(sums.fragments, width, weights.slice(i, 0), stage.address, offset);
-        finish_products<1>();
-        multiply_slice<Config, 1>(sums.fragments, width, weights.slice(i, 1), stage.address, offset);
-        finish_products<1>();
-      }
-      if (takes_early && left > 1) next = pipeline_.ring().take();
-      finish_products<0>();
-      pipeline_.ring().release(stage.index);
-    }
-  }
-
   void multiply() {
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
       const Tile tile = tile_of(job);
       const Range tokens = p_.schedule.tokens_of(tile, p_.x.rows);
       const Writer writer{p_.output, (tile.down * Groups + pipeline_.group()) * Writer::features, tokens};
-      const LateScales<Config, MaxWidth> scales{p_, weight_tile(tile, pipeline_.group()), tokens.begin};
-      TileSums sums{};
-      if (!fp8_products) sums.settle();
+      const LateScales<Config, MaxWidth> scales{
+          p_.weight, weight_tile(tile, pipeline_.group()),
+          [&](int column) { return p_.x_scales[min(tokens.begin + column, p_.x.rows - 1)]; }};
+      typename Products::TileSums sums{};
+      Products::settle(sums);
       with_width(Choices{}, p_.schedule.width, [&](auto width) {
-        using Fp8 = Fp8Tile<Config, Groups, MaxWidth, decltype(width)>;
-        if constexpr (!fp8_products) {
-          multiply_tile(sums, width);
-        } else if constexpr (Config::group_size == 0) {
-          Fp8{pipeline_, width}.add_runs(sums);
-        } else {
-          Fp8{pipeline_, width}.add_groups(sums);
-        }
+        Products::multiply(sums, pipeline_.ring(), pipeline_.steps().size(), pipeline_.group(), width);
       });
-      if (!fp8_products) sums.settle();
+      Products::settle(sums);
       pipeline_.drain(sums, [&](const Pass& pass) { writer.write(pass, scales); });
     });
   }

@@ -59,7 +59,14 @@ class TensorChecker {
     return {require(name, view, shape), view.strides[0], view.strides[1]};
   }
 
-  // The same two, for rows that must start on 16 bytes.
+  /// A tensor of two axes, whose `row(i, j)` is one element.
+  template <class Void>
+  device::Rows<Void> table(std::string_view name, const BasicTensorView<Void>& view, std::int64_t count,
+                           std::int64_t width) {
+    return {require(name, view, {count, width}), view.strides[0], 1};
+  }
+
+  // `rows` and `heads`, for rows that must start on 16 bytes.
   auto aligned_rows(std::string_view name, const auto& view, const Dims& shape) {
     const auto checked = rows(name, view, shape);
     require_aligned(name);

@@ -88,7 +88,7 @@ Parity check_parity(const Context& context, const AnyOp& op, const ops::Sizes& s
   std::vector<Staged> operands;
   std::map<std::string, TensorView> views;
   const auto stage = [&](const ops::Operand& operand) {
-    GuardedTensor host{operand.dtype, operand.shape, operand.name == "workspace" ? Layout::dense : layout};
+    GuardedTensor host{operand.dtype, operand.shape, operand.dense ? Layout::dense : layout};
     if (operand.generate) {
       host.write(inputs[operand.name] =
                      generate(operand, seed * 64 + operands.size(), operand.shape.elements()));
@@ -100,7 +100,7 @@ Parity check_parity(const Context& context, const AnyOp& op, const ops::Sizes& s
   };
   std::ranges::for_each(problem.operands, stage);
   const std::size_t workspace_bytes = op.workspace_bytes(arguments_for(op.type(), views, problem.scalars));
-  if (workspace_bytes > 0) stage({"workspace", DType::u8, {workspace_bytes}});
+  if (workspace_bytes > 0) stage({.name = "workspace", .dtype = DType::u8, .shape = {workspace_bytes}, .dense = true});
 
   op.execute(stream, arguments_for(op.type(), views, problem.scalars));
   const Stopwatch watch;

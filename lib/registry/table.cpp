@@ -1,8 +1,11 @@
 #include <array>
 
 #include "ops/attention/decode_attention.hpp"
+#include "ops/attention/latent_attention.hpp"
 #include "ops/attention/merge_attention.hpp"
 #include "ops/attention/prefill_attention.hpp"
+#include "ops/experts/experts.hpp"
+#include "ops/experts/route_experts.hpp"
 #include "ops/gram/gram.hpp"
 #include "ops/matrix/linear.hpp"
 #include "ops/norm/gated_norm.hpp"
@@ -27,7 +30,7 @@ static std::span<const OpType* const> table_of() {
 std::span<const OpType* const> op_types() {
   return table_of<RmsNormSpec, RopeSpec, QkvPostprocessSpec, DecodeAttentionSpec, MergeAttentionSpec,
                   GramSpec, LinearSpec, QuantLinearSpec, PrefillAttentionSpec, CausalConvSpec, DeltaRuleSpec,
-                  GatedNormSpec, EmbeddingSpec, ArgmaxSpec, SampleSpec>();
+                  GatedNormSpec, EmbeddingSpec, ArgmaxSpec, SampleSpec, RouteExpertsSpec, ExpertsSpec, LatentAttentionSpec>();
 }
 
 }  // namespace kjit::registry

@@ -48,6 +48,7 @@ struct KJIT_API PrefillAttentionSpec {
   /// A token gets the same bits whatever shares its batch, and however its sequence is cut into calls.
   bool batch_invariant = false;
   bool causal = true;  ///< If not, a token also attends to later keys.
+  std::optional<int> value_dim{};  ///< Of the values and the output, if it is less than `head_dim`.
 };
 
 using PrefillAttention = Op<PrefillAttentionSpec>;

@@ -29,6 +29,11 @@ void attention_fields(auto& spec, auto& visit) {
 
 DType cached_dtype(const auto& spec) { return spec.cache_dtype.value_or(spec.dtype); }
 
+int value_dim_of(const auto& spec) {
+  if constexpr (requires { spec.value_dim; }) return spec.value_dim.value_or(spec.head_dim);
+  return spec.head_dim;
+}
+
 /// Checks those fields, and fills in the scale.
 void resolve_attention_fields(auto& spec) {
   require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
@@ -43,6 +48,14 @@ void resolve_attention_fields(auto& spec) {
   require_not_negative("soft_cap", spec.soft_cap);
 }
 
+/// As the copy engine needs.
+inline void require_ascending(std::string_view name, const ConstTensorView& view) {
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
+    if (view.shape[axis] > 1 && view.strides[axis] < 0)
+      fail("{}: its strides must not be negative, got {}", name, view.strides[axis]);
+  }
+}
+
 /// With `one_sequence`, a contiguous cache has no axis for the batch.
 device::CachedKeys bind_cache(const auto& spec, const auto& args, TensorChecker check, int batch,
                               bool one_sequence = false) {
@@ -51,16 +64,16 @@ device::CachedKeys bind_cache(const auto& spec, const auto& args, TensorChecker 
       paged ? spec.page_size : TensorChecker::extent("key_cache", args.key_cache, one_sequence ? 1 : 2);
   const std::int64_t pages = paged ? TensorChecker::extent("key_cache", args.key_cache, 0) : batch;
   const DType dtype = cached_dtype(spec);
-  const auto bind = [&](std::string_view name, const ConstTensorView& view) {
+  const auto bind = [&](std::string_view name, const ConstTensorView& view, int dim) {
     const auto cache =
         one_sequence ? device::Cache<const void>{check.require(name, view,
-                                                               {spec.kv_heads, rows, spec.head_dim}, dtype),
+                                                               {spec.kv_heads, rows, dim}, dtype),
                                                  0, view.strides[0], view.strides[1]}
-                     : check.cache(name, view, {pages, spec.kv_heads, rows, spec.head_dim}, dtype);
-    check.require_aligned(name, spec.head_dim * size_of(dtype) % 16 == 0 ? 16 : 8);
+                     : check.cache(name, view, {pages, spec.kv_heads, rows, dim}, dtype);
+    check.require_aligned(name, dim * size_of(dtype) % 16 == 0 ? 16 : 8);
     return cache;
   };
-  device::CachedKeys cached{bind("key_cache", args.key_cache), bind("value_cache", args.value_cache)};
+  device::CachedKeys cached{bind("key_cache", args.key_cache, spec.head_dim), bind("value_cache", args.value_cache, value_dim_of(spec))};
 
   std::int64_t pages_each = 1;
   if (paged) {

@@ -36,8 +36,8 @@ struct Placement {
 };
 
 /// Normal values, and NaN wherever the op must not look.
-Operand::Generator poisoned_cache(const AttentionFields& fields, const Placement& placement) {
-  return [attended = placement.attended, rows = placement.rows, dim = fields.head_dim,
+Operand::Generator poisoned_cache(const AttentionFields& fields, const Placement& placement, int dim) {
+  return [attended = placement.attended, rows = placement.rows, dim,
           heads = fields.kv_heads](std::int64_t index, double noise) {
     const std::int64_t row = index / dim % rows;
     const auto [first, end] = attended[index / dim / rows / heads];
@@ -50,18 +50,17 @@ Operand::Generator poisoned_cache(const AttentionFields& fields, const Placement
 void add_cache(Problem& problem, const AttentionFields& fields, const std::vector<device::Range>& attended,
                std::int64_t capacity, bool with_options) {
   const Placement placement{fields.page_size, attended, capacity};
-  const Dims cache{placement.pages, fields.kv_heads, placement.rows, fields.head_dim};
-  const auto cached = with_options ? poisoned_cache(fields, placement) : normal;
   const auto batch = std::ssize(attended);
   Numbers lengths;
   for (const device::Range keys : attended) {
     lengths.push_back(keys.end);
     problem.work.bytes +=
-        2.0 * keys.size() * fields.kv_heads * fields.head_dim * static_cast<double>(size_of(fields.cached));
+        1.0 * keys.size() * fields.kv_heads * (fields.head_dim + fields.value_dim) * static_cast<double>(size_of(fields.cached));
   }
   std::vector<Operand>& operands = problem.operands;
-  operands.push_back({"key_cache", fields.cached, cache, cached});
-  operands.push_back({"value_cache", fields.cached, cache, cached});
+  for (const auto& [name, dim] : {std::pair{"key_cache", fields.head_dim}, {"value_cache", fields.value_dim}})
+    operands.push_back({name, fields.cached, {placement.pages, fields.kv_heads, placement.rows, dim},
+                        with_options ? poisoned_cache(fields, placement, dim) : normal});
   operands.push_back({"lengths", batch % 2 == 0 ? DType::i64 : DType::i32, {batch}, listed(lengths)});
   if (fields.page_size > 0)
     operands.push_back({"page_table",
@@ -93,9 +92,8 @@ CachedHead::CachedHead(const AttentionFields& fields, const Inputs& inputs, std:
   }
 }
 
-std::int64_t CachedHead::offset(std::int64_t key) const {
-  return ((static_cast<std::int64_t>(pages_[key / rows_]) * fields_.kv_heads + head_) * rows_ + key % rows_) *
-         fields_.head_dim;
+std::int64_t CachedHead::row_of(std::int64_t key) const {
+  return (static_cast<std::int64_t>(pages_[key / rows_]) * fields_.kv_heads + head_) * rows_ + key % rows_;
 }
 
 Expected CachedHead::attend(const double* query, device::Range keys, const Slack& slack,
@@ -108,7 +106,7 @@ Expected CachedHead::attend(const double* query, device::Range keys, const Slack
   for (int key = keys.begin; key < keys.end; ++key) {
     double score = 0;
     double terms = 0;
-    const double* row = &keys_[offset(key)];
+    const double* row = &keys_[row_of(key) * fields_.head_dim];
     for (int i = 0; i < fields_.head_dim; ++i) {
       score += query[i] * row[i] * scale;
       terms += std::abs(query[i] * row[i] * scale);
@@ -123,8 +121,8 @@ Expected CachedHead::attend(const double* query, device::Range keys, const Slack
   const double relative = 2 * slack.of_score * largest_terms + slack.of_weight;
   for (int key = keys.begin; key < keys.end; ++key) {
     const double weight = scores[key - keys.begin];
-    const double* row = &values_[offset(key)];
-    for (int i = 0; i < fields_.head_dim; ++i) {
+    const double* row = &values_[row_of(key) * fields_.value_dim];
+    for (int i = 0; i < fields_.value_dim; ++i) {
       const double value = row[i] * value_scale_ / total;
       output[i].value += weight * value;
       output[i].slack += std::abs(value) * (weight * relative + slack.smallest_weight);

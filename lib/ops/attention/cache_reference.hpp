@@ -9,7 +9,7 @@ namespace kjit::ops {
 
 struct AttentionFields {
   static AttentionFields of(const auto& spec) {
-    return {cached_dtype(spec), spec.kv_heads, spec.head_dim, spec.page_size, *spec.scale, spec.soft_cap};
+    return {cached_dtype(spec), spec.kv_heads, spec.head_dim, spec.page_size, *spec.scale, spec.soft_cap, value_dim_of(spec)};
   }
 
   DType cached;
@@ -18,6 +18,7 @@ struct AttentionFields {
   int page_size;
   double scale;
   double soft_cap;
+  int value_dim;
 };
 
 /// Adds a batch's caches and lengths, and any page table and scales. `attended` has each sequence's keys that
@@ -43,7 +44,7 @@ class CachedHead {
   Expected attend(const double* query, device::Range keys, const Slack& slack, Expected* output) const;
 
  private:
-  std::int64_t offset(std::int64_t key) const;
+  std::int64_t row_of(std::int64_t key) const;
 
   AttentionFields fields_;
   const std::vector<double>& keys_;

@@ -11,21 +11,13 @@ namespace {
 using Self = Definition<PrefillAttentionSpec>;
 using Params = device::PrefillAttentionParams;
 
-/// Between these is a kernel for each count of groups.
-enum KernelIndex : std::size_t { plan_kernel = 0, merge_kernel = 3 };
+enum KernelIndex : std::size_t { plan_kernel, merge_kernel, kernel_for_64_rows };
 
 /// The most heads of a group that leave few of a block's rows empty.
 int heads_per_block(int group) {
   int heads = std::min<int>(group, device::group_rows);
   while (group % heads != 0 || 2 * device::group_rows % heads > 4) --heads;
   return heads;
-}
-
-void require_ascending(std::string_view name, const ConstTensorView& view) {
-  for (int axis = 0; axis < view.shape.rank(); ++axis) {
-    if (view.shape[axis] > 1 && view.strides[axis] < 0)
-      fail("{}: its strides must not be negative, got {}", name, view.strides[axis]);
-  }
 }
 
 Params bind_tensors(const Self::Spec& spec, const Self::Spec::Args& args, TensorChecker& check) {
@@ -36,7 +28,7 @@ Params bind_tensors(const Self::Spec& spec, const Self::Spec::Args& args, Tensor
   Params params{bind_cache(spec, args, check, ragged.sequences, !args.offsets)};
   params.ragged = ragged;
   params.query = check.aligned_heads("query", args.query, tokens, spec.query_heads, spec.head_dim);
-  params.output = check.aligned_heads("output", args.output, tokens, spec.query_heads, spec.head_dim);
+  params.output = check.aligned_heads("output", args.output, tokens, spec.query_heads, value_dim_of(spec));
   params.lse = check.per_head("lse", args.lse, tokens, spec.query_heads);
   require_ascending("query", args.query);
   require_ascending("key_cache", args.key_cache);
@@ -49,8 +41,8 @@ Params bind_tensors(const Self::Spec& spec, const Self::Spec::Args& args, Tensor
 
 /// Cutting a batch's jobs along their keys can fill the chip, but few keys of one sequence are not worth a
 /// list.
-bool may_be_cut(const Params& params) {
-  const bool few_keys = params.capacity <= std::max(1024, 2 * params.ragged.tokens);
+bool may_be_cut(const Self::Plan& plan, const Params& params) {
+  const bool few_keys = params.capacity <= std::max(plan.latent ? 128 : 1024, 2 * params.ragged.tokens);
   return params.ragged.offsets.data != nullptr && !(params.batch == 1 && few_keys);
 }
 
@@ -62,9 +54,10 @@ bool fills_chip_alone(const Params& params, std::int64_t jobs, int multiprocesso
 }
 
 int groups_for(const Self::Plan& plan, const Params& params, int multiprocessors) {
+  if (plan.latent) return plan.most_groups;
   if (const int rows = *plan.spec.tuning.tile_tokens; rows != 0) return rows / device::group_rows;
   const std::int64_t tiles = ceil_div(params.ragged.tokens, device::group_rows / plan.heads_per_block);
-  return (may_be_cut(params) ? tiles > 1 : tiles * plan.head_blocks() > multiprocessors) ? plan.most_groups
+  return (may_be_cut(plan, params) ? tiles > 1 : tiles * plan.head_blocks() > multiprocessors) ? plan.most_groups
                                                                                          : 1;
 }
 
@@ -74,7 +67,7 @@ struct ListLayout {
       : jobs{splits + list.shares * sizeof(device::PrefillSplit)},
         records{jobs + list.most_jobs * sizeof(device::PrefillJob)},
         end{records +
-            sizeof(float) * 2 * list.shares * list.slot_tokens * spec.query_heads * (spec.head_dim + 4)} {}
+            sizeof(float) * 2 * list.shares * list.slot_tokens * spec.query_heads * (value_dim_of(spec) + 4)} {}
 
   std::size_t splits = sizeof(device::PrefillCounts);
   std::size_t jobs;
@@ -84,34 +77,39 @@ struct ListLayout {
 
 void map_tensors(const Self::Plan& plan, Params& p, const Queue& queue) {
   const Self::Spec& spec = plan.spec;
-  const MappedAxis dims{spec.head_dim, 1, device::panel_columns};
+  const auto dims = [](int count) { return MappedAxis{count, 1, device::panel_columns}; };
   queue.map(
       p.query_map, p.query.data,
-      std::array{dims, MappedAxis{spec.query_heads, p.query.inner_stride, plan.heads_per_block},
+      std::array{dims(spec.head_dim), MappedAxis{spec.query_heads, p.query.inner_stride, plan.heads_per_block},
                  MappedAxis{p.ragged.tokens, p.query.outer_stride, p.tile_tokens}, MappedAxis{1, 0, 1}});
-  const auto map_cache = [&](device::TensorMap& map, const device::Cache<const void>& cache, int rows) {
+  const auto map_cache = [&](device::TensorMap& map, const device::Cache<const void>& cache, int dim, int rows) {
     const bool empty = p.capacity == 0;  // and so never read
     const int page_rows = spec.page_size > 0 ? spec.page_size : p.capacity;
     queue.map(map, empty ? p.query.data : cache.data,
-              std::array{dims, MappedAxis{empty ? 1 : page_rows, cache.row_stride, rows},
+              std::array{dims(dim), MappedAxis{empty ? 1 : page_rows, cache.row_stride, rows},
                          MappedAxis{empty ? 1 : spec.kv_heads, cache.head_stride, 1},
                          MappedAxis{empty ? 1 : p.last_page + 1, cache.page_stride, 1}});
   };
-  map_cache(p.key_map, p.keys, p.whole_tiles ? plan.tile_keys : plan.piece_keys);
-  map_cache(p.value_map, p.values, p.whole_tiles ? plan.tile_keys : plan.piece_keys);
-  if (!p.whole_tiles) map_cache(p.value_row_map, p.values, 1);
+  map_cache(p.key_map, p.keys, spec.head_dim, p.whole_tiles ? plan.tile_keys : plan.piece_keys);
+  const int value_dim = plan.latent ? spec.head_dim : value_dim_of(spec);
+  map_cache(p.value_map, p.values, value_dim, p.whole_tiles ? plan.tile_keys : plan.piece_keys);
+  if (!p.whole_tiles) map_cache(p.value_row_map, p.values, value_dim, 1);
 }
 
 }  // namespace
 
 int Self::Plan::shared_bytes(int groups) const {
   const int row_bytes = 2 * round_up<int>(spec.head_dim, device::panel_columns);
-  return device::prefill_header_bytes + (groups * device::group_rows + stages * tile_keys) * row_bytes;
+  const int handed_over = latent ? device::group_threads * (tile_keys + 8) : 0;
+  return device::prefill_header_bytes + (block_rows(groups) + stages * tile_keys) * row_bytes + handed_over;
 }
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
   resolve_attention_fields(spec);
   if (spec.cache_dtype == spec.dtype) spec.cache_dtype.reset();
+  require_range("value_dim", value_dim_of(spec), 8, spec.head_dim);
+  require_multiple("value_dim", value_dim_of(spec), 8);
+  if (spec.value_dim == spec.head_dim) spec.value_dim.reset();
   const bool hopper = arch == Arch::sm_90a;
   const bool small = spec.head_dim <= 128;
   const int most_groups = hopper || small ? 2 : 1;  // only Hopper's loaders can lend their registers
@@ -132,11 +130,12 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 }
 
 Program Self::program(const Plan& plan) {
-  const Spec& spec = plan.spec;
+  Spec spec = plan.spec;
+  spec.value_dim = value_dim_of(spec);
   const auto log2_scale = static_cast<float>(*spec.scale * std::numbers::log2e);
   const bool scales_early = spec.cache_dtype || spec.soft_cap > 0 || !std::isnormal(log2_scale);
-  return program_of(spec, "attention/prefill_attention.cuh",
-                    Config{}
+  return program_of(spec, plan.latent ? "attention/latent_attention.cuh" : "attention/prefill_attention.cuh",
+ Config{}.set("latent", plan.latent)
                         .set("Cached", cached_dtype(spec))
                         .set("scales_early", scales_early)
                         .set("log2_scale", scales_early ? 1 : log2_scale)
@@ -155,11 +154,11 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   device::PrefillList& list = params.list;
   const int tokens = params.ragged.tokens;
   call.groups = groups_for(plan, params, device.multiprocessors);
-  params.tile_tokens = call.groups * device::group_rows / plan.heads_per_block;
+  params.tile_tokens = plan.block_rows(call.groups) / plan.heads_per_block;
   list.most_jobs = ceil_div(tokens, params.tile_tokens);
-  if (may_be_cut(params) &&
+  if (may_be_cut(plan, params) &&
       !fills_chip_alone(params, std::int64_t{list.most_jobs} * plan.head_blocks(), device.multiprocessors)) {
-    list.shares = plan.spec.batch_invariant ? 0 : 2 * device.multiprocessors / plan.head_blocks();
+    list.shares = plan.spec.batch_invariant ? 0 : static_cast<int>(plan.shares * device.multiprocessors) / plan.head_blocks();
     list.most_jobs += std::min(params.batch, tokens) + 2 * list.shares;
     list.slot_tokens = std::min(params.tile_tokens, tokens);
     call.workspace_bytes = ListLayout{plan.spec, list}.end;
@@ -187,7 +186,7 @@ void Self::Call::enqueue(Queue& queue) {
     queue.launch(plan_kernel, {.block = device::prefill_plan_threads, .dependent = true}, params);
   }
   const int loaders = plan.copy_engine && groups == 1 ? warp_size : device::group_threads;
-  queue.launch(groups,
+  queue.launch(kernel_for_64_rows + plan.block_rows(groups) / device::group_rows - 1,
                {.grid = blocks,
                 .block = groups * device::group_threads + loaders,
                 .shared_bytes = static_cast<std::size_t>(plan.shared_bytes(groups)),

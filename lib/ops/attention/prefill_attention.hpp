@@ -16,11 +16,12 @@ struct Definition<PrefillAttentionSpec> {
   static constexpr std::string_view name = "prefill_attention";
   static constexpr std::string_view summary = "attention of each sequence's last tokens over its cache";
   static constexpr auto kernels = std::to_array<std::string_view>(
-      {"prefill_attention_plan", name, "prefill_attention_wide", "prefill_attention_merge"});
+      {"prefill_attention_plan", "prefill_attention_merge", name, "prefill_attention_wide"});
 
   static void fields(auto& spec, auto& visit) {
     attention_fields(spec, visit);
     visit("causal", spec.causal, "false lets a token attend to later keys too");
+    visit("value_dim", spec.value_dim, "of the values and the output: a multiple of 8, up to head_dim");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) {
@@ -33,6 +34,7 @@ struct Definition<PrefillAttentionSpec> {
 
   struct Plan {
     int shared_bytes(int groups) const;
+    int block_rows(int groups) const { return (latent ? 1 : groups) * device::group_rows; }
     int head_blocks() const { return spec.query_heads / heads_per_block; }
 
     Spec spec;
@@ -43,6 +45,8 @@ struct Definition<PrefillAttentionSpec> {
     int piece_keys;  // that always lie in one page
     bool copy_engine;
     int stages;
+    bool latent = false;  // the values are the start of the keys, and two groups share each row
+    double shares = 2;  // of a batch's keys, for each multiprocessor
   };
 
   struct Call {

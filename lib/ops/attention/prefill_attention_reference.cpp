@@ -24,6 +24,7 @@ std::vector<Sample<PrefillAttentionSpec>> Self::samples() {
   return {{{.query_heads = 8, .kv_heads = 2, .head_dim = 256}, sizes(130, 0)},
           {{f16, 6, 3, 72}, sizes(33, 200)},
           {{bf16, 48, 8, 128}, sizes(131, 140)},
+          {{.query_heads = 3, .kv_heads = 3, .head_dim = 192, .value_dim = 128}, sizes(150, 20)},
           {{bf16, 3, 3, 8, 0.5}, sizes(1, 64)},
           {{.query_heads = 8, .kv_heads = 2, .head_dim = 128, .page_size = 16}, sizes(70, 900, 4)},
           {{.dtype = f16,
@@ -47,7 +48,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   const Numbers cached = lengths_for(batch, sizes.at("cached"), with_options, false);
   const Numbers offsets = offsets_for(tokens);
   const Dims heads{offsets.back() + (batched && with_options ? 3 : 0), spec.query_heads, spec.head_dim};
-  Problem problem{.operands = {{"query", spec.dtype, heads, activation}, {"output", spec.dtype, heads}},
+  Problem problem{.operands = {{"query", spec.dtype, heads, activation}, {"output", spec.dtype, {heads[0], heads[1], value_dim_of(spec)}}},
                   .aligned_only = true};
   problem.work.bytes = bytes_of(problem.operands);
   if (with_options) problem.operands.push_back({"lse", DType::f32, {heads[0], spec.query_heads}});
@@ -58,7 +59,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
     const auto length = static_cast<int>(first + tokens[i]);
     attended.push_back({std::min(seen_from(spec, first, length).begin, length), length});
     for (std::int64_t position = first; position < length; ++position)
-      problem.work.flops += 4.0 * seen_from(spec, position, length).size() * spec.query_heads * spec.head_dim;
+      problem.work.flops += 2.0 * seen_from(spec, position, length).size() * spec.query_heads * (spec.head_dim + value_dim_of(spec));
   }
   add_cache(problem, AttentionFields::of(spec), attended, sizes.at("cached") + sizes.at("tokens"),
             with_options);
@@ -69,24 +70,24 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   }
   std::erase_if(problem.operands, [](const Operand& operand) { return operand.name == "lengths"; });
   for (Operand& operand : problem.operands) {
-    if (operand.name.ends_with("_cache")) operand.shape = {spec.kv_heads, operand.shape[2], spec.head_dim};
+    if (operand.name.ends_with("_cache")) operand.shape = {spec.kv_heads, operand.shape[2], operand.shape[3]};
   }
   return problem;
 }
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   const std::vector<double>& query = inputs.at("query");
-  std::vector<Expected> output(query.size());
   std::vector<Expected> lse(query.size() / spec.head_dim);
+  std::vector<Expected> output(lse.size() * value_dim_of(spec));
   const std::size_t tokens = lse.size() / spec.query_heads;
   const std::vector<double> offsets =
       inputs.contains("offsets") ? inputs.at("offsets") : std::vector{0.0, static_cast<double>(tokens)};
   parallel_for(lse.size(), [&](std::size_t row) {
     const auto token = static_cast<std::int64_t>(row / spec.query_heads);
-    Expected* own = &output[row * spec.head_dim];
+    Expected* own = &output[row * value_dim_of(spec)];
     const auto end = std::ranges::upper_bound(offsets, static_cast<double>(token));
     if (end == offsets.end()) {
-      std::fill_n(own, spec.head_dim, lse[row] = unwritten);
+      std::fill_n(own, value_dim_of(spec), lse[row] = unwritten);
       return;
     }
     const int kv_head = static_cast<int>(row % spec.query_heads) / (spec.query_heads / spec.kv_heads);

@@ -86,26 +86,6 @@ void require_activation(const QuantLinearSpec& spec) {
   require_range("in_features", spec.in_features, 32, max_integer_inputs, "more could overflow an int32 sum");
 }
 
-device::PackedOperand require_packed(TensorChecker& check, const PackedShape& shape,
-                                     const QuantLinearSpec::Args& args) {
-  const auto tiles = [&](std::string_view name, const ConstTensorView& view, const Dims& dims, DType dtype) {
-    const void* data = check.require(name, view, dims, dtype);
-    check.require_aligned(name);
-    return std::pair{static_cast<const unsigned char*>(data),
-                     view.strides[0] * static_cast<std::int64_t>(size_of(dtype))};
-  };
-  device::PackedOperand operand{.tiles = shape.tiles(), .inputs = shape.inputs};
-  std::tie(operand.words, operand.words_stride) = tiles("weight", args.weight, shape.weight(), DType::i32);
-  std::tie(operand.scales, operand.scales_stride) =
-      tiles("scales", args.scales, shape.scales(), shape.scale_dtype());
-  if (shape.layout.zero_points) {
-    std::tie(operand.zeros, operand.zeros_stride) = tiles("zeros", args.zeros, shape.zeros(), DType::i8);
-  } else {
-    TensorChecker::forbid("zeros", args.zeros, "the spec's zero_points is false");
-  }
-  return operand;
-}
-
 /// Gives the call its x, and whatever must first be done to that.
 void bind_x(Self::Call& call, const QuantLinearSpec::Args& args, int device) {
   const QuantLinearSpec& spec = call.spec;
@@ -134,6 +114,49 @@ void bind_x(Self::Call& call, const QuantLinearSpec::Args& args, int device) {
 }
 
 }  // namespace
+
+device::PackedOperand require_packed(TensorChecker& check, const PackedShape& shape, const PackedArrays& arrays,
+                                     const std::string& name, std::optional<int> stack) {
+  const auto tiles = [&](std::string_view its_name, const ConstTensorView& view, const Dims& own, DType dtype) {
+    const void* data = check.require(its_name, view, stack ? Dims{*stack, own[0], own[1]} : own, dtype);
+    check.require_aligned(its_name);
+    return std::pair{static_cast<const unsigned char*>(data),
+                     flatten_rows(its_name, view).stride * static_cast<std::int64_t>(size_of(dtype))};
+  };
+  const std::string prefix = stack ? name + "_" : "";
+  device::PackedOperand operand{.tiles = shape.tiles(), .inputs = shape.inputs};
+  std::tie(operand.words, operand.words_stride) = tiles(name, arrays.weight, shape.weight(), DType::i32);
+  std::tie(operand.scales, operand.scales_stride) =
+      tiles(prefix + "scales", arrays.scales, shape.scales(), shape.scale_dtype());
+  if (shape.layout.zero_points) {
+    std::tie(operand.zeros, operand.zeros_stride) = tiles(prefix + "zeros", arrays.zeros, shape.zeros(), DType::i8);
+  } else {
+    TensorChecker::forbid(prefix + "zeros", arrays.zeros, "the spec's zero_points is false");
+  }
+  return operand;
+}
+
+Config packed_config(const QuantLinearSpec& spec, Arch arch) {
+  // Later chips only emulate the s4 instruction, so there the same integers take the s8 one.
+  const bool has_s4 = arch == Arch::sm_80 || arch == Arch::sm_86 || arch == Arch::sm_89;
+  Config config = epilogue_config(spec);
+  PackedShape{spec}.configure(config);
+  return config.set("Sum", is_integer(spec) ? DType::i32 : DType::f32)
+      .set("rounded", is_rounded(spec))
+      .set("integer", is_integer(spec))
+      .set("s4", spec.activation == Activation::int4 && has_s4)
+      .set("largest_activation", largest_activation(spec.activation));
+}
+
+void prepare_rows(Queue& queue, std::size_t kernel, device::PrepareParams& params, int rows, int row_bytes,
+                  void* memory) {
+  params.prepared = memory;
+  params.scales = reinterpret_cast<float*>(static_cast<std::byte*>(memory) + std::int64_t{rows} * row_bytes);
+  params.scales_stride = round_up(rows, 4);
+  const int threads =
+      std::min<int>(round_up(params.inputs / device::quantize_piece, warp_size), device::max_quantize_threads);
+  queue.launch(kernel, {.grid = rows, .block = threads, .dependent = true}, params);
+}
 
 std::size_t preparation_bytes(const QuantLinearSpec& spec, std::int64_t rows) {
   if (!is_rounded(spec)) return spec.reordered ? 2 * rows * spec.in_features : 0;
@@ -164,17 +187,7 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 Program Self::program(const Plan& plan) {
   const Spec& spec = plan.spec;
   const Arch arch = plan.tiling.arch;
-  // Later chips only emulate the s4 instruction, so there the same integers take the s8 one.
-  const bool has_s4 = arch == Arch::sm_80 || arch == Arch::sm_86 || arch == Arch::sm_89;
-  Config config = epilogue_config(spec);
-  plan.shape.configure(config);
-  config.set("Sum", is_integer(spec) ? DType::i32 : DType::f32)
-      .set("rounded", is_rounded(spec))
-      .set("integer", is_integer(spec))
-      .set("s4", spec.activation == Activation::int4 && has_s4)
-      .set("largest_activation", largest_activation(spec.activation))
-      .set("ragged", spec.out_features % 8 != 0)
-      .set("max_width", plan.tiling.max_width(2));
+  Config config = packed_config(spec, arch).set("ragged", spec.out_features % 8 != 0).set("max_width", plan.tiling.max_width(2));
   Program program = jit::embedded_program(
       spec.tensor_cores ? "kjit/quant/quant_linear.cuh" : "kjit/quant/quant_linear_plain.cuh",
       std::move(config));
@@ -198,7 +211,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   Call call{spec, may_prepare(spec) ? 1U : 0U};
   device::QuantLinearParams& params = call.params;
   bind_x(call, args, device.ordinal);
-  params.weight = require_packed(check, plan.shape, args);
+  params.weight = require_packed(check, plan.shape, {args.weight, args.scales, args.zeros});
   params.output = require_output(check, spec, args);
 
   if (!spec.tensor_cores) {
@@ -229,14 +242,11 @@ void Self::Call::enqueue(Queue& queue) {
   device::Matrix& x = params.x;
   if (x.rows == 0) return;
   if (workspace_bytes > 0) {
-    auto* prepared = static_cast<std::byte*>(queue.workspace(workspace, workspace_bytes));
-    x.data = preparation.prepared = prepared;
     x.stride = x.columns /= is_rounded(spec) ? 2 : 1;
-    params.x_scales = preparation.scales = reinterpret_cast<float*>(prepared + 2 * x.stride * x.rows);
-    params.x_scales_stride = preparation.scales_stride = round_up(x.rows, 4);
-    const int threads = std::min<int>(round_up(spec.in_features / device::quantize_piece, warp_size),
-                                      device::max_quantize_threads);
-    queue.launch(0, {.grid = x.rows, .block = threads, .dependent = true}, preparation);
+    prepare_rows(queue, 0, preparation, x.rows, 2 * x.columns, queue.workspace(workspace, workspace_bytes));
+    x.data = preparation.prepared;
+    params.x_scales = preparation.scales;
+    params.x_scales_stride = preparation.scales_stride;
   }
   if (spec.tensor_cores) queue.map(x);
   queue.launch(kernel, config, params);

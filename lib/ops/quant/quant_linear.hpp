@@ -21,6 +21,26 @@ constexpr bool is_integer(const QuantLinearSpec& spec) {
   return is_rounded(spec) && spec.activation != Activation::fp8;
 }
 
+struct PackedArrays {
+  ConstTensorView weight;
+  ConstTensorView scales;
+  ConstTensorView zeros;
+};
+
+/// With a `stack`, each array has so many along a first axis, and the others' names start with the weight's.
+device::PackedOperand require_packed(TensorChecker& check, const PackedShape& shape, const PackedArrays& arrays,
+                                     const std::string& name = "weight", std::optional<int> stack = {});
+
+/// What the kernels need of a checked spec.
+Config packed_config(const QuantLinearSpec& spec, Arch arch);
+
+/// Launches `quantize_rows` into `memory`, and fills in where the rows and their scales lie.
+void prepare_rows(Queue& queue, std::size_t kernel, device::PrepareParams& params, int rows, int row_bytes,
+                  void* memory);
+
+/// For a reference: [rows, inputs], with all scales applied.
+std::vector<double> scaled_weights(const QuantLinearSpec& spec, const Inputs& inputs);
+
 template <>
 struct Definition<QuantLinearSpec> {
   using Spec = QuantLinearSpec;

@@ -117,6 +117,15 @@ void allow_for_fp8_sums(const QuantLinearSpec& spec, std::vector<double> x, std:
 
 }  // namespace
 
+std::vector<double> scaled_weights(const QuantLinearSpec& spec, const Inputs& inputs) {
+  const PackedShape shape{spec};
+  std::vector<double> weights = weights_of(spec, shape, inputs);
+  const std::vector<double>& scales = inputs.at("scales");
+  for (std::size_t i = 0; spec.group_size == 0 && i < weights.size(); ++i)
+    weights[i] *= scales[shape.place_of(static_cast<int>(i / shape.inputs), 0)];
+  return weights;
+}
+
 std::vector<Sample<QuantLinearSpec>> Self::samples() {
   using enum DType;
   using enum Sparsity;

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "../common/views.h"
+
+namespace kjit::device {
+
+struct RouteExpertsParams {
+  InputRows logits;
+  OutputRows chosen;
+  OutputRows weights;
+  const float* bias;
+  int tokens;
+};
+
+}  // namespace kjit::device

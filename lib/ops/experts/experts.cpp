@@ -1,0 +1,270 @@
+#include "ops/experts/experts.hpp"
+
+#include <algorithm>
+
+#include "jit/embedded.hpp"
+#include "ops/experts/route_experts.hpp"
+#include "ops/matrix/linear.hpp"
+#include "ops/op_impl.hpp"
+
+namespace kjit::ops {
+namespace {
+
+using Self = Definition<ExpertsSpec>;
+using Args = ExpertsSpec::Args;
+
+enum KernelIndex : std::size_t { sort_kernel, sum_kernel, narrow_kernels, wide_kernels = 4, rounding_kernel = 6 };
+
+constexpr int max_picks = 1 << 24;
+constexpr int narrow_width = 32;
+
+int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; } // KNOB
+
+bool rounds_x(const ExpertsSpec& spec) { return spec.activation != Activation::floating; }
+
+/// Where a call's parts lie in its workspace.
+struct Layout {
+  Layout(const Self::Plan& plan, const device::Picks& picks) {
+    const std::size_t count = std::size_t{1} * picks.tokens * plan.spec.top_k;
+    const auto take = [&](std::size_t bytes) { return std::exchange(end, end + round_up(bytes, 128)); };
+    tile_count = take(sizeof(int));
+    bands = take(count * sizeof(device::ExpertBand));
+    rows = take(count * sizeof(int));
+    sources = take(count * sizeof(int));
+    results = {take(2 * count * plan.spec.intermediate), take(2 * count * plan.spec.hidden)};
+    if (!rounds_x(plan.spec)) return;
+    rounded = take(std::max(preparation_bytes(*plan.layers[0].packed, picks.tokens),
+                            preparation_bytes(*plan.layers[1].packed, static_cast<std::int64_t>(count))));
+  }
+
+  std::size_t end = 0;
+  std::size_t tile_count;
+  std::size_t bands;
+  std::size_t rows;
+  std::size_t sources;
+  std::array<std::size_t, 2> results{};
+  std::size_t rounded = 0;
+};
+
+/// Only the device knows the experts' rows, so the tiles are chosen for their mean.
+device::Schedule tiles_for(const Self::Plan& plan, int tokens) {
+  const Self::Spec& spec = plan.spec;
+  const LayerTiling& tiling = plan.tiling;
+  const int mean = ceil_div(tokens * spec.top_k, spec.experts);
+  const int features = *spec.tuning.tile_features;
+  const int groups = features != 0 ? features / device::group_rows : mean <= narrow_width / 2 ? 1 : 2;
+  const int most = *spec.tuning.tile_rows != 0 ? *spec.tuning.tile_rows : tokens;
+  const int wanted = std::min({tokens, most, 2 * mean + 16, tiling.max_width(groups)});
+
+  device::Schedule schedule{.groups = groups, .splits = 1};
+  for (const int width : tiling.kernels.widths.at(groups - 1)) {
+    if (tiling.arch != Arch::sm_90a && width % 16 != 0) continue;
+    schedule.width = width;
+    const int copied = round_up(width, 8 * groups);  // loaders take so many rows at once
+    schedule.stage_bytes =
+        std::max(schedule.stage_bytes, round_up(tiling.kernels.stage(width).bytes(groups, copied), 1024));
+    if (width >= wanted) break;
+  }
+  return schedule;
+}
+
+/// Gives the schedule its stages.
+LaunchConfig launch_for(const Self::Plan& plan, device::Schedule& schedule, std::int64_t most_jobs,
+                        int multiprocessors) {
+  const Arch arch = plan.tiling.arch;
+  const int asked = *plan.spec.tuning.stages;
+  int residents = schedule.groups == 1 ? knob("KR", plan.tiling.kernels.narrow_residents) : 1;
+  for (;; residents /= 2) {
+    fit_stages(schedule, shared_bytes_for_each(residents, arch), asked != 0 ? asked : schedule.groups == 1 ? knob("KS", 4) : 8);
+    if (schedule.stages >= 2 || residents == 1) break;
+  }
+  return {.grid = std::min<std::int64_t>(most_jobs, std::int64_t{residents} * multiprocessors),
+          .block = block_threads(schedule.groups, arch),
+          .shared_bytes = static_cast<std::size_t>(schedule.shared_bytes()),
+          .dependent = true};
+}
+
+void bind_weights(device::ExpertLayerParams& params, TensorChecker& check, const ExpertLayer& layer,
+                  const PackedArrays& arrays) {
+  if (layer.shape) {
+    params.packed = require_packed(check, *layer.shape, arrays, layer.name, layer.experts);
+    return;
+  }
+  params.plain = require_matrix(check, layer.name, arrays.weight, layer.weight());
+  TensorChecker::forbid(layer.name + "_scales", arrays.scales, "the spec has no bits");
+  TensorChecker::forbid(layer.name + "_zeros", arrays.zeros, "the spec has no bits");
+}
+
+device::ExpertSumParams bind_tokens(const Self::Spec& spec, const Args& args, TensorChecker& check, int device) {
+  const int tokens = TensorChecker::count("x", args.x, 0, max_picks / spec.top_k);
+  const auto rows = [&](std::string_view name, const auto& view) {
+    const auto checked = check.table(name, view, tokens, spec.hidden);
+    check.require_aligned(name);
+    return checked;
+  };
+  if (!args.shared) TensorChecker::forbid("shared_gate", args.shared_gate, "there is no shared");
+  if (const std::int64_t stride = rows("x", args.x).outer_stride; tokens > 1 && (stride < 0 || stride >= 1 << 30))
+    fail("x: its rows must be 0 to 2^30 elements apart, got {}", stride);
+  TensorChecker floats{device, DType::f32};
+  return {.picks = {floats.index_table("chosen", args.chosen, tokens, spec.top_k), args.chosen.strides[0], tokens},
+          .weights = floats.table("weights", args.weights, tokens, spec.top_k),
+          .residual = args.residual ? rows("residual", args.residual) : device::InputRows{},
+          .shared = args.shared ? rows("shared", args.shared) : device::InputRows{},
+          .shared_gate = floats.row_floats("shared_gate", args.shared_gate, tokens, 0),
+          .y = rows("y", args.y)};
+}
+
+}  // namespace
+
+ExpertLayer::ExpertLayer(const ExpertsSpec& spec, bool has_gate)
+    : name{has_gate ? "gate_up" : "down"},
+      experts{spec.experts},
+      plain{.dtype = spec.dtype,
+            .in_features = has_gate ? spec.hidden : spec.intermediate,
+            .out_features = has_gate ? spec.intermediate : spec.hidden,
+            .swiglu = has_gate && !spec.geglu,
+            .geglu = has_gate && spec.geglu,
+            .batch_invariant = true} {
+  if (!spec.bits) return;
+  packed = {.dtype = spec.dtype,
+            .in_features = plain.in_features,
+            .out_features = plain.out_features,
+            .bits = *spec.bits,
+            .sparsity = spec.sparsity,
+            .group_size = spec.group_size,
+            .activation = spec.activation,
+            .batch_invariant = true,
+            .swiglu = plain.swiglu,
+            .geglu = plain.geglu,
+            .zero_points = spec.zero_points,
+            .fp8 = spec.fp8,
+            .scale_dtype = spec.scale_dtype};
+  packed->scale_dtype = shape.emplace(*packed).format.scale_dtype;
+}
+
+Self::Plan Self::plan(Spec spec, Arch arch) {
+  require_experts(spec.experts, spec.top_k);
+  for (const auto& [field, size] : {std::pair{"hidden", spec.hidden}, {"intermediate", spec.intermediate}}) {
+    require_range(field, size, 8, std::min(max_features, max_picks / 2 / spec.experts));
+    require_multiple(field, size, spec.bits ? 32 : 8);
+  }
+  if (!spec.bits && (spec.sparsity != Sparsity::none || spec.group_size != Spec{}.group_size || rounds_x(spec) ||
+                     spec.zero_points || spec.fp8 || spec.scale_dtype))
+    fail("bits is missing, and the spec describes packed weights");
+  require_range("tuning.splits", spec.tuning.splits.value_or(0), 0, 1, "experts are never split");
+  spec.tuning = LayerTiling::checked(spec.tuning, arch, true);
+
+  const std::array layers{ExpertLayer{spec, true}, ExpertLayer{spec, false}};
+  LayerTiling tiling{};
+  for (const ExpertLayer& layer : layers) {
+    tiling = layer.packed ? Definition<QuantLinearSpec>::plan(*layer.packed, arch).tiling
+                          : Definition<LinearSpec>::plan(layer.plain, arch).tiling;
+    if (layer.packed) spec.scale_dtype = layer.packed->scale_dtype;
+  }
+  tiling.kernels.widths[0] = list_of(device::ExpertNarrowWidths{});
+  if (!spec.bits) tiling.kernels.widths[1] = list_of(device::ExpertWideWidths{});
+  return {spec, layers, tiling};
+}
+
+Program Self::program(const Plan& plan) {
+  const Spec& spec = plan.spec;
+  const ExpertLayer& down = plan.layers[1];
+  Config config = down.packed ? packed_config(*down.packed, plan.tiling.arch)
+                              : epilogue_config(down.plain).set("rounded", false);
+  config.set("packed", spec.bits.has_value())
+      .set("gelu", spec.geglu)
+      .set("experts", spec.experts)
+      .set("top_k", spec.top_k)
+      .set("hidden", spec.hidden)
+      .set("max_width", plan.tiling.max_width(2));
+  Program program = jit::embedded_program("kjit/experts/experts.cuh", std::move(config));
+  if (rounds_x(spec)) program.source += "\n#include \"../quant/activations.cuh\"\n";
+  return program;
+}
+
+std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
+  std::vector<std::string_view> names{"experts_sort", "experts_sum",     "experts_up",
+                                      "experts_down", "experts_up_wide", "experts_down_wide"};
+  if (rounds_x(plan.spec)) names.emplace_back("quantize_rows");
+  return names;
+}
+
+Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
+  const Spec& spec = plan.spec;
+  TensorChecker check{device.ordinal, spec.dtype};
+  Call call{.plan = plan, .sum = bind_tokens(spec, args, check, device.ordinal)};
+  bind_weights(call.layers[0], check, plan.layers[0], {args.gate_up, args.gate_up_scales, args.gate_up_zeros});
+  bind_weights(call.layers[1], check, plan.layers[1], {args.down, args.down_scales, args.down_zeros});
+  call.layers[0].x = static_cast<const unsigned char*>(args.x.data);
+  call.layers[0].x_pitch = static_cast<int>(2 * args.x.strides[0]);
+
+  device::Picks& picks = call.sum.picks;
+  const int count = picks.tokens * spec.top_k;
+  const device::Schedule tiles = tiles_for(plan, picks.tokens);
+  call.sorts = picks.tokens > 1 && 8 * count > spec.experts;  // or few picks share an expert
+  picks.tile_rows = tiles.width;
+  picks.most_tiles = call.sorts ? std::min(count, spec.experts + count / tiles.width) : count;
+  for (std::size_t i = 0; i < plan.layers.size(); ++i) {
+    const ExpertLayer& layer = plan.layers[i];
+    device::ExpertLayerParams& params = call.layers[i];
+    params.schedule = tiles;
+    params.schedule.down = ceil_div(layer.rows(), tiles.groups * device::group_rows);
+    params.plain.panel_rows = is_gated(layer.plain) ? device::group_rows / 2 : tiles.groups * device::group_rows;
+    params.early_inputs = tiles.groups == 1 ? knob("KE", 384) : 128;
+    const std::int64_t jobs = std::int64_t{picks.most_tiles} * params.schedule.down;
+    if (jobs > 1 << 30) fail("x: {} tokens are too many for one call of these experts", picks.tokens);
+    call.configs[i] = launch_for(plan, params.schedule, jobs, device.multiprocessors);
+  }
+  call.workspace_bytes = Layout{plan, picks}.end;
+  call.workspace = check.workspace(args.workspace, static_cast<std::int64_t>(call.workspace_bytes));
+  return call;
+}
+
+void Self::Call::enqueue(Queue& queue) {
+  const Spec& spec = plan.spec;
+  device::Picks& picks = sum.picks;
+  if (picks.tokens == 0) return;
+  const Layout layout{plan, picks};
+  auto* memory = static_cast<unsigned char*>(queue.workspace(workspace, workspace_bytes));
+  const int count = picks.tokens * spec.top_k;
+  if (sorts) {
+    picks.tile_count = reinterpret_cast<int*>(memory + layout.tile_count);
+    picks.bands = reinterpret_cast<device::ExpertBand*>(memory + layout.bands);
+    picks.rows = reinterpret_cast<int*>(memory + layout.rows);
+    picks.sources = reinterpret_cast<int*>(memory + layout.sources);
+    const int blocks = std::min(ceil_div<int>(count, device::sort_threads), 32);
+    queue.launch(sort_kernel, {.grid = blocks, .block = device::sort_threads, .dependent = true}, picks);
+  }
+
+  layers[1].x = memory + layout.results[0];
+  layers[1].x_pitch = 2 * spec.intermediate;
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const LinearSpec& shape = plan.layers[i].plain;
+    device::ExpertLayerParams& params = layers[i];
+    params.picks = picks;
+    params.x_width = shape.in_features * (rounds_x(spec) ? 1 : 2);
+    params.output = {.features = shape.out_features, .y = memory + layout.results[i], .y_stride = shape.out_features};
+    if (rounds_x(spec)) {
+      device::PrepareParams rounding{.x = params.x, .stride = params.x_pitch / 2, .inputs = shape.in_features};
+      prepare_rows(queue, rounding_kernel, rounding, i == 0 ? picks.tokens : count, params.x_width,
+                   memory + layout.rounded);
+      params.x = memory + layout.rounded;
+      params.x_pitch = params.x_width;
+      params.x_scales = rounding.scales;
+      params.x_scales_stride = rounding.scales_stride;
+    }
+    if (!spec.bits) queue.map(params.plain);
+    queue.launch((params.schedule.groups == 1 ? narrow_kernels : wide_kernels) + i, configs[i], params);
+  }
+
+  sum.outputs = memory + layout.results[1];
+  queue.launch(sum_kernel,
+               {.grid = {picks.tokens, ceil_div<int>(spec.hidden / 8, device::sum_threads)},
+                .block = device::sum_threads,
+                .dependent = true},
+               sum);
+}
+
+}  // namespace kjit::ops
+
+KJIT_INSTANTIATE_OP(ExpertsSpec);
