@@ -42,7 +42,9 @@ def expert_weights(fields: dict[str, Any]) -> dict[str, torch.Tensor]:
 def experts_case(name: str, fields: dict[str, Any], stacks: dict[str, torch.Tensor], tokens: int) -> Case:
     """Each set of inputs has its own routing, which is uniform."""
     sizes = {"experts": EXPERTS, "top_k": TOP_K, "hidden": HIDDEN, "intermediate": INTERMEDIATE}
-    op = kjit.compile({"op": "experts", **sizes, **fields, "activation": "fp8" if "fp8" in fields else "float"})
+    op = kjit.compile(
+        {"op": "experts", **sizes, **fields, "activation": "fp8" if "fp8" in fields else "float"}
+    )
     shared: dict[str, torch.Tensor] = {}
 
     def make_inputs() -> Tensors:
@@ -65,7 +67,9 @@ def experts_case(name: str, fields: dict[str, Any], stacks: dict[str, torch.Tens
 
 
 def latent_case(batch: int, tokens: int, heads: int, keys: int, **fields: object) -> Case:
-    op = kjit.compile({"op": "latent_attention", "heads": heads, "page_size": PAGE, "scale": 192**-0.5, **fields})
+    op = kjit.compile(
+        {"op": "latent_attention", "heads": heads, "page_size": PAGE, "scale": 192**-0.5, **fields}
+    )
     pages, width = batch * keys // PAGE, LATENT + ROTARY
     table = integers(torch.randperm(pages).tolist()).view(batch, -1)
     batches = {"offsets": integers([0, *accumulate([tokens] * batch)]), "lengths": integers([keys] * batch)}
@@ -76,7 +80,9 @@ def latent_case(batch: int, tokens: int, heads: int, keys: int, **fields: object
         f"{batch} x {tokens} x {heads} heads, of {keys}",
         2 * batch * (keys * width + tokens * heads * (width + LATENT)),
         lambda: (random(batch * tokens, heads, width), random(pages, PAGE, width)),
-        lambda own: with_workspace(op, shared, outputs, query=own[0], cache=own[1], page_table=table, **batches),
+        lambda own: with_workspace(
+            op, shared, outputs, query=own[0], cache=own[1], page_table=table, **batches
+        ),
         {},
         flops=batch * heads * (width + LATENT) * tokens * (2 * keys - tokens + 1),
     )

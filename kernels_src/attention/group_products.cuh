@@ -20,7 +20,8 @@ struct GroupProducts {
   using Outputs = Sums<round_up(OutputDims, hopper ? panel_columns : 16), float, true>;
 
   /// In registers, they spare shared memory a third of this product's reads.
-  KJIT_CONSTANT bool holds_queries = hopper && !Config::latent && panels + ceil_div(OutputDims, panel_columns) <= 5;
+  KJIT_CONSTANT bool holds_queries =
+      hopper && !Config::latent && panels + ceil_div(OutputDims, panel_columns) <= 5;
 
   struct OwnQueries {
     explicit OwnQueries(u32 first_row) : address{first_row} {

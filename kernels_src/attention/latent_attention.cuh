@@ -61,15 +61,17 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
       const Softmax::Fading fading = softmax.weigh(scores.fragments);
       const Products::Weights weights = Products::round(scores);
 #pragma unroll
-      for (int i = 0; i < weights.size; ++i) handover().weights[i][twin()] = __builtin_bit_cast(uint4, weights[i]);
-      handover().factors[twin()] = fading.needed ? float2{fading.factors[0], fading.factors[1]} : float2{1, 1};
+      for (int i = 0; i < weights.size; ++i)
+        handover().weights[i][twin()] = __builtin_bit_cast(uint4, weights[i]);
+      handover().factors[twin()] =
+          fading.needed ? float2{fading.factors[0], fading.factors[1]} : float2{1, 1};
       pass_turn();
       add_values(outputs, fading, weights, keys);
     }
     const Partial totals[] = {softmax.total(0), softmax.total(1)};
     wait_for_turn();
-    handover().weights[0][twin()] =
-        __builtin_bit_cast(uint4, float4{totals[0].level, totals[0].weight, totals[1].level, totals[1].weight});
+    handover().weights[0][twin()] = __builtin_bit_cast(
+        uint4, float4{totals[0].level, totals[0].weight, totals[1].level, totals[1].weight});
     pass_turn();
     rows.store(outputs, [&](int row) { return totals[row]; });
   }
@@ -82,10 +84,12 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
       Products::Weights weights;
       wait_for_turn();
 #pragma unroll
-      for (int i = 0; i < weights.size; ++i) weights[i] = __builtin_bit_cast(MatrixA, handover().weights[i][twin()]);
+      for (int i = 0; i < weights.size; ++i)
+        weights[i] = __builtin_bit_cast(MatrixA, handover().weights[i][twin()]);
       const float2 factors = handover().factors[twin()];
       pass_turn();
-      add_values(outputs, {__any_sync(all_lanes, factors.x != 1 || factors.y != 1) != 0, {factors.x, factors.y}},
+      add_values(outputs,
+                 {__any_sync(all_lanes, factors.x != 1 || factors.y != 1) != 0, {factors.x, factors.y}},
                  weights, keys);
     }
     wait_for_turn();
@@ -98,7 +102,8 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
                   TakenStage keys) const {
     fading.apply(outputs.fragments);
     outputs.settle();
-    Products::add_values(outputs, weights, keys.address + group_ * half_dims / panel_columns * key_panel_bytes);
+    Products::add_values(outputs, weights,
+                         keys.address + group_ * half_dims / panel_columns * key_panel_bytes);
     finish_products<0>();
     outputs.settle();
     tiles_.release(keys.index);

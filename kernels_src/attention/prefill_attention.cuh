@@ -9,7 +9,8 @@
 namespace kjit::device {
 
 /// With small heads the softmax takes long, and two groups overlap best if their products take turns.
-template <int Groups, class Block = PrefillBlock<Groups, Groups * group_rows, hopper && Groups == 2 && Config::value_dim <= 128>>
+template <int Groups, class Block = PrefillBlock<Groups, Groups * group_rows,
+                                                 hopper && Groups == 2 && Config::value_dim <= 128>>
 class PrefillAttention : public Block {
   using Products = GroupProducts<Config, Groups * group_rows, Config::value_dim>;
   using Softmax = RunningSoftmax<Config>;

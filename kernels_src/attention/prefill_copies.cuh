@@ -124,9 +124,9 @@ class ThreadCopies {
   void copy_queries(const Stage& stage, const PrefillJob& job) const {
     for_each_row<BlockRows>([&](int row) {
       const int token = job.tokens.begin + row / Config::heads_per_block;
-      copy_row<BlockRows, Side::keys>(stage, row,
-                          p_.query.row<const T>(token, first_head_of(job) + row % Config::heads_per_block),
-                          token < job.tokens.end);
+      copy_row<BlockRows, Side::keys>(
+          stage, row, p_.query.row<const T>(token, first_head_of(job) + row % Config::heads_per_block),
+          token < job.tokens.end);
     });
     stage.full.arrive_after_copies();
   }
@@ -139,7 +139,7 @@ class ThreadCopies {
       const int key = tile * Config::tile_keys + row;
       const u32 page = min(__shfl_sync(all_lanes, own_page, row % warp_keys), p_.last_page);
       copy_row<Config::tile_keys, Which>(stage, row, cache.row<const Cached>(page, head, row_in_page(key)),
-                                  job.keys.holds(key));
+                                         job.keys.holds(key));
     });
     if constexpr (!widens) return stage.full.arrive_after_copies();
     commit_copies();

@@ -128,7 +128,7 @@ inline void merge_prefill_parts(const PrefillAttentionParams& p, u32 splits) {
     const Partial total =
         merge_partials<4>(item < items ? split.slots.size() : 0, 1 << log_lanes, [&](int part) {
           return Partial::load<Config::value_dim>(record_of(p.list, split.slots.begin + part, token, head),
-                                                 first_dim);
+                                                  first_dim);
         });
     if (item >= items || threadIdx.x % (1 << log_lanes) != 0) continue;
     total.store_output(p.output.row<Config::Element>(split.tokens.begin + token, head) + first_dim,

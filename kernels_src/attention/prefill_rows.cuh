@@ -53,7 +53,8 @@ class JobRows {
  private:
   int own_row(int which) const { return first_row_ + Outputs::row_of(0) + which * 8 + quad(); }
 
-  void store_output(const Outputs& outputs, int row, const Partial& total, int token, int head, bool present) const {
+  void store_output(const Outputs& outputs, int row, const Partial& total, int token, int head,
+                    bool present) const {
     const float value_scale = same_type<Config::Cached, e4m3> ? p_.value_scale[kv_head_of(head)] : 1;
     const float share = total.weight == 0 ? 0 : __fdividef(value_scale, total.weight);
     const auto pair = [&](int f) {
@@ -78,7 +79,8 @@ class JobRows {
     auto* pairs = reinterpret_cast<float2*>(record);
 #pragma unroll
     for (int f = 0; f < Dims / 8; ++f)
-      pairs[first_dim_ / 2 + 4 * f + quad_lane()] = {outputs.fragments[f][2 * row], outputs.fragments[f][2 * row + 1]};
+      pairs[first_dim_ / 2 + 4 * f + quad_lane()] = {outputs.fragments[f][2 * row],
+                                                     outputs.fragments[f][2 * row + 1]};
     if (quad_lane() == 0 && first_dim_ == 0) pairs[Config::value_dim / 2] = {total.level, total.weight};
   }
 

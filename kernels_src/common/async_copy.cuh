@@ -19,7 +19,8 @@ void copy_async(u32 to, const void* from, bool present) {
                  "r"(present ? 16 : 0)
                  : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes), "r"(present ? Bytes : 0)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(Bytes),
+                 "r"(present ? Bytes : 0)
                  : "memory");
   }
 }

@@ -38,7 +38,9 @@ class ExpertLayer {
   static int loader() { return threadIdx.x % loaders; }
   static bool loads_weights() { return !hopper || (warp_index() == 4 * Groups && elected()); }
 
-  int steps_for(int width) const { return ceil_div(p_.x_width, Weights::contents(width).panels * panel_row_bytes); }
+  int steps_for(int width) const {
+    return ceil_div(p_.x_width, Weights::contents(width).panels * panel_row_bytes);
+  }
 
   /// Past the job's last row, that one stands in.
   int x_row(const ExpertJob& job, int column) const {

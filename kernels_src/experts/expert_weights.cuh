@@ -41,8 +41,8 @@ class ExpertWeights : public PlainTile<Config, Groups> {
 #pragma unroll 2
     for (int d = 0; d < depth; ++d) {
       for_each_part([&](int offset, int row) {
-        stage.load(d * Products::pair_bytes(width) + offset, p_.plain, row, (step * depth + d) * panel_columns,
-                   eviction);
+        stage.load(d * Products::pair_bytes(width) + offset, p_.plain, row,
+                   (step * depth + d) * panel_columns, eviction);
       });
     }
   }

@@ -29,7 +29,8 @@ inline void sum_experts(const ExpertSumParams& p) {
   const int token = blockIdx.x;
   const int first = min((blockIdx.y * sum_threads + threadIdx.x) * Chunk<T>::size, Config::hidden);
   const auto chunk_at = [&](const T* row) {
-    return row != nullptr && first < Config::hidden ? *reinterpret_cast<const Chunk<T>*>(row + first) : Chunk<T>{};
+    return row != nullptr && first < Config::hidden ? *reinterpret_cast<const Chunk<T>*>(row + first)
+                                                    : Chunk<T>{};
   };
   const auto own_row = [&](const InputRows& all) {
     return all.data != nullptr ? all.row<const T>(token, 0) : nullptr;
@@ -48,7 +49,8 @@ inline void sum_experts(const ExpertSumParams& p) {
 #pragma unroll
   for (int k = 0; k < Config::top_k; ++k) {
     const int row = __shfl_sync(all_lanes, its_row, k);
-    outputs[k] = chunk_at(row != nowhere ? static_cast<const T*>(p.outputs) + i64{row} * Config::hidden : nullptr);
+    outputs[k] =
+        chunk_at(row != nowhere ? static_cast<const T*>(p.outputs) + i64{row} * Config::hidden : nullptr);
   }
   typename Chunk<T>::Floats sums{};
 #pragma unroll
@@ -70,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(sort_threads) experts_sort(const __
   sorter.run();
 }
 
-extern "C" __global__ void __launch_bounds__(sum_threads) experts_sum(const __grid_constant__ ExpertSumParams params) {
+extern "C" __global__ void __launch_bounds__(sum_threads)
+    experts_sum(const __grid_constant__ ExpertSumParams params) {
   allow_next_kernel();
   sum_experts(params);
 }

@@ -67,7 +67,8 @@ class PickSorter {
     for (int first = some.begin + threadIdx.x; first < some.end; first += depth * sort_threads) {
       Array<int, depth> experts;
 #pragma unroll
-      for (int i = 0; i < depth; ++i) experts[i] = expert_of(picks_, min(first + i * sort_threads, some.end - 1));
+      for (int i = 0; i < depth; ++i)
+        experts[i] = expert_of(picks_, min(first + i * sort_threads, some.end - 1));
 #pragma unroll
       for (int i = 0; i < depth; ++i) {
         if (first + i * sort_threads < some.end && experts[i] != nowhere)
@@ -159,7 +160,8 @@ class ExpertJobs {
   }
 
   static ExpertJob as_uniform(const ExpertJob& job) {
-    return {uniform(job.expert), uniform(job.down), {uniform(job.rows.begin), uniform(job.rows.end)}, job.alone};
+    return {
+        uniform(job.expert), uniform(job.down), {uniform(job.rows.begin), uniform(job.rows.end)}, job.alone};
   }
 
   const Picks& picks_;

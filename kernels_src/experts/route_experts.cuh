@@ -17,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(Config::warps* warp_size)
   Own::Floats logits;
 #pragma unroll
   for (int i = 0; i < logits.size; ++i)
-    logits[i] = to_float(*p.logits.row<const Config::Element>(token, min(Own::expert_of(i), Config::experts - 1)));
+    logits[i] =
+        to_float(*p.logits.row<const Config::Element>(token, min(Own::expert_of(i), Config::experts - 1)));
   const Pick pick = Own::choose(logits, Own::read_bias(p.bias));
   if (lane_index() >= Config::top_k) return;
   *p.chosen.row<int>(token, lane_index()) = pick.expert;

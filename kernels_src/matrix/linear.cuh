@@ -54,8 +54,8 @@ class Linear {
         pipeline_.ring().fill(depth * Products::pair_bytes(p_.schedule.span), [&](const Stage& stage) {
 #pragma unroll 1
           for (int d = 0; d < depth; ++d)
-            load_pair(stage, d * Products::pair_bytes(p_.schedule.width), tile, (step * depth + d) * panel_columns,
-                      eviction);
+            load_pair(stage, d * Products::pair_bytes(p_.schedule.width), tile,
+                      (step * depth + d) * panel_columns, eviction);
         });
       }
     });

@@ -15,8 +15,8 @@ struct PlainTile {
   static constexpr int depth_of(int width) { return linear_depth(width, hopper); }
   static constexpr int pair_bytes(int width) { return x_offset + width * panel_row_bytes; }
 
-  /// Calls `visit(offset in a pair, row of the weights)` for each part of a tile's weights. With a gate, the up
-  /// rows are `features` further on.
+  /// Calls `visit(offset in a pair, row of the weights)` for each part of a tile's weights. With a gate, the
+  /// up rows are `features` further on.
   template <class Visit>
   static void for_each_part(int first_row, int features, const Visit& visit) {
 #pragma unroll

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../common/four.cuh"
+#include "../experts/router.cuh"
 #include "ring.cuh"
 #include "shares.h"
 
@@ -23,6 +24,7 @@ struct Shared {
   u32 largest[workers];
   int token_ids[max_tokens];
   Word phases[Config::list_words];
+  Pick picks[Config::width][Config::top_k];
 };
 
 inline void sync_workers() { sync_threads_at<1, worker_threads>(); }

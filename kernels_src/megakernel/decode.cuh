@@ -5,6 +5,7 @@
 #include "ballot.cuh"
 #include "delta.cuh"
 #include "embed.cuh"
+#include "experts.cuh"
 #include "head.cuh"
 #include "list.cuh"
 

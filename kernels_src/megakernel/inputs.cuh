@@ -29,8 +29,9 @@ class Inputs {
     InputSlice x;
 #pragma unroll
     for (int i = 0; i < slice_runs * token_tiles; ++i) {
-      const bf16* own = rows_[(i % token_tiles * 8 + lane_ / 4) % Config::width] + piece * piece_inputs +
-                        warp_ * slice_inputs + i / token_tiles * run_inputs + lane_ % 4 * 8;
+      const bf16* own = rows_[(i % token_tiles * 8 + lane_ / 4) % Config::width] +
+                        Pass<Spec>::first_input(piece) + warp_ * slice_inputs + i / token_tiles * run_inputs +
+                        lane_ % 4 * 8;
       x[i / token_tiles][i % token_tiles] =
           __builtin_bit_cast(Array<u32, 4>, *reinterpret_cast<const uint4*>(own));
     }
@@ -84,7 +85,7 @@ class Inputs<Spec, Place, true> {
       Array<u32, 4>& x = ahead_[turn][i % slice_runs][i / slice_runs];
       asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                   : "l"(own_[i / slice_runs] + piece * piece_inputs + i % slice_runs * run_inputs)
+                   : "l"(own_[i / slice_runs] + Pass<Spec>::first_input(piece) + i % slice_runs * run_inputs)
                    : "memory");
     }
   }

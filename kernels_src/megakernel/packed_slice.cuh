@@ -31,7 +31,7 @@ class PackedSlice {
   using Grid = Array<typename RowGrid<Bare>::Numbers, 2>;  // of the thread's two rows
 
  public:
-  static constexpr PackedBoxes boxes() { return {layout_of<Spec>(), Spec::inputs}; }
+  static constexpr PackedBoxes boxes() { return {layout_of<Spec>(), Pass<Spec>::part_inputs}; }
 
   /// A slice of the inputs, and their sum over each group.
   struct Operand {

@@ -20,7 +20,10 @@ struct PackedWeights : PackedOperands {
 #pragma unroll
         for (int i = 0; i < Spec::stage_strips; ++i) {
           if (!pass.has_strip(first_strip + i)) break;
-          const Piece own{stage, i * piece_bytes, place_of(pass.strip(first_strip + i)), piece};
+          const Strip strip = pass.strip(first_strip + i);
+          const auto [matrix, first_output] = pass.stored(block, strip, piece);
+          const Piece own{stage, i * piece_bytes, matrix * matrix_rows + place_of({first_output, strip.half}),
+                          pass.in_part(piece)};
           load_box<PackedBoxes::words>(block, own);
           load_box<PackedBoxes::scales>(block, own);
           if (Spec::zero_points) load_box<PackedBoxes::zeros>(block, own);
@@ -45,6 +48,8 @@ struct PackedWeights : PackedOperands {
   }
 
  private:
+  KJIT_CONSTANT u32 matrix_rows = round_up(Spec::matrix_outputs * Pass<Spec>::halves, group_rows);
+
   /// Among the rows of all tiles.
   static u32 place_of(Strip strip) {
     return Spec::gated ? RowOrder::gated_place(strip.first_output, strip.half) : strip.first_output;

@@ -82,6 +82,11 @@ struct DeltaOperands {
   float* state;  // likewise
 };
 
+struct ChoiceOperands {
+  const float* bias;
+  const unsigned char* next_weights;  // which are brought into L2 meanwhile
+};
+
 /// A head's attention over one split of the keys: its sums, the level and the weight, in whole sectors.
 constexpr int record_packets(int head_dim) { return head_dim + 4; }
 
@@ -93,6 +98,8 @@ enum Channel : int {
   projected_channel,  // a mixer's inputs
   mixed_channel,      // a mixer's outputs
   inner_channel,      // of the MLP
+  routed_channel,     // a router's logits, in f32
+  shared_channel,     // a shared expert's outputs
   // This and the next, in turns: the hidden state, while `hidden_channel` has what is added to it.
   carried_channel,
 
@@ -113,7 +120,19 @@ struct Mailbox {
   Packet tokens[max_steps];  // each step's, as it begins
 };
 
-enum class Phase : int { none, embed, mixer_in, attend, merge, recur, mixer_out, mlp_in, mlp_out, head };
+enum class Phase : int {
+  none,
+  embed,
+  mixer_in,
+  attend,
+  merge,
+  recur,
+  mixer_out,
+  mlp_in,
+  mlp_out,
+  head,
+  route
+};
 
 /// One block's time in one phase, in nanoseconds. What a phase does not wait for stays zero.
 struct Span {

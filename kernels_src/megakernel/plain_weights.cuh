@@ -59,7 +59,7 @@ struct PlainWeights : PlainOperands {
   using Slice = PlainSlice<Spec>;
 
   KJIT_CONSTANT int stage_rows = strip_rows / 2;
-  KJIT_CONSTANT int pitch = round_up(2 * smaller(Spec::inputs, piece_inputs), 128);
+  KJIT_CONSTANT int pitch = round_up(2 * smaller(Pass<Spec>::part_inputs, piece_inputs), 128);
   KJIT_CONSTANT int stage_bytes = stage_rows * pitch;
 
   /// A loader's thread for each row.
@@ -70,8 +70,10 @@ struct PlainWeights : PlainOperands {
     for (int row = lane; row - lane < strip.rows; row += stage_rows) {
       block.filler.fill<stage_bytes>([&](const Stage& stage) {
         const int bytes = lane < stage_rows && row < strip.rows ? 2 * pass.inputs_of(piece) : 0;
-        const i64 first =
-            i64{strip.half * Spec::outputs + strip.first_output + row} * Spec::inputs + piece * piece_inputs;
+        const auto [matrix, first_output] = pass.stored(block, strip, piece);
+        const int stored_row =
+            (matrix * pass.halves + strip.half) * Spec::matrix_outputs + first_output + row;
+        const i64 first = i64{stored_row} * pass.part_inputs + pass.in_part(piece) * piece_inputs;
         stage.full.arrive_expecting(bytes);
         if (bytes > 0)
           stage.load_bytes(lane * pitch, static_cast<const u8*>(weight) + 2 * first, bytes, Eviction{true});

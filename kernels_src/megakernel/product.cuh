@@ -8,7 +8,7 @@ namespace kjit::device::megakernel {
 
 template <class Spec, class Weights>
 void load_matrix(Block& block, const Weights weights) {
-  Pass<Spec>::for_each([&](Pass<Spec> pass) {
+  Pass<Spec>::for_each(block, [&](Pass<Spec> pass) {
 #pragma unroll 1
     for (int piece = 0; piece < pass.pieces; ++piece) {
 #pragma unroll 1
@@ -81,8 +81,9 @@ class Product {
   template <class Prepare>
   void run(const Prepare& prepare) {
     OwnInputs inputs{block_, lane_};
-    OwnPass::for_each([&](OwnPass pass) {
-      const OwnOutputs own{block_, pass.outputs};
+    OwnPass::for_each(block_, [&](OwnPass pass) {
+      OwnOutputs own{block_, pass.outputs};
+      if (Spec::routed) own.wanted &= own.token == pass.token;
       auto finish = prepare(own);
       const Biases biases = biases_of(own);
       const SharedSums<Spec> shared{block_};

@@ -24,8 +24,8 @@ void gather_padded(const Source& source, const Team& team, bf16* inputs) {
 template <class Spec>
 struct Published {
   static bf16* row(const Block& block, int token) {
-    return reinterpret_cast<bf16*>(block.p.channels[published_channel]) +
-           (Spec::form * Config::width + token) * padded_inputs<Spec>;
+    return reinterpret_cast<bf16*>(block.p.channels[published_channel]) + Spec::first_published +
+           token * padded_inputs<Spec>;
   }
 
   static Packet* flags(const Block& block) {

@@ -24,16 +24,28 @@ struct Reordered : Source, OrderOperands {
   }
 };
 
-/// Rounded to 8 bits and widened again, as transformers has them.
+/// Rounded to 8 bits and widened again, as transformers has them. Each of several parts is a row of its own,
+/// and has a warp.
 template <class Spec, class Source>
 struct Rounded : Source, RoundingOperands {
-  KJIT_CONSTANT int chunks = Spec::inputs / Chunk<bf16>::size;
+  KJIT_CONSTANT int chunks = Spec::inputs / Spec::parts / Chunk<bf16>::size;
 
   template <class Team, class Row>
   void gather(const Team& team, Row inputs) const {
     const float fixed = Spec::fixed_rounding ? *fixed_scale : 0;
     Source::gather(team, InputRow<>{inputs.elements});
     Team::sync();
+    if constexpr (Spec::parts == 1) return round_row(team, inputs, fixed);
+#pragma unroll 1
+    for (int part = team.thread / warp_size; Spec::parts > 1 && part < Spec::parts;
+         part += Team::threads / warp_size)
+      round_row(megakernel::Team<warp_size>{team.block},
+                Row{inputs.elements + part * Spec::inputs / Spec::parts}, fixed);
+  }
+
+ private:
+  template <class Team, class Row>
+  static void round_row(const Team& team, Row inputs, float fixed) {
     auto* row = reinterpret_cast<Chunk<bf16>*>(inputs.elements);
     const Rounding of_row = Spec::rounds_groups ? Rounding{} : row_rounding(team, row, fixed);
 #pragma unroll 2
@@ -49,7 +61,6 @@ struct Rounded : Source, RoundingOperands {
     }
   }
 
- private:
   template <class Team>
   static Rounding row_rounding(const Team& team, const Chunk<bf16>* row, float fixed) {
     u32 bits = 0;

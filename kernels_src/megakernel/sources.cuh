@@ -17,8 +17,8 @@ template <class Spec>
 struct Received {
   template <class Team, class Row>
   void gather(const Team& team, Row inputs) const {
-    for_each_part<Spec::inputs, 12>(team,
-                                    [&](auto part) { part.store(inputs, part.receive_from(Spec::from)); });
+    for_each_part<Spec::inputs, 12>(
+        team, [&](auto part) { part.store(inputs, part.receive_from(Spec::from, 1, Spec::first_input)); });
   }
 };
 
@@ -56,7 +56,7 @@ template <class Spec>
 struct NormedHidden : NormOperands {
   template <class Team, class Row>
   void gather(const Team& team, Row inputs) const {
-    gather_from(team, inputs, [](auto part) { return part.receive_from(hidden_channel); });
+    gather_from(team, inputs, [](auto part) { return part.receive_from(hidden_channel, Spec::age); });
   }
 
   template <class Team, class Hidden, class Row>

@@ -2,6 +2,9 @@
 //
 // A block takes a run of a matrix's outputs, in bands of 16. A band is one strip of 16 rows, or with a gate
 // two. A piece is 1,024 inputs of a strip, and each worker multiplies one slice of it.
+//
+// A token's chosen experts make one matrix: the first layer's one below the other, and the second's as
+// `parts` side by side, each with pieces of its own. Such a matrix is `routed`, and the tokens take turns.
 #pragma once
 
 #include "../common/chunk.cuh"
@@ -39,11 +42,21 @@ struct Pass {
   KJIT_CONSTANT int halves = Spec::gated ? 2 : 1;
   KJIT_CONSTANT int strips = Spec::bands * halves;
   KJIT_CONSTANT int most_outputs = Spec::bands * strip_rows;
-  KJIT_CONSTANT int pieces = ceil_div(Spec::inputs, piece_inputs);  // of a strip
+  KJIT_CONSTANT int part_inputs = Spec::inputs / Spec::parts;
+  KJIT_CONSTANT int part_pieces = ceil_div(part_inputs, piece_inputs);
+  KJIT_CONSTANT int pieces = Spec::parts * part_pieces;  // of a strip
 
   /// Calls `visit` with each of this block's.
   template <class Visit>
-  static void for_each(const Visit& visit) {
+  static void for_each(const Block& block, const Visit& visit) {
+    if constexpr (!Spec::routed || lone_token) return for_each_of(0, 1, visit);
+#pragma unroll 1
+    for (int token = 0; Spec::routed && token < block.token_count(); ++token)
+      for_each_of(token, block.token_count(), visit);
+  }
+
+  template <class Visit>
+  static void for_each_of(int token, int tokens, const Visit& visit) {
     const int taker = block_index() - Spec::first_block;
     if (Spec::first_block > 0 && taker < 0) return;
     const Share share = Share::of(Spec::outputs, Spec::outputs_per_block, taker);
@@ -51,19 +64,37 @@ struct Pass {
     for (int done = 0; done < Spec::outputs_per_block && done < share.count; done += most_outputs) {
       const int left = share.count - done;
       visit(Pass{{share.first + done, min(left, most_outputs)},
-                 done == 0,
-                 Spec::outputs_per_block <= most_outputs || left <= most_outputs});
+                 done == 0 && token == 0,
+                 (Spec::outputs_per_block <= most_outputs || left <= most_outputs) && token == tokens - 1,
+                 token});
     }
   }
 
-  /// Of a piece.
+  // Of a piece.
+  static int part_of(u32 piece) { return Spec::parts == 1 ? 0 : piece / part_pieces; }
+  static int in_part(int piece) { return piece - part_of(piece) * part_pieces; }
+  static int first_input(int piece) { return part_of(piece) * part_inputs + in_part(piece) * piece_inputs; }
+
   static int inputs_of(int piece) {
-    return Spec::inputs % piece_inputs == 0 || piece < pieces - 1 ? piece_inputs
-                                                                  : Spec::inputs % piece_inputs;
+    return part_inputs % piece_inputs == 0 || in_part(piece) < part_pieces - 1 ? piece_inputs
+                                                                               : part_inputs % piece_inputs;
   }
 
   static bool has_slice(int piece, int warp) {
-    return inputs_of(piece) == piece_inputs || warp * slice_inputs < Spec::inputs % piece_inputs;
+    return inputs_of(piece) == piece_inputs || warp * slice_inputs < part_inputs % piece_inputs;
+  }
+
+  /// Where a strip's piece is stored: in which matrix of a stack, and from which of its outputs on.
+  struct Stored {
+    int matrix;
+    int first_output;
+  };
+
+  Stored stored(const Block& block, Strip own, int piece) const {
+    if constexpr (!Spec::routed) return {0, own.first_output};
+    const u32 first = own.first_output;
+    return {block.shared.picks[token][part_of(piece) + first / Spec::matrix_outputs].expert,
+            static_cast<int>(first % Spec::matrix_outputs)};
   }
 
   Strip strip(int index) const {
@@ -76,6 +107,7 @@ struct Pass {
   Share outputs;
   bool first;
   bool last;
+  int token;  // whose experts these are
 };
 
 /// The four outputs of one token that a thread finishes. Neighbouring threads have the tokens of one four.

@@ -1,4 +1,4 @@
-// Compares the hidden states of a model and of its quantised twin.
+// For the hidden states of a model and of its quantised twin.
 
 #include "../common/chunk.cuh"
 #include "../common/reduce.cuh"
@@ -15,6 +15,13 @@ extern "C" __global__ void subtract(const Chunk<bf16>* a, const Chunk<bf16>* b, 
 #pragma unroll
   for (int i = 0; i < values.size; ++i) values[i] = from[i] - taken[i];
   store_whole(reinterpret_cast<bf16*>(difference + index), Chunk<bf16>::round(values));
+}
+
+/// A block for each row that is wanted.
+extern "C" __global__ void gather_rows(const Chunk<bf16>* all, const int* rows, Chunk<bf16>* some,
+                                       int chunks) {
+  for (int i = threadIdx.x; i < chunks; i += blockDim.x)
+    some[i64{blockIdx.x} * chunks + i] = all[i64{rows[blockIdx.x]} * chunks + i];
 }
 
 /// A warp for each token.

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <kjit/quant/quantize.hpp>
 
 #include "cli/model_inputs.hpp"
@@ -32,6 +34,10 @@ Json json_of(const quant::QuantizeSummary& summary) {
                                    {"held_out_tokens", summary.held_out_tokens},
                                    {"perplexity_before", summary.perplexity_before},
                                    {"perplexity_after", summary.perplexity_after}});
+    Json::Array seldom;
+    for (const std::vector<int>& experts : summary.seldom_experts)
+      seldom.emplace_back(Json::Array(experts.begin(), experts.end()));
+    members.emplace_back("seldom_experts", std::move(seldom));
   }
   return members;
 }
@@ -41,6 +47,11 @@ void print(const quant::QuantizeSummary& summary, const std::string& out) {
   fmt::print("layer  relative error of its {}\n", calibrated ? "output, on held-out text" : "weights");
   for (std::size_t i = 0; i < summary.layer_errors.size(); ++i)
     fmt::print("{:>5}  {:.4f}\n", i, summary.layer_errors[i]);
+  for (std::size_t i = 0; i < summary.seldom_experts.size(); ++i) {
+    if (!summary.seldom_experts[i].empty())
+      fmt::print("layer {}: calibration seldom reached these experts, so they were rounded to nearest: {}\n",
+                 i, fmt::join(summary.seldom_experts[i], ", "));
+  }
   if (calibrated) {
     fmt::print("GPTQ on {} tokens; perplexity on {} held-out ones: {:.4f} before, {:.4f} after\n",
                summary.calibration_tokens, summary.held_out_tokens, summary.perplexity_before,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/fail.hpp"
 #include "core/math.hpp"
 #include "ops/spec_checks.hpp"
 
@@ -26,6 +27,8 @@ CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options,
   ops::require_range("max_context", max_context, 1, config.max_positions,
                      "the model's max_position_embeddings");
   ops::require_dtype("dtype", dtype, {DType::bf16, DType::e4m3});
+  if (dtype != DType::bf16 && !config.steps_of<Latent>().empty())
+    fail("dtype: a cache for latent attention must be bf16");
   ops::require_range("chunk", chunk, 1, ops::max_tokens);
   chunk = std::min(chunk, at_most_all(std::int64_t{sequences} * max_context));
   tokens = options.tokens.value_or(at_most_all(std::int64_t{sequences} * pages_per_sequence() * page_tokens));

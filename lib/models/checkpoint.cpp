@@ -48,8 +48,9 @@ Checkpoint::Checkpoint(const fs::path& folder)
   config_.pack([&](const Source::Part& part) { return find_packing(part); });
   for (const Weight& weight : config_.weights()) {
     for (const Source::Part& part : weight->packing ? std::span<const Source::Part>{} : weight->parts) {
-      const std::string name = stored_name(part);
-      files_.file_of(name).require({name, stored_name_of(files_.float_dtype(name)), part.shape});
+      const Source::Part& holder = holder_of(part);
+      const std::string name = stored_name(holder);
+      files_.file_of(name).require({name, stored_name_of(files_.float_dtype(name)), holder.shape});
     }
   }
 }
@@ -86,13 +87,19 @@ std::string Checkpoint::stored_name(const Source::Part& part) const {
   return part.name.starts_with(text_prefix) ? prefix_ + part.name.substr(text_prefix.size()) : head_name_;
 }
 
+const Source::Part& Checkpoint::holder_of(const Source::Part& part) const {
+  return part.fused && files_.has(stored_name(*part.fused)) ? *part.fused : part;
+}
+
 std::vector<std::string> Checkpoint::taken_tensors() const {
   std::vector<std::string> names;
   for (const Weight& weight : config_.weights()) {
     for (const Source::Part& part : weight->parts)
-      std::ranges::move(weight->packing ? matrix(part).names(files_) : std::vector{stored_name(part)},
-                        std::back_inserter(names));
+      std::ranges::move(
+          weight->packing ? matrix(part).names(files_) : std::vector{stored_name(holder_of(part))},
+          std::back_inserter(names));
   }
+  names.erase(std::unique(names.begin(), names.end()), names.end());
   return names;
 }
 
@@ -140,7 +147,11 @@ void Checkpoint::read(const Source& source, DType dtype, std::size_t first,
     const auto elements = static_cast<std::size_t>(part.shape.elements());
     const std::size_t skipped = std::min(first, elements);
     const std::size_t taken = std::min((elements - skipped) * size, bytes.size());
-    files_.read_as(stored_name(part), dtype, skipped, bytes.first(taken));
+    if (taken > 0) {
+      const Source::Part& holder = holder_of(part);
+      files_.read_as(stored_name(holder), dtype, (&holder == &part ? 0 : part.first) + skipped,
+                     bytes.first(taken));
+    }
     bytes = bytes.subspan(taken);
     first -= skipped;
   }

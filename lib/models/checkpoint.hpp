@@ -16,6 +16,9 @@ class Checkpoint {
 
   std::string stored_name(const Source::Part& part) const;
 
+  /// The part itself, or the fused tensor that holds it in this checkpoint.
+  const Source::Part& holder_of(const Source::Part& part) const;
+
   std::string own_table_name() const { return prefix_ + "embed_tokens.weight"; }
 
   /// For a part of a packed weight.

@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/json_file.hpp"
+#include "core/text.hpp"
 #include "models/families/table.hpp"
 #include "models/formats/scheme.hpp"
 #include "models/generation.hpp"
@@ -23,6 +24,17 @@ struct LayerWeights {
   void operator()(const Delta& step) {
     last.insert(last.end(), {step.taps, step.a_log, step.dt_bias, step.output_norm.weight});
   }
+  void operator()(const Latent& step) {
+    if (step.query) (*this)(*step.query);
+    last.insert(last.end(), {step.query_norm.weight, step.latent_norm.weight, step.expansion});
+  }
+  void operator()(const Mixture& step) {
+    (*this)(step.router);
+    last.insert(last.end(), {step.bias, step.gate_up, step.down});
+    if (!step.shared) return;
+    (*this)(step.shared->expand);
+    (*this)(step.shared->contract);
+  }
 
   std::vector<Weight> first;
   std::vector<Weight> last;
@@ -36,7 +48,7 @@ std::vector<Weight> slabs_of(const Source& whole, Gate gate, const auto& packing
     const bool shares_scales = packing && packing->format.fp8 && packing->format.group_size != 0;
     if (slabs.empty() || slabs.back().packing != packing ||
         (shares_scales && slabs.back().rows() % device::strip_rows != 0))
-      slabs.push_back({.packing = std::move(packing)});
+      slabs.push_back({.packing = std::move(packing), .widened = whole.widened});
     slabs.back().parts.push_back(part);
     slabs.back().shape = {padded_rows(slabs.back().rows()), whole.shape[1]};
   }
@@ -48,7 +60,36 @@ std::vector<Weight> slabs_of(const Source& whole, Gate gate, const auto& packing
   return weights;
 }
 
+/// One launch serves all experts, so both stacks must have one format.
+void pack_experts(Mixture& step, const auto& packing_of) {
+  const std::string first = quote(step.gate_up->parts[0].name);
+  const std::optional<Packing> packing = packing_of(step.gate_up->parts[0]);
+  if (packing && !packing->order.empty()) fail("{}: experts with reordered inputs are not supported", first);
+  if (packing && packing->inputs && packing->inputs->scale)
+    fail("{}: experts with a fixed scale for their inputs are not supported", first);
+  for (Weight* stack : {&step.gate_up, &step.down}) {
+    Source source = **stack;
+    for (const Source::Part& part : source.parts) {
+      if (packing_of(part) != packing)
+        fail("{} differs in format from {}, and a layer's experts must have one", quote(part.name), first);
+    }
+    source.packing = packing;
+    if (packing) source.packing->format.gated = stack == &step.gate_up;
+    *stack = std::make_shared<Source>(std::move(source));
+  }
+}
+
 }  // namespace
+
+std::vector<Weight> matrices_of(const Step& step) {
+  std::vector<Weight> all;
+  for_each_projection(
+      step, [&](const Projection& own) { all.insert(all.end(), own.slabs.begin(), own.slabs.end()); });
+  if (const auto* latent = std::get_if<Latent>(&step)) all.push_back(latent->expansion);
+  if (const auto* mixture = std::get_if<Mixture>(&step))
+    all.insert(all.end(), {mixture->gate_up, mixture->down});
+  return all;
+}
 
 ModelConfig ModelConfig::load(const fs::path& folder) {
   ModelConfig config = with_json_file(folder / "config.json", describe_model);
@@ -60,8 +101,11 @@ ModelConfig ModelConfig::load(const fs::path& folder) {
 void ModelConfig::pack(const std::function<std::optional<Packing>(const Source::Part&)>& packing_of) {
   for (Layer& layer : layers) {
     for (Step& step : layer) {
-      if (auto* projection = std::get_if<Projection>(&step))
-        projection->slabs = slabs_of(*projection->slabs[0], projection->gate, packing_of);
+      for_each_projection(
+          step, [&](Projection& own) { own.slabs = slabs_of(*own.slabs[0], own.gate, packing_of); });
+      if (auto* latent = std::get_if<Latent>(&step))
+        latent->expansion = slabs_of(*latent->expansion, Gate::none, packing_of)[0];
+      if (auto* mixture = std::get_if<Mixture>(&step)) pack_experts(*mixture, packing_of);
     }
   }
   if (!is_tied()) head.weight = slabs_of(*head.weight, Gate::none, packing_of)[0];
@@ -81,10 +125,20 @@ bool ModelConfig::is_packed() const {
   return std::ranges::any_of(weights(), [](const Weight& weight) { return weight->packing.has_value(); });
 }
 
+std::vector<Weight> ModelConfig::matrices() const {
+  std::vector<Weight> all;
+  for (const Layer& layer : layers) {
+    for (const Step& step : layer) std::ranges::move(matrices_of(step), std::back_inserter(all));
+  }
+  return all;
+}
+
 std::int64_t ModelConfig::projection_bytes() const {
   std::int64_t bytes = 0;
-  for (const Projection* step : steps_of<Projection>()) {
-    for (const Weight& slab : step->slabs) bytes += slab->bytes();
+  for (const Weight& matrix : matrices()) bytes += matrix->bytes();
+  for (const Mixture* step : steps_of<Mixture>()) {
+    const auto& [experts, top_k] = std::tie(step->routing.experts, step->routing.top_k);
+    bytes -= (step->gate_up->bytes() + step->down->bytes()) / experts * (experts - top_k);
   }
   return bytes;
 }

@@ -15,7 +15,7 @@ struct ModelConfig {
   /// Errors name the file and the key. Its matrices are plain until `pack`.
   static ModelConfig load(const fs::path& folder);
 
-  /// Gives each part of the projections and of an untied head its packing, if it has one.
+  /// Gives each part of the layers' matrices and of an untied head its packing, if it has one.
   void pack(const std::function<std::optional<Packing>(const Source::Part&)>& packing_of);
 
   /// For a config with no tensors to ask: as its scheme says.
@@ -23,7 +23,9 @@ struct ModelConfig {
 
   bool is_packed() const;
 
-  /// Of the layers' matrices, as they are kept.
+  std::vector<Weight> matrices() const;  // of the layers
+
+  /// What a token reads of those, as they are kept.
   std::int64_t projection_bytes() const;
 
   /// Makes the head the embedding's table, or a weight of its own.
@@ -44,7 +46,7 @@ struct ModelConfig {
   std::vector<const Kind*> steps_of() const {
     std::vector<const Kind*> found;
     for_each_step([&]<class Other>(const Other& step) {
-      if constexpr (std::same_as<Other, Kind>) found.push_back(&step);
+      if constexpr (std::derived_from<Other, Kind>) found.push_back(&step);
     });
     return found;
   }

@@ -8,6 +8,7 @@
 
 #include <kjit/ops/packed_weights.hpp>
 #include <kjit/ops/rms_norm.hpp>
+#include <kjit/ops/route_experts.hpp>
 
 namespace kjit::models {
 
@@ -38,7 +39,13 @@ struct Source {
     std::string name;
     Dims shape;
     bool delicate = false;  // too small and too weighty to be worth quantising
+
+    // A checkpoint may keep all experts in one tensor instead, where it starts at this element.
+    std::shared_ptr<const Part> fused{};
+    std::int64_t first = 0;
   };
+
+  bool is_packed_on_gpu() const { return packing && !widened; }
 
   /// Of a matrix, without the zeros.
   int rows() const {
@@ -49,7 +56,7 @@ struct Source {
 
   /// Of a matrix, without any scales.
   std::int64_t bytes() const {
-    if (!packing) return 2 * shape.elements();
+    if (!is_packed_on_gpu()) return 2 * shape.elements();
     const WeightFormat& format = packing->format;
     return shape.elements() * (format.sparsity == Sparsity::none ? format.bits : format.bits / 2 + 1) / 8;
   }
@@ -59,6 +66,8 @@ struct Source {
   DType dtype = DType::bf16;  // on the GPU
   bool transposed = false;    // the first and the last axis of its one part are swapped
   std::optional<Packing> packing{};
+  bool widened = false;  // the GPU keeps it in `dtype`, however it is stored
+  int stack = 1;         // so many matrices of one shape and format, each packed by itself
 };
 
 /// Null where a step has none. Steps that hold the same one share its memory.
@@ -129,8 +138,44 @@ struct Attention {
   int window = 0;    // the keys that a token sees, its own included; 0 for all
   bool gated = false;
   Rotation rotation;
-  Norm query_norm;  // of each head, if it has a weight
-  Weight key_norm;  // as the queries' but for the weight
+  Norm query_norm;         // of each head, if it has a weight
+  Weight key_norm;         // as the queries' but for the weight
+  bool valueless = false;  // the cache has only keys
+};
+
+/// DeepSeek's attention. To the cache it has one KV head, whose key is a latent and then a rotated part. x
+/// holds the queries, or what they are made from, and then that key.
+struct Latent : Attention {
+  int latent_dim() const { return head_dim - rotary_dim; }
+  int query_dim() const { return plain_dim + rotary_dim; }
+  int first_latent() const { return query ? query->inputs : query_heads * query_dim(); }
+  int outputs() const { return query_heads * value_dim; }
+
+  int plain_dim = 0;  // of a query, ahead of its rotated part
+  int rotary_dim = 0;
+  int value_dim = 0;
+  bool interleaved = true;            // neighbours turn together
+  std::optional<Projection> query{};  // after the `query_norm`, which here is of all its inputs
+  Norm latent_norm{};
+  Weight expansion{};  // from a latent to each head's plain key and its value
+};
+
+/// hidden += the weighted sum of x's chosen experts, each an MLP, and a shared one's output if there is one.
+struct Mixture {
+  struct Shared {
+    Projection expand;
+    Projection contract;
+    bool gated = false;  // by the sigmoid of one more output of the router
+  };
+
+  RouteExpertsSpec routing;
+  Projection router;
+  Weight bias;    // of the routing
+  int width = 0;  // of an expert
+  Gate gate = Gate::silu;
+  Weight gate_up;  // a stack, as is `down`
+  Weight down;
+  std::optional<Shared> shared{};
 };
 
 /// Gated DeltaNet. x holds q, k and v, which are the channels, and then z, a and b.
@@ -152,8 +197,24 @@ struct Delta {
   Norm output_norm;
 };
 
-using Step = std::variant<Norm, PostNorm, Projection, Attention, Delta>;
+using Step = std::variant<Norm, PostNorm, Projection, Attention, Latent, Delta, Mixture>;
 using Layer = std::vector<Step>;
+
+/// Calls `visit` with a step that is a projection, or with each that is part of it.
+template <class AnyStep>
+void for_each_projection(AnyStep& step, const auto& visit) {
+  if (auto* projection = std::get_if<Projection>(&step)) visit(*projection);
+  if (auto* latent = std::get_if<Latent>(&step); latent != nullptr && latent->query) visit(*latent->query);
+  if (auto* mixture = std::get_if<Mixture>(&step)) {
+    visit(mixture->router);
+    if (!mixture->shared) return;
+    visit(mixture->shared->expand);
+    visit(mixture->shared->contract);
+  }
+}
+
+/// Its weights that a checkpoint may quantise.
+std::vector<Weight> matrices_of(const Step& step);
 
 /// logits = W norm(hidden), and then soft_cap * tanh(logits / soft_cap) unless that is 0.
 struct Head {

@@ -35,7 +35,7 @@ struct Operand {
   Dims shape;
   Generator generate{};  // empty for an output
   bool updated = false;  // an input that is an output too
-  bool dense = false;  // in every layout, since the op takes its leading axes as one
+  bool dense = false;    // in every layout, since the op takes its leading axes as one
 };
 
 /// Normal values, with a few that are 30 times larger.

@@ -2,15 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "jit/embedded.hpp"
 #include "kernels_src/models/row_score.h"
-#include "quant/block.hpp"
-#include "quant/rounder.hpp"
+#include "quant/expert_calibration.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/staging.hpp"
 
@@ -18,30 +16,6 @@ namespace kjit::quant {
 namespace {
 
 using Batch = Samples::Batch;
-
-/// On a stream of its own, so that the GPU can go on meanwhile.
-ops::LooseWeights download(const Context& context, const std::vector<Rounded>& pieces) {
-  const Stream stream{context};
-  const auto append = [&]<class T>(const Buffer<T>& from, std::vector<T>& to) {
-    to.resize(to.size() + from.size());
-    T* place = to.data() + to.size() - from.size();
-    Staging::of(context)->download(
-        stream, from.size(), sizeof(T),
-        [&](std::size_t first, std::size_t count, std::byte* chunk) {
-          stream.copy(chunk, from.data() + first, count * sizeof(T));
-        },
-        [&](std::size_t first, std::size_t count, std::byte* chunk) {
-          std::memcpy(place + first, chunk, count * sizeof(T));
-        });
-  };
-  ops::LooseWeights all;
-  for (const Rounded& piece : pieces) {
-    append(piece.integers, all.integers);
-    append(piece.scales, all.scales);
-    append(piece.zeros, all.zeros);
-  }
-  return all;
-}
 
 class Calibration {
  public:
@@ -62,6 +36,7 @@ class Calibration {
 
   /// Gives the layer's error.
   double quantize(const models::Layer& layer) {
+    seldom_experts_.emplace_back();
     for (auto first = layer.begin(); first != layer.end();) {
       const auto end = std::find_if(first + 1, layer.end(), [](const models::Step& step) {
         return std::holds_alternative<models::Norm>(step);
@@ -79,6 +54,7 @@ class Calibration {
 
   void finish(QuantizeSummary& summary) {
     Block block = block_of({}, {config_.head.weight});
+    summary.seldom_experts = seldom_experts_;
     summary.perplexity_before = perplexity(block, original_);
     if (writer_.shape_of(writer_.head()))
       round(block, config_.head.weight, {&writer_.head(), 1}, watch_norm(block));
@@ -122,18 +98,41 @@ class Calibration {
     return sums;
   }
 
+  void advance(Block& block, const TensorView& hidden) const {
+    for (const Batch& batch : samples_.all) block.advance(batch, rows(hidden, batch));
+  }
+
   void quantize_block(std::span<const models::Step> steps) {
     Block block = block_of(steps);
+    if (const auto* mix = std::get_if<models::ComposedPlan::Mix>(&block.plan.calls[1])) {
+      advance(block, original_);
+      seldom_experts_.back() = calibrate_experts(rounder_, block, *mix, samples_, twin_);
+      return advance(block, twin_);
+    }
     const auto projections = block.config.steps_of<models::Projection>();
     if (projections.size() != 2) fail("a block of {} projections cannot be calibrated", projections.size());
     const auto round_all = [&](const models::Projection& step, Evidence evidence) {
       round(block, step.slabs[0], step.slabs[0]->parts, std::move(evidence));
     };
     Evidence first = watch_norm(block);
-    for (const Batch& batch : samples_.all) block.advance(batch, rows(original_, batch));
+    advance(block, original_);
     round_all(*projections[0], std::move(first));
+    const auto* latent = std::get_if<models::ComposedPlan::AttendToLatents>(&block.plan.calls[2]);
+    if (latent != nullptr && latent->query) round_all(latent->query->step, watch_queries(block, *latent));
     round_all(*projections[1], watch_last(block, *projections[1]));
-    for (const Batch& batch : samples_.all) block.advance(batch, rows(twin_, batch));
+    advance(block, twin_);
+  }
+
+  Evidence watch_queries(Block& block, const models::ComposedPlan::AttendToLatents& how) const {
+    Evidence evidence{{compiler_, stream_, how.query->step.inputs}};
+    for (const Batch& batch : samples_.calibration) {
+      block.begin(batch, rows(twin_, batch), [&] {
+        const TensorView x = block.chain.run_calls(0, 2).slice(1, 0, how.query->step.inputs);
+        (*how.normalize_query).execute(stream_, {x, block.weights[how.step.query_norm.weight], x});
+        evidence.gram.add(stream_, x);
+      });
+    }
+    return evidence;
   }
 
   /// For the projection after the block's norm, before either hidden state has gone through the block.
@@ -168,31 +167,11 @@ class Calibration {
     return evidence;
   }
 
-  /// The block's weight becomes what it is rounded to.
   void round(const Block& block, const models::Weight& weight, std::span<const models::Source::Part> parts,
-             Evidence evidence) {
-    constexpr int most_rows = 16384;
-    std::optional<Rounder> rounder;
-    std::int64_t top = 0;
-    for (const models::Source::Part& part : parts) {
-      const std::int64_t first = std::exchange(top, top + part.shape[0]);
-      const auto shape = writer_.shape_of(part);
-      if (!shape) continue;
-      blaming(quote(part.name), [&] {
-        if (!rounder)
-          rounder.emplace(compiler_, solver_, stream_, evidence.gram, *shape, DType::bf16, Method::refined);
-        const auto pieces = std::make_shared<std::vector<Rounded>>();
-        for (std::int64_t row = first; row < top; row += most_rows) {
-          const Pull pull{
-              evidence.of_outputs.size() > 0 ? evidence.of_outputs.data() + row * shape->inputs : nullptr,
-              evidence.of_inputs.data()};
-          pieces->push_back(rounder->round_in_place(
-              block.weights[weight].slice(0, row, std::min(row + most_rows, top)), pull));
-        }
-        stream_.synchronize();
-        writer_.add(part, [context = context_, pieces] { return download(context, *pieces); });
-      });
-    }
+             Evidence evidence) const {
+    rounder_.round(
+        block.weights[weight], parts, evidence.gram,
+        {evidence.of_outputs.size() > 0 ? evidence.of_outputs.data() : nullptr, evidence.of_inputs.data()});
   }
 
   double perplexity(Block& block, const TensorView& hidden) const {
@@ -236,6 +215,8 @@ class Calibration {
   Module kernels_ = compiler_.compile(jit::embedded_program("kjit/quant/streams.cuh"));
   models::Arena arena_{context_};
   const Stream& stream_ = arena_.stream;
+  PartRounder rounder_{compiler_, solver_, stream_, writer_};
+  std::vector<std::vector<int>> seldom_experts_;
   TensorView original_;
   TensorView twin_;
   TensorView scratch_;

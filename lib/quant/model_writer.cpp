@@ -104,9 +104,9 @@ void ModelWriter::add(const models::Source::Part& part, std::function<ops::Loose
 void ModelWriter::copy_plain_tensors() {
   const models::ModelConfig& config = source_.config();
   std::set<std::string> replaced;
-  for (const models::Projection* step : config.steps_of<models::Projection>()) {
-    for (const models::Source::Part& part : step->slabs[0]->parts) {
-      if (describe(part)) replaced.insert(source_.stored_name(part));
+  for (const models::Weight& matrix : config.matrices()) {
+    for (const models::Source::Part& part : matrix->parts) {
+      if (describe(part)) replaced.insert(source_.stored_name(source_.holder_of(part)));
     }
   }
   if (describe(head_)) replaced.insert(source_.stored_name(head_));

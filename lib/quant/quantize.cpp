@@ -69,10 +69,10 @@ QuantizeSummary quantize(const fs::path& model, const fs::path& out, const Quant
   for (const models::Layer& layer : config.layers) {
     Squares squares;
     for (const models::Step& step : layer) {
-      const auto* projection = std::get_if<models::Projection>(&step);
-      if (projection == nullptr) continue;
-      for (const models::Source::Part& part : projection->slabs[0]->parts)
-        squares = squares + round_to_nearest(checkpoint, part, part, writer);
+      for (const models::Weight& matrix : models::matrices_of(step)) {
+        for (const models::Source::Part& part : matrix->parts)
+          squares = squares + round_to_nearest(checkpoint, part, part, writer);
+      }
     }
     summary.layer_errors.push_back(
         squares.of_errors == 0 ? 0 : std::sqrt(squares.of_errors / squares.of_weights));

@@ -96,8 +96,10 @@ std::size_t registry::write_model_bundle(const fs::path& folder, const BundleCon
     for (const models::ModelConfig& config : configs) {
       if (config.head.soft_cap > 0)
         add(compiler.compile(models::logits_program(config)).binary()).spec = megakernel_item;
+      if (const auto latents = config.steps_of<models::Latent>(); !latents.empty())
+        add(compiler.compile(models::latent_program(*latents[0])).binary()).spec = megakernel_item;
       for (const models::Weight& weight : config.weights()) {
-        if (!weight->packing) continue;
+        if (!weight->is_packed_on_gpu()) continue;
         const Binary binary = compiler.compile(ops::repack_program(weight->packing->format)).binary();
         if (!hashes.contains(state_of(binary).kernel_hash)) add(binary).spec = megakernel_item;
       }

@@ -100,7 +100,8 @@ Parity check_parity(const Context& context, const AnyOp& op, const ops::Sizes& s
   };
   std::ranges::for_each(problem.operands, stage);
   const std::size_t workspace_bytes = op.workspace_bytes(arguments_for(op.type(), views, problem.scalars));
-  if (workspace_bytes > 0) stage({.name = "workspace", .dtype = DType::u8, .shape = {workspace_bytes}, .dense = true});
+  if (workspace_bytes > 0)
+    stage({.name = "workspace", .dtype = DType::u8, .shape = {workspace_bytes}, .dense = true});
 
   op.execute(stream, arguments_for(op.type(), views, problem.scalars));
   const Stopwatch watch;

@@ -30,7 +30,8 @@ static std::span<const OpType* const> table_of() {
 std::span<const OpType* const> op_types() {
   return table_of<RmsNormSpec, RopeSpec, QkvPostprocessSpec, DecodeAttentionSpec, MergeAttentionSpec,
                   GramSpec, LinearSpec, QuantLinearSpec, PrefillAttentionSpec, CausalConvSpec, DeltaRuleSpec,
-                  GatedNormSpec, EmbeddingSpec, ArgmaxSpec, SampleSpec, RouteExpertsSpec, ExpertsSpec, LatentAttentionSpec>();
+                  GatedNormSpec, EmbeddingSpec, ArgmaxSpec, SampleSpec, RouteExpertsSpec, ExpertsSpec,
+                  LatentAttentionSpec>();
 }
 
 }  // namespace kjit::registry

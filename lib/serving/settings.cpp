@@ -25,7 +25,12 @@ std::int64_t row_bytes(const models::ModelConfig& config) { return std::int64_t{
 std::int64_t scratch_bytes(const models::ModelConfig& config) {
   int widest = config.hidden;
   for (const auto* step : config.steps_of<models::Projection>()) widest = std::max(widest, step->outputs);
-  return std::int64_t{12} * widest;
+  for (const auto* step : config.steps_of<models::Latent>())
+    widest = std::max(widest, step->query_heads * step->head_dim);
+  std::int64_t of_experts = 0;
+  for (const auto* step : config.steps_of<models::Mixture>())
+    of_experts = std::int64_t{3} * step->routing.top_k * (config.hidden + step->width);
+  return std::int64_t{12} * widest + of_experts;
 }
 
 /// Their rows and states may take a third of the room.

@@ -134,7 +134,7 @@ def quantize(
     calibration: list[list[int]] | None,
     progress: Callable[[int, int], object],
     /,
-) -> tuple[list[float], int, int, float, float]: ...
+) -> tuple[list[float], int, int, float, float, list[list[int]]]: ...
 
 class GenerateOptions:
     def __init__(

@@ -1,7 +1,7 @@
 import os
 import pathlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kjit import _core, _interop, _language
 from kjit._compiler import Compiler, Path, default_compiler
@@ -19,6 +19,7 @@ class QuantizeSummary:
     held_out_tokens: int = 0
     perplexity_before: float | None = None
     perplexity_after: float | None = None
+    seldom_experts: list[list[int]] = field(default_factory=list)  # for each layer; rounded to nearest
 
 
 def _read(file: Path, folder: Path, most: int) -> list[list[int]]:

@@ -75,7 +75,7 @@ nb::tuple quantize(Compilers& compilers, int device, const fs::path& model, cons
                           : quant::quantize(model, out, options);
   }
   return nb::make_tuple(summary.layer_errors, summary.calibration_tokens, summary.held_out_tokens,
-                        summary.perplexity_before, summary.perplexity_after);
+                        summary.perplexity_before, summary.perplexity_after, summary.seldom_experts);
 }
 
 }  // namespace

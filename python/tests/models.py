@@ -78,7 +78,47 @@ CONFIGS = {
         "sliding_window": 60,
     },
 }
-FAMILIES = list(CONFIGS)
+EXPERTS = SMALL | {"num_hidden_layers": 3, "moe_intermediate_size": 128, "num_experts_per_tok": 3}
+LATENT = EXPERTS | {"num_key_value_heads": 4, "n_routed_experts": 12, "n_group": 4, "topk_group": 2}
+MIXTURES = {
+    "qwen3_moe": EXPERTS
+    | {
+        "model_type": "qwen3_moe",
+        "head_dim": 48,
+        "num_experts": 9,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": True,
+    },
+    "qwen3_5_moe": CONFIGS["qwen3_5"]
+    | EXPERTS
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "full_attention_interval": 2,
+        "num_experts": 70,
+        "shared_expert_intermediate_size": 96,
+    },
+    "mixtral": SMALL | {"model_type": "mixtral", "intermediate_size": 256, "sliding_window": 50},
+    "deepseek_v2": LATENT
+    | {
+        "model_type": "deepseek_v2",
+        "q_lora_rank": None,
+        "topk_method": "group_limited_greedy",
+        "routed_scaling_factor": 2.0,
+        "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek_v3": LATENT
+    | {
+        "model_type": "deepseek_v3",
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 96,
+        "kv_lora_rank": 128,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 64,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.8},
+    },
+}
+FAMILIES = [*CONFIGS, *MIXTURES]
 CONFIGS |= {
     "qwen3_5 0.8B": {
         "model_type": "qwen3_5_text",
@@ -131,19 +171,39 @@ def mean_and_spread(name, shape, one_plus):
         return 0, 0.5
     if "bias" in name:
         return 0, 0.5 if "q_proj" in name or "k_proj" in name else 0.05  # more would drown the tokens
-    return 0, (2 if any(part in name for part in ("embed", "lm_head", "q_proj")) else 1) / shape[1] ** 0.5
+    return 0, (2 if any(part in name for part in ("embed", "lm_head", "q_proj")) else 1) / shape[-1] ** 0.5
 
 
-def save_random(name, folder, device="cpu", **changes):
+def is_router_bias(item):
+    return item[0].endswith("e_score_correction_bias")
+
+
+def without_ties(name):
+    """Changes with which a token takes every expert, so that no near tie can change its result."""
+    if name not in MIXTURES:
+        return {}
+    count = (
+        "n_routed_experts"
+        if "deepseek" in name
+        else "num_local_experts"
+        if name == "mixtral"
+        else "num_experts"
+    )
+    return {count: 8, "num_experts_per_tok": 8} | ({"topk_group": 4} if "deepseek" in name else {})
+
+
+def save_random(name, folder, device="cpu", fused=False, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**copy.deepcopy(CONFIGS[name]) | changes), dtype=torch.bfloat16
+            AutoConfig.for_model(**copy.deepcopy((CONFIGS | MIXTURES)[name]) | changes), dtype=torch.bfloat16
         )
-    for key, tensor in model.named_parameters():
+    for key, tensor in [*model.named_parameters(), *filter(is_router_bias, model.named_buffers())]:
         tensor.data.normal_(*mean_and_spread(key, tensor.shape, name.startswith(("qwen3_5", "gemma3"))))
-    model.save_pretrained(folder, max_shard_size="600KB" if name == "qwen3_5" else "5GB")
+    model.save_pretrained(
+        folder, max_shard_size="600KB" if name == "qwen3_5" else "5GB", save_original_format=not fused
+    )
     return folder

@@ -51,7 +51,7 @@ def test_every_way_through_a_cache_gives_the_logits_of_transformers(name, tmp_pa
 
 @pytest.mark.parametrize("name", models.FAMILIES)
 def test_every_way_on_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path):
-    model = kjit.Model(models.save_random(name, tmp_path))
+    model = kjit.Model(models.save_random(name, tmp_path, **models.without_ties(name)))
     prompt = random_tokens(380, model)
     tokens, expected, their_error = oracle(tmp_path, 0).run(prompt, STEPS)
     ways = dict(ways_to_logits(model, prompt, tokens, "composed"))

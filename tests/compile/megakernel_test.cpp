@@ -10,13 +10,15 @@ TEST_SUITE_BEGIN("compile");
 TEST_CASE("the megakernel compiles for each shape with no spills") {
   std::vector<Program> programs;
   for (const std::string_view text :
-       {qwen3_5_0_8b_config, qwen3_5_4b_config, qwen3_8b_config, gemma3_27b_config})
+       {qwen3_5_0_8b_config, qwen3_5_4b_config, qwen3_8b_config, gemma3_27b_config, qwen3_30b_config})
     programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {132}}.program);
   for (const std::string& text : small_configs())
     programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {82}}.program);
   const models::ModelConfig packed = packed_config(qwen3_8b_config, {"int4", {}, "fp8"});
   for (const int width : models::megakernel_widths)
     programs.push_back(models::MegakernelPlan{packed, Arch::sm_90a, {132, width}}.program);
+  programs.push_back(
+      models::MegakernelPlan{packed_config(expert_configs()[2], {"fp8"}), Arch::sm_90a, {132, 8}}.program);
   for (const Module& module : Compiler{Arch::sm_90a}.compile_all(programs)) {
     const Binary& binary = module.binary();
     INFO(binary.log());

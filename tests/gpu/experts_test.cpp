@@ -59,10 +59,12 @@ Samples at_every_size(const std::vector<ExpertsSpec>& specs) {
 
 /// A layer of random experts, in which a test sets the routing.
 struct Layer {
-  Layer(Gpu& its_gpu, const ExpertsSpec& spec, int tokens) : gpu{its_gpu}, op{Experts::compile(gpu.compiler, spec)} {
+  Layer(Gpu& its_gpu, const ExpertsSpec& spec, int tokens)
+      : gpu{its_gpu}, op{Experts::compile(gpu.compiler, spec)} {
     for (const ops::Operand& operand :
          ops::Definition<ExpertsSpec>::problem(op.spec(), {{"tokens", tokens}}, false).operands) {
-      if (operand.generate) tensors.emplace(operand.name, gpu.random(operand.dtype, operand.shape, operand.generate));
+      if (operand.generate)
+        tensors.emplace(operand.name, gpu.random(operand.dtype, operand.shape, operand.generate));
     }
   }
 
@@ -102,7 +104,9 @@ struct Layer {
       DeviceTensor next = gpu.output(x.dtype, {x.shape[0], layer.plain.out_features});
       if (layer.packed) {
         QuantLinear::compile(gpu.compiler, *layer.packed)
-            .execute(gpu.stream, {.x = x, .weight = own(""), .scales = own("_scales"), .y = next, .zeros = own("_zeros")});
+            .execute(
+                gpu.stream,
+                {.x = x, .weight = own(""), .scales = own("_scales"), .y = next, .zeros = own("_zeros")});
       } else {
         Linear::compile(gpu.compiler, layer.plain).execute(gpu.stream, {x, own(""), next});
       }
@@ -120,7 +124,9 @@ struct Layer {
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(Gpu, "random routers match float64, ties included") { check_parity(random_routers(16, Random{1})); }
+TEST_CASE_FIXTURE(Gpu, "random routers match float64, ties included") {
+  check_parity(random_routers(16, Random{1}));
+}
 
 TEST_CASE_FIXTURE(Gpu, "random experts match float64 in every format") {
   check_parity(at_every_size(every_format(Random{2})));
@@ -133,11 +139,13 @@ TEST_CASE_FIXTURE(Gpu, "the router's and the experts' sm_80 code matches float64
 }
 
 TEST_CASE_FIXTURE(Gpu, "a router takes the first of equals, and shows a NaN in its weights") {
-  const DeviceTensor logits = upload(DType::f32, {3, 4}, {0, -0.0, 0, 0, 1, 2, NAN, 3, -HUGE_VAL, 5, -HUGE_VAL, -HUGE_VAL});
+  const DeviceTensor logits =
+      upload(DType::f32, {3, 4}, {0, -0.0, 0, 0, 1, 2, NAN, 3, -HUGE_VAL, 5, -HUGE_VAL, -HUGE_VAL});
   const DeviceTensor chosen = output(DType::i32, {3, 2});
   const DeviceTensor weights = output(DType::f32, {3, 2});
   for (const bool sigmoid : {false, true}) {
-    RouteExperts::compile(compiler, {.experts = 4, .top_k = 2, .sigmoid = sigmoid}).execute(stream, {logits, chosen, weights});
+    RouteExperts::compile(compiler, {.experts = 4, .top_k = 2, .sigmoid = sigmoid})
+        .execute(stream, {logits, chosen, weights});
     CHECK(values_of(chosen) == std::vector<double>{0, 1, 2, 3, 1, 0});
     CHECK(std::isnan(values_of(weights)[2]));
     CHECK(values_of(weights)[5] == 0);
@@ -149,8 +157,10 @@ TEST_CASE_FIXTURE(Gpu, "all tokens on one expert get the bits of its two dense l
     CAPTURE(to_json(spec));
     for (const int tokens : {1, 2500}) {
       Layer layer{*this, spec, tokens};
-      layer.set("chosen", [&](std::int64_t index, double /*noise*/) { return index % spec.top_k == 0 ? 7 : -1; });
-      layer.set("weights", [&](std::int64_t index, double /*noise*/) { return index % spec.top_k == 0 ? 1 : NAN; });
+      layer.set("chosen",
+                [&](std::int64_t index, double /*noise*/) { return index % spec.top_k == 0 ? 7 : -1; });
+      layer.set("weights",
+                [&](std::int64_t index, double /*noise*/) { return index % spec.top_k == 0 ? 1 : NAN; });
       CHECK((values_of(layer.run()) == values_of(layer.through(7))));
     }
   }
@@ -168,7 +178,8 @@ TEST_CASE_FIXTURE(Gpu, "a token's experts give the same bits alone, among others
       for (int first = 0, count = 1; first < tokens; first += count, count = 2 * count + 1) {
         const int end = std::min(first + count, tokens);
         Experts::Args some = layer.args(apart.slice(0, first, end));
-        for (ConstTensorView* view : {&some.x, &some.chosen, &some.weights}) *view = view->slice(0, first, end);
+        for (ConstTensorView* view : {&some.x, &some.chosen, &some.weights})
+          *view = view->slice(0, first, end);
         some.workspace = workspace;
         layer.op.execute(stream, some);
       }

@@ -17,9 +17,10 @@ Samples random_specs(int count, Random random) {
                                      .page_size = random.one_of({1, 8, 16, 64, 256}),
                                      .scale = 0.05 * random.between(1, 4),
                                      .batch_invariant = trial % 3 == 2};
-    samples.push_back(
-        {ops::spec_to_json(latent),
-         {{"tokens", random.between(1, 9)}, {"cached", random.between(0, 900)}, {"batch", random.between(1, 5)}}});
+    samples.push_back({ops::spec_to_json(latent),
+                       {{"tokens", random.between(1, 9)},
+                        {"cached", random.between(0, 900)},
+                        {"batch", random.between(1, 5)}}});
 
     const int head_dim = 8 * random.between(2, 32);
     const PrefillAttentionSpec expanded{.query_heads = 4,
@@ -27,9 +28,10 @@ Samples random_specs(int count, Random random) {
                                         .head_dim = trial == 0 ? 192 : head_dim,
                                         .page_size = random.one_of({0, 2, 16}),
                                         .value_dim = trial == 0 ? 128 : 8 * random.between(1, head_dim / 8)};
-    samples.push_back(
-        {ops::spec_to_json(expanded),
-         {{"tokens", random.between(1, 200)}, {"cached", random.between(0, 600)}, {"batch", random.between(0, 3)}}});
+    samples.push_back({ops::spec_to_json(expanded),
+                       {{"tokens", random.between(1, 200)},
+                        {"cached", random.between(0, 600)},
+                        {"batch", random.between(0, 3)}}});
   }
   return samples;
 }

@@ -168,6 +168,15 @@ TEST_CASE_FIXTURE(Passes, "the megakernel serves each format at 1 to 16 tokens")
   check(trials);
 }
 
+TEST_CASE_FIXTURE(Passes, "the megakernel serves experts at 1 to 16 tokens") {
+  const std::vector<std::string> configs = expert_configs();
+  check({{configs[0], {}, 1000},
+         {configs[1], {{"int4"}}, 82},
+         {configs[2], {}, 10},
+         {configs[0], {{"fp8"}}, 7},
+         {configs[2], {{"int6-2:4"}}, 1000}});
+}
+
 // Small models leave the ring and the memory pipes too idle for their races to show.
 TEST_CASE_FIXTURE(Passes, "a quantised model of full size repeats itself to the bit at each width") {
   const Model model =

@@ -1,5 +1,6 @@
 #include "core/json.hpp"
 #include "support/gpu.hpp"
+#include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 #include "support/stories.hpp"
 
@@ -42,6 +43,19 @@ TEST_CASE_FIXTURE(Quantized, "a busy cache of quantised weights is as near the r
   CHECK(error_of({"int6-2:4", 0}) < 2 * usual);
   use_sm_80();
   CHECK(error_of({"int4"}) < 2 * usual);
+}
+
+TEST_CASE_FIXTURE(Quantized, "so is one of quantised experts and latent attention") {
+  for (const std::string& config : latent_configs()) {
+    write_random_model(plain, config);
+    const std::vector<Story> stories =
+        play(Model::load(compiler, plain.path()), {5, 300, {}, DType::bf16, 100}, 1, 40);
+    const double usual =
+        mean_difference(told(stories), told_alone(Model::load_reference(plain.path()), stories, DType::bf16));
+    CHECK(usual < 0.03);
+    CHECK(error_of({"int4"}) < 2 * usual);
+    use_sm_80();
+  }
 }
 
 TEST_CASE_FIXTURE(Quantized, "a quantised model takes little more than its files, and runs from its bundle") {

@@ -65,6 +65,32 @@ std::vector<std::string> quantizable_configs() {
                   "num_key_value_heads": 2, "sliding_window": 130)")};
 }
 
+std::vector<std::string> expert_configs() {
+  return {
+      with(
+          R"("model_type": "qwen3_moe", "hidden_size": 160, "intermediate_size": 64, "num_attention_heads": 4,
+                  "head_dim": 32, "num_experts": 5, "num_experts_per_tok": 5, "moe_intermediate_size": 384)"),
+      with(R"("model_type": "mixtral", "hidden_size": 96, "intermediate_size": 1152, "num_attention_heads": 3,
+                  "num_key_value_heads": 1, "num_local_experts": 2)"),
+      with(R"("model_type": "qwen3_5_moe", "hidden_size": 1664, "num_attention_heads": 2, "head_dim": 64,
+                  "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+                  "linear_key_head_dim": 32, "linear_value_head_dim": 64, "linear_conv_kernel_dim": 4,
+                  "num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128,
+                  "shared_expert_intermediate_size": 800)")};
+}
+
+std::vector<std::string> latent_configs() {
+  return {
+      with(
+          R"("model_type": "deepseek_v2", "hidden_size": 96, "intermediate_size": 64, "num_attention_heads": 3,
+                  "q_lora_rank": null, "kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 24,
+                  "v_head_dim": 64, "n_routed_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32)"),
+      with(
+          R"("model_type": "deepseek_v3", "hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 4,
+                  "num_key_value_heads": 4, "q_lora_rank": 96, "first_k_dense_replace": 1, "n_routed_experts": 4,
+                  "num_experts_per_tok": 4, "n_group": 2, "topk_group": 2, "moe_intermediate_size": 64)")};
+}
+
 std::string random_config(unsigned seed) {
   Random random{seed};
   const int kv_heads = random.one_of({1, 2, 5});

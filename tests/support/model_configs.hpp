@@ -35,6 +35,18 @@ inline constexpr std::string_view gemma3_27b_config = R"({
   "num_hidden_layers": 62, "num_attention_heads": 32, "num_key_value_heads": 16, "sliding_window": 1024
 })";
 
+inline constexpr std::string_view qwen3_30b_config = R"({
+  "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128,
+  "max_position_embeddings": 40960, "num_hidden_layers": 48, "num_attention_heads": 32, "norm_topk_prob": true
+})";
+
+/// The three families of experts that the megakernel serves. A token takes all experts, in an order of its
+/// own, so that no near tie can change its result.
+std::vector<std::string> expert_configs();
+
+/// DeepSeek V2 and V3, likewise.
+std::vector<std::string> latent_configs();
+
 /// Most families, with 301 tokens and with sizes that are awkward in different ways. The first has both
 /// mixers.
 std::vector<std::string> small_configs();

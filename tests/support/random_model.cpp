@@ -23,10 +23,11 @@ double element_of(const StoredTensor& tensor, NormWeight norm, double noise) {
 std::vector<StoredTensor> stored_tensors(const models::ModelConfig& config) {
   std::vector<StoredTensor> tensors;
   for (const models::Weight& weight : config.weights()) {
-    for (const auto& [name, shape, delicate] : weight->parts) {
+    for (const models::Source::Part& part : weight->parts) {
+      const std::string& name = part.name;
       const bool inner = name.starts_with("model.");
       tensors.push_back({inner ? "model.language_model" + name.substr(name.find('.')) : name,
-                         name.ends_with("A_log") ? "F32" : "BF16", shape});
+                         name.ends_with("A_log") ? "F32" : "BF16", part.shape});
     }
   }
   return tensors;

@@ -6,14 +6,14 @@
 
 namespace kjit {
 
-/// y = residual + the sum, over a token's chosen experts in their order, of weight * down(silu(gate x) * up x).
-/// Each expert's two layers are LinearSpec's or QuantLinearSpec's, and so round their results to `dtype`. The
-/// sum is in f32, and is rounded once. A token gets the same bits whatever other tokens there are.
+/// y = residual + the sum, over a token's chosen experts in their order, of weight * down(silu(gate x) * up
+/// x). Each expert's two layers are LinearSpec's or QuantLinearSpec's, and so round their results to `dtype`.
+/// The sum is in f32, and is rounded once. A token gets the same bits whatever other tokens there are.
 struct KJIT_API ExpertsSpec {
   using Tuning = TileTuning;  ///< But for its splits.
 
-  /// Rows must start on 16 bytes, and one stride must walk all the experts' rows. Packed weights are each expert's PackedWeights, stacked along a new first
-  /// axis; those of `gate_up` are `gated`.
+  /// Rows must start on 16 bytes, and one stride must walk all the experts' rows. Packed weights are each
+  /// expert's PackedWeights, stacked along a new first axis; those of `gate_up` are `gated`.
   struct Args {
     ConstTensorView x{};        ///< [tokens, hidden]
     ConstTensorView chosen{};   ///< [tokens, top_k] of i32 or i64. One that is out of range adds nothing.

@@ -6,9 +6,9 @@
 
 namespace kjit {
 
-/// DeepSeek's attention in its absorbed form, for the last tokens of each sequence in a batch. All heads share
-/// each key, which is a latent and then a rotated part, and whose latent is its value too. All else is as for a
-/// causal PrefillAttentionSpec.
+/// DeepSeek's attention in its absorbed form, for the last tokens of each sequence in a batch. All heads
+/// share each key, which is a latent and then a rotated part, and whose latent is its value too. All else is
+/// as for a causal PrefillAttentionSpec.
 struct KJIT_API LatentAttentionSpec {
   struct Tuning {
     /// A batch's keys are cut into about so many shares for each multiprocessor: 1 to 4.

@@ -47,7 +47,7 @@ struct KJIT_API PrefillAttentionSpec {
   std::optional<DType> cache_dtype{};  ///< `dtype`, or e4m3.
   /// A token gets the same bits whatever shares its batch, and however its sequence is cut into calls.
   bool batch_invariant = false;
-  bool causal = true;  ///< If not, a token also attends to later keys.
+  bool causal = true;              ///< If not, a token also attends to later keys.
   std::optional<int> value_dim{};  ///< Of the values and the output, if it is less than `head_dim`.
 };
 

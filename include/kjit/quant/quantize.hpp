@@ -27,6 +27,8 @@ struct QuantizeSummary {
   std::int64_t held_out_tokens = 0;
   double perplexity_before = 0;
   double perplexity_after = 0;
+  /// For each layer, the experts that so few tokens reached that they were rounded to nearest.
+  std::vector<std::vector<int>> seldom_experts{};
 };
 
 /// From a Hugging Face folder to a new one, by rounding to nearest on the CPU. `out` appears only when it is

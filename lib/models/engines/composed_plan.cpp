@@ -9,6 +9,7 @@
 #include "models/cache_layout.hpp"
 #include "models/engines/device_weights.hpp"
 #include "ops/matrix/product.hpp"
+#include "ops/rotary/rotary.hpp"
 
 namespace kjit::models {
 namespace {
@@ -91,7 +92,10 @@ void ComposedPlan::lower(const Projection& step) {
     calls.pop_back();
     normalize(norm.step, norm.post_weight, packing->format.group_size);
   }
+  calls.emplace_back(project(step));
+}
 
+ComposedPlan::Project ComposedPlan::project(const Projection& step, std::optional<DType> output_dtype) {
   const bool gates_itself = step.applies_gate();
   Project call{step};
   int rows = 0;
@@ -103,6 +107,7 @@ void ComposedPlan::lower(const Projection& step) {
     call.products.push_back(product_of(slab, {.bias = step.bias != nullptr,
                                               .residual = step.residual,
                                               .swiglu = gates_itself && step.gate == Gate::silu,
+                                              .output_dtype = output_dtype,
                                               .geglu = gates_itself && step.gate == Gate::gelu_tanh}));
   }
   if (step.gate != Gate::none && !gates_itself) {
@@ -113,7 +118,7 @@ void ComposedPlan::lower(const Projection& step) {
                                    .gelu = step.gate == Gate::gelu_tanh});
   }
   widest = std::max(widest, padded_rows(call.gate ? rows : step.outputs));
-  calls.emplace_back(std::move(call));
+  return call;
 }
 
 void ComposedPlan::lower(const Attention& step) {
@@ -153,6 +158,44 @@ void ComposedPlan::lower(const Attention& step) {
   calls.emplace_back(std::move(call));
 }
 
+void ComposedPlan::lower(const Latent& step) {
+  ops::require_multiple("qk_nope_head_dim", step.plain_dim, 32);
+  ops::require_multiple("v_head_dim", step.value_dim, 32);
+  AttendToLatents call{step, want(LatentAttentionSpec{dtype, step.query_heads, step.latent_dim(),
+                                                      step.rotary_dim, page_tokens, step.scale})};
+  if (step.query) {
+    ops::require_multiple("q_lora_rank", step.query->inputs, 8);
+    call.normalize_query = want(RmsNormSpec{dtype, step.query->inputs, step.query_norm.epsilon});
+    call.query.emplace(project(*step.query));
+  }
+  if (step.expansion->packing && step.expansion->packing->inputs) unrounded = step.expansion->parts[0].name;
+  widest = std::max(widest, step.outputs());
+  calls.emplace_back(std::move(call));
+}
+
+void ComposedPlan::lower(const Mixture& step) {
+  ExpertsSpec experts{dtype,   step.routing.experts, step.routing.top_k,
+                      hidden_, step.width,           step.gate == Gate::gelu_tanh};
+  if (const std::optional<Packing>& packing = step.down->packing) {
+    const WeightFormat format = packed_shape_of(*step.down).format;
+    experts.bits = format.bits;
+    experts.sparsity = format.sparsity;
+    experts.group_size = format.group_size;
+    experts.activation = activation_for(*packing, arch_);
+    experts.zero_points = format.zero_points;
+    experts.fp8 = format.fp8;
+    experts.scale_dtype = format.scale_dtype;
+    if (packing->inputs && experts.activation == Activation::floating)
+      unrounded = step.gate_up->parts[0].name;
+  }
+  Mix call{step, project(step.router, DType::f32), want(step.routing), want(experts)};
+  if (step.shared) {
+    call.shared.push_back(project(step.shared->expand));
+    call.shared.push_back(project(step.shared->contract));
+  }
+  calls.emplace_back(std::move(call));
+}
+
 void ComposedPlan::lower(const Delta& step) {
   calls.emplace_back(
       Recur{step, want(CausalConvSpec{dtype, step.channels(), step.conv_width}),
@@ -166,6 +209,11 @@ void ComposedPlan::compile(const Compiler& compiler) {
   for (const auto& [spec, wanted] : wanted_) all.push_back(&wanted);
   parallel_for(all.size(), [&](std::size_t i) { all[i]->compile(compiler); });
   token_kernels = compiler.compile(tokens_program());
+  if (const auto latents = config_.steps_of<Latent>(); !latents.empty()) {
+    const Module module = compiler.compile(latent_program(*latents[0]));
+    latent_kernels = {module.kernel("prepare_latents"), module.kernel("absorb_queries"),
+                      module.kernel("expand_outputs")};
+  }
   if (config_.head.soft_cap > 0) cap_logits = compiler.compile(logits_program(config_)).kernel("cap_logits");
 }
 
@@ -187,6 +235,24 @@ Activation activation_for(const Packing& packing, Arch arch) {
 }
 
 Program tokens_program() { return jit::embedded_program("kjit/models/tokens.cuh"); }
+
+Program latent_program(const Latent& step) {
+  Config config;
+  ops::Rotary{RopeSpec{.head_dim = step.rotary_dim,
+                       .rotary_dim = step.rotary_dim,
+                       .pairing_dim = step.rotary_dim,
+                       .interleaved = step.interleaved,
+                       .frequencies = step.rotation.frequencies,
+                       .scale = step.rotation.scale}}
+      .configure(config);
+  return jit::embedded_program("kjit/models/latent.cuh",
+                               config.set("Element", dtype)
+                                   .set("heads", step.query_heads)
+                                   .set("latent_dim", step.latent_dim())
+                                   .set("plain_dim", step.plain_dim)
+                                   .set("value_dim", step.value_dim)
+                                   .set("epsilon", static_cast<float>(step.latent_norm.epsilon)));
+}
 
 Program logits_program(const ModelConfig& config) {
   return jit::embedded_program("kjit/models/logits.cuh",

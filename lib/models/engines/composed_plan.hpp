@@ -66,13 +66,36 @@ class ComposedPlan {
     Shared<GatedNormSpec> gate;
   };
 
-  using Call = std::variant<Normalize, Project, Attend, Recur>;
+  struct AttendToLatents {
+    const Latent& step;
+    Shared<LatentAttentionSpec> attend;
+    Shared<RmsNormSpec> normalize_query;
+    std::optional<Project> query;
+  };
+
+  struct Mix {
+    const Mixture& step;
+    Project router;
+    Shared<RouteExpertsSpec> route;
+    Shared<ExpertsSpec> experts;
+    std::vector<Project> shared;  // none, or its two
+  };
+
+  /// What comes before and after `latent_attention`. All of a model's layers share them.
+  struct LatentKernels {
+    Kernel prepare;
+    Kernel absorb;
+    Kernel expand;
+  };
+
+  using Call = std::variant<Normalize, Project, Attend, AttendToLatents, Recur, Mix>;
 
   Shared<EmbeddingSpec> embed;
   std::vector<Call> calls;  // up to the head's norm
   Product head;
   std::optional<Kernel> cap_logits;
   std::optional<Module> token_kernels;
+  std::optional<LatentKernels> latent_kernels;
   Shared<SampleSpec> sample;
   int widest = 0;         // of any x
   std::string unrounded;  // a weight whose inputs its checkpoint rounds, and the op cannot
@@ -90,7 +113,10 @@ class ComposedPlan {
   void lower(const PostNorm& step);
   void lower(const Projection& step);
   void lower(const Attention& step);
+  void lower(const Latent& step);
   void lower(const Delta& step);
+  void lower(const Mixture& step);
+  Project project(const Projection& step, std::optional<DType> output_dtype = {});
   void normalize(const Norm& step, Weight post_weight, std::optional<int> fp8_group_size = {});
 
   /// `epilogue` lacks the sizes.
@@ -111,6 +137,7 @@ Activation activation_for(const Packing& packing, Arch arch);
 
 // The kernels that are no op.
 Program tokens_program();
+Program latent_program(const Latent& step);
 Program logits_program(const ModelConfig& config);
 
 }  // namespace kjit::models

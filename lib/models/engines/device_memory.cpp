@@ -37,7 +37,8 @@ std::int64_t DeviceMemory::slot_bytes(const ModelConfig& config) {
 std::int64_t DeviceMemory::bytes(const ModelConfig& config, const CacheLayout& layout) {
   std::int64_t total = slot_bytes(config) * (layout.sequences + layout.spare_slots);
   for (const Attention* step : config.steps_of<Attention>())
-    total += 2 * shape_of_pages(*step, layout).elements() * static_cast<std::int64_t>(size_of(layout.dtype));
+    total += (step->valueless ? 1 : 2) * shape_of_pages(*step, layout).elements() *
+             static_cast<std::int64_t>(size_of(layout.dtype));
   return total;
 }
 
@@ -48,7 +49,7 @@ DeviceMemory::DeviceMemory(Arena& arena, const ModelConfig& config, const CacheL
     pages.group = layout.group_of(*step);
     const Dims shape = shape_of_pages(*step, layout);
     arena.add(pages.keys, layout.dtype, shape);
-    arena.add(pages.values, layout.dtype, shape);
+    if (!step->valueless) arena.add(pages.values, layout.dtype, shape);
   }
   std::int64_t slot_bytes = 0;
   for (const Delta* step : config.steps_of<Delta>()) {
@@ -78,7 +79,7 @@ void DeviceMemory::prepare(const Pass& pass) const {
     for (const auto& [step, pages] : pages_) {
       if (pages.group != group) continue;
       copy(pages.keys, from, to);
-      copy(pages.values, from, to);
+      if (pages.values) copy(pages.values, from, to);
     }
   }
   for (const Piece& piece : pass.pieces) {

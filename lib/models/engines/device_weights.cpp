@@ -13,7 +13,7 @@ namespace kjit::models {
 
 ops::PackedShape packed_shape_of(const Source& source) {
   return blaming(quote(source.parts[0].name), [&] {
-    return ops::PackedShape::of_rows(source.packing->format, source.shape[0], source.shape[1]);
+    return ops::PackedShape::of_rows(source.packing->format, source.shape[0] / source.stack, source.shape[1]);
   });
 }
 
@@ -21,15 +21,16 @@ DeviceWeights::DeviceWeights(const Compiler& its_compiler, std::vector<Weight> w
     : compiler{its_compiler}, arena_{context_of(compiler, "a model")}, weights_{std::move(weights)} {
   for (const Weight& weight : weights_) {
     Tensors& own = tensors_[weight];
-    if (!weight->packing) {
+    if (!weight->is_packed_on_gpu()) {
       arena_.add(own.values, weight->dtype, weight->shape);
       continue;
     }
     const ops::PackedShape shape = packed_shape_of(*weight);
     const auto& [format, order, inputs] = *weight->packing;
-    arena_.add(own.values, DType::i32, shape.weight());
-    arena_.add(own.scales, shape.scale_dtype(), shape.scales());
-    if (format.zero_points) arena_.add(own.zeros, DType::i8, shape.zeros());
+    const auto all = [&](const Dims& one) { return Dims{weight->stack * one[0], one[1]}; };
+    arena_.add(own.values, DType::i32, all(shape.weight()));
+    arena_.add(own.scales, shape.scale_dtype(), all(shape.scales()));
+    if (format.zero_points) arena_.add(own.zeros, DType::i8, all(shape.zeros()));
     if (!order.empty()) arena_.add(own.order, DType::i32, {order.size()});
     if (inputs && inputs->scale) arena_.add(own.input_scale, DType::f32, {1});
   }
@@ -54,8 +55,10 @@ void DeviceWeights::read(const Checkpoint& checkpoint, const LoadProgress& progr
   std::size_t done = 0;
   for (const Weight& weight : weights_) {
     const TensorView values = (*this)[weight];
-    if (weight->packing) {
-      read_packed(checkpoint, weight);
+    if (weight->is_packed_on_gpu()) {
+      for (int i = 0; i < weight->stack; ++i) read_packed(checkpoint, weight, i);
+    } else if (weight->packing) {
+      read_widened(checkpoint, weight);
     } else {
       upload(values.data, bytes_of(values), [&](std::size_t first, std::span<std::byte> bytes) {
         checkpoint.read(*weight, weight->dtype, first / size_of(weight->dtype), bytes);
@@ -66,7 +69,24 @@ void DeviceWeights::read(const Checkpoint& checkpoint, const LoadProgress& progr
   arena_.stream.synchronize();
 }
 
-void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weight) const {
+DeviceWeights::Tensors DeviceWeights::stacked(const Weight& weight) const {
+  Tensors own = tensors(weight);
+  for (TensorView* array : {&own.values, &own.scales, &own.zeros}) {
+    if (*array) *array = shaped(*array, {weight->stack, array->shape[0] / weight->stack, array->shape[1]});
+  }
+  return own;
+}
+
+void DeviceWeights::read_widened(const Checkpoint& checkpoint, const Weight& weight) const {
+  const std::vector<float> floats = checkpoint.read_floats(*weight);
+  std::vector<bf16> values(floats.size());
+  std::ranges::transform(floats, values.begin(), [](float value) { return bf16{value}; });
+  arena_.stream.copy((*this)[weight].data, values.data(), bytes_of((*this)[weight]));
+}
+
+void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weight, int in_stack) const {
+  const std::size_t count = weight->parts.size() / weight->stack;
+  const std::span stored = std::span{weight->parts}.subspan(in_stack * count, count);
   const Shards& files = checkpoint.files();
   const ops::PackedShape shape = packed_shape_of(*weight);
   std::vector<Buffer<std::byte>> scratch;
@@ -80,7 +100,7 @@ void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weig
   };
   std::vector<device::StoredValues> parts;
   ops::LooseWeights grids;
-  for (const Source::Part& part : weight->parts) {
+  for (const Source::Part& part : stored) {
     const StoredMatrix& matrix = checkpoint.matrix(part);
     parts.push_back(matrix.values);
     parts.back().words = as_stored(matrix.words);
@@ -88,14 +108,17 @@ void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weig
     matrix.read_grids(files, shape.format.group_size, grids);
   }
 
-  const Tensors& own = tensors(weight);
+  Tensors own = stacked(weight);
+  for (TensorView* array : {&own.values, &own.scales, &own.zeros}) {
+    if (*array) *array = array->slice(0, in_stack, in_stack + 1);
+  }
   describe_inputs(weight);
   arena_.stream.copy(own.scales.data, shape.pack_scales(grids.scales).data(), bytes_of(own.scales));
   if (own.zeros)
     arena_.stream.copy(own.zeros.data, shape.pack_zeros(grids.zeros).data(), bytes_of(own.zeros));
   if (const auto flawed = ops::repack(compiler, arena_.stream, shape, parts,
                                       static_cast<const int*>(own.order.data), own.values.data))
-    checkpoint.matrix(weight->parts[*flawed]).refuse_values(files);
+    checkpoint.matrix(stored[*flawed]).refuse_values(files);
 }
 
 void DeviceWeights::describe_inputs(const Weight& weight) const {
@@ -118,7 +141,7 @@ void DeviceWeights::randomize() {
     const Tensors& own = tensors(weight);
     const bool matrix = weight->shape.rank() > 1;
     const float spread = matrix ? std::sqrt(3.0F / static_cast<float>(weight->shape[1])) : 0.25F;
-    if (!weight->packing) {
+    if (!weight->is_packed_on_gpu()) {
       fill(own.values, matrix ? 0.0F : 1.0F, spread);
       continue;
     }

@@ -10,7 +10,7 @@
 
 namespace kjit::models {
 
-/// Throws, naming the weight, unless `quant_linear` takes it.
+/// Of one matrix of a stack. Throws, naming the weight, unless `quant_linear` takes it.
 ops::PackedShape packed_shape_of(const Source& source);
 
 /// Weights on the GPU. Any stream may use them once they have been filled.
@@ -32,6 +32,9 @@ class DeviceWeights {
 
   const Tensors& tensors(const Weight& weight) const { return tensors_.at(weight); }
 
+  /// The same, with a first axis along a stack.
+  Tensors stacked(const Weight& weight) const;
+
   /// An empty view for no weight.
   TensorView operator[](const Weight& weight) const { return weight ? tensors(weight).values : TensorView{}; }
 
@@ -50,7 +53,8 @@ class DeviceWeights {
   using Fill = std::function<void(std::size_t first, std::span<std::byte> bytes)>;
 
   void upload(void* place, std::size_t bytes, const Fill& fill) const;
-  void read_packed(const Checkpoint& checkpoint, const Weight& weight) const;
+  void read_packed(const Checkpoint& checkpoint, const Weight& weight, int in_stack) const;
+  void read_widened(const Checkpoint& checkpoint, const Weight& weight) const;
   void describe_inputs(const Weight& weight) const;
 
   Arena arena_;

@@ -1,5 +1,6 @@
 #include "models/engines/op_chain.hpp"
 
+#include "kernels_src/models/latent.h"
 #include "ops/quant/quant_linear.hpp"
 #include "ops/quant/rounded_rows.hpp"
 
@@ -11,6 +12,18 @@ OpChain::OpChain(Arena& arena, const Parts& parts, int tokens)
   for (const Attention* step : parts.config.steps_of<Attention>())
     prepared = std::max(prepared, step->outputs());
   for (const Delta* step : parts.config.steps_of<Delta>()) prepared = std::max(prepared, step->channels());
+  if (const auto latents = parts.config.steps_of<Latent>(); !latents.empty()) {
+    const Latent& step = *latents[0];
+    arena.add(latents_, DType::bf16,
+              {tokens, step.query_heads * std::max(step.latent_dim(), step.query_dim())});
+  }
+  if (const auto mixtures = parts.config.steps_of<Mixture>(); !mixtures.empty()) {
+    const Mixture& step = *mixtures[0];
+    if (step.shared) prepared = std::max({prepared, parts.config.hidden, 2 * step.shared->expand.outputs});
+    arena.add(router_logits_, DType::f32, {tokens, padded_rows(step.router.outputs)});
+    arena.add(chosen_, DType::i32, {tokens, step.routing.top_k});
+    arena.add(chosen_weights_, DType::f32, chosen_.shape);
+  }
   arena.add(own_hidden_, DType::bf16, {tokens, parts.config.hidden});
   arena.add(x_, DType::bf16, {tokens, parts.plan.widest});
   arena.add(spare_, DType::bf16, {tokens, parts.plan.widest});
@@ -108,27 +121,127 @@ void OpChain::multiply(const ComposedPlan::Product& how, QuantLinear::Args more)
   execute(how.packed, more);
 }
 
-void OpChain::call(const ComposedPlan::Project& how) {
+void OpChain::project(const ComposedPlan::Project& how, const TensorView& x, const TensorView& y,
+                      const TensorView& ungated) {
   const Projection& step = how.step;
-  TensorView x = step.residual ? x_ : turn(how.gate ? 2 * step.outputs : padded_rows(step.outputs));
   const TensorView x_scales = std::exchange(x_scales_, {});
-  if (x_scales) x.dtype = DType::e4m3;
-  const TensorView y = step.residual ? hidden_ : x_;
+  const TensorView products = how.gate ? rows(ungated, 2 * step.outputs) : y;
   const TensorView bias = parts_.weights[step.bias];
   std::int64_t first = 0;
   for (const ComposedPlan::Product& product : how.products) {
-    const std::int64_t end = first + product.weight->shape[0];
+    const std::int64_t end = first + (product.plain ? product.weight->shape[0] : product.weight->rows());
     multiply(product, {.x = x,
-                       .y = y.slice(1, first, std::min(end, y.shape[1])),
+                       .y = products.slice(1, first, std::min(end, products.shape[1])),
                        .bias = bias ? bias.slice(0, first, end) : TensorView{},
                        .residual = step.residual ? hidden_ : TensorView{},
                        .x_scales = x_scales});
     first = end;
   }
-  if (!how.gate) return;
-  turn(step.outputs);
-  execute(how.gate,
-          {.x = y.slice(1, step.outputs, y.shape[1]), .gate = y.slice(1, 0, step.outputs), .y = x_});
+  if (how.gate)
+    execute(how.gate, {.x = products.slice(1, step.outputs, 2 * step.outputs),
+                       .gate = products.slice(1, 0, step.outputs),
+                       .y = y});
+}
+
+void OpChain::call(const ComposedPlan::Project& how) {
+  const Projection& step = how.step;
+  TensorView x = x_;
+  if (x_scales_) x.dtype = DType::e4m3;
+  if (step.residual) return project(how, x, hidden_);
+  if (how.gate) turn(0);  // so that the second turn leads back to x's scratch, which is free by then
+  turn(padded_rows(step.outputs));
+  project(how, x, x_, spare_);
+}
+
+void OpChain::call(const ComposedPlan::AttendToLatents& how) {
+  const Latent& step = how.step;
+  const DeviceBatch& batch = *batch_;
+  const auto& [group, keys, no_values] = parts_.memory[step];
+  const TensorView inputs = turn(step.outputs());
+  TensorView queries = inputs.slice(1, 0, step.first_latent());
+  if (how.query) {
+    const TensorView normalized = rows(x_, step.query->inputs);
+    execute(how.normalize_query, {queries, parts_.weights[step.query_norm.weight], normalized});
+    queries = rows(latents_, step.query->outputs);
+    project(*how.query, normalized, queries);
+  }
+  const TensorView absorbed = rows(prepared_, step.query_heads * step.head_dim);
+  const TensorView attended = rows(latents_, step.query_heads * step.latent_dim());
+  const device::LatentParams params{
+      .tokens = batch.shape.tokens,
+      .queries = {queries.data, queries.strides[0], step.query_dim()},
+      .keys = {inputs.slice(1, step.first_latent(), inputs.shape[1]).data, inputs.strides[0]},
+      .positions = static_cast<const int*>(batch.positions.data),
+      .places = static_cast<const int*>(batch.groups[group].places.data),
+      .norm = parts_.weights[step.latent_norm.weight].data,
+      .expansion = parts_.weights[step.expansion].data,
+      .cache = keys.data,
+      .absorbed = {absorbed.data, absorbed.strides[0], step.head_dim},
+      .attended = {attended.data, attended.strides[0], step.latent_dim()},
+      .outputs = {x_.data, x_.strides[0], step.value_dim}};
+  const auto launch = [&](const Kernel& kernel, const Dim3& grid, int threads) {
+    if (!measured_) kernel.launch(stream_, {.grid = grid, .block = threads, .dependent = true}, params);
+  };
+  const auto for_each_head = [&](const Kernel& kernel, int outputs) {
+    launch(kernel,
+           {ceil_div<int>(params.tokens, device::head_tile_tokens), outputs / device::head_tile_outputs,
+            step.query_heads},
+           ops::warp_size);
+  };
+  const ComposedPlan::LatentKernels& kernels = *parts_.plan.latent_kernels;
+  launch(kernels.prepare, params.tokens, device::latent_threads);
+  for_each_head(kernels.absorb, step.latent_dim());
+  execute(how.attend, {absorbed,
+                       shaped(keys, {keys.shape[0], page_tokens, step.head_dim}),
+                       attended,
+                       batch.offsets,
+                       batch.lengths,
+                       batch.groups[group].table,
+                       {},
+                       workspace_});
+  for_each_head(kernels.expand, step.value_dim);
+}
+
+TensorView OpChain::route(const ComposedPlan::Mix& how, const TensorView& x) {
+  const RouteExpertsSpec& routing = how.step.routing;
+  const TensorView logits = rows(router_logits_, padded_rows(how.step.router.outputs));
+  const TensorView chosen = rows(chosen_, routing.top_k);
+  project(how.router, x, logits);
+  execute(how.route, {logits.slice(1, 0, routing.experts), chosen, rows(chosen_weights_, routing.top_k),
+                      parts_.weights[how.step.bias]});
+  return chosen;
+}
+
+void OpChain::call(const ComposedPlan::Mix& how) {
+  const Mixture& step = how.step;
+  const DeviceWeights::Tensors gate_up = parts_.weights.stacked(step.gate_up);
+  const DeviceWeights::Tensors down = parts_.weights.stacked(step.down);
+  Experts::Args args{.x = x_,
+                     .chosen = route(how, x_),
+                     .weights = rows(chosen_weights_, step.routing.top_k),
+                     .gate_up = gate_up.values,
+                     .down = down.values,
+                     .y = hidden_,
+                     .workspace = workspace_,
+                     .residual = hidden_,
+                     .gate_up_scales = gate_up.scales,
+                     .down_scales = down.scales,
+                     .gate_up_zeros = gate_up.zeros,
+                     .down_zeros = down.zeros};
+  if (step.shared) {
+    const TensorView inner = rows(spare_, step.shared->expand.outputs);
+    const TensorView outputs = rows(prepared_, parts_.config.hidden);
+    project(how.shared[0], x_, inner, prepared_);
+    project(how.shared[1], inner, outputs);
+    args.shared = outputs;
+  }
+  if (step.shared && step.shared->gated)
+    args.shared_gate = {static_cast<const float*>(router_logits_.data) + step.routing.experts,
+                        DType::f32,
+                        x_.device,
+                        {x_.shape[0]},
+                        {padded_rows(step.router.outputs)}};
+  execute(how.experts, args);
 }
 
 void OpChain::call(const ComposedPlan::Attend& how) {

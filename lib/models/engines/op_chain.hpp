@@ -32,13 +32,22 @@ class OpChain {
   void embed();
   TensorView run_calls(std::size_t first, std::size_t end);
 
+  /// Gives the chosen experts of each token of x.
+  TensorView route(const ComposedPlan::Mix& how, const TensorView& x);
+
   void project_logits(const TensorView& features, const TensorView& logits);
 
  private:
   void call(const ComposedPlan::Normalize& how);
   void call(const ComposedPlan::Project& how);
   void call(const ComposedPlan::Attend& how);
+  void call(const ComposedPlan::AttendToLatents& how);
   void call(const ComposedPlan::Recur& how);
+  void call(const ComposedPlan::Mix& how);
+
+  /// A gate that is not the product's own takes its inputs from `ungated`.
+  void project(const ComposedPlan::Project& how, const TensorView& x, const TensorView& y,
+               const TensorView& ungated = {});
 
   /// `more` has what is not the weight's own.
   void multiply(const ComposedPlan::Product& how, QuantLinear::Args more);
@@ -62,7 +71,11 @@ class OpChain {
   TensorView x_;
   TensorView scale_scratch_;
   TensorView x_scales_;  // while x is in FP8
-  TensorView prepared_;  // rotated queries, or convolved channels
+  TensorView prepared_;  // rotated queries, convolved channels, or a shared expert's outputs
+  TensorView latents_;   // a latent attention's queries, and then its outputs
+  TensorView router_logits_;
+  TensorView chosen_;
+  TensorView chosen_weights_;
   TensorView workspace_;
   const DeviceBatch* batch_ = nullptr;
   std::optional<std::size_t> measured_;  // while it is set, nothing is launched

@@ -59,6 +59,7 @@ class ReferenceEngine final : public Engine {
 
  private:
   using Slot = std::map<const Delta*, Recurrence>;
+  using Pages = std::map<int, std::array<Vector, page_tokens>>;
 
   struct Token {
     const Piece& piece;
@@ -88,8 +89,16 @@ class ReferenceEngine final : public Engine {
     if (step.residual) trip.add(trip.x);
   }
 
-  void apply(const Attention& step, Trip& trip) {
-    auto& pages = pages_[&step];
+  void apply(const Mixture& step, Trip& trip) const { trip.add(steps_.mix_experts(step, trip.x)); }
+  void apply(const Attention& step, Trip& trip) { attend(step, pages_[&step], trip); }
+
+  void apply(const Latent& step, Trip& trip) {
+    trip.x = steps_.expand(step, trip.x);
+    attend(ReferenceSteps::as_usual(step), pages_[&step], trip);
+    for (Vector& row : trip.x) row = ReferenceSteps::without_zeros(step, row);
+  }
+
+  void attend(const Attention& step, Pages& pages, Trip& trip) const {
     const int group = layout_.group_of(step);
     const auto page_of = [&](const Token& token, int position) {
       return token.piece.tables[group].pages[position / page_tokens];
@@ -142,7 +151,7 @@ class ReferenceEngine final : public Engine {
   const ModelConfig& config_;
   const CacheLayout& layout_;
   ReferenceSteps steps_;
-  std::map<const Attention*, std::map<int, std::array<Vector, page_tokens>>> pages_;
+  std::map<const Attention*, Pages> pages_;
   std::map<int, Slot> slots_;
   Vector logits_;
 };

@@ -82,13 +82,13 @@ Rows ReferenceSteps::normalized(const Norm& step, Rows x) const {
   return x;
 }
 
-Rows ReferenceSteps::multiply(const Weight& weight, Rows x) const {
+Rows ReferenceSteps::multiply(const Weight& weight, Rows x, int in_stack) const {
   if (weight->packing && weight->packing->inputs && weight->packing->inputs->on_cpu)
     round_inputs(*weight->packing->inputs, x);
   constexpr std::size_t batch = 32;
-  const std::size_t outputs = weight->rows();
+  const std::size_t outputs = weight->rows() / weight->stack;
   const std::size_t inputs = weight->shape[1];
-  const Vector& matrix = weights_.at(weight);
+  const float* matrix = &weights_.at(weight)[in_stack * outputs * inputs];
   Rows y(x.size(), Vector(outputs));
   parallel_for(ceil_div(outputs, batch), [&](std::size_t part) {
     for (std::size_t token = 0; token < x.size(); ++token) {
@@ -97,6 +97,13 @@ Rows ReferenceSteps::multiply(const Weight& weight, Rows x) const {
     }
   });
   return y;
+}
+
+void ReferenceSteps::apply_gate(Gate gate, Vector& x) {
+  const std::size_t half = x.size() / 2;
+  for (std::size_t i = 0; i < half; ++i)
+    x[i] = (gate == Gate::silu ? silu(x[i]) : gelu_tanh(x[i])) * x[half + i];
+  x.resize(half);
 }
 
 Rows ReferenceSteps::project(const Projection& step, const Rows& x) const {
@@ -108,9 +115,7 @@ Rows ReferenceSteps::project(const Projection& step, const Rows& x) const {
   for (Vector& row : y) {
     if (step.bias)
       std::transform(row.begin(), row.end(), weights_.at(step.bias).begin(), row.begin(), std::plus{});
-    for (int i = 0; step.gate != Gate::none && i < step.outputs; ++i)
-      row[i] = (step.gate == Gate::silu ? silu(row[i]) : gelu_tanh(row[i])) * row[step.outputs + i];
-    row.resize(step.outputs);
+    if (step.gate != Gate::none) apply_gate(step.gate, row);
   }
   return y;
 }

@@ -29,11 +29,20 @@ class ReferenceSteps {
   /// `seen` has, for each token that this one attends to, its keys and then its values.
   static Vector attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen);
 
+  /// A latent attention as the usual one that it stands for. Each head has its rotated pairs first, and zeros
+  /// make its key and its value equally long.
+  static Attention as_usual(const Latent& step);
+  Rows expand(const Latent& step, const Rows& x) const;
+  static Vector without_zeros(const Latent& step, const Vector& outputs);
+
+  Rows mix_experts(const Mixture& step, const Rows& x) const;
+
   Vector recur(const Delta& step, const Vector& x, Recurrence& memory) const;
 
  private:
   void normalize(const Norm& step, float* x) const;
-  Rows multiply(const Weight& weight, Rows x) const;
+  Rows multiply(const Weight& weight, Rows x, int in_stack = 0) const;
+  static void apply_gate(Gate gate, Vector& x);
   Vector convolve(const Delta& step, const Vector& x, Recurrence& memory) const;
 
   const HostWeights& weights_;

@@ -7,7 +7,6 @@
 namespace kjit::models {
 namespace {
 
-constexpr int max_width = 1 << 20;
 constexpr int max_layers = 1024;
 
 Weight weight_of(Source source) { return std::make_shared<Source>(std::move(source)); }
@@ -28,25 +27,29 @@ void LayerBlueprint::norm(std::string_view name) {
   steps().emplace_back(model_.norm(name_of(name), width_));
 }
 
-void LayerBlueprint::project(std::initializer_list<Module> modules, bool bias, Gate gate) {
+Projection LayerBlueprint::projection(int inputs, std::span<const Module> modules, bool bias,
+                                      Gate gate) const {
   Source weights;
   Source biases;
   int rows = 0;
   for (const Module& module : modules) {
-    weights.parts.push_back({name_of(module.name) + ".weight", {module.rows, width_}, module.delicate});
+    weights.parts.push_back({name_of(module.name) + ".weight", {module.rows, inputs}, module.delicate});
     biases.parts.push_back({name_of(module.name) + ".bias", {module.rows}});
     rows += module.rows;
   }
-  weights.shape = {padded_rows(rows), width_};
+  weights.shape = {padded_rows(rows), inputs};
   biases.shape = {padded_rows(rows)};
   const int outputs = gate == Gate::none ? rows : rows / 2;
-  steps().emplace_back(
-      Projection{{weight_of(weights)}, bias ? weight_of(biases) : nullptr, width_, outputs, gate});
-  width_ = outputs;
+  return {{weight_of(weights)}, bias ? weight_of(biases) : nullptr, inputs, outputs, gate};
+}
+
+void LayerBlueprint::project(std::initializer_list<Module> modules, bool bias, Gate gate) {
+  steps().emplace_back(projection(width_, modules, bias, gate));
+  width_ = std::get<Projection>(steps().back()).outputs;
 }
 
 void LayerBlueprint::add(std::string_view name, bool bias, std::string_view post_norm) {
-  project({{name, model_.config.hidden}}, bias);
+  project({{std::string{name}, model_.config.hidden}}, bias);
   std::get<Projection>(steps().back()).residual = post_norm.empty();
   if (!post_norm.empty()) steps().emplace_back(PostNorm{model_.norm(name_of(post_norm), width_)});
 }

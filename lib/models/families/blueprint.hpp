@@ -1,18 +1,35 @@
 // What a family's file describes its model with.
 #pragma once
 
+#include <array>
+
 #include "models/config.hpp"
 #include "models/families/config_keys.hpp"
 
 namespace kjit::models {
 
+inline constexpr int max_width = 1 << 20;
+
 class Blueprint;
+
+/// A model's layers of experts.
+struct ExpertsBlueprint {
+  RouteExpertsSpec routing;
+  int width;
+  std::string module = "mlp";
+  std::array<std::string_view, 3> names{"gate_proj", "up_proj", "down_proj"};
+
+  std::string shared{};  // the module of an MLP that every token takes
+  int shared_width = 0;
+  bool shared_bias = false;
+  std::string shared_gate{};
+};
 
 /// Adds steps to one layer. Names are those of its modules, such as "mlp.up_proj".
 class LayerBlueprint {
  public:
   struct Module {
-    std::string_view name;
+    std::string name;
     int rows;
     bool delicate = false;
   };
@@ -43,6 +60,13 @@ class LayerBlueprint {
   /// The usual second half of a layer, from post_attention_layernorm to down_proj.
   void mlp(bool bias = false);
 
+  /// A projection that is part of another step.
+  Projection projection(int inputs, std::span<const Module> modules, bool bias = false,
+                        Gate gate = Gate::none) const;
+
+  /// In place of `mlp`.
+  void experts(const ExpertsBlueprint& experts);
+
   Weight tensor(std::string_view name, const Dims& shape, DType dtype = DType::bf16) const;
   std::string name_of(std::string_view name) const { return prefix_ + std::string{name}; }
 
@@ -68,6 +92,9 @@ class Blueprint {
 
   /// Over all keys, and with no rotation yet.
   Attention read_attention();
+
+  /// Their count is under either of its `spellings`. It passes over what only training uses.
+  ExpertsBlueprint read_experts(std::array<std::string_view, 2> spellings, std::string_view width_key);
 
   /// Whether each layer is of the type `other`, and not full_attention: by layer_types, or else as `usual`
   /// says.

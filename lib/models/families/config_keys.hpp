@@ -17,6 +17,8 @@ class Keys {
   void set_defaults(Json::Object defaults) { defaults_ = std::move(defaults); }
   bool has_default(std::string_view key) const { return defaults_.find(key) != nullptr; }
 
+  bool is_default(std::string_view key) const { return object_.find(key) == nullptr; }
+
   /// Null counts as absent.
   const Json* find(std::string_view key);
 

@@ -1,4 +1,4 @@
-// Qwen3.5: Gated DeltaNet, with a gated attention in every few layers.
+// Qwen3.5: Gated DeltaNet, with a gated attention in every few layers. Its MLPs may be experts.
 
 #include "models/families/rotation.hpp"
 #include "models/families/table.hpp"
@@ -28,10 +28,7 @@ void recur(Blueprint& model, LayerBlueprint& layer) {
   layer.add("linear_attn.out_proj");
 }
 
-}  // namespace
-
-void families::qwen3_5(Blueprint& model) {
-  model.begin({{"partial_rotary_factor", 0.25}}, NormWeight::one_plus);
+void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts = {}) {
   if (model.gate != Gate::silu) fail("hidden_act: this model_type's convolution is served with silu alone");
   Attention attention = model.read_attention();
   attention.gated = true;
@@ -53,8 +50,32 @@ void families::qwen3_5(Blueprint& model) {
       layer.attend(attention, bias, true);
       layer.add("self_attn.o_proj", bias);
     }
-    layer.mlp();
+    experts ? layer.experts(*experts) : layer.mlp();
   }
+}
+
+}  // namespace
+
+void families::qwen3_5(Blueprint& model) {
+  model.begin({{"partial_rotary_factor", 0.25}}, NormWeight::one_plus);
+  describe(model);
+}
+
+void families::qwen3_5_moe(Blueprint& model) {
+  model.begin({{"partial_rotary_factor", 0.25},
+               {"num_key_value_heads", 2},
+               {"head_dim", 256},
+               {"intermediate_size", 1},  // which no layer has
+               {"num_experts", 256},
+               {"num_experts_per_tok", 8},
+               {"moe_intermediate_size", 512}},
+              NormWeight::one_plus);
+  ExpertsBlueprint experts = model.read_experts({"num_experts", "num_experts"}, "moe_intermediate_size");
+  experts.routing.normalize = true;
+  experts.shared = "mlp.shared_expert";
+  experts.shared_width = model.keys.count("shared_expert_intermediate_size", max_width, 512);
+  experts.shared_gate = "mlp.shared_expert_gate";
+  describe(model, experts);
 }
 
 }  // namespace kjit::models

@@ -141,10 +141,13 @@ Rotation rotation_from(Blueprint& model, int head_dim, const Json& parameters, s
   return rotation;
 }
 
+std::string_view rope_key(Blueprint& model) {
+  return model.keys.object("rope_scaling").object().empty() ? "rope_parameters" : "rope_scaling";
+}
+
 Rotation read_rotation(Blueprint& model, int head_dim) {
   Keys& keys = model.keys;
-  const bool scaled = !keys.object("rope_scaling").object().empty();
-  const std::string_view name = scaled ? "rope_scaling" : "rope_parameters";
+  const std::string_view name = rope_key(model);
   Keys rope{keys.object(name)};
   if (rope.find("full_attention") != nullptr)
     fail("{} for each layer type is not supported for this model_type", name);

@@ -5,15 +5,20 @@
 /// A line for each `model_type`. A multimodal one may keep its text model's keys in `text_config`, and then
 /// has a second name that ends in `_text`.
 // clang-format off
-#define KJIT_FAMILIES(FAMILY) \
-  FAMILY(gemma3, multimodal)  \
-  FAMILY(llama, text)         \
-  FAMILY(ministral, text)     \
-  FAMILY(mistral, text)       \
-  FAMILY(phi3, text)          \
-  FAMILY(qwen2, text)         \
-  FAMILY(qwen3, text)         \
-  FAMILY(qwen3_5, multimodal) \
+#define KJIT_FAMILIES(FAMILY)     \
+  FAMILY(deepseek_v2, text)       \
+  FAMILY(deepseek_v3, text)       \
+  FAMILY(gemma3, multimodal)      \
+  FAMILY(llama, text)             \
+  FAMILY(ministral, text)         \
+  FAMILY(mistral, text)           \
+  FAMILY(mixtral, text)           \
+  FAMILY(phi3, text)              \
+  FAMILY(qwen2, text)             \
+  FAMILY(qwen3, text)             \
+  FAMILY(qwen3_5, multimodal)     \
+  FAMILY(qwen3_5_moe, multimodal) \
+  FAMILY(qwen3_moe, text)         \
   FAMILY(smollm3, text)
 // clang-format on
 

@@ -50,24 +50,27 @@ struct Format {
   bool sparse;
 };
 
-/// "mlp.up_proj", from "model.layers.0.mlp.up_proj.weight".
+/// "mlp.up_proj", from "model.layers.0.mlp.up_proj.weight". An expert's number becomes a pattern.
 std::string kind_of(const Source::Part& part) {
-  const auto pieces = split(part.name, '.');
+  auto pieces = split(part.name, '.');
+  if (part.fused) pieces[pieces.size() - 3] = "[0-9]+";
   return join(std::span{pieces}.subspan(3, pieces.size() - 4), ".");
 }
 
 struct Survey {
   Survey(const ModelConfig& config, std::optional<int> asked) {
     std::set<std::string> unfit;
-    for (const Projection* step : config.steps_of<Projection>()) {
-      for (const Source::Part& part : step->slabs[0]->parts) {
-        if (step->inputs % least_group != 0) unfit.insert(kind_of(part));
-        if (part.delicate || step->inputs % least_group != 0) {
+    for (const Weight& matrix : config.matrices()) {
+      const auto inputs = static_cast<int>(matrix->shape[1]);
+      const bool fits = inputs % least_group == 0 && (matrix->stack == 1 || !matrix->parts[0].delicate);
+      for (const Source::Part& part : matrix->parts) {
+        if (!fits) unfit.insert(kind_of(part));
+        if (part.delicate || !fits) {
           plain.insert(kind_of(part));
-        } else if (asked > 0 && step->inputs % *asked != 0) {
-          fail("group_size: {} does not divide the {} inputs of {}", *asked, step->inputs, kind_of(part));
+        } else if (asked > 0 && inputs % *asked != 0) {
+          fail("group_size: {} does not divide the {} inputs of {}", *asked, inputs, kind_of(part));
         } else {
-          group_size = std::gcd(group_size, step->inputs);
+          group_size = std::gcd(group_size, inputs);
         }
       }
     }

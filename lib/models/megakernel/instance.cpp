@@ -36,8 +36,8 @@ MegakernelInstance::MegakernelInstance(const ModelConfig& config, MegakernelShap
 /// The last axis of a map leads to any place among the weights, so one map serves all arrays of its shape.
 void MegakernelInstance::upload_maps(const DeviceWeights& weights) const {
   std::vector<device::TensorMap> maps;
-  for (const auto& [format, extents] : plan_.list.maps) {
-    const auto shape = ops::PackedShape::of_rows(format, extents[0], extents[1]);
+  for (const auto& [format, extents, stack] : plan_.list.maps) {
+    const auto shape = ops::PackedShape::of_rows(format, extents[0] / stack, extents[1]);
     for (const mega::Box& own : mega::PackedBoxes{shape.layout, shape.inputs}.of) {
       if (own.rows == 0) {
         maps.push_back(maps.back());
@@ -47,7 +47,7 @@ void MegakernelInstance::upload_maps(const DeviceWeights& weights) const {
       const std::array<detail::MappedAxis, 4> axes{
           {{row_words, 1, own.width() / 4},
            {own.tile_rows, row_words, own.rows},
-           {shape.tiles(), own.tile_rows * row_words, 1},
+           {std::int64_t{stack} * shape.tiles(), own.tile_rows * row_words, 1},
            {weights.bytes() / mega::place_bytes, mega::place_bytes / 4, 1}}};
       maps.push_back(detail::tensor_map(arena_.stream, weights.start(), axes, detail::MappedAs::words));
     }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "models/megakernel/projection_writer.hpp"
+#include "models/megakernel/mixture_writer.hpp"
 #include "ops/attention/decode_attention.hpp"
 #include "ops/rotary/head_tiling.hpp"
 #include "ops/rotary/rotary.hpp"
@@ -74,6 +74,8 @@ void write(ListWriter& list, const Attention& step) {
   list.made.phases += 2;
 }
 
+void write(ListWriter& /*list*/, const Latent& /*step*/) { fail<Unavailable>("it has no latent attention"); }
+
 void write(ListWriter& list, const Delta& step) {
   list.need_scratch(mega::workers * (4 * step.key_dim + 32));
   list.need_packets(mega::mixed_channel, step.outputs() / 2);
@@ -96,6 +98,8 @@ PhaseList PhaseList::of(const ModelConfig& config, MegakernelShape shape, const 
   list.walk([&]<class Kind>(const Kind& step) {
     if constexpr (std::same_as<Kind, Projection>) {
       projections.write(step);
+    } else if constexpr (std::same_as<Kind, Mixture>) {
+      write_mixture(list, projections, step);
     } else if constexpr (!std::same_as<Kind, Norm> && !std::same_as<Kind, PostNorm>) {
       write(list, step);
     }

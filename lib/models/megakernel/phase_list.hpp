@@ -33,6 +33,7 @@ struct PackedMaps {
 
   WeightFormat format;
   Dims shape;
+  int stack;
 };
 
 struct PhaseList {
@@ -45,6 +46,7 @@ struct PhaseList {
   std::string kinds;  // as C++
   std::vector<PackedMaps> maps;
   int scratch_bytes = 0;
+  int top_k = 1;  // the most experts that a token takes
   std::array<int, device::megakernel::channel_count>
       packets{};  // in a token's row, where a channel has those
 };

@@ -32,7 +32,8 @@ MegakernelPlan::MegakernelPlan(const ModelConfig& config, Arch arch, MegakernelS
   constexpr int least_ring_bytes = 112 << 10;
   constexpr int small_parts = 3072;  // of the kernel's `Shared`
   const int words = static_cast<int>(list.words.size());
-  const int others = round_up(list.scratch_bytes + 8 * words + small_parts, 128);
+  const int others =
+      round_up(list.scratch_bytes + 8 * (words + shape.width * (list.top_k - 1)) + small_parts, 128);
   shared_bytes = ops::shared_bytes_for_each(1, arch);
   ring_bytes = shared_bytes - others;
   if (ring_bytes < least_ring_bytes) {
@@ -52,6 +53,7 @@ MegakernelPlan::MegakernelPlan(const ModelConfig& config, Arch arch, MegakernelS
                                 .set("many_bytes", most_bytes_in_flight(config, shape.blocks))
                                 .set("scratch_bytes", list.scratch_bytes)
                                 .set("list_words", words)
+                                .set("top_k", list.top_k)
                                 .set("maps", static_cast<int>(list.maps.size()) * mega::PackedBoxes::count)
                                 .set("shared_bytes", shared_bytes));
   program.headers["kjit/megakernel/kinds.h"] = list.kinds;

@@ -20,6 +20,10 @@ constexpr int most_gathered = 12288;  // inputs, of all tokens
 
 int inputs_of(const Source& matrix) { return static_cast<int>(matrix.shape[1]); }
 
+int pieces_of(const ProductPlan& plan) {
+  return plan.parts * ceil_div<int>(plan.inputs / plan.parts, mega::piece_inputs);
+}
+
 /// That a worker's slice of a piece takes.
 int slice_registers(const Source& matrix) {
   if (!matrix.packing) return mega::slice_inputs / 4;
@@ -68,16 +72,15 @@ int stage_strips_for(const Source& matrix, int strips) {
 
 /// As many weights as there is room for wait in registers while the inputs are gathered.
 void plan_gathered(ProductPlan& plan, const Source& matrix, int width) {
-  const int gathering = std::min(inputs_of(matrix) * std::min(width, 8) / 128, 104);
+  const int gathering = std::min(plan.inputs * std::min(width, 8) / 128, 104);
   const int room = (tile_registers - 8 * (width / 8) - gathering) / (slice_registers(matrix) + 3);
-  const bool long_share =
-      std::int64_t{plan.outputs_per_block} * (plan.gated ? 2 : 1) * inputs_of(matrix) > 1 << 16;
+  const bool long_share = std::int64_t{plan.outputs_per_block} * (plan.gated ? 2 : 1) * plan.inputs > 1 << 16;
   const int most = long_share && !matrix.packing ? 2 : std::clamp(room, 2, 4);  // bf16 has time to spare
   const int strips = choose_bands(plan, most, width);
-  plan.depth = std::min(most / strips, ceil_div<int>(inputs_of(matrix), mega::piece_inputs));
+  plan.depth = std::min(most / strips, pieces_of(plan));
   plan.held = plan.depth * strips;
   plan.stage_strips = stage_strips_for(matrix, strips);
-  plan.sums_offset = 2 * width * input_pitch(matrix);
+  plan.sums_offset = 2 * width * input_pitch(matrix, plan.inputs);
 }
 
 /// Each pass loads the inputs again, so passes are large. Few strips leave room, and need it, to load far
@@ -90,32 +93,37 @@ void plan_published(ProductPlan& plan, const Source& matrix, int width) {
   const int token_tiles = ceil_div(width, 8);
   const int room = tile_registers - 4 * token_tiles * (strips + 4) - 4 * (token_tiles - 1) * plan.held -
                    plan.held * slice_registers(matrix);
-  plan.depth = std::min({std::max((matrix.packing ? 8 : 0) / strips, 2), room / (16 * token_tiles), 4,
-                         ceil_div<int>(inputs_of(matrix), mega::piece_inputs)});
+  plan.depth = std::min(
+      {std::max((matrix.packing ? 8 : 0) / strips, 2), room / (16 * token_tiles), 4, pieces_of(plan)});
 }
 
 }  // namespace
 
 bool are_published(int inputs, int width) { return width > 1 && inputs * width > most_gathered; }
 
-int input_pitch(const Source& matrix) {
+int input_pitch(const Source& matrix, int inputs) {
   const bool reordered = matrix.packing && !matrix.packing->order.empty();
   constexpr int padding = 32;  // spreads the tokens over all banks, as they are read
-  return (reordered ? 2 : 1) * round_up<int>(inputs_of(matrix), mega::slice_inputs) + padding;
+  return (reordered ? 2 : 1) * round_up<int>(inputs, mega::slice_inputs) + padding;
 }
 
-std::vector<ProductPlan> ProductPlan::of(const Projection& step, int blocks, int width) {
+std::vector<ProductPlan> ProductPlan::of(const Projection& step, int blocks, int width, bool routed) {
   const std::vector<int> shares = share_blocks(step.slabs, blocks);
   std::vector<ProductPlan> plans;
   int first_output = 0;
   int first_block = 0;
   for (const Weight& slab : step.slabs) {
     const int its_blocks = shares[plans.size()];
-    ProductPlan& plan = plans.emplace_back(ProductPlan{.first_output = first_output});
+    ProductPlan& plan = plans.emplace_back(ProductPlan{.first_output = first_output,
+                                                       .inputs = step.inputs,
+                                                       .parts = step.inputs / inputs_of(*slab),
+                                                       .routed = routed});
     plan.gated = step.applies_gate();
-    plan.outputs = plan.gated ? step.outputs : round_up(slab->rows(), 4);  // as they are received
+    plan.outputs = plan.gated || routed ? step.outputs : round_up(slab->rows(), 4);  // as they are received
+    plan.matrix_outputs = routed ? slab->rows() / slab->stack / (plan.gated ? 2 : 1) : plan.outputs;
     plan.first_block = std::min(first_block, blocks - its_blocks);
-    plan.outputs_per_block = mega::Share::size_for(plan.outputs, its_blocks, slab->packing ? strip_rows : 4);
+    const bool whole_strips = slab->packing || plan.matrix_outputs < plan.outputs;
+    plan.outputs_per_block = mega::Share::size_for(plan.outputs, its_blocks, whole_strips ? strip_rows : 4);
     (are_published(step.inputs, width) ? plan_published : plan_gathered)(plan, *slab, width);
     const int sums_pitch = plan.bands * (plan.gated ? 2 : 1) * strip_rows + 4;
     plan.scratch_bytes = plan.sums_offset + 4 * mega::workers * width * sums_pitch;
@@ -125,9 +133,14 @@ std::vector<ProductPlan> ProductPlan::of(const Projection& step, int blocks, int
   return plans;
 }
 
+int ProductPlan::takers() const { return ceil_div(outputs, outputs_per_block); }
+
 void ProductPlan::configure(Config& spec) const {
   spec.set("first_output", first_output)
       .set("outputs", outputs)
+      .set("matrix_outputs", matrix_outputs)
+      .set("parts", parts)
+      .set("routed", routed)
       .set("gated", gated)
       .set("first_block", first_block)
       .set("outputs_per_block", outputs_per_block)

@@ -13,17 +13,24 @@ namespace kjit::models {
 bool are_published(int inputs, int width);
 
 /// The elements that a token's inputs take in shared memory.
-int input_pitch(const Source& matrix);
+int input_pitch(const Source& matrix, int inputs);
 
 /// kernels_src/megakernel/tiles.cuh has the terms.
 struct ProductPlan {
-  /// A plan for each of a projection's slabs. They share the blocks by their bytes.
-  static std::vector<ProductPlan> of(const Projection& step, int blocks, int width);
+  /// A plan for each of a projection's slabs. They share the blocks by their bytes. A `routed` one has a
+  /// token's experts, from a stack.
+  static std::vector<ProductPlan> of(const Projection& step, int blocks, int width, bool routed = false);
+
+  int takers() const;
 
   void configure(Config& spec) const;
 
   int first_output = 0;  // among the projection's
   int outputs = 0;
+  int matrix_outputs = 0;  // of one that is stored
+  int inputs = 0;
+  int parts = 1;
+  bool routed = false;
   bool gated = false;
   int first_block = 0;
   int outputs_per_block = 0;

@@ -60,7 +60,7 @@ std::string ProjectionWriter::add_weights(Entry& entry, const Projection& step, 
     return "PlainWeights<Config>";
   }
   packed_shape_of(*slab).configure(entry.spec);
-  const int maps = index_in(list_.made.maps, PackedMaps{slab->packing->format, slab->shape});
+  const int maps = index_in(list_.made.maps, PackedMaps{slab->packing->format, slab->shape, slab->stack});
   mega::PackedOperands operands{bias, maps * mega::PackedBoxes::count};
   if (list_.placement != nullptr) {
     const DeviceWeights::Tensors& own = list_.placement->weights.tensors(slab);
@@ -73,9 +73,12 @@ std::string ProjectionWriter::add_weights(Entry& entry, const Projection& step, 
   return "PackedWeights<Config>";
 }
 
-std::string ProjectionWriter::add_source(Entry& entry, const Weight& slab, bool leads) {
-  entry.spec.set("inputs", static_cast<int>(slab->shape[1])).set("input_pitch", input_pitch(*slab));
-  std::string source = add_plain_source(entry, leads);
+std::string ProjectionWriter::add_source(Entry& entry, const Projection& step, const Weight& slab,
+                                         const Wiring& wiring, bool leads) {
+  entry.spec.set("inputs", step.inputs)
+      .set("parts", static_cast<int>(step.inputs / slab->shape[1]))
+      .set("input_pitch", input_pitch(*slab, step.inputs));
+  std::string source = add_plain_source(entry, wiring, leads);
   const InputForm form = form_of(*slab);
   const auto own =
       list_.placement != nullptr ? list_.placement->weights.tensors(slab) : DeviceWeights::Tensors{};
@@ -94,7 +97,12 @@ std::string ProjectionWriter::add_source(Entry& entry, const Weight& slab, bool 
   return fmt::format("Rounded<Config, {}>", source);
 }
 
-std::string ProjectionWriter::add_plain_source(Entry& entry, bool leads) {
+std::string ProjectionWriter::add_plain_source(Entry& entry, const Wiring& wiring, bool leads) {
+  entry.spec.set("age", wiring.age).set("first_input", wiring.inner.value_or(0));
+  if (wiring.inner) {
+    entry.spec.set("from", int{mega::inner_channel});
+    return "Received<Config>";
+  }
   if (const Norm* norm = list_.near<Norm>(-1)) return add_norm(entry, *norm, leads);
   if (const Delta* delta = list_.near<Delta>(-1)) {
     describe(entry.spec, *delta);
@@ -125,16 +133,19 @@ int ProjectionWriter::next_carried() const {
   return mega::carried_channel + (carried_in_ == mega::carried_channel ? 1 : 0);
 }
 
+void ProjectionWriter::add_residual(Entry& entry) const {
+  if (carries_) fail<Unavailable>("it takes a norm after every block or after none, and the model has both");
+  entry.spec.set("hidden_age", list_.made.phases - hidden_at_);
+}
+
 std::string ProjectionWriter::add_outputs(Entry& entry, const Projection& step, const ProductPlan& plan) {
-  if (step.residual && carries_)
-    fail<Unavailable>("it takes a norm after every block or after none, and the model has both");
   if (step.residual) {
-    entry.spec.set("hidden_age", list_.made.phases - hidden_at_);
+    add_residual(entry);
     return "AddedOutputs<Config>";
   }
   if (hands_over(step)) {
     describe_form(entry.spec, form_of(*list_.near<Projection>(1)->slabs[0]), "next_");
-    senders_ = ceil_div(plan.outputs, plan.outputs_per_block);
+    senders_ = plan.takers();
     list_.need_packets(mega::handed_channel, list_.shape.width * plan.outputs / 4);
     list_.need_packets(mega::block_flags_channel, list_.shape.blocks);
     return "PublishedOutputs<Config>";
@@ -162,45 +173,55 @@ bool ProjectionWriter::mixes(int distance) const {
   return list_.near<Attention>(distance) != nullptr || list_.near<Delta>(distance) != nullptr;
 }
 
-void ProjectionWriter::project(const Projection& step, Phase name, const Finish& finish) {
+void ProjectionWriter::project(const Projection& step, Phase name, const Wiring& wiring,
+                               const Finish& finish) {
   const auto begin_entry = [&] {
     return Entry{Config{}.set("name", static_cast<int>(std::exchange(name, Phase::none)))};
   };
   const bool published = are_published(step.inputs, list_.shape.width);
   const int senders = std::exchange(senders_, 0);
   std::vector<InputForm> forms;
+  const int form_inputs = list_.shape.width * round_up<int>(step.inputs, mega::slice_inputs);
+  const auto place_form = [&](Entry& entry, int form) {
+    entry.spec.set("form", published_forms_ + form)
+        .set("first_published", published_inputs_ + form * form_inputs);
+  };
   for (const Weight& slab : step.slabs) {
     const int form = static_cast<int>(forms.size());
     if (!published || senders > 0 || index_in(forms, form_of(*slab)) < form) continue;
     Entry entry = begin_entry();
-    entry.spec.set("form", form);
-    list_.emit(fmt::format("Publish<Config, {}>", add_source(entry, slab, form == 0)), entry);
-    list_.need_scratch(2 * input_pitch(*slab));
-    list_.need_packets(mega::published_channel,
-                       (form + 1) * list_.shape.width * round_up<int>(step.inputs, mega::slice_inputs) / 4);
-    list_.need_packets(mega::token_flags_channel, (form + 1) * mega::max_tokens);
+    place_form(entry, form);
+    list_.emit(fmt::format("Publish<Config, {}>", add_source(entry, step, slab, wiring, form == 0)), entry);
+    list_.need_scratch(2 * input_pitch(*slab, step.inputs));
+    list_.need_packets(mega::published_channel, (published_inputs_ + (form + 1) * form_inputs) / 4);
+    list_.need_packets(mega::token_flags_channel, (published_forms_ + form + 1) * mega::max_tokens);
   }
 
-  const std::vector<ProductPlan> plans = ProductPlan::of(step, list_.shape.blocks, list_.shape.width);
+  const std::vector<ProductPlan> plans =
+      ProductPlan::of(step, list_.shape.blocks, list_.shape.width, wiring.routed);
   for (std::size_t i = 0; i < plans.size(); ++i) {
     const Weight& slab = step.slabs[i];
     Entry entry = begin_entry();
     const std::string weights = add_weights(entry, step, slab, plans[i]);
-    entry.spec.set("streamed", published)
-        .set("senders", senders)
-        .set("form", index_in(forms, form_of(*slab)));
+    entry.spec.set("streamed", published).set("senders", senders);
+    if (published) place_form(entry, index_in(forms, form_of(*slab)));
     const std::string source = senders > 0 ? "HandedOver<Config>"
                                : published ? "Published<Config>"
-                                           : add_source(entry, slab, i == 0);
+                                           : add_source(entry, step, slab, wiring, i == 0);
     list_.emit(finish(entry, plans[i], fmt::format("Config, {}, {}", weights, source)), entry);
   }
+  published_forms_ += static_cast<int>(forms.size());
+  published_inputs_ += static_cast<int>(forms.size()) * form_inputs;
+}
 
+void ProjectionWriter::end_step(bool residual) {
+  published_forms_ = published_inputs_ = 0;
   if (carries_ && list_.near<Norm>(-1) != nullptr) {
     carried_in_ = next_carried();
     carried_at_ = list_.made.phases;
     list_.need_packets(carried_in_, list_.config.hidden / 2);
   }
-  if (step.residual) hidden_at_ = list_.made.phases;
+  if (residual) hidden_at_ = list_.made.phases;
   ++list_.made.phases;
 }
 
@@ -209,19 +230,21 @@ void ProjectionWriter::write(const Projection& step) {
                      : mixes(-1)                       ? Phase::mixer_out
                      : list_.near<Norm>(-1) != nullptr ? Phase::mlp_in
                                                        : Phase::mlp_out;
-  project(step, name, [&](Entry& entry, const ProductPlan& plan, const std::string& product) {
+  project(step, name, {}, [&](Entry& entry, const ProductPlan& plan, const std::string& product) {
     return fmt::format("Project<{}, {}>", product, add_outputs(entry, step, plan));
   });
+  end_step(step.residual);
 }
 
 void ProjectionWriter::write_head() {
-  project({{list_.config.head.weight}, nullptr, list_.config.hidden}, Phase::head,
+  project({{list_.config.head.weight}, nullptr, list_.config.hidden}, Phase::head, {},
           [&](Entry& entry, const ProductPlan& /*plan*/, const std::string& product) {
             entry.spec.set("vocabulary", list_.config.vocabulary)
                 .set("logits_pitch", padded_rows(list_.config.vocabulary))
                 .set("soft_cap", static_cast<float>(list_.config.head.soft_cap));
             return fmt::format("Head<{}>", product);
           });
+  end_step(false);
   list_.need_packets(mega::ballots_channel, 4 * (list_.shape.blocks + 1));
 }
 

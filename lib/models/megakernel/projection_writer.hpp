@@ -14,18 +14,32 @@ class ProjectionWriter {
   void write(const Projection& step);
   void write_head();
 
- private:
   /// Completes a slab's entry, and gives its type from the arguments that all products have.
   using Finish =
       std::function<std::string(Entry& entry, const ProductPlan& plan, const std::string& arguments)>;
 
-  /// An entry that publishes each form of the inputs, if they are many, and then one for each slab.
-  void project(const Projection& step, mega::Phase name, const Finish& finish);
+  /// For a projection that is one of several in a step.
+  struct Wiring {
+    bool routed = false;
+    int age = 1;                 // of the hidden state, in phases
+    std::optional<int> inner{};  // it reads the inner channel from here on, and not what the step before gave
+  };
 
+  /// An entry that publishes each form of the inputs, if they are many, and then one for each slab.
+  void project(const Projection& step, mega::Phase name, const Wiring& wiring, const Finish& finish);
+
+  /// For an entry that adds to the hidden state.
+  void add_residual(Entry& entry) const;
+
+  /// Ends a step's last phase.
+  void end_step(bool residual);
+
+ private:
   // Each gives the type of what it has added to an entry. One source of a projection `leads`.
   std::string add_weights(Entry& entry, const Projection& step, const Weight& slab, const ProductPlan& plan);
-  std::string add_source(Entry& entry, const Weight& slab, bool leads);
-  std::string add_plain_source(Entry& entry, bool leads);
+  std::string add_source(Entry& entry, const Projection& step, const Weight& slab, const Wiring& wiring,
+                         bool leads);
+  std::string add_plain_source(Entry& entry, const Wiring& wiring, bool leads);
   std::string add_norm(Entry& entry, const Norm& norm, bool leads);
   std::string add_outputs(Entry& entry, const Projection& step, const ProductPlan& plan);
 
@@ -44,6 +58,10 @@ class ProjectionWriter {
   int hidden_at_ = 0;
 
   int senders_ = 0;  // the blocks that have handed the next projection its inputs
+
+  // What a step has published so far. Its projections overlap, so each has places of its own.
+  int published_forms_ = 0;
+  int published_inputs_ = 0;
 };
 
 }  // namespace kjit::models

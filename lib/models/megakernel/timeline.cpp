@@ -12,8 +12,8 @@ namespace {
 using device::megakernel::Phase;
 using device::megakernel::Span;
 
-constexpr std::array<std::string_view, 10> phase_names{"",      "embed",     "mixer_in", "attend",  "merge",
-                                                       "recur", "mixer_out", "mlp_in",   "mlp_out", "head"};
+constexpr std::array<std::string_view, 11> phase_names{
+    "", "embed", "mixer_in", "attend", "merge", "recur", "mixer_out", "mlp_in", "mlp_out", "head", "route"};
 
 }  // namespace
 

@@ -66,14 +66,14 @@ device::CachedKeys bind_cache(const auto& spec, const auto& args, TensorChecker 
   const DType dtype = cached_dtype(spec);
   const auto bind = [&](std::string_view name, const ConstTensorView& view, int dim) {
     const auto cache =
-        one_sequence ? device::Cache<const void>{check.require(name, view,
-                                                               {spec.kv_heads, rows, dim}, dtype),
+        one_sequence ? device::Cache<const void>{check.require(name, view, {spec.kv_heads, rows, dim}, dtype),
                                                  0, view.strides[0], view.strides[1]}
                      : check.cache(name, view, {pages, spec.kv_heads, rows, dim}, dtype);
     check.require_aligned(name, dim * size_of(dtype) % 16 == 0 ? 16 : 8);
     return cache;
   };
-  device::CachedKeys cached{bind("key_cache", args.key_cache, spec.head_dim), bind("value_cache", args.value_cache, value_dim_of(spec))};
+  device::CachedKeys cached{bind("key_cache", args.key_cache, spec.head_dim),
+                            bind("value_cache", args.value_cache, value_dim_of(spec))};
 
   std::int64_t pages_each = 1;
   if (paged) {

@@ -37,8 +37,8 @@ struct Placement {
 
 /// Normal values, and NaN wherever the op must not look.
 Operand::Generator poisoned_cache(const AttentionFields& fields, const Placement& placement, int dim) {
-  return [attended = placement.attended, rows = placement.rows, dim,
-          heads = fields.kv_heads](std::int64_t index, double noise) {
+  return [attended = placement.attended, rows = placement.rows, dim, heads = fields.kv_heads](
+             std::int64_t index, double noise) {
     const std::int64_t row = index / dim % rows;
     const auto [first, end] = attended[index / dim / rows / heads];
     return row >= first && row < end ? noise : NAN;
@@ -54,12 +54,14 @@ void add_cache(Problem& problem, const AttentionFields& fields, const std::vecto
   Numbers lengths;
   for (const device::Range keys : attended) {
     lengths.push_back(keys.end);
-    problem.work.bytes +=
-        1.0 * keys.size() * fields.kv_heads * (fields.head_dim + fields.value_dim) * static_cast<double>(size_of(fields.cached));
+    problem.work.bytes += 1.0 * keys.size() * fields.kv_heads * (fields.head_dim + fields.value_dim) *
+                          static_cast<double>(size_of(fields.cached));
   }
   std::vector<Operand>& operands = problem.operands;
   for (const auto& [name, dim] : {std::pair{"key_cache", fields.head_dim}, {"value_cache", fields.value_dim}})
-    operands.push_back({name, fields.cached, {placement.pages, fields.kv_heads, placement.rows, dim},
+    operands.push_back({name,
+                        fields.cached,
+                        {placement.pages, fields.kv_heads, placement.rows, dim},
                         with_options ? poisoned_cache(fields, placement, dim) : normal});
   operands.push_back({"lengths", batch % 2 == 0 ? DType::i64 : DType::i32, {batch}, listed(lengths)});
   if (fields.page_size > 0)

@@ -9,7 +9,8 @@ namespace kjit::ops {
 
 struct AttentionFields {
   static AttentionFields of(const auto& spec) {
-    return {cached_dtype(spec), spec.kv_heads, spec.head_dim, spec.page_size, *spec.scale, spec.soft_cap, value_dim_of(spec)};
+    return {cached_dtype(spec), spec.kv_heads, spec.head_dim,     spec.page_size,
+            *spec.scale,        spec.soft_cap, value_dim_of(spec)};
   }
 
   DType cached;

@@ -53,8 +53,11 @@ Self::Prefill::Call Self::bind(const Plan& plan, const Spec::Args& args, const D
   TensorChecker{device.ordinal, spec.dtype}.aligned_rows("cache", args.cache, {pages, spec.page_size, width});
   require_ascending("cache", args.cache);
   const Dims& strides = args.cache.strides;
-  const ConstTensorView keys{
-      args.cache.data, spec.dtype, device.ordinal, {pages, 1, spec.page_size, width}, {strides[0], 0, strides[1], 1}};
+  const ConstTensorView keys{args.cache.data,
+                             spec.dtype,
+                             device.ordinal,
+                             {pages, 1, spec.page_size, width},
+                             {strides[0], 0, strides[1], 1}};
   return Prefill::bind(plan.prefill,
                        {args.query, keys, keys.slice(3, 0, spec.latent_dim), args.output, args.offsets,
                         args.lengths, args.page_table, args.lse, args.workspace},

@@ -13,7 +13,8 @@ struct Definition<LatentAttentionSpec> {
   using Prefill = Definition<PrefillAttentionSpec>;
 
   static constexpr std::string_view name = "latent_attention";
-  static constexpr std::string_view summary = "attention of all heads over one paged latent, as key and as value";
+  static constexpr std::string_view summary =
+      "attention of all heads over one paged latent, as key and as value";
   static constexpr auto kernels = std::to_array({Prefill::kernels[0], Prefill::kernels[1], name});
 
   static void fields(auto& spec, auto& visit) {
@@ -47,7 +48,8 @@ struct Definition<LatentAttentionSpec> {
   static std::vector<Sample<Spec>> samples();
   static Sizes check_sizes() { return {{"tokens", 5}, {"cached", 300}, {"batch", 3}}; }
   static std::vector<Sizes> bench_sizes() {
-    return {{{"tokens", 1}, {"cached", 4095}, {"batch", 1}}, {{"tokens", 1}, {"cached", 4095}, {"batch", 128}}};
+    return {{{"tokens", 1}, {"cached", 4095}, {"batch", 1}},
+            {{"tokens", 1}, {"cached", 4095}, {"batch", 128}}};
   }
   static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);
   static Outputs reference(const Spec& spec, const Inputs& inputs);

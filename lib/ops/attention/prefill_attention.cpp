@@ -57,8 +57,9 @@ int groups_for(const Self::Plan& plan, const Params& params, int multiprocessors
   if (plan.latent) return plan.most_groups;
   if (const int rows = *plan.spec.tuning.tile_tokens; rows != 0) return rows / device::group_rows;
   const std::int64_t tiles = ceil_div(params.ragged.tokens, device::group_rows / plan.heads_per_block);
-  return (may_be_cut(plan, params) ? tiles > 1 : tiles * plan.head_blocks() > multiprocessors) ? plan.most_groups
-                                                                                         : 1;
+  return (may_be_cut(plan, params) ? tiles > 1 : tiles * plan.head_blocks() > multiprocessors)
+             ? plan.most_groups
+             : 1;
 }
 
 /// A job of more than a share is cut into parts of over half of one, so there are at most two slots a share.
@@ -66,8 +67,8 @@ struct ListLayout {
   ListLayout(const Self::Spec& spec, const device::PrefillList& list)
       : jobs{splits + list.shares * sizeof(device::PrefillSplit)},
         records{jobs + list.most_jobs * sizeof(device::PrefillJob)},
-        end{records +
-            sizeof(float) * 2 * list.shares * list.slot_tokens * spec.query_heads * (value_dim_of(spec) + 4)} {}
+        end{records + sizeof(float) * 2 * list.shares * list.slot_tokens * spec.query_heads *
+                          (value_dim_of(spec) + 4)} {}
 
   std::size_t splits = sizeof(device::PrefillCounts);
   std::size_t jobs;
@@ -78,11 +79,12 @@ struct ListLayout {
 void map_tensors(const Self::Plan& plan, Params& p, const Queue& queue) {
   const Self::Spec& spec = plan.spec;
   const auto dims = [](int count) { return MappedAxis{count, 1, device::panel_columns}; };
-  queue.map(
-      p.query_map, p.query.data,
-      std::array{dims(spec.head_dim), MappedAxis{spec.query_heads, p.query.inner_stride, plan.heads_per_block},
-                 MappedAxis{p.ragged.tokens, p.query.outer_stride, p.tile_tokens}, MappedAxis{1, 0, 1}});
-  const auto map_cache = [&](device::TensorMap& map, const device::Cache<const void>& cache, int dim, int rows) {
+  queue.map(p.query_map, p.query.data,
+            std::array{
+                dims(spec.head_dim), MappedAxis{spec.query_heads, p.query.inner_stride, plan.heads_per_block},
+                MappedAxis{p.ragged.tokens, p.query.outer_stride, p.tile_tokens}, MappedAxis{1, 0, 1}});
+  const auto map_cache = [&](device::TensorMap& map, const device::Cache<const void>& cache, int dim,
+                             int rows) {
     const bool empty = p.capacity == 0;  // and so never read
     const int page_rows = spec.page_size > 0 ? spec.page_size : p.capacity;
     queue.map(map, empty ? p.query.data : cache.data,
@@ -135,7 +137,8 @@ Program Self::program(const Plan& plan) {
   const auto log2_scale = static_cast<float>(*spec.scale * std::numbers::log2e);
   const bool scales_early = spec.cache_dtype || spec.soft_cap > 0 || !std::isnormal(log2_scale);
   return program_of(spec, plan.latent ? "attention/latent_attention.cuh" : "attention/prefill_attention.cuh",
- Config{}.set("latent", plan.latent)
+                    Config{}
+                        .set("latent", plan.latent)
                         .set("Cached", cached_dtype(spec))
                         .set("scales_early", scales_early)
                         .set("log2_scale", scales_early ? 1 : log2_scale)
@@ -158,7 +161,9 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   list.most_jobs = ceil_div(tokens, params.tile_tokens);
   if (may_be_cut(plan, params) &&
       !fills_chip_alone(params, std::int64_t{list.most_jobs} * plan.head_blocks(), device.multiprocessors)) {
-    list.shares = plan.spec.batch_invariant ? 0 : static_cast<int>(plan.shares * device.multiprocessors) / plan.head_blocks();
+    list.shares = plan.spec.batch_invariant
+                      ? 0
+                      : static_cast<int>(plan.shares * device.multiprocessors) / plan.head_blocks();
     list.most_jobs += std::min(params.batch, tokens) + 2 * list.shares;
     list.slot_tokens = std::min(params.tile_tokens, tokens);
     call.workspace_bytes = ListLayout{plan.spec, list}.end;

@@ -46,7 +46,7 @@ struct Definition<PrefillAttentionSpec> {
     bool copy_engine;
     int stages;
     bool latent = false;  // the values are the start of the keys, and two groups share each row
-    double shares = 2;  // of a batch's keys, for each multiprocessor
+    double shares = 2;    // of a batch's keys, for each multiprocessor
   };
 
   struct Call {

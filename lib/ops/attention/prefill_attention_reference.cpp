@@ -48,7 +48,8 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   const Numbers cached = lengths_for(batch, sizes.at("cached"), with_options, false);
   const Numbers offsets = offsets_for(tokens);
   const Dims heads{offsets.back() + (batched && with_options ? 3 : 0), spec.query_heads, spec.head_dim};
-  Problem problem{.operands = {{"query", spec.dtype, heads, activation}, {"output", spec.dtype, {heads[0], heads[1], value_dim_of(spec)}}},
+  Problem problem{.operands = {{"query", spec.dtype, heads, activation},
+                               {"output", spec.dtype, {heads[0], heads[1], value_dim_of(spec)}}},
                   .aligned_only = true};
   problem.work.bytes = bytes_of(problem.operands);
   if (with_options) problem.operands.push_back({"lse", DType::f32, {heads[0], spec.query_heads}});
@@ -59,7 +60,8 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
     const auto length = static_cast<int>(first + tokens[i]);
     attended.push_back({std::min(seen_from(spec, first, length).begin, length), length});
     for (std::int64_t position = first; position < length; ++position)
-      problem.work.flops += 2.0 * seen_from(spec, position, length).size() * spec.query_heads * (spec.head_dim + value_dim_of(spec));
+      problem.work.flops += 2.0 * seen_from(spec, position, length).size() * spec.query_heads *
+                            (spec.head_dim + value_dim_of(spec));
   }
   add_cache(problem, AttentionFields::of(spec), attended, sizes.at("cached") + sizes.at("tokens"),
             with_options);

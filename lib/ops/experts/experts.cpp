@@ -13,12 +13,21 @@ namespace {
 using Self = Definition<ExpertsSpec>;
 using Args = ExpertsSpec::Args;
 
-enum KernelIndex : std::size_t { sort_kernel, sum_kernel, narrow_kernels, wide_kernels = 4, rounding_kernel = 6 };
+enum KernelIndex : std::size_t {
+  sort_kernel,
+  sum_kernel,
+  narrow_kernels,
+  wide_kernels = 4,
+  rounding_kernel = 6
+};
 
 constexpr int max_picks = 1 << 24;
 constexpr int narrow_width = 32;
 
-int knob(const char* name, int usual) { const char* v = std::getenv(name); return v ? std::atoi(v) : usual; } // KNOB
+int knob(const char* name, int usual) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : usual;
+}  // KNOB
 
 bool rounds_x(const ExpertsSpec& spec) { return spec.activation != Activation::floating; }
 
@@ -75,7 +84,10 @@ LaunchConfig launch_for(const Self::Plan& plan, device::Schedule& schedule, std:
   const int asked = *plan.spec.tuning.stages;
   int residents = schedule.groups == 1 ? knob("KR", plan.tiling.kernels.narrow_residents) : 1;
   for (;; residents /= 2) {
-    fit_stages(schedule, shared_bytes_for_each(residents, arch), asked != 0 ? asked : schedule.groups == 1 ? knob("KS", 4) : 8);
+    fit_stages(schedule, shared_bytes_for_each(residents, arch),
+               asked != 0             ? asked
+               : schedule.groups == 1 ? knob("KS", 4)
+                                      : 8);
     if (schedule.stages >= 2 || residents == 1) break;
   }
   return {.grid = std::min<std::int64_t>(most_jobs, std::int64_t{residents} * multiprocessors),
@@ -95,7 +107,8 @@ void bind_weights(device::ExpertLayerParams& params, TensorChecker& check, const
   TensorChecker::forbid(layer.name + "_zeros", arrays.zeros, "the spec has no bits");
 }
 
-device::ExpertSumParams bind_tokens(const Self::Spec& spec, const Args& args, TensorChecker& check, int device) {
+device::ExpertSumParams bind_tokens(const Self::Spec& spec, const Args& args, TensorChecker& check,
+                                    int device) {
   const int tokens = TensorChecker::count("x", args.x, 0, max_picks / spec.top_k);
   const auto rows = [&](std::string_view name, const auto& view) {
     const auto checked = check.table(name, view, tokens, spec.hidden);
@@ -103,10 +116,12 @@ device::ExpertSumParams bind_tokens(const Self::Spec& spec, const Args& args, Te
     return checked;
   };
   if (!args.shared) TensorChecker::forbid("shared_gate", args.shared_gate, "there is no shared");
-  if (const std::int64_t stride = rows("x", args.x).outer_stride; tokens > 1 && (stride < 0 || stride >= 1 << 30))
+  if (const std::int64_t stride = rows("x", args.x).outer_stride;
+      tokens > 1 && (stride < 0 || stride >= 1 << 30))
     fail("x: its rows must be 0 to 2^30 elements apart, got {}", stride);
   TensorChecker floats{device, DType::f32};
-  return {.picks = {floats.index_table("chosen", args.chosen, tokens, spec.top_k), args.chosen.strides[0], tokens},
+  return {.picks = {floats.index_table("chosen", args.chosen, tokens, spec.top_k), args.chosen.strides[0],
+                    tokens},
           .weights = floats.table("weights", args.weights, tokens, spec.top_k),
           .residual = args.residual ? rows("residual", args.residual) : device::InputRows{},
           .shared = args.shared ? rows("shared", args.shared) : device::InputRows{},
@@ -148,8 +163,8 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
     require_range(field, size, 8, std::min(max_features, max_picks / 2 / spec.experts));
     require_multiple(field, size, spec.bits ? 32 : 8);
   }
-  if (!spec.bits && (spec.sparsity != Sparsity::none || spec.group_size != Spec{}.group_size || rounds_x(spec) ||
-                     spec.zero_points || spec.fp8 || spec.scale_dtype))
+  if (!spec.bits && (spec.sparsity != Sparsity::none || spec.group_size != Spec{}.group_size ||
+                     rounds_x(spec) || spec.zero_points || spec.fp8 || spec.scale_dtype))
     fail("bits is missing, and the spec describes packed weights");
   require_range("tuning.splits", spec.tuning.splits.value_or(0), 0, 1, "experts are never split");
   spec.tuning = LayerTiling::checked(spec.tuning, arch, true);
@@ -193,7 +208,8 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   const Spec& spec = plan.spec;
   TensorChecker check{device.ordinal, spec.dtype};
   Call call{.plan = plan, .sum = bind_tokens(spec, args, check, device.ordinal)};
-  bind_weights(call.layers[0], check, plan.layers[0], {args.gate_up, args.gate_up_scales, args.gate_up_zeros});
+  bind_weights(call.layers[0], check, plan.layers[0],
+               {args.gate_up, args.gate_up_scales, args.gate_up_zeros});
   bind_weights(call.layers[1], check, plan.layers[1], {args.down, args.down_scales, args.down_zeros});
   call.layers[0].x = static_cast<const unsigned char*>(args.x.data);
   call.layers[0].x_pitch = static_cast<int>(2 * args.x.strides[0]);
@@ -209,7 +225,8 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
     device::ExpertLayerParams& params = call.layers[i];
     params.schedule = tiles;
     params.schedule.down = ceil_div(layer.rows(), tiles.groups * device::group_rows);
-    params.plain.panel_rows = is_gated(layer.plain) ? device::group_rows / 2 : tiles.groups * device::group_rows;
+    params.plain.panel_rows =
+        is_gated(layer.plain) ? device::group_rows / 2 : tiles.groups * device::group_rows;
     params.early_inputs = tiles.groups == 1 ? knob("KE", 384) : 128;
     const std::int64_t jobs = std::int64_t{picks.most_tiles} * params.schedule.down;
     if (jobs > 1 << 30) fail("x: {} tokens are too many for one call of these experts", picks.tokens);
@@ -243,9 +260,11 @@ void Self::Call::enqueue(Queue& queue) {
     device::ExpertLayerParams& params = layers[i];
     params.picks = picks;
     params.x_width = shape.in_features * (rounds_x(spec) ? 1 : 2);
-    params.output = {.features = shape.out_features, .y = memory + layout.results[i], .y_stride = shape.out_features};
+    params.output = {
+        .features = shape.out_features, .y = memory + layout.results[i], .y_stride = shape.out_features};
     if (rounds_x(spec)) {
-      device::PrepareParams rounding{.x = params.x, .stride = params.x_pitch / 2, .inputs = shape.in_features};
+      device::PrepareParams rounding{
+          .x = params.x, .stride = params.x_pitch / 2, .inputs = shape.in_features};
       prepare_rows(queue, rounding_kernel, rounding, i == 0 ? picks.tokens : count, params.x_width,
                    memory + layout.rounded);
       params.x = memory + layout.rounded;

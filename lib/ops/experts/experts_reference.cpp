@@ -26,7 +26,8 @@ Numbers picks_for(const ExpertsSpec& spec, std::int64_t tokens, bool skewed) {
     for (int k = 0; k < spec.top_k; ++k) {
       const unsigned reach = 1 + (spec.experts - k - 1) / (skewed ? 1U << engine() % 8 : 1);
       std::swap(order[k], order[k + engine() % reach]);
-      picks.push_back(skewed && engine() % 16 == 0 ? std::array{-1, spec.experts, 1 << 30}.at(engine() % 3) : order[k]);
+      picks.push_back(skewed && engine() % 16 == 0 ? std::array{-1, spec.experts, 1 << 30}.at(engine() % 3)
+                                                   : order[k]);
     }
   }
   return picks;
@@ -45,7 +46,8 @@ Inputs inputs_of(const ExpertLayer& layer, const Inputs& all, int expert, std::v
 }
 
 /// With its rounding. The slack is what that may come to, and is none if the rounding is certain.
-std::vector<Expected> apply(const ExpertLayer& layer, const Inputs& inputs, const std::vector<double>& more_slack) {
+std::vector<Expected> apply(const ExpertLayer& layer, const Inputs& inputs,
+                            const std::vector<double>& more_slack) {
   std::vector<Expected> y = (layer.packed ? Definition<QuantLinearSpec>::reference(*layer.packed, inputs)
                                           : Definition<LinearSpec>::reference(layer.plain, inputs))["y"];
   for (std::size_t i = 0; i < y.size(); ++i) {
@@ -58,7 +60,8 @@ std::vector<Expected> apply(const ExpertLayer& layer, const Inputs& inputs, cons
 
 /// What the doubt in its inputs does to a layer's outputs. If it rounds them again, any may move by a step.
 /// Those are many and of mixed signs, so they add as squares.
-std::vector<double> carried_slack(const ExpertLayer& layer, const Inputs& inputs, const std::vector<Expected>& x) {
+std::vector<double> carried_slack(const ExpertLayer& layer, const Inputs& inputs,
+                                  const std::vector<Expected>& x) {
   const std::size_t width = layer.plain.in_features;
   const Activation activation = layer.packed ? layer.packed->activation : Activation::floating;
   const bool again = activation != Activation::floating;
@@ -101,7 +104,8 @@ std::vector<Expected> outputs_of(const ExpertsSpec& spec, const Inputs& inputs) 
     std::ranges::transform(inner, values.begin(), &Expected::value);
     const Inputs own = inputs_of(down, inputs, expert, std::move(values));
     const std::vector<Expected> y = apply(down, own, carried_slack(down, own, inner));
-    for (std::size_t i = 0; i < picks.size(); ++i) std::copy_n(&y[i * hidden], hidden, &outputs[picks[i] * hidden]);
+    for (std::size_t i = 0; i < picks.size(); ++i)
+      std::copy_n(&y[i * hidden], hidden, &outputs[picks[i] * hidden]);
   }
   return outputs;
 }
@@ -121,11 +125,12 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   const std::int64_t tokens = sizes.at("tokens");
   const Dims rows{tokens, spec.hidden};
   const Numbers picks = picks_for(spec, tokens, with_options);
-  Problem problem{.operands = {{"x", spec.dtype, rows, normal},
-                               {"chosen", with_options ? DType::i64 : DType::i32, {tokens, spec.top_k}, listed(picks)},
-                               {"weights", DType::f32, {tokens, spec.top_k}, cache_scale},
-                               {"y", spec.dtype, rows}},
-                  .aligned_only = true};
+  Problem problem{
+      .operands = {{"x", spec.dtype, rows, normal},
+                   {"chosen", with_options ? DType::i64 : DType::i32, {tokens, spec.top_k}, listed(picks)},
+                   {"weights", DType::f32, {tokens, spec.top_k}, cache_scale},
+                   {"y", spec.dtype, rows}},
+      .aligned_only = true};
   if (with_options) {
     problem.operands.push_back({"residual", spec.dtype, rows, normal});
     problem.operands.push_back({"shared", spec.dtype, rows, normal});
@@ -142,7 +147,8 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
     for (const auto& [name, ending] : arrays) {
       const auto array = std::ranges::find(own.operands, name, &Operand::name);
       if (array == own.operands.end()) continue;
-      problem.operands.push_back({layer.name + ending, array->dtype, layer.stacked(array->shape), array->generate, false, true});
+      problem.operands.push_back(
+          {layer.name + ending, array->dtype, layer.stacked(array->shape), array->generate, false, true});
       problem.work.bytes += used * bytes_of({*array});
     }
   }

@@ -30,7 +30,8 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
 
 Program Self::program(const Plan& plan) { return program_of(plan.spec, "experts/route_experts.cuh"); }
 
-Launch<device::RouteExpertsParams> Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
+Launch<device::RouteExpertsParams> Self::bind(const Plan& plan, const Spec::Args& args,
+                                              const Device& device) {
   const Spec& spec = plan.spec;
   const int tokens = TensorChecker::count("logits", args.logits, 0, max_tokens);
   TensorChecker floats{device.ordinal, DType::f32};

@@ -39,7 +39,8 @@ struct Definition<RouteExpertsSpec> : WarpTuned {
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
-  static Launch<device::RouteExpertsParams> bind(const Plan& plan, const Spec::Args& args, const Device& device);
+  static Launch<device::RouteExpertsParams> bind(const Plan& plan, const Spec::Args& args,
+                                                 const Device& device);
 
   static std::vector<Sample<Spec>> samples();
   static Problem problem(const Spec& spec, const Sizes& sizes, bool with_options);

@@ -10,11 +10,12 @@ namespace {
 
 using Self = Definition<RouteExpertsSpec>;
 
-/// Their indices. Of equals, the first comes first.
+/// Their indices. Of equals, the first comes first, and NaN before all.
 std::vector<int> best_first(const std::vector<double>& scores) {
   std::vector<int> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater{}, [&](int index) { return scores[index]; });
+  std::ranges::stable_sort(order, std::greater{},
+                           [&](int index) { return std::isnan(scores[index]) ? HUGE_VAL : scores[index]; });
   return order;
 }
 
@@ -32,9 +33,8 @@ void keep_best_groups(const RouteExpertsSpec& spec, std::vector<double>& scores)
   const int size = spec.experts / spec.groups;
   std::vector<double> of_groups;
   for (auto first = scores.begin(); first != scores.end(); first += size) {
-    std::vector<double> own(first, first + size);
-    std::ranges::sort(own, std::greater{});
-    of_groups.push_back(std::reduce(own.begin(), own.begin() + spec.group_best));
+    const std::vector<int> order = best_first({first, first + size});
+    of_groups.push_back(first[order[0]] + (spec.group_best == 2 ? first[order[1]] : 0));
   }
   const std::vector<int> order = best_first(of_groups);
   for (const std::size_t group : std::span{order}.subspan(spec.top_groups))

@@ -115,9 +115,11 @@ void bind_x(Self::Call& call, const QuantLinearSpec::Args& args, int device) {
 
 }  // namespace
 
-device::PackedOperand require_packed(TensorChecker& check, const PackedShape& shape, const PackedArrays& arrays,
-                                     const std::string& name, std::optional<int> stack) {
-  const auto tiles = [&](std::string_view its_name, const ConstTensorView& view, const Dims& own, DType dtype) {
+device::PackedOperand require_packed(TensorChecker& check, const PackedShape& shape,
+                                     const PackedArrays& arrays, const std::string& name,
+                                     std::optional<int> stack) {
+  const auto tiles = [&](std::string_view its_name, const ConstTensorView& view, const Dims& own,
+                         DType dtype) {
     const void* data = check.require(its_name, view, stack ? Dims{*stack, own[0], own[1]} : own, dtype);
     check.require_aligned(its_name);
     return std::pair{static_cast<const unsigned char*>(data),
@@ -129,7 +131,8 @@ device::PackedOperand require_packed(TensorChecker& check, const PackedShape& sh
   std::tie(operand.scales, operand.scales_stride) =
       tiles(prefix + "scales", arrays.scales, shape.scales(), shape.scale_dtype());
   if (shape.layout.zero_points) {
-    std::tie(operand.zeros, operand.zeros_stride) = tiles(prefix + "zeros", arrays.zeros, shape.zeros(), DType::i8);
+    std::tie(operand.zeros, operand.zeros_stride) =
+        tiles(prefix + "zeros", arrays.zeros, shape.zeros(), DType::i8);
   } else {
     TensorChecker::forbid(prefix + "zeros", arrays.zeros, "the spec's zero_points is false");
   }
@@ -153,8 +156,8 @@ void prepare_rows(Queue& queue, std::size_t kernel, device::PrepareParams& param
   params.prepared = memory;
   params.scales = reinterpret_cast<float*>(static_cast<std::byte*>(memory) + std::int64_t{rows} * row_bytes);
   params.scales_stride = round_up(rows, 4);
-  const int threads =
-      std::min<int>(round_up(params.inputs / device::quantize_piece, warp_size), device::max_quantize_threads);
+  const int threads = std::min<int>(round_up(params.inputs / device::quantize_piece, warp_size),
+                                    device::max_quantize_threads);
   queue.launch(kernel, {.grid = rows, .block = threads, .dependent = true}, params);
 }
 
@@ -187,7 +190,9 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 Program Self::program(const Plan& plan) {
   const Spec& spec = plan.spec;
   const Arch arch = plan.tiling.arch;
-  Config config = packed_config(spec, arch).set("ragged", spec.out_features % 8 != 0).set("max_width", plan.tiling.max_width(2));
+  Config config = packed_config(spec, arch)
+                      .set("ragged", spec.out_features % 8 != 0)
+                      .set("max_width", plan.tiling.max_width(2));
   Program program = jit::embedded_program(
       spec.tensor_cores ? "kjit/quant/quant_linear.cuh" : "kjit/quant/quant_linear_plain.cuh",
       std::move(config));

@@ -28,8 +28,9 @@ struct PackedArrays {
 };
 
 /// With a `stack`, each array has so many along a first axis, and the others' names start with the weight's.
-device::PackedOperand require_packed(TensorChecker& check, const PackedShape& shape, const PackedArrays& arrays,
-                                     const std::string& name = "weight", std::optional<int> stack = {});
+device::PackedOperand require_packed(TensorChecker& check, const PackedShape& shape,
+                                     const PackedArrays& arrays, const std::string& name = "weight",
+                                     std::optional<int> stack = {});
 
 /// What the kernels need of a checked spec.
 Config packed_config(const QuantLinearSpec& spec, Arch arch);

@@ -1,0 +1,63 @@
+#include "quant/part_rounder.hpp"
+
+#include <cstring>
+
+#include "core/fail.hpp"
+#include "core/text.hpp"
+#include "runtime/compiler_state.hpp"
+#include "runtime/staging.hpp"
+
+namespace kjit::quant {
+namespace {
+
+/// On a stream of its own, so that the GPU can go on meanwhile.
+ops::LooseWeights download(const Context& context, const std::vector<Rounded>& pieces) {
+  const Stream stream{context};
+  const auto append = [&]<class T>(const Buffer<T>& from, std::vector<T>& to) {
+    to.resize(to.size() + from.size());
+    T* place = to.data() + to.size() - from.size();
+    Staging::of(context)->download(
+        stream, from.size(), sizeof(T),
+        [&](std::size_t first, std::size_t count, std::byte* chunk) {
+          stream.copy(chunk, from.data() + first, count * sizeof(T));
+        },
+        [&](std::size_t first, std::size_t count, std::byte* chunk) {
+          std::memcpy(place + first, chunk, count * sizeof(T));
+        });
+  };
+  ops::LooseWeights all;
+  for (const Rounded& piece : pieces) {
+    append(piece.integers, all.integers);
+    append(piece.scales, all.scales);
+    append(piece.zeros, all.zeros);
+  }
+  return all;
+}
+
+}  // namespace
+
+void PartRounder::round(const TensorView& weight, std::span<const models::Source::Part> parts,
+                        const GramAccumulator& gram, const Pull& pull) const {
+  constexpr int most_rows = 16384;
+  std::optional<Rounder> rounder;
+  std::int64_t top = 0;
+  for (const models::Source::Part& part : parts) {
+    const std::int64_t first = std::exchange(top, top + part.shape[0]);
+    const auto shape = writer.shape_of(part);
+    if (!shape) continue;
+    blaming(quote(part.name), [&] {
+      if (!rounder) rounder.emplace(compiler, solver, stream, gram, *shape, DType::bf16, Method::refined);
+      const auto pieces = std::make_shared<std::vector<Rounded>>();
+      for (std::int64_t row = first; row < top; row += most_rows) {
+        const Pull own{pull.of_outputs != nullptr ? pull.of_outputs + row * shape->inputs : nullptr,
+                       pull.of_inputs};
+        pieces->push_back(rounder->round_in_place(weight.slice(0, row, std::min(row + most_rows, top)), own));
+      }
+      stream.synchronize();
+      writer.add(part,
+                 [context = context_of(compiler, "quantize"), pieces] { return download(context, *pieces); });
+    });
+  }
+}
+
+}  // namespace kjit::quant

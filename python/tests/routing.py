@@ -1,0 +1,97 @@
+"""transformers as the oracle of a mixture of experts, where rounding may flip a near tie."""
+
+import numpy as np
+
+
+class RoutedOracle:
+    """One sequence in float32. Its `error` is that of bfloat16 when that is made to take the same experts."""
+
+    def __init__(self, folder, tokens):
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        self._tokens = torch.tensor([tokens])
+        self._exact, self._rounded = (
+            AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+        self._flips = {}  # by router and position: its weights and experts
+        expected = self.logits()
+        routed = dict(self._seen)
+        self._doubt = {}  # how far each router's logits may stray
+
+        def follow(name, _inputs, outputs):
+            logits, weights, experts = routed[name][1]
+            self._doubt[name] = 2 * float((outputs[0] - logits).abs().max())
+            return outputs[0], weights.to(outputs[1].dtype), experts
+
+        self.error = float(np.abs(self._run(self._rounded, follow) - expected).max())
+
+    def _run(self, model, change):
+        hooks = [
+            module.register_forward_hook(lambda _, *call, name=name: change(name, *call))
+            for name, module in model.named_modules()
+            if name.endswith("mlp.gate")
+        ]
+        logits = model(self._tokens).logits[0].float().numpy()
+        for hook in hooks:
+            hook.remove()
+        return logits
+
+    def logits(self, more_flips=None):
+        self._seen = {}
+
+        def flip(name, inputs, outputs):
+            for (router, position), (weights, experts) in (self._flips | (more_flips or {})).items():
+                if router == name:
+                    outputs[1][position], outputs[2][position] = weights, experts
+            self._seen[name] = inputs[0].flatten(0, -2), outputs
+
+        return self._run(self._exact, flip)
+
+    def rounded_logits(self):
+        return self._run(self._rounded, lambda *_: None)
+
+    def logits_with_worst_expert(self, position):
+        name, (_, (logits, weights, experts)) = next(iter(self._seen.items()))
+        wrong = experts[position].clone()
+        wrong[weights[position].argmax()] = logits[position].argmin()
+        return self.logits({(name, position): (weights[position], wrong)})
+
+    def _near_ties(self, position):
+        """Each other choice that a router makes if its logits stray no further than they may."""
+        import torch
+
+        for name, (inputs, (_, _, experts)) in dict(self._seen).items():
+            router = self._exact.get_submodule(name)
+            count = len(router.weight)
+            signs = torch.randn(256, count, generator=torch.Generator().manual_seed(0)).sign()
+            signs = torch.cat([2 * torch.eye(count) - 1, 1 - 2 * torch.eye(count), signs])
+            nudges = torch.cat([signs * self._doubt[name] / 2**halvings for halvings in range(6, -1, -1)])
+            known = {frozenset(experts[position].tolist())}
+            _, *choices = router(inputs[position] + nudges @ torch.linalg.pinv(router.weight).T)
+            for weights, chosen in zip(*choices, strict=True):
+                if (key := frozenset(chosen.tolist())) not in known:
+                    known.add(key)
+                    yield {(name, position): (weights, chosen)}
+
+    def explain(self, found):
+        """Flips near ties where the logits are off by more than `error`, as long as that brings them
+        closer. Gives the largest difference that is left, and the count of flips."""
+
+        def distance(logits, position):
+            return float(np.linalg.norm(logits[position] - found[position]))
+
+        logits = self.logits()
+        for position in range(len(found)):
+            while np.abs(logits[position] - found[position]).max() > self.error:
+                trials = [
+                    (distance(self.logits(flip), position), flip) for flip in list(self._near_ties(position))
+                ]
+                nearest, flip = min(trials, key=lambda trial: trial[0], default=(np.inf, {}))
+                closer = nearest < distance(logits, position)
+                self._flips |= flip if closer else {}
+                logits = self.logits()
+                if not closer:
+                    break
+        return float(np.abs(logits - found).max()), len(self._flips)

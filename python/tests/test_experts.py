@@ -1,0 +1,151 @@
+"""Mixtures of experts, and latent attention."""
+
+import json
+
+import kjit
+import models
+import numpy as np
+import pytest
+from routing import RoutedOracle
+from running import random_tokens
+
+pytestmark = pytest.mark.usefixtures("transformers")
+
+
+def all_logits(model, tokens, engine=None, counts=None):
+    """In passes of so many tokens in turn."""
+    cache = kjit.Cache(model, sequences=1, max_context=len(tokens), engine=engine)
+    sequence, rows, counts = cache.add(), [], counts or [len(tokens)]
+    while some := tokens[cache.length(sequence) :][: counts[len(rows) % len(counts)]]:
+        rows.append(model.forward(cache, [(sequence, some, len(some))]))
+        assert engine in (None, cache.engine)
+    return np.concatenate(rows)
+
+
+def reference_logits(folder):
+    model = kjit.Model(folder, reference=True)
+    return all_logits(model, random_tokens(40, model))
+
+
+def change_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | changes), encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", models.MIXTURES)
+def test_the_gpu_differs_from_transformers_only_where_a_near_tie_flips_an_expert(torch, name, tmp_path):
+    model = kjit.Model(models.save_random(name, tmp_path))
+    tokens = random_tokens(64, model)
+    has_megakernel = "deepseek" not in name and torch.cuda.get_device_capability() == (9, 0)
+    for engine, counts in [("composed", [40, 1, 1, 5])] + [("megakernel", [1, 1, 2])] * has_megakernel:
+        oracle = RoutedOracle(tmp_path, tokens)
+        error, flips = oracle.explain(all_logits(model, tokens, engine, counts))
+        print(
+            f"{name}, {engine}: logit error {error:.3g} after {flips} flips, transformers' {oracle.error:.3g}"
+        )
+        assert error <= 2 * oracle.error
+
+
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
+def test_near_ties_explain_bfloat16_and_not_a_wrong_expert(name, tmp_path):
+    tokens = list(range(100, 164))
+    oracle = RoutedOracle(models.save_random(name, tmp_path), tokens)
+    error, flips = oracle.explain(oracle.rounded_logits())
+    assert flips > 0
+    assert error <= 2 * oracle.error
+
+    oracle = RoutedOracle(tmp_path, tokens)
+    error, _ = oracle.explain(oracle.logits_with_worst_expert(position=30))
+    assert error > 2 * oracle.error
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3"])
+def test_experts_may_be_stored_apart_or_fused_and_quantise_alike(name, tmp_path):
+    apart, fused = (
+        models.save_random(name, tmp_path / str(how), fused=how, **models.without_ties(name))
+        for how in (False, True)
+    )
+    assert b"experts.gate_up_proj" in (fused / "model.safetensors").read_bytes()
+    assert b"experts.0.up_proj" in (apart / "model.safetensors").read_bytes()
+    assert np.array_equal(reference_logits(apart), reference_logits(fused))
+    for folder in (apart, fused):
+        kjit.quantize(folder, tmp_path / f"{folder.name} in int8", format="int8")
+    quantised = [reference_logits(tmp_path / f"{how} in int8") for how in (False, True)]
+    assert np.array_equal(*quantised)
+    assert 0 < np.median(np.abs(quantised[0] - reference_logits(apart))) < 0.05
+    assert b"experts.gate_up_proj" not in (tmp_path / "True in int8" / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        (
+            "qwen3_moe",
+            {
+                "norm_topk_prob": False,
+                "decoder_sparse_step": 3,
+                "use_sliding_window": True,
+                "sliding_window": 9,
+            },
+        ),
+        ("qwen3_moe", {"hidden_act": "gelu_pytorch_tanh", "attention_bias": True}),
+        ("deepseek_v2", {"topk_method": "greedy", "mlp_bias": True, "first_k_dense_replace": 1}),
+        ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "attention_bias": True}),
+        ("deepseek_v3", {"rms_norm_eps": 0.1, "n_shared_experts": 2, "rope_parameters": None}),
+    ],
+)
+def test_other_configs_mean_what_they_do_to_transformers(name, changes, tmp_path, capfd):
+    logits = reference_logits(models.save_random(name, tmp_path, **changes))
+    assert "not used" not in capfd.readouterr().err
+    tokens = random_tokens(40, kjit.Model(tmp_path, reference=True))
+    assert np.abs(logits - RoutedOracle(tmp_path, tokens).logits()).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok must be 1 to 8"),
+        ("mixtral", {"num_experts": 4}, "num_local_experts and num_experts differ"),
+        ("mixtral", {"num_local_experts": 1024, "num_hidden_layers": 1000}, "65536 in all"),
+        ("mixtral", {"num_local_experts": 9}, "block_sparse_moe.gate.weight"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method"),
+        ("deepseek_v3", {"n_group": 5}, "n_group"),
+        ("deepseek_v3", {"num_key_value_heads": 2}, "num_key_value_heads"),
+    ],
+)
+def test_bad_configs_are_named(name, changes, cause, tmp_path):
+    change_config(models.save_random(name, tmp_path), **changes)
+    with pytest.raises(kjit.Error, match=cause):
+        kjit.Model(tmp_path, reference=True)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3"])
+def test_calibration_beats_rounding_and_names_the_experts_that_it_seldom_reached(torch, name, tmp_path):
+    folder = models.save_random(name, tmp_path / "plain")
+    plain = kjit.Model(folder)
+    generator = np.random.default_rng(0)
+    sequences = (generator.zipf(1.3, size=(17, 200)) % plain.vocabulary).tolist()
+    summary = kjit.quantize(folder, tmp_path / "gptq", format="int4", calibration=sequences[1:])
+    kjit.quantize(folder, tmp_path / "nearest", format="int4")
+    seldom = [len(experts) for experts in summary.seldom_experts]
+    expected = all_logits(plain, sequences[0])
+    errors = [
+        np.abs(all_logits(kjit.Model(tmp_path / way), sequences[0]) - expected).mean()
+        for way in ("gptq", "nearest")
+    ]
+    print(f"{name}: seldom {seldom}; mean errors {errors}")
+    assert len(seldom) == 3
+    assert errors[0] < 0.9 * errors[1]
+    assert all(0 < count < 70 for count in seldom) if name == "qwen3_5_moe" else seldom[0] == 0
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v2"])
+def test_a_scheduler_gives_each_request_the_same_tokens_as_alone(torch, name, tmp_path):
+    model = kjit.Model(models.save_random(name, tmp_path))
+    prompts = [random_tokens(count, model) for count in range(1, 400, 13)]
+    with kjit.Scheduler(model, sequences=16, max_context=512, batch_invariant=True) as scheduler:
+        together = scheduler.generate(prompts, max_tokens=24)
+        assert together[::3] == [scheduler.generate([prompt], max_tokens=24)[0] for prompt in prompts[::3]]
+    with kjit.Scheduler(model, sequences=16, max_context=512) as scheduler:
+        usual = scheduler.generate(prompts, max_tokens=24)
+    assert sum(one[0] == other[0] for one, other in zip(usual, together, strict=True)) > len(prompts) / 2
