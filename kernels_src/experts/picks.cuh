@@ -33,7 +33,7 @@ class PickSorter {
 
   PickSorter(const Picks& picks, Shared& shared) : picks_{picks}, shared_{shared} {
     shared.places[threadIdx.x] = 0;
-    shared.of_spans[lane_index()] = 0;
+    if (threadIdx.x < warp_size) shared.of_spans[threadIdx.x] = 0;
     __syncthreads();
   }
 
@@ -44,7 +44,7 @@ class PickSorter {
     const int earlier = count({0, share.begin});
     const int own = count({share.begin, all});
     const int end = running_sum(own);
-    if (lane_index() == warp_size - 1) shared_.of_warps[warp_index()] = end;
+    if (lane_index() == warp_size - 1) shared_.of_warps[threadIdx.x / warp_size] = end;
     __syncthreads();
     const int first = end - own + sum_before(shared_.of_warps, warp_index());
     shared_.places[threadIdx.x] = first + earlier;

@@ -30,10 +30,10 @@ template <class Spec>
 struct Choose : ChoiceOperands {
   KJIT_CONSTANT Phase name{Spec::name};
 
-  void load(Block& /*block*/) const {
+  void load(Block& block) const {
     constexpr int piece = Spec::early_bytes / loaders / 16 * 16;
     if (piece > 0 && next_weights != nullptr && block_index() < Spec::early_blocks && elected())
-      prefetch_bytes(next_weights + i64{block_index()} * Spec::early_pitch + warp_index() % loaders * piece,
+      prefetch_bytes(next_weights + i64{block_index()} * Spec::early_pitch + block.warp % loaders * piece,
                      piece);
     __syncwarp();
     if (block_index() < Spec::takers) meet();

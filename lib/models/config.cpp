@@ -63,14 +63,22 @@ std::vector<Weight> slabs_of(const Source& whole, Gate gate, const auto& packing
 /// One launch serves all experts, so both stacks must have one format.
 void pack_experts(Mixture& step, const auto& packing_of) {
   const std::string first = quote(step.gate_up->parts[0].name);
-  const std::optional<Packing> packing = packing_of(step.gate_up->parts[0]);
+  int group_size = 0;
+  for (const Weight& stack : {step.gate_up, step.down})
+    group_size = std::max(group_size, packing_of(stack->parts[0]).value_or(Packing{{.group_size = 0}}).format.group_size);
+  const auto in_groups = [&](const Source::Part& part) {  // a whole row may be just one of them
+    std::optional<Packing> own = packing_of(part);
+    if (own && !own->format.fp8 && own->format.group_size == 0 && part.shape[1] <= group_size) own->format.group_size = group_size;
+    return own;
+  };
+  const std::optional<Packing> packing = in_groups(step.gate_up->parts[0]);
   if (packing && !packing->order.empty()) fail("{}: experts with reordered inputs are not supported", first);
   if (packing && packing->inputs && packing->inputs->scale)
     fail("{}: experts with a fixed scale for their inputs are not supported", first);
   for (Weight* stack : {&step.gate_up, &step.down}) {
     Source source = **stack;
     for (const Source::Part& part : source.parts) {
-      if (packing_of(part) != packing)
+      if (in_groups(part) != packing)
         fail("{} differs in format from {}, and a layer's experts must have one", quote(part.name), first);
     }
     source.packing = packing;

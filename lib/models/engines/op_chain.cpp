@@ -129,7 +129,7 @@ void OpChain::project(const ComposedPlan::Project& how, const TensorView& x, con
   const TensorView bias = parts_.weights[step.bias];
   std::int64_t first = 0;
   for (const ComposedPlan::Product& product : how.products) {
-    const std::int64_t end = first + (product.plain ? product.weight->shape[0] : product.weight->rows());
+    const std::int64_t end = first + product.weight->shape[0];
     multiply(product, {.x = x,
                        .y = products.slice(1, first, std::min(end, products.shape[1])),
                        .bias = bias ? bias.slice(0, first, end) : TensorView{},
@@ -204,10 +204,10 @@ void OpChain::call(const ComposedPlan::AttendToLatents& how) {
 
 TensorView OpChain::route(const ComposedPlan::Mix& how, const TensorView& x) {
   const RouteExpertsSpec& routing = how.step.routing;
-  const TensorView logits = rows(router_logits_, padded_rows(how.step.router.outputs));
-  const TensorView chosen = rows(chosen_, routing.top_k);
+  const TensorView logits = shaped(router_logits_, {x.shape[0], padded_rows(how.step.router.outputs)});
+  const TensorView chosen = shaped(chosen_, {x.shape[0], routing.top_k});
   project(how.router, x, logits);
-  execute(how.route, {logits.slice(1, 0, routing.experts), chosen, rows(chosen_weights_, routing.top_k),
+  execute(how.route, {logits.slice(1, 0, routing.experts), chosen, shaped(chosen_weights_, chosen.shape),
                       parts_.weights[how.step.bias]});
   return chosen;
 }

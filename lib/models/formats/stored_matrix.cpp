@@ -174,7 +174,7 @@ void StoredMatrix::read_grids(const Shards& files, int size, ops::LooseWeights& 
   const int limit = 1 << (values.fields.bits - 1);
   parallel_for(rows(), [&](std::size_t row) {
     for (std::size_t i = 0; i < count; ++i) {
-      const std::size_t group = size == 0 ? 0 : i * size / group_size;
+      const std::size_t group = group_size == 0 ? 0 : i * size / group_size;
       grids.scales[first + row * count + i] =
           all_scales[scales_by_group ? group * rows() + row : row / block_rows * groups() + group];
       if (!zeros) continue;
