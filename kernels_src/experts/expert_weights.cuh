@@ -16,6 +16,8 @@ class ExpertWeights : public PlainTile<Config, Groups> {
  public:
   using TileSums = Sums<MaxWidth>;
 
+  KJIT_CONSTANT int most_columns = MaxWidth;
+
   static constexpr StageContents contents(int width) {
     const int depth = Products::depth_of(width);
     return {depth, depth * panel_columns, depth * Products::group_bytes};
@@ -36,12 +38,13 @@ class ExpertWeights : public PlainTile<Config, Groups> {
       for_each_part([&](int /*offset*/, int row) { prefetch_panel(p_.plain, row, column); });
   }
 
-  void load(const Stage& stage, int width, int step, Eviction eviction) const {
-    const int depth = Products::depth_of(width);
-#pragma unroll 2
+  template <class Width>
+  void load(const Stage& stage, Width width, int step, Eviction eviction) const {
+    constexpr int depth = Products::depth_of(Width::known);
+#pragma unroll
     for (int d = 0; d < depth; ++d) {
       for_each_part([&](int offset, int row) {
-        stage.load(d * Products::pair_bytes(width) + offset, p_.plain, row,
+        stage.load(d * Products::pair_bytes(width.columns) + offset, p_.plain, row,
                    (step * depth + d) * panel_columns, eviction);
       });
     }
@@ -69,6 +72,8 @@ class ExpertWeights<Config, Groups, MaxWidth, true> : public PackedTile<Config, 
   using Products = PackedTile<Config, Groups, MaxWidth>;
 
  public:
+  KJIT_CONSTANT int most_columns = MaxWidth;
+
   static constexpr StageContents contents(int width) { return Products::stage_for(width).contents; }
   static constexpr int x_panel_offset(int panel, int width) { return panel * width * panel_row_bytes; }
   static constexpr int x_scales_offset(int width) {
@@ -82,11 +87,12 @@ class ExpertWeights<Config, Groups, MaxWidth, true> : public PackedTile<Config, 
     for (int group = 0; group < Groups; ++group) stream_of(group).prefetch(0, inputs);
   }
 
-  void load(const Stage& stage, int width, int step, Eviction eviction) const {
-    const QuantStage shape = Products::stage_for(width);
+  template <class Width>
+  void load(const Stage& stage, Width width, int step, Eviction eviction) const {
+    constexpr QuantStage shape = Products::stage_for(Width::known);
 #pragma unroll
     for (int group = 0; group < Groups; ++group)
-      stream_of(group).load(stage, shape.offsets(group, Groups, width), shape, step, eviction);
+      stream_of(group).load(stage, shape.offsets(group, Groups, width.columns), shape, step, eviction);
   }
 
   template <class ScaleOfColumn>
@@ -105,5 +111,16 @@ class ExpertWeights<Config, Groups, MaxWidth, true> : public PackedTile<Config, 
   const PackedOperand& packed_;
   const ExpertJob& job_;
 };
+
+/// Calls `visit(offset in a stage, all rows' scales)` for each of a step's groups of rounded inputs. Past the
+/// end, the last stands in.
+template <class Config, class Weights, class Width, class Visit>
+void for_each_scale_row(const ExpertLayerParams& p, Width width, int step, const Visit& visit) {
+  constexpr int groups = Weights::contents(Width::known).token_bytes / 4;
+#pragma unroll
+  for (int i = 0; i < groups; ++i)
+    visit(Weights::x_scales_offset(width.columns) + 4 * i * width.columns,
+          p.x_scales + min(step * groups + i, (Config::inputs - 1) / fp8_group) * p.x_scales_stride);
+}
 
 }  // namespace kjit::device

@@ -7,19 +7,20 @@ namespace kjit::device {
 
 struct GatedConfig : Config {
   KJIT_CONSTANT bool gated = true;
+  KJIT_CONSTANT int inputs = Config::hidden;
 };
 
-template <class Layer>
-using NarrowExperts = ExpertLayer<Layer, 1, ExpertNarrowWidths, 32>;
+template <class Layer, template <class, int, class> class Rows>
+using NarrowExperts = ExpertLayer<Layer, 1, ExpertNarrowWidths, 32, Rows>;
 
-template <class Layer>
+template <class Layer, template <class, int, class> class Rows>
 void run_wide(const ExpertLayerParams& params) {
   if constexpr (!Layer::packed) {
-    ExpertLayer<Layer, 2, ExpertWideWidths, Layer::max_width>{params}.run();
+    ExpertLayer<Layer, 2, ExpertWideWidths, Layer::max_width, Rows>{params}.run();
   } else if constexpr (Layer::rounded && Layer::group_size != 0) {
-    ExpertLayer<Layer, 2, Fp8GroupWidths, 128>{params}.run();
+    ExpertLayer<Layer, 2, Fp8GroupWidths, 128, Rows>{params}.run();
   } else {
-    ExpertLayer<Layer, 2, QuantWideWidths, Layer::max_width>{params}.run();
+    ExpertLayer<Layer, 2, QuantWideWidths, Layer::max_width, Rows>{params}.run();
   }
 }
 
@@ -64,7 +65,8 @@ inline void sum_experts(const ExpertSumParams& p) {
   if (first < Config::hidden) store_whole(p.y.row<T>(token, first), Chunk<T>::round(sums));
 }
 
-extern "C" __global__ void __launch_bounds__(sort_threads) experts_sort(const __grid_constant__ Picks picks) {
+extern "C" __global__ void __launch_bounds__(sort_threads, 1)
+    experts_sort(const __grid_constant__ Picks picks) {
   __shared__ PickSorter::Shared shared;
   allow_next_kernel();
   const PickSorter sorter{picks, shared};
@@ -79,24 +81,29 @@ extern "C" __global__ void __launch_bounds__(sum_threads)
 }
 
 /// Several narrow ones fit on a multiprocessor.
-extern "C" __global__ void __launch_bounds__(NarrowExperts<Config>::Block::threads, hopper ? 4 : 2)
+extern "C" __global__ void __launch_bounds__(Pipeline<1>::threads, hopper ? 4 : 2)
     experts_up(const __grid_constant__ ExpertLayerParams params) {
-  NarrowExperts<GatedConfig>{params}.run();
+  NarrowExperts<GatedConfig, GatheredRows>{params}.run();
 }
 
-extern "C" __global__ void __launch_bounds__(NarrowExperts<Config>::Block::threads, hopper ? 4 : 2)
+extern "C" __global__ void __launch_bounds__(Pipeline<1>::threads, hopper ? 4 : 2)
+    experts_up_lone(const __grid_constant__ ExpertLayerParams params) {
+  ExpertLayer<GatedConfig, 1, Widths<hopper ? 8 : 16>, 32, SortedRows>{params}.run();
+}
+
+extern "C" __global__ void __launch_bounds__(Pipeline<1>::threads, hopper ? 4 : 2)
     experts_down(const __grid_constant__ ExpertLayerParams params) {
-  NarrowExperts<Config>{params}.run();
+  NarrowExperts<Config, SortedRows>{params}.run();
 }
 
 extern "C" __global__ void __launch_bounds__(Pipeline<2>::threads, 1)
     experts_up_wide(const __grid_constant__ ExpertLayerParams params) {
-  run_wide<GatedConfig>(params);
+  run_wide<GatedConfig, GatheredRows>(params);
 }
 
 extern "C" __global__ void __launch_bounds__(Pipeline<2>::threads, 1)
     experts_down_wide(const __grid_constant__ ExpertLayerParams params) {
-  run_wide<Config>(params);
+  run_wide<Config, SortedRows>(params);
 }
 
 }  // namespace kjit::device

@@ -12,6 +12,8 @@ enum : int {
   sort_threads = max_experts,
   sum_threads = 128,
   nowhere = -1,
+  row_alignment = 4,  // of an expert's first, for the copy engine to take the rows' scales
+  most_expert_widths = 11,
 };
 
 /// Some of one expert's rows, cut into tiles that take their turns with the same weights. The list has it
@@ -29,7 +31,7 @@ struct Picks {
   long long stride;
   int tokens;
 
-  // With few picks these are null, and each has the row of its own number and a tile to itself.
+  // For one token these are null, and each pick has a tile to itself.
   int* tile_count;
   ExpertBand* bands;
   int* rows;     // of each pick, or `nowhere`
@@ -43,9 +45,8 @@ struct ExpertLayerParams {
   PackedOperand packed;
   Schedule schedule;
   Picks picks;
-  const unsigned char* x;
-  int x_pitch;  // in bytes, as is a row's width
-  int x_width;
+  Matrix
+      x[most_expert_widths];  // for each width of tile. If it is rounded, each two bytes count as an element
   const float* x_scales;
   long long x_scales_stride;
   int early_inputs;  // whose weights are brought into L2 while the previous kernel ends

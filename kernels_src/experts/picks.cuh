@@ -14,11 +14,9 @@ inline int expert_of(const Picks& picks, int pick) {
 }
 
 inline int row_of(const Picks& picks, int pick) {
-  return picks.rows != nullptr ? picks.rows[pick] : expert_of(picks, pick) == nowhere ? nowhere : pick;
-}
-
-inline int source_of(const Picks& picks, int row) {
-  return picks.sources != nullptr ? picks.sources[row] : row / Config::top_k;
+  return picks.rows != nullptr               ? picks.rows[pick]
+         : expert_of(picks, pick) == nowhere ? nowhere
+                                             : row_alignment * pick;
 }
 
 /// Every block counts all picks, and places a share of them. A thread keeps one expert's figures. The order
@@ -40,13 +38,15 @@ class PickSorter {
   void run() const {
     const int all = count_of(picks_);
     const int size = ceil_div(all, gridDim.x);
-    const Range share{min(size * blockIdx.x, all), min(size * (blockIdx.x + 1), all)};
+    const int begin = size * blockIdx.x;
+    const Range share{min(begin, all), min(begin + size, all)};
     const int earlier = count({0, share.begin});
     const int own = count({share.begin, all});
-    const int end = running_sum(own);
+    const int room = round_up(own, row_alignment);
+    const int end = running_sum(room);
     if (lane_index() == warp_size - 1) shared_.of_warps[threadIdx.x / warp_size] = end;
     __syncthreads();
-    const int first = end - own + sum_before(shared_.of_warps, warp_index());
+    const int first = end - room + sum_before(shared_.of_warps, warp_index());
     shared_.places[threadIdx.x] = first + earlier;
     __syncthreads();
 #pragma unroll 1
@@ -114,6 +114,11 @@ class PickSorter {
 
 /// One tile of an expert's weights, and one of its rows.
 struct ExpertJob {
+  /// For a whole warp.
+  ExpertJob as_uniform() const {
+    return {uniform(expert), uniform(down), {uniform(rows.begin), uniform(rows.end)}, alone};
+  }
+
   int expert;
   int down;
   Range rows;
@@ -137,10 +142,10 @@ class ExpertJobs {
   template <class Visit>
   void for_each(const Visit& visit) {
 #pragma unroll 1
-    for (int number = blockIdx.x; number < uniform(end_); number += gridDim.x) {
+    for (int number = blockIdx.x; number < end_; number += gridDim.x) {
       const ExpertBand band = next_;
       next_ = band_of(number + gridDim.x);
-      if (uniform(band.expert) != nowhere) visit(job_in(band, number));
+      if (band.expert != nowhere) visit(job_in(band, number));
     }
   }
 
@@ -148,20 +153,16 @@ class ExpertJobs {
   ExpertBand band_of(int job) const {
     const int tile = min(job / down_, picks_.most_tiles - 1);
     if (picks_.bands != nullptr) return picks_.bands[tile];
-    return {static_cast<short>(expert_of(picks_, tile)), 1, tile, {tile, tile + 1}};
+    const int row = row_alignment * tile;
+    return {static_cast<short>(expert_of(picks_, tile)), 1, tile, {row, row + 1}};
   }
 
   ExpertJob job_in(const ExpertBand& band, int number) const {
     const int within = number - band.first_tile * down_;
-    if (band.rows.size() <= band.span) return as_uniform({band.expert, within, band.rows, true});
+    if (band.rows.size() <= band.span) return {band.expert, within, band.rows, true};
     const int tiles = ceil_div(band.rows.size(), band.span);
     const int begin = band.rows.begin + within % tiles * band.span;
-    return as_uniform({band.expert, within / tiles, {begin, min(begin + band.span, band.rows.end)}, false});
-  }
-
-  static ExpertJob as_uniform(const ExpertJob& job) {
-    return {
-        uniform(job.expert), uniform(job.down), {uniform(job.rows.begin), uniform(job.rows.end)}, job.alone};
+    return {band.expert, within / tiles, {begin, min(begin + band.span, band.rows.end)}, false};
   }
 
   const Picks& picks_;

@@ -96,17 +96,6 @@ class BasicRing {
 
 using Ring = BasicRing<const Schedule&>;
 
-/// For stages that threads have copied into.
-struct CopiedRing : Ring {
-  using Ring::Ring;
-
-  TakenStage take() {
-    const TakenStage stage = Ring::take();
-    order_for_products();
-    return stage;
-  }
-};
-
 template <int Stages, int Bytes>
 struct FixedRingShape {
   KJIT_CONSTANT int stages = Stages;

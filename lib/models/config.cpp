@@ -65,10 +65,12 @@ void pack_experts(Mixture& step, const auto& packing_of) {
   const std::string first = quote(step.gate_up->parts[0].name);
   int group_size = 0;
   for (const Weight& stack : {step.gate_up, step.down})
-    group_size = std::max(group_size, packing_of(stack->parts[0]).value_or(Packing{{.group_size = 0}}).format.group_size);
+    group_size = std::max(group_size,
+                          packing_of(stack->parts[0]).value_or(Packing{{.group_size = 0}}).format.group_size);
   const auto in_groups = [&](const Source::Part& part) {  // a whole row may be just one of them
     std::optional<Packing> own = packing_of(part);
-    if (own && !own->format.fp8 && own->format.group_size == 0 && part.shape[1] <= group_size) own->format.group_size = group_size;
+    if (own && !own->format.fp8 && own->format.group_size == 0 && part.shape[1] <= group_size)
+      own->format.group_size = group_size;
     return own;
   };
   const std::optional<Packing> packing = in_groups(step.gate_up->parts[0]);

@@ -174,7 +174,7 @@ TEST_CASE_FIXTURE(Passes, "the megakernel serves experts at 1 to 16 tokens") {
          {configs[1], {{"int4"}}, 82},
          {configs[2], {}, 10},
          {configs[0], {{"fp8"}}, 7},
-         {configs[2], {{"int6-2:4"}}, 1000}});
+         {configs[1], {{"int6-2:4"}}, 1000}});
 }
 
 // Small models leave the ring and the memory pipes too idle for their races to show.

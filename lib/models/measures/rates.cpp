@@ -55,7 +55,6 @@ Rates rates_of_decoder(const Model& model, const Workload& workload) {
     decoder.logits();  // so that the next run does not wait for this one's last step
     decoder.reset();
   });
-  if (const char* t = std::getenv("KT")) { decoder.prefill(prompt); decoder.trace_step(1); write_file_atomically(t, decoder.trace_step(1)); } // KNOB
   rates.engine = decoder.engine();
   return rates;
 }

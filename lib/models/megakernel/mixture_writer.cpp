@@ -11,10 +11,7 @@ namespace {
 
 using mega::Phase;
 
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
-}  // KNOB
+constexpr int most_early_bytes = 80 << 10;  // for a block; more delay the exchanges
 
 class MixtureWriter {
  public:
@@ -94,7 +91,7 @@ class MixtureWriter {
     const ProductPlan plan = plan_of(*next, false);
     const Source& matrix = *next->slabs[0];
     const auto pitch = static_cast<int>(matrix.bytes() / matrix.shape[0] * plan.outputs_per_block);
-    spec.set("early_bytes", std::min(pitch, knob("KP", 0) << 10))
+    spec.set("early_bytes", std::min(pitch, most_early_bytes))
         .set("early_pitch", pitch)
         .set("early_blocks", plan.outputs / plan.outputs_per_block);
     return static_cast<const unsigned char*>(list_.place(next->slabs[0]));

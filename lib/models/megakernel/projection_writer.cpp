@@ -182,6 +182,11 @@ void ProjectionWriter::project(const Projection& step, Phase name, const Wiring&
   const int senders = std::exchange(senders_, 0);
   std::vector<InputForm> forms;
   const int form_inputs = list_.shape.width * round_up<int>(step.inputs, mega::slice_inputs);
+  if (wiring.routed && wiring.inner) {
+    // The next step may publish one token's forms, up to four, while this still reads another's inputs.
+    published_inputs_ =
+        std::max(published_inputs_, 4 * list_.shape.width * round_up<int>(step.outputs, mega::slice_inputs));
+  }
   const auto place_form = [&](Entry& entry, int form) {
     entry.spec.set("form", published_forms_ + form)
         .set("first_published", published_inputs_ + form * form_inputs);

@@ -18,34 +18,35 @@ enum KernelIndex : std::size_t {
   sum_kernel,
   narrow_kernels,
   wide_kernels = 4,
-  rounding_kernel = 6
+  lone_kernel = 6,
+  rounding_kernel
 };
 
 constexpr int max_picks = 1 << 24;
 constexpr int narrow_width = 32;
-
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
-}  // KNOB
 
 bool rounds_x(const ExpertsSpec& spec) { return spec.activation != Activation::floating; }
 
 /// Where a call's parts lie in its workspace.
 struct Layout {
   Layout(const Self::Plan& plan, const device::Picks& picks) {
-    const std::size_t count = std::size_t{1} * picks.tokens * plan.spec.top_k;
+    const std::size_t count = static_cast<std::size_t>(picks.tokens) * plan.spec.top_k;
+    const int between_experts =
+        (device::row_alignment - 1) * std::min(static_cast<int>(count), plan.spec.experts);
+    all_rows =
+        static_cast<int>(count) + between_experts + picks.tile_rows;  // the last tile's loads pass its rows
     const auto take = [&](std::size_t bytes) { return std::exchange(end, end + round_up(bytes, 128)); };
     tile_count = take(sizeof(int));
     bands = take(count * sizeof(device::ExpertBand));
     rows = take(count * sizeof(int));
-    sources = take(count * sizeof(int));
-    results = {take(2 * count * plan.spec.intermediate), take(2 * count * plan.spec.hidden)};
+    sources = take(all_rows * sizeof(int));
+    results = {take(2UL * all_rows * plan.spec.intermediate), take(2UL * all_rows * plan.spec.hidden)};
     if (!rounds_x(plan.spec)) return;
     rounded = take(std::max(preparation_bytes(*plan.layers[0].packed, picks.tokens),
-                            preparation_bytes(*plan.layers[1].packed, static_cast<std::int64_t>(count))));
+                            preparation_bytes(*plan.layers[1].packed, all_rows)));
   }
 
+  int all_rows;
   std::size_t end = 0;
   std::size_t tile_count;
   std::size_t bands;
@@ -61,7 +62,9 @@ device::Schedule tiles_for(const Self::Plan& plan, int tokens) {
   const LayerTiling& tiling = plan.tiling;
   const int mean = ceil_div(tokens * spec.top_k, spec.experts);
   const int features = *spec.tuning.tile_features;
-  const int groups = features != 0 ? features / device::group_rows : mean <= narrow_width / 2 ? 1 : 2;
+  const bool narrow =
+      tokens == 1 || (features != 0 ? features == device::group_rows : mean <= narrow_width / 2);
+  const int groups = narrow ? 1 : 2;
   const int most = *spec.tuning.tile_rows != 0 ? *spec.tuning.tile_rows : tokens;
   const int wanted = std::min({tokens, most, 2 * mean + 16, tiling.max_width(groups)});
 
@@ -81,13 +84,11 @@ device::Schedule tiles_for(const Self::Plan& plan, int tokens) {
 LaunchConfig launch_for(const Self::Plan& plan, device::Schedule& schedule, std::int64_t most_jobs,
                         int multiprocessors) {
   const Arch arch = plan.tiling.arch;
-  const int asked = *plan.spec.tuning.stages;
-  int residents = schedule.groups == 1 ? knob("KR", plan.tiling.kernels.narrow_residents) : 1;
+  const bool narrow = schedule.groups == 1;
+  const int most_stages = *plan.spec.tuning.stages != 0 ? *plan.spec.tuning.stages : narrow ? 5 : 8;
+  int residents = narrow ? plan.tiling.kernels.narrow_residents : 1;
   for (;; residents /= 2) {
-    fit_stages(schedule, shared_bytes_for_each(residents, arch),
-               asked != 0             ? asked
-               : schedule.groups == 1 ? knob("KS", 4)
-                                      : 8);
+    fit_stages(schedule, shared_bytes_for_each(residents, arch), most_stages);
     if (schedule.stages >= 2 || residents == 1) break;
   }
   return {.grid = std::min<std::int64_t>(most_jobs, std::int64_t{residents} * multiprocessors),
@@ -116,9 +117,6 @@ device::ExpertSumParams bind_tokens(const Self::Spec& spec, const Args& args, Te
     return checked;
   };
   if (!args.shared) TensorChecker::forbid("shared_gate", args.shared_gate, "there is no shared");
-  if (const std::int64_t stride = rows("x", args.x).outer_stride;
-      tokens > 1 && (stride < 0 || stride >= 1 << 30))
-    fail("x: its rows must be 0 to 2^30 elements apart, got {}", stride);
   TensorChecker floats{device, DType::f32};
   return {.picks = {floats.index_table("chosen", args.chosen, tokens, spec.top_k), args.chosen.strides[0],
                     tokens},
@@ -127,6 +125,27 @@ device::ExpertSumParams bind_tokens(const Self::Spec& spec, const Args& args, Te
           .shared = args.shared ? rows("shared", args.shared) : device::InputRows{},
           .shared_gate = floats.row_floats("shared_gate", args.shared_gate, tokens, 0),
           .y = rows("y", args.y)};
+}
+
+/// x becomes bytes in `memory`.
+void round_rows(Queue& queue, device::ExpertLayerParams& params, void* memory) {
+  device::Matrix& x = params.x[0];
+  device::PrepareParams rounding{.x = x.data, .stride = x.stride, .inputs = x.columns};
+  prepare_rows(queue, rounding_kernel, rounding, x.rows, x.columns, memory);
+  x.data = memory;
+  x.stride = x.columns /= 2;
+  params.x_scales = rounding.scales;
+  params.x_scales_stride = rounding.scales_stride;
+}
+
+/// A copy takes all of a tile's rows, so each width needs its own map.
+void map_rows(const Queue& queue, const Self::Plan& plan, device::ExpertLayerParams& params) {
+  const std::vector<int>& widths = plan.tiling.kernels.widths.at(params.schedule.groups - 1);
+  for (std::size_t i = 0; i < widths.size() && widths[i] <= params.schedule.width; ++i) {
+    params.x[i] = params.x[0];
+    params.x[i].panel_rows = params.picks.bands != nullptr ? widths[i] : 1;
+    queue.map(params.x[i]);
+  }
 }
 
 }  // namespace
@@ -191,6 +210,7 @@ Program Self::program(const Plan& plan) {
       .set("experts", spec.experts)
       .set("top_k", spec.top_k)
       .set("hidden", spec.hidden)
+      .set("inputs", spec.intermediate)
       .set("max_width", plan.tiling.max_width(2));
   Program program = jit::embedded_program("kjit/experts/experts.cuh", std::move(config));
   if (rounds_x(spec)) program.source += "\n#include \"../quant/activations.cuh\"\n";
@@ -198,8 +218,9 @@ Program Self::program(const Plan& plan) {
 }
 
 std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
-  std::vector<std::string_view> names{"experts_sort", "experts_sum",     "experts_up",
-                                      "experts_down", "experts_up_wide", "experts_down_wide"};
+  std::vector<std::string_view> names{"experts_sort",   "experts_sum",     "experts_up",
+                                      "experts_down",   "experts_up_wide", "experts_down_wide",
+                                      "experts_up_lone"};
   if (rounds_x(plan.spec)) names.emplace_back("quantize_rows");
   return names;
 }
@@ -211,13 +232,14 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   bind_weights(call.layers[0], check, plan.layers[0],
                {args.gate_up, args.gate_up_scales, args.gate_up_zeros});
   bind_weights(call.layers[1], check, plan.layers[1], {args.down, args.down_scales, args.down_zeros});
-  call.layers[0].x = static_cast<const unsigned char*>(args.x.data);
-  call.layers[0].x_pitch = static_cast<int>(2 * args.x.strides[0]);
+  call.layers[0].x[0] = require_matrix(check, "x", args.x, {call.sum.picks.tokens, spec.hidden});
+  if (call.layers[0].x[0].stride * call.layers[0].x[0].rows > 1LL << 35)
+    fail("x: its rows must lie within 64 GiB, got a stride of {}", args.x.strides[0]);
 
   device::Picks& picks = call.sum.picks;
   const int count = picks.tokens * spec.top_k;
   const device::Schedule tiles = tiles_for(plan, picks.tokens);
-  call.sorts = picks.tokens > 1 && 8 * count > spec.experts;  // or few picks share an expert
+  call.sorts = picks.tokens > 1;  // a lone token's picks are already apart
   picks.tile_rows = tiles.width;
   picks.most_tiles = call.sorts ? std::min(count, spec.experts + count / tiles.width) : count;
   for (std::size_t i = 0; i < plan.layers.size(); ++i) {
@@ -227,7 +249,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
     params.schedule.down = ceil_div(layer.rows(), tiles.groups * device::group_rows);
     params.plain.panel_rows =
         is_gated(layer.plain) ? device::group_rows / 2 : tiles.groups * device::group_rows;
-    params.early_inputs = tiles.groups == 1 ? knob("KE", 384) : 128;
+    params.early_inputs = tiles.groups == 1 ? 384 : 128;
     const std::int64_t jobs = std::int64_t{picks.most_tiles} * params.schedule.down;
     if (jobs > 1 << 30) fail("x: {} tokens are too many for one call of these experts", picks.tokens);
     call.configs[i] = launch_for(plan, params.schedule, jobs, device.multiprocessors);
@@ -253,27 +275,21 @@ void Self::Call::enqueue(Queue& queue) {
     queue.launch(sort_kernel, {.grid = blocks, .block = device::sort_threads, .dependent = true}, picks);
   }
 
-  layers[1].x = memory + layout.results[0];
-  layers[1].x_pitch = 2 * spec.intermediate;
+  layers[1].x[0] = {.data = memory + layout.results[0],
+                    .stride = spec.intermediate,
+                    .rows = layout.all_rows,
+                    .columns = spec.intermediate};
   for (std::size_t i = 0; i < layers.size(); ++i) {
-    const LinearSpec& shape = plan.layers[i].plain;
+    const int features = plan.layers[i].plain.out_features;
     device::ExpertLayerParams& params = layers[i];
     params.picks = picks;
-    params.x_width = shape.in_features * (rounds_x(spec) ? 1 : 2);
-    params.output = {
-        .features = shape.out_features, .y = memory + layout.results[i], .y_stride = shape.out_features};
-    if (rounds_x(spec)) {
-      device::PrepareParams rounding{
-          .x = params.x, .stride = params.x_pitch / 2, .inputs = shape.in_features};
-      prepare_rows(queue, rounding_kernel, rounding, i == 0 ? picks.tokens : count, params.x_width,
-                   memory + layout.rounded);
-      params.x = memory + layout.rounded;
-      params.x_pitch = params.x_width;
-      params.x_scales = rounding.scales;
-      params.x_scales_stride = rounding.scales_stride;
-    }
+    params.output = {.features = features, .y = memory + layout.results[i], .y_stride = features};
+    if (rounds_x(spec)) round_rows(queue, params, memory + layout.rounded);
     if (!spec.bits) queue.map(params.plain);
-    queue.launch((params.schedule.groups == 1 ? narrow_kernels : wide_kernels) + i, configs[i], params);
+    const bool gathers = i == 0 && sorts;
+    if (!gathers) map_rows(queue, plan, params);
+    const std::size_t kernel = (params.schedule.groups == 1 ? narrow_kernels : wide_kernels) + i;
+    queue.launch(i == 0 && !sorts ? lone_kernel : kernel, configs[i], params);
   }
 
   sum.outputs = memory + layout.results[1];
