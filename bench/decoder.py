@@ -29,6 +29,13 @@ QWEN3_8B = {
     "head_dim": 128,
     "max_position_embeddings": 40960,
 }
+QWEN3_30B = QWEN3_8B | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "norm_topk_prob": True,
+}
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 
 Row = dict[str, Any]
@@ -143,7 +150,12 @@ def cold_seconds(config: Row, *flags: str) -> float:
 def measure_batches(small: Row) -> Row:
     large_runs = {"bf16": (1, 8, 16, 128), "fp8": (1, 16), "int4": (1, 2, 8, 16)}
     small_runs = {"int4, int8": (1, 8), "int6-2:4, int8": (1,)}
-    shapes = ("Qwen3-8B", QWEN3_8B, large_runs), ("Qwen3.5-0.8B", small, small_runs)
+    expert_runs = {"bf16": (1, 2, 128), "int4": (1, 2, 128)}
+    shapes = (
+        ("Qwen3-8B", QWEN3_8B, large_runs),
+        ("Qwen3.5-0.8B", small, small_runs),
+        ("Qwen3-30B-A3B", QWEN3_30B, expert_runs),
+    )
     return {
         "batches": [
             {"shape": shape} | both_engines(config, weights, batch, check_drafts=batch == 1)

@@ -13,6 +13,7 @@ from case import Case, Tensors, peer, random
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
 TOKENS = (1, 16, 128, 4096)
 FORMATS: dict[str, dict[str, Any]] = {
+    "bf16": {},
     "INT4": {"bits": 4, "group_size": 128},
     "FP8": {"bits": 8, "group_size": 128, "fp8": True},
 }
@@ -89,7 +90,7 @@ def latent_case(batch: int, tokens: int, heads: int, keys: int, **fields: object
 
 
 def cases() -> Iterator[Case]:
-    for name, fields in ({"bf16": {}} | FORMATS).items():
+    for name, fields in FORMATS.items():
         stacks = expert_weights(fields)
         yield from (experts_case(name, fields, stacks, tokens) for tokens in TOKENS)
     for batch, tokens, heads in ((1, 1, 16), (128, 1, 16), (128, 4, 16), (1, 1, 128), (128, 1, 128)):

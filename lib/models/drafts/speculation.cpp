@@ -9,10 +9,19 @@ namespace {
 
 constexpr double check_cost = 0.6;  // beyond a step; large models pay less
 
+/// In steps: each token of a pass reads its own experts.
+double cost_of_a_token(const ModelConfig& config) {
+  std::int64_t chosen = 0;
+  for (const Mixture* step : config.steps_of<Mixture>())
+    chosen += (step->gate_up->bytes() + step->down->bytes()) / step->routing.experts * step->routing.top_k;
+  return static_cast<double>(chosen) /
+         static_cast<double>(config.projection_bytes() + config.head.weight->bytes());
+}
+
 }  // namespace
 
 Speculation::Speculation(detail::DecoderState& decoder, const std::optional<Model>& draft_model)
-    : decoder_{decoder} {
+    : decoder_{decoder}, token_cost_{cost_of_a_token(decoder.config)} {
   if (draft_model) {
     drafter_ = std::make_unique<ModelDrafter>(*draft_model, decoder);
   } else {
@@ -36,7 +45,7 @@ std::optional<int> Speculation::advance(std::optional<int> first, const ops::Dra
     const int drafts = static_cast<int>(tokens.size()) - 1;
     counts.checked += drafts;
     counts.accepted += accepted;
-    if (next && drafts > 0) backoff_.learn(accepted - check_cost - drafts * drafter_->cost());
+    if (next && drafts > 0) backoff_.learn(accepted - check_cost - drafts * (token_cost_ + drafter_->cost()));
     return next;
   } catch (...) {
     drafter_->reset();  // it may have a token that the context lacks

@@ -26,6 +26,7 @@ class Speculation {
 
  private:
   detail::DecoderState& decoder_;
+  double token_cost_;
   std::unique_ptr<Drafter> drafter_;
   Backoff backoff_;
 };
