@@ -40,6 +40,9 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
     return *reinterpret_cast<Handover*>(const_cast<u8*>(shared_pointer(base_ + end_offset)));
   }
 
+  /// The second group is there already, so the first loses little by waiting, and racecheck sees the order.
+  static void meet() { sync_threads_at<2, 2 * group_threads>(); }
+
   static int twin() { return threadIdx.x % group_threads; }
 
   void lead(const Rows& rows, int tiles, TakenStage query_stage) {
@@ -65,14 +68,14 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
         handover().weights[i][twin()] = __builtin_bit_cast(uint4, weights[i]);
       handover().factors[twin()] =
           fading.needed ? float2{fading.factors[0], fading.factors[1]} : float2{1, 1};
-      pass_turn();
+      meet();
       add_values(outputs, fading, weights, keys);
     }
     const Partial totals[] = {softmax.total(0), softmax.total(1)};
     wait_for_turn();
     handover().weights[0][twin()] = __builtin_bit_cast(
         uint4, float4{totals[0].level, totals[0].weight, totals[1].level, totals[1].weight});
-    pass_turn();
+    meet();
     rows.store(outputs, [&](int row) { return totals[row]; });
   }
 
@@ -82,7 +85,7 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
     for (int tile = 0; tile < tiles; ++tile) {
       const TakenStage keys = take_tile();
       Products::Weights weights;
-      wait_for_turn();
+      meet();
 #pragma unroll
       for (int i = 0; i < weights.size; ++i)
         weights[i] = __builtin_bit_cast(MatrixA, handover().weights[i][twin()]);
@@ -92,7 +95,7 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
                  {__any_sync(all_lanes, factors.x != 1 || factors.y != 1) != 0, {factors.x, factors.y}},
                  weights, keys);
     }
-    wait_for_turn();
+    meet();
     const auto totals = __builtin_bit_cast(Array<float2, 2>, handover().weights[0][twin()]);
     pass_turn();
     rows.store(outputs, [&](int row) { return Partial{{}, totals[row].x, totals[row].y}; });
