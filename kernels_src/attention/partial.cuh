@@ -73,21 +73,8 @@ struct Partial {
   float weight = 0;
 };
 
-/// `lanes` neighbouring threads, a power of two, merge theirs, and the first gets the result.
-inline Partial merge_across(Partial total, int lanes) {
-#pragma unroll 1
-  for (int half = lanes / 2; half > 0; half /= 2) {
-    const auto swap = [half](float value) { return __shfl_xor_sync(all_lanes, value, half); };
-    const float4 sum = total.sum;
-    const Partial other{
-        {swap(sum.x), swap(sum.y), swap(sum.z), swap(sum.w)}, swap(total.level), swap(total.weight)};
-    total.merge(other);
-  }
-  return total;
-}
-
-/// Merges `load(0)` to `load(count - 1)`, in an order that depends on the count alone. So many `lanes` share
-/// the work, as above. Each has `Depth` loads in flight.
+/// Merges `load(0)` to `load(count - 1)`, in an order that depends on the count alone. `lanes` neighbouring
+/// threads, a power of two, share the work, and the first gets the result. Each has `Depth` loads in flight.
 template <int Depth, class Load>
 Partial merge_partials(int count, int lanes, const Load& load) {
   Partial total;
@@ -105,7 +92,15 @@ Partial merge_partials(int count, int lanes, const Load& load) {
 #pragma unroll
     for (const Partial& part : parts) total.add(part);
   }
-  return merge_across(total, lanes);
+#pragma unroll 1
+  for (int half = lanes / 2; half > 0; half /= 2) {
+    const auto swap = [half](float value) { return __shfl_xor_sync(all_lanes, value, half); };
+    const float4 sum = total.sum;
+    const Partial other{
+        {swap(sum.x), swap(sum.y), swap(sum.z), swap(sum.w)}, swap(total.level), swap(total.weight)};
+    total.merge(other);
+  }
+  return total;
 }
 
 /// The logarithm of how many lanes merge `count` parts with four loads each.

@@ -219,7 +219,7 @@ struct Attend : AttentionOperands {
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       const bf16* piece = static_cast<const bf16*>(half == 0 ? keys : values) + first;
-#pragma unroll(Spec::head_dim == 256 ? tile_keys : 2)  // with the longest rows, a loader can fall behind
+#pragma unroll 2
       for (int row = 0; row < tile_keys; row += Copier::rows_at_once)
         copier.copy(address + half * Shape::tile_bytes, row, piece + row * Spec::head_dim,
                     row < cached - key);

@@ -45,9 +45,9 @@ struct KeyRun {
 /// bits.
 template <class Spec>
 class KeyRuns {
- public:
   KJIT_CONSTANT int blocks_per_head = larger(Config::blocks / Spec::kv_heads, 1);
 
+ public:
   explicit KeyRuns(const Block& block) {
     const int token = lone_token ? 0 : fresh_lane();
     if (token < block.token_count()) {

@@ -24,25 +24,12 @@ class PartialPlace {
     if (first_dim_ == 0) send(pair(2), block.phase, float2{part.level, part.weight});
   }
 
-  /// Merges this run's and every 32nd after it, of `count`. It asks for all at once, since each answer takes
-  /// a trip.
-  Partial take_all(const Block& block, int count) const {
-    constexpr int most = ceil_div(KeyRuns<Spec>::blocks_per_head, warp_size);
-    const auto got = receive<float2, 3 * most>(block.p, block.phase - 1, [&](int i) {
-      return i / 3 * warp_size < count ? pair(i % 3) + i / 3 * warp_size * run_packets : nullptr;
-    });
-    Partial total;
-#pragma unroll
-    for (int i = 0; i < 3 * most; i += 3) {
-      if (i / 3 * warp_size < count)
-        total.merge({{got[i].x, got[i].y, got[i + 1].x, got[i + 1].y}, got[i + 2].x, got[i + 2].y});
-    }
-    return total;
+  Partial take(const Block& block) const {
+    const auto got = receive<float2, 3>(block.p, block.phase - 1, [&](int i) { return pair(i); });
+    return {{got[0].x, got[0].y, got[1].x, got[1].y}, got[2].x, got[2].y};
   }
 
  private:
-  KJIT_CONSTANT int run_packets = Spec::kv_heads * Spec::heads_per_block * record_packets(Spec::head_dim);
-
   Packet* pair(int i) const { return record_ + i * Spec::head_dim / 2 + (i < 2 ? first_dim_ / 2 : 0); }
 
   Packet* record_;
@@ -89,11 +76,13 @@ struct Merge {
       const u32 first = 4 * (item - token * fours);
       const int first_run = runs.first_of(token);
       const int count = runs.count_of(token);
-      const int run = threadIdx.x & ((1 << log_lanes) - 1);
       const bool merges = own < share.count && count > 1;
-      auto outputs = mixed_outputs<Spec>(block, token, first, merges && run == 0, block.phase);
-      const PartialPlace<Spec> place(block, first_run + run, first / Spec::head_dim, first % Spec::head_dim);
-      outputs(merge_across(place.take_all(block, merges ? count - run : 0), 1 << log_lanes));
+      auto outputs = mixed_outputs<Spec>(block, token, first,
+                                         merges && (threadIdx.x & ((1 << log_lanes) - 1)) == 0, block.phase);
+      outputs(merge_partials<1>(merges ? count : 0, 1 << log_lanes, [&](int run) {
+        return PartialPlace<Spec>(block, first_run + run, first / Spec::head_dim, first % Spec::head_dim)
+            .take(block);
+      }));
       block.mark(&Span::has_inputs);
     }
   }

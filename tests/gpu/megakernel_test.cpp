@@ -119,7 +119,7 @@ TEST_CASE_FIXTURE(Family, "the gate catches faults that are planted in the megak
        {Fault{"megakernel/attention.cuh", "if (latest - earlier_ < tile_keys) insert_fresh(keys, latest);",
               ""},
         Fault{"megakernel/attention.cuh", "seek(position_ - behind)", "seek(position_ + 1)"},
-        Fault{"megakernel/merge.cuh", "merges ? count - run : 0", "merges ? min(count, 2) - run : 0"},
+        Fault{"megakernel/merge.cuh", "merges ? count : 0", "merges ? min(count, 2) : 0"},
         Fault{"megakernel/delta.cuh", "store_if(kept_ != nullptr,", "store_if(kept_ != nullptr && i > 0,"}}) {
     compiler = faulty_compiler(context, fault);
     Decoder faulty = load(megakernel);
