@@ -8,7 +8,7 @@
 
 namespace kjit::device {
 
-class LatentAttention : public PrefillBlock<2, group_rows, true> {
+class LatentAttention : public PrefillBlock<2, group_rows, false> {
   KJIT_CONSTANT int half_dims = Config::value_dim / 2;
 
   using Products = GroupProducts<Config, group_rows, half_dims>;
@@ -16,14 +16,17 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
   using Outputs = Products::Outputs;
   using Rows = JobRows<Outputs, half_dims>;
 
-  /// From each thread of the first group to its twin. It is the group's whose turn it is.
+  /// From each thread of the first group to its twin.
   struct Handover {
     uint4 weights[Products::Weights::size][group_threads];
     float2 factors[group_threads];
   };
 
  public:
-  using PrefillBlock::PrefillBlock;
+  explicit LatentAttention(const PrefillAttentionParams& params) : PrefillBlock{params} {
+    handovers_.initialize(4, 4);
+    __syncthreads();
+  }
 
   void run() {
     work([&](const PrefillJob& job, int tiles, TakenStage queries) {
@@ -36,12 +39,25 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
   }
 
  private:
-  Handover& handover() const {
-    return *reinterpret_cast<Handover*>(const_cast<u8*>(shared_pointer(base_ + end_offset)));
+  static Handover& handover_at(u32 address) {
+    return *reinterpret_cast<Handover*>(const_cast<u8*>(shared_pointer(address)));
   }
 
-  /// The second group is there already, so the first loses little by waiting, and racecheck sees the order.
-  static void meet() { sync_threads_at<2, 2 * group_threads>(); }
+  template <class Write>
+  void give(const Write& write) {
+    const Stage stage = handovers_.claim();
+    write(handover_at(stage.address));
+    __syncwarp();
+    if (lane_index() == 0) stage.full.arrive();
+  }
+
+  template <class Read>
+  void take(const Read& read) {
+    const TakenStage stage = handovers_.take();
+    read(handover_at(stage.address));
+    __syncwarp();
+    handovers_.release(stage.index);
+  }
 
   static int twin() { return threadIdx.x % group_threads; }
 
@@ -55,7 +71,6 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
       const TakenStage keys = take_tile();
       Products::Scores scores;
       Products::score(scores, queries, keys.address);
-      wait_for_turn();
       finish_products<0>();
       scores.settle();
       if (tile == tiles - 1) queries_.release(query_stage.index);
@@ -63,19 +78,20 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
       if (!clear.holds(tile)) rows.hide_unseen(scores, tile);
       const Softmax::Fading fading = softmax.weigh(scores.fragments);
       const Products::Weights weights = Products::round(scores);
+      give([&](Handover& handover) {
 #pragma unroll
-      for (int i = 0; i < weights.size; ++i)
-        handover().weights[i][twin()] = __builtin_bit_cast(uint4, weights[i]);
-      handover().factors[twin()] =
-          fading.needed ? float2{fading.factors[0], fading.factors[1]} : float2{1, 1};
-      meet();
+        for (int i = 0; i < weights.size; ++i)
+          handover.weights[i][twin()] = __builtin_bit_cast(uint4, weights[i]);
+        handover.factors[twin()] =
+            fading.needed ? float2{fading.factors[0], fading.factors[1]} : float2{1, 1};
+      });
       add_values(outputs, fading, weights, keys);
     }
     const Partial totals[] = {softmax.total(0), softmax.total(1)};
-    wait_for_turn();
-    handover().weights[0][twin()] = __builtin_bit_cast(
-        uint4, float4{totals[0].level, totals[0].weight, totals[1].level, totals[1].weight});
-    meet();
+    give([&](Handover& handover) {
+      handover.weights[0][twin()] = __builtin_bit_cast(
+          uint4, float4{totals[0].level, totals[0].weight, totals[1].level, totals[1].weight});
+    });
     rows.store(outputs, [&](int row) { return totals[row]; });
   }
 
@@ -85,19 +101,21 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
     for (int tile = 0; tile < tiles; ++tile) {
       const TakenStage keys = take_tile();
       Products::Weights weights;
-      meet();
+      float2 factors;
+      take([&](const Handover& handover) {
 #pragma unroll
-      for (int i = 0; i < weights.size; ++i)
-        weights[i] = __builtin_bit_cast(MatrixA, handover().weights[i][twin()]);
-      const float2 factors = handover().factors[twin()];
-      pass_turn();
+        for (int i = 0; i < weights.size; ++i)
+          weights[i] = __builtin_bit_cast(MatrixA, handover.weights[i][twin()]);
+        factors = handover.factors[twin()];
+      });
       add_values(outputs,
                  {__any_sync(all_lanes, factors.x != 1 || factors.y != 1) != 0, {factors.x, factors.y}},
                  weights, keys);
     }
-    meet();
-    const auto totals = __builtin_bit_cast(Array<float2, 2>, handover().weights[0][twin()]);
-    pass_turn();
+    Array<float2, 2> totals;
+    take([&](const Handover& handover) {
+      totals = __builtin_bit_cast(Array<float2, 2>, handover.weights[0][twin()]);
+    });
     rows.store(outputs, [&](int row) { return Partial{{}, totals[row].x, totals[row].y}; });
   }
 
@@ -111,6 +129,9 @@ class LatentAttention : public PrefillBlock<2, group_rows, true> {
     outputs.settle();
     tiles_.release(keys.index);
   }
+
+  FixedRing<1, sizeof(Handover)> handovers_{
+      {}, base_ + end_offset + u32{sizeof(Handover)}, base_ + end_offset};
 };
 
 extern "C" __global__ void __launch_bounds__(LatentAttention::Team::threads, 1)

@@ -102,7 +102,7 @@ void map_tensors(const Self::Plan& plan, Params& p, const Queue& queue) {
 
 int Self::Plan::shared_bytes(int groups) const {
   const int row_bytes = 2 * round_up<int>(spec.head_dim, device::panel_columns);
-  const int handed_over = latent ? device::group_threads * (tile_keys + 8) : 0;
+  const int handed_over = latent ? device::group_threads * (tile_keys + 8) + 16 : 0;  // with its barriers
   return device::prefill_header_bytes + (block_rows(groups) + stages * tile_keys) * row_bytes + handed_over;
 }
 
