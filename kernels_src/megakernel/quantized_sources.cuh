@@ -35,12 +35,14 @@ struct Rounded : Source, RoundingOperands {
     const float fixed = Spec::fixed_rounding ? *fixed_scale : 0;
     Source::gather(team, InputRow<>{inputs.elements});
     Team::sync();
-    if constexpr (Spec::parts == 1) return round_row(team, inputs, fixed);
+    if constexpr (Spec::parts == 1) {
+      round_row(team, inputs, fixed);
+    } else {
 #pragma unroll 1
-    for (int part = team.thread / warp_size; Spec::parts > 1 && part < Spec::parts;
-         part += Team::threads / warp_size)
-      round_row(megakernel::Team<warp_size>{team.block},
-                Row{inputs.elements + part * Spec::inputs / Spec::parts}, fixed);
+      for (int part = team.thread / warp_size; part < Spec::parts; part += Team::threads / warp_size)
+        round_row(megakernel::Team<warp_size>{team.block},
+                  Row{inputs.elements + part * Spec::inputs / Spec::parts}, fixed);
+    }
   }
 
  private:

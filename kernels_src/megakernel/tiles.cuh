@@ -49,10 +49,13 @@ struct Pass {
   /// Calls `visit` with each of this block's.
   template <class Visit>
   static void for_each(const Block& block, const Visit& visit) {
-    if constexpr (!Spec::routed || lone_token) return for_each_of(0, 1, visit);
+    if constexpr (Spec::routed && !lone_token) {
 #pragma unroll 1
-    for (int token = 0; Spec::routed && token < block.token_count(); ++token)
-      for_each_of(token, block.token_count(), visit);
+      for (int token = 0; token < block.token_count(); ++token)
+        for_each_of(token, block.token_count(), visit);
+    } else {
+      for_each_of(0, 1, visit);
+    }
   }
 
   template <class Visit>

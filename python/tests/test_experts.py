@@ -6,6 +6,7 @@ import kjit
 import models
 import numpy as np
 import pytest
+import quantized
 from routing import RoutedOracle
 from running import random_tokens
 
@@ -25,6 +26,19 @@ def all_logits(model, tokens, engine=None, counts=None):
 def reference_logits(folder):
     model = kjit.Model(folder, reference=True)
     return all_logits(model, random_tokens(40, model))
+
+
+def widened(int8, plain, out):
+    """Writes the weights of an INT8 folder in f32, once each is seen to be near its plain one."""
+    import torch
+
+    stored, tensors = quantized.tensors_in(int8), quantized.tensors_in(plain)
+    for name, weight in tensors.items():
+        if name not in stored:
+            levels, scales = stored[f"{name}_packed"].view(torch.uint8) - 128.0, stored[f"{name}_scale"]
+            tensors[name] = levels * scales.repeat_interleave(levels.shape[1] // scales.shape[1], dim=1)
+            assert (tensors[name] - weight).norm() < 2**-7 * weight.float().norm()
+    return quantized.save(out, tensors, plain)
 
 
 def change_config(folder, **changes):
@@ -72,7 +86,9 @@ def test_experts_may_be_stored_apart_or_fused_and_quantise_alike(name, tmp_path)
         kjit.quantize(folder, tmp_path / f"{folder.name} in int8", format="int8")
     quantised = [reference_logits(tmp_path / f"{how} in int8") for how in (False, True)]
     assert np.array_equal(*quantised)
-    assert 0 < np.median(np.abs(quantised[0] - reference_logits(apart))) < 0.05
+    wide = widened(tmp_path / "False in int8", apart, tmp_path / "wide")
+    expected = RoutedOracle(wide, random_tokens(40, kjit.Model(apart, reference=True))).logits()
+    assert np.abs(quantised[0] - expected).max() < 1e-3
     assert b"experts.gate_up_proj" not in (tmp_path / "True in int8" / "model.safetensors").read_bytes()
 
 
