@@ -1,5 +1,6 @@
 #include "models/engines/device_weights.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/fail.hpp"
