@@ -24,7 +24,10 @@ class LatentAttention : public PrefillBlock<2, group_rows, false> {
 
  public:
   explicit LatentAttention(const PrefillAttentionParams& params) : PrefillBlock{params} {
-    handovers_.initialize(4, 4);
+    if (threadIdx.x == 0) {
+      given().initialize(group_threads);
+      taken().initialize(group_threads);
+    }
     __syncthreads();
   }
 
@@ -39,24 +42,28 @@ class LatentAttention : public PrefillBlock<2, group_rows, false> {
   }
 
  private:
-  static Handover& handover_at(u32 address) {
-    return *reinterpret_cast<Handover*>(const_cast<u8*>(shared_pointer(address)));
+  Handover& handover() const {
+    return *reinterpret_cast<Handover*>(const_cast<u8*>(shared_pointer(base_ + end_offset)));
   }
 
+  Barrier given() const { return {base_ + end_offset + u32{sizeof(Handover)}}; }
+  Barrier taken() const { return {given().address + 8}; }
+
+  /// Each thread arrives for itself: racecheck does not let a lane speak for its warp.
   template <class Write>
   void give(const Write& write) {
-    const Stage stage = handovers_.claim();
-    write(handover_at(stage.address));
-    __syncwarp();
-    if (lane_index() == 0) stage.full.arrive();
+    parity_ ^= 1;
+    taken().wait(parity_);
+    write(handover());
+    given().arrive();
   }
 
   template <class Read>
   void take(const Read& read) {
-    const TakenStage stage = handovers_.take();
-    read(handover_at(stage.address));
-    __syncwarp();
-    handovers_.release(stage.index);
+    given().wait(parity_);
+    parity_ ^= 1;
+    read(handover());
+    taken().arrive();
   }
 
   static int twin() { return threadIdx.x % group_threads; }
@@ -130,8 +137,7 @@ class LatentAttention : public PrefillBlock<2, group_rows, false> {
     tiles_.release(keys.index);
   }
 
-  FixedRing<1, sizeof(Handover)> handovers_{
-      {}, base_ + end_offset + u32{sizeof(Handover)}, base_ + end_offset};
+  u32 parity_ = 0;
 };
 
 extern "C" __global__ void __launch_bounds__(LatentAttention::Team::threads, 1)
