@@ -73,7 +73,8 @@ class ExpertLayer {
       typename Weights::TileSums sums{};
       Weights::settle(sums);
       with_width(Choices{}, ListedWidth{Choices{}, job.rows.size()}.columns, [&](auto width) {
-        constexpr int steps = ceil_div(Config::inputs, Weights::contents(width.known).inputs);
+        int steps = ceil_div(Config::inputs, Weights::contents(width.known).inputs);
+        if (Config::rounded) steps = uniform(steps);  // ptxas serialises FP8's products if it knows the count
         Weights::multiply(sums, pipeline_.ring(), steps, group, width);
       });
       Weights::settle(sums);
