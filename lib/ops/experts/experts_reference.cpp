@@ -118,7 +118,8 @@ std::vector<Sample<ExpertsSpec>> Self::samples() {
   return {{{bf16, 16, 4, 256, 128}, {{"tokens", 1}}},
           {{f16, 5, 2, 136, 72, true}, {{"tokens", 300}}},
           {{bf16, 12, 3, 256, 160, false, 4, none, 32, Activation::floating, true}, {{"tokens", 30}}},
-          {{bf16, 4, 2, 288, 160, false, 8, none, 128, Activation::fp8, false, true}, {{"tokens", 90}}}};
+          {{bf16, 4, 2, 288, 160, false, 8, none, 128, Activation::fp8, false, true}, {{"tokens", 90}}},
+          {{f16, 4, 2, 128, 96, false, 8, none, 0, Activation::fp8, false, true}, {{"tokens", 40}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
