@@ -38,7 +38,7 @@ add_custom_command(
 # The library with its internals in reach, for the CLI and the tests. Users link the shared one.
 file(GLOB library_sources CONFIGURE_DEPENDS
      lib/core/*.cpp lib/jit/*.cpp lib/driver/*.cpp lib/runtime/*.cpp lib/ops/*.cpp lib/ops/*/*.cpp
-     lib/quant/*.cpp lib/models/*.cpp lib/models/*/*.cpp lib/serving/*.cpp lib/registry/*.cpp)
+     lib/quant/*.cpp lib/models/*.cpp lib/models/*/*.cpp lib/serving/*.cpp lib/registry/*.cpp lib/c/*.cpp)
 add_library(kjit_objects OBJECT ${library_sources} embedded_files.cpp)
 target_include_directories(kjit_objects PUBLIC include lib .)
 target_include_directories(kjit_objects SYSTEM PUBLIC ${KJIT_CUDA_INCLUDE_DIR})

@@ -28,6 +28,7 @@
 #include <kjit/quant/gptq.hpp>
 #include <kjit/quant/quantize.hpp>
 #include <kjit/registry/bundle.hpp>
+#include <kjit/registry/json_op.hpp>
 #include <kjit/registry/tune.hpp>
 #include <kjit/runtime/compiler.hpp>
 #include <kjit/runtime/context.hpp>

@@ -18,9 +18,10 @@ void run_wide(const ExpertLayerParams& params) {
   if constexpr (!Layer::packed) {
     ExpertLayer<Layer, 2, ExpertWideWidths, Layer::max_width, Rows>{params}.run();
   } else if constexpr (Layer::rounded && Layer::group_size != 0) {
-    ExpertLayer<Layer, 2, Fp8GroupWidths, 128, Rows>{params}.run();
+    ExpertLayer<Layer, 2, QuantWideWidths, 128, Rows>{params}.run();
   } else {
-    ExpertLayer<Layer, 2, QuantWideWidths, Layer::max_width, Rows>{params}.run();
+    ExpertLayer<Layer, 2, decltype(QuantWideWidths{} + QuantWidestWidths{}), Layer::max_width, Rows>{params}
+        .run();
   }
 }
 
@@ -65,6 +66,11 @@ inline void sum_experts(const ExpertSumParams& p) {
   if (first < Config::hidden) store_whole(p.y.row<T>(token, first), Chunk<T>::round(sums));
 }
 
+}  // namespace kjit::device
+
+using namespace kjit::device;
+
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(sort_threads, 1)
     experts_sort(const __grid_constant__ Picks picks) {
   __shared__ PickSorter::Shared shared;
@@ -80,6 +86,7 @@ extern "C" __global__ void __launch_bounds__(sum_threads)
   sum_experts(params);
 }
 
+KJIT_PART
 /// Several narrow ones fit on a multiprocessor.
 extern "C" __global__ void __launch_bounds__(Pipeline<1>::threads, hopper ? 4 : 2)
     experts_up(const __grid_constant__ ExpertLayerParams params) {
@@ -91,19 +98,20 @@ extern "C" __global__ void __launch_bounds__(Pipeline<1>::threads, hopper ? 4 : 
   ExpertLayer<GatedConfig, 1, Widths<hopper ? 8 : 16>, 32, SortedRows>{params}.run();
 }
 
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(Pipeline<1>::threads, hopper ? 4 : 2)
     experts_down(const __grid_constant__ ExpertLayerParams params) {
   NarrowExperts<Config, SortedRows>{params}.run();
 }
 
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(Pipeline<2>::threads, 1)
     experts_up_wide(const __grid_constant__ ExpertLayerParams params) {
   run_wide<GatedConfig, GatheredRows>(params);
 }
 
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(Pipeline<2>::threads, 1)
     experts_down_wide(const __grid_constant__ ExpertLayerParams params) {
   run_wide<Config, SortedRows>(params);
 }
-
-}  // namespace kjit::device

@@ -83,13 +83,23 @@ class Linear {
 
 }  // namespace kjit::device
 
+KJIT_PART
 /// Small enough for the next kernel to start beside it.
 extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<1>::threads, 2)
     linear(const __grid_constant__ kjit::device::LinearParams params) {
   kjit::device::Linear<Config, 1, kjit::device::NarrowWidths, 128>{params}.run();
 }
 
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<2>::threads, 1)
     linear_wide(const __grid_constant__ kjit::device::LinearParams params) {
-  kjit::device::Linear<Config, 2, kjit::device::WideWidths, Config::max_width>{params}.run();
+  kjit::device::Linear<Config, 2, kjit::device::WideWidths, 128>{params}.run();
 }
+
+KJIT_PART
+#if KJIT_HOPPER
+extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<2>::threads, 1)
+    linear_widest(const __grid_constant__ kjit::device::LinearParams params) {
+  kjit::device::Linear<Config, 2, kjit::device::WidestWidths, 256>{params}.run();
+}
+#endif

@@ -5,7 +5,8 @@
 namespace kjit::device {
 
 using NarrowWidths = Widths<8, 16, 32, 64, 96, 128>;
-using WideWidths = Widths<16, 32, 64, 96, 128, 136, 176, 208, 256>;
+using WideWidths = Widths<16, 32, 64, 96, 128>;
+using WidestWidths = Widths<136, 176, 208, 256>;  // on Hopper
 
 /// Panels of each operand in a stage. With one, Hopper's narrow tiles would spend their time on barriers.
 constexpr int linear_depth(int width, bool on_hopper) { return on_hopper && width <= 32 ? 2 : 1; }

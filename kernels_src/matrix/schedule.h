@@ -25,6 +25,11 @@ enum : int {
 template <int... Columns>
 struct Widths {};
 
+template <int... First, int... Second>
+constexpr Widths<First..., Second...> operator+(Widths<First...> /*first*/, Widths<Second...> /*second*/) {
+  return {};
+}
+
 /// A tensor and the box that one copy takes of it, in the form that Hopper's copy engine reads.
 struct alignas(64) TensorMap {
   unsigned long long bits[16];

@@ -47,7 +47,10 @@
 
 #define KJIT_NO_OPERANDS(...)
 #define KJIT_SUM_NAMES(fragment, a, b, c, d, ...) ", %" #a ", %" #b ", %" #c ", %" #d
-#define KJIT_FLOAT_FRAGMENT(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+// Not operator[], since thousands of calls to that take a tenth of a compile.
+#define KJIT_FRAGMENT(kind, of) \
+  kind((of).values[0]), kind((of).values[1]), kind((of).values[2]), kind((of).values[3])
+#define KJIT_FLOAT_FRAGMENT(i) KJIT_FRAGMENT("+f", sums.values[i])
 #define KJIT_FLOAT_SUMS(fragment, ...) , KJIT_FLOAT_FRAGMENT(fragment)
-#define KJIT_INT_FRAGMENT(i) "+r"(sums[i][0]), "+r"(sums[i][1]), "+r"(sums[i][2]), "+r"(sums[i][3])
+#define KJIT_INT_FRAGMENT(i) KJIT_FRAGMENT("+r", sums.values[i])
 #define KJIT_INT_SUMS(fragment, ...) , KJIT_INT_FRAGMENT(fragment)

@@ -98,29 +98,23 @@ class QuantLinear {
   Pipeline<Groups> pipeline_;
 };
 
-template <class Config>
-void run_wide(const QuantLinearParams& params) {
-  if constexpr (Config::rounded && Config::group_size != 0) {
-    QuantLinear<Config, 2, Fp8GroupWidths, 128>{params}.run();
-  } else {
-    QuantLinear<Config, 2, QuantWideWidths, Config::max_width>{params}.run();
-  }
-}
-
 }  // namespace kjit::device
 
+KJIT_PART
 /// Several fit on a multiprocessor, so that one unpacks while another waits.
 extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<1>::threads, kjit::device::hopper ? 4 : 2)
     quant_linear(const __grid_constant__ kjit::device::QuantLinearParams params) {
   kjit::device::QuantLinear<Config, 1, kjit::device::QuantNarrowWidths, 32>{params}.run();
 }
 
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<1>::threads, kjit::device::hopper ? 2 : 1)
     quant_linear_middle(const __grid_constant__ kjit::device::QuantLinearParams params) {
   kjit::device::QuantLinear<Config, 1, kjit::device::QuantMiddleWidths, 128>{params}.run();
 }
 
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(kjit::device::Pipeline<2>::threads, 1)
     quant_linear_wide(const __grid_constant__ kjit::device::QuantLinearParams params) {
-  kjit::device::run_wide<Config>(params);
+  kjit::device::QuantLinear<Config, 2, kjit::device::QuantWideWidths, 128>{params}.run();
 }

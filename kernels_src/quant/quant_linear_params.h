@@ -7,8 +7,9 @@ namespace kjit::device {
 
 using QuantNarrowWidths = Widths<8, 16, 32>;
 using QuantMiddleWidths = Widths<64, 96, 128>;
-using QuantWideWidths = Widths<16, 32, 64, 96, 128, 176, 256>;
-using Fp8GroupWidths = Widths<16, 32, 64, 96, 128>;  // which take two sets of sums
+using QuantWideWidths = Widths<16, 32, 64, 96, 128>;
+using QuantWidestWidths =
+    Widths<176, 256>;  // on Hopper, but not for FP8 in groups, which takes two sets of sums
 
 enum : int {
   fp8_group = 128,

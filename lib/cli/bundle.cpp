@@ -37,7 +37,7 @@ void add_bundle(const fs::path& folder, BundleContents& contents, bool has_model
   const jit::Bundle bundle{folder};
   for (const jit::BundleItem& item : bundle.items()) {
     if (item.spec.is_null())
-      fail("{} holds a program of your own; build it anew with write_bundle", quote(folder.native()));
+      fail("{} holds a program of your own; build it anew from its source", quote(folder.native()));
     if (item.spec != registry::megakernel_item) {
       contents.specs.push_back(item.spec.dump());
     } else if (!has_models) {
@@ -50,6 +50,7 @@ void add_bundle(const fs::path& folder, BundleContents& contents, bool has_model
 
 Status bundle(const Options& options) {
   if (options.specs.empty() && options.models.empty()) fail("give a SPEC or --model");
+  require_source_for_flags(options);
   const int blocks = chosen_blocks(options);
   ops::require_range("--blocks", blocks, 1, 1024);
   std::vector<models::ModelConfig> configs;
@@ -62,6 +63,8 @@ Status bundle(const Options& options) {
     if (std::error_code ignored; fs::is_directory(name, ignored)) {
       add_bundle(name, contents, !options.models.empty());
       compiler.bundles->emplace_back(name);
+    } else if (is_source(name)) {
+      contents.programs.push_back(chosen_program(options, name));
     } else {
       for (const auto& spec : chosen_specs({name}, contents.archs[0]))
         contents.specs.push_back(spec.json().dump());

@@ -27,6 +27,9 @@ Status complain(std::string_view message, Status status);
 /// What the command line said. Each command reads the members that it has flags for.
 struct Options {
   std::vector<std::string> specs;
+  std::vector<std::string> settings;
+  std::vector<std::string> kernels;
+  std::vector<std::string> include_dirs;
   std::string arch;
   bool json = false;
   std::vector<std::string> sizes;

@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "jit/disk_cache.hpp"
+#include "jit/kernel_names.hpp"
 #include "jit/sass.hpp"
 
 namespace kjit::cli {
@@ -32,6 +33,7 @@ jit::Entry find_entry(const std::string& start, const Options& options) {
 }
 
 std::vector<jit::Entry> chosen_entries(const Options& options) {
+  require_source_for_flags(options);
   std::vector<jit::Entry> entries;
   for (const std::string& name : options.specs) {
     if (is_key(name)) {
@@ -39,6 +41,10 @@ std::vector<jit::Entry> chosen_entries(const Options& options) {
       continue;
     }
     const Compiler compiler{chosen_arch(options), chosen_tuning(options)};
+    if (is_source(name)) {
+      entries.push_back(state_of(compile_source(options, compiler, name)));
+      continue;
+    }
     for (const auto& op : registry::compile_all(compiler, chosen_specs({name}, compiler.arch()))) {
       entries.push_back(state_of(op->binary()));
       entries.back().spec = op->spec().dump();  // several specs can share one kernel
@@ -69,10 +75,11 @@ void print_summary(const jit::Entry& entry) {
     fmt::print(
         "kernel        {}: {} registers, {} bytes of static shared memory, {} bytes of stack, {} bytes of "
         "spills\n",
-        kernel.name, kernel.registers, kernel.shared_bytes, kernel.stack_bytes, kernel.spill_bytes);
+        jit::readable_name(kernel.name), kernel.registers, kernel.shared_bytes, kernel.stack_bytes,
+        kernel.spill_bytes);
   }
   try {
-    print_instructions(jit::count_mnemonics(jit::disassemble(entry.cubin)));
+    print_instructions(jit::count_mnemonics(jit::disassemble(entry.cubins())));
   } catch (const Unavailable& error) {
     fmt::print("SASS          unknown: {}\n", error.what());
   }
@@ -80,7 +87,7 @@ void print_summary(const jit::Entry& entry) {
 
 /// Verdicts go to stderr, so that stdout stays the text that was asked for.
 bool meets(const jit::Entry& entry, const std::vector<std::string>& patterns) {
-  const Mnemonics mnemonics = jit::count_mnemonics(jit::disassemble(entry.cubin));
+  const Mnemonics mnemonics = jit::count_mnemonics(jit::disassemble(entry.cubins()));
   std::fflush(stdout);
   bool all_found = true;
   for (const std::string& pattern : patterns) {
@@ -101,7 +108,7 @@ Status inspect(const Options& options) {
     if (options.source || options.ptx || options.sass) {
       fmt::print("{}", options.source ? entry.source
                        : options.ptx  ? entry.ptx
-                                      : jit::disassemble(entry.cubin));
+                                      : jit::disassemble(entry.cubins()));
     } else {
       print_summary(entry);
     }

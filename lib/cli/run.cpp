@@ -33,11 +33,14 @@ class Grammar {
 
     json(add(app_, "list", "Show the ops, their fields and defaults", list));
 
-    CLI::App* command = add(app_, "compile", "Compile specs into the cache, and print their keys", compile);
-    json(arch(specs(command, true)));
+    CLI::App* command =
+        add(app_, "compile", "Compile specs or .cu files into the cache, and print their keys", compile);
+    json(arch(programs(specs(command, true))));
 
-    command = arch(add(app_, "inspect", "Show a kernel's resource use, source, PTX or SASS", inspect));
-    command->add_option("SPEC|KEY", options_.specs, "A spec file, or the start of a cache key")->required();
+    command =
+        arch(programs(add(app_, "inspect", "Show a kernel's resource use, source, PTX or SASS", inspect)));
+    command->add_option("SPEC|KEY", options_.specs, "A spec, a .cu file, or the start of a cache key")
+        ->required();
     auto* source = command->add_flag("--source", options_.source, "Print the config, source and headers");
     auto* ptx = command->add_flag("--ptx", options_.ptx, "Print the PTX")->excludes(source);
     command->add_flag("--sass", options_.sass, "Print the SASS")->excludes(source, ptx);
@@ -58,7 +61,7 @@ class Grammar {
     json(on_gpu(specs(command, true)))->add_flag("--dry-run", options_.dry_run, "Store nothing");
 
     command = gpu_model(add(app_, "bundle", "Build kernels into a folder for KJIT_BUNDLE_PATH", bundle));
-    command->add_option("SPEC", options_.specs, "Spec files, or bundles to build anew");
+    programs(command)->add_option("SPEC", options_.specs, "Specs, .cu files, or bundles to build anew");
     repeated(command, "--model", options_.models, "FOLDER",
              "Add a model's ops and megakernel, from its config.json");
     command
@@ -87,7 +90,8 @@ class Grammar {
 
     // Last, or every command would inherit the line on specs.
     const std::string footer =
-        "A SPEC is a JSON file of one spec or an array of them; `kjit list` shows the fields.\n" +
+        "A SPEC is JSON, inline or in a file, of one spec or an array of them; `kjit list` shows the "
+        "fields.\n" +
         app_.get_footer();
     for (CLI::App* each : app_.get_subcommands(takes_specs)) each->footer(footer);
     app_.footer(footer);
@@ -99,6 +103,12 @@ class Grammar {
       if (word_first &&
           app_.get_subcommands([&](CLI::App* known) { return known->check_name(arguments[0]); }).empty()) {
         throw CLI::ExtrasError{"Unknown command: " + arguments[0], bad_input};
+      }
+      // CLI11 would cut an array of specs at its commas.
+      for (std::string& word : arguments) {
+        if (word_first && word.starts_with('[') && word.find('{') != std::string::npos &&
+            takes_specs(app_.get_subcommand(arguments[0])))
+          word.insert(0, " ");
       }
       std::ranges::reverse(arguments);  // CLI11 takes them from the back
       app_.parse(arguments);
@@ -300,7 +310,15 @@ class Grammar {
   }
 
   CLI::App* specs(CLI::App* command, bool required) {
-    command->add_option("SPEC", options_.specs, "Spec files")->required(required);
+    command->add_option("SPEC", options_.specs, "Specs")->required(required);
+    return command;
+  }
+
+  CLI::App* programs(CLI::App* command) {
+    repeated(command, "--set", options_.settings, "NAME=VALUE", "A member of a .cu file's Config");
+    repeated(command, "--kernel", options_.kernels, "NAME",
+             "One of its templates, such as 'sum<float, 256>'");
+    repeated(command, "-I,--include", options_.include_dirs, "DIR", "A folder of its headers");
     return command;
   }
 

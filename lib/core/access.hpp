@@ -13,6 +13,11 @@ struct Access {
     return handle.state_;
   }
 
+  template <class Handle>
+  static auto& state_to_change(Handle& handle) noexcept {
+    return handle.state_;
+  }
+
   template <class Handle, class... Args>
   static Handle make(Args&&... args) {
     return Handle(std::forward<Args>(args)...);

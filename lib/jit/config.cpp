@@ -56,22 +56,22 @@ Config& Config::define(std::string_view name, const std::vector<Scalar>& values,
   }
 
   const std::string_view type = scalar_types[values[0].index()];
-  declarations_[checked_name(name)] =
-      array ? fmt::format("KJIT_CONSTANT kjit::device::Array<{}, {}> {} = {{{{{}}}}};", type, values.size(),
-                          name, literals)
-            : fmt::format("KJIT_CONSTANT {} {} = {};", type, name, literals);
+  state_[checked_name(name)] = array
+                                   ? fmt::format("KJIT_CONSTANT kjit::device::Array<{}, {}> {} = {{{{{}}}}};",
+                                                 type, values.size(), name, literals)
+                                   : fmt::format("KJIT_CONSTANT {} {} = {};", type, name, literals);
   return *this;
 }
 
 Config& Config::set(std::string_view name, DType dtype) {
-  declarations_[checked_name(name)] = fmt::format("using {} = kjit::device::{};", name, to_string(dtype));
+  state_[checked_name(name)] = fmt::format("using {} = kjit::device::{};", name, to_string(dtype));
   return *this;
 }
 
 std::string Config::header() const {
-  if (declarations_.empty()) return {};
+  if (state_.empty()) return {};
   std::string text = "#pragma once\n\n#include <kjit/common/types.cuh>\n\nstruct Config {\n";
-  for (const auto& [name, declaration] : declarations_) text.append("  ").append(declaration).append("\n");
+  for (const auto& [name, declaration] : state_) text.append("  ").append(declaration).append("\n");
   return text + "};\n";
 }
 

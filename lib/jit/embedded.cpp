@@ -18,7 +18,7 @@ Program embedded_program(std::string_view name, Config config) {
   return {.name = std::string{name},
           .source = std::string{file->text},
           .config = std::move(config),
-          .options = {"--minimal", "-DKJIT_FOLD_CONSTANTS"}};
+          .options = {"--minimal", "-DKJIT_FOLD_CONSTANTS", "-DKJIT_PART="}};
 }
 
 }  // namespace kjit::jit

@@ -1,5 +1,6 @@
 #include "jit/entry.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "core/fail.hpp"
@@ -10,7 +11,8 @@
 namespace kjit::jit {
 namespace {
 
-constexpr std::string_view magic = "kjit-entry 1";
+constexpr std::string_view plain_magic = "kjit-entry 1";
+constexpr std::string_view magic = "kjit-entry 2";  // with parts or symbols
 
 struct Section {
   const char* name;
@@ -43,6 +45,19 @@ KernelResources resources_from(const Json& json) {
 
 }  // namespace
 
+std::vector<std::string_view> Entry::cubins() const {
+  std::vector<std::string_view> all{cubin};
+  for (const Part& part : later_parts) all.emplace_back(part.cubin);
+  return all;
+}
+
+std::size_t Entry::cubin_of(const std::string& symbol) const {
+  for (std::size_t i = 0; i < later_parts.size(); ++i) {
+    if (std::ranges::count(later_parts[i].kernels, symbol) > 0) return i + 1;
+  }
+  return 0;
+}
+
 Json to_json(const std::vector<KernelResources>& kernels) {
   Json::Array array;
   for (const KernelResources& kernel : kernels) {
@@ -58,18 +73,28 @@ Json to_json(const std::vector<KernelResources>& kernels) {
 std::string encode(const Entry& entry) {
   Json::Object sizes;
   for (const Section& section : sections) sizes.emplace_back(section.name, (entry.*section.bytes).size());
-  const Json header = Json::Object{{"kernel_hash", entry.kernel_hash},
-                                   {"nvrtc_build", entry.nvrtc_build},
-                                   {"arch", to_string(entry.arch)},
-                                   {"kernels", to_json(entry.kernels)},
-                                   {"sizes", std::move(sizes)}};
-  std::string body = header.dump() + "\n";
+  Json::Object header{{"kernel_hash", entry.kernel_hash},
+                      {"nvrtc_build", entry.nvrtc_build},
+                      {"arch", to_string(entry.arch)},
+                      {"kernels", to_json(entry.kernels)},
+                      {"sizes", std::move(sizes)}};
+  Json::Array parts;
+  for (const auto& [cubin, kernels] : entry.later_parts)
+    parts.emplace_back(
+        Json::Object{{"size", cubin.size()}, {"kernels", Json::Array(kernels.begin(), kernels.end())}});
+  const bool plain = parts.empty() && entry.symbols.empty();
+  if (!plain)
+    header.insert(header.end(),
+                  {{"parts", parts}, {"symbols", Json::Object(entry.symbols.begin(), entry.symbols.end())}});
+  std::string body = Json{header}.dump() + "\n";
   for (const Section& section : sections) body += entry.*section.bytes;
-  return fmt::format("{}\n{}\n{}", magic, checksum(body), body);
+  for (const Entry::Part& part : entry.later_parts) body += part.cubin;
+  return fmt::format("{}\n{}\n{}", plain ? plain_magic : magic, checksum(body), body);
 }
 
 Entry decode(std::string_view bytes) {
-  if (const auto first = take_line(bytes); first != magic) {
+  const std::string_view first = take_line(bytes);
+  if (first != magic && first != plain_magic) {
     fail("it starts with {}, not {}", quote(first.substr(0, 20)), quote(magic));
   }
   const std::string_view stated = take_line(bytes);
@@ -85,6 +110,14 @@ Entry decode(std::string_view bytes) {
     entry.*section.bytes =
         take(bytes, static_cast<std::size_t>(header.at("sizes").at(section.name).integer()));
   }
+  if (first == plain_magic) return entry;
+  for (const Json& part : header.at("parts").array()) {
+    entry.later_parts.push_back(
+        {std::string{take(bytes, static_cast<std::size_t>(part.at("size").integer()))}});
+    for (const Json& kernel : part.at("kernels").array())
+      entry.later_parts.back().kernels.push_back(kernel.string());
+  }
+  for (const auto& [name, symbol] : header.at("symbols").object()) entry.symbols[name] = symbol.string();
   return entry;
 }
 

@@ -3,29 +3,36 @@
 #include <deque>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "core/files.hpp"
 #include "core/text.hpp"
 #include "jit/embedded.hpp"
+#include "jit/include_macros.hpp"
 
 namespace kjit::jit {
 namespace {
 
 constexpr auto npos = std::string_view::npos;
+constexpr std::string_view own_prefix = "kjit/";
 
-/// The name in `#include "name"` or `#include <name>`, as a part of `line`.
-std::optional<std::string_view> included_name(std::string_view line) {
+/// What follows `#include`, as a part of `line`.
+std::string_view include_operand(std::string_view line) {
   for (const std::string_view token : {"#", "include"}) {
     line = trim(line);
-    if (!line.starts_with(token)) return std::nullopt;
+    if (!line.starts_with(token)) return {};
     line.remove_prefix(token.size());
   }
-  line = trim(line);
-  if (!line.starts_with('"') && !line.starts_with('<')) return std::nullopt;
-  const auto end = line.find(line[0] == '<' ? '>' : '"', 1);
+  return trim(line);
+}
+
+/// The name in `"name"` or `<name>`.
+std::optional<std::string_view> header_name(std::string_view operand) {
+  if (!operand.starts_with('"') && !operand.starts_with('<')) return std::nullopt;
+  const auto end = operand.find(operand[0] == '<' ? '>' : '"', 1);
   if (end == npos) return std::nullopt;
-  return line.substr(1, end - 1);
+  return operand.substr(1, end - 1);
 }
 
 /// Windows editors add a byte order mark and carriage returns, and neither should change a key.
@@ -41,17 +48,33 @@ void remove_editor_marks(std::string& text) {
 
 class Gatherer {
  public:
-  explicit Gatherer(const Program& program) : program_{program} {
+  Gatherer(Unit& unit, const Program& program) : unit_{unit}, program_{program} {
     for (const auto& [name, text] : program.headers) headers_[fs::path{name}.lexically_normal()] = &text;
+    for (const SourceFile& file : unit.files) names_.insert(file.name);
   }
 
-  std::vector<SourceFile> run(std::vector<SourceFile> roots) {
+  /// Gives the includes that it did not find.
+  std::set<std::string> run(std::vector<SourceFile> roots) {
     for (SourceFile& root : roots) add(std::move(root));
-    std::vector<SourceFile> done;
-    for (; !pending_.empty(); pending_.pop_front()) {
-      done.push_back({pending_.front().name, follow_includes(pending_.front())});
+    while (!pending_.empty()) {
+      for (; !pending_.empty(); pending_.pop_front())
+        unit_.files.push_back({pending_.front().name, follow_includes(pending_.front())});
+      for (const std::string& operand : macros_.expansions()) {
+        if (const auto name = header_name(operand)) resolve(*name, "");
+      }
     }
-    return done;
+    return std::exchange(missing_, {});
+  }
+
+  std::optional<std::string> find(const std::string& name) const {
+    if (const auto header = headers_.find(name); header != headers_.end()) return *header->second;
+    if (const EmbeddedFile* file = name.starts_with(own_prefix) ? find_embedded(name) : nullptr)
+      return std::string{file->text};
+    if (name.starts_with('/')) return read_header(name);
+    for (const fs::path& folder : program_.include_dirs) {
+      if (auto text = read_header(folder / name)) return text;
+    }
+    return std::nullopt;
   }
 
  private:
@@ -74,7 +97,10 @@ class Gatherer {
     for (auto hash = text.find('#'); hash != npos; hash = text.find('#', hash)) {
       const auto line_start = text.rfind('\n', hash) + 1;
       hash = std::min(text.find('\n', hash), text.size());
-      const auto written = included_name(text.substr(line_start, hash - line_start));
+      const std::string_view line = text.substr(line_start, hash - line_start);
+      const std::string_view operand = include_operand(line);
+      const auto written = header_name(operand);
+      if (!written) operand.empty() ? macros_.note_definition(line) : macros_.note_use(operand);
       if (!written) continue;
       const auto start = static_cast<std::size_t>(written->data() - text.data());
       respelt.append(text.substr(copied, start - copied));
@@ -89,22 +115,13 @@ class Gatherer {
     for (const fs::path& folder : {includer.parent_path(), fs::path{}}) {
       std::string name = (folder / written).lexically_normal();
       if (names_.contains(name)) return name;
-      if (auto text = find(name)) {
+      if (auto text = missing_.contains(name) ? std::nullopt : find(name)) {
         add({name, std::move(*text)});
         return name;
       }
     }
+    missing_.emplace(written);
     return std::string{written};
-  }
-
-  std::optional<std::string> find(const std::string& name) const {
-    if (const auto header = headers_.find(name); header != headers_.end()) return *header->second;
-    if (const EmbeddedFile* file = find_embedded(name)) return std::string{file->text};
-    if (name.starts_with('/')) return read_header(name);
-    for (const fs::path& folder : program_.include_dirs) {
-      if (auto text = read_header(folder / name)) return text;
-    }
-    return std::nullopt;
   }
 
   static std::optional<std::string> read_header(const fs::path& path) {
@@ -113,17 +130,36 @@ class Gatherer {
     return read_file(path, max_source_bytes);
   }
 
+  Unit& unit_;
   const Program& program_;
   std::map<std::string, const std::string*> headers_;
   std::deque<SourceFile> pending_;
   std::set<std::string> names_;
+  std::set<std::string> missing_;
+  IncludeMacros macros_;
   std::uint64_t bytes_ = 0;
 };
 
 }  // namespace
 
-std::vector<SourceFile> gather_includes(std::vector<SourceFile> roots, const Program& program) {
-  return Gatherer{program}.run(std::move(roots));
+void gather_includes(Unit& unit, const Program& program) {
+  std::vector<SourceFile> roots = std::exchange(unit.files, {});
+  unit.missing = Gatherer{unit, program}.run(std::move(roots));
+}
+
+void gather_missing(Unit& unit, const std::vector<fs::path>& folders, FindHeader standard) {
+  const Program outside{.name = unit.files[0].name, .include_dirs = folders};
+  Gatherer gatherer{unit, outside};
+  std::set<std::string> missing = unit.missing;
+  for (const bool for_toolkit : {false, true}) {
+    std::vector<SourceFile> roots;
+    for (const std::string& name : missing) {
+      std::optional<std::string> text = standard(name, for_toolkit);
+      if (!text && !for_toolkit) text = gatherer.find(name);
+      if (text) roots.push_back({name, std::move(*text)});
+    }
+    missing = gatherer.run(std::move(roots));
+  }
 }
 
 }  // namespace kjit::jit

@@ -58,6 +58,8 @@ class Nvrtc::Library {
   KJIT_SYMBOL(GetPTX);
   KJIT_SYMBOL(GetCUBINSize);
   KJIT_SYMBOL(GetCUBIN);
+  KJIT_SYMBOL(AddNameExpression);
+  KJIT_SYMBOL(GetLoweredName);
 #undef KJIT_SYMBOL
 
   using Program = std::shared_ptr<std::remove_pointer_t<nvrtcProgram>>;
@@ -82,7 +84,15 @@ class Nvrtc::Library {
     nvrtcProgram program = nullptr;
     check(CreateProgram(&program, texts[0], names[0], static_cast<int>(names.size() - 1), texts.data() + 1,
                         names.data() + 1));
-    return {program, [this](nvrtcProgram done) { DestroyProgram(&done); }};
+    Program owned{program, [this](nvrtcProgram done) { DestroyProgram(&done); }};
+    for (const std::string& kernel : unit.kernels) check(AddNameExpression(program, kernel.c_str()));
+    return owned;
+  }
+
+  std::string symbol_of(const Program& program, const std::string& kernel) const {
+    const char* lowered = nullptr;
+    check(GetLoweredName(program.get(), kernel.c_str(), &lowered));
+    return lowered;
   }
 
   std::string fetch(const Program& program, decltype(&nvrtcGetPTXSize) get_size,
@@ -188,8 +198,10 @@ NvrtcOutput Nvrtc::compile(const Unit& unit) const {
               quote(name));
   std::string cubin = api.fetch(program, api.GetCUBINSize, api.GetCUBIN);
   if (cubin.empty()) fail<CompileError>("{}: its options make NVRTC stop before there is a cubin", name);
-  return {std::move(cubin), without_terminator(api.fetch(program, api.GetPTXSize, api.GetPTX)),
-          std::move(report)};
+  NvrtcOutput output{std::move(cubin), without_terminator(api.fetch(program, api.GetPTXSize, api.GetPTX)),
+                     std::move(report)};
+  for (const std::string& kernel : unit.kernels) output.symbols[kernel] = api.symbol_of(program, kernel);
+  return output;
 }
 
 }  // namespace kjit::jit

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -14,6 +15,7 @@ struct NvrtcOutput {
   std::string cubin;
   std::string ptx;
   std::string log;
+  std::map<std::string, std::string> symbols{};  // of the unit's kernels
 };
 
 /// What decides whether an NVRTC will do.

@@ -23,14 +23,18 @@ std::string_view mnemonic_in(std::string_view line) {
 
 }  // namespace
 
-std::string disassemble(std::string_view cubin) {
+std::string disassemble(const std::vector<std::string_view>& cubins) {
   const fs::path program = find_nvdisasm();
-  const ProcessResult result = Process{{program, "--print-code", "/proc/self/fd/0"}, cubin}.wait();
-  if (result.status != 0) {
-    fail<Unavailable>("{} failed, perhaps because it is older than NVRTC: {}", program.native(),
-                      trim(result.errors));
+  std::string sass;
+  for (const std::string_view cubin : cubins) {
+    const ProcessResult result = Process{{program, "--print-code", "/proc/self/fd/0"}, cubin}.wait();
+    if (result.status != 0) {
+      fail<Unavailable>("{} failed, perhaps because it is older than NVRTC: {}", program.native(),
+                        trim(result.errors));
+    }
+    sass += result.output;
   }
-  return result.output;
+  return sass;
 }
 
 std::map<std::string, int> count_mnemonics(std::string_view sass) {

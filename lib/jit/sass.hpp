@@ -3,10 +3,11 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace kjit::jit {
 
-std::string disassemble(std::string_view cubin);
+std::string disassemble(const std::vector<std::string_view>& cubins);
 
 /// How often each instruction appears, by its full mnemonic: "HMMA.16816.F32.BF16".
 std::map<std::string, int> count_mnemonics(std::string_view sass);

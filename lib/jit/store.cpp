@@ -9,31 +9,13 @@
 #include "core/log.hpp"
 #include "core/stopwatch.hpp"
 #include "core/text.hpp"
-#include "jit/kernel_info.hpp"
 #include "jit/line_info.hpp"
-#include "jit/nvrtc.hpp"
+#include "jit/outside_headers.hpp"
+#include "jit/parts.hpp"
 #include "jit/profiler_range.hpp"
 
 namespace kjit::jit {
 namespace {
-
-Entry compile(const Nvrtc& nvrtc, const Unit& unit, const std::string& kernel_hash, const std::string& spec) {
-  const ProfilerRange range{"kjit compile " + spec};
-  const Stopwatch stopwatch;
-  NvrtcOutput output = nvrtc.compile(unit);
-  Entry entry{.kernel_hash = kernel_hash,
-              .nvrtc_build = nvrtc.build_id(),
-              .arch = unit.arch,
-              .kernels = parse_resources(output.log),
-              .spec = spec,
-              .cubin = std::move(output.cubin),
-              .ptx = std::move(output.ptx),
-              .source = unit.listing(),
-              .log = std::move(output.log)};
-  log::info("compiled {} for {} in {:.0f} ms: {}", entry.key(), to_string(unit.arch),
-            stopwatch.milliseconds(), spec);
-  return entry;
-}
 
 const Nvrtc& nvrtc_for(const StoreSettings& settings, const std::string& spec) {
   try {
@@ -93,18 +75,48 @@ std::pair<Entry, Origin> Store::fetch(Unit unit, const std::string& kernel_hash,
   if (settings_.no_compile) return {fetch_without_compiling(kernel_hash, spec), Origin::disk};
 
   const Nvrtc& nvrtc = nvrtc_for(settings_, spec);
-  const std::string key = kernel_hash + "-" + nvrtc.build_id();
-  if (auto entry = disk_.load(key)) return {std::move(*entry), Origin::disk};
+  const CompletedUnit plain{std::move(unit), nvrtc.path()};
+  const auto key_of = [&](const CompletedUnit& whole) {
+    return kernel_hash + "-" + whole.compiler_id(nvrtc.build_id());
+  };
+  const std::string key = key_of(plain);
+  const auto load = [&] {
+    std::optional<Entry> entry = disk_.load(key);
+    return entry ? std::move(entry) : disk_.load(key_of(plain.with_prelude()));
+  };
+  if (auto entry = load()) return {std::move(*entry), Origin::disk};
 
   const FileLock lock = disk_.lock(key);
   // Another process may have compiled it during the wait.
-  if (lock.held()) {
-    if (auto entry = disk_.load(key)) return {std::move(*entry), Origin::disk};
+  if (auto entry = lock.held() ? load() : std::nullopt) return {std::move(*entry), Origin::disk};
+  try {
+    return {compile(nvrtc, plain, kernel_hash, spec), Origin::nvrtc};
+  } catch (const CompileError& error) {
+    if (!CompletedUnit::prelude_mends(error.what())) throw;
   }
-  if (settings_.line_info) place_sources(unit, disk_.sources_of(key));
-  Entry entry = compile(nvrtc, unit, kernel_hash, spec);
+  return {compile(nvrtc, plain.with_prelude(), kernel_hash, spec), Origin::nvrtc};
+}
+
+Entry Store::compile(const Nvrtc& nvrtc, CompletedUnit whole, const std::string& kernel_hash,
+                     const std::string& spec) const {
+  const ProfilerRange range{"kjit compile " + spec};
+  const Stopwatch stopwatch;
+  const std::string compiler_id = whole.compiler_id(nvrtc.build_id());
+  if (settings_.line_info) place_sources(whole.unit, disk_.sources_of(kernel_hash + "-" + compiler_id));
+  Entry entry;
+  try {
+    entry = compile_in_parts(nvrtc, whole.unit);
+  } catch (const CompileError& error) {
+    fail<CompileError>("{}{}", error.what(), whole.remedy_for(error.what()));
+  }
+  entry.kernel_hash = kernel_hash;
+  entry.nvrtc_build = compiler_id;
+  entry.spec = spec;
+  entry.source = whole.listing();
+  log::info("compiled {} for {} in {:.0f} ms: {}", entry.key(), to_string(entry.arch),
+            stopwatch.milliseconds(), spec);
   disk_.store(entry);
-  return {std::move(entry), Origin::nvrtc};
+  return entry;
 }
 
 Entry Store::fetch_without_compiling(const std::string& kernel_hash, const std::string& spec) const {

@@ -14,6 +14,9 @@
 
 namespace kjit::jit {
 
+class CompletedUnit;
+class Nvrtc;
+
 struct StoreSettings {
   Arch arch;
   int driver_major;  // as in NvrtcNeeds
@@ -39,6 +42,8 @@ class Store {
   using SharedEntry = std::shared_ptr<const Entry>;
 
   std::pair<Entry, Origin> fetch(Unit unit, const std::string& kernel_hash, const std::string& spec) const;
+  Entry compile(const Nvrtc& nvrtc, CompletedUnit whole, const std::string& kernel_hash,
+                const std::string& spec) const;
   Entry fetch_without_compiling(const std::string& kernel_hash, const std::string& spec) const;
   std::string describe_bundles() const;
 

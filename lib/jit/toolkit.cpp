@@ -69,6 +69,20 @@ std::vector<fs::path> find_nvrtcs() {
   return find_libraries(std::array<std::string_view, 2>{"libnvrtc.so.13", "libnvrtc.so.12"});
 }
 
+std::vector<fs::path> toolkit_include_dirs(const fs::path& nvrtc) {
+  std::error_code ignored;
+  const fs::path library = fs::canonical(nvrtc, ignored).parent_path();
+  fs::path root = library.parent_path();
+  if (library.filename().native().ends_with("-linux-gnu")) root = root.parent_path();  // Debian's
+  Folders folders{root / "include", root / "include/cccl"};
+  if (root.filename() == "cuda_nvrtc") {  // CUDA 12's wheels have a folder each
+    for (const char* wheel : {"cuda_runtime", "cuda_nvcc", "cuda_cccl"})
+      folders.push_back(root.parent_path() / wheel / "include");
+  }
+  std::erase_if(folders, [&](const fs::path& folder) { return !fs::is_directory(folder, ignored); });
+  return folders;
+}
+
 fs::path find_nvdisasm() {
   if (const auto chosen = named_by("KJIT_NVDISASM")) return *chosen;
   std::error_code ignored;

@@ -16,6 +16,9 @@ std::vector<fs::path> find_libraries(std::span<const std::string_view> names);
 /// KJIT_NVRTC alone, or else every libnvrtc in that order.
 std::vector<fs::path> find_nvrtcs();
 
+/// The folders of the headers that were installed with this libnvrtc, by a toolkit or by NVIDIA's wheels.
+std::vector<fs::path> toolkit_include_dirs(const fs::path& nvrtc);
+
 /// KJIT_NVDISASM, or else nvdisasm beside the running program, on PATH or in a toolkit. Throws Unavailable.
 fs::path find_nvdisasm();
 

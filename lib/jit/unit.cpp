@@ -8,6 +8,7 @@
 #include "core/hash.hpp"
 #include "core/text.hpp"
 #include "jit/includes.hpp"
+#include "jit/kernel_names.hpp"
 
 namespace kjit {
 
@@ -69,13 +70,8 @@ std::string Unit::kernel_hash() const {
   hasher.add(std::to_string(files.size()));
   for (const SourceFile& file : files) hasher.add(file.name).add(file.text);
   for (const std::string& option : options) hasher.add(option);
+  for (const std::string& kernel : kernels) hasher.add("").add(kernel);
   return hasher.hex().substr(0, kernel_hash_digits);
-}
-
-std::string Unit::listing() const {
-  std::string text;
-  for (const SourceFile& file : files) text += fmt::format("// ==== {} ====\n{}\n", file.name, file.text);
-  return text;
 }
 
 Unit make_unit(const Program& program, Arch arch) {
@@ -87,8 +83,13 @@ Unit make_unit(const Program& program, Arch arch) {
   std::string config = program.config.header();
   const bool has_config = !config.empty();
   if (has_config) roots.push_back({std::string{config_header_name}, std::move(config)});
-  auto options = options_for(program, arch, has_config);
-  return {arch, gather_includes(std::move(roots), program), std::move(options)};
+  for (const std::string& kernel : program.kernels) require_kernel_name(kernel);
+  Unit unit{arch,
+            std::move(roots),
+            options_for(program, arch, has_config),
+            {program.kernels.begin(), program.kernels.end()}};
+  gather_includes(unit, program);
+  return unit;
 }
 
 }  // namespace jit

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,12 +24,11 @@ struct Unit {
   Arch arch;
   std::vector<SourceFile> files;  // the main file, then what it includes
   std::vector<std::string> options;
+  std::set<std::string> kernels{};  // to instantiate
+  std::set<std::string> missing{};  // includes that are left to the compiler's own headers
 
-  /// The half of the cache key that does not depend on NVRTC's build.
+  /// The half of the cache key that does not depend on the compiler.
   std::string kernel_hash() const;
-
-  /// The files in one text, for reading.
-  std::string listing() const;
 };
 
 inline constexpr std::size_t kernel_hash_digits = 32;

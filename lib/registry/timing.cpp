@@ -18,13 +18,8 @@ constexpr double rotated_bytes = 400e6;
 constexpr std::size_t least_calls = 16;
 constexpr int replays = 7;
 
-/// The median time of `call(i)`, from a graph that holds it for each i below `count`.
-double time_in_graph(const Context& context, const Stream& stream, std::size_t count,
-                     const std::function<void(std::size_t)>& call) {
-  const std::size_t calls = round_up(least_calls, count);
-  const Graph graph = detail::KernelChain::record(stream, [&] {
-    for (std::size_t i = 0; i < calls; ++i) call(i % count);
-  });
+/// The median time of one of a graph's `calls`.
+double time_graph(const Context& context, const Stream& stream, const Graph& graph, std::size_t calls) {
   graph.launch(stream);
 
   const Event start{context};
@@ -37,6 +32,16 @@ double time_in_graph(const Context& context, const Stream& stream, std::size_t c
     times.push_back(end.microseconds_since(start) / static_cast<double>(calls));
   }
   return median(times);
+}
+
+/// The median time of `call(i)`, from a graph that holds it for each i below `count`.
+double time_in_graph(const Context& context, const Stream& stream, std::size_t count,
+                     const std::function<void(std::size_t)>& call) {
+  const std::size_t calls = round_up(least_calls, count);
+  const Graph graph = detail::KernelChain::record(stream, [&] {
+    for (std::size_t i = 0; i < calls; ++i) call(i % count);
+  });
+  return time_graph(context, stream, graph, calls);
 }
 
 /// An input of any size from a bounded amount of host work: its first elements, over and over.
@@ -87,6 +92,13 @@ double Workload::microseconds(const AnyOp& op) const {
     views["workspace"] = workspace;
     op.execute(stream_, arguments_for(op.type(), views, scalars_));
   });
+}
+
+double time_captured(const Context& context, const Stream& stream, const std::function<void()>& work) {
+  const Graph graph = Graph::capture(stream, [&] {
+    for (std::size_t i = 0; i < least_calls; ++i) work();
+  });
+  return time_graph(context, stream, graph, least_calls);
 }
 
 double measure_bandwidth(const Context& context, const Compiler& compiler) {

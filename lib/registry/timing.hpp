@@ -29,6 +29,9 @@ class Workload {
   std::map<std::string, double> scalars_;
 };
 
+/// The median time of `work`, which the driver captures from `stream`. Its data may stay in the L2 cache.
+double time_captured(const Context& context, const Stream& stream, const std::function<void()>& work);
+
 /// How many bytes a second the card reads with a kernel that does nothing else.
 double measure_bandwidth(const Context& context, const Compiler& compiler);
 

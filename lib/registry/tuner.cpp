@@ -107,8 +107,7 @@ TuneResult tune(const Context& context, std::string_view spec_json, const TuneOp
 
   TuneResult result{race(context, compiled, options)};
   result.initial = result.candidates[0];
-  std::ranges::stable_sort(result.candidates, {},
-                           [](const TuneCandidate& c) { return c.rejection.empty() ? c.score : HUGE_VAL; });
+  std::ranges::stable_sort(result.candidates, {}, rank_of);
   const TuneCandidate& best = result.candidates[0];
   if (!best.rejection.empty())
     fail<Error>("{}: no candidate passes parity: {}", spec.label(), best.rejection);

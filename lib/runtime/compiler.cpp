@@ -68,7 +68,15 @@ Compiler::Compiler(Arch arch, const CompilerOptions& options)
 
 Arch Compiler::arch() const noexcept { return state_->arch; }
 
-Module Compiler::compile(const Program& program) const { return state_->compile(program, program.name); }
+Module Compiler::compile(const Program& program) const {
+  const auto instantiate = [state = state_, program](std::string_view name) {
+    Program one = program;
+    one.kernels = {std::string{name}};
+    return state->compile(one, one.name).binary();
+  };
+  return detail::Access::make<Module>(state_->compile(program, program.name).binary(), state_->context,
+                                      instantiate);
+}
 
 std::vector<Module> Compiler::compile_all(std::span<const Program> programs) const {
   return parallel_map(programs, [this](const Program& program) { return compile(program); });

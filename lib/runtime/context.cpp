@@ -52,14 +52,14 @@ ContextState::~ContextState() {
   api_.DevicePrimaryCtxRelease.unchecked(handle_);
 }
 
-CUmodule ContextState::load(const Binary& binary) {
+CUmodule ContextState::load(const Binary& binary, std::size_t cubin) {
   const std::scoped_lock lock{modules_mutex_};
-  std::string key = binary.key();
+  std::string key = binary.key() + std::to_string(cubin);
   if (const auto loaded = modules_.find(key); loaded != modules_.end()) return loaded->second;
   CUmodule module = nullptr;
   // Tests run an older target's code on a newer GPU, whose driver compiles the PTX for it.
-  enter()->ModuleLoadData(&module,
-                          binary.arch() < device_.arch() ? binary.ptx().data() : binary.cubin().data());
+  enter()->ModuleLoadData(
+      &module, binary.arch() < device_.arch() ? binary.ptx().data() : binary.cubins().at(cubin).data());
   return modules_[std::move(key)] = module;
 }
 

@@ -34,7 +34,7 @@ class ContextState {
   std::size_t free_bytes() const;
 
   /// Modules stay loaded as long as the context, so no launch in flight or in a graph outlives its code.
-  CUmodule load(const Binary& binary);
+  CUmodule load(const Binary& binary, std::size_t cubin);
 
   /// The size of each parameter of any loaded kernel. Those of kjit's are noted, because the driver tells
   /// their number only by failing, which compute-sanitizer reports as an error.

@@ -10,6 +10,8 @@
 
 namespace kjit::detail {
 
+inline constexpr std::size_t max_arguments = 256;
+
 struct KernelState {
   SharedContext context;
   CUfunction function = nullptr;
@@ -19,6 +21,7 @@ struct KernelState {
   std::size_t max_dynamic_shared_bytes = 0;
   bool hopper_or_newer = false;  // has clusters and dependent launch
 
+  void require_count(std::size_t arguments) const;
   void launch(const Stream& stream, const LaunchConfig& config,
               std::span<const KernelArgument> arguments) const;
 

@@ -11,8 +11,6 @@ namespace kjit {
 namespace detail {
 namespace {
 
-constexpr std::size_t max_arguments = 256;
-
 std::string to_string(const Dim3& dim) { return fmt::format("{} x {} x {}", dim.x, dim.y, dim.z); }
 
 bool within(const Dim3& dim, const Dim3& least, const Dim3& most) {
@@ -59,13 +57,16 @@ unsigned narrow(std::int64_t extent) { return static_cast<unsigned>(extent); }
 
 }  // namespace
 
+void KernelState::require_count(std::size_t arguments) const {
+  if (arguments != parameters.size())
+    fail("{}: the kernel takes {} arguments, got {}", name, parameters.size(), arguments);
+  if (arguments > max_arguments) fail("{}: a launch takes at most {} arguments", name, max_arguments);
+}
+
 void KernelState::launch(const Stream& stream, const LaunchConfig& config,
                          std::span<const KernelArgument> arguments) const {
   context->require_same(*state_of(stream).context, "kernel");
-  if (arguments.size() != parameters.size()) {
-    fail("{}: the kernel takes {} arguments, got {}", name, parameters.size(), arguments.size());
-  }
-  if (arguments.size() > max_arguments) fail("{}: a launch takes at most {} arguments", name, max_arguments);
+  require_count(arguments.size());
   std::array<void*, max_arguments> pointers;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     check_argument(*this, i, arguments[i]);

@@ -22,7 +22,7 @@ from kjit._gram import GramAccumulator
 from kjit._model import Cache, Model
 from kjit._op import Op, list_ops
 from kjit._packed import PackedWeights
-from kjit._program import Kernel, Module, Program
+from kjit._program import Kernel, Module, Program, TunedProgram
 from kjit._quantize import QuantizeSummary, quantize
 from kjit._scheduler import Reply, Scheduler
 
@@ -47,12 +47,14 @@ __all__ = [
     "QuantizeSummary",
     "Reply",
     "Scheduler",
+    "TunedProgram",
     "Unavailable",
     "compile",
     "gptq",
     "list_ops",
     "quantize",
     "tune",
+    "tune_program",
     "write_bundle",
 ]
 
@@ -60,4 +62,5 @@ _toolkit.add_nvidia_wheels()
 
 compile = _default.compile
 tune = _default.tune
+tune_program = _default.tune_program
 write_bundle = _default.write_bundle

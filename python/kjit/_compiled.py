@@ -30,7 +30,7 @@ class Compiled:
 
     @property
     def source(self) -> str:
-        """The generated Config, the source and every header."""
+        """The generated Config, the source and its headers. The toolkit's are only named."""
         return self._binary.source()
 
     @property
@@ -47,5 +47,10 @@ class Compiled:
         return self._binary.sass()
 
     @property
+    def cubins(self) -> list[bytes]:
+        """One, unless an op's kernels were compiled side by side."""
+        return self._binary.cubins()
+
+    @property
     def cubin(self) -> bytes:
-        return self._binary.cubin()
+        return self.cubins[0]

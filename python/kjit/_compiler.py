@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
@@ -5,7 +7,7 @@ from typing import Any, overload
 
 from kjit import _core, _interop
 from kjit._op import Op
-from kjit._program import Module, Program
+from kjit._program import Module, Program, TunedProgram
 
 Spec = Mapping[str, Any] | str
 Path = str | PathLike[str]
@@ -86,6 +88,43 @@ class Compiler:
         )
         result: dict[str, Any] = json.loads(text)
         return result
+
+    def tune_program(
+        self,
+        program: Program,
+        configs: Iterable[Mapping[str, object]],
+        launch: Callable[[Module, Mapping[str, Any], int], object],
+        check: Callable[[Callable[[], None]], object],
+        *,
+        problem: str = "",
+        again: bool = False,
+        device: int | None = None,
+    ) -> TunedProgram:
+        """Finds the fastest of `configs` that passes, each added to the program's own, and stores that.
+
+        `launch(module, config, stream)` queues one run on `stream`, and must not wait. `check(run)` resets the
+        outputs, calls `run()`, and says whether they are right. A later call with the same program, configs
+        and `problem` takes the stored result, unless told to time them `again`.
+        """
+        gpu = _interop.current_device() if device is None else device
+        candidates = [dict(config) for config in configs]
+
+        @functools.cache
+        def module(index: int) -> Module:
+            config = {**program.config, **candidates[index]}
+            return self.compile(dataclasses.replace(program, config=config), device=gpu)
+
+        best, results = _core.tune_program(
+            self._compilers,
+            program._native(),
+            candidates,
+            gpu,
+            lambda index, stream: launch(module(index), candidates[index], stream),
+            lambda run: bool(check(run)),
+            problem,
+            again,
+        )
+        return TunedProgram(candidates[best], module(best), json.loads(results))
 
     def write_bundle(self, folder: Path, contents: Iterable[Spec | Program], archs: Sequence[str]) -> int:
         """Builds specs and Programs for each target into a bundle, and returns how many kernels it holds."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
+from typing import Any
 
 from kjit import _core, _interop
 from kjit._compiled import Compiled
@@ -12,7 +13,7 @@ Extents = int | Sequence[int]
 
 @dataclass(frozen=True)
 class Program:
-    """CUDA C++ whose kernels are `extern "C"`.
+    """CUDA C++. `kernels` names templates to instantiate, such as "reduce<float, 256>".
 
     Each item of `config` becomes a member of `struct Config`: a bool, an int, a float (as f32) or a list of
     them as a constant, and a dtype's name as a type.
@@ -24,10 +25,17 @@ class Program:
     include_dirs: Sequence[str | PathLike[str]] = ()
     options: Sequence[str] = ()
     name: str = "kernel.cu"
+    kernels: Sequence[str] = ()
 
     def _native(self) -> _core.Program:
         return _core.Program(
-            self.name, self.source, dict(self.config), dict(self.headers), self.include_dirs, self.options
+            self.name,
+            self.source,
+            dict(self.config),
+            dict(self.headers),
+            self.include_dirs,
+            self.options,
+            self.kernels,
         )
 
 
@@ -82,9 +90,22 @@ class Module(Compiled):
         super().__init__(_core.compile_program(compilers, self._program, arch, device))
         self._compilers = compilers
         self._device = device
+        self._kernels: dict[str, Kernel] = {}
 
     def kernel(self, name: str) -> Kernel:
-        """Loads the kernel on the GPU."""
-        native = _core.Kernel(self._compilers, self._program, name)
-        native.load(self._device)
-        return Kernel(native, name, self._device)
+        """Loads a kernel on the GPU, by its name in C++. A template is compiled now if it was not before."""
+        if name not in self._kernels:
+            native = _core.Kernel(self._compilers, self._program, name)
+            native.load(self._device)
+            self._kernels[name] = Kernel(native, name, self._device)
+        return self._kernels[name]
+
+
+@dataclass(frozen=True)
+class TunedProgram:
+    """The best config and its module. `candidates` has each one's `score` in microseconds, or its `rejection`;
+    it is empty if the result was a stored one."""
+
+    config: Mapping[str, object]
+    module: Module
+    candidates: list[dict[str, Any]]

@@ -1,14 +1,13 @@
 #include "dlpack.hpp"
 
-#include <nanobind/ndarray.h>
-
 #include <unordered_map>
 
+#include "core/dlpack.hpp"
 #include "core/fail.hpp"
 
 namespace kjit::python {
 
-using Tensor = nb::dlpack::dltensor;
+using Tensor = kjit_tensor;
 
 // The binary layouts of DLPack 1.3, which is newer than the distributions' dlpack.h.
 struct Version {
@@ -37,8 +36,6 @@ struct ExchangeApi {
 };
 
 namespace {
-
-constexpr std::int32_t cuda = nb::device::cuda::value;
 
 const ExchangeApi* find_api(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
@@ -70,30 +67,6 @@ Tensor from_capsule(nb::handle capsule, bool written) {
   return versioned->tensor;
 }
 
-DType dtype_from(nb::dlpack::dtype dtype) {
-  using Code = nb::dlpack::dtype_code;
-  constexpr auto float8_e4m3fn = static_cast<Code>(10);
-  const auto is = [&](Code code, int bits) {
-    return dtype.code == static_cast<std::uint8_t>(code) && dtype.bits == bits && dtype.lanes == 1;
-  };
-  if (is(Code::Bfloat, 16)) return DType::bf16;
-  if (is(Code::Float, 16)) return DType::f16;
-  if (is(Code::Float, 32)) return DType::f32;
-  if (is(Code::Int, 32)) return DType::i32;
-  if (is(Code::Int, 64)) return DType::i64;
-  if (is(Code::Int, 8)) return DType::i8;
-  if (is(Code::UInt, 8)) return DType::u8;
-  if (is(float8_e4m3fn, 8)) return DType::e4m3;
-  constexpr std::array kinds{"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  fail("its dtype, {}{}, is none that kjit takes", dtype.code < kinds.size() ? kinds.at(dtype.code) : "float",
-       dtype.bits);
-}
-
-int device_from(nb::dlpack::device device) {
-  const std::int32_t type = device.device_type;
-  return type == cuda || type == nb::device::cuda_managed::value ? device.device_id : host_device;
-}
-
 }  // namespace
 
 bool TensorReader::can_read(nb::handle value) {
@@ -101,24 +74,21 @@ bool TensorReader::can_read(nb::handle value) {
 }
 
 TensorView TensorReader::read(nb::handle value, bool written) {
-  Tensor tensor;
+  Tensor tensor{};
   if (const ExchangeApi* api = api_of(value)) {
     if (api->view(value.ptr(), &tensor) != 0) fail("{}", nb::str(nb::python_error{}.value()).c_str());
     if (api_ == nullptr) api_ = api;
   } else {
     tensor = from_capsule(value, written);
   }
-  const auto rank = static_cast<std::size_t>(tensor.ndim);
-  TensorView view{static_cast<std::byte*>(tensor.data) + tensor.byte_offset, dtype_from(tensor.dtype),
-                  device_from(tensor.device), Dims{std::span<const std::int64_t>{tensor.shape, rank}}};
-  if (tensor.strides != nullptr) view.strides = Dims{std::span<const std::int64_t>{tensor.strides, rank}};
+  const TensorView view = view_of(tensor);
   if (!device_ && view.device != host_device) device_ = view.device;
   return view;
 }
 
 void* TensorReader::current_stream() const {
   void* stream = nullptr;
-  if (api_ != nullptr && device_ && api_->current_stream(cuda, *device_, &stream) != 0)
+  if (api_ != nullptr && device_ && api_->current_stream(KJIT_CUDA, *device_, &stream) != 0)
     throw nb::python_error{};
   return stream;
 }

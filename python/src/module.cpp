@@ -60,9 +60,12 @@ void bind_binary(nb::module_& module) {
       .def("origin", [](const Binary& binary) { return to_string(binary.origin()); })
       .def("kernels",
            [](const Binary& binary) { return std::vector(binary.kernels().begin(), binary.kernels().end()); })
-      .def("cubin",
+      .def("cubins",
            [](const Binary& binary) {
-             return nb::bytes{binary.cubin().data(), binary.cubin().size()};
+             nb::list all;
+             for (const std::string_view cubin : binary.cubins())
+               all.append(nb::bytes{cubin.data(), cubin.size()});
+             return all;
            })
       .def("ptx", [](const Binary& binary) { return text_of(binary.ptx()); })
       .def("log", [](const Binary& binary) { return text_of(binary.log()); })

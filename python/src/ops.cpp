@@ -1,8 +1,6 @@
-#include <algorithm>
-
 #include "bindings.hpp"
-#include "core/text.hpp"
 #include "registry/any_spec.hpp"
+#include "registry/named_arguments.hpp"
 
 namespace kjit::python {
 namespace {
@@ -62,7 +60,7 @@ class NativeOp {
     std::vector<Argument> arguments(type.arguments.size());
     for (const auto [key, value] : given) {
       if (!exported && !is_plain_scalar(value) && !TensorReader::can_read(value)) return std::nullopt;
-      const std::size_t index = index_of(nb::cast<const char*>(key));
+      const std::size_t index = registry::argument_index(type, nb::cast<const char*>(key));
       const ArgumentInfo& info = type.arguments[index];
       try {
         arguments[index] = argument_from(value, info.kind, tensors);
@@ -72,16 +70,6 @@ class NativeOp {
     }
     if (!tensors.device()) fail_without_gpu(arguments);
     return arguments;
-  }
-
-  std::size_t index_of(std::string_view name) const {
-    const auto& known = spec_.type().arguments;
-    const auto found = std::ranges::find(known, name, &ArgumentInfo::name);
-    if (found != known.end()) return static_cast<std::size_t>(found - known.begin());
-    std::vector<std::string_view> names;
-    names.reserve(known.size());
-    for (const ArgumentInfo& info : known) names.push_back(info.name);
-    fail("{}: unknown argument {}; the arguments are {}", spec_.type().name, quote(name), join(names));
   }
 
   [[noreturn]] void fail_without_gpu(const std::vector<Argument>& arguments) const {

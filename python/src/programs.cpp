@@ -6,7 +6,8 @@
 
 #include "bindings.hpp"
 #include "core/text.hpp"
-#include "ops/spec_json.hpp"
+#include "registry/config_values.hpp"
+#include "registry/tuner.hpp"
 #include "runtime/kernel_state.hpp"
 
 namespace kjit::python {
@@ -23,10 +24,7 @@ void with_number(nb::handle value, const Set& set) {
 void set_config(Config& config, const std::string& name, nb::handle value) {
   constexpr std::string_view expected = "a bool, an integer, a float, a list of them or a dtype's name";
   if (nb::isinstance<nb::str>(value)) {
-    const auto text = nb::cast<std::string>(value);
-    DType dtype = text == "i32" ? DType::i32 : text == "i64" ? DType::i64 : DType::u8;
-    if (text != to_string(dtype)) ops::read_field(text, dtype);
-    config.set(name, dtype);
+    config.set(name, registry::parse_element_type(nb::cast<std::string>(value)));
   } else if (std::vector<int> narrow; nb::try_cast(value, narrow, false)) {
     config.set(name, narrow);
   } else if (std::vector<std::int64_t> wide; nb::try_cast(value, wide, false)) {
@@ -36,6 +34,48 @@ void set_config(Config& config, const std::string& name, nb::handle value) {
   } else {
     with_number(value, [&]<class T>(T /*type*/) { config.set(name, scalar_from<T>(value, expected)); });
   }
+}
+
+Config config_from(const nb::dict& values) {
+  Config config;
+  for (const auto item : values) {
+    const auto key = scalar_from<std::string>(item.first, "a name");
+    blaming("config: " + quote(key), [&] { set_config(config, key, item.second); });
+  }
+  return config;
+}
+
+/// Says whether it gave True. An InvalidArgument keeps its type, since that only rejects a candidate.
+bool call_back(nb::handle function, const auto&... arguments) {
+  const nb::gil_scoped_acquire held;
+  try {
+    return function(arguments...).is(nb::handle{Py_True});
+  } catch (const nb::python_error& error) {
+    if (!error.matches(nb::module_::import_("kjit._core").attr("InvalidArgument"))) throw;
+    fail("{}", nb::str(error.value()).c_str());
+  }
+}
+
+/// Gives the best one's place, and each one's time or rejection as JSON.
+nb::tuple tune_program(Compilers& compilers, const Program& program, const std::vector<nb::dict>& configs,
+                       int device, nb::handle launch, nb::handle check, const std::string& problem,
+                       bool again) {
+  ProgramTrial trial{.problem = problem, .again = again};
+  for (const nb::dict& values : configs) trial.configs.push_back(config_from(values));
+  const TunedProgram tuned = [&] {
+    trial.launch = [&](const Module& /*module*/, std::size_t config, const Stream& stream) {
+      call_back(launch, config, reinterpret_cast<std::uintptr_t>(stream.handle()));
+    };
+    trial.check = [&](const std::function<void()>& run) {
+      const nb::gil_scoped_acquire held;
+      return call_back(check, nb::cpp_function([&] { run(); }, WithoutGil{}));
+    };
+    const Interruptible call;
+    return tune(compilers.for_device(device), program, trial);
+  }();
+  Json::Array candidates;
+  for (const TuneCandidate& candidate : tuned.candidates) candidates.push_back(registry::to_json(candidate));
+  return nb::make_tuple(tuned.config, Json{candidates}.dump());
 }
 
 template <class T>
@@ -89,9 +129,7 @@ class NativeKernel {
     }
     const int device = tensors.device().value_or(default_device);
     const detail::KernelState& kernel = state_of(on(device));
-    if (values.size() != kernel.parameters.size()) {
-      fail("{}: the kernel takes {} arguments, got {}", name_, kernel.parameters.size(), values.size());
-    }
+    kernel.require_count(values.size());
     std::vector<std::string> bytes(values.size());
     std::vector<detail::KernelArgument> arguments;
     for (std::size_t i = 0; i < bytes.size(); ++i) {
@@ -126,17 +164,14 @@ Dim3 dim3_from(const Extents& extents) { return {extents[0], extents[1], extents
 void bind_programs(nb::module_& module) {
   using namespace nb::literals;
   nb::class_<Program>(module, "Program")
-      .def("__init__", [](Program* self, std::string name, std::string source, const nb::dict& values,
-                          std::map<std::string, std::string> headers,
-                          std::vector<std::filesystem::path> include_dirs, std::vector<std::string> options) {
-        Config config;
-        for (const auto item : values) {
-          const auto key = scalar_from<std::string>(item.first, "a name");
-          blaming("config: " + quote(key), [&] { set_config(config, key, item.second); });
-        }
-        new (self) Program{std::move(name),    std::move(source),       std::move(config),
-                           std::move(headers), std::move(include_dirs), std::move(options)};
-      });
+      .def("__init__",
+           [](Program* self, std::string name, std::string source, const nb::dict& values,
+              std::map<std::string, std::string> headers, std::vector<std::filesystem::path> include_dirs,
+              std::vector<std::string> options, std::vector<std::string> kernels) {
+             new (self)
+                 Program{std::move(name),         std::move(source),  config_from(values), std::move(headers),
+                         std::move(include_dirs), std::move(options), std::move(kernels)};
+           });
 
   module.def(
       "compile_program",
@@ -147,6 +182,7 @@ void bind_programs(nb::module_& module) {
       },
       "compilers"_a, "program"_a, "arch"_a.none(), "device"_a, WithoutGil{});
 
+  module.def("tune_program", tune_program);
   nb::class_<LaunchConfig>(module, "LaunchConfig")
       .def("__init__", [](LaunchConfig* self, Extents grid, Extents block, std::size_t shared_bytes,
                           Extents cluster, bool cooperative, bool dependent) {

@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <kjit/core/arch.hpp>
 #include <kjit/core/export.hpp>
@@ -16,7 +17,7 @@ struct Entry;
 
 /// What one kernel uses, as ptxas reports it.
 struct KernelResources {
-  std::string name;
+  std::string name;  ///< Its symbol.
   int registers = 0;
   int shared_bytes = 0;  ///< Static shared memory only.
   int stack_bytes = 0;
@@ -31,17 +32,19 @@ KJIT_API std::string_view to_string(Origin origin) noexcept;
 /// A compiled program: its cubin and what is known about it. Needs no GPU. Copies share their data.
 class KJIT_API Binary {
  public:
-  /// "<kernel hash>-<NVRTC build>"
+  /// "<kernel hash>-<compiler>"
   std::string key() const;
   Arch arch() const noexcept;
   Origin origin() const noexcept { return origin_; }
   std::span<const KernelResources> kernels() const noexcept;
 
-  const std::string& cubin() const noexcept;
-  const std::string& ptx() const noexcept;
+  /// One, unless an op's kernels were compiled side by side.
+  std::vector<std::string_view> cubins() const;
+  const std::string& cubin() const noexcept;  ///< The first.
+  const std::string& ptx() const noexcept;    ///< Of them all.
   const std::string& log() const noexcept;
 
-  /// The generated Config, the source and every header, one after the other.
+  /// The generated Config, the source and its headers, one after the other. The toolkit's are only named.
   const std::string& source() const noexcept;
 
   /// Runs nvdisasm; throws Unavailable if there is none.

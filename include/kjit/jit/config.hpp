@@ -39,6 +39,8 @@ class KJIT_API Config {
   std::string header() const;
 
  private:
+  friend struct detail::Access;
+
   using Scalar = std::variant<bool, std::int32_t, std::uint32_t, std::int64_t, std::uint64_t, float, double>;
 
   template <class T>
@@ -52,7 +54,7 @@ class KJIT_API Config {
 
   Config& define(std::string_view name, const std::vector<Scalar>& values, bool array);
 
-  std::map<std::string, std::string, std::less<>> declarations_;
+  std::map<std::string, std::string, std::less<>> state_;  // declarations, by name
 };
 
 }  // namespace kjit

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string_view>
@@ -88,16 +89,20 @@ class KJIT_API Module {
  public:
   const Binary& binary() const noexcept { return binary_; }
 
-  /// Loads the `extern "C"` kernel of this name. Throws Unavailable if the Compiler had no Context.
+  /// Loads a kernel by its name in C++. A template that is not among `Program::kernels` is compiled now, with
+  /// its own copy of any `__device__` variables. Throws Unavailable if the Compiler had no Context.
   Kernel kernel(std::string_view name) const;
 
  private:
   friend struct detail::Access;
-  Module(Binary binary, std::shared_ptr<detail::ContextState> context)
-      : binary_{std::move(binary)}, state_{std::move(context)} {}
+  using Instantiate = std::function<Binary(std::string_view name)>;
+
+  Module(Binary binary, std::shared_ptr<detail::ContextState> context, Instantiate instantiate = {})
+      : binary_{std::move(binary)}, state_{std::move(context)}, instantiate_{std::move(instantiate)} {}
 
   Binary binary_;
   std::shared_ptr<detail::ContextState> state_;
+  Instantiate instantiate_;
 };
 
 }  // namespace kjit

@@ -213,7 +213,7 @@ Program Self::program(const Plan& plan) {
       .set("inputs", spec.intermediate)
       .set("max_width", plan.tiling.max_width(2));
   Program program = jit::embedded_program("kjit/experts/experts.cuh", std::move(config));
-  if (rounds_x(spec)) program.source += "\n#include \"../quant/activations.cuh\"\n";
+  if (rounds_x(spec)) program.source += "\nKJIT_PART\n#include \"../quant/activations.cuh\"\n";
   return program;
 }
 

@@ -11,7 +11,7 @@ namespace {
 using Self = Definition<LinearSpec>;
 
 LayerKernels layer_kernels(Arch arch) {
-  return {.widths = {list_of(device::NarrowWidths{}), list_of(device::WideWidths{})},
+  return {.widths = {list_of(device::NarrowWidths{}), list_of(device::WideWidths{} + device::WidestWidths{})},
           .stage =
               [arch](int width) {
                 const int depth = device::linear_depth(width, arch == Arch::sm_90a);
@@ -37,8 +37,12 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 }
 
 Program Self::program(const Plan& plan) {
-  return jit::embedded_program("kjit/matrix/linear.cuh",
-                               epilogue_config(plan.spec).set("max_width", plan.tiling.max_width(2)));
+  return jit::embedded_program("kjit/matrix/linear.cuh", epilogue_config(plan.spec));
+}
+
+std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
+  if (plan.tiling.arch == Arch::sm_90a) return {name, "linear_wide", "linear_widest"};
+  return {name, "linear_wide"};
 }
 
 Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
@@ -62,7 +66,7 @@ void Self::Call::enqueue(Queue& queue) {
   if (params.x.rows == 0) return;
   queue.map(params.weight);
   queue.map(params.x);
-  queue.launch(static_cast<std::size_t>(params.schedule.groups) - 1, config, params);
+  queue.launch(params.schedule.groups == 1 ? 0 : params.schedule.width <= 128 ? 1 : 2, config, params);
 }
 
 }  // namespace kjit::ops

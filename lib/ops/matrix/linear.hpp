@@ -14,7 +14,6 @@ struct Definition<LinearSpec> {
 
   static constexpr std::string_view name = "linear";
   static constexpr std::string_view summary = "y = x W^T, with bias, SwiGLU or GeGLU, and residual";
-  static constexpr auto kernels = std::to_array<std::string_view>({name, "linear_wide"});
 
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "bf16 or f16");
@@ -46,6 +45,7 @@ struct Definition<LinearSpec> {
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
+  static std::vector<std::string_view> kernels_of(const Plan& plan);
   static Call bind(const Plan& plan, const Spec::Args& args, const Device& device);
   static std::vector<Spec::Tuning> candidates() { return tile_candidates(); }
 

@@ -22,6 +22,10 @@ bool has_block_kernel(const QuantLinearSpec& spec, Arch arch) {
   return has_rounded_groups(spec) && arch == Arch::sm_90a && spec.tensor_cores && !spec.batch_invariant;
 }
 
+bool has_widest_kernel(const QuantLinearSpec& spec, Arch arch) {
+  return !has_rounded_groups(spec) && arch == Arch::sm_90a && spec.tensor_cores;
+}
+
 /// Two blocks take the same weights, for tokens of their own.
 device::Schedule block_schedule(const PackedShape& shape, int rows) {
   using At = device::Fp8BlockStage;
@@ -47,25 +51,24 @@ bool takes_block_kernel(const Self::Plan& plan, const device::Schedule& usual, i
 }
 
 LayerKernels layer_kernels(const QuantLinearSpec& spec, device::WeightLayout layout, Arch arch) {
-  std::vector<int> one_group = list_of(device::QuantNarrowWidths{});
-  for (const int width : list_of(device::QuantMiddleWidths{})) one_group.push_back(width);
+  constexpr device::QuantWideWidths wide;
   const bool groups = has_rounded_groups(spec);
-  return {
-      .widths = {one_group, groups ? list_of(device::Fp8GroupWidths{}) : list_of(device::QuantWideWidths{})},
-      .stage =
-          [=, rounded = is_rounded(spec)](int width) {
-            return device::QuantStage{layout, rounded, width, arch == Arch::sm_90a}.contents;
-          },
-      .column_nanoseconds = layout.sparse ? 0.7
-                            : groups      ? 2.0
-                                          : 1.25,
-      .unpack_nanoseconds = layout.sparse ? 80.0 : 110.0,
-      .load_rate = 18000,
-      .narrow_stages = 6,
-      .narrow_residents = arch == Arch::sm_90a ? 4 : 2,
-      .least_paired_width = 128,
-      .span_multiple = groups ? 4 : 1,
-      .least_groups = groups ? 2 : 1};
+  return {.widths = {list_of(device::QuantNarrowWidths{} + device::QuantMiddleWidths{}),
+                     groups ? list_of(wide) : list_of(wide + device::QuantWidestWidths{})},
+          .stage =
+              [=, rounded = is_rounded(spec)](int width) {
+                return device::QuantStage{layout, rounded, width, arch == Arch::sm_90a}.contents;
+              },
+          .column_nanoseconds = layout.sparse ? 0.7
+                                : groups      ? 2.0
+                                              : 1.25,
+          .unpack_nanoseconds = layout.sparse ? 80.0 : 110.0,
+          .load_rate = 18000,
+          .narrow_stages = 6,
+          .narrow_residents = arch == Arch::sm_90a ? 4 : 2,
+          .least_paired_width = 128,
+          .span_multiple = groups ? 4 : 1,
+          .least_groups = groups ? 2 : 1};
 }
 
 void require_activation(const QuantLinearSpec& spec) {
@@ -190,14 +193,14 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 Program Self::program(const Plan& plan) {
   const Spec& spec = plan.spec;
   const Arch arch = plan.tiling.arch;
-  Config config = packed_config(spec, arch)
-                      .set("ragged", spec.out_features % 8 != 0)
-                      .set("max_width", plan.tiling.max_width(2));
+  Config config = packed_config(spec, arch).set("ragged", spec.out_features % 8 != 0);
   Program program = jit::embedded_program(
       spec.tensor_cores ? "kjit/quant/quant_linear.cuh" : "kjit/quant/quant_linear_plain.cuh",
       std::move(config));
-  if (may_prepare(spec)) program.source += "\n#include \"activations.cuh\"\n";
-  if (has_block_kernel(spec, arch)) program.source += "\n#include \"fp8_blocks.cuh\"\n";
+  if (may_prepare(spec) && spec.tensor_cores) program.source += "\nKJIT_PART\n";
+  if (may_prepare(spec)) program.source += "#include \"activations.cuh\"\n";
+  if (has_block_kernel(spec, arch)) program.source += "#include \"fp8_blocks.cuh\"\n";
+  if (has_widest_kernel(spec, arch)) program.source += "\nKJIT_PART\n#include \"widest.cuh\"\n";
   return program;
 }
 
@@ -207,6 +210,7 @@ std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
                                        : Names{"quant_linear_plain"};
   if (may_prepare(plan.spec)) names.insert(names.begin(), "quantize_rows");
   if (has_block_kernel(plan.spec, plan.tiling.arch)) names.emplace_back("quant_linear_blocks");
+  if (has_widest_kernel(plan.spec, plan.tiling.arch)) names.emplace_back("quant_linear_widest");
   return names;
 }
 
@@ -233,7 +237,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
     call.config = launch_config(params.schedule, device.multiprocessors, Arch::sm_90a);
     return call;
   }
-  call.kernel += schedule.groups == 2 ? 2 : schedule.width > 32 ? 1 : 0;
+  call.kernel += schedule.width > 128 ? 3 : schedule.groups == 2 ? 2 : schedule.width > 32 ? 1 : 0;
   call.config = config;
   params.schedule = schedule;
   // More would hold up the previous kernel's own loads.
