@@ -1,6 +1,11 @@
-// What kjit costs the host, for the QKV spec: a cold compile, a disk hit and an execute. Prints JSON.
+// What kjit costs the host, for the QKV spec: a cold compile, a disk hit and an execute; and each op's
+// compile. Prints JSON.
 
 #include <fmt/core.h>
+
+#include <deque>
+
+#include <kjit/kjit.h>
 
 #include <kjit/kjit.hpp>
 
@@ -8,6 +13,7 @@
 #include "core/json.hpp"
 #include "core/stopwatch.hpp"
 #include "ops/rotary/qkv_postprocess.hpp"
+#include "registry/any_spec.hpp"
 #include "runtime/kernel_state.hpp"
 
 namespace kjit {
@@ -41,6 +47,56 @@ double burst_microseconds(const Stream& stream, const Call& call) {
   return stopwatch.microseconds() / calls;
 }
 
+/// The same call through the C interface.
+class CallFromC {
+ public:
+  CallFromC(const Stream& stream, std::initializer_list<std::pair<const char*, ConstTensorView>> views)
+      : stream_{stream.handle()} {
+    const kjit_compiler_options options{sizeof options};
+    kjit_compiler* compiler = nullptr;
+    check(kjit_compiler_create(&options, &compiler));
+    check(kjit_op_compile(compiler, to_json(spec()).c_str(), &op_));
+    kjit_compiler_destroy(compiler);
+    for (const auto& [name, view] : views) {
+      Dims& shape = shapes_.emplace_back(view.shape);
+      tensors_.push_back(
+          {const_cast<void*>(view.data), {KJIT_CUDA, 0}, shape.rank(), {KJIT_BFLOAT, 16, 1}, &shape[0]});
+      arguments_.push_back({sizeof(kjit_argument), name, &tensors_.back()});
+    }
+  }
+  CallFromC(const CallFromC&) = delete;
+  CallFromC& operator=(const CallFromC&) = delete;
+  ~CallFromC() { kjit_op_destroy(op_); }
+
+  void operator()() const { check(kjit_op_execute(op_, stream_, arguments_.data(), arguments_.size())); }
+
+ private:
+  static void check(kjit_status status) {
+    if (status != KJIT_OK) throw Error{kjit_last_error()};
+  }
+
+  kjit_stream stream_;
+  kjit_op* op_ = nullptr;
+  std::deque<Dims> shapes_;
+  std::deque<kjit_tensor> tensors_;
+  std::vector<kjit_argument> arguments_;
+};
+
+/// Of each op's slowest sample, one at a time.
+Json compile_seconds(const Compiler& compiler) {
+  Json::Object slowest;
+  for (const registry::OpType* type : registry::op_types()) {
+    double most = 0;
+    for (const auto& sample : type->samples()) {
+      const Stopwatch stopwatch;
+      type->compile(compiler, sample.spec);
+      most = std::max(most, stopwatch.milliseconds() / 1000);
+    }
+    slowest.emplace_back(type->name, most);
+  }
+  return slowest;
+}
+
 void time_launches(const Context& gpu, const Compiler& compiler, Json::Object& results) {
   const Stream stream{gpu};
   const auto allocate = [&](const Dims& shape) { return gpu.pool().allocate<bf16>(stream, shape); };
@@ -66,6 +122,15 @@ void time_launches(const Context& gpu, const Compiler& compiler, Json::Object& r
                               stream.handle()};
   void* parameter = &launch.params;
 
+  const CallFromC call_from_c{stream,
+                              {{"packed", packed},
+                               {"query_weight", weight},
+                               {"key_weight", weight},
+                               {"query", query},
+                               {"key", key},
+                               {"value", value}}};
+
+  std::vector<double> from_c;
   std::vector<double> bare;
   std::vector<double> with_context;
   std::vector<double> without_context;
@@ -73,11 +138,13 @@ void time_launches(const Context& gpu, const Compiler& compiler, Json::Object& r
     without_context.push_back(burst_microseconds(stream, execute));
     const auto cuda = state_of(gpu).enter();
     with_context.push_back(burst_microseconds(stream, execute));
+    from_c.push_back(burst_microseconds(stream, call_from_c));
     bare.push_back(burst_microseconds(
         stream, [&] { cuda->LaunchKernelEx(&config, state_of(kernel).function, &parameter, nullptr); }));
   }
   results.emplace_back("bare_launch_us", median(bare));
   results.emplace_back("execute_us", median(with_context));
+  results.emplace_back("execute_from_c_us", median(from_c));
   results.emplace_back("execute_with_no_current_context_us", median(without_context));
 }
 
@@ -91,6 +158,7 @@ Json measure(const fs::path& cache) {
   Json::Object results{
       {"first_compile_ms", cold[0]}, {"cold_compile_ms", median(cold)}, {"disk_hit_ms", median(hits)}};
   time_launches(gpu, Compiler{gpu, {.cache_dir = cache}}, results);
+  results.emplace_back("compile_seconds", compile_seconds(offline));
   return results;
 }
 

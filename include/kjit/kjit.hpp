@@ -5,6 +5,7 @@
 #include <kjit/core/version.hpp>
 #include <kjit/models/decoder.hpp>
 #include <kjit/models/model.hpp>
+#include <kjit/models/ranks.hpp>
 #include <kjit/ops/causal_conv.hpp>
 #include <kjit/ops/decode_attention.hpp>
 #include <kjit/ops/delta_rule.hpp>

@@ -9,6 +9,12 @@ extern "C" __global__ void take_drawn(int* tokens, int count, const int* drawn) 
   if (index < count && is_drawn(tokens[index])) tokens[index] = drawn[drawn_id(tokens[index])];
 }
 
+/// Numbers tokens or experts from a rank's first, so that the others' are out of range.
+extern "C" __global__ void count_from(int* ids, int count, int first) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < count) ids[index] -= first;
+}
+
 /// Makes the `sample` op's counts, with a block for each history.
 extern "C" __global__ void count_tokens(const kjit::device::History* histories, const int* tokens,
                                         int* counts, int vocabulary) {

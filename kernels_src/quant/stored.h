@@ -63,7 +63,7 @@ struct StoredValues {
 };
 
 struct RepackParams {
-  enum : int { most_parts = 4 };
+  enum : int { most_parts = 6 };  // a rank's share of a DeltaNet's inputs
 
   StoredValues parts[most_parts];
   RowOrder rows;

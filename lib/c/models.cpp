@@ -160,7 +160,10 @@ kjit_status kjit_cache_remove(kjit_cache* cache, int64_t sequence) {
 }
 
 kjit_status kjit_cache_length(const kjit_cache* cache, int64_t sequence, int32_t* length) {
-  return guarded([&] { need(length, "length") = need(cache, "cache").cache.length(SequenceId{sequence}); });
+  return guarded([&] {
+    int32_t& result = need(length, "length");
+    result = need(cache, "cache").cache.length(SequenceId{sequence});
+  });
 }
 
 kjit_status kjit_model_forward(const kjit_model* model, kjit_cache* cache, const kjit_feed* feeds,

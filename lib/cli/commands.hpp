@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include <kjit/models/ranks.hpp>
+
 namespace kjit::cli {
 
 enum Status { success = 0, failed = 1, bad_input = 2 };
@@ -26,6 +28,9 @@ Status complain(std::string_view message, Status status);
 
 /// What the command line said. Each command reads the members that it has flags for.
 struct Options {
+  /// Under torchrun, only the first rank speaks.
+  bool follows() const { return ranks && ranks->rank() != 0; }
+
   std::vector<std::string> specs;
   std::vector<std::string> settings;
   std::vector<std::string> kernels;
@@ -50,6 +55,7 @@ struct Options {
   bool dry_run = false;
 
   Language* language = nullptr;
+  std::optional<Ranks> ranks;
   std::string model;
   bool cpu = false;
   std::optional<std::string> engine;

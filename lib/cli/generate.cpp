@@ -140,6 +140,7 @@ Status generate(const Options& options) {
   };
   const int last = decoder.generate(prompt, how).back();
   show((options.prompt ? options.language->decode({}) : "") + '\n');
+  if (options.follows()) return success;
 
   const auto rate = [](std::size_t tokens, double microseconds) {
     return static_cast<double>(tokens) / microseconds * 1e6;

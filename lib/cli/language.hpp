@@ -22,12 +22,16 @@ struct ServerSettings {
   int port;
   std::optional<std::string> api_key;
   int max_queue;
+  bool split = false;               // among ranks, which must all end if one does
   std::function<Scheduler()> load;  // any thread may call it
 };
 
 class Language {
  public:
   virtual ~Language() = default;
+
+  /// Under torchrun: this process's place among the others, and its GPU, counting from `first_device`.
+  virtual std::optional<std::pair<Ranks, int>> join_ranks(std::optional<int> first_device) = 0;
 
   /// A hub name's folder, downloaded if need be. Without `whole` it may have only the config.
   virtual fs::path download(const std::string& name, bool whole) = 0;

@@ -11,7 +11,8 @@
 
 namespace kjit::cli {
 
-ProgressLine::ProgressLine() : on_terminal_{::isatty(STDERR_FILENO) != 0} {}
+ProgressLine::ProgressLine(const Options& options)
+    : on_terminal_{!options.follows() && ::isatty(STDERR_FILENO) != 0} {}
 
 void ProgressLine::show(const std::string& text) const {
   if (on_terminal_) std::fprintf(stderr, "\x1b[K%s\r", text.c_str());
@@ -74,7 +75,10 @@ void require_context(const models::ModelConfig& config, std::int64_t tokens) {
 }
 
 Model load_model(const Options& options, const fs::path& folder) {
-  const ProgressLine line;
+  const ProgressLine line{options};
+  if (options.ranks && options.cpu) return Model::load_reference(folder, *options.ranks, line.hearer());
+  if (options.ranks)
+    return Model::load(Compiler{Context{options.device}}, folder, *options.ranks, line.hearer());
   return options.cpu ? Model::load_reference(folder, line.hearer())
                      : Model::load(Compiler{Context{options.device}}, folder, line.hearer());
 }
@@ -83,12 +87,13 @@ Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_
                      std::optional<DecoderEngine> usual) {
   require_context(models::Checkpoint{folder}.config(),
                   max_context);  // so bad files are named even with no GPU
-  const ProgressLine line;
+  const ProgressLine line{options};
   DecoderOptions how{.max_context = static_cast<int>(max_context), .progress = line.hearer()};
   how.drafts = chosen_drafts(options);
   if (options.draft_model) how.draft_model = load_model(options, chosen_model(options, *options.draft_model));
+  if (!options.cpu) how.engine = options.engine ? models::parse_engine(*options.engine) : usual;
+  if (options.ranks) return Decoder{load_model(options, folder), how};
   if (options.cpu) return Decoder::load_reference(folder, how);
-  how.engine = options.engine ? models::parse_engine(*options.engine) : usual;
   return Decoder::load(Compiler{Context{options.device}}, folder, how);
 }
 

@@ -12,7 +12,7 @@ namespace kjit::cli {
 /// On a terminal, a line that is gone once the work is done. What else is printed meanwhile overwrites it.
 class ProgressLine {
  public:
-  ProgressLine();
+  explicit ProgressLine(const Options& options);
   ProgressLine(const ProgressLine&) = delete;
   ProgressLine& operator=(const ProgressLine&) = delete;
   ~ProgressLine() { show(""); }

@@ -67,10 +67,11 @@ void print(const quant::QuantizeSummary& summary, const std::string& out) {
 Status quantize(const Options& options) {
   const models::Recipe recipe = chosen_recipe(options);
   const fs::path folder = chosen_model(options, options.model);
-  const ProgressLine line;
-  const quant::QuantizeOptions how{recipe.format, recipe.group_size, recipe.head, [&](int done, int layers) {
-                                     line.show(fmt::format("quantising: {} of {} layers", done, layers));
-                                   }};
+  const ProgressLine line{options};
+  const quant::QuantizeOptions how{
+      recipe.format, recipe.group_size, recipe.head,
+      [&](int done, int layers) { line.show(fmt::format("quantising: {} of {} layers", done, layers)); },
+      options.ranks};
   quant::QuantizeSummary summary;
   if (options.calibration) {
     const auto sequences = read_calibration(options, folder);

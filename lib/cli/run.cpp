@@ -9,6 +9,7 @@
 #include <kjit/core/version.hpp>
 
 #include "cli/commands.hpp"
+#include "cli/language.hpp"
 
 namespace kjit::cli {
 namespace {
@@ -115,10 +116,19 @@ class Grammar {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? success : bad_input;
     }
+    join_ranks();
     return chosen_(options_);
   }
 
  private:
+  void join_ranks() {
+    const std::array<Command, 4> shared{generate, perplexity, serve, quantize};
+    if (options_.language == nullptr || std::ranges::count(shared, chosen_) == 0) return;
+    if (auto place =
+            options_.language->join_ranks(options_.cpu ? std::nullopt : std::optional{options_.device}))
+      std::tie(options_.ranks, options_.device) = *place;
+  }
+
   CLI::App* add(CLI::App& parent, const std::string& name, const std::string& help, Command command) {
     return parent.add_subcommand(name, help)->callback([this, command] { chosen_ = command; });
   }

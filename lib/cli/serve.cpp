@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <csignal>
 #include <cstdlib>
 
 #include "cli/model_inputs.hpp"
@@ -30,16 +31,24 @@ Status serve(const Options& options) {
                         .host = options.host,
                         .port = parse_int("--port", options.port),
                         .api_key = chosen_key(options),
-                        .max_queue = parse_int("--max-queue", options.max_queue)};
+                        .max_queue = parse_int("--max-queue", options.max_queue),
+                        .split = options.ranks.has_value()};
   ops::require_range("--port", server.port, 0, 65535);
   ops::require_range("--max-queue", server.max_queue, 0, 1 << 20);
   const SchedulerOptions how = chosen_scheduling(options);
   server.folder = chosen_model(options, options.model);
   serving::Settings::check(models::Checkpoint{server.folder}.config(), how, !options.cpu);
 
+  if (options.follows()) {
+    const Model model = load_model(options, server.folder);
+    // torchrun signals every rank, and the first needs the others while its requests end.
+    for (const int ending : {SIGTERM, SIGINT, SIGPIPE}) std::signal(ending, SIG_IGN);
+    Scheduler::follow(model, how);
+    return success;
+  }
   server.load = [options, how, folder = server.folder] {
-    if (options.cpu) return Scheduler{load_model(options, folder), how};
-    const ProgressLine line;
+    if (options.cpu || options.ranks) return Scheduler{load_model(options, folder), how};
+    const ProgressLine line{options};
     SchedulerOptions heard = how;
     heard.progress = line.hearer();
     return Scheduler::load(Compiler{Context{options.device}}, folder, heard);

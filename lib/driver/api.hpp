@@ -17,6 +17,7 @@
   X(DeviceGetName, 2000)                     \
   X(DeviceGetAttribute, 2000)                \
   X(DeviceTotalMem, 3020)                    \
+  X(DeviceGetUuid, 11040)                    \
   X(DevicePrimaryCtxRetain, 7000)            \
   X(DevicePrimaryCtxRelease, 11000)          \
   X(CtxGetCurrent, 4000)                     \

@@ -1,13 +1,26 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "models/model_state.hpp"
+#include "models/ranks/ranks_state.hpp"
 #include "ops/spec_checks.hpp"
 
 namespace kjit {
 
 using models::cache_state;
+
+namespace {
+
+std::string text_of(std::span<const Feed> batch) {
+  std::string text;
+  for (const Feed& feed : batch) text += fmt::format("{};{} ", fmt::join(feed.tokens, ","), feed.logits);
+  return text;
+}
+
+}  // namespace
 
 void models::require_possible(DecoderEngine engine, bool on_gpu) {
   if (on_gpu ? engine == DecoderEngine::composed || engine == DecoderEngine::megakernel
@@ -25,6 +38,14 @@ detail::CacheState::CacheState(std::shared_ptr<const ModelState> its_model, cons
       max_blocks{options.max_blocks.value_or(INT32_MAX)} {
   ops::require_range("max_blocks", max_blocks, 1, INT32_MAX);
   if (usual_engine) models::require_possible(*usual_engine, model->on_gpu.has_value());
+  if (const std::optional<Ranks>& ranks = model->config.ranks) {
+    if (extras.batch_invariant && ranks->count() > 2)
+      fail("batch_invariant: it holds for up to 2 ranks, since more may add in another order for each batch");
+    state_of(*ranks).require_same(
+        {{"the cache's options",
+          fmt::format("{} {} {} {} {} {}", layout.sequences, layout.max_context, layout.tokens,
+                      to_string(layout.dtype), layout.chunk, layout.batch_invariant)}});
+  }
   if (model->on_gpu) {
     auto composed = std::make_unique<models::ComposedEngine>(model->config, *model->on_gpu, layout);
     gpu = composed.get();
@@ -37,6 +58,7 @@ detail::CacheState::CacheState(std::shared_ptr<const ModelState> its_model, cons
 
 ConstTensorView detail::CacheState::forward(std::span<const Feed> batch,
                                             std::optional<DecoderEngine> choice) {
+  if (model->config.ranks) state_of(*model->config.ranks).require_same({{"the batch", text_of(batch)}});
   const ConstTensorView rows = engine->begin_batch(ledger.check(batch));
   logits = {};
   ledger.feed(batch, [&](const models::Pass& pass) { run(pass, choice); });
@@ -44,7 +66,15 @@ ConstTensorView detail::CacheState::forward(std::span<const Feed> batch,
 }
 
 void detail::CacheState::run(const models::Pass& pass, std::optional<DecoderEngine> choice) {
-  if (gpu == nullptr) return engine->run(pass);
+  try {
+    gpu != nullptr ? run_on_gpu(pass, choice) : engine->run(pass);
+  } catch (...) {
+    if (model->config.ranks) state_of(*model->config.ranks).abandon();
+    throw;
+  }
+}
+
+void detail::CacheState::run_on_gpu(const models::Pass& pass, std::optional<DecoderEngine> choice) {
   const bool fits = pass.first && pass.last && pass.tokens <= device::megakernel::max_tokens;
   const bool wanted = fits && (choice ? choice == DecoderEngine::megakernel
                                       : models::megakernel_is_faster(model->config, pass.tokens));
@@ -77,6 +107,7 @@ bool detail::CacheState::prepare_megakernel(const std::vector<int>& sizes, bool 
 }
 
 void detail::CacheState::require_sound() const {
+  if (model->config.ranks) state_of(*model->config.ranks).require_sound();
   if (megakernel && !megakernel->is_sound())
     fail<Error>("a block of the megakernel waited too long for another, so the context is lost: {}", remedy);
 }

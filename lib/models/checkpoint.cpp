@@ -13,6 +13,7 @@
 #include "core/parallel.hpp"
 #include "core/text.hpp"
 #include "models/formats/scheme.hpp"
+#include "models/ranks/split.hpp"
 
 namespace kjit::models {
 namespace {
@@ -33,6 +34,14 @@ const fs::path& without_adapter(const fs::path& folder) {
   return folder;
 }
 
+/// Its elements in the tensor that holds it.
+Region region_of(const Source::Part& part, bool fused) {
+  const auto [whole, row, column] = part.cut.value_or(Source::Cut{part.shape});
+  const auto stride = static_cast<std::size_t>(whole.elements() / whole[0]);
+  const auto rows = static_cast<std::size_t>(part.shape[0]);
+  return {(fused ? part.first : 0) + row * stride + column, part.shape.elements() / rows, stride, rows};
+}
+
 bool is_of_no_text_model(std::string_view name) {
   if (name.starts_with(text_prefix)) name.remove_prefix(text_prefix.size());
   constexpr std::array others{"mtp.", "visual.", "vision_tower.", "multi_modal_projector."};
@@ -45,6 +54,7 @@ bool is_of_no_text_model(std::string_view name) {
 Checkpoint::Checkpoint(const fs::path& folder)
     : config_{ModelConfig::load(folder)}, files_{without_adapter(folder)} {
   choose_names();
+  unpacked_ = config_;
   config_.pack([&](const Source::Part& part) { return find_packing(part); });
   for (const Weight& weight : config_.weights()) {
     for (const Source::Part& part : weight->packing ? std::span<const Source::Part>{} : weight->parts) {
@@ -52,6 +62,23 @@ Checkpoint::Checkpoint(const fs::path& folder)
       const std::string name = stored_name(holder);
       files_.file_of(name).require({name, stored_name_of(files_.float_dtype(name)), holder.shape});
     }
+  }
+}
+
+void Checkpoint::keep_share(const Ranks& ranks) {
+  // The second rank's shares start at their own size, so it stands for all, and every rank refuses alike.
+  const Ranks second{std::min(ranks.count() - 1, 1), ranks.count(), [](auto&&... /*unused*/) {}};
+  for (const Ranks* whose : {&second, &ranks}) {
+    config_ = split(unpacked_, *whose);
+    config_.pack([&](const Source::Part& part) {
+      std::optional<Packing> packing = find_packing(part);
+      blaming(quote(stored_name(part)), [&] {
+        if (packing && !packing->order.empty() && part.shape[1] != part.stored_shape()[1])
+          fail("its inputs are reordered (desc_act), so ranks cannot share them out");
+        if (packing) matrix(part);
+      });
+      return packing;
+    });
   }
 }
 
@@ -75,7 +102,7 @@ void Checkpoint::choose_names() {
 
 /// The tensors say whether a module is quantised, since each library reads its list of exceptions otherwise.
 std::optional<Packing> Checkpoint::find_packing(const Source::Part& part) {
-  const StoredModule module{stored_name(part), part.shape, &files_};
+  const StoredModule module{stored_name(part), part.stored_shape(), &files_};
   if (!is_quantized(files_, stored_name(part))) return {};
   if (!config_.scheme)
     fail("{} is quantised, and config.json has no quantization_config", quote(module.name));
@@ -134,22 +161,25 @@ void Checkpoint::warn_of_unused() const {
 
 void Checkpoint::read(const Source& source, DType dtype, std::size_t first,
                       std::span<std::byte> bytes) const {
+  if (!source.transposed) return read_parts(source, dtype, first, bytes);
   const std::size_t size = size_of(dtype);
-  if (source.transposed) {
-    std::vector<std::byte> stored(source.shape.elements() * size);
-    files_.read_as(stored_name(source.parts[0]), dtype, 0, stored);
-    for (std::size_t i = first; i < first + bytes.size() / size; ++i)
-      std::memcpy(&bytes[(i - first) * size],
-                  &stored[(i % source.shape[1] * source.shape[0] + i / source.shape[1]) * size], size);
-    return;
-  }
+  std::vector<std::byte> stored(source.shape.elements() * size);
+  read_parts(source, dtype, 0, stored);
+  for (std::size_t i = first; i < first + bytes.size() / size; ++i)
+    std::memcpy(&bytes[(i - first) * size],
+                &stored[(i % source.shape[1] * source.shape[0] + i / source.shape[1]) * size], size);
+}
+
+void Checkpoint::read_parts(const Source& source, DType dtype, std::size_t first,
+                            std::span<std::byte> bytes) const {
+  const std::size_t size = size_of(dtype);
   for (const Source::Part& part : source.parts) {
     const auto elements = static_cast<std::size_t>(part.shape.elements());
     const std::size_t skipped = std::min(first, elements);
     const std::size_t taken = std::min((elements - skipped) * size, bytes.size());
     if (taken > 0) {
       const Source::Part& holder = holder_of(part);
-      files_.read_as(stored_name(holder), dtype, (&holder == &part ? 0 : part.first) + skipped,
+      files_.read_as(stored_name(holder), region_of(part, &holder != &part), dtype, skipped,
                      bytes.first(taken));
     }
     bytes = bytes.subspan(taken);

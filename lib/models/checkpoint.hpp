@@ -11,6 +11,9 @@ class Checkpoint {
   /// Reads little but the headers, and checks every tensor that the model takes.
   explicit Checkpoint(const fs::path& folder);
 
+  /// From here on it is one rank's share. Throws, naming what cannot be split.
+  void keep_share(const Ranks& ranks);
+
   const ModelConfig& config() const { return config_; }
   const Shards& files() const { return files_; }
 
@@ -22,7 +25,7 @@ class Checkpoint {
   std::string own_table_name() const { return prefix_ + "embed_tokens.weight"; }
 
   /// For a part of a packed weight.
-  const StoredMatrix& matrix(const Source::Part& part) const { return matrices_.at(part.name); }
+  StoredMatrix matrix(const Source::Part& part) const { return matrices_.at(part.name).share_of(part); }
 
   /// A plain weight's elements from `first` on, as `dtype`.
   void read(const Source& source, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
@@ -39,10 +42,12 @@ class Checkpoint {
  private:
   void choose_names();
   std::optional<Packing> find_packing(const Source::Part& part);
+  void read_parts(const Source& source, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
   std::vector<std::string> taken_tensors() const;
   bool same_tensors(const std::string& a, const std::string& b) const;
 
   ModelConfig config_;
+  ModelConfig unpacked_;
   Shards files_;
   std::string prefix_;  // in place of "model."
   std::string table_name_;

@@ -14,6 +14,7 @@ namespace {
 
 /// A layer's norms and projections come before its other weights.
 struct LayerWeights {
+  void operator()(Sum /*step*/) {}
   void operator()(const Norm& step) { first.push_back(step.weight); }
   void operator()(const PostNorm& step) { first.push_back(step.norm.weight); }
   void operator()(const Projection& step) {

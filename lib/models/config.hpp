@@ -1,6 +1,8 @@
 // A model's description, from its folder's JSON files.
 #pragma once
 
+#include <kjit/models/ranks.hpp>
+
 #include "core/files.hpp"
 #include "models/steps.hpp"
 
@@ -69,6 +71,10 @@ struct ModelConfig {
   std::vector<int> end_tokens;
   std::shared_ptr<const Scheme> scheme;  // of quantisation
   std::vector<std::string> unused;       // keys that transformers ignores too, quoted for a warning
+
+  // If it is one rank's share. Its table and head then have some tokens' rows, and it adds up the logits.
+  std::optional<Ranks> ranks;
+  int first_token = 0;
 };
 
 }  // namespace kjit::models

@@ -1,11 +1,14 @@
 #include <kjit/models/decoder.hpp>
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
 #include "core/log.hpp"
 #include "models/drafts/speculation.hpp"
+#include "models/ranks/ranks_state.hpp"
 
 namespace kjit {
 namespace {
@@ -19,6 +22,15 @@ Decoder load_decoder(const Compiler* compiler, const fs::path& folder, const Dec
         models::MegakernelEngine::compile_ahead(*compiler, checkpoint.config(), *settings.cache.max_context,
                                                 *settings.cache.max_blocks, settings.pass_sizes());
   return Decoder{models::load_model(compiler, checkpoint, options.progress), options};
+}
+
+/// Every rank draws for itself, with the first one's seed.
+std::int64_t agreed_seed(const Ranks& ranks, const GenerateOptions& how) {
+  state_of(ranks).require_same({{"the settings of generate",
+                                 fmt::format("{} {} {} {} {} {}", how.max_tokens, how.temperature, how.top_k,
+                                             how.top_p, how.end_tokens.has_value(),
+                                             fmt::join(how.end_tokens.value_or(std::vector<int>{}), ","))}});
+  return state_of(ranks).gather(how.seed)[0];
 }
 
 void warn_of_idle_drafts(const detail::DecoderState& self) {
@@ -66,7 +78,8 @@ std::vector<float> Decoder::logits() const {
 
 std::vector<int> Decoder::generate(std::span<const int> prompt, const GenerateOptions& options) {
   detail::DecoderState& self = state();
-  const ops::Draw draw{options.temperature, options.top_k, options.top_p, options.seed};
+  const ops::Draw draw{options.temperature, options.top_k, options.top_p,
+                       self.config.ranks ? agreed_seed(*self.config.ranks, options) : options.seed};
   ops::require_not_negative("max_tokens", options.max_tokens);
   self.require_room(std::ssize(prompt), options.max_tokens);
   if (!prompt.empty() || position() == 0) prefill(prompt);

@@ -15,7 +15,9 @@ using enum DecoderEngine;
 models::DecoderSettings::DecoderSettings(const ModelConfig& config, const DecoderOptions& options,
                                          bool on_gpu)
     : cache{.sequences = 1, .max_context = options.max_context, .chunk = options.chunk},
-      engine{options.engine.value_or(on_gpu ? megakernel : reference)},
+      engine{options.engine.value_or(!on_gpu        ? reference
+                                     : config.ranks ? composed
+                                                    : megakernel)},
       drafts{options.drafts.value_or(options.draft_model ? 4 : 0)} {
   cache.max_context = CacheLayout{config, cache}.max_context;
   cache.max_blocks = options.max_blocks.value_or(INT32_MAX);
@@ -23,6 +25,7 @@ models::DecoderSettings::DecoderSettings(const ModelConfig& config, const Decode
   require_possible(engine, on_gpu);
   ops::require_range("drafts", drafts, options.draft_model ? 1 : 0, device::megakernel::max_tokens - 1,
                      options.draft_model ? "with a draft model" : "");
+  if (drafts > 0 && config.ranks) fail("drafts: the megakernel checks them, and it stays on one GPU");
   if (options.draft_model) require_same_tokens(config, *options.draft_model);
 }
 
@@ -147,7 +150,7 @@ void DecoderState::draw_and_step(const ops::Draw& how, models::Run run) {
 
 bool DecoderState::compose(const models::Pass& step, const models::Run& run) {
   drawer_->fetch();
-  cache.engine->run(step);
+  cache.run(step, composed);
   const int token = drawer_->wait()[0];
   require_sound();
   if (token != ops::no_token) run.hear(token);

@@ -2,6 +2,7 @@
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "models/model_state.hpp"
+#include "models/ranks/agreement.hpp"
 
 namespace kjit {
 namespace {
@@ -26,7 +27,7 @@ std::shared_ptr<detail::ModelState> allocate_on_gpu(const Compiler& compiler,
 
 Model models::load_model(const Compiler* compiler, const Checkpoint& checkpoint,
                          const LoadProgress& progress) {
-  checkpoint.warn_of_unused();
+  if (!checkpoint.config().ranks) checkpoint.warn_of_unused();
   if (compiler == nullptr) {
     const auto state = std::make_shared<detail::ModelState>();
     state->config = checkpoint.config();
@@ -36,6 +37,13 @@ Model models::load_model(const Compiler* compiler, const Checkpoint& checkpoint,
   const auto state = allocate_on_gpu(*compiler, checkpoint.config());
   state->on_gpu->read(checkpoint, progress);
   return detail::Access::make<Model>(state);
+}
+
+Model models::load_share(const Compiler* compiler, const fs::path& folder, const Ranks& ranks,
+                         const LoadProgress& progress) {
+  Checkpoint checkpoint = open_together(folder, ranks, compiler != nullptr);
+  checkpoint.keep_share(ranks);
+  return load_model(compiler, checkpoint, progress);
 }
 
 Model models::random_model(const Compiler& compiler, const ModelConfig& config) {
@@ -50,6 +58,15 @@ Model Model::load(const Compiler& compiler, const fs::path& folder, const LoadPr
 
 Model Model::load_reference(const fs::path& folder, const LoadProgress& progress) {
   return models::load_model(nullptr, models::Checkpoint{folder}, progress);
+}
+
+Model Model::load(const Compiler& compiler, const fs::path& folder, const Ranks& ranks,
+                  const LoadProgress& progress) {
+  return models::load_share(&compiler, folder, ranks, progress);
+}
+
+Model Model::load_reference(const fs::path& folder, const Ranks& ranks, const LoadProgress& progress) {
+  return models::load_share(nullptr, folder, ranks, progress);
 }
 
 ConstTensorView Model::forward(Cache& cache, std::span<const Feed> batch) const {

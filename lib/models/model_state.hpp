@@ -29,6 +29,8 @@ struct CacheState {
   /// After the engine's `begin_batch`.
   void run(const models::Pass& pass, std::optional<DecoderEngine> choice);
 
+  void run_on_gpu(const models::Pass& pass, std::optional<DecoderEngine> choice);
+
   /// For a pass of so many tokens. If it cannot, and was `chosen`, this logs why.
   bool megakernel_serves(int tokens, models::Reach reach, bool chosen);
 
@@ -62,6 +64,8 @@ namespace kjit::models {
 
 /// On the Compiler's GPU, or the reference with none.
 Model load_model(const Compiler* compiler, const Checkpoint& checkpoint, const LoadProgress& progress);
+Model load_share(const Compiler* compiler, const fs::path& folder, const Ranks& ranks,
+                 const LoadProgress& progress);
 
 /// With weights that are made on the GPU, for timing.
 Model random_model(const Compiler& compiler, const ModelConfig& config);

@@ -16,6 +16,22 @@ void in_pieces(std::size_t count, const std::function<void(std::size_t start, st
                [&](std::size_t piece) { visit(piece * most, std::min(most, count - piece * most)); });
 }
 
+/// Calls `visit(place in the tensor, bytes)` for each run that `bytes` has some of. Places count units of
+/// `size`.
+void in_runs(const Region& region, std::size_t first, std::size_t size, std::span<std::byte> bytes,
+             const auto& visit) {
+  if (region.runs == 1 || region.length == region.stride) return visit(region.first + first, bytes);
+  const std::size_t end = first + bytes.size() / size;
+  const std::size_t first_run = first / region.length;
+  parallel_for(ceil_div(end, region.length) - first_run, [&](std::size_t i) {
+    const std::size_t run = first_run + i;
+    const std::size_t start = std::max(first, run * region.length);
+    const std::size_t length = std::min(end, (run + 1) * region.length) - start;
+    visit(region.first + run * region.stride + start % region.length,
+          bytes.subspan((start - first) * size, length * size));
+  });
+}
+
 }  // namespace
 
 Shards::Shards(fs::path folder) : folder_{std::move(folder)} {
@@ -77,6 +93,18 @@ void Shards::read_as(const std::string& name, DType dtype, std::size_t first,
       ops::write_element(dtype, ops::read_element(stored, &raw[i * size_of(stored)]),
                          &bytes[(start + i) * size]);
   });
+}
+
+void Shards::read(const std::string& name, const Region& region, std::size_t first,
+                  std::span<std::byte> bytes) const {
+  in_runs(region, first, 1, bytes,
+          [&](std::size_t place, std::span<std::byte> run) { read(name, place, run); });
+}
+
+void Shards::read_as(const std::string& name, const Region& region, DType dtype, std::size_t first,
+                     std::span<std::byte> bytes) const {
+  in_runs(region, first, size_of(dtype), bytes,
+          [&](std::size_t place, std::span<std::byte> run) { read_as(name, dtype, place, run); });
 }
 
 void Shards::refuse(const std::string& name, std::string_view reason) const {

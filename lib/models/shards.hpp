@@ -5,6 +5,16 @@
 
 namespace kjit::models {
 
+/// Evenly spaced runs of a tensor's bytes or elements, which are read as if they lay end to end.
+struct Region {
+  std::size_t size() const { return runs * length; }
+
+  std::size_t first = 0;
+  std::size_t length = 0;
+  std::size_t stride = 0;
+  std::size_t runs = 1;
+};
+
 class Shards {
  public:
   static constexpr const char* single_name = "model.safetensors";
@@ -27,12 +37,18 @@ class Shards {
   /// From element `first` on, as `dtype`.
   void read_as(const std::string& name, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
 
-  /// All of it, padded with zeros to whole elements of T.
+  // The same within a region.
+  void read(const std::string& name, const Region& region, std::size_t first,
+            std::span<std::byte> bytes) const;
+  void read_as(const std::string& name, const Region& region, DType dtype, std::size_t first,
+               std::span<std::byte> bytes) const;
+
+  /// All of a region, padded with zeros to whole elements of T.
   template <class T>
-  std::vector<T> read_all(const std::string& name) const {
-    const std::size_t bytes = tensor(name).bytes();
+  std::vector<T> read_all(const std::string& name, const Region& region) const {
+    const std::size_t bytes = region.size();
     std::vector<T> values((bytes + sizeof(T) - 1) / sizeof(T));
-    read(name, 0, std::as_writable_bytes(std::span{values}).first(bytes));
+    read(name, region, 0, std::as_writable_bytes(std::span{values}).first(bytes));
     return values;
   }
 

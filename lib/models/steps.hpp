@@ -35,7 +35,16 @@ struct Packing {
 
 /// The recipe for one weight: stored tensors, one after the other, and then zeros to fill the shape.
 struct Source {
+  /// Where a rank's share starts in a stored tensor.
+  struct Cut {
+    Dims whole;
+    int row = 0;
+    int column = 0;
+  };
+
   struct Part {
+    const Dims& stored_shape() const { return cut ? cut->whole : shape; }
+
     std::string name;
     Dims shape;
     bool delicate = false;  // too small and too weighty to be worth quantising
@@ -43,6 +52,8 @@ struct Source {
     // A checkpoint may keep all experts in one tensor instead, where it starts at this element.
     std::shared_ptr<const Part> fused{};
     std::int64_t first = 0;
+
+    std::optional<Cut> cut{};
   };
 
   bool is_packed_on_gpu() const { return packing && !widened; }
@@ -64,7 +75,7 @@ struct Source {
   std::vector<Part> parts;
   Dims shape;
   DType dtype = DType::bf16;  // on the GPU
-  bool transposed = false;    // the first and the last axis of its one part are swapped
+  bool transposed = false;    // the first and the last axis of its parts are swapped
   std::optional<Packing> packing{};
   bool widened = false;  // the GPU keeps it in `dtype`, however it is stored
   int stack = 1;         // so many matrices of one shape and format, each packed by itself
@@ -176,6 +187,8 @@ struct Mixture {
   Weight gate_up;  // a stack, as is `down`
   Weight down;
   std::optional<Shared> shared{};
+  int first_expert = 0;  // of the stacks, which may be one rank's share
+  bool residual = true;  // or else the result is x
 };
 
 /// Gated DeltaNet. x holds q, k and v, which are the channels, and then z, a and b.
@@ -197,7 +210,14 @@ struct Delta {
   Norm output_norm;
 };
 
-using Step = std::variant<Norm, PostNorm, Projection, Attention, Latent, Delta, Mixture>;
+/// The collective: each rank has a term, and all get the sum.
+enum class Sum {
+  of_hidden,
+  of_x,
+  of_residual,  // of x, and then hidden += x
+};
+
+using Step = std::variant<Norm, PostNorm, Projection, Attention, Latent, Delta, Mixture, Sum>;
 using Layer = std::vector<Step>;
 
 /// Calls `visit` with a step that is a projection, or with each that is part of it.

@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "jit/embedded.hpp"
 #include "kernels_src/models/row_score.h"
+#include "models/ranks/ranks_state.hpp"
 #include "quant/expert_calibration.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/staging.hpp"
@@ -20,8 +21,8 @@ using Batch = Samples::Batch;
 class Calibration {
  public:
   Calibration(const Compiler& compiler, const models::Checkpoint& checkpoint, const Samples& samples,
-              ModelWriter& writer)
-      : compiler_{compiler}, checkpoint_{checkpoint}, samples_{samples}, writer_{writer} {
+              ModelWriter& writer, const std::optional<Ranks>& ranks)
+      : compiler_{compiler}, checkpoint_{checkpoint}, samples_{samples}, writer_{writer}, ranks_{ranks} {
     models::ComposedPlan{config_, compiler.arch(), DType::bf16, samples.longest}.compile(
         compiler);  // all at once
     arena_.add(original_, DType::bf16, {samples.tokens, config_.hidden});
@@ -169,6 +170,8 @@ class Calibration {
 
   void round(const Block& block, const models::Weight& weight, std::span<const models::Source::Part> parts,
              Evidence evidence) const {
+    rounder_.add_other_ranks(evidence.gram);
+    for (Buffer<float>* sums : {&evidence.of_outputs, &evidence.of_inputs}) rounder_.add_other_ranks(*sums);
     rounder_.round(
         block.weights[weight], parts, evidence.gram,
         {evidence.of_outputs.size() > 0 ? evidence.of_outputs.data() : nullptr, evidence.of_inputs.data()});
@@ -209,13 +212,14 @@ class Calibration {
   const models::ModelConfig& config_ = checkpoint_.config();
   const Samples& samples_;
   ModelWriter& writer_;
+  const std::optional<Ranks>& ranks_;
   Context context_ = context_of(compiler_, "quantize");
   Solver solver_{context_};
   std::shared_ptr<Staging> staging_ = Staging::of(context_);  // kept for the blocks' loads
   Module kernels_ = compiler_.compile(jit::embedded_program("kjit/quant/streams.cuh"));
   models::Arena arena_{context_};
   const Stream& stream_ = arena_.stream;
-  PartRounder rounder_{compiler_, solver_, stream_, writer_};
+  PartRounder rounder_{compiler_, solver_, stream_, writer_, ranks_};
   std::vector<std::vector<int>> seldom_experts_;
   TensorView original_;
   TensorView twin_;
@@ -227,14 +231,15 @@ class Calibration {
 QuantizeSummary calibrate(const Compiler& compiler, const models::Checkpoint& checkpoint,
                           const Samples& samples, ModelWriter& writer, const QuantizeOptions& options) {
   const std::vector<models::Layer>& layers = checkpoint.config().layers;
-  Calibration calibration{compiler, checkpoint, samples, writer};
-  QuantizeSummary summary{{}, samples.calibration_tokens, samples.tokens - samples.calibration_tokens};
+  Calibration calibration{compiler, checkpoint, samples, writer, options.ranks};
+  QuantizeSummary summary{{}, samples.all_ranks_tokens, samples.tokens - samples.calibration_tokens};
   for (const models::Layer& layer : layers) {
     summary.layer_errors.push_back(calibration.quantize(layer));
     if (options.progress)
       options.progress(static_cast<int>(summary.layer_errors.size()), static_cast<int>(layers.size()));
   }
   calibration.finish(summary);
+  if (options.ranks) state_of(*options.ranks).require_sound();
   return summary;
 }
 

@@ -62,6 +62,7 @@ class ExpertCalibration {
     const auto width = static_cast<int>(mlp.contract.values.shape[1]);
     GramAccumulator of_x{rounder_.compiler, stream_, hidden_};
     for_each_batch(tokens, [&](const TensorView& x) { of_x.add(stream_, x); });
+    rounder_.add_other_ranks(of_x);
     rounder_.round(mlp.expand.values, mlp.expand.parts, of_x);
 
     const auto expand = Linear::compile(rounder_.compiler, {.in_features = hidden_,
@@ -75,6 +76,7 @@ class ExpertCalibration {
       expand.execute(stream_, {x, mlp.expand.values, inner, mlp.bias});
       of_inner.add(stream_, inner);
     });
+    rounder_.add_other_ranks(of_inner);
     rounder_.round(mlp.contract.values, mlp.contract.parts, of_inner);
   }
 
@@ -129,7 +131,7 @@ std::vector<int> calibrate_experts(const PartRounder& rounder, Block& block,
   for (int expert = 0; expert < step.routing.experts && rounder.writer.shape_of(step.down->parts[0]);
        ++expert) {
     const Mlp mlp{calibration.matrix_of(step.gate_up, expert), calibration.matrix_of(step.down, expert)};
-    if (std::ssize(tokens[expert]) >= block.config.hidden) {
+    if (rounder.total_over_ranks(std::ssize(tokens[expert])) >= block.config.hidden) {
       calibration.round(mlp, tokens[expert]);
       continue;
     }

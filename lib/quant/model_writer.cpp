@@ -49,7 +49,7 @@ Json with_member(const Json& object, const std::string& key, Json value) {
 }  // namespace
 
 ModelWriter::ModelWriter(const fs::path& source_folder, const models::Checkpoint& source, const fs::path& out,
-                         const models::Recipe& recipe)
+                         const models::Recipe& recipe, bool writes)
     : source_folder_{source_folder},
       source_{source},
       out_{checked_target(out, source_folder)},
@@ -59,6 +59,7 @@ ModelWriter::ModelWriter(const fs::path& source_folder, const models::Checkpoint
   scheme_json_ = recipe.scheme_for(source.config());
   std::vector<std::string> unused;
   scheme_ = models::parse_scheme(scheme_json_, unused);
+  if (!writes) return;
   make_directories(draft_);
   in_background([this] { copy_plain_tensors(); });
 }

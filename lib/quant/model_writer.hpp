@@ -14,8 +14,9 @@ namespace kjit::quant {
 
 class ModelWriter {
  public:
+  /// Unless it `writes`, it only tells shapes.
   ModelWriter(const fs::path& source_folder, const models::Checkpoint& source, const fs::path& out,
-              const models::Recipe& recipe);
+              const models::Recipe& recipe, bool writes = true);
   ModelWriter(const ModelWriter&) = delete;
   ModelWriter& operator=(const ModelWriter&) = delete;
 

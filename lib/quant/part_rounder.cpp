@@ -1,9 +1,11 @@
 #include "quant/part_rounder.hpp"
 
 #include <cstring>
+#include <numeric>
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "models/ranks/ranks_state.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/staging.hpp"
 
@@ -44,7 +46,7 @@ void PartRounder::round(const TensorView& weight, std::span<const models::Source
   for (const models::Source::Part& part : parts) {
     const std::int64_t first = std::exchange(top, top + part.shape[0]);
     const auto shape = writer.shape_of(part);
-    if (!shape) continue;
+    if (!shape || (ranks && ranks->rank() != 0)) continue;
     blaming(quote(part.name), [&] {
       if (!rounder) rounder.emplace(compiler, solver, stream, gram, *shape, DType::bf16, Method::refined);
       const auto pieces = std::make_shared<std::vector<Rounded>>();
@@ -58,6 +60,22 @@ void PartRounder::round(const TensorView& weight, std::span<const models::Source
                  [context = context_of(compiler, "quantize"), pieces] { return download(context, *pieces); });
     });
   }
+  if (ranks) state_of(*ranks).copy_first(weight, stream);
+}
+
+void PartRounder::add_other_ranks(GramAccumulator& gram) const {
+  if (!ranks) return;
+  add_other_ranks(gram.packed(stream));
+  gram.set_rows(total_over_ranks(gram.rows()));
+}
+
+void PartRounder::add_other_ranks(const TensorView& sums) const {
+  if (ranks) state_of(*ranks).sum(sums, &stream);
+}
+
+std::int64_t PartRounder::total_over_ranks(std::int64_t own) const {
+  const std::vector<std::int64_t> all = ranks ? state_of(*ranks).gather(own) : std::vector{own};
+  return std::reduce(all.begin(), all.end());
 }
 
 }  // namespace kjit::quant

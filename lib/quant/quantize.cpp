@@ -1,11 +1,15 @@
 #include <kjit/quant/quantize.hpp>
 
+#include <fmt/format.h>
+
 #include <cmath>
 #include <numeric>
 
 #include "core/fail.hpp"
 #include "core/parallel.hpp"
 #include "core/text.hpp"
+#include "models/ranks/agreement.hpp"
+#include "models/ranks/ranks_state.hpp"
 #include "ops/quant/packing.hpp"
 #include "quant/calibration.hpp"
 
@@ -14,6 +18,24 @@ namespace {
 
 models::Recipe recipe_of(const QuantizeOptions& options) {
   return {options.format, options.group_size, options.head};
+}
+
+bool writes(const QuantizeOptions& options) { return !options.ranks || options.ranks->rank() == 0; }
+
+models::Checkpoint open(const fs::path& model, const std::vector<std::vector<int>>& calibration,
+                        const QuantizeOptions& options) {
+  if (!options.ranks) {
+    models::Checkpoint checkpoint{model};
+    checkpoint.warn_of_unused();
+    return checkpoint;
+  }
+  std::string tokens;
+  for (const std::vector<int>& sequence : calibration) tokens += fmt::format("{};", fmt::join(sequence, ","));
+  state_of(*options.ranks)
+      .require_same({{"the calibration's tokens", tokens},
+                     {"the format", fmt::format("{} {} {}", options.format, options.group_size.value_or(-2),
+                                                options.head.value_or(""))}});
+  return models::open_together(model, *options.ranks, true);
 }
 
 struct Squares {
@@ -61,6 +83,7 @@ Squares round_to_nearest(const models::Checkpoint& checkpoint, const models::Sou
 }  // namespace
 
 QuantizeSummary quantize(const fs::path& model, const fs::path& out, const QuantizeOptions& options) {
+  if (!writes(options)) return {};
   const models::Checkpoint checkpoint{model};
   const models::ModelConfig& config = checkpoint.config();
   ModelWriter writer{model, checkpoint, out, recipe_of(options)};
@@ -86,12 +109,13 @@ QuantizeSummary quantize(const fs::path& model, const fs::path& out, const Quant
 
 QuantizeSummary quantize(const Compiler& compiler, const fs::path& model, const fs::path& out,
                          const std::vector<std::vector<int>>& calibration, const QuantizeOptions& options) {
-  const models::Checkpoint checkpoint{model};
-  const Samples samples{checkpoint.config(), calibration};
-  ModelWriter writer{model, checkpoint, out, recipe_of(options)};
-  checkpoint.warn_of_unused();
+  const models::Checkpoint checkpoint = open(model, calibration, options);
+  const Samples samples =
+      options.ranks ? Samples{checkpoint.config(), calibration, options.ranks->rank(), options.ranks->count()}
+                    : Samples{checkpoint.config(), calibration};
+  ModelWriter writer{model, checkpoint, out, recipe_of(options), writes(options)};
   QuantizeSummary summary = calibrate(compiler, checkpoint, samples, writer, options);
-  writer.finish();
+  if (writes(options)) writer.finish();
   return summary;
 }
 

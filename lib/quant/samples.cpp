@@ -24,7 +24,8 @@ void warn_if_few(const models::ModelConfig& config, std::int64_t tokens) {
 
 }  // namespace
 
-Samples::Samples(const models::ModelConfig& config, const std::vector<std::vector<int>>& sequences) {
+Samples::Samples(const models::ModelConfig& config, const std::vector<std::vector<int>>& sequences, int rank,
+                 int ranks) {
   const int most = std::min(config.max_positions, batch_tokens);
   for (std::size_t i = 0; i < sequences.size(); ++i) {
     blaming(fmt::format("calibration: sequence {}", i), [&] {
@@ -37,13 +38,12 @@ Samples::Samples(const models::ModelConfig& config, const std::vector<std::vecto
   }
   if (tokens < least_tokens || tokens > most_tokens)
     fail("calibration: expected {} to {} tokens, got {}", least_tokens, most_tokens, tokens);
-  calibration_tokens = tokens - std::min<std::int64_t>(tokens / 16, batch_tokens);
-  warn_if_few(config, calibration_tokens);
+  all_ranks_tokens = tokens - std::min<std::int64_t>(tokens / 16, batch_tokens);
+  if (rank == 0) warn_if_few(config, all_ranks_tokens);
 
   std::int64_t next = 0;
-  const auto add = [&](std::span<const int> sequence) {
+  const auto add = [&](std::span<const int> sequence, std::vector<Batch>& batches) {
     if (sequence.empty()) return;
-    std::vector<Batch>& batches = next < calibration_tokens ? calibration : held_out;
     if (batches.empty() || batches.back().tokens + sequence.size() > batch_tokens ||
         batches.back().sequences.size() == batch_sequences ||
         config.reach_of(std::ssize(sequence)) != config.reach_of(std::ssize(batches.back().sequences[0])))
@@ -52,11 +52,15 @@ Samples::Samples(const models::ModelConfig& config, const std::vector<std::vecto
     batches.back().sequences.push_back(sequence);
     next += std::ssize(sequence);
   };
-  for (const std::span<const int> sequence : sequences) {
-    const auto before = std::clamp<std::int64_t>(calibration_tokens - next, 0, std::ssize(sequence));
-    add(sequence.first(before));
-    add(sequence.subspan(before));
+  std::int64_t left = all_ranks_tokens;
+  for (int turn = 0; const std::span<const int> sequence : sequences) {
+    const std::int64_t before = std::min(left, std::ssize(sequence));
+    left -= before;
+    if (turn++ % ranks == rank) add(sequence.first(before), calibration);
+    if (held_out.empty()) calibration_tokens = next;
+    add(sequence.subspan(before), held_out);
   }
+  tokens = next;
   all = calibration;
   all.insert(all.end(), held_out.begin(), held_out.end());
 }

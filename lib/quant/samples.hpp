@@ -16,11 +16,14 @@ struct Samples {
     std::vector<std::span<const int>> sequences{};
   };
 
-  /// The sequences must outlive it. It warns if they are few.
-  Samples(const models::ModelConfig& config, const std::vector<std::vector<int>>& sequences);
+  /// The sequences must outlive it. It warns if they are few. Ranks take turns at calibration's, and each has
+  /// all that are held out.
+  Samples(const models::ModelConfig& config, const std::vector<std::vector<int>>& sequences, int rank = 0,
+          int ranks = 1);
 
   std::int64_t tokens = 0;
   std::int64_t calibration_tokens = 0;  // which come first
+  std::int64_t all_ranks_tokens = 0;    // of calibration
   int longest = 0;
   std::vector<Batch> calibration;
   std::vector<Batch> held_out;

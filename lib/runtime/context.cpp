@@ -1,5 +1,8 @@
 #include <kjit/runtime/context.hpp>
 
+#include <array>
+#include <bit>
+
 #include "core/fail.hpp"
 #include "runtime/context_state.hpp"
 
@@ -50,6 +53,13 @@ ContextState::~ContextState() {
     for (const auto& [key, module] : modules_) cuda->ModuleUnload.unchecked(module);
   }
   api_.DevicePrimaryCtxRelease.unchecked(handle_);
+}
+
+std::int64_t ContextState::identity() const {
+  CUuuid uuid{};
+  api_.DeviceGetUuid(&uuid, handle_);
+  const auto halves = std::bit_cast<std::array<std::int64_t, 2>>(uuid);
+  return halves[0] ^ halves[1];
 }
 
 CUmodule ContextState::load(const Binary& binary, std::size_t cubin) {

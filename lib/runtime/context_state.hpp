@@ -33,6 +33,9 @@ class ContextState {
   /// Of the device's memory, now.
   std::size_t free_bytes() const;
 
+  /// Tells this GPU from any other, in every process.
+  std::int64_t identity() const;
+
   /// Modules stay loaded as long as the context, so no launch in flight or in a graph outlives its code.
   CUmodule load(const Binary& binary, std::size_t cubin);
 

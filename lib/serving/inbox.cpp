@@ -41,9 +41,11 @@ void Inbox::close(const std::exception_ptr& error) {
   changed_.notify_one();
 }
 
-Inbox::Mail Inbox::take(bool wait) {
+Inbox::Mail Inbox::take(std::chrono::milliseconds patience) {
   std::unique_lock lock{mutex_};
-  changed_.wait(lock, [&] { return !wait || closed_ || !mail_.tasks.empty() || !mail_.cancelled.empty(); });
+  if (patience.count() > 0)
+    changed_.wait_for(lock, patience,
+                      [&] { return closed_ || !mail_.tasks.empty() || !mail_.cancelled.empty(); });
   counts_.waiting += static_cast<int>(mail_.tasks.size());
   return std::exchange(mail_, {});
 }

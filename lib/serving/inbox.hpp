@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 
@@ -26,7 +27,7 @@ class Inbox {
   bool is_closed() const { return closed_; }
 
   // For the scheduler's thread.
-  Mail take(bool wait);
+  Mail take(std::chrono::milliseconds patience = {});
   void publish(const SchedulerCounts& counts);
 
  private:

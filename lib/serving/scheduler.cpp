@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "core/fail.hpp"
+#include "serving/relay.hpp"
 #include "serving/worker.hpp"
 
 namespace kjit {
@@ -76,8 +77,19 @@ Scheduler Scheduler::load(const Compiler& compiler, const fs::path& folder, cons
   return Scheduler{models::load_model(&compiler, checkpoint, options.progress), options};
 }
 
-Scheduler::Scheduler(const Model& model, const SchedulerOptions& options)
-    : state_{std::make_unique<detail::SchedulerState>(model, options)} {}
+Scheduler::Scheduler(const Model& model, const SchedulerOptions& options) {
+  if (const auto& ranks = state_of(model).config.ranks; ranks && ranks->rank() != 0)
+    fail("rank 0 makes the scheduler, and rank {} must follow it", ranks->rank());
+  state_ = std::make_unique<detail::SchedulerState>(model, options);
+}
+
+void Scheduler::follow(const Model& model, const SchedulerOptions& options) {
+  if (const auto& ranks = state_of(model).config.ranks; !ranks || ranks->rank() == 0)
+    fail("only the ranks of a split model after the first can follow a scheduler");
+  const auto settings = serving::Settings::of(state_of(model), options);
+  detail::CacheState cache{detail::Access::state(model), settings.cache, settings.extras};
+  serving::follow_steps(cache);
+}
 Scheduler::Scheduler(Scheduler&& other) noexcept = default;
 Scheduler& Scheduler::operator=(Scheduler&& other) noexcept = default;
 Scheduler::~Scheduler() = default;

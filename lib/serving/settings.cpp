@@ -7,6 +7,7 @@
 #include "core/math.hpp"
 #include "core/text.hpp"
 #include "kernels_src/recurrent/delta_rule_params.h"
+#include "models/ranks/ranks_state.hpp"
 #include "ops/spec_checks.hpp"
 #include "runtime/context_state.hpp"
 
@@ -107,7 +108,13 @@ Settings Settings::of(const detail::ModelState& model, const SchedulerOptions& o
   if (!model.on_gpu) return {model.config, options, {}};
   const Context& gpu = model.on_gpu->context();
   gpu.pool().trim();
-  return {model.config, options, state_of(gpu).free_bytes() / 10 * 9};
+  const auto room = [&] { return static_cast<std::int64_t>(state_of(gpu).free_bytes() / 10 * 9); };
+  if (!model.config.ranks) return {model.config, options, room()};
+  // All have the least that any has, once all have loaded. Some may share a GPU.
+  detail::RanksState& ranks = state_of(*model.config.ranks);
+  const std::int64_t own = state_of(gpu).identity();
+  const std::int64_t sharing = std::ranges::count(ranks.gather(own), own);
+  return {model.config, options, std::ranges::min(ranks.gather(room() / sharing))};
 }
 
 std::vector<int> Settings::pass_sizes(const models::ModelConfig& config) const {

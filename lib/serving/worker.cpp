@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/interrupt.hpp"
+#include "serving/relay.hpp"
 
 namespace kjit::serving {
 
@@ -22,13 +23,14 @@ Worker::Worker(std::shared_ptr<const detail::ModelState> model, const Settings& 
 void Worker::run() noexcept {
   std::exception_ptr error;
   try {
-    const InterruptScope scope{[&] { return inbox_->is_closed(); }};
+    const InterruptScope scope{[&] { return !ranks_ && inbox_->is_closed(); }};  // others need a whole step
     for (read_mail(); !inbox_->is_closed(); read_mail()) step();
+    if (ranks_) send_end(*ranks_);
   } catch (...) {
     if (!inbox_->is_closed()) error = std::current_exception();
   }
   inbox_->close(error);
-  Tasks left = inbox_->take(false).tasks;
+  Tasks left = inbox_->take().tasks;
   for (const auto& [number, task] : unfinished_) left.push_back(task);
   for (const std::shared_ptr<Task>& task : left) {
     task->error = error;
@@ -38,7 +40,9 @@ void Worker::run() noexcept {
 }
 
 void Worker::read_mail() {
-  const auto [tasks, cancelled] = inbox_->take(policy_.is_idle());
+  using namespace std::chrono_literals;
+  // An idle rank's empty steps tell the others that it lives, and it that they do.
+  const auto [tasks, cancelled] = inbox_->take(!policy_.is_idle() ? 0ms : ranks_ ? 250ms : 24h);
   for (const std::shared_ptr<Task>& task : tasks) {
     unfinished_.emplace(task->number, task);
     policy_.add(task);
@@ -55,7 +59,9 @@ void Worker::read_mail() {
 void Worker::step() {
   Step step = policy_.open();
   inbox_->publish(policy_.counts());
-  const ConstTensorView logits = forward(step);
+  for (models::Pass& pass : step.passes) drawer_->supply(pass);
+  if (ranks_) send_step(*ranks_, step);
+  const ConstTensorView logits = run_step(cache_, step);
   const std::span<const int> drawn = drawer_->wait();
   cache_.require_sound();
   const Tasks changed = policy_.close(drawn);
@@ -67,16 +73,6 @@ void Worker::step() {
   for (const std::shared_ptr<Task>& task : step.rows) {
     if (task->error && unfinished_.contains(task->number)) dismiss(*task);
   }
-}
-
-ConstTensorView Worker::forward(Step& step) {
-  for (const auto& [from, to] : step.copies) cache_.engine->copy_slot(from, to);
-  const ConstTensorView logits = cache_.engine->begin_batch(static_cast<int>(step.rows.size()));
-  for (models::Pass& pass : step.passes) {
-    drawer_->supply(pass);
-    cache_.run(pass, cache_.usual_engine);
-  }
-  return logits;
 }
 
 void Worker::deliver(const Task& task, std::optional<int> row) {

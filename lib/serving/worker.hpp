@@ -19,7 +19,6 @@ class Worker {
  private:
   void read_mail();
   void step();
-  ConstTensorView forward(Step& step);
 
   /// Passes on the token of a row of the latest draw, or with no row the task's end alone.
   void deliver(const Task& task, std::optional<int> row = {});
@@ -29,6 +28,7 @@ class Worker {
 
   std::shared_ptr<Inbox> inbox_;
   detail::CacheState cache_;
+  const std::optional<Ranks>& ranks_ = cache_.model->config.ranks;
   Policy policy_;
   std::unique_ptr<RowDrawer> drawer_ = RowDrawer::of(cache_);
   std::unordered_map<std::uint64_t, std::shared_ptr<Task>> unfinished_;

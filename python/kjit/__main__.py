@@ -3,7 +3,7 @@
 import signal
 import sys
 
-from kjit import _core
+from kjit import _core, _ranks
 from kjit._language import Language
 
 
@@ -11,7 +11,9 @@ def main() -> int:
     # Python's handlers would not run until the command had ended.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    return _core.main(sys.argv[1:], Language())
+    status = _core.main(sys.argv[1:], Language())
+    _ranks.leave_launch()
+    return status
 
 
 if __name__ == "__main__":

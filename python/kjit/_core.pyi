@@ -134,6 +134,7 @@ def quantize(
     head: str | None,
     calibration: list[list[int]] | None,
     progress: Callable[[int, int], object],
+    ranks: Ranks | None,
     /,
 ) -> tuple[list[float], int, int, float, float, list[list[int]]]: ...
 
@@ -149,12 +150,27 @@ class GenerateOptions:
         /,
     ) -> None: ...
 
+class Ranks:
+    def __init__(self, rank: int, count: int, add: Callable[[memoryview, str], None], /) -> None: ...
+    @staticmethod
+    def nccl(
+        device: int,
+        rank: int,
+        count: int,
+        nccl_id: bytes,
+        on_host: Callable[[memoryview, str], None] | None,
+        /,
+    ) -> Ranks: ...
+
+def nccl_id() -> bytes: ...
+def rank_patience() -> int: ...
+
 class Model:
     vocabulary: int
     max_context: int
     end_tokens: list[int]
     @staticmethod
-    def load(compilers: Compilers, folder: _Path, device: int | None, /) -> Model: ...
+    def load(compilers: Compilers, folder: _Path, device: int | None, ranks: Ranks | None, /) -> Model: ...
     def forward(self, cache: Cache, feeds: list[tuple[int, list[int], int]], /) -> object: ...
     def forward_into(
         self, cache: Cache, feeds: list[tuple[int, list[int], int]], out: object, stream: int, /
@@ -245,6 +261,8 @@ class Scheduler:
     def load(
         compilers: Compilers, folder: _Path, device: int | None, options: SchedulerOptions, /
     ) -> Scheduler: ...
+    @staticmethod
+    def follow(model: Model, options: SchedulerOptions, /) -> None: ...
     def submit(self, request: Request, /) -> Reply: ...
     def close(self) -> None: ...
     def counts(self) -> tuple[int, int, int, int, int, int, int]: ...
@@ -256,6 +274,7 @@ class ServerSettings:
     port: int
     api_key: str | None
     max_queue: int
+    split: bool
     def load(self) -> Scheduler: ...
 
 def version() -> str: ...

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kjit import _samples, _text
-from kjit._core import InvalidArgument, ServerSettings, Unavailable, check_config
+from kjit import _ranks, _samples, _text
+from kjit._core import InvalidArgument, Ranks, ServerSettings, Unavailable, check_config
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -63,6 +63,9 @@ class Language:
         self._pieces: Iterator[list[int]] = iter(())
         self._turns = _text.turns()
 
+    def join_ranks(self, first_device: int | None) -> tuple[Ranks, int] | None:
+        return _ranks.join_launch(first_device) if _ranks.is_launched() else None
+
     def open_tokenizer(self, folder: Path) -> bool:
         self._tokenizer = load_tokenizer(folder)
         return self._tokenizer is not None
@@ -86,6 +89,8 @@ class Language:
         )
 
     def read_turn(self) -> str | None:
+        if _ranks.is_launched():
+            return _ranks.on_first_rank(lambda: next(self._turns, None))
         return next(self._turns, None)
 
     def start_tokens(self) -> list[int]:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
-from kjit import _core, _interop, _language
+from kjit import _core, _interop, _language, _ranks
 from kjit._compiler import Compiler, Path, default_compiler
 
 Tokens = Iterable[SupportsIndex]
@@ -32,7 +32,8 @@ def _checked(feed: Feed) -> tuple[int, list[int], int]:
 class Model:
     """A language model's weights, from a Hugging Face folder or a name on the hub. Threads may share it.
 
-    It runs in bfloat16 on `device`, or with `reference` in float32 on the CPU.
+    It runs in bfloat16 on `device`, or with `reference` in float32 on the CPU. With a `group` of
+    torch.distributed, each of its ranks holds a share, and all must make the same calls in the same order.
     """
 
     def __init__(
@@ -42,10 +43,13 @@ class Model:
         device: int | None = None,
         reference: bool = False,
         compiler: Compiler = default_compiler,
+        group: Any = None,
     ) -> None:
         folder = _language.model_folder(model)
         device = _interop.current_device() if device is None else device
-        self._native = _core.Model.load(compiler._compilers, folder, None if reference else device)
+        gpu = None if reference else device
+        ranks = None if group is None else _ranks.of_group(group, gpu)
+        self._native = _core.Model.load(compiler._compilers, folder, gpu, ranks)
         self._folder = os.path.abspath(folder)
 
     @staticmethod

@@ -2,8 +2,9 @@ import os
 import pathlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
-from kjit import _core, _interop, _language
+from kjit import _core, _interop, _language, _ranks
 from kjit._compiler import Compiler, Path, default_compiler
 from kjit._model import Tokens, token_ids
 
@@ -41,11 +42,13 @@ def quantize(
     progress: Callable[[int, int], object] | None = None,
     device: int | None = None,
     compiler: Compiler = default_compiler,
+    group: Any = None,
 ) -> QuantizeSummary:
     """Writes a model, from a folder or the hub, into a new folder with fewer bits.
 
     With `calibration` it runs GPTQ on a GPU: that is sequences of token ids, or a file of which it takes up
     to `calibration_tokens`. Without, it rounds to nearest on the CPU. `progress` hears of each layer.
+    The ranks of a torch.distributed `group` share out the calibration, and the first one writes.
     """
     folder = _language.model_folder(model)
     if isinstance(calibration, str | os.PathLike):
@@ -62,5 +65,6 @@ def quantize(
         head,
         sequences,
         progress or (lambda *_: None),
+        None if group is None else _ranks.of_group(group, None if sequences is None else device),
     )
     return QuantizeSummary(found[0]) if sequences is None else QuantizeSummary(*found)

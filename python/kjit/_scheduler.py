@@ -121,6 +121,17 @@ class Scheduler:
             )
         weakref.finalize(self, self._native.close)
 
+    @staticmethod
+    def follow(model: Model, **options: Any) -> None:
+        """With a split model, rank 0 makes the Scheduler, and every other calls this with the same options.
+
+        It does this rank's part of each step, and returns when that Scheduler is closed.
+        """
+        native = _core.SchedulerOptions()
+        if unknown := options.keys() - set(dir(native)):
+            raise _core.InvalidArgument(f"follow takes no {min(unknown)}")
+        _core.Scheduler.follow(model._native, filled(native, **options))
+
     def submit(
         self,
         prompt: Tokens,

@@ -28,7 +28,16 @@ void bind_model(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_programs(nb::module_& module);
 void bind_quant(nb::module_& module);
+void bind_ranks(nb::module_& module);
 void bind_scheduler(nb::module_& module);
+
+/// For an object that threads of kjit's use, and let go of, without the GIL.
+inline std::shared_ptr<nb::object> share_with_threads(nb::object object) {
+  return {new nb::object{std::move(object)}, [](nb::object* held) {
+            const nb::gil_scoped_acquire gil;
+            delete held;
+          }};
+}
 
 /// Something compiled for each GPU that it is called on. The GIL guards it.
 template <class Compiled>

@@ -13,6 +13,9 @@ class PythonLanguage final : public cli::Language {
  public:
   explicit PythonLanguage(nb::handle language) : language_{language} {}
 
+  std::optional<std::pair<Ranks, int>> join_ranks(std::optional<int> first_device) override {
+    return call<std::optional<std::pair<Ranks, int>>>("join_ranks", first_device);
+  }
   fs::path download(const std::string& name, bool whole) override {
     return call<fs::path>("download", name, whole);
   }

@@ -72,11 +72,15 @@ void bind_model(nb::module_& module) {
   nb::class_<Model>(module, "Model")
       .def_static(
           "load",
-          [](Compilers& compilers, const fs::path& folder, std::optional<int> device) {
-            return device ? Model::load(compilers.for_device(*device), folder)
-                          : Model::load_reference(folder);
+          [](Compilers& compilers, const fs::path& folder, std::optional<int> device,
+             const std::optional<Ranks>& ranks) {
+            const auto load = [&](const auto&... shared) {
+              return device ? Model::load(compilers.for_device(*device), folder, shared...)
+                            : Model::load_reference(folder, shared...);
+            };
+            return ranks ? load(*ranks) : load();
           },
-          nb::arg{}, nb::arg{}, nb::arg{}.none(), Stoppable{})
+          nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), Stoppable{})
       .def("forward", forward)
       .def("forward_into", forward_into)
       .def_prop_ro("vocabulary", &Model::vocabulary)

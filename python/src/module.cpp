@@ -110,6 +110,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_binary(module);
   bind_compilers(module);
+  bind_ranks(module);
   bind_model(module);
   bind_decoder(module);
   bind_scheduler(module);

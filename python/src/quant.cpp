@@ -65,11 +65,12 @@ std::pair<PackedWeights, double> run_gptq(const quant::Gptq& gptq, nb::handle we
 nb::tuple quantize(Compilers& compilers, int device, const fs::path& model, const fs::path& out,
                    const std::string& format, std::optional<int> group_size,
                    const std::optional<std::string>& head,
-                   const std::optional<std::vector<std::vector<int>>>& calibration, nb::handle progress) {
+                   const std::optional<std::vector<std::vector<int>>>& calibration, nb::handle progress,
+                   const std::optional<Ranks>& ranks) {
   quant::QuantizeSummary summary;
   {
     Interruptible call;
-    quant::QuantizeOptions options{format, group_size, head};
+    quant::QuantizeOptions options{format, group_size, head, {}, ranks};
     options.progress = [&](int done, int layers) { call.hold_for([&] { progress(done, layers); }); };
     summary = calibration ? quant::quantize(compilers.for_device(device), model, out, *calibration, options)
                           : quant::quantize(model, out, options);
@@ -124,7 +125,7 @@ void bind_quant(nb::module_& module) {
 
   const nb::arg given;
   module.def("quantize", quantize, given, given, given, given, given, nb::arg{}.none(), nb::arg{}.none(),
-             nb::arg{}.none(), given);
+             nb::arg{}.none(), given, nb::arg{}.none());
   module.def("max_context_of",
              [](const fs::path& folder) { return models::ModelConfig::load(folder).max_positions; });
 

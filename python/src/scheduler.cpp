@@ -15,13 +15,9 @@ namespace {
 
 using Stoppable = nb::call_guard<Interruptible>;
 
-/// The scheduler's thread calls it, and lets go of it, without the GIL.
 decltype(Request::mask) mask_from(nb::object function) {
-  const std::shared_ptr<nb::object> held{new nb::object{std::move(function)}, [](nb::object* object) {
-                                           const nb::gil_scoped_acquire gil;
-                                           delete object;
-                                         }};
-  return [held](std::optional<int> latest, std::span<std::uint32_t> allowed) {
+  return [held = share_with_threads(std::move(function))](std::optional<int> latest,
+                                                          std::span<std::uint32_t> allowed) {
     const nb::gil_scoped_acquire gil;
     try {
       const nb::bytes bits{(*held)(latest)};
@@ -146,6 +142,7 @@ void bind_scheduler(nb::module_& module) {
                           : Scheduler{Model::load_reference(folder), options};
           },
           nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}, Stoppable{})
+      .def_static("follow", Scheduler::follow, Stoppable{})
       .def("submit", &Scheduler::submit)
       .def("close", &Scheduler::close, WithoutGil{})
       .def("counts",
@@ -167,6 +164,7 @@ void bind_scheduler(nb::module_& module) {
       .def_prop_ro("host", [](const Server& self) { return text_of(self.host); })
       .def_ro("port", &Server::port)
       .def_ro("api_key", &Server::api_key)
+      .def_ro("split", &Server::split)
       .def_ro("max_queue", &Server::max_queue)
       .def(
           "load", [](const Server& self) { return self.load(); }, Stoppable{});

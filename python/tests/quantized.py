@@ -272,5 +272,5 @@ def write(name, folder, **more):
     """Gives the checkpoint, and what transformers is to run."""
     writer, family, changes = CASES[name]
     return folder / "packed", writer(
-        save_plain(family, folder / "plain", **changes, **more), folder / "packed"
+        save_plain(family, folder / "plain", **changes | more), folder / "packed"
     )

@@ -9,11 +9,11 @@ import time
 
 
 class Server:
-    def __init__(self, folder, *flags, key=None):
+    def __init__(self, folder, *flags, key=None, launcher=(sys.executable,), environment=None):
         import openai
 
         command = [
-            sys.executable,
+            *launcher,
             "-m",
             "kjit",
             "serve",
@@ -23,9 +23,12 @@ class Server:
             *flags,
         ]
         self.process = subprocess.Popen(
-            command + ([f"--api-key={key}"] if key else []), stderr=subprocess.PIPE, text=True
+            command + ([f"--api-key={key}"] if key else []),
+            stderr=subprocess.PIPE,
+            text=True,
+            env=environment,
         )
-        self.log = ""
+        self.log, self.launched = "", len(launcher) > 1
         while not (found := re.search(r"serving m on http://(\S+):(\d+)", self.log)):
             self.log += (line := self.process.stderr.readline())
             assert line, self.log
@@ -38,9 +41,9 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.process.kill()
+        self.process.terminate() if self.launched else self.process.kill()  # torchrun must end its ranks
         self.log += self.process.communicate()[1]
-        assert "Traceback" not in self.log, self.log
+        assert self.launched or "Traceback" not in self.log, self.log  # torchrun ends with one
 
     def send(self, path, body=None, **headers):
         """Returns the connection, with its answer unread."""

@@ -22,7 +22,7 @@ CUresult give(Target* target, Value value) {
   return CUDA_SUCCESS;
 }
 
-CUresult count(int& counter, int change) {
+CUresult count(std::atomic<int>& counter, int change) {
   counter += change;
   return CUDA_SUCCESS;
 }
@@ -101,6 +101,9 @@ void fake_objects(driver::Api& api) {
   api.StreamDestroy.unchecked = destroy;
   api.EventCreate.unchecked = create;
   api.EventDestroy.unchecked = destroy;
+  api.EventQuery.unchecked = [](CUevent /*event*/) {
+    return fake->work_ends ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  };
   api.MemPoolCreate.unchecked = [](CUmemoryPool* pool, const CUmemPoolProps* /*properties*/) {
     if (fake->another_thread_captures && fake->capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
       return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
@@ -135,6 +138,7 @@ FakeDriver::FakeDriver() {
 #undef KJIT_SUCCEED
   fake_contexts(api_);
   fake_objects(api_);
+  context_stack.clear();
   fake = this;
   driver::substitute(&api_);
 }

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include <kjit/models/ranks.hpp>
 #include <kjit/runtime/compiler.hpp>
 
 namespace kjit {
@@ -51,6 +52,12 @@ class KJIT_API Model {
 
   /// The same model in f32 on the CPU. It is slow, and there to be compared with.
   static Model load_reference(const std::filesystem::path& folder, const LoadProgress& progress = {});
+
+  /// This rank's share of a model that all of `ranks` load together. Each gets all of the logits.
+  static Model load(const Compiler& compiler, const std::filesystem::path& folder, const Ranks& ranks,
+                    const LoadProgress& progress = {});
+  static Model load_reference(const std::filesystem::path& folder, const Ranks& ranks,
+                              const LoadProgress& progress = {});
 
   /// Appends each feed to its sequence, and gives the rows of logits in the batch's order: [rows, vocabulary]
   /// of f32, which last until the cache's next `forward`. On a GPU it does not wait, and the cache's stream

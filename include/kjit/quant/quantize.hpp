@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <kjit/models/ranks.hpp>
 #include <kjit/runtime/compiler.hpp>
 
 namespace kjit::quant {
@@ -15,6 +16,9 @@ struct QuantizeOptions {
   std::optional<int> group_size{};    ///< 32, 64, 128, or 0 for a row. By default the largest that fits.
   std::optional<std::string> head{};  ///< The output head's format. By default it stays as it is.
   std::function<void(int done, int layers)> progress{};
+
+  /// Each gives the same calibration, runs its share, and they sum what they saw. Rank 0 rounds and writes.
+  std::optional<Ranks> ranks{};
 };
 
 struct QuantizeSummary {

@@ -140,6 +140,10 @@ class KJIT_API Scheduler {
   /// It shares the model's weights.
   explicit Scheduler(const Model& model, const SchedulerOptions& options = {});
 
+  /// With a model that is split, rank 0 makes the Scheduler, and every other calls this with the same
+  /// options. It does this rank's part of each step, and returns when that Scheduler is closed.
+  static void follow(const Model& model, const SchedulerOptions& options = {});
+
   Scheduler(Scheduler&& other) noexcept;
   Scheduler& operator=(Scheduler&& other) noexcept;
   ~Scheduler();

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/math.hpp"
+#include "models/ranks/ranks_state.hpp"
 #include "runtime/kernel_chain.hpp"
 
 namespace kjit::models {
@@ -72,20 +73,24 @@ DeviceBatch ComposedEngine::upload(const Pass& pass, const BatchShape& shape) {
   constexpr int threads = 256;
   DeviceBatch batch = inputs_.view(shape);
   inputs_.upload(pass, shape);
-  if (std::ranges::count(pass.pieces, nullptr, &Piece::tokens) > 0)
-    take_drawn_->launch(stream(), {.grid = ceil_div(pass.tokens, threads), .block = threads},
-                        batch.tokens.data, pass.tokens, drawn_.data);
+  if (std::ranges::count(pass.pieces, nullptr, &Piece::tokens) == 0) return batch;
+  if (config.ranks) state_of(*config.ranks).copy_first(drawn_, stream());
+  take_drawn_->launch(stream(), {.grid = ceil_div(pass.tokens, threads), .block = threads}, batch.tokens.data,
+                      pass.tokens, drawn_.data);
   return batch;
 }
 
 void ComposedEngine::decode(const DeviceBatch& batch) {
   const BatchShape& shape = batch.shape;
-  if (!graphs_.contains(shape)) {
-    graphs_.emplace(shape, detail::KernelChain::record(stream(), [&] {
-                      chain_.project_logits(chain_.run(batch), step_logits_.slice(0, 0, shape.tokens));
-                    }));
-  }
+  const auto work = [&] { chain_.project_logits(chain_.run(batch), step_logits_.slice(0, 0, shape.tokens)); };
+  detail::RanksState* ranks = config.ranks ? &state_of(*config.ranks) : nullptr;
+  if (ranks != nullptr && !ranks->can_be_captured()) return work();
+  if (!graphs_.contains(shape))  // only the driver's capture sees NCCL's launches
+    graphs_.emplace(shape, ranks != nullptr ? Graph::capture(stream(), work)
+                                            : detail::KernelChain::record(stream(), work));
+  if (ranks != nullptr) ranks->require_sound();
   graphs_.at(shape).launch(stream());
+  if (ranks != nullptr) ranks->watch(stream());
 }
 
 /// Rows that are neighbours on both sides go in one copy.

@@ -39,26 +39,37 @@ ComposedPlan::ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dty
       cache_dtype_{cache_dtype},
       batch_invariant_{batch_invariant},
       reaches_{config.reaches(max_context)} {
-  embed =
-      want(EmbeddingSpec{.vocabulary = config.vocabulary, .hidden = hidden_, .scale = config.lookup.scale});
+  embed = want(EmbeddingSpec{
+      .vocabulary = config.lookup.table->rows(), .hidden = hidden_, .scale = config.lookup.scale});
   config.for_each_step([&](const auto& step) { lower(step); });
   lower(config.head.norm);
   head = product_of(config.head.weight, {.output_dtype = DType::f32});
   sample = want(SampleSpec{DType::f32, config.vocabulary});
 }
 
-void ComposedPlan::lower(const PostNorm& step) { post_weight_ = step.norm.weight; }
+void ComposedPlan::lower(const PostNorm& step) {
+  post_weight_ = step.norm.weight;
+  norm_adds_ = true;
+}
 
-void ComposedPlan::lower(const Norm& step) { normalize(step, std::exchange(post_weight_, {})); }
+void ComposedPlan::lower(Sum step) {
+  calls.emplace_back(step);
+  norm_adds_ = step == Sum::of_residual;
+}
 
-void ComposedPlan::normalize(const Norm& step, Weight post_weight, std::optional<int> fp8_group_size) {
+void ComposedPlan::lower(const Norm& step) {
+  normalize(step, std::exchange(post_weight_, {}), std::exchange(norm_adds_, false));
+}
+
+void ComposedPlan::normalize(const Norm& step, Weight post_weight, bool adds,
+                             std::optional<int> fp8_group_size) {
   const bool post = post_weight != nullptr;
-  calls.emplace_back(Normalize{step, std::move(post_weight),
+  calls.emplace_back(Normalize{step, std::move(post_weight), adds,
                                want(RmsNormSpec{dtype,
                                                 hidden_,
                                                 step.epsilon,
                                                 step.kind,
-                                                post,
+                                                adds,
                                                 {},
                                                 post,
                                                 fp8_group_size.has_value(),
@@ -90,7 +101,7 @@ void ComposedPlan::lower(const Projection& step) {
       !packing->inputs->scale && std::holds_alternative<Normalize>(calls.back())) {
     const Normalize norm = std::get<Normalize>(calls.back());
     calls.pop_back();
-    normalize(norm.step, norm.post_weight, packing->format.group_size);
+    normalize(norm.step, norm.post_weight, norm.adds, packing->format.group_size);
   }
   calls.emplace_back(project(step));
 }
@@ -174,8 +185,8 @@ void ComposedPlan::lower(const Latent& step) {
 }
 
 void ComposedPlan::lower(const Mixture& step) {
-  ExpertsSpec experts{dtype,   step.routing.experts, step.routing.top_k,
-                      hidden_, step.width,           step.gate == Gate::gelu_tanh};
+  ExpertsSpec experts{dtype,   step.down->stack, step.routing.top_k,
+                      hidden_, step.width,       step.gate == Gate::gelu_tanh};
   if (const std::optional<Packing>& packing = step.down->packing) {
     const WeightFormat format = packed_shape_of(*step.down).format;
     experts.bits = format.bits;
@@ -209,6 +220,7 @@ void ComposedPlan::compile(const Compiler& compiler) {
   for (const auto& [spec, wanted] : wanted_) all.push_back(&wanted);
   parallel_for(all.size(), [&](std::size_t i) { all[i]->compile(compiler); });
   token_kernels = compiler.compile(tokens_program());
+  if (config_.ranks) count_from = token_kernels->kernel("count_from");
   if (const auto latents = config_.steps_of<Latent>(); !latents.empty()) {
     const Module module = compiler.compile(latent_program(*latents[0]));
     latent_kernels = {module.kernel("prepare_latents"), module.kernel("absorb_queries"),

@@ -31,10 +31,11 @@ class ComposedPlan {
     std::shared_ptr<std::optional<Op<Spec>>> op;
   };
 
-  /// With the PostNorm before it, if there is one.
+  /// It first adds the x of a PostNorm or a Sum before it to the hidden state, if there is one.
   struct Normalize {
     const Norm& step;
     Weight post_weight;
+    bool adds;
     Shared<RmsNormSpec> op;
   };
 
@@ -88,12 +89,13 @@ class ComposedPlan {
     Kernel expand;
   };
 
-  using Call = std::variant<Normalize, Project, Attend, AttendToLatents, Recur, Mix>;
+  using Call = std::variant<Normalize, Project, Attend, AttendToLatents, Recur, Mix, Sum>;
 
   Shared<EmbeddingSpec> embed;
   std::vector<Call> calls;  // up to the head's norm
   Product head;
   std::optional<Kernel> cap_logits;
+  std::optional<Kernel> count_from;
   std::optional<Module> token_kernels;
   std::optional<LatentKernels> latent_kernels;
   Shared<SampleSpec> sample;
@@ -116,8 +118,9 @@ class ComposedPlan {
   void lower(const Latent& step);
   void lower(const Delta& step);
   void lower(const Mixture& step);
+  void lower(Sum step);
   Project project(const Projection& step, std::optional<DType> output_dtype = {});
-  void normalize(const Norm& step, Weight post_weight, std::optional<int> fp8_group_size = {});
+  void normalize(const Norm& step, Weight post_weight, bool adds, std::optional<int> fp8_group_size = {});
 
   /// `epilogue` lacks the sizes.
   Product product_of(const Weight& weight, LinearSpec epilogue);
@@ -129,6 +132,7 @@ class ComposedPlan {
   bool batch_invariant_;
   std::vector<Reach> reaches_;
   Weight post_weight_;
+  bool norm_adds_ = false;
   std::map<std::string, Wanted> wanted_;
 };
 

@@ -91,21 +91,22 @@ void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weig
   const Shards& files = checkpoint.files();
   const ops::PackedShape shape = packed_shape_of(*weight);
   std::vector<Buffer<std::byte>> scratch;
-  const auto as_stored = [&](const StoredTensor& tensor) {
+  const auto as_stored = [&](const StoredTensor& tensor, const Region& region) {
     std::byte* place =
-        scratch.emplace_back(arena_.buffer(static_cast<std::int64_t>(tensor.bytes()), quote(tensor.name)))
+        scratch.emplace_back(arena_.buffer(static_cast<std::int64_t>(region.size()), quote(tensor.name)))
             .data();
-    upload(place, tensor.bytes(),
-           [&](std::size_t first, std::span<std::byte> bytes) { files.read(tensor.name, first, bytes); });
+    upload(place, region.size(), [&](std::size_t first, std::span<std::byte> bytes) {
+      files.read(tensor.name, region, first, bytes);
+    });
     return reinterpret_cast<const unsigned*>(place);
   };
   std::vector<device::StoredValues> parts;
   ops::LooseWeights grids;
   for (const Source::Part& part : stored) {
-    const StoredMatrix& matrix = checkpoint.matrix(part);
+    const StoredMatrix matrix = checkpoint.matrix(part);
     parts.push_back(matrix.values);
-    parts.back().words = as_stored(matrix.words);
-    if (matrix.places) parts.back().places = as_stored(*matrix.places);
+    parts.back().words = as_stored(matrix.words, matrix.words_region);
+    if (matrix.places) parts.back().places = as_stored(*matrix.places, matrix.places_region);
     matrix.read_grids(files, shape.format.group_size, grids);
   }
 

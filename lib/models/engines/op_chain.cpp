@@ -1,6 +1,7 @@
 #include "models/engines/op_chain.hpp"
 
 #include "kernels_src/models/latent.h"
+#include "models/ranks/ranks_state.hpp"
 #include "ops/quant/quant_linear.hpp"
 #include "ops/quant/rounded_rows.hpp"
 
@@ -72,8 +73,21 @@ void OpChain::begin(const DeviceBatch& batch, const TensorView& hidden) {
 
 void OpChain::embed() {
   const ModelConfig& config = parts_.config;
-  execute(parts_.plan.embed,
-          {batch_->tokens, parts_.weights[config.lookup.table].slice(0, 0, config.vocabulary), hidden_});
+  const Weight& table = config.lookup.table;
+  count_from(config.first_token, batch_->tokens);
+  execute(parts_.plan.embed, {batch_->tokens, parts_.weights[table].slice(0, 0, table->rows()), hidden_});
+}
+
+void OpChain::count_from(int first, const TensorView& ids) const {
+  constexpr int threads = 256;
+  if (first == 0 || measured_) return;
+  const auto count = static_cast<int>(ids.shape.elements());
+  parts_.plan.count_from->launch(stream_, {.grid = ceil_div(count, threads), .block = threads}, ids.data,
+                                 count, first);
+}
+
+void OpChain::call(Sum step) {
+  if (!measured_) state_of(*parts_.config.ranks).sum(step == Sum::of_hidden ? hidden_ : x_, &stream_);
 }
 
 TensorView OpChain::run_calls(std::size_t first, std::size_t end) {
@@ -83,11 +97,16 @@ TensorView OpChain::run_calls(std::size_t first, std::size_t end) {
 }
 
 void OpChain::project_logits(const TensorView& features, const TensorView& logits) {
+  const ModelConfig& config = parts_.config;
   const std::int64_t count = logits.shape[0];
+  const TensorView own =
+      logits.slice(1, config.first_token, config.first_token + config.head.weight->shape[0]);
+  if (config.ranks) stream_.fill(logits.data, std::byte{0}, bytes_of(logits));
   for (std::int64_t first = 0; first < count; first += capacity_) {
     const std::int64_t end = std::min(first + capacity_, count);
-    multiply(parts_.plan.head, {.x = features.slice(0, first, end), .y = logits.slice(0, first, end)});
+    multiply(parts_.plan.head, {.x = features.slice(0, first, end), .y = own.slice(0, first, end)});
   }
+  if (config.ranks) state_of(*config.ranks).sum(logits, &stream_);
   if (parts_.plan.cap_logits && count > 0)
     parts_.plan.cap_logits->launch(stream_, {.grid = {count, 64}, .block = 256, .dependent = true},
                                    logits.data);
@@ -102,7 +121,7 @@ void OpChain::call(const ComposedPlan::Normalize& how) {
     y.dtype = DType::e4m3;
     x_scales_ = shaped(scale_scratch_, ops::RoundedRows{y.shape[0], spec.hidden, spec.group_size}.scales());
   }
-  if (how.post_weight) {
+  if (how.adds) {
     execute(how.op, {x, weight, y, hidden_, hidden_, parts_.weights[how.post_weight], x_scales_});
   } else {
     execute(how.op, {.x = hidden_, .weight = weight, .y = y, .scales = x_scales_});
@@ -216,14 +235,16 @@ void OpChain::call(const ComposedPlan::Mix& how) {
   const Mixture& step = how.step;
   const DeviceWeights::Tensors gate_up = parts_.weights.stacked(step.gate_up);
   const DeviceWeights::Tensors down = parts_.weights.stacked(step.down);
+  const TensorView chosen = route(how, x_);
+  count_from(step.first_expert, chosen);
   Experts::Args args{.x = x_,
-                     .chosen = route(how, x_),
+                     .chosen = chosen,
                      .weights = rows(chosen_weights_, step.routing.top_k),
                      .gate_up = gate_up.values,
                      .down = down.values,
                      .y = hidden_,
                      .workspace = workspace_,
-                     .residual = hidden_,
+                     .residual = step.residual ? hidden_ : TensorView{},
                      .gate_up_scales = gate_up.scales,
                      .down_scales = down.scales,
                      .gate_up_zeros = gate_up.zeros,
@@ -241,6 +262,10 @@ void OpChain::call(const ComposedPlan::Mix& how) {
                         x_.device,
                         {x_.shape[0]},
                         {padded_rows(step.router.outputs)}};
+  if (!step.residual) {
+    turn(parts_.config.hidden);
+    args.y = x_;
+  }
   execute(how.experts, args);
 }
 

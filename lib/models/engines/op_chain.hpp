@@ -7,7 +7,8 @@
 
 namespace kjit::models {
 
-/// Queues a plan's ops for a batch. It only launches kernels, so a graph can record it.
+/// Queues a plan's ops for a batch. It only launches kernels, so a graph can record it, but for the sums of
+/// ranks.
 class OpChain {
  public:
   struct Parts {
@@ -44,6 +45,10 @@ class OpChain {
   void call(const ComposedPlan::AttendToLatents& how);
   void call(const ComposedPlan::Recur& how);
   void call(const ComposedPlan::Mix& how);
+  void call(Sum step);
+
+  /// Takes `first` from each, in place.
+  void count_from(int first, const TensorView& ids) const;
 
   /// A gate that is not the product's own takes its inputs from `ungated`.
   void project(const ComposedPlan::Project& how, const TensorView& x, const TensorView& y,

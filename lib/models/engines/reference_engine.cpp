@@ -10,6 +10,7 @@
 #include "core/text.hpp"
 #include "driver/api.hpp"
 #include "models/engines/reference_steps.hpp"
+#include "models/ranks/ranks_state.hpp"
 
 namespace kjit::models {
 namespace {
@@ -46,7 +47,7 @@ class ReferenceEngine final : public Engine {
       trip.slots.push_back(piece.position == 0 ? Slot{} : slots_[piece.slot]);
       for (int i = 0; i < piece.count; ++i) {
         trip.tokens.push_back({piece, trip.slots.size() - 1, piece.position + i});
-        trip.hidden.push_back(steps_.look_up(config_.lookup, piece.tokens[i]));
+        trip.hidden.push_back(steps_.look_up(config_.lookup, piece.tokens[i] - config_.first_token));
       }
     }
     config_.for_each_step([&](const auto& step) { apply(step, trip); });
@@ -89,7 +90,23 @@ class ReferenceEngine final : public Engine {
     if (step.residual) trip.add(trip.x);
   }
 
-  void apply(const Mixture& step, Trip& trip) const { trip.add(steps_.mix_experts(step, trip.x)); }
+  void apply(const Mixture& step, Trip& trip) const {
+    trip.x = steps_.mix_experts(step, trip.x);
+    if (step.residual) trip.add(trip.x);
+  }
+
+  void apply(Sum step, Trip& trip) const {
+    sum_over_ranks(step == Sum::of_hidden ? trip.hidden : trip.x);
+    if (step == Sum::of_residual) trip.add(trip.x);
+  }
+
+  void sum_over_ranks(Rows& rows) const {
+    Vector all;
+    for (const Vector& row : rows) all.insert(all.end(), row.begin(), row.end());
+    state_of(*config_.ranks).sum({all.data(), DType::f32, host_device, {all.size()}}, nullptr);
+    for (std::size_t i = 0; i < rows.size(); ++i)
+      std::copy_n(&all[i * rows[i].size()], rows[i].size(), rows[i].begin());
+  }
   void apply(const Attention& step, Trip& trip) { attend(step, pages_[&step], trip); }
 
   void apply(const Latent& step, Trip& trip) {
@@ -143,7 +160,12 @@ class ReferenceEngine final : public Engine {
       wanted.push_back(trip.hidden[i]);
       rows.push_back(piece.first_row + index);
     }
-    const Rows logits = steps_.logits(config_.head, wanted);
+    Rows logits = steps_.logits(config_.head, wanted);
+    for (Vector& row : logits) {
+      row.insert(row.begin(), config_.first_token, 0);
+      row.resize(config_.vocabulary);
+    }
+    if (config_.ranks) sum_over_ranks(logits);
     for (std::size_t i = 0; i < rows.size(); ++i)
       std::copy_n(logits[i].begin(), config_.vocabulary, &logits_[rows[i] * config_.vocabulary]);
   }

@@ -36,7 +36,9 @@ Rows ReferenceSteps::mix_experts(const Mixture& step, const Rows& x) const {
   const auto add = [&](const Vector& output, Pick pick) {
     for (std::size_t i = 0; i < output.size(); ++i) y[pick.token][i] += pick.weight * output[i];
   };
-  for (const auto& [expert, picks] : route(step, logits, weights_)) {
+  for (const auto& [chosen, picks] : route(step, logits, weights_)) {
+    const int expert = chosen - step.first_expert;
+    if (expert < 0 || expert >= step.down->stack) continue;
     check_interrupt();
     Rows own;
     for (const Pick& pick : picks) own.push_back(x[pick.token]);

@@ -63,6 +63,7 @@ void round_inputs(const InputRounding& how, Rows& x) {
 
 Vector ReferenceSteps::look_up(const Lookup& step, int token) const {
   const std::int64_t width = step.table->shape[1];
+  if (token < 0 || token >= step.table->rows()) return Vector(width);
   const float* row = &weights_.at(step.table)[token * width];
   Vector x(row, row + width);
   for (float& element : x) element *= static_cast<float>(step.scale);

@@ -18,6 +18,7 @@ class ReferenceSteps {
  public:
   explicit ReferenceSteps(const HostWeights& weights) : weights_{weights} {}
 
+  /// Zeros for a token that is another rank's.
   Vector look_up(const Lookup& step, int token) const;
   Rows normalized(const Norm& step, Rows x) const;
   Rows project(const Projection& step, const Rows& x) const;

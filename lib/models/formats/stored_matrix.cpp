@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "core/fail.hpp"
+#include "core/math.hpp"
 #include "core/parallel.hpp"
 #include "core/text.hpp"
 #include "ops/element.hpp"
@@ -24,11 +26,37 @@ std::vector<double> read_numbers(const Shards& files, const std::string& name, s
   if (!dtype || tensor.shape.elements() != count)
     files.refuse(name, fmt::format("expected {} numbers, got {} {}", count, quote(tensor.dtype),
                                    to_string(tensor.shape)));
-  const auto bytes = files.read_all<std::byte>(name);
+  const auto bytes = files.read_all<std::byte>(name, {0, tensor.bytes()});
   std::vector<double> numbers(count);
   for (std::size_t i = 0; i < numbers.size(); ++i)
     numbers[i] = ops::read_element(*dtype, &bytes[i * size_of(*dtype)]);
   return numbers;
+}
+
+struct Extent {
+  std::size_t first;
+  std::size_t count;
+};
+
+void require_start(std::string_view axis, std::size_t first, std::size_t multiple) {
+  if (first % multiple != 0)
+    fail("a rank's share of its {} would start at {}, and its format needs a multiple of {}", axis, first,
+         multiple);
+}
+
+/// The bytes that hold these rows and columns. `fields` then describes those alone.
+Region narrow(device::Fields& fields, Extent rows, Extent columns) {
+  const auto [packed, lines] = fields.packs_rows ? std::pair{rows, columns} : std::pair{columns, rows};
+  const std::size_t unit = fields.signed_bytes ? 8 : 32;
+  require_start(fields.packs_rows ? "rows" : "inputs", packed.first, unit / std::gcd(unit, fields.bits));
+  const std::size_t start = packed.first * fields.bits / 8;
+  const std::size_t bytes = round_up(packed.count * fields.bits, unit) / 8;
+  if (fields.line_bits == 32 && !fields.signed_bytes) {  // the lines' words alternate
+    const std::size_t stride = std::exchange(fields.word_bits, 32 * lines.count) / 8;
+    return {start / 4 * stride + 4 * lines.first, 4 * lines.count, stride, bytes / 4};
+  }
+  const std::size_t stride = std::exchange(fields.line_bits, 8 * bytes) / 8;
+  return {lines.first * stride + start, bytes, stride, lines.count};
 }
 
 }  // namespace
@@ -141,13 +169,40 @@ std::vector<std::string> StoredMatrix::names(const Shards& files) const {
   return all;
 }
 
+StoredMatrix StoredMatrix::share_of(const Source::Part& part) const {
+  const Source::Cut cut = part.cut.value_or(Source::Cut{});
+  const Extent its_rows{static_cast<std::size_t>(cut.row), static_cast<std::size_t>(part.shape[0])};
+  const Extent its_inputs{static_cast<std::size_t>(cut.column), static_cast<std::size_t>(part.shape[1])};
+  for (const int size : {group_size, rounding ? rounding->group_size : 0, places ? 4 : 0})
+    require_start("inputs", its_inputs.first, std::max(size, 1));
+  if (values.fp8 && group_size != 0) require_start("rows", its_rows.first, device::strip_rows);
+
+  StoredMatrix own = *this;
+  own.values.rows = static_cast<int>(its_rows.count);
+  own.inputs = static_cast<int>(its_inputs.count);
+  const Extent kept = places ? Extent{its_inputs.first / 2, its_inputs.count / 2} : its_inputs;
+  own.words_region = narrow(own.values.fields, its_rows, kept);
+  if (places) own.places_region = narrow(own.values.place_fields, its_rows, kept);
+
+  const Extent its_groups{group_size == 0 ? 0 : its_inputs.first / group_size,
+                          static_cast<std::size_t>(own.groups())};
+  if (zeros) own.zeros_region = narrow(own.zero_fields, its_rows, its_groups);
+  own.row_in_block = cut.row % block_rows;
+  const Extent blocks{its_rows.first / block_rows,
+                      ceil_div<std::size_t>(own.row_in_block + its_rows.count, block_rows)};
+  const auto [outer, inner] = scales_by_group ? std::pair{its_groups, blocks} : std::pair{blocks, its_groups};
+  const auto stride = static_cast<std::size_t>(scales.shape[1]);
+  own.scales_region = {outer.first * stride + inner.first, inner.count, stride, outer.count};
+  return own;
+}
+
 std::vector<float> StoredMatrix::read_scales(const Shards& files) const {
-  std::vector<float> all(scales.shape.elements());
+  std::vector<float> all(scales_region.size());
   if (is_exponent(scales)) {
-    std::ranges::transform(files.read_all<std::uint8_t>(scales.name), all.begin(),
+    std::ranges::transform(files.read_all<std::uint8_t>(scales.name, scales_region), all.begin(),
                            [](int exponent) { return std::ldexp(1.0F, exponent - 127); });
   } else {
-    files.read_as(scales.name, DType::f32, 0, std::as_writable_bytes(std::span{all}));
+    files.read_as(scales.name, scales_region, DType::f32, 0, std::as_writable_bytes(std::span{all}));
   }
   const auto bad = std::ranges::find_if_not(all, [](float scale) { return std::isfinite(scale); });
   if (bad != all.end()) files.refuse(scales.name, fmt::format("element {} is not finite", bad - all.begin()));
@@ -155,7 +210,7 @@ std::vector<float> StoredMatrix::read_scales(const Shards& files) const {
 }
 
 std::vector<unsigned> StoredMatrix::read_zeros(const Shards& files) const {
-  auto all = files.read_all<unsigned>(zeros->name);
+  auto all = files.read_all<unsigned>(zeros->name, zeros_region);
   if (lowered == Lowered::no) return all;
   const unsigned ones = zero_fields.bits == 4 ? 0x11111111 : 0x01010101;
   const unsigned tops =
@@ -176,7 +231,8 @@ void StoredMatrix::read_grids(const Shards& files, int size, ops::LooseWeights& 
     for (std::size_t i = 0; i < count; ++i) {
       const std::size_t group = group_size == 0 ? 0 : i * size / group_size;
       grids.scales[first + row * count + i] =
-          all_scales[scales_by_group ? group * rows() + row : row / block_rows * groups() + group];
+          all_scales[scales_by_group ? group * rows() + row
+                                     : (row_in_block + row) / block_rows * groups() + group];
       if (!zeros) continue;
       const int zero =
           zero_fields.number_at(all_zeros.data(), static_cast<int>(row), static_cast<int>(group));
@@ -190,8 +246,9 @@ void StoredMatrix::read_grids(const Shards& files, int size, ops::LooseWeights& 
 void StoredMatrix::dequantize(const Shards& files, std::span<const int> order, float* weights) const {
   ops::LooseWeights grids;
   read_grids(files, group_size, grids);
-  const auto all_words = files.read_all<unsigned>(words.name);
-  const auto all_places = places ? files.read_all<unsigned>(places->name) : std::vector<unsigned>{};
+  const auto all_words = files.read_all<unsigned>(words.name, words_region);
+  const auto all_places =
+      places ? files.read_all<unsigned>(places->name, places_region) : std::vector<unsigned>{};
   device::StoredValues stored = values;
   stored.words = all_words.data();
   stored.places = places ? all_places.data() : nullptr;

@@ -44,6 +44,10 @@ struct StoredMatrix {
 
   std::vector<std::string> names(const Shards& files) const;
 
+  /// The rows and inputs that a part has of it, which the members below then read. Throws if those do not
+  /// start on whole words and groups.
+  StoredMatrix share_of(const Source::Part& part) const;
+
   /// Appends the scales and any zero points, for each row and each group of a size that divides the stored
   /// one.
   void read_grids(const Shards& files, int size, ops::LooseWeights& grids) const;
@@ -78,6 +82,13 @@ struct StoredMatrix {
   std::optional<InputRounding> rounding{};
   std::string input_scale{};  // if it is fixed
   std::string input_zero{};
+
+  // Of a share.
+  Region words_region{};
+  Region places_region{};
+  Region zeros_region{};
+  Region scales_region{};  // in elements
+  int row_in_block = 0;    // its first's
 
  private:
   void check_scales(const Shards& files);

@@ -56,6 +56,7 @@ void Scorer::add(std::span<const int> tokens) {
 
 Scores Scorer::finish() {
   if (tokens_.size() > start_size_) score_window();
+  for (const Reader& reader : readers_) reader.state.require_sound();
   const Scores sums = std::exchange(sums_, {});
   if (sums.tokens == 0) fail("the text has no token to predict");
   const auto count = static_cast<double>(sums.tokens);

@@ -37,6 +37,7 @@ void describe_tokens(const Pass& pass, mega::Params& params) {
 }  // namespace
 
 bool megakernel_is_faster(const ModelConfig& config, int tokens) {
+  if (config.ranks) return false;
   if (!config.steps_of<Mixture>().empty()) return tokens <= 2;  // tokens that share an expert each read it
   return tokens <= 8 || (!config.is_packed() && config.steps_of<Delta>().empty());
 }

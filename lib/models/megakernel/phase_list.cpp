@@ -76,6 +76,10 @@ void write(ListWriter& list, const Attention& step) {
 
 void write(ListWriter& /*list*/, const Latent& /*step*/) { fail<Unavailable>("it has no latent attention"); }
 
+void write(ListWriter& /*list*/, Sum /*step*/) {
+  fail<Unavailable>("it stays on one GPU, and this model is split among ranks");
+}
+
 void write(ListWriter& list, const Delta& step) {
   list.need_scratch(mega::workers * (4 * step.key_dim + 32));
   list.need_packets(mega::mixed_channel, step.outputs() / 2);

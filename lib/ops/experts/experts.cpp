@@ -177,7 +177,8 @@ ExpertLayer::ExpertLayer(const ExpertsSpec& spec, bool has_gate)
 }
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
-  require_experts(spec.experts, spec.top_k);
+  require_range("experts", spec.experts, 1, device::max_experts);
+  require_range("top_k", spec.top_k, 1, warp_size);  // some picks may be of experts that are elsewhere
   for (const auto& [field, size] : {std::pair{"hidden", spec.hidden}, {"intermediate", spec.intermediate}}) {
     require_range(field, size, 8, std::min(max_features, max_picks / 2 / spec.experts));
     require_multiple(field, size, spec.bits ? 32 : 8);

@@ -9,14 +9,10 @@ namespace kjit::ops {
 
 using Self = Definition<RouteExpertsSpec>;
 
-void require_experts(int experts, int top_k) {
-  require_range("experts", experts, 1, device::max_experts);
-  require_range("top_k", top_k, 1, std::min(experts, warp_size));
-}
-
 Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   require_dtype("dtype", spec.dtype);
-  require_experts(spec.experts, spec.top_k);
+  require_range("experts", spec.experts, 1, device::max_experts);
+  require_range("top_k", spec.top_k, 1, std::min(spec.experts, warp_size));
   require_positive("scale", spec.scale);
   require_range("groups", spec.groups, 1, warp_size);
   require_groups("experts", spec.experts, "groups", spec.groups);

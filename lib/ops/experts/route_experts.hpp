@@ -8,8 +8,6 @@
 namespace kjit::ops {
 
 /// Checks how many experts there are, and how many a token has.
-void require_experts(int experts, int top_k);
-
 template <>
 struct Definition<RouteExpertsSpec> : WarpTuned {
   using Spec = RouteExpertsSpec;

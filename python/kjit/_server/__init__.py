@@ -4,10 +4,8 @@ import asyncio
 import importlib.util
 import signal
 import socket
-from concurrent.futures import Future
-from threading import Thread
 
-from kjit import _core, _language
+from kjit import _core, _language, _ranks
 
 PATIENCE = 60  # seconds, for a client that sends or takes nothing
 
@@ -25,26 +23,13 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _start_loading(settings: _core.ServerSettings) -> Future[_core.Scheduler]:
-    loaded: Future[_core.Scheduler] = Future()
-
-    def load() -> None:
-        try:
-            loaded.set_result(settings.load())
-        except BaseException as error:
-            loaded.set_exception(error)
-
-    Thread(target=load, daemon=True).start()
-    return loaded
-
-
 def run(settings: _core.ServerSettings) -> None:
     for package in ("aiohttp", "pydantic", "llguidance", "prometheus_client", "transformers"):
         if importlib.util.find_spec(package) is None:
             raise _core.Unavailable(f"serve needs the Python package {package}: pip install '.[serve]'")
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     with _bind(settings.host, settings.port) as listener:
-        loading = _start_loading(settings)
+        loading = _ranks.in_background(settings.load)
         from kjit._server import app  # seconds of imports, which the load hides
 
         tokenizer = _language.load_tokenizer(settings.folder)

@@ -214,6 +214,9 @@ async def serve(
         scheduler.max_context,
         scheduler.tokens,
     )
-    await ending
-    log.info("stopping once the running requests have ended")
-    await runner.cleanup()
+    try:
+        while not (await asyncio.wait([ending], timeout=1 if settings.split else None))[0]:
+            scheduler.counts()  # raises once a rank has died
+        log.info("stopping once the running requests have ended")
+    finally:
+        await runner.cleanup()
