@@ -4,6 +4,7 @@
 
 #include "group_products.cuh"
 #include "prefill_block.cuh"
+#include "prefill_plan_kernels.cuh"
 #include "prefill_rows.cuh"
 
 namespace kjit::device {

@@ -106,14 +106,21 @@ class PrefillAttention : public Block {
   }
 };
 
+}  // namespace kjit::device
+
+using namespace kjit::device;
+
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(PrefillAttention<1>::Team::threads, 1)
     prefill_attention(const __grid_constant__ PrefillAttentionParams params) {
   PrefillAttention<1>{params}.run();
 }
 
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(PrefillAttention<Config::most_groups>::Team::threads, 1)
     prefill_attention_wide(const __grid_constant__ PrefillAttentionParams params) {
   if constexpr (Config::most_groups == 2) PrefillAttention<Config::most_groups>{params}.run();
 }
 
-}  // namespace kjit::device
+KJIT_PART
+#include "prefill_plan_kernels.cuh"

@@ -1,6 +1,7 @@
 // A block that works through jobs of attention: its loaders, and the rings that they fill for its groups.
 #pragma once
 
+#include "../common/dependent_launch.cuh"
 #include "../matrix/roles.cuh"
 #include "prefill_copies.cuh"
 #include "prefill_plan.cuh"

@@ -2,7 +2,6 @@
 // keys of any that would hold the others up. Afterwards the parts of those are merged.
 #pragma once
 
-#include "../common/dependent_launch.cuh"
 #include "../common/reduce.cuh"
 #include "partial.cuh"
 #include "prefill_jobs.cuh"
@@ -136,23 +135,6 @@ inline void merge_prefill_parts(const PrefillAttentionParams& p, u32 splits) {
     if (first_dim == 0 && p.lse.data != nullptr)
       *p.lse.row<float>(split.tokens.begin + token, head) = total.log_sum_exp();
   }
-}
-
-extern "C" __global__ void __launch_bounds__(prefill_plan_threads)
-    prefill_attention_plan(const __grid_constant__ PrefillAttentionParams params) {
-  __shared__ PrefillPlanner::Shared shared;
-  allow_next_kernel();
-  wait_for_previous_kernel();
-  PrefillPlanner{params, shared}.run();
-}
-
-extern "C" __global__ void __launch_bounds__(prefill_merge_threads)
-    prefill_attention_merge(const __grid_constant__ PrefillAttentionParams params) {
-  allow_next_kernel();
-  // One block must wait, or the call could seem done before its jobs are.
-  const u32 splits = __ldcg(&params.list.counts->splits);
-  if (splits > 0 || blockIdx.x == 0) wait_for_previous_kernel();
-  if (splits > 0) merge_prefill_parts(params, splits);
 }
 
 }  // namespace kjit::device

@@ -36,11 +36,14 @@ struct Choose : ChoiceOperands {
       prefetch_bytes(next_weights + i64{block_index()} * Spec::early_pitch + block.warp % loaders * piece,
                      piece);
     __syncwarp();
-    if (block_index() < Spec::takers) meet();
+    if (block_index() >= Spec::takers) return;
+    meet();
+    meet();
   }
 
   void work(Block& block) const {
     if (block_index() >= Spec::takers) return;
+    meet();  // all have read the picks of the layer before
 #pragma unroll 1
     for (int token = block.warp; token < block.token_count(); token += workers) {
       const typename Own::Floats biases = Own::read_bias(bias);

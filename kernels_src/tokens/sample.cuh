@@ -40,6 +40,11 @@ void summarize(const SampleParams& p, int part) {
     gather(p.raw_groups, Summary{1}, RowLogits::raw(p, row), by_logit);
 }
 
+}  // namespace kjit::device
+
+using namespace kjit::device;
+
+KJIT_PART
 /// For a few rows: a block for each part.
 extern "C" __global__ void __launch_bounds__(Config::warps* warp_size)
     sample_groups(const __grid_constant__ SampleParams p) {
@@ -53,6 +58,7 @@ extern "C" __global__ void __launch_bounds__(parts_per_block* warp_size)
   if (part < p.rows * Config::parts) summarize<false>(p, part);
 }
 
+KJIT_PART
 /// A block for each row.
 extern "C" __global__ void __launch_bounds__(cutoff_threads)
     sample_choose(const __grid_constant__ SampleParams p) {
@@ -70,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(cutoff_threads)
   if (threadIdx.x == 0) p.tokens[blockIdx.x] = token;
 }
 
+KJIT_PART
 /// Likewise.
 extern "C" __global__ void __launch_bounds__(cutoff_threads)
     sample_log_probs(const __grid_constant__ SampleParams p) {
@@ -81,5 +88,3 @@ extern "C" __global__ void __launch_bounds__(cutoff_threads)
     p.log_probs[blockIdx.x] = log_probs.of(p.tokens[blockIdx.x]);
   log_probs.store_top();
 }
-
-}  // namespace kjit::device

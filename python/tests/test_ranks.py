@@ -68,7 +68,7 @@ def write_formats(names, path):
     changes = {
         "gptq dynamic": {"num_hidden_layers": 4},
         "FP8_DYNAMIC": {"num_hidden_layers": 4},
-        "awq": {"linear_value_head_dim": 64},
+        "awq": {"linear_value_head_dim": 64, "num_hidden_layers": 4},
         "gptq v2, 8 bits a row": {"head_dim": 32, "num_attention_heads": 8},
     }
     return {
