@@ -45,6 +45,16 @@ target_include_directories(kjit_objects SYSTEM PUBLIC ${KJIT_CUDA_INCLUDE_DIR})
 target_link_libraries(kjit_objects PUBLIC fmt::fmt OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS}
                       PRIVATE nlohmann_json::nlohmann_json)
 target_precompile_headers(kjit_objects PRIVATE lib/core/precompiled.hpp)
+# With CMAKE_UNITY_BUILD, a folder is one unit, unless its files give their own helpers the same names.
+set_target_properties(kjit_objects PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS library_sources)
+  file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/lib ${source})
+  cmake_path(GET path PARENT_PATH folder)
+  if(NOT folder MATCHES "^(c|ops/.*|models/families)$")
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endif()
+endforeach()
 set_source_files_properties(lib/core/version.cpp PROPERTIES COMPILE_DEFINITIONS KJIT_VERSION="${PROJECT_VERSION}")
 
 add_library(kjit SHARED)

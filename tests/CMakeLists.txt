@@ -11,8 +11,10 @@ target_precompile_headers(kjit_tests PRIVATE support/support.hpp)
 set_source_files_properties(support/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 # The tests find the command and their fixtures beside themselves.
-set_target_properties(kjit_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-add_dependencies(kjit_tests kjit_cli)
+set_target_properties(kjit_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} UNITY_BUILD OFF)
+if(NOT KJIT_TEST_SUITES STREQUAL serving)
+  add_dependencies(kjit_tests kjit_cli)
+endif()
 
 file(COPY fixtures DESTINATION ${PROJECT_BINARY_DIR})
 

@@ -14,7 +14,7 @@
 namespace kjit::jit {
 namespace {
 
-constexpr JsonFormat format{"kjit-bundle", 1};
+constexpr JsonFormat bundle_format{"kjit-bundle", 1};
 constexpr std::string_view index_name = "bundle.json";
 
 fs::path entry_path(const fs::path& folder, const std::string& kernel_hash) {
@@ -35,7 +35,7 @@ std::string index_of(const std::vector<BundleItem>& items) {
                                       {"tuning", tuning},
                                       {"spec_id", spec_id}});
   }
-  return format.write(
+  return bundle_format.write(
       {{"kjit", version()}, {"checksum", checksum(Json{kernels}.dump())}, {"kernels", kernels}});
 }
 
@@ -63,7 +63,7 @@ Bundle::Bundle(const fs::path& folder) : folder_{fs::absolute(folder)} {
   const auto text = read_file_if_present(folder_ / index_name, Json::max_file_bytes);
   if (!text) fail("{} is no bundle: it has no {}", quote(folder_.native()), index_name);
   blaming(fmt::format("the bundle {} cannot be used: {}", quote(folder_.native()), index_name), [&] {
-    const Json index = format.read(*text);
+    const Json index = bundle_format.read(*text);
     if (index.at("checksum").string() != checksum(index.at("kernels").dump()))
       fail("it is damaged: its checksum does not match");
     made_by_ = index.at("kjit").string();

@@ -9,8 +9,6 @@
 namespace kjit::jit {
 namespace {
 
-constexpr auto npos = std::string_view::npos;
-
 /// The number at the start of `text`, or 0.
 int number_at(std::string_view text) {
   int value = 0;
@@ -21,13 +19,13 @@ int number_at(std::string_view text) {
 /// The number in front of the first `label`, or 0: 12 for " registers" in "Used 12 registers".
 int number_before(std::string_view text, std::string_view label) {
   const auto end = text.find(label);
-  if (end == npos) return 0;
+  if (end == std::string_view::npos) return 0;
   return number_at(text.substr(text.rfind(' ', end - 1) + 1));
 }
 
 /// Reads ".param .u64 .ptr .align 1 k_param_0" or ".param .align 8 .b8 k_param_1[16]".
 Parameter parse_parameter(std::string_view declaration) {
-  if (const auto bracket = declaration.find('['); bracket != npos) {
+  if (const auto bracket = declaration.find('['); bracket != std::string_view::npos) {
     return {Parameter::Kind::bytes, static_cast<std::size_t>(number_at(declaration.substr(bracket + 1)))};
   }
   const std::string_view type = split(trim(declaration), ' ').at(1);
@@ -42,7 +40,7 @@ Parameter parse_parameter(std::string_view declaration) {
 std::vector<KernelResources> parse_resources(std::string_view log) {
   constexpr std::string_view marker = "Compiling entry function '";
   std::vector<KernelResources> kernels;
-  for (auto start = log.find(marker); start != npos;) {
+  for (auto start = log.find(marker); start != std::string_view::npos;) {
     start += marker.size();
     const auto next = log.find(marker, start);
     const std::string_view report = log.substr(start, next - start);
@@ -61,7 +59,7 @@ std::vector<KernelResources> parse_resources(std::string_view log) {
 std::optional<std::vector<Parameter>> parse_parameters(std::string_view ptx, std::string_view name) {
   const std::string head = fmt::format(".entry {}(", name);
   auto start = ptx.find(head);
-  if (start == npos) return std::nullopt;
+  if (start == std::string_view::npos) return std::nullopt;
   start += head.size();
 
   std::vector<Parameter> parameters;

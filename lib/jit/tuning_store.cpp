@@ -8,7 +8,7 @@
 namespace kjit::jit {
 namespace {
 
-constexpr JsonFormat format{"kjit-tuning", 1};
+constexpr JsonFormat tuning_format{"kjit-tuning", 1};
 
 std::string file_name(std::string_view gpu_model) {
   std::string name = lowercase(trim(gpu_model));
@@ -45,7 +45,7 @@ std::optional<Json> TuningStore::find(const std::string& spec_id) const {
   const fs::path file = file_for(spec_id);
   try {
     if (const auto text = read_file_if_present(file, Json::max_file_bytes))
-      return format.read(*text).at("tuning");
+      return tuning_format.read(*text).at("tuning");
   } catch (const InvalidArgument& error) {
     log::warn("the tuning in {} is not used: {}", quote(file.native()), error.what());
   }
@@ -56,7 +56,7 @@ fs::path TuningStore::save(const std::string& spec_id, Json::Object record) cons
   record.emplace(record.begin(), "gpu_model", gpu_model_.value());
   fs::path file = file_for(spec_id);
   make_directories(file.parent_path(), 0700);
-  write_file_atomically(file, format.write(std::move(record)));
+  write_file_atomically(file, tuning_format.write(std::move(record)));
   return file;
 }
 

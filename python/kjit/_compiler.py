@@ -102,9 +102,9 @@ class Compiler:
     ) -> TunedProgram:
         """Finds the fastest of `configs` that passes, each added to the program's own, and stores that.
 
-        `launch(module, config, stream)` queues one run on `stream`, and must not wait. `check(run)` resets the
-        outputs, calls `run()`, and says whether they are right. A later call with the same program, configs
-        and `problem` takes the stored result, unless told to time them `again`.
+        `launch(module, config, stream)` queues one run on `stream`, and must not wait. `check(run)` resets
+        the outputs, calls `run()`, and says whether they are right. A later call with the same program,
+        configs and `problem` takes the stored result, unless told to time them `again`.
         """
         gpu = _interop.current_device() if device is None else device
         candidates = [dict(config) for config in configs]

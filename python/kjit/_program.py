@@ -103,8 +103,8 @@ class Module(Compiled):
 
 @dataclass(frozen=True)
 class TunedProgram:
-    """The best config and its module. `candidates` has each one's `score` in microseconds, or its `rejection`;
-    it is empty if the result was a stored one."""
+    """The best config and its module. `candidates` has each one's `score` in microseconds, or its
+    `rejection`; it is empty if the result was a stored one."""
 
     config: Mapping[str, object]
     module: Module

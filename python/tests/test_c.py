@@ -11,7 +11,8 @@ from c_library import BUILD, NUMBERS, PARAMETERS, ROOT, Failure, Library, Tensor
 
 FOLDER = ROOT / "tests/fixtures/model-1"
 NORM = b'{"op": "rms_norm", "hidden": 8, "dtype": "f32", "weight": "none"}'
-FILL = b'#include "n.h"\ntemplate <class T> __global__ void fill(T* p, T v) { p[threadIdx.x] = v * n * Config::m; }'
+FILL = b"""#include "n.h"
+template <class T> __global__ void fill(T* p, T v) { p[threadIdx.x] = v * n * Config::m; }"""
 PROMPT = array(ctypes.c_int32, 3, 1, 4)
 MASK = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_void_p, ctypes.c_int32, ctypes.POINTER(ctypes.c_uint32), ctypes.c_size_t
