@@ -1,6 +1,8 @@
 // Kernels by the names that C++ has for them.
 #pragma once
 
+#include <optional>
+
 #include "jit/entry.hpp"
 
 namespace kjit::jit {
