@@ -47,9 +47,9 @@ def launch(count, *arguments, typed=""):
     return result.stdout
 
 
-def split_logits(jobs, out, place):
+def split_logits(jobs, out, place, sequences=SEQUENCES):
     """Each job's result, which must be the same on all its ranks."""
-    np.save(out / "tokens", SEQUENCES)
+    np.save(out / "tokens", sequences)
     listed = json.dumps([(str(folder), count) for folder, count in jobs])
     launch(max(count for _, count in jobs), rank_logits.__file__, listed, out / "tokens.npy", out, place)
     results = [
@@ -166,16 +166,22 @@ def test_two_ranks_on_the_gpu_are_within_twice_the_error_of_transformers(torch, 
     ]
     cases = dict(zip(names, zip(folders, folders, strict=True), strict=True))
     cases |= write_formats(["awq", "gptq v1 with zero points", "FP8_BLOCK"], tmp_path)
-    results = split_logits([(folder, 2) for folder, _ in cases.values()], tmp_path, "gpu")
+    sequences = np.random.default_rng(0).integers(1000, size=(4, 48))
+    results = split_logits([(folder, 2) for folder, _ in cases.values()], tmp_path, "gpu", sequences)
+    ratios = {}
     for (name, (_, twin)), logits in zip(cases.items(), results, strict=True):
         with torch.no_grad():
             exact, theirs = (
-                quantized.load(twin, dtype)(torch.tensor(SEQUENCES)).logits.float().numpy()
+                quantized.load(twin, dtype)(torch.tensor(sequences)).logits.float().numpy()
                 for dtype in (torch.float32, torch.bfloat16)
             )
-        error, their_error = np.abs(logits - exact).max(), np.abs(theirs - exact).max()
+        # DeltaNet normalises outputs that can be near zero at a sequence's start. There, rounding alone moves
+        # the error of transformers in bf16 tenfold, so one run of it bounds nothing.
+        first = 8 if name in ("qwen3_5", "qwen3_5_moe", "awq") else 0
+        error, their_error = (np.abs(each - exact)[:, first:].max() for each in (logits, theirs))
         print(f"{name}: logit error {error:.3g}, transformers' {their_error:.3g}")
-        assert error <= 2 * their_error, name
+        ratios[name] = error / their_error
+    assert all(ratio <= 2 for ratio in ratios.values()), ratios
 
 
 def test_the_real_model_serves_on_three_ranks_and_ends_its_requests(torch, real_model, openai):
