@@ -7,7 +7,6 @@
 
 namespace kjit::ops {
 
-/// Checks how many experts there are, and how many a token has.
 template <>
 struct Definition<RouteExpertsSpec> : WarpTuned {
   using Spec = RouteExpertsSpec;
