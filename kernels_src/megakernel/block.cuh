@@ -19,6 +19,7 @@ struct Shared {
   Span* span;  // of the timeline
   u64 step_done;
   u64 token_chosen;
+  u64 experts_chosen;
   u64 best[workers];
   float terms[2][worker_threads];
   u32 largest[workers];
@@ -108,12 +109,15 @@ struct Block {
   BoundedBarrier step_done() const { return {shared_address(&shared.step_done)}; }
   BoundedBarrier token_chosen() const { return {shared_address(&shared.token_chosen)}; }
 
+  Barrier experts_chosen() const { return {shared_address(&shared.experts_chosen)}; }
+
   const Params& p;
   Shared& shared;
   RingReader ring{shared_address(shared.barriers), shared_address(shared.ring)};
   RingFiller filler{shared_address(shared.barriers), shared_address(shared.ring)};
   int warp = warp_index();
   int step = 0;
+  u32 choices = 0;  // of experts
   u32 phase = p.last_phase;
 
  private:

@@ -77,6 +77,7 @@ __forceinline__ void decode(const Params& p, Shared& shared) {
     shared.span = p.timeline + block_index() - Config::blocks;
     block.step_done().initialize(block_threads - warp_size);
     block.token_chosen().initialize(warp_size);
+    block.experts_chosen().initialize(block_threads);
   }
   publish_barriers();
   for (u32 i = threadIdx.x; i < Config::list_words; i += block_threads) shared.phases[i] = p.phases[i];

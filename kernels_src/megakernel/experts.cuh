@@ -36,14 +36,12 @@ struct Choose : ChoiceOperands {
       prefetch_bytes(next_weights + i64{block_index()} * Spec::early_pitch + block.warp % loaders * piece,
                      piece);
     __syncwarp();
-    if (block_index() >= Spec::takers) return;
-    meet();
-    meet();
+    if (block_index() < Spec::takers) meet(block);
   }
 
+  /// The picks of the layer before are free: the workers have taken every stage that was loaded by them.
   void work(Block& block) const {
     if (block_index() >= Spec::takers) return;
-    meet();  // all have read the picks of the layer before
 #pragma unroll 1
     for (int token = block.warp; token < block.token_count(); token += workers) {
       const typename Own::Floats biases = Own::read_bias(bias);
@@ -54,15 +52,18 @@ struct Choose : ChoiceOperands {
       const Pick pick = Own::choose(__builtin_bit_cast(typename Own::Floats, pairs), biases);
       if (lane_index() < Spec::top_k) block.shared.picks[token][lane_index()] = pick;
     }
-    __syncwarp();
-    meet();
+    meet(block);
   }
 
  private:
   KJIT_CONSTANT int run = round_up(ceil_div(Spec::experts, warp_size), 2);
   using Own = Router<Spec, run>;
 
-  static void meet() { sync_threads_at<2, block_threads>(); }
+  /// Not at a named barrier, since PTX wants a whole block to reach one at the same instruction.
+  static void meet(Block& block) {
+    block.experts_chosen().arrive();
+    block.experts_chosen().wait(block.choices++ % 2);
+  }
 };
 
 /// An expert's weight goes on its inner values, so that the second layer is one plain sum.
