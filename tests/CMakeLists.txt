@@ -6,7 +6,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS support/*.cpp ${suites})
 add_executable(kjit_tests ${test_sources})
 target_include_directories(kjit_tests PRIVATE .)
 target_link_libraries(kjit_tests PRIVATE kjit_objects doctest::doctest)
-target_compile_options(kjit_tests PRIVATE -O1)  # doctest's macros are slow to optimise
+target_compile_options(kjit_tests PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)  # doctest's macros are slow to optimise
 target_precompile_headers(kjit_tests PRIVATE support/support.hpp)
 set_source_files_properties(support/main.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
