@@ -24,6 +24,14 @@ class TilePlace {
            bytes / 128 * 128;
   }
 
+  /// The place that is this one's in `tile` when its own tile is at 0. By a whole warp, for
+  /// `copy_async_once`.
+  TilePlace shuffled_into(u32 tile) const {
+    TilePlace moved = *this;
+    moved.offset_ = __shfl_sync(all_lanes, tile + offset_, threadIdx.x);
+    return moved;
+  }
+
  private:
   u32 offset_;
 };
@@ -46,13 +54,26 @@ class TileCopier {
 
   /// Into the row that is `rows` past its own. Unless `present`, and past the head's end, it writes zeros.
   void copy(u32 tile, int rows, const Cached* piece, bool present) const {
-    const bool in_row = row_bytes == lanes_per_row * piece_bytes || own_byte() < row_bytes;
-    if (padded_pieces == lanes_per_row || own_byte() < padded_pieces * piece_bytes)
-      copy_async<piece_bytes>(place_.in(tile, rows, 0), piece, in_row && present);
+    if (has_piece()) copy_async<piece_bytes>(place_.in(tile, rows, 0), piece, in_row() && present);
+  }
+
+  /// All of a tile that should leave L2 first, of which `present` rows from its own on are there.
+  void copy_once(u32 tile, const Cached* piece, int present) const {
+    static_assert(piece_bytes == 16);
+    const TilePlace<Config> own = place_.shuffled_into(tile);
+#pragma unroll
+    for (int rows = 0; rows < tile_keys; rows += rows_at_once) {
+      if (has_piece())
+        copy_async_once(own.in(0, rows, 0), piece + rows * Config::head_dim, in_row() && rows < present);
+    }
   }
 
  private:
   static int own_byte() { return threadIdx.x % lanes_per_row * piece_bytes; }
+  static bool in_row() { return row_bytes == lanes_per_row * piece_bytes || own_byte() < row_bytes; }
+  static bool has_piece() {
+    return padded_pieces == lanes_per_row || own_byte() < padded_pieces * piece_bytes;
+  }
 
   TilePlace<Config> place_{own_row(), own_byte()};
 };

@@ -10,8 +10,7 @@ inline const u8* shared_pointer(u32 address) {
   return static_cast<const u8*>(__cvta_shared_to_generic(address));
 }
 
-/// Copies 4, 8 or 16 bytes. Unless `present`, it writes zeros and reads nothing. It takes no eviction hint,
-/// since ptxas before 13.4 sometimes turns one into an illegal instruction.
+/// Copies 4, 8 or 16 bytes. Unless `present`, it writes zeros and reads nothing.
 template <int Bytes>
 void copy_async(u32 to, const void* from, bool present) {
   if constexpr (Bytes == 16) {
@@ -23,6 +22,16 @@ void copy_async(u32 to, const void* from, bool present) {
                  "r"(present ? Bytes : 0)
                  : "memory");
   }
+}
+
+/// The same for 16 bytes that should leave L2 first. If `to` has a term that is the same in a whole warp and
+/// is no constant, ptxas before 13.4 may make an illegal instruction of this. A shuffle hides such terms.
+inline void copy_async_once(u32 to, const void* from, bool present) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(present ? 16 : 0), "l"(policy)
+               : "memory");
 }
 
 /// Ends a group of copies, which may be empty.

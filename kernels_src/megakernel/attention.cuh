@@ -218,11 +218,8 @@ struct Attend : AttentionOperands {
         Shape::row_of(block, *this, run.token, run.head, key) * Spec::head_dim + Copier::own_dim();
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
-      const bf16* piece = static_cast<const bf16*>(half == 0 ? keys : values) + first;
-#pragma unroll 2
-      for (int row = 0; row < tile_keys; row += Copier::rows_at_once)
-        copier.copy(address + half * Shape::tile_bytes, row, piece + row * Spec::head_dim,
-                    row < cached - key);
+      copier.copy_once(address + half * Shape::tile_bytes,
+                       static_cast<const bf16*>(half == 0 ? keys : values) + first, cached - key);
     }
   }
 };

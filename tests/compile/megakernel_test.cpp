@@ -24,6 +24,7 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
     INFO(binary.log());
     CHECK(binary.log().find("warning") == std::string::npos);
     CHECK(binary.kernels()[0].spill_bytes + binary.kernels()[0].stack_bytes == 0);
+    CHECK(binary.sass().find("desc[UR1]") == std::string::npos);  // see `copy_async_once`
   }
 }
 
