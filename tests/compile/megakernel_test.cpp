@@ -19,13 +19,16 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
     programs.push_back(models::MegakernelPlan{packed, Arch::sm_90a, {132, width}}.program);
   programs.push_back(
       models::MegakernelPlan{packed_config(expert_configs()[2], {"fp8"}), Arch::sm_90a, {132, 8}}.program);
-  for (const Module& module : Compiler{Arch::sm_90a}.compile_all(programs)) {
+  const std::vector<Module> modules = Compiler{Arch::sm_90a}.compile_all(programs);
+  for (const Module& module : modules) {
     const Binary& binary = module.binary();
     INFO(binary.log());
     CHECK(binary.log().find("warning") == std::string::npos);
     CHECK(binary.kernels()[0].spill_bytes + binary.kernels()[0].stack_bytes == 0);
-    CHECK(binary.sass().find("desc[UR1]") == std::string::npos);  // see `copy_async_once`
   }
+  // See `copy_async_once`. Heads of 256 have swizzled rows of keys, and heads of 40 padded ones.
+  for (const int index : {0, 7})
+    CHECK(modules.at(index).binary().sass().find("desc[UR1]") == std::string::npos);
 }
 
 TEST_CASE("a model's bundle serves both engines") {
