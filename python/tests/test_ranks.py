@@ -175,10 +175,7 @@ def test_two_ranks_on_the_gpu_are_within_twice_the_error_of_transformers(torch, 
                 quantized.load(twin, dtype)(torch.tensor(sequences)).logits.float().numpy()
                 for dtype in (torch.float32, torch.bfloat16)
             )
-        # DeltaNet normalises outputs that can be near zero at a sequence's start. There, rounding alone moves
-        # the error of transformers in bf16 tenfold, so one run of it bounds nothing.
-        first = 8 if name in ("qwen3_5", "qwen3_5_moe", "awq") else 0
-        error, their_error = (np.abs(each - exact)[:, first:].max() for each in (logits, theirs))
+        error, their_error = (np.abs(each - exact).max() for each in (logits, theirs))
         print(f"{name}: logit error {error:.3g}, transformers' {their_error:.3g}")
         ratios[name] = error / their_error
     assert all(ratio <= 2 for ratio in ratios.values()), ratios
