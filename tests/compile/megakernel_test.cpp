@@ -1,3 +1,4 @@
+#include "core/parallel.hpp"
 #include "models/engines/composed_plan.hpp"
 #include "models/megakernel/plan.hpp"
 #include "support/model_configs.hpp"
@@ -26,9 +27,9 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
     CHECK(binary.log().find("warning") == std::string::npos);
     CHECK(binary.kernels()[0].spill_bytes + binary.kernels()[0].stack_bytes == 0);
   }
-  // See `copy_async_once`. Heads of 256 have swizzled rows of keys, and heads of 40 padded ones.
-  for (const int index : {0, 7})
-    CHECK(modules.at(index).binary().sass().find("desc[UR1]") == std::string::npos);
+  const auto disassemble = [](const Module& module) { return module.binary().sass(); };
+  for (const std::string& sass : parallel_map(modules, disassemble))
+    CHECK(sass.find("desc[UR1]") == std::string::npos);  // see `copy_async_once`
 }
 
 TEST_CASE("a model's bundle serves both engines") {
