@@ -166,6 +166,8 @@ def test_two_ranks_on_the_gpu_are_within_twice_the_error_of_transformers(torch, 
     ]
     cases = dict(zip(names, zip(folders, folders, strict=True), strict=True))
     cases |= write_formats(["awq", "gptq v1 with zero points", "FP8_BLOCK"], tmp_path)
+    # Other tokens can miss the bound by rounding alone. Where a first token's q and k are nearly orthogonal,
+    # DeltaNet's norm magnifies bf16's error up to tenfold, in transformers too.
     sequences = np.random.default_rng(0).integers(1000, size=(4, 48))
     results = split_logits([(folder, 2) for folder, _ in cases.values()], tmp_path, "gpu", sequences)
     ratios = {}
