@@ -5,28 +5,24 @@
 
 namespace kjit::device {
 
-template <class Config, int BlockTokens, int OutputDims>
+/// Queries that are held in registers spare shared memory a third to a half of the first product's reads.
+template <class Config, int BlockTokens, int KeyDims, int OutputDims, bool HoldsQueries>
 struct GroupProducts {
   using T = typename Config::Element;
   using Queries = Panels<false, BlockTokens>;
   using Keys = Panels<false, Config::tile_keys>;
   using Values = Panels<true, Config::tile_keys>;
 
-  KJIT_CONSTANT int panels = ceil_div(Config::head_dim, panel_columns);
-  KJIT_CONSTANT int slices = ceil_div(Config::head_dim, 16);
+  KJIT_CONSTANT int slices = ceil_div(KeyDims, 16);
 
   using Scores = Sums<Config::tile_keys, float, true>;
   using Weights = Array<MatrixA, Config::tile_keys / 16>;
   using Outputs = Sums<round_up(OutputDims, hopper ? panel_columns : 16), float, true>;
 
-  /// In registers, they spare shared memory a third of this product's reads.
-  KJIT_CONSTANT bool holds_queries =
-      hopper && !Config::latent && panels + ceil_div(OutputDims, panel_columns) <= 5;
-
   struct OwnQueries {
     explicit OwnQueries(u32 first_row) : address{first_row} {
 #pragma unroll
-      for (int s = 0; holds_queries && s < slices; ++s) held[s] = load(s);
+      for (int s = 0; HoldsQueries && s < slices; ++s) held[s] = load(s);
     }
 
     MatrixA load(int s) const {
@@ -34,7 +30,7 @@ struct GroupProducts {
     }
 
     auto operand(int s) const {
-      if constexpr (holds_queries) {
+      if constexpr (HoldsQueries) {
         return held[s];
 #if KJIT_HOPPER
       } else {
@@ -47,19 +43,19 @@ struct GroupProducts {
     Array<MatrixA, slices> held;
   };
 
-  /// scores = Q Kᵀ
-  static void score(Scores& scores, const OwnQueries& queries, u32 keys) {
+  /// scores = Q Kᵀ, plus scores if `add`
+  static void score(Scores& scores, const OwnQueries& queries, u32 keys, bool add = false) {
 #if KJIT_HOPPER
     begin_products();
 #pragma unroll
     for (int s = 0; s < slices; ++s) {
       start_product<T, Config::tile_keys, false>(scores.fragments, queries.operand(s),
                                                  Keys{keys}.descriptor(s % 4) + s / 4 * Keys::bytes / 16,
-                                                 s > 0);
+                                                 add || s > 0);
     }
     commit_products();
 #else
-    scores = {};
+    if (!add) scores = {};
 #pragma unroll
     for (int s = 0; s < slices; ++s) {
       const MatrixA own = queries.load(s);
@@ -80,11 +76,18 @@ struct GroupProducts {
   /// outputs += weights V
   static void add_values(Outputs& outputs, const Weights& weights, u32 values) {
 #if KJIT_HOPPER
+    constexpr int width = smaller(8 * Outputs::count, widest_product);
+    constexpr int rest = 8 * Outputs::count - width;
     begin_products();
 #pragma unroll
-    for (int s = 0; s < weights.size; ++s)
-      start_product<T, 8 * Outputs::count, true>(outputs.fragments, weights[s], Values{values}.descriptor(s),
-                                                 true);
+    for (int s = 0; s < weights.size; ++s) {
+      const u64 slice = Values{values}.descriptor(s);
+      start_product<T, width, true>(outputs.fragments, weights[s], slice, true);
+      if constexpr (rest > 0) {
+        start_product<T, rest, true>(outputs.template from_column<width>(), weights[s],
+                                     slice + width / panel_columns * Values::bytes / 16, true);
+      }
+    }
     commit_products();
 #else
 #pragma unroll

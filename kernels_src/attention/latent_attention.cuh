@@ -1,144 +1,156 @@
 // All heads share each key, whose first dims are its value too. A job has 64 rows, and their outputs are too
-// many for one group. The first group scores a tile and hands its weights to the second, and then each adds
-// half of the values.
+// many for one group. The leading group scores a tile, hands its weights over, and adds the values in the
+// tile's back. The following group adds those in its front: if they are staggered, during the next softmax.
 
 #include "group_products.cuh"
+#include "latent_tiles.cuh"
 #include "prefill_block.cuh"
 #include "prefill_plan_kernels.cuh"
 #include "prefill_rows.cuh"
 
 namespace kjit::device {
 
-class LatentAttention : public PrefillBlock<2, group_rows, false> {
-  KJIT_CONSTANT int half_dims = Config::value_dim / 2;
+class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
+  KJIT_CONSTANT int back_values = Config::value_dim - front_dims;
 
-  using Products = GroupProducts<Config, group_rows, half_dims>;
-  using Softmax = RunningSoftmax<Config>;
-  using Outputs = Products::Outputs;
-  using Rows = JobRows<Outputs, half_dims>;
+  using Front = GroupProducts<Config, group_rows, front_dims, front_dims, staggered>;
+  using Back = GroupProducts<Config, group_rows, dims_of(Side::back), back_values, false>;
+  using Softmax = RunningSoftmax<Config, 8>;  // fading so many outputs holds both groups up
+  using Totals = Array<float2, 2>;            // each row's level and weight
 
-  /// From each thread of the first group to its twin.
-  struct Handover {
-    uint4 weights[Products::Weights::size][group_threads];
-    float2 factors[group_threads];
+  struct Weighed {
+    Front::Weights weights;
+    Softmax::PerRow fading;
+  };
+
+  /// The leading group's part of a job.
+  class Leader {
+   public:
+    Leader(LatentAttention& block, const PrefillJob& job, int tiles, TakenStage query_stage)
+        : block_{block},
+          rows_{block.p_, job, 0, front_dims},
+          tiles_{tiles},
+          query_stage_{query_stage},
+          held_stage_{staggered ? block.tiles_.fronts.take() : query_stage} {}
+
+    void run() {
+      if constexpr (staggered) {
+        weigh<false>(0);
+        block_.tiles_.fronts.release(held_stage_.index);
+#pragma unroll 1
+        for (int tile = 1; tile < tiles_; ++tile) {
+          add_values();
+          weigh<true>(tile);
+        }
+        finish_tile();
+      } else {
+#pragma unroll 1
+        for (int tile = 0; tile < tiles_; ++tile) {
+          weigh<false>(tile);
+          finish_tile();
+        }
+      }
+      const Partial totals[] = {softmax_.total(0), softmax_.total(1)};
+      block_.tiles_.handover.give(
+          Totals{{{totals[0].level, totals[0].weight}, {totals[1].level, totals[1].weight}}});
+      rows_.store(outputs_, [&](int row) { return totals[row]; });
+      Handover::meet();
+    }
+
+   private:
+    /// With `Overlaps`, the values of the tile before are still being added.
+    template <bool Overlaps>
+    void weigh(int tile) {
+      Front::Scores scores;
+      const TakenStage front = take_copied(block_.tiles_.fronts);
+      Front::score(scores, front_queries_, front.address);
+      if constexpr (Overlaps) {
+        finish_products<1>();
+        hand_over();
+      }
+      back_ = take_copied(block_.tiles_.backs);
+      Back::score(scores, back_queries_, back_.address, true);
+      finish_products<0>();
+      if constexpr (Overlaps) Handover::meet();
+      scores.settle();
+      outputs_.settle();
+      block_.tiles_.fronts.release(front.index);
+      if (tile == tiles_ - 1) block_.queries_.release(query_stage_.index);
+
+      Softmax::prepare(scores.fragments, 1);
+      if (!clear_.holds(tile)) rows_.hide_unseen(scores, tile);
+      const Softmax::Fading fading = softmax_.weigh(scores.fragments);
+      weighed_ = {Back::round(scores), fading.needed ? fading.factors : Softmax::PerRow{1, 1}};
+      if (Overlaps || !staggered) fading.apply(outputs_.fragments);
+      outputs_.settle();
+    }
+
+    void add_values() { Back::add_values(outputs_, weighed_.weights, back_.address); }
+
+    void hand_over() const {
+      block_.tiles_.backs.release(back_.index);
+      block_.tiles_.handover.give(weighed_);
+    }
+
+    void finish_tile() {
+      add_values();
+      finish_products<0>();
+      outputs_.settle();
+      hand_over();
+      Handover::meet();
+    }
+
+    LatentAttention& block_;
+    JobRows<Back::Outputs, back_values> rows_;
+    int tiles_;
+    TakenStage query_stage_;
+    TakenStage held_stage_;
+    Front::OwnQueries front_queries_{held_stage_.address};
+    Back::OwnQueries back_queries_{query_stage_.address + query_bytes - bytes_of(Side::back, group_rows)};
+    Range clear_ = rows_.clear_tiles();
+    Back::Outputs outputs_{};
+    Softmax softmax_;
+    Weighed weighed_;  // of the latest tile
+    TakenStage back_;
   };
 
  public:
-  explicit LatentAttention(const PrefillAttentionParams& params) : PrefillBlock{params} {
-    if (threadIdx.x == 0) {
-      given().initialize(group_threads);
-      taken().initialize(group_threads);
-    }
-    __syncthreads();
-  }
+  using PrefillBlock::PrefillBlock;
 
   void run() {
-    work([&](const PrefillJob& job, int tiles, TakenStage queries) {
-      const Rows rows{p_, job, 0, group_ * half_dims};
-      if (group_ == 0) return lead(rows, tiles, queries);
-      __syncwarp();
-      queries_.release(queries.index);
-      follow(rows, tiles);
-    });
+    const auto lead = [&] { for_each_job([&](const auto&... job) { Leader{*this, job...}.run(); }); };
+    const auto follow = [&] { for_each_job([&](const auto&... job) { follow_job(job...); }); };
+    Team::assign(
+        group_, [&] { load(); }, lead, follow);
   }
 
  private:
-  Handover& handover() const {
-    return *reinterpret_cast<Handover*>(const_cast<u8*>(shared_pointer(base_ + end_offset)));
-  }
+  void follow_job(const PrefillJob& job, int tiles, TakenStage query_stage) {
+    const int held_stage = staggered ? tiles_.fronts.take().index : 0;
+    __syncwarp();
+    queries_.release(query_stage.index);
+    if constexpr (staggered) tiles_.fronts.release(held_stage);
 
-  Barrier given() const { return {base_ + end_offset + u32{sizeof(Handover)}}; }
-  Barrier taken() const { return {given().address + 8}; }
-
-  /// Each thread arrives for itself: racecheck does not let a lane speak for its warp.
-  template <class Write>
-  void give(const Write& write) {
-    parity_ ^= 1;
-    taken().wait(parity_);
-    write(handover());
-    given().arrive();
-  }
-
-  template <class Read>
-  void take(const Read& read) {
-    given().wait(parity_);
-    parity_ ^= 1;
-    read(handover());
-    taken().arrive();
-  }
-
-  static int twin() { return threadIdx.x % group_threads; }
-
-  void lead(const Rows& rows, int tiles, TakenStage query_stage) {
-    const Products::OwnQueries queries{query_stage.address};
-    const Range clear = rows.clear_tiles();
-    Outputs outputs{};
-    Softmax softmax;
+    Front::Outputs outputs{};
 #pragma unroll 1
     for (int tile = 0; tile < tiles; ++tile) {
-      const TakenStage keys = take_tile();
-      Products::Scores scores;
-      Products::score(scores, queries, keys.address);
+      const TakenStage front = take_copied(tiles_.fronts);
+      const auto [weights, fading] = tiles_.handover.take<Weighed>();
+      Softmax::Fading{__any_sync(all_lanes, fading[0] != 1 || fading[1] != 1) != 0, fading}.apply(
+          outputs.fragments);
+      outputs.settle();
+      Handover::meet();
+      Front::add_values(outputs, weights, front.address);
       finish_products<0>();
-      scores.settle();
-      if (tile == tiles - 1) queries_.release(query_stage.index);
-      Softmax::prepare(scores.fragments, 1);
-      if (!clear.holds(tile)) rows.hide_unseen(scores, tile);
-      const Softmax::Fading fading = softmax.weigh(scores.fragments);
-      const Products::Weights weights = Products::round(scores);
-      give([&](Handover& handover) {
-#pragma unroll
-        for (int i = 0; i < weights.size; ++i)
-          handover.weights[i][twin()] = __builtin_bit_cast(uint4, weights[i]);
-        handover.factors[twin()] =
-            fading.needed ? float2{fading.factors[0], fading.factors[1]} : float2{1, 1};
-      });
-      add_values(outputs, fading, weights, keys);
+      outputs.settle();
+      tiles_.fronts.release(front.index);
     }
-    const Partial totals[] = {softmax.total(0), softmax.total(1)};
-    give([&](Handover& handover) {
-      handover.weights[0][twin()] = __builtin_bit_cast(
-          uint4, float4{totals[0].level, totals[0].weight, totals[1].level, totals[1].weight});
+    const auto totals = tiles_.handover.take<Totals>();
+    Handover::meet_without_waiting();
+    JobRows<Front::Outputs, front_dims>{p_, job, 0}.store(outputs, [&](int row) {
+      return Partial{{}, totals[row].x, totals[row].y};
     });
-    rows.store(outputs, [&](int row) { return totals[row]; });
   }
-
-  void follow(const Rows& rows, int tiles) {
-    Outputs outputs{};
-#pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      const TakenStage keys = take_tile();
-      Products::Weights weights;
-      float2 factors;
-      take([&](const Handover& handover) {
-#pragma unroll
-        for (int i = 0; i < weights.size; ++i)
-          weights[i] = __builtin_bit_cast(MatrixA, handover.weights[i][twin()]);
-        factors = handover.factors[twin()];
-      });
-      add_values(outputs,
-                 {__any_sync(all_lanes, factors.x != 1 || factors.y != 1) != 0, {factors.x, factors.y}},
-                 weights, keys);
-    }
-    Array<float2, 2> totals;
-    take([&](const Handover& handover) {
-      totals = __builtin_bit_cast(Array<float2, 2>, handover.weights[0][twin()]);
-    });
-    rows.store(outputs, [&](int row) { return Partial{{}, totals[row].x, totals[row].y}; });
-  }
-
-  void add_values(Outputs& outputs, const Softmax::Fading& fading, const Products::Weights& weights,
-                  TakenStage keys) const {
-    fading.apply(outputs.fragments);
-    outputs.settle();
-    Products::add_values(outputs, weights,
-                         keys.address + group_ * half_dims / panel_columns * key_panel_bytes);
-    finish_products<0>();
-    outputs.settle();
-    tiles_.release(keys.index);
-  }
-
-  u32 parity_ = 0;
 };
 
 extern "C" __global__ void __launch_bounds__(LatentAttention::Team::threads, 1)

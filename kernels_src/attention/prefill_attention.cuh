@@ -8,32 +8,76 @@
 
 namespace kjit::device {
 
-/// With small heads the softmax takes long, and two groups overlap best if their products take turns.
-template <int Groups, class Block = PrefillBlock<Groups, Groups * group_rows,
-                                                 hopper && Groups == 2 && Config::value_dim <= 128>>
+template <int Groups, class Ring = FixedRing<Config::stages, bytes_of(Side::keys, Config::tile_keys)>>
+struct KeysAndValues : Ring {
+  KJIT_CONSTANT int stages = Config::stages;
+  KJIT_CONSTANT Side stored_queries = Side::keys;
+
+  KeysAndValues(u32 barriers, u32 address) : Ring{{}, barriers, address} {}
+
+  void initialize(int fillers) const { Ring::initialize(4 * Groups, fillers); }
+
+  template <class Copies>
+  static void begin_job(Copies& /*copies*/, const PrefillJob& /*job*/) {}
+
+  template <class Copies>
+  void copy_keys(Copies& copies, const PrefillJob& job, int tile, u32 page) {
+    copies.template copy_tile<Side::keys>(Ring::claim(), job, tile, page);
+  }
+
+  template <class Copies>
+  void copy_values(Copies& copies, const PrefillJob& job, int tile, u32 page) {
+    copies.template copy_tile<Side::values>(Ring::claim(), job, tile, page);
+  }
+};
+
+template <int Groups, class Block = PrefillBlock<Groups, Groups * group_rows, KeysAndValues<Groups>>>
 class PrefillAttention : public Block {
-  using Products = GroupProducts<Config, Groups * group_rows, Config::value_dim>;
+  /// With small heads the softmax takes long, and two groups overlap best if their products take turns.
+  KJIT_CONSTANT bool takes_turns = hopper && Groups == 2 && Config::value_dim <= 128;
+  KJIT_CONSTANT bool holds_queries = hopper && panels_of(Side::keys) + panels_of(Side::values) <= 5;
+
+  using Products =
+      GroupProducts<Config, Groups * group_rows, Config::head_dim, Config::value_dim, holds_queries>;
   using Softmax = RunningSoftmax<Config>;
   using Scores = typename Products::Scores;
   using Outputs = typename Products::Outputs;
 
   using Block::group_, Block::p_, Block::queries_, Block::tiles_;
-  using Block::pass_turn, Block::take_tile, Block::wait_for_turn;
 
  public:
   using Block::Block;
 
   void run() {
-    Block::work([&](const PrefillJob& job, int tiles, TakenStage queries) {
+    Block::Team::assign(
+        group_, [&] { Block::load(); }, [&] { multiply(); });
+  }
+
+ private:
+  void multiply() {
+    if (group_ == 1) pass_turn();
+    Block::for_each_job([&](const PrefillJob& job, int tiles, TakenStage queries) {
       if (uniform(job.tokens.size()) * Config::heads_per_block > group_ * group_rows) {
         attend(job, tiles, queries);
       } else {
         sit_out(tiles, queries);
       }
     });
+    if (group_ == 0) wait_for_turn();
   }
 
- private:
+  void wait_for_turn() const {
+    if constexpr (takes_turns)
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(2 * group_threads) : "memory");
+  }
+
+  void pass_turn() const {
+    if constexpr (takes_turns)
+      asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(2 * group_threads) : "memory");
+  }
+
+  TakenStage take_tile() { return take_copied(tiles_); }
+
   /// For a group that has none of the job's rows.
   void sit_out(int tiles, TakenStage queries) {
     __syncwarp();
@@ -78,7 +122,7 @@ class PrefillAttention : public Block {
     Products::score(scores, queries, first_keys.address);
     pass_turn();
     finish_products<0>();
-    if (Products::holds_queries) queries_.release(query_stage.index);
+    if (holds_queries) queries_.release(query_stage.index);
     weigh(0, first_keys);
     TakenStage next = take_tile();
     auto weights = Products::round(scores);
@@ -99,7 +143,7 @@ class PrefillAttention : public Block {
       fading.apply(outputs.fragments);
       outputs.settle();
     }
-    if (!Products::holds_queries) queries_.release(query_stage.index);
+    if (!holds_queries) queries_.release(query_stage.index);
     Products::add_values(outputs, weights, next.address);
     finish(next);
     rows.store(outputs, [&](int row) { return softmax.total(row); });

@@ -7,7 +7,7 @@ namespace kjit::device {
 
 enum : int {
   prefill_header_bytes = 1024,  // of shared memory; the queries follow, and then the stages
-  prefill_plan_threads = 1024,
+  prefill_plan_threads = 1024,  // at most
   prefill_merge_threads = 256,
   unsplit = -1,
 };

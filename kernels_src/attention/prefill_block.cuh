@@ -20,15 +20,23 @@ struct CopiesBy<true, BlockRows> : EngineCopies<BlockRows> {
 };
 #endif
 
-template <int Groups, int BlockRows, bool TakesTurns>
+template <class AnyRing>
+TakenStage take_copied(AnyRing& ring) {
+  const TakenStage stage = ring.take();
+  if constexpr (!Config::copy_engine) order_for_products();
+  return stage;
+}
+
+/// `Tiles` has the rings of keys and values, and says what goes into them.
+template <int Groups, int BlockRows, class Tiles>
 class PrefillBlock {
   using Copies = CopiesBy<Config::copy_engine, BlockRows>;
 
   struct Header {
     u64 query_barriers[2];
-    u64 tile_barriers[Config::stages][2];
+    u64 tile_barriers[Tiles::stages][2];
     PrefillJob jobs[2];  // the next is announced before this one's results are stored
-    u32 tickets[2];
+    Tickets tickets;
   };
   static_assert(sizeof(Header) <= prefill_header_bytes);
 
@@ -42,45 +50,70 @@ class PrefillBlock {
       prefetch_tensor_map(p_.value_map);
     }
     queries_.initialize(4 * Groups, Copies::arrivals + 1);
-    tiles_.initialize(4 * Groups, Copies::arrivals);
+    tiles_.initialize(Copies::arrivals);
+    header().tickets.initialize();
     if constexpr (hopper) publish_barriers();
     __syncthreads();
+    if constexpr (Config::paired) meet_cluster();
   }
 
  protected:
-  KJIT_CONSTANT int query_bytes = panels_of(Side::keys) * BlockRows * panel_row_bytes;
-  KJIT_CONSTANT int tile_bytes = panels_of(Side::keys) * key_panel_bytes;
-  KJIT_CONSTANT int end_offset = prefill_header_bytes + query_bytes + Config::stages * tile_bytes;
+  KJIT_CONSTANT int query_bytes = bytes_of(Tiles::stored_queries, BlockRows);
 
-  /// The groups call `attend(job, its count of tiles, its queries)`.
+  /// The loaders' work.
+  void load() {
+    JobQueue<Copies::threads> queue{p_, header().tickets};
+    Copies copies{p_};
+    if (p_.ragged.offsets.data != nullptr) wait_for_previous_kernel();
+    PrefillJob job = queue.take();
+    wait_for_previous_kernel();
+    int number = 0;
+#pragma unroll 1
+    for (; job.tiles.size() > 0; job = queue.take()) {
+      u32 page = copies.look_up(job, job.tiles.begin);
+      u32 next_page = copies.look_up(job, job.tiles.begin + 1);
+      tiles_.begin_job(copies, job);
+      tiles_.copy_keys(copies, job, job.tiles.begin, page);
+      copies.template copy_queries<Tiles::stored_queries>(announce(job, number++), job);
+#pragma unroll 1
+      for (int tile = job.tiles.begin; tile < job.tiles.end; ++tile) {
+        const u32 later_page = copies.look_up(job, tile + 2);
+        if (tile + 1 < job.tiles.end) {
+          tiles_.copy_keys(copies, job, tile + 1, next_page);
+        } else {
+          queue.ask_for_next();
+        }
+        tiles_.copy_values(copies, job, tile, page);
+        page = next_page;
+        next_page = later_page;
+      }
+    }
+    copies.finish();
+    const Stage last = announce(job, number);
+    if (threadIdx.x % Copies::threads < Copies::arrivals) last.full.arrive();
+    if constexpr (Config::paired) tiles_.finish_filling();
+  }
+
+  /// A group's work: it calls `attend(job, its count of tiles, its queries)`.
   template <class Attend>
-  void work(const Attend& attend) {
-    Team::assign(
-        group_, [&] { load(); }, [&] { for_each_job(attend); });
-  }
-
-  void wait_for_turn() const {
-    if constexpr (TakesTurns)
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(2 * group_threads) : "memory");
-  }
-
-  void pass_turn() const {
-    if constexpr (TakesTurns)
-      asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(2 * group_threads) : "memory");
-  }
-
-  TakenStage take_tile() {
-    const TakenStage stage = tiles_.take();
-    if constexpr (!Config::copy_engine) order_for_products();
-    return stage;
+  void for_each_job(const Attend& attend) {
+    wait_for_previous_kernel();
+    allow_next_kernel();  // only now, so that the merging blocks can read the plan at once
+#pragma unroll 1
+    for (int number = 0;; ++number) {
+      const TakenStage queries = queries_.take();
+      const PrefillJob& job = header().jobs[number % 2];
+      const int tiles = uniform(job.tiles.size());
+      if (tiles == 0) break;
+      attend(job, tiles, queries);
+    }
   }
 
   const PrefillAttentionParams& p_;
   int group_ = warp_index() / 4;
   u32 base_ = uniform(shared_address(&header()));
   FixedRing<1, query_bytes> queries_{{}, base_, base_ + prefill_header_bytes};
-  FixedRing<Config::stages, tile_bytes> tiles_{
-      {}, base_ + u32{sizeof(Header::query_barriers)}, base_ + prefill_header_bytes + query_bytes};
+  Tiles tiles_{base_ + u32{sizeof(Header::query_barriers)}, base_ + prefill_header_bytes + query_bytes};
 
  private:
   static Header& header() {
@@ -97,53 +130,6 @@ class PrefillBlock {
     }
     __syncwarp();
     return stage;
-  }
-
-  void load() {
-    JobQueue<Copies::threads> queue{p_, header().tickets};
-    Copies copies{p_};
-    if (p_.ragged.offsets.data != nullptr) wait_for_previous_kernel();
-    PrefillJob job = queue.take();
-    wait_for_previous_kernel();
-    int number = 0;
-#pragma unroll 1
-    for (; job.tiles.size() > 0; job = queue.take()) {
-      u32 page = copies.look_up(job, job.tiles.begin);
-      u32 next_page = copies.look_up(job, job.tiles.begin + 1);
-      copies.template copy_tile<Side::keys>(tiles_.claim(), job, job.tiles.begin, page);
-      copies.copy_queries(announce(job, number++), job);
-#pragma unroll 1
-      for (int tile = job.tiles.begin; tile < job.tiles.end; ++tile) {
-        const u32 later_page = copies.look_up(job, tile + 2);
-        if (tile + 1 < job.tiles.end) {
-          copies.template copy_tile<Side::keys>(tiles_.claim(), job, tile + 1, next_page);
-        } else {
-          queue.ask_for_next();
-        }
-        if (!Config::latent) copies.template copy_tile<Side::values>(tiles_.claim(), job, tile, page);
-        page = next_page;
-        next_page = later_page;
-      }
-    }
-    copies.finish();
-    const Stage last = announce(job, number);
-    if (threadIdx.x % Copies::threads < Copies::arrivals) last.full.arrive();
-  }
-
-  template <class Attend>
-  void for_each_job(const Attend& attend) {
-    wait_for_previous_kernel();
-    allow_next_kernel();  // only now, so that the merging blocks can read the plan at once
-    if (group_ == 1) pass_turn();
-#pragma unroll 1
-    for (int number = 0;; ++number) {
-      const TakenStage queries = queries_.take();
-      const PrefillJob& job = header().jobs[number % 2];
-      const int tiles = uniform(job.tiles.size());
-      if (tiles == 0) break;
-      attend(job, tiles, queries);
-    }
-    if (group_ == 0) wait_for_turn();
   }
 };
 

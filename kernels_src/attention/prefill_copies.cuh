@@ -10,12 +10,23 @@
 
 namespace kjit::device {
 
-enum class Side { keys, values };
+/// A latent key comes in two parts. Its front is the first half of its value, or a panel more: then
+/// the group that adds those values takes about as long as the other's softmax.
+enum class Side { keys, values, front, back };
 
-constexpr int dims_of(Side side) { return side == Side::keys ? Config::head_dim : Config::value_dim; }
+KJIT_CONSTANT int front_dims =
+    Config::value_dim / 2 + (Config::copy_engine && Config::value_dim == 512 ? panel_columns : 0);
+
+constexpr int first_dim_of(Side side) { return side == Side::back ? front_dims : 0; }
+
+constexpr int dims_of(Side side) {
+  if (side == Side::front) return front_dims;
+  return side == Side::values ? Config::value_dim : Config::head_dim - first_dim_of(side);
+}
+
 constexpr int panels_of(Side side) { return ceil_div(dims_of(side), panel_columns); }
+constexpr int bytes_of(Side side, int rows) { return panels_of(side) * rows * panel_row_bytes; }
 
-KJIT_CONSTANT int head_panels = panels_of(Side::keys);
 KJIT_CONSTANT int key_panel_bytes = Config::tile_keys * panel_row_bytes;
 
 inline int row_in_page(int key) { return Config::page_size > 0 ? key & (Config::page_size - 1) : key; }
@@ -27,11 +38,16 @@ inline u32 page_holding(const PrefillAttentionParams& p, const PrefillJob& job, 
 }
 
 #if KJIT_HOPPER
-/// By the copy engine, in pieces that lie in one page. One warp drives it.
+/// By the copy engine, in pieces that lie in one page. One warp drives it. Each block of a pair copies
+/// half of a tile's keys for both.
 template <int BlockRows>
 class EngineCopies {
   KJIT_CONSTANT int piece = Config::piece_keys;
   KJIT_CONSTANT int nowhere = -1;  // a page that reads as zeros
+  KJIT_CONSTANT int own_keys = Config::tile_keys / job_sharers;
+  // Each unrolled copy takes registers, and latent attention's loader has few.
+  KJIT_CONSTANT int unrolled_pieces = Config::latent ? 1 : own_keys / piece;
+  KJIT_CONSTANT int unrolled_panels = Config::latent ? 2 : panels_of(Side::keys);
 
  public:
   KJIT_CONSTANT int threads = warp_size;
@@ -40,48 +56,54 @@ class EngineCopies {
   explicit EngineCopies(const PrefillAttentionParams& p) : p_{p} {}
 
   u32 look_up(const PrefillJob& job, int tile) const {
-    const int key = tile * Config::tile_keys + lane_index() * piece;
-    return page_holding(p_, job, key, lane_index() * piece < Config::tile_keys && reaches(job, key));
+    const int key = first_own_key(tile) + lane_index() * piece;
+    return page_holding(p_, job, key, lane_index() * piece < own_keys && reaches(job, key));
   }
 
+  template <Side Which>
   void copy_queries(const Stage& stage, const PrefillJob& job) const {
     if (!elected()) return;
-    stage.full.arrive_expecting(head_panels * p_.tile_tokens * Config::heads_per_block * panel_row_bytes);
-#pragma unroll
-    for (int panel = 0; panel < head_panels; ++panel)
+    stage.full.arrive_expecting(bytes_of(Which, p_.tile_tokens * Config::heads_per_block));
+#pragma unroll unrolled_panels
+    for (int panel = 0; panel < panels_of(Which); ++panel)
       stage.load(panel * BlockRows * panel_row_bytes, p_.query_map,
-                 {panel * panel_columns, first_head_of(job), job.tokens.begin, 0}, Eviction{true});
+                 {first_dim_of(Which) + panel * panel_columns, first_head_of(job), job.tokens.begin, 0},
+                 Eviction{true});
   }
 
   template <Side Which>
   void copy_tile(const Stage& stage, const PrefillJob& job, int tile, u32 own_page) const {
-    const TensorMap& map = Which == Side::keys ? p_.key_map : p_.value_map;
-    const int first = tile * Config::tile_keys;
+    const TensorMap& map = Which == Side::values ? p_.value_map : p_.key_map;
+    const int first = first_own_key(tile);
     const int head = kv_head_of(first_head_of(job));
     const Eviction either[] = {Eviction{false}, Eviction{true}};  // a branch here would slow the copies
-    const Eviction eviction = job.alone && head_blocks == Config::kv_heads ? either[1] : either[0];
+    const Eviction eviction =
+        job.alone && head_blocks == Config::kv_heads * job_sharers ? either[1] : either[0];
     const auto copy = [&](const TensorMap& from, int row, int page) {
       if (!elected()) return;
-#pragma unroll
-      for (int panel = 0; panel < panels_of(Which); ++panel)
-        stage.load(panel * key_panel_bytes + row * panel_row_bytes, from,
-                   {panel * panel_columns, row_in_page(first + row), head, page}, eviction);
+#pragma unroll unrolled_panels
+      for (int panel = 0; panel < panels_of(Which); ++panel) {
+        const int offset = panel * key_panel_bytes + (first_own_key(0) + row) * panel_row_bytes;
+        const int4 place{first_dim_of(Which) + panel * panel_columns, row_in_page(first + row), head, page};
+        Config::paired ? stage.load_into_pair(offset, from, place, eviction)
+                       : stage.load(offset, from, place, eviction);
+      }
     };
-    if (elected()) stage.full.arrive_expecting(panels_of(Which) * key_panel_bytes);
+    if (elected()) stage.full.arrive_expecting(bytes_of(Which, Config::tile_keys));
     if (Config::page_size == 0 && p_.whole_tiles) return copy(map, 0, 0);
     own_page = min(own_page, p_.last_page);
-    if (job.keys.begin <= first && first + Config::tile_keys <= job.keys.end) {
-#pragma unroll
-      for (int row = 0; row < Config::tile_keys; row += piece)
+    if (job.keys.begin <= first && first + own_keys <= job.keys.end) {
+#pragma unroll unrolled_pieces
+      for (int row = 0; row < own_keys; row += piece)
         copy(map, row, __shfl_sync(all_lanes, own_page, row / piece));
       return;
     }
 #pragma unroll 1
-    for (int row = 0; row < Config::tile_keys; row += piece) {
+    for (int row = 0; row < own_keys; row += piece) {
       const int page = __shfl_sync(all_lanes, own_page, row / piece);
       const bool some = reaches(job, first + row);
       const bool all = job.keys.holds(first + row) && job.keys.holds(first + row + piece - 1);
-      if (all || !some || (Which == Side::keys && !Config::latent)) {
+      if (all || !some || Which == Side::keys) {
         copy(map, row, some ? page : nowhere);
         continue;
       }
@@ -94,6 +116,8 @@ class EngineCopies {
   void finish() const {}
 
  private:
+  static int first_own_key(int tile) { return tile * Config::tile_keys + rank_in_pair() * own_keys; }
+
   static bool reaches(const PrefillJob& job, int key) {
     return key < job.keys.end && key + piece > job.keys.begin;
   }
@@ -121,10 +145,11 @@ class ThreadCopies {
     return page_holding(p_, job, key, job.keys.holds(key));
   }
 
+  template <Side Which>
   void copy_queries(const Stage& stage, const PrefillJob& job) const {
     for_each_row<BlockRows>([&](int row) {
       const int token = job.tokens.begin + row / Config::heads_per_block;
-      copy_row<BlockRows, Side::keys>(
+      copy_row<BlockRows, Which>(
           stage, row, p_.query.row<const T>(token, first_head_of(job) + row % Config::heads_per_block),
           token < job.tokens.end);
     });
@@ -133,7 +158,7 @@ class ThreadCopies {
 
   template <Side Which>
   void copy_tile(const Stage& stage, const PrefillJob& job, int tile, u32 own_page) {
-    const Cache<const void>& cache = Which == Side::keys ? p_.keys : p_.values;
+    const Cache<const void>& cache = Which == Side::values ? p_.values : p_.keys;
     const int head = kv_head_of(first_head_of(job));
     for_each_row<Config::tile_keys>([&](int row) {
       const int key = tile * Config::tile_keys + row;
@@ -169,7 +194,8 @@ class ThreadCopies {
     for (int panel = 0; panel < panels_of(Which); ++panel) {
       const int column = panel * panel_columns + chunk() * 8;
       copy_async<8 * sizeof(Stored)>(stage.address + panel * Rows * panel_row_bytes + swizzled(row, chunk()),
-                                     source + column, present && column < dims_of(Which));
+                                     source + first_dim_of(Which) + column,
+                                     present && column < dims_of(Which));
     }
   }
 
@@ -179,7 +205,7 @@ class ThreadCopies {
     if (earlier_.address == 0) return;
     for_each_row<Config::tile_keys>([&](int row) {
 #pragma unroll
-      for (int panel = 0; panel < head_panels; ++panel) {
+      for (int panel = 0; panel < panels_of(Side::keys); ++panel) {
         auto* place = const_cast<u8*>(
             shared_pointer(earlier_.address + panel * key_panel_bytes + swizzled(row, chunk())));
         const uint2 bytes = *reinterpret_cast<const uint2*>(place);

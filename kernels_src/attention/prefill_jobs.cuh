@@ -1,12 +1,17 @@
 // Cuts sequences into jobs, and hands them to blocks.
 #pragma once
 
-#include "../common/barrier.cuh"
+#include "../common/cluster.cuh"
 #include "prefill_attention_params.h"
 
 namespace kjit::device {
 
 KJIT_CONSTANT int head_blocks = Config::query_heads / Config::heads_per_block;
+
+/// The blocks of a pair take the same tokens and keys, for different heads.
+KJIT_CONSTANT int job_sharers = Config::paired ? 2 : 1;
+
+inline int rank_in_pair() { return blockIdx.x % job_sharers; }
 
 inline int kv_head_of(int head) { return head / (Config::query_heads / Config::kv_heads); }
 
@@ -45,14 +50,26 @@ struct PrefillSequence {
   int length;
 };
 
+/// In shared memory, from the thread that draws them to the others that load. None is two ahead.
+struct Tickets {
+  void initialize() const {
+    if (Config::paired && threadIdx.x < 2) barrier(threadIdx.x).initialize(1);
+  }
+
+  Barrier barrier(int slot) const { return {shared_address(&barriers[slot])}; }
+
+  u64 barriers[2];
+  u32 numbers[2];
+};
+
 /// A block's jobs, for all of its `Threads` loading threads. The longest come first.
 template <int Threads>
 class JobQueue {
  public:
-  JobQueue(const PrefillAttentionParams& p, u32* shared_tickets) : p_{p}, shared_tickets_{shared_tickets} {}
+  JobQueue(const PrefillAttentionParams& p, Tickets& tickets) : p_{p}, tickets_{tickets} {}
 
   PrefillJob take() {
-    if (listed()) return listed_job(round_ == 0 ? blockIdx.x : gridDim.x + shared_ticket());
+    if (listed()) return listed_job(round_ == 0 ? blockIdx.x : gridDim.x + shared_ticket() + rank_in_pair());
     // One sequence's jobs shrink evenly, so blocks that take them to and fro end together.
     const int ticket = round_ * gridDim.x + (round_ % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
     const auto sequence = PrefillSequence::of(p_, 0);
@@ -67,18 +84,32 @@ class JobQueue {
   /// Comes once between two `take`s. Late is better, since another block may be free sooner.
   void ask_for_next() {
     ++round_;
-    if (listed() && threadIdx.x % Threads == 0) ticket_ = atomicAdd(&p_.list.counts->taken, 1);
+    if (listed() && draws()) ticket_ = atomicAdd(&p_.list.counts->taken, job_sharers);
     __syncwarp();  // or ptxas takes the copies for divergent, and issues them slowly
   }
 
  private:
   bool listed() const { return p_.list.counts != nullptr; }
 
+  static bool draws() { return threadIdx.x % Threads == 0 && rank_in_pair() == 0; }
+
   u32 shared_ticket() const {
-    if constexpr (Threads == warp_size) return __shfl_sync(all_lanes, ticket_, 0);
-    if (threadIdx.x % Threads == 0) shared_tickets_[round_ % 2] = ticket_;
-    sync_threads_at<3, Threads>();
-    return shared_tickets_[round_ % 2];
+    u32& number = tickets_.numbers[round_ % 2];
+    if constexpr (Config::paired) {
+      const Barrier arrival = tickets_.barrier(round_ % 2);
+      if (threadIdx.x % Threads == 0) arrival.arrive_expecting(sizeof(number));
+#pragma unroll
+      for (int rank = 0; rank < 2 && draws(); ++rank)
+        arrival.send_to_block(rank, shared_address(&number), ticket_);
+      __syncwarp();
+      arrival.wait((round_ - 1) / 2 % 2);
+    } else if constexpr (Threads == warp_size) {
+      return __shfl_sync(all_lanes, ticket_, 0);
+    } else {
+      if (draws()) number = ticket_;
+      sync_threads_at<3, Threads>();
+    }
+    return number;
   }
 
   PrefillJob listed_job(u32 ticket) const {
@@ -89,7 +120,7 @@ class JobQueue {
   }
 
   const PrefillAttentionParams& p_;
-  u32* shared_tickets_;
+  Tickets& tickets_;
   int round_ = 0;
   u32 ticket_ = 0;
 };

@@ -48,9 +48,9 @@ class PrefillPlanner {
   /// stay together.
   template <class Visit>
   void for_each_job(const Visit& visit) const {
-    constexpr int warps = prefill_plan_threads / warp_size;
+    const int warps = blockDim.x / warp_size;
 #pragma unroll 1
-    for (int first = 0; first < p_.batch; first += prefill_plan_threads) {
+    for (int first = 0; first < p_.batch; first += blockDim.x) {
       const auto spread = PrefillSequence::of(p_, first + warp_index() + lane_index() * warps);
       auto sequence = PrefillSequence::of(p_, first + threadIdx.x);
       int tile = sequence.tokens.size() > 0 && sequence.tokens.size() <= p_.tile_tokens ? 0 : -1;

@@ -8,7 +8,8 @@
 
 namespace kjit::device {
 
-template <class Config>
+/// Weights may grow to 2^Headroom before their anchor follows, so that it seldom does.
+template <class Config, int Headroom = 3>
 class RunningSoftmax {
  public:
   using PerRow = Array<float, 2>;
@@ -81,9 +82,6 @@ class RunningSoftmax {
   }
 
  private:
-  /// Weights may grow to 2^headroom before their anchor follows, so that it seldom does.
-  KJIT_CONSTANT float headroom = 3;
-
   /// A store that never happens. Without it, ptxas puts the exponentials off until it has waited for the
   /// product that they should overlap.
   static void compute_by_now(float not_negative) {
@@ -95,7 +93,7 @@ class RunningSoftmax {
 
   float level(int row) const { return __fmul_rn(anchors_[row], Config::log2_scale); }
   bool outgrows(float score, int row) const {
-    return (score - anchors_[row]) * Config::log2_scale > headroom;
+    return (score - anchors_[row]) * Config::log2_scale > Headroom;
   }
 
   /// The level's own rounding would then show in the weights, so the anchor is subtracted before the scaling.

@@ -17,6 +17,12 @@ void sync_threads_at() {
   asm volatile("bar.sync %0, %1;" ::"n"(Name), "n"(Threads) : "memory");
 }
 
+/// Counts among those that meet, but does not wait for them.
+template <int Name, int Threads>
+void arrive_at() {
+  asm volatile("bar.arrive %0, %1;" ::"n"(Name), "n"(Threads) : "memory");
+}
+
 /// Between initialising barriers and their use by the copy engine or by other blocks.
 inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
@@ -37,6 +43,14 @@ struct Barrier {
 
   void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+  }
+
+  /// Writes to a `place` in the shared memory of block `rank`, whose barrier counts its 4 bytes.
+  void send_to_block(int rank, u32 place, u32 value) const {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+                     address_in_block(rank, place)),
+                 "r"(value), "r"(address_in_block(rank, address))
+                 : "memory");
   }
 
   /// Arrives once the thread's calls of `copy_async` so far have landed.

@@ -16,6 +16,11 @@ KJIT_SPECIAL_REGISTER(cluster_index, "clusterid.x")
 KJIT_SPECIAL_REGISTER(cluster_count, "nclusterid.x")
 #undef KJIT_SPECIAL_REGISTER
 
+/// By every thread of the cluster, after `publish_barriers`.
+inline void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 /// Counts the bytes that arrive for one block. It lives in shared memory, at the same place in every block.
 class Mailbox {
  public:

@@ -96,11 +96,11 @@ class BasicRing {
 
 using Ring = BasicRing<const Schedule&>;
 
-template <int Stages, int Bytes>
+template <int Stages, int Bytes, bool Paired = false>
 struct FixedRingShape {
   KJIT_CONSTANT int stages = Stages;
   KJIT_CONSTANT int stage_bytes = Bytes;
-  KJIT_CONSTANT int paired = 0;
+  KJIT_CONSTANT int paired = Paired;
 };
 
 template <int Stages, int Bytes, class Signal = Barrier>

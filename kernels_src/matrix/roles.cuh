@@ -28,12 +28,33 @@ struct Roles {
   static void assign(int group, const Load& load, const Multiply& multiply) {
     constexpr int kept = Loaders == 1 ? 40 : 56;
     if (group == Groups) {
-      if constexpr (lends_registers) keep_registers<kept>();
-      if (Loaders == group_threads || (warp_index() == 4 * Groups && (Loaders > 1 || elected()))) load();
+      be_loader<kept>(load);
     } else {
       if constexpr (lends_registers) take_registers<(504 - kept) / 2>();
       multiply();
     }
+  }
+
+  /// For two groups, of which the first needs all the registers that a thread can have.
+  template <class Load, class Lead, class Follow>
+  static void assign(int group, const Load& load, const Lead& lead, const Follow& follow) {
+    constexpr int kept = Loaders == group_threads ? 56 : 40;
+    if (group == Groups) {
+      be_loader<kept>(load);
+    } else if (group == 0) {
+      if constexpr (lends_registers) take_registers<256>();
+      lead();
+    } else {
+      if constexpr (lends_registers) take_registers<504 - 256 - kept>();
+      follow();
+    }
+  }
+
+ private:
+  template <int Kept, class Load>
+  static void be_loader(const Load& load) {
+    if constexpr (lends_registers) keep_registers<Kept>();
+    if (Loaders == group_threads || (warp_index() == 4 * Groups && (Loaders > 1 || elected()))) load();
   }
 };
 

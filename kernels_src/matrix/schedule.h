@@ -15,6 +15,7 @@ enum : int {
   panel_columns = 64,     // operands arrive in panels of this many 16-bit columns,
   panel_row_bytes = 128,  // which is what the swizzle spans
   fragment_columns = 8,
+  widest_product = 256,  // that one wgmma makes
   max_stages = 24,
   pass_columns = 32,             // results leave through shared memory, this many columns at a time
   pass_stride = group_rows + 4,  // in floats; the padding spreads a fragment over all banks

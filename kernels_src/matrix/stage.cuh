@@ -81,6 +81,16 @@ struct Stage {
         : "memory");
   }
 
+  /// Into both blocks of a pair, of which one makes the call.
+  void load_into_pair(int offset, const TensorMap& map, int4 place, Eviction eviction) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(address + offset),
+        "l"(&map), "r"(place.x), "r"(place.y), "r"(place.z), "r"(place.w), "r"(full.address), "h"(u16{0b11}),
+        "l"(eviction.policy)
+        : "memory");
+  }
+
   /// As they are. All of the arguments are multiples of 16.
   void load_bytes(int offset, const u8* source, int bytes, Eviction eviction) const {
     asm volatile(

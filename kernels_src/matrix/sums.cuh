@@ -100,13 +100,25 @@ struct Sums {
     return WholeRows ? fragment * 8 : fragment / 4 * 32 + warp() % 2 * 16 + fragment % 2 * 8;
   }
 
+  template <int Column>
+  auto& from_column() {
+    constexpr int first = Column / fragment_columns;
+    return reinterpret_cast<Array<Array<Value, 4>, count - first>&>(fragments[first]);
+  }
+
   /// Adds the product of one slice of `a` and one of `b`, or starts anew from it. Call it inside `consume`.
   template <class T, class Width, bool Transposed>
   void multiply([[maybe_unused]] Width width, Panels<Transposed> a, int a_slice, Panels<Transposed> b,
                 int b_slice, bool anew) {
 #if KJIT_HOPPER
-    start_product<T, Width::columns, Transposed>(fragments, a.descriptor(a_slice), b.descriptor(b_slice),
-                                                 !anew);
+    constexpr int part = smaller(Width::columns, widest_product);
+    start_product<T, part, Transposed>(fragments, a.descriptor(a_slice), b.descriptor(b_slice), !anew);
+    if constexpr (part < Width::columns) {
+      static_assert(!Transposed);
+      start_product<T, Width::columns - part, false>(from_column<part>(), a.descriptor(a_slice),
+                                                     b.descriptor(b_slice) + part * panel_row_bytes / 16,
+                                                     !anew);
+    }
 #else
     if (anew) fragments = {};
     const MatrixA top = a.left(row_of(0), a_slice);

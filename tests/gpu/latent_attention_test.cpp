@@ -56,6 +56,19 @@ TEST_CASE_FIXTURE(Gpu, "latent attention matches float64 when a block takes many
   check_parity({{ops::spec_to_json(spec), {{"tokens", 1}, {"cached", 140}, {"batch", 400}}}});
 }
 
+TEST_CASE_FIXTURE(Gpu, "latent attention matches float64 when pairs of blocks share their keys") {
+  const auto sample = [](int latent_dim, int page_size, int tokens, int cached, int batch) {
+    const LatentAttentionSpec spec{
+        .heads = 66, .latent_dim = latent_dim, .page_size = page_size, .scale = 0.1};
+    return Samples::value_type{ops::spec_to_json(spec),
+                               {{"tokens", tokens}, {"cached", cached}, {"batch", batch}}};
+  };
+  check_parity({sample(128, 16, 1, 70, 400),  // many jobs from a list
+                sample(128, 16, 150, 0, 1),   // and with none
+                sample(512, 8, 1, 1500, 3),   // keys that are cut
+                sample(512, 8, 2, 200, 70)});
+}
+
 TEST_SUITE_END();
 
 }  // namespace kjit::test

@@ -102,7 +102,8 @@ void map_tensors(const Self::Plan& plan, Params& p, const Queue& queue) {
 
 int Self::Plan::shared_bytes(int groups) const {
   const int row_bytes = 2 * round_up<int>(spec.head_dim, device::panel_columns);
-  const int handed_over = latent ? device::group_threads * (tile_keys + 8) + 16 : 0;  // with its barriers
+  // A further stage for the front of a latent key takes the room of the queries' front.
+  const int handed_over = latent ? device::group_threads * (tile_keys + 8) : 0;
   return device::prefill_header_bytes + (block_rows(groups) + stages * tile_keys) * row_bytes + handed_over;
 }
 
@@ -139,6 +140,7 @@ Program Self::program(const Plan& plan) {
   return program_of(spec, plan.latent ? "attention/latent_attention.cuh" : "attention/prefill_attention.cuh",
                     Config{}
                         .set("latent", plan.latent)
+                        .set("paired", plan.paired())
                         .set("Cached", cached_dtype(spec))
                         .set("scales_early", scales_early)
                         .set("log2_scale", scales_early ? 1 : log2_scale)
@@ -172,6 +174,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   if (jobs > 1 << 30)
     fail("query: {} tokens of {} heads are too many for one call", tokens, plan.spec.query_heads);
   call.blocks = static_cast<int>(std::min<std::int64_t>(jobs, device.multiprocessors));
+  if (plan.paired()) call.blocks -= call.blocks % 2;
   call.workspace = check.workspace(args.workspace, static_cast<std::int64_t>(call.workspace_bytes));
   return call;
 }
@@ -188,13 +191,16 @@ void Self::Call::enqueue(Queue& queue) {
     list.splits = reinterpret_cast<device::PrefillSplit*>(memory + layout.splits);
     list.jobs = reinterpret_cast<device::PrefillJob*>(memory + layout.jobs);
     list.records = reinterpret_cast<float*>(memory + layout.records);
-    queue.launch(plan_kernel, {.block = device::prefill_plan_threads, .dependent = true}, params);
+    // Warps with no sequences would only take the others' turns.
+    const int threads = std::clamp<int>(round_up(params.batch, warp_size), 128, device::prefill_plan_threads);
+    queue.launch(plan_kernel, {.block = threads, .dependent = true}, params);
   }
   const int loaders = plan.copy_engine && groups == 1 ? warp_size : device::group_threads;
   queue.launch(kernel_for_64_rows + plan.block_rows(groups) / device::group_rows - 1,
                {.grid = blocks,
                 .block = groups * device::group_threads + loaders,
                 .shared_bytes = static_cast<std::size_t>(plan.shared_bytes(groups)),
+                .cluster = plan.paired() ? 2 : 1,
                 .dependent = true},
                params);
   queue.launch(merge_kernel,

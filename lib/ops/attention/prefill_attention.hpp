@@ -36,6 +36,8 @@ struct Definition<PrefillAttentionSpec> {
     int shared_bytes(int groups) const;
     int block_rows(int groups) const { return (latent ? 1 : groups) * device::group_rows; }
     int head_blocks() const { return spec.query_heads / heads_per_block; }
+    /// Two blocks of a cluster share each load of keys.
+    bool paired() const { return latent && copy_engine && head_blocks() % 2 == 0; }
 
     Spec spec;
     Arch arch;
