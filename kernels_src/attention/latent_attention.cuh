@@ -15,8 +15,8 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
 
   using Front = GroupProducts<Config, group_rows, front_dims, front_dims, staggered>;
   using Back = GroupProducts<Config, group_rows, dims_of(Side::back), back_values, false>;
-  using Softmax = RunningSoftmax<Config, 8>;  // fading so many outputs holds both groups up
-  using Totals = Array<float2, 2>;            // each row's level and weight
+  using Softmax = RunningSoftmax<Config, 8, false>;  // fading so many outputs holds both groups up
+  using Totals = Array<float2, 2>;                   // each row's level and weight
 
   struct Weighed {
     Front::Weights weights;
@@ -70,8 +70,8 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       }
       back_ = take_copied(block_.tiles_.backs);
       Back::score(scores, back_queries_, back_.address, true);
-      finish_products<0>();
       if constexpr (Overlaps) Handover::meet();
+      finish_products<0>();
       scores.settle();
       outputs_.settle();
       block_.tiles_.fronts.release(front.index);

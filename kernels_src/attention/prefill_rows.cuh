@@ -64,12 +64,11 @@ class JobRows {
     constexpr int fragments = Dims / 8;
     // Neighbours swap halves, so that a quad writes a whole sector.
     const bool odd = quad_lane() % 2 == 1;
-    uint2* fours = reinterpret_cast<uint2*>(pairs) + 2 * odd + quad_lane() / 2;
 #pragma unroll
     for (int f = 0; f + 1 < fragments; f += 2) {
       const u32 got = __shfl_xor_sync(all_lanes, odd ? pair(f) : pair(f + 1), 1);
       const uint2 four = odd ? uint2{got, pair(f + 1)} : uint2{pair(f), got};
-      if (present) fours[2 * f] = four;
+      if (present) *reinterpret_cast<uint2*>(pairs + 4 * (f + odd) + quad_lane() / 2 * 2) = four;
     }
     if (fragments % 2 == 1 && present) pairs[4 * (fragments - 1) + quad_lane()] = pair(fragments - 1);
     if (present && p_.lse.data != nullptr && quad_lane() == 0 && first_dim_ == 0)

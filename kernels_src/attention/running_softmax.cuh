@@ -9,7 +9,8 @@
 namespace kjit::device {
 
 /// Weights may grow to 2^Headroom before their anchor follows, so that it seldom does.
-template <class Config, int Headroom = 3>
+/// It is `Overlapped` if its own group has a product under way.
+template <class Config, int Headroom = 3, bool Overlapped = true>
 class RunningSoftmax {
  public:
   using PerRow = Array<float, 2>;
@@ -72,7 +73,7 @@ class RunningSoftmax {
       score = fast_exp2(fmaf(score, Config::log2_scale, -levels[i / 2 % 2]));
       totals_[i / 2 % 2] += score;
     }
-    compute_by_now(totals_[0] + totals_[1]);
+    if constexpr (Overlapped) compute_by_now(totals_[0] + totals_[1]);
     return fading;
   }
 

@@ -62,6 +62,14 @@ int groups_for(const Self::Plan& plan, const Params& params, int multiprocessors
              : 1;
 }
 
+/// A thread lists a sequence of one job, and a warp a longer one. Idle warps would only take the others'
+/// turns.
+int plan_threads(const Params& params) {
+  const bool some_are_long = params.ragged.tokens > std::int64_t{params.batch} * params.tile_tokens;
+  const int warps = some_are_long ? params.batch : ceil_div<int>(params.batch, warp_size);
+  return warp_size * std::clamp<int>(warps, 4, device::prefill_plan_threads / warp_size);
+}
+
 /// A job of more than a share is cut into parts of over half of one, so there are at most two slots a share.
 struct ListLayout {
   ListLayout(const Self::Spec& spec, const device::PrefillList& list)
@@ -191,9 +199,7 @@ void Self::Call::enqueue(Queue& queue) {
     list.splits = reinterpret_cast<device::PrefillSplit*>(memory + layout.splits);
     list.jobs = reinterpret_cast<device::PrefillJob*>(memory + layout.jobs);
     list.records = reinterpret_cast<float*>(memory + layout.records);
-    // Warps with no sequences would only take the others' turns.
-    const int threads = std::clamp<int>(round_up(params.batch, warp_size), 128, device::prefill_plan_threads);
-    queue.launch(plan_kernel, {.block = threads, .dependent = true}, params);
+    queue.launch(plan_kernel, {.block = plan_threads(params), .dependent = true}, params);
   }
   const int loaders = plan.copy_engine && groups == 1 ? warp_size : device::group_threads;
   queue.launch(kernel_for_64_rows + plan.block_rows(groups) / device::group_rows - 1,
