@@ -38,7 +38,8 @@ class Handover {
     return __builtin_bit_cast(T, words);
   }
 
-  static void meet() { sync_threads_at<2, threads>(); }
+  /// The groups come from different instructions, which `bar.sync` does not allow.
+  static void meet() { asm volatile("barrier.sync 2, %0;" ::"n"(threads) : "memory"); }
   static void meet_without_waiting() { arrive_at<2, threads>(); }
 
  private:
