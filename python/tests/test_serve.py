@@ -105,6 +105,18 @@ def test_a_stream_adds_up_to_the_whole_answer(server):
         )
 
 
+def name_of(tokenizer, token):
+    """One that is no whole text goes by its bytes."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    data = bytes(byte_of[letter] for letter in tokenizer.convert_ids_to_tokens(int(token)))
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
 def test_log_probabilities_are_transformers(server, folder, tokenizer, transformers):
     import torch
 
@@ -114,7 +126,7 @@ def test_log_probabilities_are_transformers(server, folder, tokenizer, transform
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for prompt, choice in zip(["One", "Two more"], answer.choices, strict=True):
         best = theirs(torch.tensor([tokenizer.encode(prompt)])).logits[0, -1].log_softmax(0).topk(4)
-        expected = dict(zip(map(tokenizer.decode, best.indices), best.values.tolist(), strict=True))
+        expected = {name_of(tokenizer, token): value.item() for value, token in zip(*best, strict=True)}
         assert choice.logprobs.top_logprobs[0] == pytest.approx(expected, abs=1e-4)
         assert choice.logprobs.token_logprobs[0] == pytest.approx(best.values[0].item(), abs=1e-4)
         assert choice.logprobs.text_offset[:2] == [0, len(choice.logprobs.tokens[0])]
