@@ -24,15 +24,19 @@ struct SortedRows {
     const Eviction eviction{job.alone};
     const int row = x_row(p.picks, job, 0);
     const int scaled = round_up(job.rows.size(), row_alignment);
-    const int bytes = Groups * contents.weight_bytes + contents.panels * x.panel_rows * panel_row_bytes +
+    constexpr int parts = copies_for(Width::known);
+    const int bytes = Groups * contents.weight_bytes +
+                      parts * contents.panels * x.panel_rows * panel_row_bytes +
                       contents.token_bytes * scaled;
 #pragma unroll 1
     for (int step = 0; step < ceil_div(Config::inputs, contents.inputs); ++step) {
       ring.fill(bytes, [&](const Stage& stage) {
         weights.load(stage, width, step, eviction);
 #pragma unroll
-        for (int panel = 0; panel < contents.panels; ++panel) {
-          stage.load(Weights::x_panel_offset(panel, width.columns), x, row,
+        for (int i = 0; i < parts * contents.panels; ++i) {
+          const int panel = i / parts;
+          const int above = i % parts * (Width::known / parts);
+          stage.load(Weights::x_panel_offset(panel, width.columns) + above * panel_row_bytes, x, row + above,
                      (step * contents.panels + panel) * panel_columns);
         }
         if constexpr (Config::rounded) {

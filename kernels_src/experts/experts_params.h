@@ -5,7 +5,11 @@
 namespace kjit::device {
 
 using ExpertNarrowWidths = QuantNarrowWidths;
-using ExpertWideWidths = Widths<16, 32, 48, 64, 96, 128, 136, 152, 176, 208, 256>;
+/// The widest keeps most experts whole where they have 256 rows on average.
+using ExpertWideWidths = Widths<16, 32, 48, 64, 96, 128, 144, 176, 208, 256, 288>;
+
+/// Of a tile's rows. One takes at most 256.
+constexpr int copies_for(int width) { return width > 256 ? 2 : 1; }
 
 enum : int {
   max_experts = 1024,

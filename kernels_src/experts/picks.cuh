@@ -91,7 +91,7 @@ class PickSorter {
   void list_tiles(Range rows) const {
     const int tiles = ceil_div(rows.size(), picks_.tile_rows);
     const int span = round_up(ceil_div(max(rows.size(), 1), max(tiles, 1)), fragment_columns);
-    const int order = warp_size - span / fragment_columns;
+    const int order = max(widest_product - span, 0) / fragment_columns;
     const int among_equals = tiles > 0 ? atomicAdd(&shared_.of_spans[order], tiles) : 0;
     __syncthreads();
     const int first = sum_before(shared_.of_spans, order) + among_equals;

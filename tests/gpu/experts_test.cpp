@@ -155,7 +155,7 @@ TEST_CASE_FIXTURE(Gpu, "a router takes the first of equals, and shows a NaN in i
 TEST_CASE_FIXTURE(Gpu, "all tokens on one expert get the bits of its two dense layers") {
   for (const ExpertsSpec& spec : every_format(Random{2})) {
     CAPTURE(to_json(spec));
-    for (const int tokens : {1, 2500}) {
+    for (const int tokens : {1, 270, 2500}) {
       Layer layer{*this, spec, tokens};
       layer.set("chosen",
                 [&](std::int64_t index, double /*noise*/) { return index % spec.top_k == 0 ? 7 : -1; });

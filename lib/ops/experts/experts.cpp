@@ -27,6 +27,13 @@ constexpr int narrow_width = 32;
 
 bool rounds_x(const ExpertsSpec& spec) { return spec.activation != Activation::floating; }
 
+/// Of a tile of two groups.
+int max_width(const Self::Plan& plan) {
+  const LayerTiling& tiling = plan.tiling;
+  return !plan.spec.bits && tiling.arch == Arch::sm_90a ? tiling.kernels.widths[1].back()
+                                                        : tiling.max_width(2);
+}
+
 /// Where a call's parts lie in its workspace.
 struct Layout {
   Layout(const Self::Plan& plan, const device::Picks& picks) {
@@ -66,7 +73,7 @@ device::Schedule tiles_for(const Self::Plan& plan, int tokens) {
       tokens == 1 || (features != 0 ? features == device::group_rows : mean <= narrow_width / 2);
   const int groups = narrow ? 1 : 2;
   const int most = *spec.tuning.tile_rows != 0 ? *spec.tuning.tile_rows : tokens;
-  const int wanted = std::min({tokens, most, 2 * mean + 16, tiling.max_width(groups)});
+  const int wanted = std::min({tokens, most, 2 * mean + 16, narrow ? narrow_width : max_width(plan)});
 
   device::Schedule schedule{.groups = groups, .splits = 1};
   for (const int width : tiling.kernels.widths.at(groups - 1)) {
@@ -143,7 +150,7 @@ void map_rows(const Queue& queue, const Self::Plan& plan, device::ExpertLayerPar
   const std::vector<int>& widths = plan.tiling.kernels.widths.at(params.schedule.groups - 1);
   for (std::size_t i = 0; i < widths.size() && widths[i] <= params.schedule.width; ++i) {
     params.x[i] = params.x[0];
-    params.x[i].panel_rows = params.picks.bands != nullptr ? widths[i] : 1;
+    params.x[i].panel_rows = params.picks.bands != nullptr ? widths[i] / device::copies_for(widths[i]) : 1;
     queue.map(params.x[i]);
   }
 }
@@ -212,7 +219,7 @@ Program Self::program(const Plan& plan) {
       .set("top_k", spec.top_k)
       .set("hidden", spec.hidden)
       .set("inputs", spec.intermediate)
-      .set("max_width", plan.tiling.max_width(2));
+      .set("max_width", max_width(plan));
   Program program = jit::embedded_program("kjit/experts/experts.cuh", std::move(config));
   if (rounds_x(spec)) program.source += "\nKJIT_PART\n#include \"../quant/activations.cuh\"\n";
   return program;
