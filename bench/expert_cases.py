@@ -1,14 +1,14 @@
-"""Qwen3-30B-A3B's experts, beside vLLM's if that is installed, and DeepSeek's latent attention."""
+"""Qwen3-30B-A3B's experts and DeepSeek's latent attention, beside vLLM's kernels if that is installed."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
 import kjit
 import torch
 from batch_cases import integers, with_workspace
-from case import Case, Tensors, peer, random
+from case import Case, Contender, Tensors, peer, random
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
 TOKENS = (1, 16, 128, 4096)
@@ -18,11 +18,13 @@ FORMATS: dict[str, dict[str, Any]] = {
     "FP8": {"bits": 8, "group_size": 128, "fp8": True},
 }
 LATENT, ROTARY, PAGE = 512, 64, 16
+FLASH_MLA_PAGE = 64  # the only size that it takes
+SCALE = 192**-0.5
 
 
-def fused_experts() -> Any:
+def vllm_module(name: str) -> Any:
     try:
-        return importlib.import_module("vllm.model_executor.layers.fused_moe.fused_moe").fused_experts
+        return importlib.import_module(f"vllm.{name}")
     except ImportError:
         return None
 
@@ -52,7 +54,7 @@ def experts_case(name: str, fields: dict[str, Any], stacks: dict[str, torch.Tens
         weights, chosen = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K)
         return random(tokens, HIDDEN), weights / TOP_K, chosen.int()
 
-    theirs = None if fields else fused_experts()
+    theirs = None if fields else vllm_module("model_executor.layers.fused_moe.fused_moe")
     used = 1 - (1 - TOP_K / EXPERTS) ** tokens
     return Case(
         f"experts ({name})",
@@ -62,15 +64,34 @@ def experts_case(name: str, fields: dict[str, Any], stacks: dict[str, torch.Tens
         lambda own: with_workspace(
             op, shared, {"y": torch.empty_like(own[0])}, x=own[0], weights=own[1], chosen=own[2], **stacks
         ),
-        {"vLLM": peer(lambda x, *routing: [theirs(x, *stacks.values(), *routing)])} if theirs else {},
+        {"vLLM": peer(lambda x, *routing: [theirs.fused_experts(x, *stacks.values(), *routing)])}
+        if theirs
+        else {},
         flops=6 * tokens * TOP_K * HIDDEN * INTERMEDIATE,
     )
 
 
-def latent_case(batch: int, tokens: int, heads: int, keys: int, **fields: object) -> Case:
-    op = kjit.compile(
-        {"op": "latent_attention", "heads": heads, "page_size": PAGE, "scale": 192**-0.5, **fields}
-    )
+def flash_mla(table: torch.Tensor, lengths: torch.Tensor) -> dict[str, Contender]:
+    """It gets the same keys in pages of its own. It plans once, outside the timed calls."""
+    module = vllm_module("third_party.flashmla.flash_mla_interface")
+    if module is None:
+        return {}
+    plan = module.get_mla_metadata()[0]
+
+    def contender(inputs: Tensors) -> Callable[[], Tensors]:
+        query = inputs[0].unflatten(0, (len(table), -1))
+        in_order = inputs[1][table].view(-1, FLASH_MLA_PAGE, 1, LATENT + ROTARY)
+        order = torch.randperm(len(in_order), device="cuda")
+        cache, its_table = in_order[order], order.argsort().int().view(len(table), -1)
+        return lambda: module.flash_mla_with_kvcache(
+            query, cache, its_table, lengths, LATENT, plan, softmax_scale=SCALE, causal=True
+        )[:1]
+
+    return {"FlashMLA": contender}
+
+
+def latent_case(batch: int, tokens: int, heads: int, keys: int) -> Case:
+    op = kjit.compile({"op": "latent_attention", "heads": heads, "page_size": PAGE, "scale": SCALE})
     pages, width = batch * keys // PAGE, LATENT + ROTARY
     table = integers(torch.randperm(pages).tolist()).view(batch, -1)
     batches = {"offsets": integers([0, *accumulate([tokens] * batch)]), "lengths": integers([keys] * batch)}
@@ -84,7 +105,7 @@ def latent_case(batch: int, tokens: int, heads: int, keys: int, **fields: object
         lambda own: with_workspace(
             op, shared, outputs, query=own[0], cache=own[1], page_table=table, **batches
         ),
-        {},
+        flash_mla(table, batches["lengths"]),
         flops=batch * heads * (width + LATENT) * tokens * (2 * keys - tokens + 1),
     )
 
