@@ -1,13 +1,12 @@
 """Ragged batches: attention beside FlashAttention 3 if vLLM is installed, and sampling and the delta rule."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
 import kjit
 import torch
-from case import Case, Contender, Tensors, peer, random, writing
+from case import Case, Contender, Tensors, peer, random, vllm_module, writing
 
 PAGE, QUERY_HEADS, KV_HEADS, DIM = 16, 32, 8, 128
 
@@ -38,10 +37,8 @@ def with_workspace(
 
 
 def flash_attention_3() -> Any:
-    try:
-        return importlib.import_module("vllm.vllm_flash_attn").flash_attn_varlen_func
-    except ImportError:
-        return None
+    module = vllm_module("vllm_flash_attn")
+    return module and module.flash_attn_varlen_func
 
 
 def attention_case(kind: str, name: str, sequences: list[tuple[int, int]]) -> Case:

@@ -1,7 +1,9 @@
 """What a comparison consists of."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import kjit
 import torch
@@ -47,6 +49,14 @@ def writing(op: kjit.Op, outputs: dict[str, torch.Tensor], **inputs: torch.Tenso
         return list(outputs.values())
 
     return call
+
+
+def vllm_module(name: str) -> Any:
+    """None if vLLM is not installed."""
+    try:
+        return importlib.import_module(f"vllm.{name}")
+    except ImportError:
+        return None
 
 
 def peer(function: Callable[..., Tensors]) -> Contender:

@@ -1,6 +1,5 @@
 """Qwen3-30B-A3B's experts and DeepSeek's latent attention, beside vLLM's kernels if that is installed."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import kjit
 import torch
 from batch_cases import integers, with_workspace
-from case import Case, Contender, Tensors, peer, random
+from case import Case, Contender, Tensors, peer, random, vllm_module
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
 TOKENS = (1, 16, 128, 4096)
@@ -20,13 +19,6 @@ FORMATS: dict[str, dict[str, Any]] = {
 LATENT, ROTARY, PAGE = 512, 64, 16
 FLASH_MLA_PAGE = 64  # the only size that it takes
 SCALE = 192**-0.5
-
-
-def vllm_module(name: str) -> Any:
-    try:
-        return importlib.import_module(f"vllm.{name}")
-    except ImportError:
-        return None
 
 
 def expert_weights(fields: dict[str, Any]) -> dict[str, torch.Tensor]:

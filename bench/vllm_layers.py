@@ -1,21 +1,17 @@
 """vLLM's Marlin and Machete, if it is installed, on kjit's dense INT4 weights."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from case import vllm_module
 
 # A peer's prepared weights and scales, and the layer that takes x and those.
 Prepared = tuple[list[torch.Tensor], Callable[..., torch.Tensor]]
 
 
 def _int4_type() -> Any:
-    try:
-        importlib.import_module("vllm._C_stable_libtorch")
-        return importlib.import_module("vllm.scalar_type").scalar_types.uint4b8.id
-    except ImportError:
-        return None
+    return vllm_module("_C_stable_libtorch") and vllm_module("scalar_type").scalar_types.uint4b8.id
 
 
 def prepare(integers: torch.Tensor, scales: torch.Tensor) -> dict[str, Prepared]:
