@@ -5,7 +5,6 @@
 #include "group_products.cuh"
 #include "latent_tiles.cuh"
 #include "prefill_block.cuh"
-#include "prefill_plan_kernels.cuh"
 #include "prefill_rows.cuh"
 
 namespace kjit::device {
@@ -153,9 +152,15 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
   }
 };
 
+}  // namespace kjit::device
+
+using namespace kjit::device;
+
+KJIT_PART
 extern "C" __global__ void __launch_bounds__(LatentAttention::Team::threads, 1)
     latent_attention(const __grid_constant__ PrefillAttentionParams params) {
   LatentAttention{params}.run();
 }
 
-}  // namespace kjit::device
+KJIT_PART
+#include "prefill_plan_kernels.cuh"
