@@ -16,6 +16,7 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
   using Back = GroupProducts<Config, group_rows, dims_of(Side::back), back_values, false>;
   using Softmax = RunningSoftmax<Config, 8, false>;  // fading so many outputs holds both groups up
   using Totals = Array<float2, 2>;                   // each row's level and weight
+  using Turn = GroupSignal<4>;                       // the following group's, at the tensor cores
 
   struct Weighed {
     Front::Weights weights;
@@ -53,7 +54,7 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       block_.tiles_.handover.give(
           Totals{{{totals[0].level, totals[0].weight}, {totals[1].level, totals[1].weight}}});
       rows_.store(outputs_, [&](int row) { return totals[row]; });
-      Handover::meet();
+      Handover::wait_for_release();
     }
 
    private:
@@ -69,7 +70,7 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       }
       back_ = take_copied(block_.tiles_.backs);
       Back::score(scores, back_queries_, back_.address, true);
-      if constexpr (Overlaps) Handover::meet();
+      if constexpr (Overlaps) pass_turn();
       finish_products<0>();
       scores.settle();
       outputs_.settle();
@@ -91,12 +92,17 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       block_.tiles_.handover.give(weighed_);
     }
 
+    static void pass_turn() {
+      Turn::send();
+      Handover::wait_for_release();
+    }
+
     void finish_tile() {
       add_values();
       finish_products<0>();
       outputs_.settle();
       hand_over();
-      Handover::meet();
+      pass_turn();
     }
 
     LatentAttention& block_;
@@ -138,14 +144,15 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       Softmax::Fading{__any_sync(all_lanes, fading[0] != 1 || fading[1] != 1) != 0, fading}.apply(
           outputs.fragments);
       outputs.settle();
-      Handover::meet();
+      Turn::receive();
+      Handover::release();  // any earlier, and racecheck reports a race with the totals
       Front::add_values(outputs, weights, front.address);
       finish_products<0>();
       outputs.settle();
       tiles_.fronts.release(front.index);
     }
     const auto totals = tiles_.handover.take<Totals>();
-    Handover::meet_without_waiting();
+    Handover::release();
     JobRows<Front::Outputs, front_dims>{p_, job, 0}.store(outputs, [&](int row) {
       return Partial{{}, totals[row].x, totals[row].y};
     });

@@ -11,9 +11,18 @@ namespace kjit::device {
 /// need.
 KJIT_CONSTANT bool staggered = Config::copy_engine;
 
-/// From each thread of the leading group to its twin. Both `meet` before the next is given.
+/// One group sends it and goes on, and the other waits for it. It must have been received before it is sent
+/// again.
+template <int Name>
+struct GroupSignal {
+  static void send() { arrive_at<Name, 2 * group_threads>(); }
+  static void receive() { sync_threads_at<Name, 2 * group_threads>(); }
+};
+
+/// From each thread of the leading group to its twin, which releases it before the next is given.
 class Handover {
-  KJIT_CONSTANT int threads = 2 * group_threads;
+  using Given = GroupSignal<1>;
+  using Released = GroupSignal<2>;
 
   template <class T>
   using Words = Array<uint2, sizeof(T) / sizeof(uint2)>;
@@ -26,21 +35,20 @@ class Handover {
     const auto words = __builtin_bit_cast(Words<T>, value);
 #pragma unroll
     for (int i = 0; i < words.size; ++i) word(i) = words[i];
-    arrive_at<1, threads>();
+    Given::send();
   }
 
   template <class T>
   T take() const {
-    sync_threads_at<1, threads>();
+    Given::receive();
     Words<T> words;
 #pragma unroll
     for (int i = 0; i < words.size; ++i) words[i] = word(i);
     return __builtin_bit_cast(T, words);
   }
 
-  /// The groups come from different instructions, which `bar.sync` does not allow.
-  static void meet() { asm volatile("barrier.sync 2, %0;" ::"n"(threads) : "memory"); }
-  static void meet_without_waiting() { arrive_at<2, threads>(); }
+  static void release() { Released::send(); }
+  static void wait_for_release() { Released::receive(); }
 
  private:
   uint2& word(int index) const {
