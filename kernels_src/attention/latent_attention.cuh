@@ -16,7 +16,6 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
   using Back = GroupProducts<Config, group_rows, dims_of(Side::back), back_values, false>;
   using Softmax = RunningSoftmax<Config, 8, false>;  // fading so many outputs holds both groups up
   using Totals = Array<float2, 2>;                   // each row's level and weight
-  using Turn = GroupSignal<4>;                       // the following group's, at the tensor cores
 
   struct Weighed {
     Front::Weights weights;
@@ -26,12 +25,12 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
   /// The leading group's part of a job.
   class Leader {
    public:
-    Leader(LatentAttention& block, const PrefillJob& job, int tiles, TakenStage query_stage)
+    Leader(LatentAttention& block, const PrefillJob& job, int tiles, u32 queries)
         : block_{block},
           rows_{block.p_, job, 0, front_dims},
           tiles_{tiles},
-          query_stage_{query_stage},
-          held_stage_{staggered ? block.tiles_.fronts.take() : query_stage} {}
+          held_stage_{staggered ? block.tiles_.fronts.take() : TakenStage{queries}},
+          back_queries_{queries + query_bytes - bytes_of(Side::back, group_rows)} {}
 
     void run() {
       if constexpr (staggered) {
@@ -53,6 +52,7 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       const Partial totals[] = {softmax_.total(0), softmax_.total(1)};
       block_.tiles_.handover.give(
           Totals{{{totals[0].level, totals[0].weight}, {totals[1].level, totals[1].weight}}});
+      Handover::pass_turn();
       rows_.store(outputs_, [&](int row) { return totals[row]; });
       Handover::wait_for_release();
     }
@@ -70,12 +70,12 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       }
       back_ = take_copied(block_.tiles_.backs);
       Back::score(scores, back_queries_, back_.address, true);
-      if constexpr (Overlaps) pass_turn();
+      if constexpr (Overlaps) start_follower();
       finish_products<0>();
       scores.settle();
       outputs_.settle();
       block_.tiles_.fronts.release(front.index);
-      if (tile == tiles_ - 1) block_.queries_.release(query_stage_.index);
+      if (tile == tiles_ - 1) block_.queries_.release();
 
       Softmax::prepare(scores.fragments, 1);
       if (!clear_.holds(tile)) rows_.hide_unseen(scores, tile);
@@ -92,8 +92,8 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       block_.tiles_.handover.give(weighed_);
     }
 
-    static void pass_turn() {
-      Turn::send();
+    static void start_follower() {
+      Handover::pass_turn();
       Handover::wait_for_release();
     }
 
@@ -102,16 +102,15 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       finish_products<0>();
       outputs_.settle();
       hand_over();
-      pass_turn();
+      start_follower();
     }
 
     LatentAttention& block_;
     JobRows<Back::Outputs, back_values> rows_;
     int tiles_;
-    TakenStage query_stage_;
     TakenStage held_stage_;
     Front::OwnQueries front_queries_{held_stage_.address};
-    Back::OwnQueries back_queries_{query_stage_.address + query_bytes - bytes_of(Side::back, group_rows)};
+    Back::OwnQueries back_queries_;
     Range clear_ = rows_.clear_tiles();
     Back::Outputs outputs_{};
     Softmax softmax_;
@@ -130,10 +129,10 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
   }
 
  private:
-  void follow_job(const PrefillJob& job, int tiles, TakenStage query_stage) {
+  void follow_job(const PrefillJob& job, int tiles, u32 /*queries*/) {
     const int held_stage = staggered ? tiles_.fronts.take().index : 0;
     __syncwarp();
-    queries_.release(query_stage.index);
+    queries_.release();
     if constexpr (staggered) tiles_.fronts.release(held_stage);
 
     Front::Outputs outputs{};
@@ -144,15 +143,14 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       Softmax::Fading{__any_sync(all_lanes, fading[0] != 1 || fading[1] != 1) != 0, fading}.apply(
           outputs.fragments);
       outputs.settle();
-      Turn::receive();
-      Handover::release();  // any earlier, and racecheck reports a race with the totals
+      Handover::release_in_turn();
       Front::add_values(outputs, weights, front.address);
       finish_products<0>();
       outputs.settle();
       tiles_.fronts.release(front.index);
     }
     const auto totals = tiles_.handover.take<Totals>();
-    Handover::release();
+    Handover::release_in_turn();
     JobRows<Front::Outputs, front_dims>{p_, job, 0}.store(outputs, [&](int row) {
       return Partial{{}, totals[row].x, totals[row].y};
     });

@@ -23,6 +23,7 @@ struct GroupSignal {
 class Handover {
   using Given = GroupSignal<1>;
   using Released = GroupSignal<2>;
+  using Turn = GroupSignal<4>;  // the following group's, at the tensor cores
 
   template <class T>
   using Words = Array<uint2, sizeof(T) / sizeof(uint2)>;
@@ -47,8 +48,14 @@ class Handover {
     return __builtin_bit_cast(T, words);
   }
 
-  static void release() { Released::send(); }
+  static void pass_turn() { Turn::send(); }
   static void wait_for_release() { Released::receive(); }
+
+  /// racecheck reports a race unless the reader has waited since it read, so this waits for every value.
+  static void release_in_turn() {
+    Turn::receive();
+    Released::send();
+  }
 
  private:
   uint2& word(int index) const {

@@ -56,11 +56,11 @@ class PrefillAttention : public Block {
  private:
   void multiply() {
     if (group_ == 1) pass_turn();
-    Block::for_each_job([&](const PrefillJob& job, int tiles, TakenStage queries) {
+    Block::for_each_job([&](const PrefillJob& job, int tiles, u32 queries) {
       if (uniform(job.tokens.size()) * Config::heads_per_block > group_ * group_rows) {
         attend(job, tiles, queries);
       } else {
-        sit_out(tiles, queries);
+        sit_out(tiles);
       }
     });
     if (group_ == 0) wait_for_turn();
@@ -79,9 +79,8 @@ class PrefillAttention : public Block {
   TakenStage take_tile() { return take_copied(tiles_); }
 
   /// For a group that has none of the job's rows.
-  void sit_out(int tiles, TakenStage queries) {
-    __syncwarp();
-    queries_.release(queries.index);
+  void sit_out(int tiles) {
+    queries_.release();
 #pragma unroll 1
     for (int stage = 0; stage < 2 * tiles; ++stage) {
       const int index = tiles_.take().index;
@@ -93,8 +92,8 @@ class PrefillAttention : public Block {
     }
   }
 
-  void attend(const PrefillJob& job, int tiles, TakenStage query_stage) {
-    const typename Products::OwnQueries queries{query_stage.address + group_ * group_rows * panel_row_bytes};
+  void attend(const PrefillJob& job, int tiles, u32 query_address) {
+    const typename Products::OwnQueries queries{query_address + group_ * group_rows * panel_row_bytes};
     const JobRows<Outputs, Config::value_dim> rows{p_, job, group_ * group_rows};
     const Range clear = rows.clear_tiles();
     const float key_scale =
@@ -122,7 +121,7 @@ class PrefillAttention : public Block {
     Products::score(scores, queries, first_keys.address);
     pass_turn();
     finish_products<0>();
-    if (holds_queries) queries_.release(query_stage.index);
+    if (holds_queries) queries_.release();
     weigh(0, first_keys);
     TakenStage next = take_tile();
     auto weights = Products::round(scores);
@@ -143,7 +142,7 @@ class PrefillAttention : public Block {
       fading.apply(outputs.fragments);
       outputs.settle();
     }
-    if (!holds_queries) queries_.release(query_stage.index);
+    if (!holds_queries) queries_.release();
     Products::add_values(outputs, weights, next.address);
     finish(next);
     rows.store(outputs, [&](int row) { return softmax.total(row); });

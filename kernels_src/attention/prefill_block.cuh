@@ -27,6 +27,15 @@ TakenStage take_copied(AnyRing& ring) {
   return stage;
 }
 
+/// A job's queries. Each thread releases them itself, which also says that it is done with the job before.
+template <int Groups, int Bytes>
+struct QueryRing : FixedRing<1, Bytes> {
+  QueryRing(u32 barriers, u32 address) : FixedRing<1, Bytes>{{}, barriers, address} {}
+
+  void initialize(int fillers) const { this->initialize_for(fillers, Groups * group_threads); }
+  void release() const { this->empty(0).arrive(); }
+};
+
 /// `Tiles` has the rings of keys and values, and says what goes into them.
 template <int Groups, int BlockRows, class Tiles>
 class PrefillBlock {
@@ -49,7 +58,7 @@ class PrefillBlock {
       prefetch_tensor_map(p_.key_map);
       prefetch_tensor_map(p_.value_map);
     }
-    queries_.initialize(4 * Groups, Copies::arrivals + 1);
+    queries_.initialize(Copies::arrivals + 1);
     tiles_.initialize(Copies::arrivals);
     header().tickets.initialize();
     if constexpr (hopper) publish_barriers();
@@ -94,14 +103,14 @@ class PrefillBlock {
     if constexpr (Config::paired) tiles_.finish_filling();
   }
 
-  /// A group's work: it calls `attend(job, its count of tiles, its queries)`.
+  /// A group's work: it calls `attend(job, its count of tiles, its queries' address)`.
   template <class Attend>
   void for_each_job(const Attend& attend) {
     wait_for_previous_kernel();
     allow_next_kernel();  // only now, so that the merging blocks can read the plan at once
 #pragma unroll 1
     for (int number = 0;; ++number) {
-      const TakenStage queries = queries_.take();
+      const u32 queries = queries_.take().address;
       const PrefillJob& job = header().jobs[number % 2];
       const int tiles = uniform(job.tiles.size());
       if (tiles == 0) break;
@@ -112,7 +121,7 @@ class PrefillBlock {
   const PrefillAttentionParams& p_;
   int group_ = warp_index() / 4;
   u32 base_ = uniform(shared_address(&header()));
-  FixedRing<1, query_bytes> queries_{{}, base_, base_ + prefill_header_bytes};
+  QueryRing<Groups, query_bytes> queries_{base_, base_ + prefill_header_bytes};
   Tiles tiles_{base_ + u32{sizeof(Header::query_barriers)}, base_ + prefill_header_bytes + query_bytes};
 
  private:

@@ -53,7 +53,10 @@ TEST_CASE_FIXTURE(Gpu, "latent attention's code for older chips matches float64"
 
 TEST_CASE_FIXTURE(Gpu, "latent attention matches float64 when a block takes many jobs") {
   const LatentAttentionSpec spec{.heads = 2, .latent_dim = 128, .page_size = 16, .scale = 0.1};
-  check_parity({{ops::spec_to_json(spec), {{"tokens", 1}, {"cached", 140}, {"batch", 400}}}});
+  const Samples many{{ops::spec_to_json(spec), {{"tokens", 1}, {"cached", 140}, {"batch", 400}}}};
+  check_parity(many);
+  use_sm_80();
+  check_parity(many);
 }
 
 TEST_CASE_FIXTURE(Gpu, "latent attention matches float64 when pairs of blocks share their keys") {
