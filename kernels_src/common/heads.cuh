@@ -2,6 +2,7 @@
 // `Depth` heads, so one sine and cosine serve them all.
 #pragma once
 
+#include "finite.cuh"
 #include "fp8.cuh"
 #include "norm.cuh"
 #include "rotary.cuh"
@@ -60,6 +61,30 @@ class HeadTile {
           bytes[i / 4] |= e4m3_bits(slices_[d].chunks[c][i] * factor) << (i % 4 * 8);
         if (lane() + c * lanes < chunks)
           reinterpret_cast<Bytes*>(to.row<e4m3>(0, head(d)))[lane() + c * lanes] = bytes;
+      }
+    }
+  }
+
+  /// For each of this thread's heads, whether that head of `others` has a NaN or an infinity.
+  template <int OtherDim>
+  Array<bool, Depth> flaws_in(const InputRows& others, i64 token, bool aligned) const {
+    Array<bool, Depth> flaws;
+#pragma unroll
+    for (int d = 0; d < Depth; ++d) {
+      const auto slice = RowSlice<T, OtherDim, lanes>::load(
+          others.row<const T>(token, min(head(d), total_ - 1)), lane(), aligned);
+      const u32 flawed = __ballot_sync(all_lanes, !is_finite(slice));
+      flaws[d] = (flawed >> column() * lanes & all_lanes >> (warp_size - lanes)) != 0;
+    }
+    return flaws;
+  }
+
+  void fill_where(const Array<bool, Depth>& chosen, float value) {
+#pragma unroll
+    for (int d = 0; d < Depth; ++d) {
+#pragma unroll
+      for (int c = 0; c < Slice::count; ++c) {
+        if (chosen[d]) slices_[d].chunks[c] = Chunk<T>::filled(value);
       }
     }
   }

@@ -2,6 +2,7 @@
 // output back.
 
 #include "../common/dependent_launch.cuh"
+#include "../common/finite.cuh"
 #include "../common/mma.cuh"
 #include "../common/norm.cuh"
 #include "../common/rotary.cuh"
@@ -28,6 +29,7 @@ extern "C" __global__ void __launch_bounds__(latent_threads)
   const bf16* key = p.keys.row<const bf16>(token, 0);
   bf16* cached = static_cast<bf16*>(p.cache) + i64{p.places[token]} * key_dim;
 
+  bool flawed = false;
   if (warp_index() == latent_threads / warp_size - 1) {
     using Slice = RowSlice<bf16, Config::latent_dim, warp_size>;
     Slice latent = Slice::load(key, lane_index(), true);
@@ -37,6 +39,7 @@ extern "C" __global__ void __launch_bounds__(latent_threads)
     for (int c = 0; c < Slice::count; ++c)
       latent.chunks[c] = scaled<false>(latent.chunks[c], scale, weight.chunks[c]);
     latent.store(cached, lane_index(), true);
+    flawed = !is_finite(latent);
   }
 
   rotator.seek(p.positions[token]);
@@ -49,6 +52,11 @@ extern "C" __global__ void __launch_bounds__(latent_threads)
     bf16* to = (is_key ? cached : p.absorbed.row<bf16>(token, head)) + Config::latent_dim;
     store_whole(to + chunk * Chunk<bf16>::size, rotator.apply(from[chunk], from));
   }
+
+  // The latent is the value too, where a NaN would reach earlier tokens. The rotated part is only a key.
+  if (__syncthreads_or(flawed) == 0) return;
+  for (int dim = threadIdx.x; dim < key_dim; dim += latent_threads)
+    cached[dim] = from_float<bf16>(dim < Config::latent_dim ? 0 : not_a_number());
 }
 
 /// A warp's tile of one head's y = x W, or x Wᵀ, in steps of 32 inputs. A thread loads and stores eight

@@ -53,8 +53,9 @@ class ChunkPreparer {
 #pragma unroll 8
     for (int i = 0; i < delta_chunk; ++i) {
       const float gap = of_token(level, i) - level;
-      const float fading = own <= i ? __expf(gap) * key_scale : 0;
-      store(out, DeltaChunk::mix_high, i, query_products[i][own] * of_token(query_scale, i) * fading);
+      const float fading = __expf(gap) * key_scale;
+      const float mix = query_products[i][own] * of_token(query_scale, i) * fading;
+      store(out, DeltaChunk::mix_high, i, own <= i ? mix : 0);  // chosen, since a later key may be NaN
       key_products[i][own] *= of_token(gates.beta * key_scale, i) * fading;
     }
     __syncthreads();

@@ -90,7 +90,7 @@ class ChunkScan {
       read_state(Stage{chunk});
       load(chunk + Config::stages - 1);
       __syncthreads();
-      const PerToken errors = solve(Stage{chunk});
+      const PerToken errors = solve(Stage{chunk}, [](MatrixC& /*misses*/, int /*fragment*/) {});
       write_state(Stage{chunk}, errors);
       store_outputs(chunk, errors);
     }
@@ -180,7 +180,8 @@ class ChunkScan {
   }
 
   /// Every warp needs all of the errors, and working them out is quicker than passing them on.
-  static PerToken solve(const Stage& stage) {
+  template <class Adjust>
+  static PerToken solve(const Stage& stage, const Adjust& adjust) {
     PerToken misses;
     PerToken errors{};
 #pragma unroll
@@ -194,6 +195,7 @@ class ChunkScan {
           const bf16 value{static_cast<u16>(values[half + i / 2 * 2] >> i % 2 * 16)};
           misses[t / 8 + half][i] = to_float(value) - recalled[i];
         }
+        adjust(misses[t / 8 + half], t / 8 + half);
       }
       multiply_triangle(&errors[t / 8], t, misses, stage, DeltaChunk::solve_high);
     }
@@ -214,9 +216,31 @@ class ChunkScan {
     }
   }
 
+  /// A zero of a triangle does not stop a later token's NaN. So this solves again with zeros for all that is
+  /// not finite, and gives the first token that had any.
+  static int solve_up_to_flaw(const Stage& stage, PerToken& errors) {
+    int first = delta_chunk;
+    const auto clear = [&](MatrixC& values, int fragment) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (isfinite(values[i])) continue;
+        values[i] = 0;
+        first = min(first, 8 * fragment + 2 * quad_lane() + i % 2);
+      }
+    };
+    errors = solve(stage, clear);
+#pragma unroll
+    for (int f = 0; f < errors.size; ++f) clear(errors[f], f);
+    return __reduce_min_sync(all_lanes, first);
+  }
+
   /// A warp takes 16 tokens. The first warps have more to load, so they are the last to be asked.
-  void store_outputs(int chunk, const PerToken& errors) const {
+  void store_outputs(int chunk, PerToken errors) const {
     const Stage stage{chunk};
+    const MatrixC& last = errors[errors.size - 1];  // which every flaw reaches
+    int flawed = delta_chunk;
+    if (__builtin_expect(__any_sync(all_lanes, !isfinite(last[1] + last[3])), 0))
+      flawed = solve_up_to_flaw(stage, errors);
 #pragma unroll
     for (int t = 0; t < delta_chunk; t += 16) {
       if (warp_ != Config::warps - 1 - t / 16 % Config::warps) continue;
@@ -232,8 +256,10 @@ class ChunkScan {
         const u32 left = transpose_block(pairs[2 * half]);
         const u32 right = transpose_block(pairs[2 * half + 1]);
         if (token >= tokens_.end) continue;
-        row[0] = left;
-        row[4] = right;
+        constexpr u32 nans = 0x7fff7fff;
+        const bool sound = t + half * 8 + quad() < flawed;
+        row[0] = sound ? left : nans;
+        row[4] = sound ? right : nans;
       }
     }
   }

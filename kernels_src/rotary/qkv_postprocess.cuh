@@ -1,5 +1,9 @@
 // Each warp takes one tile of a token's query, key or value heads. Heads are rounded between normalising and
 // turning, as they are between the two separate ops.
+//
+// Attention gives a later token's value a weight of zero, which does not stop a NaN. So a value that is not
+// finite is cached as zeros, and its key as NaN: a mask does stop that, and whoever sees the token still
+// fails.
 
 #include "../common/dependent_launch.cuh"
 #include "../common/heads.cuh"
@@ -63,6 +67,11 @@ class QkvPostprocess {
     const i64 position = p.positions[token];
     const i64 slot = job.cached ? p.slots[token] : 0;
     tile.load(job.part.from, token, p.aligned);
+    Array<bool, Config::heads_per_thread> flaws{};
+    if constexpr (Config::write_cache &&
+                  !same_type<typename Config::Cached, e4m3>) {  // FP8 is never read as NaN
+      if (job.cached) flaws = tile.template flaws_in<Config::value_head_dim>(p.value.from, token, p.aligned);
+    }
     if (job.normalize) {
       const auto weights =
           AnyTile::template load_weights<Config::one_plus>(static_cast<const T*>(job.part.weight), p.aligned);
@@ -73,6 +82,7 @@ class QkvPostprocess {
       if (!job.is_value) tile.rotate(rotator, position, exchange[threadIdx.x / warp_size]);
     }
     if constexpr (Config::write_cache) {
+      tile.fill_where(flaws, job.is_value ? 0 : not_a_number());
       if (job.cached) return store_in_cache(p, job.part, slot, tile);
     }
     tile.store(job.part.to, token, p.aligned);
