@@ -138,6 +138,16 @@ void write_file_atomically(const fs::path& path, const std::function<void(const 
   ::unlink(temporary.c_str());
 }
 
+TemporaryFolder::TemporaryFolder()
+    : path_{temporary_name(fs::absolute(environment("TMPDIR").value_or("/tmp")) / "kjit")} {
+  if (::mkdir(path_.c_str(), 0700) != 0) fail_on_file("create, in TMPDIR,", path_);
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  fs::remove_all(path_, ignored);
+}
+
 void make_directories(const fs::path& path, mode_t mode) {
   if (path.empty() || ::mkdir(path.c_str(), mode) == 0 || errno == EEXIST) return;
   if (errno == ENOENT && path.has_relative_path()) {

@@ -60,6 +60,21 @@ void write_file_atomically(const fs::path& path, const std::function<void(const 
 /// A name beside `path` that no other thread or process will pick.
 fs::path temporary_name(const fs::path& path);
 
+/// A new folder for this user alone, which goes with all that is in it.
+class TemporaryFolder {
+ public:
+  /// In TMPDIR.
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const fs::path& path() const { return path_; }
+
+ private:
+  fs::path path_;
+};
+
 /// Creates the missing folders of `path` with permissions `mode`. Those that exist keep theirs.
 void make_directories(const fs::path& path, mode_t mode = 0777);
 

@@ -1,26 +1,41 @@
 #pragma once
 
+#include <compare>
 #include <set>
-#include <string>
-#include <string_view>
+#include <span>
 #include <unordered_map>
-#include <vector>
+
+#include "jit/directives.hpp"
 
 namespace kjit::jit {
 
-/// Finds what `#include MACRO` may stand for, as Thrust writes it. Conditions are not evaluated, so every
-/// definition counts. Macros with parameters are not followed.
+/// A header that the preprocessor may look for.
+struct HeaderName {
+  auto operator<=>(const HeaderName&) const = default;
+
+  std::string name;
+  bool quoted = false;
+  bool next = false;  // for an #include_next
+};
+
+/// Finds the headers that macros may name, in an #include or a __has_include. Every definition of a macro
+/// counts, as does none, and they expand in every order. So it finds too many, which only widens a key.
 class IncludeMacros {
  public:
-  /// Any line; only a `#define` is noted.
-  void note_definition(std::string_view line);
-  void note_use(std::string_view operand);
+  /// What follows a #define. The text must outlive this.
+  void define(std::string_view definition);
 
-  std::set<std::string> expansions() const;
+  /// An #include's operand, or an #if's condition.
+  std::set<HeaderName> headers_in(const Directive& directive);
 
  private:
-  std::unordered_map<std::string, std::vector<std::string>> definitions_;
-  std::set<std::string> uses_;
+  std::set<HeaderName> explore(const std::string& start);
+  std::vector<std::string> expansions_at(const std::string& text, std::size_t start) const;
+  void find_probes();
+
+  std::unordered_map<std::string_view, std::vector<std::string_view>> definitions_;  // after the name
+  std::set<std::string_view> probes_;  // __has_include and the macros that lead to it, once they are known
+  std::size_t budget_ = 1 << 20;       // of texts, since macros may refer to each other in a circle
 };
 
 }  // namespace kjit::jit

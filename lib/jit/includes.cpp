@@ -1,8 +1,9 @@
 #include "jit/includes.hpp"
 
+#include <sys/stat.h>
+
+#include <algorithm>
 #include <deque>
-#include <optional>
-#include <set>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -14,152 +15,209 @@
 namespace kjit::jit {
 namespace {
 
-constexpr auto npos = std::string_view::npos;
-constexpr std::string_view own_prefix = "kjit/";
-
-/// What follows `#include`, as a part of `line`.
-std::string_view include_operand(std::string_view line) {
-  for (const std::string_view token : {"#", "include"}) {
-    line = trim(line);
-    if (!line.starts_with(token)) return {};
-    line.remove_prefix(token.size());
-  }
-  return trim(line);
-}
-
-/// The name in `"name"` or `<name>`.
-std::optional<std::string_view> header_name(std::string_view operand) {
-  if (!operand.starts_with('"') && !operand.starts_with('<')) return std::nullopt;
-  const auto end = operand.find(operand[0] == '<' ? '>' : '"', 1);
-  if (end == npos) return std::nullopt;
-  return operand.substr(1, end - 1);
-}
-
 /// Windows editors add a byte order mark and carriage returns, and neither should change a key.
 void remove_editor_marks(std::string& text) {
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   auto kept = text.find("\r\n");
-  if (kept == npos) return;
+  if (kept == std::string::npos) return;
   for (auto i = kept; i < text.size(); ++i) {
     if (text[i] != '\r' || text[i + 1] != '\n') text[kept++] = text[i];
   }
   text.resize(kept);
 }
 
+/// The same for every path that leads to one file or folder. Empty if there is none of that `type`.
+std::string identity_of(const std::string& path, mode_t type) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0 || (status.st_mode & S_IFMT) != type) return {};
+  return fmt::format("//{}:{}", status.st_dev, status.st_ino);
+}
+
+std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
+
+std::string normal(const std::string& path) {
+  const bool is_normal = path.find("./") == std::string::npos && path.find("//") == std::string::npos;
+  return is_normal ? path : fs::path{path}.lexically_normal().native();
+}
+
+int parents_in(std::string_view path) { return static_cast<int>(std::ranges::count(split(path, '/'), "..")); }
+
+/// `-DNAME=value`, as a #define has it.
+std::string definition_in(std::string_view option) {
+  for (const std::string_view prefix : {"-D", "--define-macro"}) {
+    if (!trim(option).starts_with(prefix)) continue;
+    std::string text{trim(option).substr(prefix.size())};
+    text.erase(0, text.find_first_not_of(" ="));
+    const std::size_t equals = text.find('=');
+    return equals == std::string::npos ? text + " 1" : text.replace(equals, 1, " ");
+  }
+  return {};
+}
+
+/// A file, as an include has reached it.
+struct Visit {
+  SourceFile* file;
+  std::string path;
+  std::string name;  // within its folder of the search
+  int folder = -1;
+};
+
 class Gatherer {
  public:
-  Gatherer(Unit& unit, const Program& program) : unit_{unit}, program_{program} {
-    for (const auto& [name, text] : program.headers) headers_[fs::path{name}.lexically_normal()] = &text;
-    for (const SourceFile& file : unit.files) names_.insert(file.name);
+  Gatherer(Unit& unit, FindHeader standard) : unit_{unit}, standard_{standard} {
+    definitions_.push_back(fmt::format("__CUDA_ARCH__ {}0", static_cast<int>(unit.arch)));
+    std::ranges::transform(unit.options, std::back_inserter(definitions_), definition_in);
+    for (const std::string& definition : definitions_) macros_.define(definition);
+    for (SourceFile& file : std::exchange(unit.files, {})) add(std::move(file));
   }
 
-  /// Gives the includes that it did not find.
-  std::set<std::string> run(std::vector<SourceFile> roots) {
-    for (SourceFile& root : roots) add(std::move(root));
-    while (!pending_.empty()) {
-      for (; !pending_.empty(); pending_.pop_front())
-        unit_.files.push_back({pending_.front().name, follow_includes(pending_.front())});
-      for (const std::string& operand : macros_.expansions()) {
-        if (const auto name = header_name(operand)) resolve(*name, "");
+  void run() {
+    for (std::size_t i = 0; i < unit_.roots; ++i) reach({&files_[i], files_[i].name, files_[i].name});
+    for (std::size_t done = 0; done < visits_.size();) {
+      while (done < visits_.size()) scan(visits_[done++]);
+      for (const auto& [from, directive] : indirect_) {
+        for (const HeaderName& header : macros_.headers_in(directive)) {
+          unit_.literal = false;
+          find(*from, header);
+        }
       }
     }
-    return std::exchange(missing_, {});
-  }
-
-  std::optional<std::string> find(const std::string& name) const {
-    if (const auto header = headers_.find(name); header != headers_.end()) return *header->second;
-    if (const EmbeddedFile* file = name.starts_with(own_prefix) ? find_embedded(name) : nullptr)
-      return std::string{file->text};
-    if (name.starts_with('/')) return read_header(name);
-    for (const fs::path& folder : program_.include_dirs) {
-      if (auto text = read_header(folder / name)) return text;
-    }
-    return std::nullopt;
+    std::ranges::move(files_, std::back_inserter(unit_.files));
   }
 
  private:
-  void add(SourceFile file) {
-    bytes_ += file.text.size();
-    names_.insert(file.name);
-    if (bytes_ > max_source_bytes || names_.size() > max_source_files) {
-      fail("{}: the source and its headers pass the limit of {} or {} files", program_.name,
+  SourceFile& add(SourceFile file) {
+    bytes_ += file.written.size();
+    SourceFile& added = files_.emplace_back(std::move(file));
+    if (bytes_ > max_source_bytes || files_.size() > max_source_files) {
+      fail("{}: the source and its headers pass the limit of {} or {} files", files_[0].name,
            format_bytes(max_source_bytes), max_source_files);
     }
-    if (file.text.find('\0') != npos) fail("{} holds a NUL byte; save it as UTF-8", quote(file.name));
-    remove_editor_marks(file.text);
-    pending_.push_back(std::move(file));
+    if (added.written.find('\0') != std::string::npos)
+      fail("{} holds a NUL byte; save it as UTF-8", quote(added.name));
+    remove_editor_marks(added.written);
+    while (!names_.insert(added.name).second) added.name += '~';
+    return *(known_[added.identity] = &added);
   }
 
-  std::string follow_includes(const SourceFile& file) {
-    const std::string_view text = file.text;
+  /// A file is scanned once for each folder that it is reached in, since that is where its includes start.
+  SourceFile* reach(Visit visit) {
+    SourceFile* file = visit.file;
+    file->paths.insert(visit.path);
+    const std::string folder = folder_of(visit.path);
+    if (visited_.emplace(file, folder.starts_with('/') ? identity_of(folder, S_IFDIR) : normal(folder))
+            .second)
+      visits_.push_back(std::move(visit));
+    return file;
+  }
+
+  void scan(const Visit& visit) {
+    const std::string_view source = visit.file->written;
     std::string respelt;
     std::size_t copied = 0;
-    for (auto hash = text.find('#'); hash != npos; hash = text.find('#', hash)) {
-      const auto line_start = text.rfind('\n', hash) + 1;
-      hash = std::min(text.find('\n', hash), text.size());
-      const std::string_view line = text.substr(line_start, hash - line_start);
-      const std::string_view operand = include_operand(line);
-      const auto written = header_name(operand);
-      if (!written) operand.empty() ? macros_.note_definition(line) : macros_.note_use(operand);
-      if (!written) continue;
-      const auto start = static_cast<std::size_t>(written->data() - text.data());
-      respelt.append(text.substr(copied, start - copied));
-      respelt.append(resolve(*written, text[start - 1] == '"' ? file.name : ""));
-      copied = start + written->size();
-    }
-    return respelt.append(text.substr(copied));
-  }
-
-  /// Looks beside `includer` first, as compilers do for a name in quotes.
-  std::string resolve(std::string_view written, const fs::path& includer) {
-    for (const fs::path& folder : {includer.parent_path(), fs::path{}}) {
-      std::string name = (folder / written).lexically_normal();
-      if (names_.contains(name)) return name;
-      if (auto text = missing_.contains(name) ? std::nullopt : find(name)) {
-        add({name, std::move(*text)});
-        return name;
+    for (const Directive& directive : directives_of(source)) {
+      const auto name = directive.name == "include" ? header_name(directive.rest) : std::nullopt;
+      if (directive.name == "define") {
+        macros_.define(directive.rest);
+      } else if (name) {
+        const SourceFile* found = find(visit, {std::string{*name}, directive.rest[0] == '"'});
+        const auto start = static_cast<std::size_t>(name->data() - source.data());
+        respelt.append(source.substr(copied, start - copied)).append(found != nullptr ? found->name : *name);
+        copied = start + name->size();
+      } else if (directive.name.starts_with("include") || directive.name == "if" ||
+                 directive.name == "elif") {
+        indirect_.emplace_back(&visit, directive);
       }
     }
-    missing_.emplace(written);
-    return std::string{written};
+    respelt.append(source.substr(copied));
+    if (scanned_.insert(visit.file).second) {
+      visit.file->text = std::move(respelt);
+    } else if (respelt != visit.file->text) {
+      unit_.literal = false;
+    }
   }
 
-  static std::optional<std::string> read_header(const fs::path& path) {
-    std::error_code ignored;
-    if (!fs::is_regular_file(path, ignored)) return std::nullopt;
-    return read_file(path, max_source_bytes);
+  const SourceFile* find(const Visit& from, const HeaderName& header) {
+    const bool for_toolkit = from.folder >= unit_.own_folders;
+    const auto [known, is_new] =
+        found_.try_emplace({header.quoted ? folder_of(from.path) : "", header, for_toolkit});
+    if (!is_new) return known->second;
+    const SourceFile*& found = known->second;
+    unit_.lookups += fmt::format("\n{} {} {} {}:", from.name, header.name, header.quoted, header.next);
+    unit_.most_parents = std::max(unit_.most_parents, parents_in(header.name));
+
+    // An #include_next may start anywhere along the search, so it needs all that it could find.
+    const auto ends_with = [&](const SourceFile* file, int place) {
+      if (file != nullptr) unit_.lookups += fmt::format(" {} {}", place, (found = file)->name);
+      return file != nullptr && !header.next;
+    };
+    const std::string name = normal(header.name);
+    if (header.quoted && !name.starts_with('/')) {
+      const Visit beside{nullptr, folder_of(from.path) + header.name, normal(folder_of(from.name) + name),
+                         from.folder};
+      if (ends_with(open(beside), -2)) return found;
+    }
+    const bool given = ends_with(open({nullptr, header.name, name}), -1);
+    if (found != nullptr && name.starts_with('/')) unit_.absolute_names.insert(header.name);
+    if (given || name.starts_with('/')) return found;
+    for (int i = 0; i <= std::ssize(unit_.folders); ++i) {
+      if (i == unit_.own_folders && ends_with(open_standard(name, for_toolkit), -3)) break;
+      if (i < std::ssize(unit_.folders) &&
+          ends_with(open({nullptr, unit_.folders[i] / header.name, name, i}), i))
+        break;
+    }
+    unit_.complete &= found != nullptr && !header.next;
+    return found;
+  }
+
+  /// A header in memory takes the place of any file of its name.
+  const SourceFile* open(Visit visit) {
+    const auto given = unit_.headers.find(visit.name);
+    const EmbeddedFile* own = visit.name.starts_with("kjit/") ? find_embedded(visit.name) : nullptr;
+    const bool in_memory = given != unit_.headers.end() || own != nullptr || known_.contains(visit.name);
+    if (!in_memory && !visit.path.starts_with('/')) return nullptr;
+    const std::string identity = in_memory ? visit.name : identity_of(visit.path, S_IFREG);
+    if (identity.empty()) return nullptr;
+    if (const auto known = known_.find(identity); known != known_.end()) {
+      visit.file = known->second;
+    } else {
+      visit.file = &add({.name = names_.contains(visit.name)
+                                     ? fmt::format("include_dirs[{}]/{}", visit.folder, visit.name)
+                                     : visit.name,
+                         .written = !in_memory                     ? read_file(visit.path, max_source_bytes)
+                                    : given != unit_.headers.end() ? given->second
+                                                                   : std::string{own->text},
+                         .identity = identity});
+    }
+    return reach(std::move(visit));
+  }
+
+  const SourceFile* open_standard(const std::string& name, bool for_toolkit) {
+    const std::string path = fmt::format("{}/{}", standard_folder, name);
+    if (const auto known = known_.find(path); known != known_.end()) return known->second;
+    std::optional<std::string> text = standard_ != nullptr ? standard_(name, for_toolkit) : std::nullopt;
+    return text ? reach({&add({.name = name, .written = *std::move(text), .identity = path}), path, path})
+                : nullptr;
   }
 
   Unit& unit_;
-  const Program& program_;
-  std::map<std::string, const std::string*> headers_;
-  std::deque<SourceFile> pending_;
-  std::set<std::string> names_;
-  std::set<std::string> missing_;
+  FindHeader standard_;
+  std::deque<std::string> definitions_;
   IncludeMacros macros_;
+  std::deque<SourceFile> files_;
+  std::map<std::string, SourceFile*> known_;  // by identity
+  std::set<std::string> names_;
   std::uint64_t bytes_ = 0;
+  std::deque<Visit> visits_;
+  std::set<std::pair<const SourceFile*, std::string>> visited_;
+  std::set<const SourceFile*> scanned_;
+  std::vector<std::pair<const Visit*, Directive>>
+      indirect_;  // which may name a header, in another way than plainly
+  std::map<std::tuple<std::string, HeaderName, bool>, const SourceFile*> found_;
 };
 
 }  // namespace
 
-void gather_includes(Unit& unit, const Program& program) {
-  std::vector<SourceFile> roots = std::exchange(unit.files, {});
-  unit.missing = Gatherer{unit, program}.run(std::move(roots));
-}
-
-void gather_missing(Unit& unit, const std::vector<fs::path>& folders, FindHeader standard) {
-  const Program outside{.name = unit.files[0].name, .include_dirs = folders};
-  Gatherer gatherer{unit, outside};
-  std::set<std::string> missing = unit.missing;
-  for (const bool for_toolkit : {false, true}) {
-    std::vector<SourceFile> roots;
-    for (const std::string& name : missing) {
-      std::optional<std::string> text = standard(name, for_toolkit);
-      if (!text && !for_toolkit) text = gatherer.find(name);
-      if (text) roots.push_back({name, std::move(*text)});
-    }
-    missing = gatherer.run(std::move(roots));
-  }
-}
+void gather_includes(Unit& unit, FindHeader standard) { Gatherer{unit, standard}.run(); }
 
 }  // namespace kjit::jit

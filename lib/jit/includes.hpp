@@ -1,23 +1,22 @@
+// Gathers every file that a compile may read, with no compiler at hand: a key is needed before there is one.
+//
+// Conditions are not evaluated, so this may gather too much. NVRTC sees nothing else, and its own
+// preprocessor chooses among them.
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "jit/unit.hpp"
 
 namespace kjit::jit {
 
-/// Adds every header of the program's that the unit's files include, directly or not.
-///
-/// NVRTC matches a header in memory by its exact spelling, so each #include is respelt with the header's one
-/// name. Conditions are not evaluated: a header that is found counts, and one that is not is noted as
-/// missing.
-void gather_includes(Unit& unit, const Program& program);
+/// Where a snapshot has the standard headers.
+inline constexpr std::string_view standard_folder = "kjit/std";
 
 using FindHeader = std::optional<std::string> (*)(std::string_view name, bool for_toolkit);
 
-/// Then adds those that were missing, from `standard` or else from `folders`. NVRTC reports any that is
-/// needed and still not there.
-void gather_missing(Unit& unit, const std::vector<std::filesystem::path>& folders, FindHeader standard);
+/// Adds what the unit's files include, directly or not, from its `headers`, kjit's own and its `folders`.
+/// `standard` is asked after the folders of the program's own, and before the toolkit's.
+void gather_includes(Unit& unit, FindHeader standard = nullptr);
 
 }  // namespace kjit::jit

@@ -14,23 +14,23 @@ fs::path path_inside(fs::path folder, const fs::path& name) {
   return folder;
 }
 
-/// NVRTC copies a path into the PTX without escaping it.
-void require_quotable(const std::string& path) {
-  if (std::ranges::any_of(path, [](unsigned char c) { return c < ' ' || c == '"' || c == '\\'; })) {
-    fail<FileError>("the path {} holds a quote, a backslash or a control character", quote(path));
-  }
-}
-
 }  // namespace
+
+std::string literal_path(const fs::path& path) {
+  if (std::ranges::any_of(path.native(), needs_escape))
+    fail<FileError>("the path {} holds a quote, a backslash or a control character", quote(path.native()));
+  return '"' + path.native() + '"';
+}
 
 void place_sources(Unit& unit, const fs::path& folder) {
   try {
     for (SourceFile& file : unit.files) {
       const fs::path path = path_inside(folder, file.name);
-      require_quotable(path);
+      const std::string directive = fmt::format("#line 1 {}\n", literal_path(path));
       make_directories(path.parent_path(), 0700);
-      write_file_atomically(path, file.text);
-      file.text.insert(0, fmt::format("#line 1 \"{}\"\n", path.native()));
+      write_file_atomically(path, file.written);
+      file.text.insert(0, directive);
+      file.written.insert(0, directive);
     }
   } catch (const FileError& error) {
     log::warn("a profiler will not find this kernel's source: {}", error.what());

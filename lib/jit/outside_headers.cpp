@@ -24,15 +24,20 @@ bool is_among(std::string_view name, std::string_view names) {
 }
 
 std::optional<std::string> standard_header(std::string_view name, bool for_toolkit) {
-  if (is_among(name, "cstdint stdint.h cstddef stddef.h climits limits.h")) return include_of(integers);
+  if (is_among(name, "cstdint stdint.h cstddef stddef.h climits limits.h cinttypes inttypes.h"))
+    return include_of(integers);
   if (is_among(name, "cmath math.h cfloat float.h")) return include_of(maths);
+  if (is_among(name, "cstdio stdio.h cstdlib stdlib.h cstring string.h"))
+    return include_of("kjit/standard/library.h");
   if (for_toolkit) return std::nullopt;  // it names the others only where the compiler is not NVRTC
   if (name == "limits") return include_of("kjit/standard/limits.h");
-  if (is_among(name,  // NVRTC declares what a kernel can use of these
-               "cassert assert.h cstdio stdio.h cstdlib stdlib.h cstring string.h cuda_runtime.h "
-               "device_launch_parameters.h"))
+  if (is_among(name,  // NVRTC has these built in
+               "cassert assert.h initializer_list new stdbool.h cuda_runtime.h device_launch_parameters.h"))
     return "";
-  if (is_among(name, "array bit complex concepts functional numeric optional span tuple type_traits utility"))
+  if (name == "algorithm") return include_of("kjit/standard/algorithm.h");
+  if (is_among(name,
+               "array atomic bit bitset complex concepts expected functional iterator mdspan memory numbers "
+               "numeric optional ratio span tuple type_traits utility variant"))
     return include_of(fmt::format("cuda/std/{}", name)) + "namespace std { using namespace ::cuda::std; }\n";
   return std::nullopt;
 }
@@ -49,19 +54,23 @@ std::string_view quoted_after(std::string_view& log, std::string_view opening) {
 
 CompletedUnit::CompletedUnit(Unit own, const fs::path& nvrtc)
     : unit{std::move(own)}, own_files_{unit.files.size()} {
-  if (unit.missing.empty()) return;
+  if (unit.complete) return;
   toolkit_ = toolkit_include_dirs(nvrtc);
-  gather_missing(unit, toolkit_, standard_header);
+  unit.folders.insert(unit.folders.end(), toolkit_.begin(), toolkit_.end());
+  gather_includes(unit, standard_header);
 }
 
 CompletedUnit CompletedUnit::with_prelude() const {
   CompletedUnit more = *this;
-  more.unit.files.push_back({"kjit/prelude.h", include_of(integers) + include_of(maths)});
-  more.unit.options.push_back("--pre-include=" + more.unit.files.back().name);
-  for (const std::string_view name : {integers, maths}) {
-    if (std::ranges::count(unit.files, name, &SourceFile::name) == 0)
-      more.unit.files.push_back({std::string{name}, std::string{find_embedded(name)->text}});
-  }
+  const auto add = [&](std::string_view name, std::string_view text) {
+    if (std::ranges::count(unit.files, name, &SourceFile::name) > 0) return;
+    SourceFile& file = more.unit.files.emplace_back(SourceFile{std::string{name}, std::string{text}});
+    file.paths = {file.name};
+    file.text = file.written;
+  };
+  add("kjit/prelude.h", include_of(integers) + include_of(maths));
+  more.unit.options.emplace_back("--pre-include=kjit/prelude.h");
+  for (const std::string_view name : {integers, maths}) add(name, find_embedded(name)->text);
   return more;
 }
 
@@ -69,7 +78,8 @@ bool CompletedUnit::prelude_mends(std::string_view log) {
   const auto declares = [](std::string_view file, std::string_view name) {
     const std::string_view text = find_embedded(file)->text;
     return text.find(fmt::format("#define {} ", name)) != std::string_view::npos ||
-           text.find(fmt::format(" {};", name)) != std::string_view::npos;
+           text.find(fmt::format(" {};", name)) != std::string_view::npos ||
+           text.find(fmt::format("#define {}(", name)) != std::string_view::npos;
   };
   while (!log.empty()) {
     const std::string_view name = quoted_after(log, "identifier \"");
@@ -81,7 +91,7 @@ bool CompletedUnit::prelude_mends(std::string_view log) {
 std::string CompletedUnit::compiler_id(const std::string& nvrtc_build) const {
   if (unit.files.size() == own_files_) return nvrtc_build;
   Hasher hasher;
-  hasher.add(nvrtc_build);
+  hasher.add(nvrtc_build).add(unit.lookups);
   for (const SourceFile& file : std::span{unit.files}.subspan(own_files_))
     hasher.add(file.name).add(file.text);
   return hasher.hex().substr(0, build_id_digits);
@@ -91,7 +101,7 @@ std::string CompletedUnit::listing() const {
   std::string text;
   for (std::size_t i = 0; i < unit.files.size(); ++i) {
     text += fmt::format("// ==== {} ====\n", unit.files[i].name);
-    if (i < own_files_) text += unit.files[i].text + '\n';
+    if (i < own_files_) text += unit.files[i].written + '\n';
   }
   return text;
 }

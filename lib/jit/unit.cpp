@@ -71,6 +71,7 @@ std::string Unit::kernel_hash() const {
   for (const SourceFile& file : files) hasher.add(file.name).add(file.text);
   for (const std::string& option : options) hasher.add(option);
   for (const std::string& kernel : kernels) hasher.add("").add(kernel);
+  if (!literal) hasher.add(lookups);
   return hasher.hex().substr(0, kernel_hash_digits);
 }
 
@@ -88,7 +89,11 @@ Unit make_unit(const Program& program, Arch arch) {
             std::move(roots),
             options_for(program, arch, has_config),
             {program.kernels.begin(), program.kernels.end()}};
-  gather_includes(unit, program);
+  for (const auto& [header, text] : program.headers) unit.headers[fs::path{header}.lexically_normal()] = text;
+  for (const fs::path& folder : program.include_dirs)
+    unit.folders.push_back(fs::absolute(folder.empty() ? "." : folder));
+  unit.own_folders = static_cast<int>(unit.folders.size());
+  gather_includes(unit);
   return unit;
 }
 

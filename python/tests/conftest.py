@@ -35,17 +35,25 @@ def transformers():
 
 @pytest.fixture(scope="session")
 def format_packages(transformers):
-    for name in ("compressed_tensors", "gptqmodel", "awq"):
+    for name in ("compressed_tensors", "gptqmodel", "awq", "auto_round"):
         if name not in sys.modules and importlib.util.find_spec(name) is None:
             _lacks(f"{name} is not installed")
 
 
 @pytest.fixture(scope="session")
 def openai():
-    for name in ("aiohttp", "llguidance", "prometheus_client", "openai"):
+    for name in ("aiohttp", "llguidance", "prometheus_client", "openai", "jsonschema"):
         if importlib.util.find_spec(name) is None:
             _lacks(f"{name} is not installed")
     return importlib.import_module("openai")
+
+
+@pytest.fixture(scope="session")
+def cutlass():
+    """The folder of its headers."""
+    if (package := importlib.util.find_spec("cutlass_library")) is None:
+        _lacks("nvidia-cutlass is not installed")
+    return Path(package.origin).parent / "source/include"
 
 
 @pytest.fixture(scope="session")

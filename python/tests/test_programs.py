@@ -15,6 +15,18 @@ __global__ void spin(float* x) {
   if (Config::writes) x[threadIdx.x] = own < 2 ? 1 : 0;
 }"""
 
+TRANSPOSE = """
+#include <cuda.h>
+#include <cute/tensor.hpp>
+
+extern "C" __global__ void transpose(const float* x, float* y) {
+  using namespace cute;
+  const auto shape = Shape<_32, _64>{};
+  const auto threads = make_layout(Shape<_8, _16>{});
+  copy(local_partition(make_tensor(make_gmem_ptr(x), shape, LayoutRight{}), threads, threadIdx.x),
+       local_partition(make_tensor(make_gmem_ptr(y), shape, LayoutLeft{}), threads, threadIdx.x));
+}"""
+
 
 def program(name, **more):
     return kjit.Program((KERNELS / name).read_text(encoding="utf-8"), name=name, **more)
@@ -24,6 +36,16 @@ def test_cub_and_the_toolkits_headers_compile():
     summing = program("block_sum.cu", kernels=["block_sum<float, 64>"])
     for each in (summing, program("scale.cu")):
         assert len(kjit.compile(each, arch="sm_80").resources) == 1
+
+
+def test_cute_compiles(cutlass):
+    assert len(kjit.compile(kjit.Program(TRANSPOSE, include_dirs=[cutlass]), arch="sm_80").resources) == 1
+
+
+def test_cute_runs(torch, cutlass):
+    x, y = torch.randn(32, 64, device="cuda"), torch.empty(64, 32, device="cuda")
+    kjit.compile(kjit.Program(TRANSPOSE, include_dirs=[cutlass])).kernel("transpose")(x, y, grid=1, block=128)
+    assert torch.equal(y, x.T)
 
 
 def test_they_run(torch):

@@ -7,17 +7,8 @@
 
 namespace kjit::test {
 
-TempDir::TempDir() : path_{temporary_name(fs::temp_directory_path() / "kjit-test")} {
-  make_directories(path_);
-}
-
-TempDir::~TempDir() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
-}
-
 fs::path TempDir::write(std::string_view name, std::string_view text) const {
-  fs::path file = path_ / name;
+  fs::path file = path() / name;
   make_directories(file.parent_path());
   write_file_atomically(file, text);
   return file;

@@ -40,19 +40,9 @@ std::string message_of(const std::function<void()>& body) {
   return "nothing was thrown";
 }
 
-class TempDir {
- public:
-  TempDir();
-  TempDir(const TempDir&) = delete;
-  TempDir& operator=(const TempDir&) = delete;
-  ~TempDir();
-
-  const fs::path& path() const { return path_; }
-  fs::path operator/(std::string_view name) const { return path_ / name; }
+struct TempDir : TemporaryFolder {
+  fs::path operator/(std::string_view name) const { return path() / name; }
   fs::path write(std::string_view name, std::string_view text) const;
-
- private:
-  fs::path path_;
 };
 
 class ScopedVariable {

@@ -1,4 +1,8 @@
+#include <cfloat>
+#include <climits>
+
 #include "core/json.hpp"
+#include "core/text.hpp"
 #include "jit/entry.hpp"
 #include "jit/kernel_names.hpp"
 #include "jit/outside_headers.hpp"
@@ -48,28 +52,67 @@ TEST_CASE("integer types and constants need no include, and a program's own stay
 }
 
 TEST_CASE("the standard headers have the host's values") {
-  const auto limits = []<class T>(const char* name, T /*type*/) {
-    using Limits = std::numeric_limits<T>;
-    return fmt::format(
-        "static_assert(L<{0}>::max() == {0}({1}) && L<{0}>::digits == {2} && (L<{0}>::lowest() < 0) == "
-        "{3});\n",
-        name,
-        std::is_integral_v<T> ? fmt::format("{}ULL", +Limits::max())
-                              : fmt::format("{:a}", 1.0 * Limits::max()),
-        Limits::digits, Limits::is_signed);
-  };
-  const std::string source = R"(#include <cstdint>
+  std::string source = R"(#include <algorithm>
+      #include <cfloat>
+      #include <climits>
       #include <cmath>
+      #include <cstddef>
+      #include <cstdint>
+      #include <cstdio>
+      #include <cstdlib>
+      #include <cstring>
       #include <limits>
-      template <class T> using L = std::numeric_limits<T>;
-      static_assert(L<int64_t>::min() == INT64_MIN && L<float>::infinity() > FLT_MAX && L<double>::epsilon() == 0x1p-52);
-      static_assert(L<float>::min() == 0x1p-126 && L<float>::denorm_min() == 0x1p-149 && DBL_MIN == 0x1p-1022);
-      __global__ void k(double* p) { *p = std::exp(*p) + std::isnan(NAN); }
-      )" + limits("std::int8_t", std::int8_t{}) +
-                             limits("uint16_t", std::uint16_t{}) + limits("int", 0) +
-                             limits("uint64_t", std::uint64_t{}) + limits("float", 0.0F) +
-                             limits("double", 0.0);
-  CHECK_NOTHROW(Compiler{Arch::sm_80}.compile({.source = source}));
+      struct Pair { char a; double b; };
+      static_assert(offsetof(Pair, b) == 8 && std::to_integer<int>(std::byte{3} << 1) == 6);
+      static_assert(std::max({1, 3, 2}) == 3 && std::min(2, 1) == 1 && std::clamp(9, 0, 4) == 4);
+      static_assert(sizeof(std::sqrt(1)) == 8 && sizeof(std::sqrt(1.F)) == 4 && sizeof(std::fmax(1.F, 1.0)) == 8);
+      __global__ void k(double* p, std::uint_fast32_t n) {
+        *p = std::exp(*p) + std::isnan(NAN) + std::lround(*p) + std::pow(n, 2) + std::tgammaf(1) + std::isnormal(*p);
+        std::memcpy(p + 1, p, std::abs(-8));
+        std::printf("%d", std::fpclassify(*p));
+      }
+      )";
+  const auto expect = [&]<class T>(std::string_view expression, T value) {
+    const std::string exact = std::is_floating_point_v<T>
+                                  ? fmt::format("{:a}", static_cast<double>(value))
+                                  : fmt::format("{}ULL", static_cast<std::uint64_t>(value));
+    source += fmt::format("static_assert({} == {}, \"{}\");\n", expression, exact, expression);
+  };
+#define EXPECT(expression) expect(#expression, expression)
+#define EXPECT_LIMIT(member) \
+  expect(fmt::format("std::numeric_limits<{}>::" #member, name), std::numeric_limits<T>::member)
+  const auto limits = [&]<class T>(const char* name, T /*type*/) {
+    EXPECT_LIMIT(max()), EXPECT_LIMIT(min()), EXPECT_LIMIT(lowest()), EXPECT_LIMIT(epsilon());
+    EXPECT_LIMIT(denorm_min()), EXPECT_LIMIT(round_error()), EXPECT_LIMIT(digits), EXPECT_LIMIT(digits10);
+    EXPECT_LIMIT(max_digits10), EXPECT_LIMIT(radix), EXPECT_LIMIT(min_exponent), EXPECT_LIMIT(max_exponent);
+    EXPECT_LIMIT(min_exponent10), EXPECT_LIMIT(max_exponent10), EXPECT_LIMIT(is_signed),
+        EXPECT_LIMIT(is_exact);
+    EXPECT_LIMIT(is_iec559), EXPECT_LIMIT(is_modulo), EXPECT_LIMIT(has_infinity), EXPECT_LIMIT(round_style);
+  };
+  limits("bool", false), limits("std::int8_t", std::int8_t{}), limits("uint16_t", std::uint16_t{});
+  limits("int", 0), limits("int64_t", std::int64_t{}), limits("uint64_t", std::uint64_t{});
+  limits("float", 0.0F), limits("double", 0.0);
+  EXPECT(CHAR_MAX), EXPECT(INT_LEAST16_MIN), EXPECT(UINTPTR_MAX), EXPECT(PTRDIFF_MIN), EXPECT(INTMAX_MAX);
+  EXPECT(UINT8_C(7)), EXPECT(FLT_DIG), EXPECT(FLT_RADIX), EXPECT(DBL_MAX_EXP), EXPECT(FLT_MIN_10_EXP);
+#undef EXPECT_LIMIT
+#undef EXPECT
+  for (const char* standard : {"--std=c++17", "--std=c++20"})
+    CHECK_NOTHROW(Compiler{Arch::sm_80}.compile({.source = source, .options = {standard}}));
+}
+
+TEST_CASE("the toolkit's headers compile beside the standard ones") {
+  std::string source;
+  for (const std::string_view name :
+       split("cuda.h cuda_runtime.h cuda_fp16.h cuda_bf16.h cuda_fp8.h mma.h cinttypes algorithm cmath "
+             "cstdlib cstring limits array atomic bit bitset complex concepts functional initializer_list "
+             "iterator memory new numbers numeric optional ratio span tuple type_traits utility variant "
+             "cuda/std/cmath cuda/std/cstddef cuda/barrier",
+             ' '))
+    source += fmt::format("#include <{}>\n", name);
+  source +=
+      "__global__ void k(const __grid_constant__ CUtensorMap map, half* p) { *p = std::numbers::pi_v<float>; "
+      "}";
+  CHECK_NOTHROW(Compiler{Arch::sm_90a}.compile({.source = source}));
 }
 
 TEST_CASE_FIXTURE(Toolkit, "the key covers the toolkit's headers, even those that a macro names") {

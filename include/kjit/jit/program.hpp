@@ -12,9 +12,9 @@ namespace kjit {
 
 /// CUDA C++ to compile.
 ///
-/// An #include is looked for in `headers`, then among kjit's own (<kjit/common/...>), in
-/// `include_dirs`, and last among the standard headers and the toolkit's. The compiler sees no other file, so
-/// the cache key covers all that it reads.
+/// An #include is looked for beside its includer if it is in quotes, in `headers`, among kjit's own
+/// (<kjit/common/...>), in `include_dirs`, and last among the standard headers and the toolkit's. The
+/// compiler sees no other file, so the cache key covers all that it reads.
 struct KJIT_API Program {
   std::string name = "kernel.cu";  ///< What logs call the source.
   std::string source{};
