@@ -105,7 +105,8 @@ Json spec_to_json(const Spec& spec) {
 std::string hash_fields(std::string_view op, Json::Object fields, const Json::Object& defaults);
 
 /// What stored tuning knows a planned spec by. It leaves out the tuning, and the fields that are at their
-/// defaults, so a field that a later release adds does not change it.
+/// defaults, so a field that a later release adds does not change it. An op whose default changes must go on
+/// leaving out the same values, or tuning would pass to another spec.
 template <class Spec>
 std::string spec_id(const Spec& planned) {
   const auto fields_of = [](const Spec& spec) {
@@ -113,7 +114,10 @@ std::string spec_id(const Spec& planned) {
     Definition<Spec>::fields(spec, writer);
     return std::move(writer.members);
   };
-  static const Json::Object defaults = fields_of({});
+  Spec left_out;
+  if constexpr (requires { Definition<Spec>::left_out_of_id(); })
+    left_out = Definition<Spec>::left_out_of_id();
+  static const Json::Object defaults = fields_of(left_out);
   return hash_fields(Definition<Spec>::name, fields_of(planned), defaults);
 }
 

@@ -43,11 +43,6 @@ struct Gptq::State {
 
 Gptq::Gptq(const Compiler& compiler) : state_{std::make_shared<State>(compiler)} {}
 
-GptqResult Gptq::quantize(const Stream& stream, const ConstTensorView& weight,
-                          const GramAccumulator& gram) const {
-  return quantize(stream, weight, gram, ops::unchosen_format());
-}
-
 GptqResult Gptq::quantize(const Stream& stream, const ConstTensorView& weight, const GramAccumulator& gram,
                           const WeightFormat& format) const {
   const ops::PackedShape shape = blaming("gptq", [&] {

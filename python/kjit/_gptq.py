@@ -4,7 +4,7 @@ from weakref import WeakKeyDictionary
 from kjit import _core, _interop
 from kjit._compiler import Compiler, default_compiler
 from kjit._gram import GramAccumulator
-from kjit._packed import PackedWeights, chosen_sparsity, format_json
+from kjit._packed import PackedWeights, format_json
 
 _USUAL_DAMPING = 0.01
 
@@ -17,7 +17,7 @@ def gptq(
     gram: GramAccumulator,
     *,
     bits: int = 6,
-    sparsity: str | None = None,
+    sparsity: str = "none",
     group_size: int = 128,
     dtype: object = None,
     compiler: Compiler = default_compiler,
@@ -29,7 +29,6 @@ def gptq(
     """Rounds a weight on the GPU so that its outputs change least on the inputs that `gram` has seen.
 
     It waits for the GPU, where the result stays. A RuntimeWarning says if H needed more damping.
-    `sparsity` is by default 2:4, with a warning.
     """
     device = gram._native.device
     by_device = _quantizers.setdefault(compiler, {})
@@ -38,9 +37,7 @@ def gptq(
     native, damping = by_device[device].quantize(
         _interop.export("gptq: weight", weight, 0, written=False),
         gram._native,
-        format_json(
-            weight, dtype, bits, chosen_sparsity(sparsity), group_size, zero_points, fp8, scale_dtype, gated
-        ),
+        format_json(weight, dtype, bits, sparsity, group_size, zero_points, fp8, scale_dtype, gated),
     )
     if damping != _USUAL_DAMPING:
         warnings.warn(f"gptq: H needed a damping of {damping:g}", RuntimeWarning, stacklevel=2)

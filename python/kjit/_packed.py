@@ -1,5 +1,4 @@
 import json
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -26,17 +25,6 @@ def format_json(
     numbers = {"bits": bits, "sparsity": sparsity, "zero_points": zero_points, "fp8": fp8}
     scales = {"group_size": group_size, "scale_dtype": scale_dtype}
     return _spec_json({"dtype": dtype, "swiglu": gated} | numbers | scales)
-
-
-def chosen_sparsity(sparsity: str | None) -> str:
-    """For the functions that would prune. The warning points at their caller."""
-    if sparsity is None:
-        warnings.warn(
-            "the default sparsity, 2:4, prunes half of the weights, which harms most models: "
-            'give sparsity="none" to keep them, or sparsity="2:4" to prune without this warning',
-            stacklevel=3,
-        )
-    return "2:4" if sparsity is None else sparsity
 
 
 def _on_host(name: str, tensor: Any) -> object:
@@ -77,7 +65,7 @@ class PackedWeights:
         weight: object,
         *,
         bits: int = 6,
-        sparsity: str | None = None,
+        sparsity: str = "none",
         group_size: int = 128,
         dtype: object = None,
         zero_points: bool = False,
@@ -85,10 +73,8 @@ class PackedWeights:
         scale_dtype: object = None,
         gated: bool = False,
     ) -> "PackedWeights":
-        """Rounds to nearest, on the host. 2:4 keeps the largest two of four; as the default, it warns."""
-        text = format_json(
-            weight, dtype, bits, chosen_sparsity(sparsity), group_size, zero_points, fp8, scale_dtype, gated
-        )
+        """Rounds to nearest, on the host. 2:4 keeps the largest two of four."""
+        text = format_json(weight, dtype, bits, sparsity, group_size, zero_points, fp8, scale_dtype, gated)
         return cls(_core.PackedWeights.from_floats(_on_host("weight", weight), text))
 
     @classmethod
@@ -98,7 +84,7 @@ class PackedWeights:
         scales: object,
         *,
         bits: int = 6,
-        sparsity: str = "2:4",
+        sparsity: str = "none",
         group_size: int = 128,
         dtype: object = None,
         zeros: object = None,

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 import kjit
-from kjit._packed import chosen_sparsity
 
 _DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16}
 _STATE_VERSION = 1
@@ -54,7 +53,6 @@ class QuantLinear(torch.nn.Module):  # type: ignore[misc]
         **weight_format: Any,
     ) -> "QuantLinear":
         """By GPTQ if there is a `gram`, or else by rounding to nearest. `weight_format` is as for either."""
-        weight_format["sparsity"] = chosen_sparsity(weight_format.get("sparsity"))
         if gram is None:
             weights = kjit.PackedWeights.from_floats(linear.weight, **weight_format)
         else:
@@ -92,7 +90,8 @@ class QuantLinear(torch.nn.Module):  # type: ignore[misc]
             super()._load_from_state_dict(state, prefix, *others)
         else:
             errors.append(
-                f"{prefix}format: the state is {_describe(numbers)}, and the layer {_describe(own)}"
+                f"{prefix}format: the state is {_describe(numbers)}, and the layer {_describe(own)}. "
+                "Make the layer with the state's bits, sparsity, group_size and dtype"
             )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -83,8 +83,8 @@ def test_gptq_on_a_real_model(torch, real_model):
 def test_raised_damping_is_a_warning_and_nan_an_error(torch):
     gram, weight = kjit.GramAccumulator(32), torch.randn(8, 32).cuda()
     gram.add(torch.tensor([[1.0, 1.0] + [0.0] * 30]))
-    with pytest.warns(UserWarning, match="prunes half"):
-        assert kjit.gptq(weight, gram).device == 0
+    packed = kjit.gptq(weight, gram)
+    assert (packed.device, packed.spec["sparsity"]) == (0, "none")
     h = torch.as_tensor(gram.packed(), device="cuda")
     h[1] = 1.03
     with pytest.warns(RuntimeWarning, match="damping of 1"):

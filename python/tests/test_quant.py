@@ -64,19 +64,18 @@ def test_zero_points_and_fp8_give_their_weights_back(options):
 
 def test_bad_weights_are_refused():
     with pytest.raises(kjit.InvalidArgument, match="row 0, column 2"):
-        kjit.PackedWeights.from_integers(np.ones((1, 32), int), np.ones((1, 1), np.float32))
+        kjit.PackedWeights.from_integers(np.ones((1, 32), int), np.ones((1, 1), np.float32), sparsity="2:4")
     with pytest.raises(kjit.InvalidArgument, match="sparsity: expected one of 2:4, none"):
         kjit.PackedWeights.from_floats(np.ones((1, 32), np.float32), sparsity="1:4")
 
 
 @pytest.mark.parametrize("options", [{}, {"bits": 8}, {"sparsity": None}])
-def test_pruning_by_default_is_a_warning(options):
-    with pytest.warns(UserWarning, match="prunes half") as caught:
-        packed = kjit.PackedWeights.from_floats(np.ones((1, 32), np.float32), **options)
-    assert (packed.spec["sparsity"], caught[0].filename) == ("2:4", __file__)
+def test_nothing_prunes_unless_asked(options):
+    packed = kjit.PackedWeights.from_floats(np.ones((1, 32), np.float32), **options)
+    assert packed.spec["sparsity"] == "none"
+    assert np.abs(packed.dequantize() - 1).max() < 0.01
 
 
-@pytest.mark.filterwarnings("error:the default sparsity")
 def test_a_state_of_another_format_is_refused_and_an_old_one_loads(transformers):
     import torch
     from kjit.nn import QuantLinear

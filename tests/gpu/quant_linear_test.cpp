@@ -8,6 +8,8 @@ namespace {
 
 using Samples = std::vector<ops::Sample<Json>>;
 
+constexpr WeightFormat sparse{.bits = 6, .sparsity = Sparsity::two_of_four};
+
 QuantLinearSpec layer(const WeightFormat& format, Activation activation, int inputs, int outputs) {
   const int group_size = activation == Activation::floating ? format.group_size : 0;
   return {format.dtype, inputs, outputs, format.bits, format.sparsity, group_size, activation};
@@ -58,9 +60,9 @@ Samples published_formats(unsigned seed) {
   for (QuantLinearSpec spec :
        {integers(4, 32, true, DType::f16), integers(4, 128, true, DType::bf16),
         integers(6, 64, true, DType::f32), integers(8, 128, true, DType::f16),
-        integers(8, 0, true, DType::f16), integers(8, 0, false, DType::f32, int8), half, QuantLinearSpec{},
-        e4m3s(DType::bf16, 128, floating), e4m3s(DType::f16, 0, floating), e4m3s(DType::bf16, 0, fp8),
-        e4m3s(DType::f16, 128, fp8)}) {
+        integers(8, 0, true, DType::f16), integers(8, 0, false, DType::f32, int8), half,
+        layer(sparse, floating, 0, 0), e4m3s(DType::bf16, 128, floating), e4m3s(DType::f16, 0, floating),
+        e4m3s(DType::bf16, 0, fp8), e4m3s(DType::f16, 128, fp8)}) {
     spec.in_features = 32 * random.between(1, 40);
     spec.out_features = 16 * random.between(1, 20);
     spec.bias = random.coin();
@@ -137,7 +139,7 @@ TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 in every tile width and spl
   Random random{3};
   Samples samples;
   for (QuantLinearSpec spec :
-       {layer({}, Activation::floating, 1312, 200), layer({}, Activation::int8, 1312, 200),
+       {layer(sparse, Activation::floating, 1312, 200), layer(sparse, Activation::int8, 1312, 200),
         layer({DType::bf16, 4, Sparsity::none}, Activation::floating, 1312, 200), fp8_layer(0, 1312, 200),
         fp8_layer(128, 1312, 200)}) {
     for (const int features : {64, 128}) {
@@ -170,8 +172,8 @@ TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 at large sizes") {
   for (const auto& [inputs, outputs, rows] :
        {std::tuple{10944, 136, 1}, {10944, 136, 130}, {352, 1160, 4095}, {96, 40008, 5}}) {
     for (const QuantLinearSpec& spec :
-         {layer({}, Activation::floating, inputs, outputs), layer({}, Activation::int8, inputs, outputs),
-          fp8_layer(128, inputs, outputs)})
+         {layer(sparse, Activation::floating, inputs, outputs),
+          layer(sparse, Activation::int8, inputs, outputs), fp8_layer(128, inputs, outputs)})
       samples.push_back({ops::spec_to_json(spec), {{"rows", rows}}});
   }
   check_parity(samples);
@@ -191,7 +193,7 @@ TEST_CASE_FIXTURE(Layers, "the plain kernel is within 1e-5 of float64") {
 
 TEST_CASE_FIXTURE(Layers, "integer sums are exact") {
   for (const auto& [bits, activation] : {std::pair{6, Activation::int8}, {4, Activation::int4}}) {
-    QuantLinearSpec spec = layer({.bits = bits}, activation, 10944, 72);
+    QuantLinearSpec spec = layer({.bits = bits, .sparsity = Sparsity::two_of_four}, activation, 10944, 72);
     const auto weights = random_integers(ops::PackedShape{spec}, choices, 1);
     const double most = ops::largest_activation(activation);
     const auto whole = [most](std::int64_t /*index*/, double noise) {
@@ -246,7 +248,7 @@ TEST_CASE_FIXTURE(Layers, "rms_norm rounds to FP8 as quant_linear would") {
 }
 
 TEST_CASE_FIXTURE(Layers, "a quantised row that is zero or not finite affects itself alone") {
-  const QuantLinearSpec spec = layer({}, Activation::int8, 32, 8);
+  const QuantLinearSpec spec = layer(sparse, Activation::int8, 32, 8);
   const ops::PackedShape shape{spec};
   std::vector<double> x(std::size_t{4} * 32);
   x[32] = NAN;
@@ -257,7 +259,7 @@ TEST_CASE_FIXTURE(Layers, "a quantised row that is zero or not finite affects it
 }
 
 TEST_CASE_FIXTURE(Layers, "quant_linear gives the same bits on every run") {
-  const QuantLinearSpec spec = layer({}, Activation::floating, 4096, 1024);
+  const QuantLinearSpec spec = layer(sparse, Activation::floating, 4096, 1024);
   const ops::PackedShape shape{spec};
   const PackedWeights weights = pack(shape, random_integers(shape, choices, 0x1p-10F));
   for (const int rows : {1, 128, 1100}) {

@@ -139,7 +139,11 @@ TEST_CASE("version 1 of stored tuning is found and used") {
   CHECK(DecodeAttention::compile(compiler, {DType::bf16, 32, 8, 128}).spec().tuning.warps == 2);
   CHECK(MergeAttention::compile(compiler, {DType::bf16, 32, 128}).spec().tuning.warps == 2);
   CHECK(Linear::compile(compiler, {DType::bf16, 4096, 4096}).spec().tuning.stages == 3);
-  CHECK(QuantLinear::compile(compiler, {DType::bf16, 4096, 4096}).spec().tuning.stages == 3);
+  const auto stages_with = [&](Sparsity sparsity) {
+    return QuantLinear::compile(compiler, {DType::bf16, 4096, 4096, 6, sparsity}).spec().tuning.stages;
+  };
+  CHECK(stages_with(Sparsity::two_of_four) == 3);
+  CHECK(stages_with(Sparsity::none) != 3);
   CHECK(Gram::compile(compiler, {DType::bf16, 2176}).spec().tuning.stages == 3);
 }
 

@@ -1,5 +1,6 @@
 #include "ops/quant/quant_linear.hpp"
 #include "support/bind.hpp"
+#include "support/fake_driver.hpp"
 #include "support/weights.hpp"
 
 namespace kjit::test {
@@ -69,8 +70,10 @@ TEST_CASE("integers that the format cannot hold are refused with row and column"
     std::vector<std::int32_t> integers(std::size_t{70} * 32);
     std::ranges::copy(from_column_8, &integers[66 * 32 + 8]);
     const std::vector<float> scales(70, scale);
-    return message_of<InvalidArgument>(
-        [&] { PackedWeights::from_integers(host_matrix(integers, 70), host_matrix(scales, 70)); });
+    return message_of<InvalidArgument>([&] {
+      PackedWeights::from_integers(host_matrix(integers, 70), host_matrix(scales, 70),
+                                   {.sparsity = Sparsity::two_of_four});
+    });
   };
   CHECK_CONTAINS(refusal({0, 32}), "row 66, column 9: 6 bits hold -32 to 31, got 32");
   CHECK_CONTAINS(refusal({-33}), "row 66, column 8");
@@ -187,19 +190,42 @@ TEST_CASE("bad quantised layers are refused by name") {
   CHECK_ERROR(
       InvalidArgument, "overflow",
       plan({.in_features = 1 << 18, .out_features = 1, .group_size = 0, .activation = Activation::int8}));
-  CHECK_ERROR(InvalidArgument, "weight: expected shape [1, 512]",
-              bind(QuantLinearSpec{.in_features = 32, .out_features = 1},
-                   {.x = tensor({1, 32}), .weight = tensor({1, 384}, DType::i32)}));
+  const auto bind_words = [](int words) {
+    bind(QuantLinearSpec{.in_features = 32, .out_features = 1},
+         {.x = tensor({1, 32}), .weight = tensor({1, words}, DType::i32)});
+  };
+  CHECK_ERROR(InvalidArgument, "weight: expected shape [1, 768]", bind_words(384));
+  CHECK_ERROR(InvalidArgument, "packed for bits 6, sparsity 2:4, and the spec has bits 6, sparsity none",
+              bind_words(512));
 }
 
-TEST_CASE("weights that are pruned because no format was given get a warning") {
+TEST_CASE("nothing is pruned unless that is asked for") {
   const std::vector<float> ones(32, 1);
   const ConstTensorView weight{ones.data(), DType::f32, host_device, {1, 32}};
   const CapturedLog log;
-  PackedWeights::from_floats(weight, {.sparsity = Sparsity::two_of_four});
+  for (const PackedWeights& packed :
+       {PackedWeights::from_floats(weight), PackedWeights::from_floats(weight, {.bits = 8})})
+    CHECK(std::ranges::count(packed.unpack().integers, 0) == 0);
+  CHECK(QuantLinearSpec{}.sparsity == Sparsity::none);
   CHECK(log.text.empty());
-  CHECK(PackedWeights::from_floats(weight).spec().sparsity == Sparsity::two_of_four);
-  CHECK_CONTAINS(log.text, "prunes half");
+}
+
+TEST_CASE("released INT6 2:4 weights are not read as dense INT4, whose tensors have their shapes") {
+  const FakeDriver driver;
+  const Context gpu;
+  const Stream stream{gpu};
+  const auto weights = PackedWeights::load(build_dir() / "fixtures/packed-weights-1.safetensors")
+                           .to_device(gpu.pool(), stream);
+  QuantLinearSpec spec = weights.spec();
+  REQUIRE((spec.bits == 6 && spec.sparsity == Sparsity::two_of_four));
+  const auto bind_to = [&] {
+    bind(spec, {tensor({1, spec.in_features}, spec.dtype), weights.weight(), weights.scales(),
+                tensor({1, spec.out_features}, spec.dtype)});
+  };
+  CHECK_NOTHROW(bind_to());
+  spec.bits = 4;
+  spec.sparsity = Sparsity::none;
+  CHECK_ERROR(InvalidArgument, "packed for bits 6, sparsity 2:4", bind_to());
 }
 
 TEST_SUITE_END();

@@ -29,7 +29,7 @@ TEST_SUITE_BEGIN("unit");
 
 TEST_CASE_FIXTURE(Reports, "with no GPU a report allows only what the SASS shows") {
   constexpr std::string_view int4 =
-      R"("op": "quant_linear", "bits": 4, "group_size": 0, "activation": "int4")";
+      R"("op": "quant_linear", "bits": 4, "sparsity": "2:4", "group_size": 0, "activation": "int4")";
   CHECK(allowed_in(report(int4, "sm_86")) == "tensor_cores sparse_tensor_cores native_int4 ");
   CHECK(allowed_in(report(int4, "sm_90a")) == "tensor_cores sparse_tensor_cores native_int8 ");
   CHECK(allowed_in(report(R"("op": "quant_linear", "sparsity": "none")", "sm_86")) == "tensor_cores ");

@@ -18,7 +18,7 @@ struct WeightFormat {
 
   DType dtype = DType::bf16;
   int bits = 6;
-  Sparsity sparsity = Sparsity::two_of_four;
+  Sparsity sparsity = Sparsity::none;
   int group_size = 128;
   bool zero_points = false;
   bool fp8 = false;
@@ -33,10 +33,7 @@ class KJIT_API PackedWeights {
   /// From [out_features, in_features] of bf16, f16 or f32 on the host. For 2:4 the largest two of four are
   /// kept. A group's scale takes its largest magnitude to the largest integer, and weights go to the nearest.
   /// With zero points, its range fills that of the integers.
-  static PackedWeights from_floats(const ConstTensorView& weight, const WeightFormat& format);
-
-  /// In the default format. It logs a warning, since that prunes half of the weights.
-  static PackedWeights from_floats(const ConstTensorView& weight);
+  static PackedWeights from_floats(const ConstTensorView& weight, const WeightFormat& format = {});
 
   /// From [out_features, in_features] of i8, i32 or i64, or of e4m3 for FP8, and [out_features, groups] of
   /// floats, on the host. Zero points are integers, shaped as the scales. Nothing is rounded: what the format

@@ -39,7 +39,7 @@ struct KJIT_API QuantLinearSpec {
   int in_features = 0;        ///< A multiple of 32.
   int out_features = 0;
   int bits = 6;  ///< 4, 6 or 8.
-  Sparsity sparsity = Sparsity::two_of_four;
+  Sparsity sparsity = Sparsity::none;
   int group_size = 128;                          ///< Inputs to a scale: 32, 64, 128, or 0 for a whole row.
   Activation activation = Activation::floating;  ///< The integers need a `group_size` of 0, and int4 4 bits.
   bool bias = false;

@@ -25,10 +25,7 @@ class KJIT_API Gptq {
   /// `weight` is [out_features, in_features] of bf16, f16 or f32 on the GPU, and `gram` has seen the layer's
   /// inputs. Neither is changed. It waits for the stream, in whose order the result is later freed.
   GptqResult quantize(const Stream& stream, const ConstTensorView& weight, const GramAccumulator& gram,
-                      const WeightFormat& format) const;
-
-  /// In the default format. It logs a warning, since that prunes half of the weights.
-  GptqResult quantize(const Stream& stream, const ConstTensorView& weight, const GramAccumulator& gram) const;
+                      const WeightFormat& format = {}) const;
 
  private:
   struct State;

@@ -39,7 +39,7 @@ struct Definition<ExpertsSpec> {
     visit("intermediate", spec.intermediate, "of one expert; likewise");
     visit("geglu", spec.geglu, "the tanh form of GELU in place of silu");
     visit("bits", spec.bits, "for packed weights, which the rest describe as for quant_linear");
-    visit("sparsity", spec.sparsity, "2:4 or none");
+    visit("sparsity", spec.sparsity, "none, or 2:4 for pruned weights");
     visit("group_size", spec.group_size, "inputs to a scale: 32, 64, 128, or 0 for a whole row");
     visit("activation", spec.activation, "float, fp8, int8 or int4");
     visit("zero_points", spec.zero_points, "each group of dense integers has one");

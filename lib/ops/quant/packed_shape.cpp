@@ -1,7 +1,6 @@
 #include "ops/quant/packed_shape.hpp"
 
 #include "core/fail.hpp"
-#include "core/log.hpp"
 #include "core/parallel.hpp"
 #include "ops/element.hpp"
 #include "ops/matrix/product.hpp"
@@ -119,14 +118,6 @@ void PackedShape::configure(Config& config) const {
       .set("fp8", layout.fp8)
       .set("zero_points", layout.zero_points)
       .set("Scale", scale_dtype());
-}
-
-WeightFormat unchosen_format() {
-  log::warn(
-      "no format was given, and the default, INT6 2:4, prunes half of the weights, which harms most models. "
-      "Give a format with Sparsity::none to keep them, or with Sparsity::two_of_four to prune without this "
-      "warning");
-  return {};
 }
 
 }  // namespace kjit::ops

@@ -81,11 +81,8 @@ struct PackedShape {
 
 void weight_format_fields(auto& format, auto& visit) {
   visit("bits", format.bits, "4, 6 or 8, signed");
-  visit("sparsity", format.sparsity, "2:4 or none");
+  visit("sparsity", format.sparsity, "none, or 2:4 for pruned weights");
   visit("group_size", format.group_size, "inputs to a scale: 32, 64, 128, or 0 for a whole row");
 }
-
-/// The default, with a warning that it prunes.
-WeightFormat unchosen_format();
 
 }  // namespace kjit::ops

@@ -30,6 +30,7 @@ struct PackedState {
   std::array<std::vector<std::byte>, 3> on_host{};
   std::array<Buffer<std::byte>, 3> on_device{};
   std::optional<Stream> stream{};
+  std::shared_ptr<const void> known_format{};  // last, so that it goes before the memory
 };
 
 }  // namespace kjit::detail

@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "ops/element.hpp"
 #include "ops/matrix/product.hpp"
+#include "ops/quant/known_format.hpp"
 #include "ops/quant/packed_state.hpp"
 #include "runtime/resource.hpp"
 
@@ -110,6 +111,7 @@ PackedState::PackedState(const ops::PackedShape& its_shape, const Pool& pool, co
     : shape{its_shape}, stream{its_stream} {
   for (const Tensor tensor : tensors)
     on_device.at(tensor) = pool.allocate<std::byte>(*stream, bytes(tensor).size());
+  known_format = ops::remember_format(on_device[words].data(), shape.format);
 }
 
 TensorView PackedState::view(Tensor tensor) const {

@@ -193,10 +193,6 @@ LooseWeights ops::round_to_nearest(const PackedShape& shape, const ConstTensorVi
   return rounded;
 }
 
-PackedWeights PackedWeights::from_floats(const ConstTensorView& weight) {
-  return from_floats(weight, ops::unchosen_format());
-}
-
 PackedWeights PackedWeights::from_floats(const ConstTensorView& weight, const WeightFormat& format) {
   const PackedShape shape = shape_of("weight", weight, format);
   return pack(shape, ops::round_to_nearest(shape, weight));

@@ -4,6 +4,7 @@
 
 #include "jit/embedded.hpp"
 #include "ops/op_impl.hpp"
+#include "ops/quant/known_format.hpp"
 #include "ops/quant/rounded_rows.hpp"
 
 namespace kjit::ops {
@@ -128,6 +129,7 @@ device::PackedOperand require_packed(TensorChecker& check, const PackedShape& sh
     return std::pair{static_cast<const unsigned char*>(data),
                      flatten_rows(its_name, view).stride * static_cast<std::int64_t>(size_of(dtype))};
   };
+  require_format(name, arrays.weight, shape);
   const std::string prefix = stack ? name + "_" : "";
   device::PackedOperand operand{.tiles = shape.tiles(), .inputs = shape.inputs};
   std::tie(operand.words, operand.words_stride) = tiles(name, arrays.weight, shape.weight(), DType::i32);

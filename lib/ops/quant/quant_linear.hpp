@@ -70,6 +70,9 @@ struct Definition<QuantLinearSpec> {
     visit("reordered", spec.reordered, "order gives each weight's place in x");
   }
 
+  /// Stored tuning's ids leave out a sparsity of 2:4.
+  static Spec left_out_of_id() { return {.sparsity = Sparsity::two_of_four}; }
+
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
 
   KJIT_ARGUMENTS(x, weight, scales, y, bias, workspace, residual, zeros, order, x_scales, input_scale);

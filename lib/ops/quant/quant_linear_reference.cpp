@@ -130,29 +130,23 @@ std::vector<Sample<QuantLinearSpec>> Self::samples() {
   using enum DType;
   using enum Sparsity;
   using enum Activation;
-  return {{{bf16, 4096, 4096}, {{"rows", 3}}},
-          {{f16, 352, 203, 4, none, 32, floating, true}, {{"rows", 300}}},
-          {{bf16, 1056, 136, 6, two_of_four, 0, int8, true}, {{"rows", 77}}},
-          {{bf16, 288, 72, 4, two_of_four, 0, int4, false, f32}, {{"rows", 21}}},
-          {{f16, 160, 67, 8, two_of_four, 64, floating, true, f32, false}, {{"rows", 11}}},
-          {{.in_features = 416,
-            .out_features = 104,
-            .bits = 4,
-            .sparsity = none,
-            .bias = true,
-            .swiglu = true,
-            .zero_points = true,
-            .scale_dtype = f16,
-            .reordered = true},
-           {{"rows", 40}}},
-          {{.in_features = 672,
-            .out_features = 136,
-            .bits = 8,
-            .sparsity = none,
-            .activation = fp8,
-            .residual = true,
-            .fp8 = true},
-           {{"rows", 201}}}};
+  return {
+      {{bf16, 4096, 4096, 6, two_of_four}, {{"rows", 3}}},
+      {{f16, 352, 203, 4, none, 32, floating, true}, {{"rows", 300}}},
+      {{bf16, 1056, 136, 6, two_of_four, 0, int8, true}, {{"rows", 77}}},
+      {{bf16, 288, 72, 4, two_of_four, 0, int4, false, f32}, {{"rows", 21}}},
+      {{f16, 160, 67, 8, two_of_four, 64, floating, true, f32, false}, {{"rows", 11}}},
+      {{.in_features = 416,
+        .out_features = 104,
+        .bits = 4,
+        .bias = true,
+        .swiglu = true,
+        .zero_points = true,
+        .scale_dtype = f16,
+        .reordered = true},
+       {{"rows", 40}}},
+      {{.in_features = 672, .out_features = 136, .bits = 8, .activation = fp8, .residual = true, .fp8 = true},
+       {{"rows", 201}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
