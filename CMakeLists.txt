@@ -42,8 +42,9 @@ file(GLOB library_sources CONFIGURE_DEPENDS
 add_library(kjit_objects OBJECT ${library_sources} embedded_files.cpp)
 target_include_directories(kjit_objects PUBLIC include lib .)
 target_include_directories(kjit_objects SYSTEM PUBLIC ${KJIT_CUDA_INCLUDE_DIR})
-target_link_libraries(kjit_objects PUBLIC fmt::fmt OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS}
+target_link_libraries(kjit_objects PUBLIC fmt::fmt OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS} ${KJIT_PCRE2_LIBRARY}
                       PRIVATE nlohmann_json::nlohmann_json)
+target_include_directories(kjit_objects SYSTEM PRIVATE ${KJIT_PCRE2_INCLUDE_DIR})
 target_precompile_headers(kjit_objects PRIVATE lib/core/precompiled.hpp)
 # With CMAKE_UNITY_BUILD, a folder is one unit, unless its files give their own helpers the same names.
 set_target_properties(kjit_objects PROPERTIES UNITY_BUILD_MODE GROUP)

@@ -10,6 +10,11 @@ find_package(Threads REQUIRED)
 kjit_require(fmt libfmt-dev)
 kjit_require(nlohmann_json nlohmann-json3-dev)
 kjit_require(OpenSSL libssl-dev)
+find_path(KJIT_PCRE2_INCLUDE_DIR pcre2.h)
+find_library(KJIT_PCRE2_LIBRARY pcre2-8)
+if(NOT KJIT_PCRE2_INCLUDE_DIR OR NOT KJIT_PCRE2_LIBRARY)
+  message(FATAL_ERROR "kjit needs PCRE2. On Debian or Ubuntu: sudo apt-get install libpcre2-dev")
+endif()
 
 # Headers alone: the driver and NVRTC are loaded at run time.
 find_path(KJIT_CUDA_INCLUDE_DIR nvrtc.h

@@ -29,5 +29,5 @@ if(KJIT_BUILD_TESTS)
     set_tests_properties(${name} PROPERTIES ENVIRONMENT_MODIFICATION
                          "PYTHONPATH=path_list_prepend:${CMAKE_CURRENT_BINARY_DIR};PATH=path_list_append:${PROJECT_BINARY_DIR}")
   endforeach()
-  set_tests_properties(python/process PROPERTIES RUN_SERIAL ON)  # it times how long other streams wait
+  set_tests_properties(python/process python/large_requests PROPERTIES RUN_SERIAL ON)  # they time how long other streams wait
 endif()

@@ -261,6 +261,8 @@ typedef struct kjit_request {
   int (*mask)(void* user, int32_t latest, uint32_t* allowed, size_t words);
   void (*on_news)(void* user);
   void* user;
+
+  const char* cache_salt; /* only requests with the same one share prefixes */
 } kjit_request;
 
 enum { KJIT_RUNNING = 0, KJIT_END_TOKEN = 1, KJIT_MAX_TOKENS = 2, KJIT_CANCELLED = 3 };
@@ -277,6 +279,9 @@ typedef struct kjit_reply_part {
 
 kjit_status kjit_scheduler_create(const kjit_model* model, const kjit_scheduler_options* options,
                                   kjit_scheduler** scheduler);
+
+/* The engine that takes a step of one token: "megakernel", "composed" or "reference". */
+kjit_status kjit_scheduler_engine(const kjit_scheduler* scheduler, const char** name);
 
 /* Cancels its requests, and waits for its thread. */
 void kjit_scheduler_destroy(kjit_scheduler* scheduler);

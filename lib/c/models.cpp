@@ -74,6 +74,7 @@ Request request_from(const kjit_request& given, const std::shared_ptr<Hearer>& h
   if (given.seed != nullptr) request.seed = *given.seed;
   if (given.end_tokens != nullptr || given.end_token_count != 0)
     request.end_tokens = tokens_from(given.end_tokens, given.end_token_count, "end_tokens");
+  if (given.cache_salt != nullptr) request.cache_salt = given.cache_salt;
   if (given.log_probs != 0) request.log_probs = 0;
   if (given.mask != nullptr) {
     request.mask = [given, hearer](std::optional<int> latest, std::span<std::uint32_t> allowed) {
@@ -212,6 +213,11 @@ kjit_status kjit_scheduler_create(const kjit_model* model, const kjit_scheduler_
     how.reuse_prefixes = given.no_prefix_reuse == 0;
     return Scheduler{need(model, "model").model, how};
   });
+}
+
+kjit_status kjit_scheduler_engine(const kjit_scheduler* scheduler, const char** name) {
+  return guarded(
+      [&] { need(name, "name") = to_string(need(scheduler, "scheduler").scheduler.engine()).data(); });
 }
 
 kjit_status kjit_scheduler_submit(kjit_scheduler* scheduler, const kjit_request* request,

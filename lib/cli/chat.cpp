@@ -34,12 +34,13 @@ std::string answer(Decoder& decoder, Language& language, const std::vector<int>&
 
 }  // namespace
 
-Status chat(Decoder& decoder, Language& language, std::vector<Message> messages, const GenerateOptions& how) {
+Status chat(Decoder& decoder, Language& language, std::vector<Message> messages, const GenerateOptions& how,
+            bool allow_special_tokens) {
   Status status = success;
   std::vector<int> context;
   while (const std::optional<std::string> line = language.read_turn()) {
     messages.emplace_back("user", *line);
-    const std::vector<int> prompt = language.encode_chat(messages);
+    const std::vector<int> prompt = language.encode_chat(messages, allow_special_tokens);
     if (std::ssize(prompt) < decoder.max_context()) {
       messages.emplace_back("assistant", answer(decoder, language, prompt, context, how));
       continue;

@@ -94,6 +94,8 @@ struct Options {
   std::optional<std::string> api_key;
   std::optional<std::string> name;
   std::string max_queue = "1024";
+  bool allow_special_tokens = false;
+  bool report_cached_tokens = false;
 
   std::string text;
   std::optional<std::string> against;

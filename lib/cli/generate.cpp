@@ -41,15 +41,17 @@ std::vector<int> encode_prompt(const Options& options, const fs::path& folder) {
   Language& language = open_language(options, folder);
   std::vector<Message> messages = opening_of_chat(options, language);
   messages.emplace_back("user", *options.prompt);
-  return options.raw || !language.has_chat_template() ? language.encode(*options.prompt, true)
-                                                      : language.encode_chat(messages);
+  return options.raw || !language.has_chat_template()
+             ? language.encode(*options.prompt, true)
+             : language.encode_chat(messages, options.allow_special_tokens);
 }
 
 GenerateOptions chosen_draws(const Options& options, const fs::path& folder) {
   const auto theirs = models::SamplingDefaults::load(folder);
+  const auto [temperature, top_k, top_p] = theirs.as_transformers();
   GenerateOptions how{parse_int("--max-tokens", options.max_tokens)};
   ops::require_range("--max-tokens", how.max_tokens, 1, INT32_MAX);
-  if (options.do_sample) how = {how.max_tokens, theirs.temperature, theirs.top_k, theirs.top_p};
+  if (options.do_sample) how = {how.max_tokens, temperature, top_k, top_p};
   how.temperature = options.temperature.value_or(how.temperature);
   if (options.top_k) how.top_k = trim(*options.top_k) == "-1" ? 0 : parse_int("--top-k", *options.top_k);
   how.top_p = options.top_p.value_or(how.top_p);
@@ -62,12 +64,12 @@ GenerateOptions chosen_draws(const Options& options, const fs::path& folder) {
     log::warn(
         "generation_config.json samples with temperature {}, top_k {} and top_p {}; give --do-sample to use "
         "those",
-        theirs.temperature, theirs.top_k, theirs.top_p);
+        temperature, top_k, top_p);
   }
   if (!options.temperature && !options.do_sample && (options.top_k || options.top_p))
     log::warn("--top-k and --top-p do nothing without --temperature or --do-sample");
-  if (!theirs.unserved.empty())
-    log::warn("these settings of generation_config.json are not applied: {}", quote(join(theirs.unserved)));
+  if (const auto unserved = theirs.unserved_by_decoder(); !unserved.empty())
+    log::warn("these settings of generation_config.json are not applied: {}", quote(join(unserved)));
   return how;
 }
 
@@ -94,7 +96,7 @@ Status start_chat(const Options& options, const fs::path& folder, const models::
   how.end_tokens = chosen_ends(options, config);
   Decoder decoder = load_decoder(
       options, folder, chosen_context(options, config).value_or(std::min(config.max_positions, 8192)));
-  return chat(decoder, language, opening_of_chat(options, language), how);
+  return chat(decoder, language, opening_of_chat(options, language), how, options.allow_special_tokens);
 }
 
 }  // namespace

@@ -22,6 +22,10 @@ struct ServerSettings {
   int port;
   std::optional<std::string> api_key;
   int max_queue;
+  int vocabulary = 0;
+  std::vector<int> end_tokens{};
+  bool allow_special_tokens;
+  bool report_cached_tokens;
   bool split = false;               // among ranks, which must all end if one does
   std::function<Scheduler()> load;  // any thread may call it
 };
@@ -47,8 +51,8 @@ class Language {
 
   virtual bool has_chat_template() = 0;
 
-  /// Up to where the assistant answers.
-  virtual std::vector<int> encode_chat(const std::vector<Message>& messages) = 0;
+  /// Up to where the assistant answers. Unless they are allowed, only the template writes special tokens.
+  virtual std::vector<int> encode_chat(const std::vector<Message>& messages, bool allow_special_tokens) = 0;
 
   /// The next line of the standard input that is not blank.
   virtual std::optional<std::string> read_turn() = 0;

@@ -1,9 +1,13 @@
 #include <fmt/format.h>
 
+#include <atomic>
+#include <csignal>
+
 #include <kjit/quant/quantize.hpp>
 
 #include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
+#include "core/interrupt.hpp"
 #include "core/json.hpp"
 #include "core/text.hpp"
 #include "ops/spec_checks.hpp"
@@ -62,6 +66,33 @@ void print(const quant::QuantizeSummary& summary, const std::string& out) {
   fmt::print("wrote {}\n", quote(out));
 }
 
+/// While it lives, a signal that would end the command first unwinds it, so that no draft is left.
+class CleanEnding {
+ public:
+  CleanEnding() {
+    for (const int ending : {SIGINT, SIGTERM, SIGHUP}) {
+      struct sigaction action {};
+      if (::sigaction(ending, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) continue;
+      action.sa_handler = [](int number) { received_ = number; };
+      action.sa_flags = SA_RESETHAND | SA_RESTART;  // so a second one ends it at once
+      ::sigaction(ending, &action, nullptr);
+      taken_.push_back(ending);
+    }
+  }
+  CleanEnding(const CleanEnding&) = delete;
+  CleanEnding& operator=(const CleanEnding&) = delete;
+
+  ~CleanEnding() {
+    for (const int ending : taken_) std::signal(ending, SIG_DFL);
+    if (received_ != 0) std::raise(received_);
+  }
+
+ private:
+  static inline std::atomic<int> received_ = 0;
+  std::vector<int> taken_;
+  const InterruptScope scope_{[] { return received_ != 0; }};
+};
+
 }  // namespace
 
 Status quantize(const Options& options) {
@@ -75,8 +106,10 @@ Status quantize(const Options& options) {
   quant::QuantizeSummary summary;
   if (options.calibration) {
     const auto sequences = read_calibration(options, folder);
+    const CleanEnding ending;
     summary = quant::quantize(Compiler{Context{options.device}}, folder, options.out, sequences, how);
   } else {
+    const CleanEnding ending;
     summary = quant::quantize(folder, options.out, how);
   }
   line.show("");

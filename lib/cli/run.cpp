@@ -188,7 +188,15 @@ class Grammar {
     setting("--max-context", options_.max_context, "N",
             "Of a request; by default the model's limit, if that fits");
     setting("--cache-dtype", options_.cache_dtype, "NAME", "bf16, the default, or e4m3");
+    allow_special_tokens(command);
+    command->add_flag("--report-cached-tokens", options_.report_cached_tokens,
+                      "Tell requests with no cache_salt or user how much of their prompt was cached");
     scheduling(command);
+  }
+
+  void allow_special_tokens(CLI::App* command) {
+    command->add_flag("--allow-special-tokens", options_.allow_special_tokens,
+                      "A message's text that spells a special token becomes that token");
   }
 
   void add_perplexity() {
@@ -248,6 +256,7 @@ class Grammar {
         ->excludes(prompt);
     command->add_flag("--raw", options_.raw, "Leave out the chat template")->needs(prompt);
     command->add_option("--system", options_.system, "The system message")->excludes("--tokens", "--raw");
+    allow_special_tokens(command);
     command
         ->add_option("--max-context", options_.max_context,
                      "In tokens; by default what the prompt needs, or 8192 for a chat")

@@ -32,12 +32,17 @@ Status serve(const Options& options) {
                         .port = parse_int("--port", options.port),
                         .api_key = chosen_key(options),
                         .max_queue = parse_int("--max-queue", options.max_queue),
+                        .allow_special_tokens = options.allow_special_tokens,
+                        .report_cached_tokens = options.report_cached_tokens,
                         .split = options.ranks.has_value()};
   ops::require_range("--port", server.port, 0, 65535);
   ops::require_range("--max-queue", server.max_queue, 0, 1 << 20);
   const SchedulerOptions how = chosen_scheduling(options);
   server.folder = chosen_model(options, options.model);
-  serving::Settings::check(models::Checkpoint{server.folder}.config(), how, !options.cpu);
+  const models::ModelConfig config = models::Checkpoint{server.folder}.config();
+  serving::Settings::check(config, how, !options.cpu);
+  server.vocabulary = config.vocabulary;
+  server.end_tokens = config.end_tokens;
 
   if (options.follows()) {
     const Model model = load_model(options, server.folder);

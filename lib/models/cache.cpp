@@ -78,7 +78,7 @@ void detail::CacheState::run_on_gpu(const models::Pass& pass, std::optional<Deco
   const bool fits = pass.first && pass.last && pass.tokens <= device::megakernel::max_tokens;
   const bool wanted = fits && (choice ? choice == DecoderEngine::megakernel
                                       : models::megakernel_is_faster(model->config, pass.tokens));
-  if (wanted && megakernel_serves(pass.tokens, pass.reach, choice.has_value())) {
+  if (wanted && megakernel_serves(pass.tokens, pass.reach)) {
     require_sound();
     megakernel->run(pass);
     latest_engine = DecoderEngine::megakernel;
@@ -88,22 +88,23 @@ void detail::CacheState::run_on_gpu(const models::Pass& pass, std::optional<Deco
   }
 }
 
-bool detail::CacheState::megakernel_serves(int tokens, models::Reach reach, bool chosen) {
+bool detail::CacheState::megakernel_serves(int tokens, models::Reach reach) {
   if (!megakernel) megakernel = std::make_unique<models::MegakernelEngine>(*gpu, max_blocks);
   const std::optional<std::string>& refusal = megakernel->refusal(tokens, reach);
-  if (refusal && chosen && refusals.insert(*refusal).second)
+  if (refusal && refusals.insert(*refusal).second)
     log::warn("the composed engine takes the megakernel's place: {}", *refusal);
   return !refusal;
 }
 
-bool detail::CacheState::prepare_megakernel(const std::vector<int>& sizes, bool chosen) {
-  models::MegakernelEngine::compile_ahead(gpu->weights.compiler, model->config, layout.max_context,
-                                          max_blocks, sizes)
+bool detail::CacheState::prepare_megakernel(const std::vector<int>& sizes) {
+  models::MegakernelEngine::compile_ahead(gpu->weights.compiler, model->config, layout, max_blocks, sizes)
       .wait();
-  return std::ranges::all_of(sizes, [&](int tokens) {
-    return std::ranges::all_of(model->config.reaches(layout.max_context),
-                               [&](models::Reach reach) { return megakernel_serves(tokens, reach, chosen); });
-  });
+  bool serves_all = true;
+  for (const int tokens : sizes) {
+    for (const models::Reach reach : model->config.reaches(layout.max_context))
+      serves_all &= megakernel_serves(tokens, reach);
+  }
+  return serves_all;
 }
 
 void detail::CacheState::require_sound() const {

@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/math.hpp"
+#include "models/formats/scheme.hpp"
 #include "ops/spec_checks.hpp"
 
 namespace kjit::models {
@@ -29,6 +30,8 @@ CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options,
   ops::require_dtype("dtype", dtype, {DType::bf16, DType::e4m3});
   if (dtype != DType::bf16 && !config.steps_of<Latent>().empty())
     fail("dtype: a cache for latent attention must be bf16");
+  if (dtype != DType::bf16 && config.scheme && config.scheme->scales_cache)
+    fail("dtype: the checkpoint's kv_cache_scheme has scales that an FP8 cache would not apply; use bf16");
   ops::require_range("chunk", chunk, 1, ops::max_tokens);
   chunk = std::min(chunk, at_most_all(std::int64_t{sequences} * max_context));
   tokens = options.tokens.value_or(at_most_all(std::int64_t{sequences} * pages_per_sequence() * page_tokens));

@@ -42,11 +42,27 @@ Region region_of(const Source::Part& part, bool fused) {
   return {(fused ? part.first : 0) + row * stride + column, part.shape.elements() / rows, stride, rows};
 }
 
-bool is_of_no_text_model(std::string_view name) {
+/// Those of images and of multi-token prediction, what the config says again, and an FP8 cache's scales.
+bool is_of_no_use(std::string_view name, const ModelConfig& config) {
   if (name.starts_with(text_prefix)) name.remove_prefix(text_prefix.size());
   constexpr std::array others{"mtp.", "visual.", "vision_tower.", "multi_modal_projector."};
+  constexpr std::array endings{"rotary_emb.inv_freq", "self_attn.k_scale",      "self_attn.v_scale",
+                               "self_attn.kv_scale",  "self_attn.k_zero_point", "self_attn.v_zero_point"};
+  const bool scales_cache = config.scheme && config.scheme->scales_cache &&
+                            (name.ends_with("k_proj.output_scale") || name.ends_with("v_proj.output_scale"));
+  const std::int64_t past_last =
+      name.starts_with("layers.") ? std::atoi(&name[7]) - std::ssize(config.layers) : -1;
   return std::ranges::any_of(others, [&](const char* other) { return name.starts_with(other); }) ||
-         name.ends_with("rotary_emb.inv_freq");
+         std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); }) ||
+         scales_cache || (past_last >= 0 && past_last < config.prediction_layers);
+}
+
+/// Older writers store a bias or a zero point of zeros where there is none.
+bool adds_nothing(const Shards& files, const std::string& name) {
+  const StoredTensor& tensor = files.tensor(name);
+  if (!name.ends_with(".bias") && !(name.ends_with("_zero_point") && tensor.dtype != "I32")) return false;
+  return std::ranges::all_of(files.read_all<std::uint8_t>(name, {0, tensor.bytes()}),
+                             [](int byte) { return byte == 0; });
 }
 
 }  // namespace
@@ -63,6 +79,7 @@ Checkpoint::Checkpoint(const fs::path& folder)
       files_.file_of(name).require({name, stored_name_of(files_.float_dtype(name)), holder.shape});
     }
   }
+  find_unused();
 }
 
 void Checkpoint::keep_share(const Ranks& ranks) {
@@ -148,15 +165,28 @@ bool Checkpoint::same_tensors(const std::string& a, const std::string& b) const 
   return same;
 }
 
-void Checkpoint::warn_of_unused() const {
+void Checkpoint::find_unused() {
   std::set<std::string> taken{head_name_};
   std::ranges::move(taken_tensors(), std::inserter(taken, taken.end()));
-  std::vector<std::string> tensors;
+  std::set<std::string> packed;
+  for (const auto& [part, matrix] : matrices_)
+    packed.insert(matrix.words.name.substr(0, matrix.words.name.rfind('.')));
   for (const std::string& name : files_.names()) {
-    if (!is_of_no_text_model(name) && !taken.contains(name)) tensors.push_back(quote(name));
+    if (taken.contains(name) || is_of_no_use(name, config_)) continue;
+    const std::string module = name.substr(0, name.rfind('.'));
+    // A plain weight with scales beside it is meant to be rounded on loading.
+    const bool has_scales = taken.contains(module + ".weight") && name.ends_with("_scale");
+    if (!packed.contains(module) && !has_scales) {
+      unused_.push_back(quote(name));
+    } else if (!adds_nothing(files_, name)) {
+      files_.refuse(name, "the quantization_config has no use for it, so the module would be misread");
+    }
   }
+}
+
+void Checkpoint::warn_of_unused() const {
   warn_of("keys of config.json", config_.unused);
-  warn_of("stored tensors", tensors);
+  warn_of("stored tensors", unused_);
 }
 
 void Checkpoint::read(const Source& source, DType dtype, std::size_t first,

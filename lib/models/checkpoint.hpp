@@ -41,6 +41,10 @@ class Checkpoint {
 
  private:
   void choose_names();
+
+  /// Throws for one of a quantised module.
+  void find_unused();
+
   std::optional<Packing> find_packing(const Source::Part& part);
   void read_parts(const Source& source, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
   std::vector<std::string> taken_tensors() const;
@@ -53,6 +57,7 @@ class Checkpoint {
   std::string table_name_;
   std::string head_name_;
   std::map<std::string, StoredMatrix> matrices_;  // by part
+  std::vector<std::string> unused_;               // quoted for a warning
 };
 
 }  // namespace kjit::models

@@ -72,12 +72,13 @@ void pack_experts(Mixture& step, const auto& packing_of) {
     std::optional<Packing> own = packing_of(part);
     if (own && !own->format.fp8 && own->format.group_size == 0 && part.shape[1] <= group_size)
       own->format.group_size = group_size;
+    // transformers rounds no expert's inputs. The GPU does so for speed, unless each has a scale of its own.
+    if (own && own->inputs) own->inputs->on_cpu = false;
+    if (own && own->inputs && own->inputs->scale) own->inputs.reset();
     return own;
   };
   const std::optional<Packing> packing = in_groups(step.gate_up->parts[0]);
   if (packing && !packing->order.empty()) fail("{}: experts with reordered inputs are not supported", first);
-  if (packing && packing->inputs && packing->inputs->scale)
-    fail("{}: experts with a fixed scale for their inputs are not supported", first);
   for (Weight* stack : {&step.gate_up, &step.down}) {
     Source source = **stack;
     for (const Source::Part& part : source.parts) {

@@ -70,7 +70,8 @@ struct ModelConfig {
   Head head;
   std::vector<int> end_tokens;
   std::shared_ptr<const Scheme> scheme;  // of quantisation
-  std::vector<std::string> unused;       // keys that transformers ignores too, quoted for a warning
+  std::vector<std::string> unused;  // keys that change nothing in transformers either, quoted for a warning
+  int prediction_layers = 0;        // of further tokens, which are stored after the model's own
 
   // If it is one rank's share. Its table and head then have some tokens' rows, and it adds up the logits.
   std::optional<Ranks> ranks;

@@ -18,9 +18,9 @@ Decoder load_decoder(const Compiler* compiler, const fs::path& folder, const Dec
   const models::DecoderSettings settings{checkpoint.config(), options, compiler != nullptr};
   std::future<void> compiling;
   if (settings.engine == DecoderEngine::megakernel)
-    compiling =
-        models::MegakernelEngine::compile_ahead(*compiler, checkpoint.config(), *settings.cache.max_context,
-                                                *settings.cache.max_blocks, settings.pass_sizes());
+    compiling = models::MegakernelEngine::compile_ahead(*compiler, checkpoint.config(),
+                                                        {checkpoint.config(), settings.cache},
+                                                        *settings.cache.max_blocks, settings.pass_sizes());
   return Decoder{models::load_model(compiler, checkpoint, options.progress), options};
 }
 

@@ -63,8 +63,8 @@ void DecoderState::require_sound() const {
 
 void DecoderState::use_engine(DecoderEngine wanted) {
   models::require_possible(wanted, cache.gpu != nullptr);
-  const bool serves_all = wanted == megakernel && cache.prepare_megakernel(settings.pass_sizes(), true);
-  engine = wanted == megakernel && !serves_all && !cache.prepare_megakernel({1}, true) ? composed : wanted;
+  const bool serves_all = wanted == megakernel && cache.prepare_megakernel(settings.pass_sizes());
+  engine = wanted == megakernel && !serves_all && !cache.prepare_megakernel({1}) ? composed : wanted;
   checks_drafts = engine == reference || serves_all;
   ++changes;
 }

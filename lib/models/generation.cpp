@@ -78,20 +78,27 @@ SamplingDefaults SamplingDefaults::load(const fs::path& folder) {
   SamplingDefaults defaults;
   if_present(folder / "generation_config.json", [&](const Json& settings) {
     Keys keys{settings};
-    defaults = {keys.get<bool>("do_sample", defaults.do_sample),
-                keys.get<double>("temperature", defaults.temperature), keys.get<int>("top_k", defaults.top_k),
-                keys.get<double>("top_p", defaults.top_p)};
-    keys.pass_over({"bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens",
-                    "use_cache", "cache_implementation", "output_attentions", "output_hidden_states",
+    defaults = {keys.get<bool>("do_sample", false), keys.maybe<double>("temperature"),
+                keys.maybe<int>("top_k"), keys.maybe<double>("top_p"), keys.maybe<int>("max_new_tokens")};
+    for (const auto& [key, neutral] : {std::pair{"min_p", 0.0},
+                                       {"repetition_penalty", 1.0},
+                                       {"presence_penalty", 0.0},
+                                       {"frequency_penalty", 0.0}}) {
+      if (const auto value = keys.get<double>(key, neutral); value != neutral) defaults.others[key] = value;
+    }
+    keys.pass_over({"bos_token_id", "eos_token_id", "pad_token_id", "max_length", "use_cache",
+                    "cache_implementation", "output_attentions", "output_hidden_states",
                     "transformers_version", "_from_model_config"});
-    keys.pass_over_at({{"repetition_penalty", 1.0},
-                       {"repetition_penalty", 1},
-                       {"min_p", 0.0},
-                       {"min_p", 0},
-                       {"num_beams", 1}});
+    keys.pass_over_at({{"num_beams", 1}});
     defaults.unserved = keys.unread();
   });
   return defaults;
+}
+
+std::vector<std::string> SamplingDefaults::unserved_by_decoder() const {
+  std::vector<std::string> keys = unserved;
+  for (const auto& [key, value] : others) keys.push_back(key);
+  return keys;
 }
 
 }  // namespace kjit::models

@@ -31,11 +31,11 @@ struct CacheState {
 
   void run_on_gpu(const models::Pass& pass, std::optional<DecoderEngine> choice);
 
-  /// For a pass of so many tokens. If it cannot, and was `chosen`, this logs why.
-  bool megakernel_serves(int tokens, models::Reach reach, bool chosen);
+  /// For a pass of so many tokens. If it cannot, this logs why, once.
+  bool megakernel_serves(int tokens, models::Reach reach);
 
   /// The same for each size and every reach, compiled together. Says whether it serves them all.
-  bool prepare_megakernel(const std::vector<int>& sizes, bool chosen);
+  bool prepare_megakernel(const std::vector<int>& sizes);
 
   /// Throws if a pass is known to have gone wrong.
   void require_sound() const;

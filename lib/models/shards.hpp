@@ -25,6 +25,7 @@ class Shards {
 
   std::vector<std::string> names() const;
   bool has(const std::string& name) const;
+  bool has_file(const std::string& name) const { return files_.contains(name); }
   const StoredTensor& tensor(const std::string& name) const { return file_of(name).tensor(name); }
   const SafetensorsReader& file_of(const std::string& name) const;
 

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "core/interrupt.hpp"
 #include "core/json_file.hpp"
 #include "models/formats/scheme.hpp"
 
@@ -18,6 +19,8 @@ std::uint64_t bytes_of(const std::vector<StoredTensor>& tensors) {
                                std::mem_fn(&StoredTensor::bytes));
 }
 
+std::string shard_draft(std::size_t number) { return fmt::format("model-{}.safetensors", number); }
+
 fs::path checked_target(const fs::path& out, const fs::path& source) {
   if (out.empty()) fail("the output folder has no name");
   std::error_code error;
@@ -27,8 +30,6 @@ fs::path checked_target(const fs::path& out, const fs::path& source) {
   const fs::path model = fs::canonical(source);
   if (std::ranges::mismatch(model, target).in1 == model.end())
     fail("{} is in the model's own folder, which is never written to", quote(out.native()));
-  if (fs::exists(target, error) && !(fs::is_directory(target, error) && fs::is_empty(target, error)))
-    fail("{} already holds something; name a new folder", quote(out.native()));
   return target;
 }
 
@@ -37,6 +38,32 @@ bool holds_weights(const fs::path& file) {
       {".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack"});
   return std::ranges::any_of(endings,
                              [&](std::string_view ending) { return file.native().ends_with(ending); });
+}
+
+/// Safetensors that are no form of the model's own, such as a drafter's in mtp.safetensors.
+bool holds_more_weights(const fs::path& file, const models::Shards& own) {
+  constexpr std::array forms{"model.", "model-", "consolidated", "pytorch_model"};
+  const std::string name = file.filename();
+  return file.extension() == ".safetensors" && !own.has_file(name) &&
+         std::ranges::none_of(forms, [&](const char* start) { return name.starts_with(start); });
+}
+
+/// A hidden folder is a tool's, and one with weights has another form of the model.
+bool is_worth_copying(const fs::directory_entry& folder) {
+  return !folder.is_symlink() && !folder.path().filename().native().starts_with('.') &&
+         std::none_of(fs::directory_iterator{folder}, fs::directory_iterator{}, holds_weights);
+}
+
+void copy_other_files(const fs::path& from, const fs::path& to, const models::Shards& own) {
+  make_directories(to);
+  for (const fs::directory_entry& entry : fs::directory_iterator{from}) {
+    check_interrupt();
+    const fs::path name = entry.path().filename();
+    if (entry.is_directory() && is_worth_copying(entry)) copy_other_files(entry, to / name, own);
+    if (!entry.is_regular_file() || (holds_weights(name) && !holds_more_weights(name, own))) continue;
+    fs::copy_file(entry, to / name);
+    fs::permissions(to / name, fs::perms::owner_write, fs::perm_options::add);
+  }
 }
 
 Json with_member(const Json& object, const std::string& key, Json value) {
@@ -53,21 +80,27 @@ ModelWriter::ModelWriter(const fs::path& source_folder, const models::Checkpoint
     : source_folder_{source_folder},
       source_{source},
       out_{checked_target(out, source_folder)},
-      draft_{temporary_name(out_)},
       head_{"lm_head.weight", source.config().lookup.table->parts[0].shape} {
   if (source.config().is_packed()) fail("{} is already quantised", quote(source_folder.native()));
   scheme_json_ = recipe.scheme_for(source.config());
   std::vector<std::string> unused;
   scheme_ = models::parse_scheme(scheme_json_, unused);
-  if (!writes) return;
-  make_directories(draft_);
+  if (!writes) {
+    FolderDraft::require_free(out_);
+    return;
+  }
+  // First, so that a file which cannot be copied is found before the work is done.
+  try {
+    copy_other_files(source_folder, draft_.emplace(out_).path(), source.files());
+    for (const char* name : {"config.json", "quantize_config.json"}) fs::remove(draft_->path() / name);
+  } catch (const fs::filesystem_error& error) {
+    fail<FileError>("cannot write {}: {}", quote(out_.native()), error.what());
+  }
   in_background([this] { copy_plain_tensors(); });
 }
 
 ModelWriter::~ModelWriter() {
   for (const auto& each : work_) each.wait();
-  std::error_code ignored;
-  fs::remove_all(draft_, ignored);
 }
 
 /// Scales have the weights' dtype, since transformers would round any other to that.
@@ -128,44 +161,35 @@ void ModelWriter::add_item(Item item) {
 
 void ModelWriter::write_shard() {
   constexpr std::size_t piece_bytes = 32U << 20U;
-  write_safetensors(
-      draft_ / std::to_string(shards_.size()), {{"format", "pt"}}, shards_.back(), [&](const ByteSink& sink) {
-        std::vector<std::byte> piece;
-        for (const Item& item : std::exchange(waiting_, {})) {
-          const std::size_t bytes = item.tensor.bytes();
-          if (item.copied.empty()) sink(std::as_bytes(std::span{item.words}).first(bytes));
-          for (std::size_t first = 0; !item.copied.empty() && first < bytes; first += piece.size()) {
-            piece.resize(std::min(piece_bytes, bytes - first));
-            source_.files().read(item.copied, first, piece);
-            sink(piece);
-          }
-        }
-      });
+  write_safetensors(draft_->path() / shard_draft(shards_.size()), {{"format", "pt"}}, shards_.back(),
+                    [&](const ByteSink& sink) {
+                      std::vector<std::byte> piece;
+                      for (const Item& item : std::exchange(waiting_, {})) {
+                        const std::size_t bytes = item.tensor.bytes();
+                        if (item.copied.empty()) sink(std::as_bytes(std::span{item.words}).first(bytes));
+                        for (std::size_t first = 0; !item.copied.empty() && first < bytes;
+                             first += piece.size()) {
+                          piece.resize(std::min(piece_bytes, bytes - first));
+                          source_.files().read(item.copied, first, piece);
+                          sink(piece);
+                        }
+                      }
+                    });
 }
 
 void ModelWriter::name_shards() const {
-  if (shards_.size() == 1) return fs::rename(draft_ / "1", draft_ / models::Shards::single_name);
+  if (shards_.size() == 1)
+    return fs::rename(draft_->path() / shard_draft(1), draft_->path() / models::Shards::single_name);
   Json::Object files;
   std::uint64_t total = 0;
   for (std::size_t i = 0; i < shards_.size(); ++i) {
     const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards_.size());
-    fs::rename(draft_ / std::to_string(i + 1), draft_ / name);
+    fs::rename(draft_->path() / shard_draft(i + 1), draft_->path() / name);
     for (const StoredTensor& tensor : shards_[i]) files.emplace_back(tensor.name, name);
     total += bytes_of(shards_[i]);
   }
   const Json index = Json::Object{{"metadata", Json::Object{{"total_size", total}}}, {"weight_map", files}};
-  write_file_atomically(draft_ / models::Shards::index_name, index.dump(true) + "\n");
-}
-
-void ModelWriter::copy_other_files() const {
-  for (const fs::directory_entry& entry : fs::directory_iterator{source_folder_}) {
-    const fs::path name = entry.path().filename();
-    if (!entry.is_regular_file() || holds_weights(name) || name == "config.json" ||
-        name == "quantize_config.json")
-      continue;
-    fs::copy_file(entry, draft_ / name);
-    fs::permissions(draft_ / name, fs::perms::owner_write, fs::perm_options::add);
-  }
+  write_file_atomically(draft_->path() / models::Shards::index_name, index.dump(true) + "\n");
 }
 
 Json ModelWriter::new_config() const {
@@ -183,12 +207,11 @@ void ModelWriter::finish() {
   write_shard();
   try {
     name_shards();
-    copy_other_files();
-    write_file_atomically(draft_ / "config.json", new_config().dump(true) + "\n");
-    fs::rename(draft_, out_);
+    write_file_atomically(draft_->path() / "config.json", new_config().dump(true) + "\n");
   } catch (const fs::filesystem_error& error) {
     fail<FileError>("cannot write {}: {}", quote(out_.native()), error.what());
   }
+  draft_->finish("config.json");
 }
 
 }  // namespace kjit::quant

@@ -4,6 +4,7 @@
 #include <deque>
 #include <future>
 
+#include "core/folder_draft.hpp"
 #include "core/json.hpp"
 #include "models/checkpoint.hpp"
 #include "models/formats/recipe.hpp"
@@ -47,13 +48,12 @@ class ModelWriter {
   void add_item(Item item);
   void write_shard();
   void name_shards() const;
-  void copy_other_files() const;
   Json new_config() const;
 
   fs::path source_folder_;
   const models::Checkpoint& source_;
   fs::path out_;
-  fs::path draft_;
+  std::optional<FolderDraft> draft_;  // if it writes
   Json scheme_json_;
   std::shared_ptr<const models::Scheme> scheme_;
   models::Source::Part head_;

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/fail.hpp"
+#include "core/interrupt.hpp"
 #include "core/parallel.hpp"
 #include "core/text.hpp"
 #include "models/ranks/agreement.hpp"
@@ -69,6 +70,7 @@ Squares squares_of(const ops::PackedShape& shape, const std::vector<float>& weig
 /// The weights of `stored` are written as those of `part`.
 Squares round_to_nearest(const models::Checkpoint& checkpoint, const models::Source::Part& stored,
                          const models::Source::Part& part, ModelWriter& writer) {
+  check_interrupt();
   const auto shape = writer.shape_of(part);
   if (!shape) return {};
   const std::vector<float> weights = checkpoint.read_floats({{stored}, stored.shape});

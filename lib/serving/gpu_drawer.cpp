@@ -31,6 +31,7 @@ class GpuDrawer final : public RowDrawer {
         most_rows_{static_cast<int>(engine.drawn().shape[0])} {
     engine.arena.add(settings_, DType::u8, {most_rows_, sizeof(RowSettings)});
     engine.arena.add(histories_, DType::u8, {most_rows_, sizeof(device::History)});
+    engine.arena.add(history_tokens_, DType::i32, {std::max(engine.layout.max_context, 1 << 18)});
     engine.arena.add(counts_, DType::i32, {most_rows_, vocabulary_});
     engine.arena.add(masks_, DType::i32, {most_rows_, mask_.size()});
     engine.arena.add(scores_, DType::f32, {host_scores_.size()});
@@ -99,21 +100,25 @@ class GpuDrawer final : public RowDrawer {
     std::vector<device::History> histories;
     std::vector<int> tokens;
     const auto size = [&] { return static_cast<int>(tokens.size()); };
+    const auto count = [&] {
+      stream_.copy(history_tokens_.data, tokens.data(), tokens.size() * sizeof(int));
+      stream_.copy(histories_.data, histories.data(), histories.size() * sizeof(device::History));
+      count_tokens_.launch(stream_, {.grid = histories.size(), .block = 1024}, histories_.data,
+                           history_tokens_.data, counts_.data, vocabulary_);
+      histories.clear();
+      tokens.clear();
+    };
     for (int row = 0; row < rows_; ++row) {
       const Task& task = *rows[row];
       if (task.penalties == ops::Penalties{}) continue;
+      const std::span own = task.penalties.repetition == 1 ? task.generated() : std::span{task.tokens};
+      if (size() + std::ssize(own) > history_tokens_.shape[0]) count();
       const int begin = size();
-      tokens.insert(tokens.end(),
-                    task.tokens.begin() + (task.penalties.repetition == 1 ? task.prompt_size : 0),
-                    task.tokens.end());
+      tokens.insert(tokens.end(), own.begin(), own.end());
       histories.push_back({row, begin, size() - static_cast<int>(task.generated().size()), size()});
     }
     if (histories.empty()) return;
-    auto on_device = engine_.arena.context.pool().allocate<int>(stream_, {tokens.size()});
-    on_device.upload(stream_, tokens);
-    stream_.copy(histories_.data, histories.data(), histories.size() * sizeof(device::History));
-    count_tokens_.launch(stream_, {.grid = histories.size(), .block = 1024}, histories_.data,
-                         on_device.data(), counts_.data, vocabulary_);
+    count();
     const ops::Penalties& first = host_settings_[0].penalties;
     args.counts = counts_.slice(0, 0, rows_);
     args.repetition_penalties = column(first.repetition);
@@ -153,6 +158,7 @@ class GpuDrawer final : public RowDrawer {
   std::vector<RowSettings> host_settings_;
   TensorView settings_;
   TensorView histories_;
+  TensorView history_tokens_;  // of some rows at a time
   TensorView counts_;
   TensorView masks_;
   TensorView scores_;  // of the drawn tokens, and then of the likeliest

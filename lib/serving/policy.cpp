@@ -25,6 +25,10 @@ int round_down(int value, int multiple) { return value / multiple * multiple; }
 void Policy::remove(Task& task) {
   if (task.sequence) release(task);
   waiting_.erase(task.number);
+  if (!task.error || !task.cached_tokens) return;
+  // What made it fail may be in the pages that it computed.
+  for (const models::Reach reach : config_.reaches(task.length()))
+    prefixes_.forget({task.tokens, task.scope, reach}, *task.cached_tokens / page_tokens);
 }
 
 void Policy::release(Task& task) {
@@ -84,8 +88,8 @@ void Policy::admit_waiting() {
     if (spare_tokens_ == 0 || std::ssize(running_) == rules_.sequences || task->drawing_row) return;
     // The last token is computed in any case, for its logits.
     const int reusable = std::min(task->length() - 1, shareable(*task));
-    PrefixTree::Match match =
-        prefixes_.find(std::span{task->tokens}.first(reusable), config_.reach_of(task->length()));
+    PrefixTree::Match match = prefixes_.find(
+        {std::span{task->tokens}.first(reusable), task->scope, config_.reach_of(task->length())});
     if (const int more = match.length + page_tokens; more <= reusable && is_being_computed(*task, more)) {
       ++passed_over;
       ++next;
@@ -101,7 +105,8 @@ bool Policy::is_being_computed(const Task& task, int length) const {
   const auto first = [&](const Task& of) { return std::span{of.tokens}.first(length); };
   return std::ranges::any_of(shares_, [&](const Share& share) {
     const Task& other = *share.task;
-    return other.number < task.number && length <= std::min(other.prompt_size, shareable(other)) &&
+    return other.number < task.number && other.scope == task.scope &&
+           length <= std::min(other.prompt_size, shareable(other)) &&
            fed(other) < std::max(length, other.junction) && std::ranges::equal(first(other), first(task));
   });
 }
@@ -228,7 +233,9 @@ void Policy::publish(const Task& task, int count) {
     saved = ledger_.slots().take();
     copies_.push_back({ledger_.slot(*task.sequence), *saved});
   }
-  prefixes_.add(*task.sequence, std::span{task.tokens}.first(length), first_page, saved);
+  prefixes_.add(*task.sequence,
+                {std::span{task.tokens}.first(length), task.scope, ledger_.reach(*task.sequence)}, first_page,
+                saved);
   if (saved) ledger_.slots().release(*saved);
 }
 

@@ -6,22 +6,22 @@ namespace kjit::serving {
 
 using models::page_tokens;
 
-PrefixTree::Key PrefixTree::key_of(Id parent, std::span<const int> tokens, int page) {
-  Key key{parent};
-  std::ranges::copy(tokens.subspan(std::size_t{page_tokens} * page, page_tokens), key.tokens.begin());
+PrefixTree::Key PrefixTree::key_of(Id parent, const Prefix& prefix, int page) {
+  Key key{.parent = parent, .scope = std::string{page == 0 ? prefix.scope : ""}};
+  std::ranges::copy(prefix.tokens.subspan(std::size_t{page_tokens} * page, page_tokens), key.tokens.begin());
   return key;
 }
 
-PrefixTree::Match PrefixTree::find(std::span<const int> tokens, models::Reach reach) const {
+PrefixTree::Match PrefixTree::find(const Prefix& prefix) const {
   const int groups = static_cast<int>(layout_.groups.size());
   const auto first_seen = [&](int group, int length) {
     return models::first_seen_page(length, layout_.groups[group].window);
   };
   Match match{.tables = std::vector<models::PageTable>(groups)};
   std::vector<int> last_lost(groups, -1);
-  auto parent = static_cast<Id>(reach);
-  for (int page = 0; page < std::ssize(tokens) / page_tokens; ++page) {
-    const auto found = nodes_.find(key_of(parent, tokens, page));
+  auto parent = static_cast<Id>(prefix.reach);
+  for (int page = 0; page < std::ssize(prefix.tokens) / page_tokens; ++page) {
+    const auto found = nodes_.find(key_of(parent, prefix, page));
     if (found == nodes_.end()) break;
     const Node& node = found->second;
     parent = node.id;
@@ -45,13 +45,12 @@ PrefixTree::Match PrefixTree::find(std::span<const int> tokens, models::Reach re
   return match;
 }
 
-void PrefixTree::add(SequenceId sequence, std::span<const int> tokens, int first_page,
-                     std::optional<int> slot) {
+void PrefixTree::add(SequenceId sequence, const Prefix& prefix, int first_page, std::optional<int> slot) {
   const std::vector<models::PageTable>& tables = ledger_.tables(sequence);
-  const auto pages = static_cast<int>(tokens.size() / page_tokens);
-  auto parent = static_cast<Id>(ledger_.reach(sequence));
+  const auto pages = static_cast<int>(prefix.tokens.size() / page_tokens);
+  auto parent = static_cast<Id>(prefix.reach);
   for (int page = 0; page < pages; ++page) {
-    const auto [place, is_new] = nodes_.try_emplace(key_of(parent, tokens, page));
+    const auto [place, is_new] = nodes_.try_emplace(key_of(parent, prefix, page));
     Node& node = place->second;
     if (is_new) node = {++latest_id_, std::vector<models::KeptPage>(tables.size())};
     parent = node.id;
@@ -60,6 +59,16 @@ void PrefixTree::add(SequenceId sequence, std::span<const int> tokens, int first
     if (slot && page == pages - 1) node.slot = ledger_.slots().keep(*slot);
   }
   if (nodes_.size() > 2 * pruned_size_) prune();
+}
+
+void PrefixTree::forget(const Prefix& prefix, int first_page) {
+  auto parent = static_cast<Id>(prefix.reach);
+  for (int page = 0; page < std::ssize(prefix.tokens) / page_tokens; ++page) {
+    const auto found = nodes_.find(key_of(parent, prefix, page));
+    if (found == nodes_.end()) return;
+    parent = found->second.id;
+    if (page >= first_page) nodes_.erase(found);
+  }
 }
 
 bool PrefixTree::is_useful(const Node& node) const {

@@ -13,6 +13,13 @@ class PrefixTree {
  public:
   PrefixTree(models::Ledger& ledger, const models::CacheLayout& layout) : ledger_{ledger}, layout_{layout} {}
 
+  /// Tokens are shared only within a scope and a reach.
+  struct Prefix {
+    std::span<const int> tokens;
+    std::string_view scope;
+    models::Reach reach;
+  };
+
   /// Lengths are whole pages.
   struct Match {
     int length = 0;  // that a sequence can go on from
@@ -21,10 +28,13 @@ class PrefixTree {
     int keys = 0;  // the length that it could go on from, had a state been saved there
   };
 
-  Match find(std::span<const int> tokens, models::Reach reach) const;
+  Match find(const Prefix& prefix) const;
 
-  /// Keeps a sequence's pages from `first_page` on, for `tokens` that fill them, and any state after those.
-  void add(SequenceId sequence, std::span<const int> tokens, int first_page, std::optional<int> slot);
+  /// Keeps a sequence's pages from `first_page` on, for tokens that fill them, and any state after those.
+  void add(SequenceId sequence, const Prefix& prefix, int first_page, std::optional<int> slot);
+
+  /// Nothing from that page on is found again.
+  void forget(const Prefix& prefix, int first_page);
 
   std::size_t size() const { return nodes_.size(); }
 
@@ -37,6 +47,7 @@ class PrefixTree {
 
     Id parent;
     std::array<int, models::page_tokens> tokens{};
+    std::string scope{};  // of a first page
   };
 
   struct Node {
@@ -45,7 +56,7 @@ class PrefixTree {
     models::KeptPage slot{};
   };
 
-  static Key key_of(Id parent, std::span<const int> tokens, int page);
+  static Key key_of(Id parent, const Prefix& prefix, int page);
   bool is_useful(const Node& node) const;
   void prune();
 

@@ -5,18 +5,44 @@
 #include <thread>
 
 #include "core/fail.hpp"
+#include "core/log.hpp"
 #include "serving/relay.hpp"
 #include "serving/worker.hpp"
 
 namespace kjit {
 
+namespace {
+
+/// Another process may take the free memory between the look and the allocation. Both then try again with
+/// half, so that two which start together both fit.
+std::unique_ptr<serving::Worker> make_worker(const Model& model, const SchedulerOptions& options,
+                                             const std::shared_ptr<serving::Inbox>& inbox) {
+  constexpr int most_tries = 4;
+  std::int64_t most_room = INT64_MAX;
+  for (int tries = 1;; ++tries) {
+    const auto settings = serving::Settings::of(state_of(model), options, most_room);
+    try {
+      return std::make_unique<serving::Worker>(detail::Access::state(model), settings, inbox);
+    } catch (const OutOfMemory& error) {
+      if (tries == most_tries || !settings.room || state_of(model).config.ranks) throw;
+      log::info("the scheduler tries a smaller cache: {}", error.what());
+      most_room = options.tokens ? INT64_MAX : *settings.room / 2;
+      std::this_thread::sleep_for(std::chrono::milliseconds{200});  // for the other to let go too
+    }
+  }
+}
+
+}  // namespace
+
 class detail::SchedulerState {
  public:
-  SchedulerState(const Model& model, const SchedulerOptions& options)
+  SchedulerState(const Model& model, std::shared_ptr<serving::Inbox> its_inbox,
+                 std::unique_ptr<serving::Worker> worker)
       : config{state_of(model).config},
-        settings{serving::Settings::of(state_of(model), options)},
-        thread_{&serving::Worker::run,
-                std::make_unique<serving::Worker>(Access::state(model), settings, inbox)} {}
+        settings{worker->settings()},
+        engine{worker->engine()},
+        inbox{std::move(its_inbox)},
+        thread_{&serving::Worker::run, std::move(worker)} {}
 
   SchedulerState(const SchedulerState&) = delete;
   SchedulerState& operator=(const SchedulerState&) = delete;
@@ -37,7 +63,8 @@ class detail::SchedulerState {
 
   const models::ModelConfig config;  // a copy, so that closing it lets go of the weights
   const serving::Settings settings;
-  const std::shared_ptr<serving::Inbox> inbox = std::make_shared<serving::Inbox>();
+  const DecoderEngine engine;
+  const std::shared_ptr<serving::Inbox> inbox;
 
  private:
   const pid_t process_ = ::getpid();
@@ -72,15 +99,17 @@ Scheduler Scheduler::load(const Compiler& compiler, const fs::path& folder, cons
   const models::Checkpoint checkpoint{folder};
   const models::ModelConfig& config = checkpoint.config();
   const auto roomy = serving::Settings::check(config, options, true);
-  const std::future<void> compiling = models::MegakernelEngine::compile_ahead(
-      compiler, config, *roomy.cache.max_context, *roomy.cache.max_blocks, roomy.pass_sizes(config));
+  const std::future<void> compiling =
+      models::MegakernelEngine::compile_ahead(compiler, config, models::CacheLayout{config, roomy.cache},
+                                              *roomy.cache.max_blocks, roomy.pass_sizes(config));
   return Scheduler{models::load_model(&compiler, checkpoint, options.progress), options};
 }
 
 Scheduler::Scheduler(const Model& model, const SchedulerOptions& options) {
   if (const auto& ranks = state_of(model).config.ranks; ranks && ranks->rank() != 0)
     fail("rank 0 makes the scheduler, and rank {} must follow it", ranks->rank());
-  state_ = std::make_unique<detail::SchedulerState>(model, options);
+  const auto inbox = std::make_shared<serving::Inbox>();
+  state_ = std::make_unique<detail::SchedulerState>(model, inbox, make_worker(model, options, inbox));
 }
 
 void Scheduler::follow(const Model& model, const SchedulerOptions& options) {
@@ -115,6 +144,8 @@ SchedulerCounts Scheduler::counts() const { return state().inbox->counts(); }
 int Scheduler::sequences() const { return state().settings.rules.sequences; }
 int Scheduler::max_context() const { return *state().settings.cache.max_context; }
 int Scheduler::tokens() const { return *state().settings.cache.tokens; }
+int Scheduler::chunk() const { return state().settings.cache.chunk; }
+DecoderEngine Scheduler::engine() const { return state().engine; }
 int Scheduler::vocabulary() const { return state().config.vocabulary; }
 const std::vector<int>& Scheduler::end_tokens() const { return state().config.end_tokens; }
 

@@ -1,6 +1,7 @@
 #include "serving/settings.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "core/fail.hpp"
@@ -18,6 +19,7 @@ using models::DeviceMemory;
 using models::page_tokens;
 
 constexpr int most_sequences = models::max_sequences / 2;
+constexpr int most_chunk = 8192;
 
 /// Its logits, their counts, and the sampler's mask and workspace.
 std::int64_t row_bytes(const models::ModelConfig& config) { return std::int64_t{9} * config.vocabulary; }
@@ -34,11 +36,36 @@ std::int64_t scratch_bytes(const models::ModelConfig& config) {
   return std::int64_t{12} * widest + of_experts;
 }
 
-/// Their rows and states may take a third of the room.
-int usual_sequences(const models::ModelConfig& config, std::optional<std::int64_t> room) {
-  if (!room) return 16;
-  const std::int64_t each = row_bytes(config) + DeviceMemory::slot_bytes(config);
-  return static_cast<int>(std::clamp<std::int64_t>(*room / 3 / each, 1, 1024));
+/// Of recurrent state: the sequences', and those that keep prefixes.
+int slots_for(int sequences, bool saves_states) {
+  return sequences + (saves_states ? std::max(sequences / 4, std::min(sequences, 8)) : 0);
+}
+
+/// What a large batch and a large step may take of the room. They only add speed, so the pages of one long
+/// request come first.
+std::int64_t spare_room(const models::ModelConfig& config, const SchedulerOptions& options,
+                        std::int64_t room) {
+  constexpr int long_context = 1 << 16;
+  const CacheOptions one{
+      .sequences = 1,
+      .max_context = options.max_context.value_or(std::min(config.max_positions, long_context)),
+      .tokens = options.tokens,
+      .dtype = options.dtype};
+  const std::int64_t pages = DeviceMemory::bytes(config, {config, one}) - DeviceMemory::slot_bytes(config);
+  return std::max(room - pages, options.max_context || options.tokens ? 0 : room / 6);
+}
+
+int usual_chunk(const models::ModelConfig& config, std::int64_t bytes) {
+  const auto fitting = std::clamp<std::int64_t>(bytes / scratch_bytes(config), 256, most_chunk);
+  return static_cast<int>(std::bit_floor<std::uint64_t>(fitting));
+}
+
+int usual_sequences(const models::ModelConfig& config, bool saves_states, std::int64_t bytes) {
+  const std::int64_t row = row_bytes(config);
+  const std::int64_t slot = DeviceMemory::slot_bytes(config);
+  int sequences = 1024;
+  while (sequences > 1 && sequences * row + slots_for(sequences, saves_states) * slot > bytes) --sequences;
+  return sequences;
 }
 
 /// The most that fit, and that the sequences can use.
@@ -67,11 +94,11 @@ void require_invariant_engine(const SchedulerOptions& options) {
 }  // namespace
 
 Settings::Settings(const models::ModelConfig& config, const SchedulerOptions& options,
-                   std::optional<std::int64_t> room)
-    : cache{.max_context = options.max_context,
+                   std::optional<std::int64_t> its_room)
+    : room{its_room},
+      cache{.max_context = options.max_context,
             .tokens = options.tokens,
             .dtype = options.dtype,
-            .chunk = options.chunk.value_or(room ? 8192 : 128),
             .engine = options.engine,
             .max_blocks = options.max_blocks.value_or(INT32_MAX)},
       extras{.batch_invariant = options.batch_invariant} {
@@ -80,14 +107,20 @@ Settings::Settings(const models::ModelConfig& config, const SchedulerOptions& op
   if (options.batch_invariant) require_invariant_engine(options);
   if (options.batch_invariant && room) cache.engine = DecoderEngine::composed;
 
+  const std::int64_t spare = room ? spare_room(config, options, *room) : 0;
+  const int usual = room ? usual_chunk(config, spare / 3) : 128;
+  cache.chunk = options.chunk.value_or(
+      room ? std::max(usual, std::min(options.sequences.value_or(1), most_chunk)) : usual);
+
   // Each needs a page, and a token of every step.
   const int possible = std::min(models::CacheLayout{config, cache}.tokens / page_tokens, cache.chunk);
-  rules = {options.sequences.value_or(
-               std::min(usual_sequences(config, room), options.tokens ? possible : cache.chunk)),
+  const bool saves_states = options.reuse_prefixes && !config.steps_of<models::Delta>().empty();
+  const int fitting =
+      room ? usual_sequences(config, saves_states, std::min(*room / 12 * 5, spare / 4 * 3)) : 16;
+  rules = {options.sequences.value_or(std::min(fitting, options.tokens ? possible : cache.chunk)),
            options.reuse_prefixes};
   ops::require_range("sequences", rules.sequences, 1, most_sequences);
-  const bool saves_states = options.reuse_prefixes && !config.steps_of<models::Delta>().empty();
-  cache.sequences = rules.sequences + (saves_states ? std::max(rules.sequences / 4, 8) : 0);
+  cache.sequences = slots_for(rules.sequences, saves_states);
 
   const int tokens = options.tokens ? round_up(*options.tokens, page_tokens)
                      : room         ? usual_tokens(config, cache, *room)
@@ -104,11 +137,12 @@ Settings::Settings(const models::ModelConfig& config, const SchedulerOptions& op
                   *cache.max_context, rules.sequences, format_bytes(*room), tokens)};
 }
 
-Settings Settings::of(const detail::ModelState& model, const SchedulerOptions& options) {
+Settings Settings::of(const detail::ModelState& model, const SchedulerOptions& options,
+                      std::int64_t most_room) {
   if (!model.on_gpu) return {model.config, options, {}};
   const Context& gpu = model.on_gpu->context();
   gpu.pool().trim();
-  const auto room = [&] { return static_cast<std::int64_t>(state_of(gpu).free_bytes() / 10 * 9); };
+  const auto room = [&] { return std::min<std::int64_t>(state_of(gpu).free_bytes() / 10 * 9, most_room); };
   if (!model.config.ranks) return {model.config, options, room()};
   // All have the least that any has, once all have loaded. Some may share a GPU.
   detail::RanksState& ranks = state_of(*model.config.ranks);
@@ -122,7 +156,7 @@ std::vector<int> Settings::pass_sizes(const models::ModelConfig& config) const {
   for (const int width : models::megakernel_widths) {
     const bool wanted = cache.engine ? cache.engine == DecoderEngine::megakernel
                                      : models::megakernel_is_faster(config, width);
-    if (wanted && cache.dtype == DType::bf16) sizes.push_back(width);
+    if (wanted) sizes.push_back(width);
   }
   return sizes;
 }

@@ -7,9 +7,8 @@ namespace kjit::serving {
 
 /// A SchedulerOptions, checked and filled in.
 struct Settings {
-  /// `room` is the GPU's memory that the cache may take, or nothing on the CPU.
   Settings(const models::ModelConfig& config, const SchedulerOptions& options,
-           std::optional<std::int64_t> room);
+           std::optional<std::int64_t> its_room);
 
   /// With all the room that they could want, so that bad options are refused before any weight is read.
   static Settings check(const models::ModelConfig& config, const SchedulerOptions& options, bool on_gpu) {
@@ -17,11 +16,13 @@ struct Settings {
   }
 
   /// For the GPU's memory as it is now.
-  static Settings of(const detail::ModelState& model, const SchedulerOptions& options);
+  static Settings of(const detail::ModelState& model, const SchedulerOptions& options,
+                     std::int64_t most_room = INT64_MAX);
 
   /// A size for each width of the megakernel that it may use.
   std::vector<int> pass_sizes(const models::ModelConfig& config) const;
 
+  std::optional<std::int64_t> room;  // the GPU's memory that the cache may take, or nothing on the CPU
   CacheOptions cache;
   models::CacheExtras extras;
   Policy::Rules rules{};

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "core/fail.hpp"
+#include "core/hash.hpp"
 #include "models/engines/drawer.hpp"
 #include "ops/spec_checks.hpp"
 
@@ -35,7 +36,8 @@ Task::Task(Request request, const models::ModelConfig& config, int max_context)
                 checked_penalty("frequency_penalty", request.frequency_penalty, -1000)},
       log_probs{request.log_probs},
       mask{std::move(request.mask)},
-      on_news{std::move(request.on_news)} {
+      on_news{std::move(request.on_news)},
+      scope{request.cache_salt.empty() ? "" : Hasher{}.add(request.cache_salt).hex()} {
   if (std::ssize(tokens) >= max_context)
     fail("prompt: its {} tokens leave no room for another, since max_context is {}", tokens.size(),
          max_context);

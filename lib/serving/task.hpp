@@ -33,6 +33,7 @@ struct Task {
   const std::optional<int> log_probs;
   const decltype(Request::mask) mask;
   const decltype(Request::on_news) on_news;
+  const std::string scope;  // of its prefixes: a hash, since a salt may be long
 
   std::uint64_t number = 0;  // in the order of arrival
   std::shared_ptr<detail::ReplyState> reply;

@@ -10,13 +10,18 @@ namespace kjit::serving {
 
 Worker::Worker(std::shared_ptr<const detail::ModelState> model, const Settings& settings,
                std::shared_ptr<Inbox> inbox)
-    : inbox_{std::move(inbox)},
+    : settings_{settings},
+      inbox_{std::move(inbox)},
       cache_{std::move(model), settings.cache, settings.extras},
       policy_{cache_.model->config, cache_.layout, cache_.ledger, settings.rules} {
   cache_.remedy = "make a new scheduler";
-  // No request is to wait for a compile.
-  if (cache_.gpu != nullptr)
-    cache_.prepare_megakernel(settings.pass_sizes(cache_.model->config), settings.cache.engine.has_value());
+  if (cache_.gpu != nullptr) {
+    // No request is to wait for a compile, or for memory.
+    const std::vector<int> sizes = settings.pass_sizes(cache_.model->config);
+    cache_.prepare_megakernel(sizes);
+    engine_ = !sizes.empty() && cache_.prepare_megakernel({1}) ? DecoderEngine::megakernel
+                                                               : DecoderEngine::composed;
+  }
   inbox_->publish(policy_.counts());
 }
 

@@ -13,6 +13,9 @@ class Worker {
   Worker(std::shared_ptr<const detail::ModelState> model, const Settings& settings,
          std::shared_ptr<Inbox> inbox);
 
+  const Settings& settings() const { return settings_; }
+  DecoderEngine engine() const { return engine_; }
+
   /// Until the inbox is closed. It then ends every task.
   void run() noexcept;
 
@@ -26,6 +29,8 @@ class Worker {
   /// For one that has ended between two steps.
   void dismiss(Task& task);
 
+  const Settings settings_;
+  DecoderEngine engine_ = DecoderEngine::reference;
   std::shared_ptr<Inbox> inbox_;
   detail::CacheState cache_;
   const std::optional<Ranks>& ranks_ = cache_.model->config.ranks;

@@ -121,8 +121,8 @@ class Decoder:
     ) -> tuple[float, int, float]:
         usual = 0.0, 0, 1.0
         if do_sample:
-            settings = _core.sampling_defaults(self._folder)
-            usual, unserved = settings[:3], ", ".join(settings[3])
+            settings = _core.SamplingDefaults.load(self._folder)
+            usual, unserved = settings.as_transformers(), ", ".join(settings.unserved_by_decoder())
             if unserved:
                 warnings.warn(
                     f"these settings of generation_config.json are not applied: {unserved}", stacklevel=3

@@ -1,6 +1,8 @@
 """Text and the model hub, through Hugging Face's libraries. They are imported when first needed."""
 
+import glob
 import importlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,9 +10,25 @@ from types import ModuleType
 from typing import Any
 
 from kjit import _ranks, _samples, _text
+from kjit._chat import ChatEncoder
 from kjit._core import InvalidArgument, Ranks, ServerSettings, Unavailable, check_config
+from kjit._detokenizer import Detokenizer, Pieces
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_INDEX = "model.safetensors.index.json"
+
+# The tokenizer's files and the terms, which go with a quantised copy too.
+_SMALL_FILES = (
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.md",
+    "*.model",
+    "*.py",
+    "[Ll][Ii][Cc][Ee][Nn]*",
+    "NOTICE*",
+    "COPYING*",
+)
 
 
 def require(module: str) -> ModuleType:
@@ -26,16 +44,31 @@ def download(name: str, whole: bool = True) -> Path:
     """The weights come only once the config is known to be served."""
     hub = require("huggingface_hub")
 
-    def fetch(*patterns: str) -> Path:
+    def fetch(*patterns: str, nested: bool = False) -> Path:
         try:
-            return Path(hub.snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+            return Path(
+                hub.snapshot_download(
+                    name, allow_patterns=list(patterns), ignore_patterns=[] if nested else ["*/*"]
+                )
+            )
         except Exception as error:  # the hub's errors have no common base
             raise InvalidArgument(f"{name!r} is no folder, and the hub did not give it: {error}") from error
 
     check_config(folder := fetch("config.json"))
-    return (
-        fetch("*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model") if whole else folder
-    )
+    if not whole:
+        return folder
+    fetch(*_SMALL_FILES)
+    shards = map(glob.escape, _shards_in(folder / _INDEX))
+    return fetch(*shards, "model.safetensors", "mtp.safetensors", "additional_chat_templates/*", nested=True)
+
+
+def _shards_in(index: Path) -> list[str]:
+    if not index.exists():
+        return []
+    try:
+        return sorted({str(shard) for shard in json.loads(index.read_bytes())["weight_map"].values()})
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InvalidArgument(f"{str(index)!r} has no weight_map that can be read: {error!r}") from None
 
 
 def model_folder(model: str | os.PathLike[str]) -> str | os.PathLike[str]:
@@ -59,7 +92,8 @@ class Language:
 
     def __init__(self) -> None:
         self._tokenizer: Any = None
-        self._detokenizer: _text.Detokenizer
+        self._token_pieces: Pieces
+        self._detokenizer: Detokenizer
         self._pieces: Iterator[list[int]] = iter(())
         self._turns = _text.turns()
 
@@ -68,6 +102,8 @@ class Language:
 
     def open_tokenizer(self, folder: Path) -> bool:
         self._tokenizer = load_tokenizer(folder)
+        if self._tokenizer is not None:
+            self._token_pieces = Pieces(self._tokenizer)
         return self._tokenizer is not None
 
     def shares_tokens(self, folder: Path) -> bool:
@@ -76,17 +112,16 @@ class Language:
 
     def encode(self, text: str, as_prompt: bool) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=as_prompt)
-        self._detokenizer = _text.Detokenizer(self._tokenizer, tokens)
+        self._detokenizer = Detokenizer(self._token_pieces, tokens)
         return tokens
 
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
-    def encode_chat(self, messages: list[tuple[str, str]]) -> list[int]:
+    def encode_chat(self, messages: list[tuple[str, str]], allow_special_tokens: bool) -> list[int]:
+        self._detokenizer = Detokenizer(self._token_pieces, [])
         turns = [{"role": role, "content": text} for role, text in messages]
-        return self.encode(
-            self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True), False
-        )
+        return ChatEncoder(self._tokenizer, allow_special_tokens).encode(turns)
 
     def read_turn(self) -> str | None:
         if _ranks.is_launched():

@@ -150,12 +150,14 @@ class Scheduler:
         ignore_eos: bool = False,
         log_probs: int | None = None,
         mask: Callable[[int | None], Any] | None = None,
+        cache_salt: str | None = None,
     ) -> Reply:
         """Queues a request, and does not wait. By default it is greedy, and a draw has a random seed.
 
         `log_probs` asks for each token's, and those of so many of the likeliest. `mask` is called before each
         draw, on the scheduler's thread, with the token drawn before or None. It returns a buffer of
         ceil(vocabulary / 32) words, in which bit t % 32 of word t // 32 allows token t.
+        Only requests with the same `cache_salt` share prefixes.
         """
         ends = [] if ignore_eos else self.end_tokens if end_tokens is None else token_ids(end_tokens)
         request = filled(
@@ -173,6 +175,7 @@ class Scheduler:
             end_tokens=ends + token_ids(stop_token_ids),
             log_probs=log_probs,
             mask=mask,
+            cache_salt="" if cache_salt is None else cache_salt,
         )
         return Reply(self._native.submit(request), self)
 
@@ -216,6 +219,15 @@ class Scheduler:
     def tokens(self) -> int:
         """That the cache holds."""
         return self._native.tokens
+
+    @property
+    def chunk(self) -> int:
+        return self._native.chunk
+
+    @property
+    def engine(self) -> str:
+        """That takes a step of one token: "megakernel", "composed" or "reference"."""
+        return self._native.engine
 
     @property
     def vocabulary(self) -> int:

@@ -1,5 +1,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include <kjit/models/decoder.hpp>
@@ -15,11 +17,17 @@ void bind_decoder(nb::module_& module) {
   using Tokens = const std::vector<int>&;
   using Stoppable = nb::call_guard<Interruptible>;
   module.def("check_config", [](const fs::path& folder) { models::ModelConfig::load(folder); });
-  module.def("sampling_defaults", [](const fs::path& folder) {
-    const auto defaults = models::SamplingDefaults::load(folder);
-    return nb::make_tuple(defaults.temperature, defaults.top_k, defaults.top_p, defaults.unserved,
-                          defaults.do_sample);
-  });
+  using Defaults = models::SamplingDefaults;
+  nb::class_<Defaults>(module, "SamplingDefaults")
+      .def_static("load", &Defaults::load)
+      .def("as_transformers", &Defaults::as_transformers)
+      .def("unserved_by_decoder", &Defaults::unserved_by_decoder)
+      .def_ro("temperature", &Defaults::temperature)
+      .def_ro("top_k", &Defaults::top_k)
+      .def_ro("top_p", &Defaults::top_p)
+      .def_ro("max_new_tokens", &Defaults::max_new_tokens)
+      .def_ro("others", &Defaults::others)
+      .def_ro("unserved", &Defaults::unserved);
 
   nb::class_<GenerateOptions>(module, "GenerateOptions")
       .def(nb::init<int, double, int, double, std::int64_t, std::optional<std::vector<int>>>(), nb::arg{},

@@ -25,8 +25,9 @@ class PythonLanguage final : public cli::Language {
     return call<std::vector<int>>("encode", text, as_prompt);
   }
   bool has_chat_template() override { return call<bool>("has_chat_template"); }
-  std::vector<int> encode_chat(const std::vector<cli::Message>& messages) override {
-    return call<std::vector<int>>("encode_chat", messages);
+  std::vector<int> encode_chat(const std::vector<cli::Message>& messages,
+                               bool allow_special_tokens) override {
+    return call<std::vector<int>>("encode_chat", messages, allow_special_tokens);
   }
   std::optional<std::string> read_turn() override { return call<std::optional<std::string>>("read_turn"); }
   std::vector<int> start_tokens() override { return call<std::vector<int>>("start_tokens"); }

@@ -1,6 +1,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include <kjit/serving/scheduler.hpp>
@@ -93,6 +94,7 @@ void bind_request(nb::module_& module) {
       .add("frequency_penalty", &Request::frequency_penalty, number)
       .add("end_tokens", &Request::end_tokens, "token ids")
       .add("log_probs", &Request::log_probs, count)
+      .add("cache_salt", &Request::cache_salt, "some text")
       .add("mask",
            [](Request& self, nb::handle mask) {
              if (!mask.is_none()) self.mask = mask_from(scalar_from<nb::callable>(mask, "a function"));
@@ -102,14 +104,30 @@ void bind_request(nb::module_& module) {
       });
 }
 
-nb::tuple tuple_of(const ReplyPart& part) {
+nb::object name_of(std::optional<Finish> finish) {
   constexpr std::array names{"end_token", "max_tokens", "cancelled"};
+  return finish ? nb::cast(names.at(static_cast<std::size_t>(*finish))) : nb::none();
+}
+
+nb::tuple tuple_of(const ReplyPart& part) {
   nb::list log_probs;
   for (const auto& [log_prob, likeliest] : part.log_probs)
     log_probs.append(nb::make_tuple(log_prob, likeliest));
-  return nb::make_tuple(part.tokens, log_probs,
-                        part.finish ? nb::cast(names.at(static_cast<std::size_t>(*part.finish))) : nb::none(),
-                        part.cached_tokens);
+  return nb::make_tuple(part.tokens, log_probs, name_of(part.finish), part.cached_tokens);
+}
+
+/// For a server, which may hold millions of log-probabilities: each token's own and then `likeliest` more, as
+/// pairs of an i32 and an f32. Where there are fewer, the token is -1.
+nb::tuple poll_packed(Reply& reply, std::size_t likeliest) {
+  ReplyPart part = reply.poll();
+  std::vector<std::pair<int, float>> pairs;
+  for (std::size_t i = 0; i < part.log_probs.size(); ++i) {
+    pairs.emplace_back(part.tokens[i], part.log_probs[i].log_prob);
+    part.log_probs[i].likeliest.resize(likeliest, {-1, 0.0F});
+    std::ranges::copy(part.log_probs[i].likeliest, std::back_inserter(pairs));
+  }
+  return nb::make_tuple(part.tokens, nb::bytes{pairs.data(), pairs.size() * sizeof(pairs[0])},
+                        name_of(part.finish), part.cached_tokens);
 }
 
 template <ReplyPart (Reply::*Read)()>
@@ -128,7 +146,7 @@ void bind_scheduler(nb::module_& module) {
   nb::class_<Reply>(module, "Reply")
       .def("read", wait_for<&Reply::read>)
       .def("read_all", wait_for<&Reply::read_all>)
-      .def("poll", [](Reply& self) { return tuple_of(self.poll()); })
+      .def("poll_packed", poll_packed)
       .def("cancel", &Reply::cancel);
 
   // kjit.Scheduler closes it before it lets go, since its thread may be waiting for the GIL.
@@ -154,6 +172,8 @@ void bind_scheduler(nb::module_& module) {
       .def_prop_ro("sequences", &Scheduler::sequences)
       .def_prop_ro("max_context", &Scheduler::max_context)
       .def_prop_ro("tokens", &Scheduler::tokens)
+      .def_prop_ro("chunk", &Scheduler::chunk)
+      .def_prop_ro("engine", [](const Scheduler& self) { return std::string{to_string(self.engine())}; })
       .def_prop_ro("vocabulary", &Scheduler::vocabulary)
       .def_prop_ro("end_tokens", &Scheduler::end_tokens);
 
@@ -164,8 +184,12 @@ void bind_scheduler(nb::module_& module) {
       .def_prop_ro("host", [](const Server& self) { return text_of(self.host); })
       .def_ro("port", &Server::port)
       .def_ro("api_key", &Server::api_key)
+      .def_ro("vocabulary", &Server::vocabulary)
+      .def_ro("end_tokens", &Server::end_tokens)
       .def_ro("split", &Server::split)
       .def_ro("max_queue", &Server::max_queue)
+      .def_ro("allow_special_tokens", &Server::allow_special_tokens)
+      .def_ro("report_cached_tokens", &Server::report_cached_tokens)
       .def(
           "load", [](const Server& self) { return self.load(); }, Stoppable{});
 }

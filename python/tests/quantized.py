@@ -12,6 +12,7 @@ import types
 from functools import partial
 
 import models
+import numpy as np
 
 
 def _without_init(*packages):
@@ -60,7 +61,8 @@ def _by_module(plain, out, config, pack, wanted):
     stored, twin = tensors_in(plain), tensors_in(plain)
     for name, weight in list(stored.items()):
         module = name.removesuffix(".weight")
-        if weight.dim() == 2 and weight.shape[0] % 8 == 0 and "embed" not in name and wanted(module):
+        is_layer = weight.dim() == 2 and not module.endswith(("embed_tokens", ".gate"))
+        if is_layer and weight.shape[0] % 8 == 0 and wanted(module):
             linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
             linear.weight.data = stored.pop(name).float()
             packed, twin[name] = pack(module, linear)
@@ -151,6 +153,27 @@ def awq(plain, out, group_size=32):
     return _by_module(plain, out, config, pack, lambda module: module != "lm_head")
 
 
+def auto_round(plain, out):
+    import torch
+
+    _without_init("auto_round", "auto_round.utils")
+    sys.modules["auto_round.utils"].get_packing_device = torch.device
+    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+
+    def pack(module, linear):
+        bits, inputs = 8 if module.endswith("o_proj") else 4, linear.in_features
+        layer = QuantLinear(bits, 32, inputs, linear.out_features, bias=False)
+        layer.pack(linear, *_grids(linear.weight.data, torch.arange(inputs) // 32, bits, False), device="cpu")
+        return layer.state_dict(), layer(torch.eye(inputs)).T
+
+    config = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "data_type": "int"}
+    config |= {"bits": 4, "group_size": 32, "sym": False, "iters": 200, "autoround_version": "0.16.1"}
+    config["extra_config"] = {r".*\.o_proj.*": {"bits": 8}, "model.layers.1.mlp.down_proj": {"bits": 16}}
+    return _by_module(
+        plain, out, config, pack, lambda name: not name.endswith(("lm_head", "1.mlp.down_proj"))
+    )
+
+
 def _calibrate(module):
     import torch
     from compressed_tensors.quantization.utils import calculate_qparams
@@ -174,32 +197,59 @@ def _calibrate(module):
                 parameter.data = value.view_as(parameter).to(parameter)
 
 
-def compressed_tensors(plain, out, preset, weights=None, inputs=None):
-    import torch
-    from compressed_tensors import ModelCompressor
-    from compressed_tensors.quantization import (
-        QuantizationConfig,
-        apply_quantization_config,
-        preset_name_to_scheme,
-    )
-    from transformers import AutoModelForCausalLM
+def _scheme(preset, targets):
+    from compressed_tensors.quantization import preset_name_to_scheme
 
-    scheme = preset_name_to_scheme(preset, ["Linear"]).model_dump()
-    scheme["weights"] |= weights or {}
-    if inputs:
-        scheme["input_activations"] |= inputs
-    model = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.bfloat16)
-    apply_quantization_config(
-        model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*in_proj_[ab]$"])
-    )
+    return preset_name_to_scheme(preset, targets).model_dump()
+
+
+def _compress(model, groups, ignore=()):
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignore)))
     for module in model.modules():
         if hasattr(module, "quantization_scheme"):
             _calibrate(module)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
+    return compressor
+
+
+def compressed_tensors(plain, out, preset, weights=None, inputs=None, others=None):
+    """`others` has presets by target."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    groups = {"group_0": _scheme(preset, ["Linear"])}
+    groups["group_0"]["weights"] |= weights or {}
+    if inputs:
+        groups["group_0"]["input_activations"] |= inputs
+    groups |= {name: _scheme(name, [target]) for target, name in (others or {}).items()}
+    model = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.bfloat16)
+    compressor = _compress(model, groups, ["lm_head", "re:.*in_proj_[ab]$"])
     model.save_pretrained(out)
     compressor.update_config(out)
     return out
+
+
+def compressed_experts(plain, out, preset):
+    """transformers fuses experts, so each goes through the package alone, as in llm-compressor."""
+    import torch
+
+    def pack(_module, linear):
+        model = torch.nn.Sequential(linear.bfloat16())
+        compressor = _compress(model, {"group_0": _scheme(preset, ["Linear"])})
+        packed = {name: tensor.clone() for name, tensor in linear.state_dict().items()}
+        linear.weight_scale.data = linear.weight_scale.float()  # or the weights would be rounded
+        compressor.decompress_model(model)
+        return packed, linear.weight.data
+
+    config = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
+    config["format"] = "float-quantized" if "FP8" in preset else "pack-quantized"
+    config["config_groups"] = {"group_0": _scheme(preset, [r"re:.*\.mlp\.experts\.\d+\.\w+\Z"])}
+    config = json.loads(json.dumps(config, default=str))
+    return _by_module(plain, out, config, pack, lambda module: ".experts." in module)
 
 
 def fine_grained(plain, out):
@@ -233,6 +283,37 @@ def load(folder, dtype, round_inputs=True):
     return model
 
 
+def errors_past_ties(model, sequences, found):
+    """Each sequence's largest error. A rounded input at a tie may go either way and change all that follows.
+    So a sequence that is off runs again with its inputs moved by float32's error, and the nearest counts."""
+    import torch
+
+    def errors_of(tokens, logits):
+        with torch.no_grad():
+            return np.abs(model(torch.tensor(tokens)).logits.numpy() - logits).max((1, 2))
+
+    random, latest = torch.Generator().manual_seed(0), {}
+
+    def nudge(_module, inputs):
+        if latest.get("given") is not inputs[0]:  # layers that share an input round it alike
+            noise = 1e-6 * torch.randn(inputs[0].shape, generator=random)
+            latest.update(given=inputs[0], moved=inputs[0] + noise * inputs[0].abs().mean())
+        return latest["moved"]
+
+    errors = errors_of(sequences, found)
+    rounding = [
+        each
+        for each in model.modules()
+        if getattr(getattr(each, "quantization_scheme", None), "input_activations", None)
+    ]
+    hooks = [each.register_forward_pre_hook(nudge) for each in rounding]
+    for i in np.flatnonzero(errors >= 1e-4) if hooks else ():
+        errors[i] = errors_of(np.tile(sequences[i], (256, 1)), found[i]).min()
+    for hook in hooks:
+        hook.remove()
+    return errors
+
+
 WHOLE_BLOCKS = {"intermediate_size": 384, "num_attention_heads": 4, "head_dim": 96}
 
 # Each has a family, and perhaps changes to its config.
@@ -247,8 +328,16 @@ CASES = {
     ),
     "gptq dynamic": (partial(gptq, mixed=True), "gemma3", {}),
     "awq": (awq, "qwen3_5", {}),
+    "auto-round": (auto_round, "qwen3", {}),
     "W4A16": (partial(compressed_tensors, preset="W4A16", weights={"group_size": 32}), "smollm3", {}),
     "W4A16_ASYM": (partial(compressed_tensors, preset="W4A16_ASYM"), "qwen3", WHOLE_BLOCKS),
+    "zero points in the MLPs alone": (
+        partial(
+            compressed_tensors, preset="W4A16", others={r"re:^model\.layers\.\d+\.mlp\..*\Z": "W4A16_ASYM"}
+        ),
+        "qwen3",
+        WHOLE_BLOCKS,
+    ),
     "W8A16": (
         partial(compressed_tensors, preset="W8A16", weights={"strategy": "channel", "group_size": None}),
         "qwen3_5",
@@ -267,10 +356,21 @@ CASES = {
     "fine-grained": (fine_grained, "mistral", WHOLE_BLOCKS),
 }
 
+MIXTURES = {
+    "gptq experts": (gptq, "qwen3_moe", {"num_experts": 16, "intermediate_size": 256}),
+    "awq with latent attention": (awq, "deepseek_v3", {"intermediate_size": 256, "qk_rope_head_dim": 32}),
+    "W4A16 experts": (partial(compressed_experts, preset="W4A16"), "qwen3_5_moe", {"num_experts": 12}),
+    "FP8 experts with fixed input scales": (
+        partial(compressed_experts, preset="FP8"),
+        "mixtral",
+        {"intermediate_size": 256},
+    ),
+}
+
 
 def write(name, folder, **more):
     """Gives the checkpoint, and what transformers is to run."""
-    writer, family, changes = CASES[name]
+    writer, family, changes = (CASES | MIXTURES)[name]
     return folder / "packed", writer(
         save_plain(family, folder / "plain", **changes | more), folder / "packed"
     )

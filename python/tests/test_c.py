@@ -91,6 +91,10 @@ def test_it_drives_a_model_and_a_scheduler(c):
 
     scheduler = c.make("scheduler_create", model, struct("scheduler_options"))
     assert answer(c, scheduler) == decoder.generate(max_tokens=5)
+    engine = ctypes.c_char_p()
+    c.call("scheduler_engine", scheduler, ctypes.byref(engine))
+    assert engine.value == b"reference"
+    assert answer(c, scheduler, cache_salt=b"mine") == answer(c, scheduler)
     assert answer(c, scheduler, mask=MASK(allow_only_2)) == [2] * 5
     with pytest.raises(Failure, match=r"^ERROR: the request's mask failed"):
         answer(c, scheduler, mask=MASK(lambda *_: 1))

@@ -46,18 +46,38 @@ def change_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_bytes()) | changes), encoding="utf-8")
 
 
+def check_both_engines(torch, folder, twin):
+    model = kjit.Model(folder)
+    tokens = random_tokens(64, model)
+    is_latent = b"deepseek" in (folder / "config.json").read_bytes()
+    has_megakernel = not is_latent and torch.cuda.get_device_capability() == (9, 0)
+    for engine, counts in [("composed", [40, 1, 1, 5])] + [("megakernel", [1, 1, 2])] * has_megakernel:
+        oracle = RoutedOracle(twin, tokens)
+        error, flips = oracle.explain(all_logits(model, tokens, engine, counts))
+        print(f"{engine}: logit error {error:.3g} after {flips} flips, transformers' {oracle.error:.3g}")
+        assert error <= 2 * oracle.error
+
+
 @pytest.mark.parametrize("name", models.MIXTURES)
 def test_the_gpu_differs_from_transformers_only_where_a_near_tie_flips_an_expert(torch, name, tmp_path):
-    model = kjit.Model(models.save_random(name, tmp_path))
-    tokens = random_tokens(64, model)
-    has_megakernel = "deepseek" not in name and torch.cuda.get_device_capability() == (9, 0)
-    for engine, counts in [("composed", [40, 1, 1, 5])] + [("megakernel", [1, 1, 2])] * has_megakernel:
-        oracle = RoutedOracle(tmp_path, tokens)
-        error, flips = oracle.explain(all_logits(model, tokens, engine, counts))
-        print(
-            f"{name}, {engine}: logit error {error:.3g} after {flips} flips, transformers' {oracle.error:.3g}"
-        )
-        assert error <= 2 * oracle.error
+    check_both_engines(torch, models.save_random(name, tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("name", quantized.MIXTURES)
+def test_so_it_does_in_published_formats(torch, format_packages, name, tmp_path):
+    check_both_engines(torch, *quantized.write(name, tmp_path))
+
+
+@pytest.mark.parametrize("name", quantized.MIXTURES)
+def test_the_reference_reads_experts_and_latent_attention_as_the_formats_package_does(
+    format_packages, name, tmp_path, capfd
+):
+    folder, twin = quantized.write(name, tmp_path)
+    capfd.readouterr()
+    logits = reference_logits(folder)
+    assert capfd.readouterr().err == ""
+    tokens = random_tokens(40, kjit.Model(folder, reference=True))
+    assert np.abs(logits - RoutedOracle(twin, tokens).logits()).max() < 1e-3
 
 
 @pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
@@ -162,6 +182,13 @@ def test_a_scheduler_gives_each_request_the_same_tokens_as_alone(torch, name, tm
     with kjit.Scheduler(model, sequences=16, max_context=512, batch_invariant=True) as scheduler:
         together = scheduler.generate(prompts, max_tokens=24)
         assert together[::3] == [scheduler.generate([prompt], max_tokens=24)[0] for prompt in prompts[::3]]
+    model = kjit.Model(models.save_random(name, tmp_path / "no ties", **models.without_ties(name)))
     with kjit.Scheduler(model, sequences=16, max_context=512) as scheduler:
         usual = scheduler.generate(prompts, max_tokens=24)
-    assert sum(one[0] == other[0] for one, other in zip(usual, together, strict=True)) > len(prompts) / 2
+    # Rounding may turn an answer, so each token is held against the logits of the tokens before it.
+    gaps = []
+    for prompt, answer in zip(prompts, usual, strict=True):
+        logits = all_logits(model, prompt + answer[:-1])[len(prompt) - 1 :]
+        gaps += (logits.max(1) - logits[range(24), answer]).tolist()
+    print(f"a token's logit is at most {max(gaps):.3g} below the best")
+    assert max(gaps) < 0.5  # the logits' spread is 2

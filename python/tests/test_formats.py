@@ -25,32 +25,28 @@ def all_logits(model, sequences, cuts=(), engine=None):
     return np.concatenate([each.reshape(len(names), -1, model.vocabulary) for each in rows], axis=1)
 
 
-def their_logits(folder, dtype, sequences, **options):
+def their_logits(folder, dtype, sequences):
     import torch
 
     with torch.no_grad():
-        return (
-            quantized.load(folder, getattr(torch, dtype), **options)(torch.tensor(sequences))
-            .logits.float()
-            .numpy()
-        )
+        return quantized.load(folder, getattr(torch, dtype))(torch.tensor(sequences)).logits.float().numpy()
 
 
 @pytest.mark.parametrize("name", quantized.CASES)
 def test_the_reference_computes_what_the_formats_package_does(name, tmp_path, capfd):
+    import torch
+
     # In float32, transformers' own error depends on the CPU and reaches the bound. But W8A8 puts each row's
     # largest input at a tie, 127.5, which only float32 breaks alike, and with each layer less often.
     dtype, changes = ("float32", {"num_hidden_layers": 1}) if name == "W8A8" else ("float64", {})
     folder, twin = quantized.write(name, tmp_path, **changes)
     sequences = np.random.default_rng(0).integers(1000, size=(24, 3))
-    expected = their_logits(twin, dtype, sequences, round_inputs=name != "fine-grained")
+    theirs = quantized.load(twin, getattr(torch, dtype), round_inputs=name != "fine-grained")
     capfd.readouterr()
-    errors = np.abs(all_logits(kjit.Model(folder, reference=True), sequences) - expected).max((1, 2))
+    found = all_logits(kjit.Model(folder, reference=True), sequences)
     assert capfd.readouterr().err == ""
-    # A rounded input that lies at a tie may go either way, which changes the rest of its sequence.
-    rounds_inputs = "A8" in name or "FP8" in name
-    assert np.quantile(errors, 0.6 if rounds_inputs else 1) < 1e-4
-    assert np.abs(their_logits(tmp_path / "plain", "float32", sequences) - expected).max() > 0.01
+    assert quantized.errors_past_ties(theirs, sequences, found).max() < 1e-4
+    assert np.abs(their_logits(tmp_path / "plain", "float32", sequences) - found).max() > 0.01
 
 
 SEQUENCES = np.random.default_rng(0).integers(1000, size=(3, 100))
@@ -149,9 +145,8 @@ FAULTS = {
         (_drop("qzeros"), "qzeros. is missing"),
     ],
     "FP8": [
-        (_set("kv_cache_scheme", {"num_bits": 8}), "kv_cache_scheme"),
         (_set("transform_config", {"config_groups": {}}), "transform_config"),
-        (_set("sparsity_config", {"format": "dense"}), "sparsity_config"),
+        (_set("sparsity_config", {"format": "sparse-24-bitmask"}), "sparsity_config"),
         (_set("quantization_status", "initialized"), "quantization_status"),
         (_group("weights", num_bits=4), "4 bits of the type float"),
         (_group("weights", strategy="channel"), r'weight_scale": expected BF16 \[128, 1\]'),
@@ -161,6 +156,11 @@ FAULTS = {
         (_plant("weight", np.nan), 'up_proj.weight": it has a NaN'),
     ],
     "W4A16": [(_plant("weight_shape", 5), "expected the numbers 352 and 128")],
+    "W4A16_ASYM": [(_group("weights", symmetric=True), 'weight_zero_point": .* would be misread')],
+    "auto-round": [
+        (_set("packing_format", "auto_round:auto_awq"), "packing_format"),
+        (_set("act_bits", 8), "act_bits"),
+    ],
     "fine-grained": [
         (_set("weight_block_size", [64, 64]), "weight_block_size"),
         (_set("fmt", "e5m2"), "fmt"),
@@ -168,13 +168,17 @@ FAULTS = {
 }
 
 
+def _changed(folder, change):
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))["quantization_config"]
+    tensors = {name: tensor.clone() for name, tensor in quantized.tensors_in(folder).items()}
+    change(config, tensors)
+    return quantized.save(folder.with_name("changed"), tensors, folder, quantization_config=config)
+
+
 def _faulty_folders(name, tmp_path):
     folder, _ = quantized.write(name, tmp_path)
     for change, cause in FAULTS[name]:
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))["quantization_config"]
-        tensors = {name: tensor.clone() for name, tensor in quantized.tensors_in(folder).items()}
-        change(config, tensors)
-        yield quantized.save(tmp_path / "faulty", tensors, folder, quantization_config=config), cause
+        yield _changed(folder, change), cause
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -188,3 +192,32 @@ def test_the_gpu_refuses_the_same(torch, tmp_path):
     for folder, cause in _faulty_folders("FP8", tmp_path):
         with pytest.raises(kjit.InvalidArgument, match=cause):
             kjit.Model(folder)
+
+
+def _scale_the_cache(config, tensors):
+    config["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+    for name in ("k_scale", "v_scale"):
+        tensors[f"model.layers.0.self_attn.{name}"] = tensors["model.norm.weight"][:1].clone()
+
+
+def _spell_as_early_releases(config, tensors):
+    config |= {
+        "quant_method": "sparseml",
+        "quantization_status": "frozen",
+        "sparsity_config": {"format": "dense"},
+    }
+    config["config_groups"]["group_0"]["weights"] |= {"strategy": None, "observer": "minmax"}
+    scales = tensors["model.layers.0.mlp.up_proj.weight_scale"]
+    tensors["model.layers.0.mlp.up_proj.weight_zero_point"] = (0 * scales).char()
+
+
+@pytest.mark.parametrize("change", [_scale_the_cache, _spell_as_early_releases])
+def test_what_needs_no_other_arithmetic_loads_in_silence(change, tmp_path, capfd):
+    folder, _ = quantized.write("W4A16", tmp_path)
+    capfd.readouterr()
+    whole, changed = (kjit.Model(each, reference=True) for each in (folder, _changed(folder, change)))
+    assert np.array_equal(all_logits(whole, SEQUENCES[:, :3]), all_logits(changed, SEQUENCES[:, :3]))
+    assert capfd.readouterr().err == ""
+    if change is _scale_the_cache:
+        with pytest.raises(kjit.InvalidArgument, match="kv_cache_scheme"):
+            kjit.Cache(changed, dtype="e4m3")

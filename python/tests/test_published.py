@@ -51,13 +51,20 @@ def folder(small_model, tmp_path):
         },
         {"rope_parameters": YARN | {"factor": None, "original_max_position_embeddings": 64, "beta_fast": 0}},
         {"rope_parameters": YARN | {"attention_factor": 1.3, "truncate": False, "beta_slow": 2}},
-        {"rope_parameters": PLAIN, "type": "yarn", "factor": 4.0, "rope_theta": 5.0},
+        {"rope_parameters": PLAIN, "rope_theta": 5.0},
     ],
     ids=json.dumps,
 )
 def test_a_config_means_what_it_does_to_transformers(folder, changes):
     edit(folder / "config.json", changes)
     check_logits(folder)
+
+
+@pytest.mark.parametrize("changes", [{"output_gate_type": "sigmoid"}, {"factor": 4.0}], ids=json.dumps)
+def test_a_key_that_may_change_the_result_is_an_error(folder, changes):
+    edit(folder / "config.json", changes)
+    with pytest.raises(kjit.InvalidArgument, match=f'"{next(iter(changes))}" is not supported'):
+        kjit.Model(folder, reference=True)
 
 
 @pytest.mark.parametrize("stored", [["lm_head"], ["lm_head", "model.embed_tokens"]])
@@ -119,6 +126,31 @@ def test_no_weights_are_downloaded_for_a_model_that_is_refused(tmp_path, monkeyp
     with pytest.raises(kjit.InvalidArgument, match="gpt2"):
         kjit.Decoder("some/name", reference=True)
     assert asked == ["config.json"]
+
+
+def test_a_download_follows_the_index(folder, tmp_path, monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+    from safetensors import safe_open
+
+    shard = (folder / "model.safetensors").rename(folder / "layers-[0].safetensors")
+    index = {"weight_map": dict.fromkeys(safe_open(shard, "pt").keys(), shard.name)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8")
+    wanted = {"LICENSE", "additional_chat_templates/tools.jinja"}
+    for name in (*wanted, "consolidated.safetensors", "original/config.json"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
+
+    def download(_name, **patterns):
+        for name in filter_repo_objects(names, **patterns):
+            (tmp_path / "copy" / name).parent.mkdir(exist_ok=True)
+            shutil.copy(folder / name, tmp_path / "copy" / name)
+        return tmp_path / "copy"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert kjit.Model("some/name", reference=True).vocabulary == 1003
+    left = {name for name in names if not (tmp_path / "copy" / name).exists()}
+    assert left == {"consolidated.safetensors", "original/config.json"}
 
 
 def test_generate_takes_the_spellings_of_transformers_and_vllm(folder):

@@ -2,13 +2,16 @@
 
 import json
 import math
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import kjit
+import models
 import numpy as np
 import pytest
 import quantized
@@ -60,6 +63,22 @@ def test_transformers_loads_what_kjit_writes(format_packages, family, options, t
     assert (
         np.abs(logits(tmp_path / "out", tokens) - their_logits(tmp_path / "out", tokens).numpy()).max() < 1e-3
     )
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
+def test_it_loads_experts_too(format_packages, family, tmp_path):
+    """In bfloat16, since it keeps some of their tensors so whatever it is asked."""
+    import torch
+
+    plain = quantized.save_plain(family, tmp_path / "plain", **models.without_ties(family))
+    kjit.quantize(plain, tmp_path / "out")
+
+    def error_of(folder):
+        with torch.no_grad():
+            theirs = quantized.load(folder, torch.bfloat16)(torch.tensor([TOKENS])).logits[0].float()
+        return np.abs(logits(folder) - theirs.numpy()).mean()
+
+    assert error_of(tmp_path / "out") < 1.5 * error_of(plain)
 
 
 @pytest.mark.parametrize("name", ["int6", "int4-2:4", "int6-2:4", "int8-2:4"])
@@ -130,14 +149,46 @@ def test_bad_requests_are_named_and_leave_nothing(small_model, tmp_path, capfd):
         kjit.quantize(quantized.save_plain("llama", tmp_path / "plain"), tmp_path / "again", group_size=64)
 
 
-def test_a_killed_run_leaves_no_folder_that_looks_whole(small_model, tmp_path):
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_killed_run_leaves_no_folder_that_looks_whole_and_the_next_clears_up(small_model, tmp_path, exists):
+    out = tmp_path / "out"
+    if exists:
+        out.mkdir()
     code = "import kjit, os, sys; kjit.quantize(*sys.argv[1:], progress=lambda *_: os.kill(os.getpid(), 9))"
-    assert (
-        subprocess.run([sys.executable, "-c", code, small_model, tmp_path / "out"]).returncode
-        == -signal.SIGKILL
-    )
-    assert not (tmp_path / "out").exists()
-    assert not list(tmp_path.glob("*/config.json"))
+    assert subprocess.run([sys.executable, "-c", code, small_model, out]).returncode == -signal.SIGKILL
+    assert out.exists() == exists
+    assert not list(tmp_path.rglob("config.json"))
+    kjit.quantize(small_model, out)
+    assert not list(tmp_path.rglob("*draft*"))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_command_leaves_nothing(real_model, tmp_path, ending):
+    command = [sys.executable, "-m", "kjit", "quantize", real_model, "--cpu", "--out", tmp_path / "out"]
+    with subprocess.Popen(command) as process:
+        while not list(tmp_path.iterdir()):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.send_signal(ending)
+    assert process.returncode in (-ending, 128 + ending)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_empty_folder_is_filled_in_place_and_other_files_go_along(small_model, tmp_path):
+    plain, out = shutil.copytree(small_model, tmp_path / "plain"), tmp_path / "out"
+    kept = ["LICENSE", "NOTICE.md", "additional_chat_templates/tools.jinja", "mtp.safetensors"]
+    dropped = [".git/HEAD", "pytorch_model.bin", "original/consolidated.pth"]
+    for name in kept + dropped:
+        (plain / name).parent.mkdir(exist_ok=True)
+        (plain / name).write_text(name, encoding="utf-8")
+    out.mkdir(0o710)
+    (out / "lost+found").mkdir()  # as on a new mount, which cannot be replaced
+    before = out.stat()
+    kjit.quantize(plain, out)
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert [(out / name).read_text(encoding="utf-8") for name in kept] == kept
+    assert not any((out / name).exists() for name in dropped)
+    assert logits(out).shape == (len(TOKENS), 1003)
 
 
 def test_calibration_files_are_read_as_people_save_them(transformers, real_model, tmp_path):

@@ -107,8 +107,14 @@ def test_so_does_every_format(on_the_reference, name):
     if name in ("W8A8", "W8A8 asymmetric", "FP8_DYNAMIC"):  # each rank scales its own share of a token
         assert np.abs(logits - whole).mean() < np.abs(whole_logits(folder.parent / "plain") - whole).mean()
         return
-    # A rounded input that lies at a tie may go either way, which changes the rest of its sequence.
-    assert np.quantile(np.abs(logits - whole).max((1, 2)), 0.6 if "A8" in name or "FP8" in name else 1) < 1e-4
+    if name in ("W8A8 static", "FP8", "FP8_BLOCK"):
+        import torch
+
+        assert (
+            quantized.errors_past_ties(quantized.load(folder, torch.float64), SEQUENCES, logits).max() < 1e-4
+        )
+    else:
+        np.testing.assert_allclose(logits, whole, rtol=0, atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +132,19 @@ def test_a_chat_under_torchrun_is_one_processs(talker):
         launch(2, "-m", "kjit", *command, typed="Hello\nAgain\n")
         == run_kjit(*command, typed="Hello\nAgain\n").stdout
     )
+
+
+def test_sigterm_under_torchrun_ends_every_request_before_sigkill_comes(talker, openai):
+    with Server(talker, "--cpu", launcher=torchrun(2)) as server:
+        endless = {"prompt": [5], "n": 16, "max_tokens": 4000, "ignore_eos": True}
+        waiting = [
+            server.send("/v1/completions", endless),
+            server.send("/v1/completions", "{", **{"Content-Length": "9"}),
+        ]
+        server.wait_for("kjit_requests_running", 16)
+        server.process.send_signal(signal.SIGTERM)
+        server.process.wait(29)
+        assert [each.getresponse().status for each in waiting] == [503, 503]
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -177,6 +177,26 @@ TEST_CASE_FIXTURE(Passes, "the megakernel serves experts at 1 to 16 tokens") {
          {configs[1], {{"int6-2:4"}}, 1000}});
 }
 
+TEST_CASE_FIXTURE(Passes, "both engines route INT4 experts as the reference does") {
+  const Subject subject{compiler, {routed_config(), {{"int4"}}, 1000}, context.device().multiprocessors};
+  subject.check_one_sequence();
+  const std::vector<int> prompts{0, 7, 30, 200};
+  const std::vector<float> expected = subject.run(reference, prompts, 1, 64);
+  const int width = subject.exact->vocabulary();
+  const auto row = [&](const std::vector<float>& all, int i) {
+    return std::vector(&all[i * width], &all[i * width] + width);
+  };
+  for (const DecoderEngine engine : {composed, megakernel}) {
+    const std::vector<float> found = subject.run(engine, prompts, 1, 64);
+    std::vector<double> errors(256);
+    for (int i = 0; i < 256; ++i) errors[i] = mean_difference(row(found, i), row(expected, i));
+    std::ranges::sort(errors);
+    MESSAGE(to_string(engine), ": errors ", errors[128], " ", errors[230], " ", errors[255]);
+    CHECK(errors[128] < 0.02);  // the logits' spread is 2
+    CHECK(errors[255] < 0.3);   // a near tie swaps the least of 8 experts
+  }
+}
+
 // Small models leave the ring and the memory pipes too idle for their races to show.
 TEST_CASE_FIXTURE(Passes, "a quantised model of full size repeats itself to the bit at each width") {
   const Model model =
@@ -190,6 +210,7 @@ TEST_CASE_FIXTURE(Passes, "a quantised model of full size repeats itself to the 
       const std::vector<int> tokens = random_tokens(sequences, step);
       for (int i = 0; i < sequences; ++i) batch[i].tokens = std::span{tokens}.subspan(i, 1);
       model.forward(cache, batch);
+      REQUIRE(cache.engine() == megakernel);
     }
     return cache.logits();
   };

@@ -33,7 +33,7 @@ TEST_CASE_FIXTURE(Models, "a sequence is as near the reference in a busy cache a
   unsigned seed = 0;
   for (const std::string& config : cache_configs()) {
     check_stories(config, {11, 1200, 4000, DType::bf16, 200, DecoderEngine::composed}, ++seed);
-    check_stories(config, {11, 1200, 4000, DType::bf16, 200, DecoderEngine::megakernel}, ++seed);
+    check_stories(config, {11, 1200, 4000, DType::bf16, 200, usual_engine()}, ++seed);
     check_stories(config, {3, 600, {}, DType::e4m3}, ++seed);
   }
 }

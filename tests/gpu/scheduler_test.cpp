@@ -4,9 +4,11 @@
 
 #include "models/model_state.hpp"
 #include "ops/tokens/sample.hpp"
+#include "runtime/compiler_state.hpp"
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
+#include "support/stories.hpp"
 #include "support/traffic.hpp"
 
 namespace kjit::test {
@@ -84,6 +86,7 @@ TEST_CASE_FIXTURE(GpuModels, "a request is as near the reference under load as a
     for (Request& request : requests) request.log_probs = 2;
     for (const unsigned seed : {1, 2}) {  // a few at a time, which the megakernel takes, and all at once
       Scheduler scheduler{model, {.max_context = 500, .tokens = 4096, .chunk = 150}};
+      REQUIRE(scheduler.engine() == usual_engine());
       const std::vector<ReplyPart> replies = answer_shuffled(scheduler, requests, seed);
       std::vector<float> served;
       std::vector<float> lone;
@@ -105,6 +108,92 @@ TEST_CASE_FIXTURE(GpuModels, "a request is as near the reference under load as a
       check_idle(scheduler);
     }
   }
+}
+
+TEST_CASE_FIXTURE(GpuModels,
+                  "a scheduler's steps go to the engine that it names, and a fallback is reported") {
+  const Model model = load(serving_configs()[0]);
+  const Request request{.prompt = {1, 2}, .max_tokens = 20, .end_tokens = std::vector<int>{}, .log_probs = 0};
+  const auto served = [&](const Model& own, const SchedulerOptions& options, DecoderEngine expected) {
+    Scheduler scheduler{own, options};
+    CHECK(scheduler.engine() == expected);
+    return scheduler.submit(request).read_all().log_probs;
+  };
+  const CapturedLog log;
+  const auto composed =
+      served(model, {.max_context = 100, .engine = DecoderEngine::composed}, DecoderEngine::composed);
+  if (usual_engine() == DecoderEngine::composed) return;
+  CHECK((served(model, {.max_context = 100}, DecoderEngine::megakernel) != composed));
+  CHECK(log.text.empty());
+
+  served(model, {.max_context = 100, .dtype = DType::e4m3}, DecoderEngine::composed);
+  CHECK_CONTAINS(log.text, "takes the megakernel's place: it takes a cache in bf16");
+  state_of(compiler).rewrite = [](Program program) {
+    if (program.name.ends_with("decode.cuh")) program.source = "#error planted";
+    return program;
+  };
+  CHECK((served(model, {.max_context = 100}, DecoderEngine::composed) == composed));
+  CHECK_CONTAINS(log.text, "planted");
+}
+
+TEST_CASE_FIXTURE(GpuModels, "a NaN reaches no earlier token, and no other request") {
+  constexpr int poison = 5;
+  std::vector<int> healthy = random_tokens(200);
+  std::ranges::replace(healthy, poison, poison + 1);
+  for (const std::string& tied :
+       {cache_configs()[0], cache_configs()[1], small_configs()[3], latent_configs()[1]}) {
+    const std::string config = R"({"tie_word_embeddings": false, )" +
+                               replaced(tied, R"("tie_word_embeddings": true,)", "").substr(1);
+    INFO(config);
+    write_random_model(folder, config);
+    plant_nan(folder, "embed_tokens.weight", std::int64_t{poison} * parse_config(config).hidden);
+    const Model model = Model::load(compiler, folder.path());
+    const auto logits_of = [&](const std::vector<int>& tokens) {
+      Cache cache{model, {.sequences = 1, .max_context = 200}};
+      model.forward(cache, std::array{Feed{cache.add(), tokens, 200}});
+      return cache.logits();
+    };
+    const std::vector<float> clean = logits_of(healthy);
+    for (const int place : {1, 41, 128, 150}) {
+      std::vector<int> tokens = healthy;
+      tokens[place] = poison;
+      const std::vector<float> rows = logits_of(tokens);
+      const auto first = rows.begin() + std::int64_t{place} * model.vocabulary();
+      CHECK_MESSAGE(std::equal(rows.begin(), first, clean.begin()), "before ", place);
+      CHECK_MESSAGE(std::all_of(first, rows.end(), [](float logit) { return std::isnan(logit); }), "from ",
+                    place);
+    }
+
+    Scheduler scheduler{model, {.max_context = 300}};
+    std::vector<int> doomed{healthy.begin(), healthy.begin() + 128};
+    doomed.push_back(poison);
+    Reply failing = scheduler.submit({.prompt = doomed, .max_tokens = 1});
+    Reply beside = scheduler.submit({.prompt = healthy, .max_tokens = 1});
+    CHECK_ERROR(Error, "no token is possible", failing.read_all());
+    CHECK(beside.read_all().tokens.size() == 1);
+    CHECK(scheduler.submit({.prompt = healthy, .max_tokens = 1}).read_all().tokens.size() == 1);
+  }
+}
+
+TEST_CASE_FIXTURE(GpuModels, "a scheduler goes on when the rest of the GPU's memory is taken") {
+  Scheduler scheduler{load(serving_configs()[0]), {.sequences = 100, .max_context = 4000, .tokens = 400'000}};
+  std::vector<Request> requests = random_requests(200, 300, 5);
+  for (Request& request : std::span{requests}.first(90)) {  // their histories take several turns
+    request.prompt = random_tokens(3500);
+    request.repetition_penalty = 1.5;
+  }
+  std::vector<Buffer<std::byte>> ballast;
+  for (std::int64_t bytes = std::int64_t{1} << 36; bytes >= 1024;) {
+    try {
+      ballast.push_back(context.pool().allocate<std::byte>(stream, {bytes}));
+    } catch (const OutOfMemory&) {
+      bytes /= 2;
+    }
+  }
+  for (const ReplyPart& reply : answer_shuffled(scheduler, requests, 0)) CHECK(!reply.tokens.empty());
+  ballast.clear();
+  stream.synchronize();
+  context.pool().trim();
 }
 
 TEST_CASE_FIXTURE(GpuModels, "each row is drawn with its own settings, penalties and mask") {

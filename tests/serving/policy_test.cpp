@@ -267,6 +267,17 @@ TEST_CASE("the cache is sized to the GPU's memory") {
   CHECK_ERROR(OutOfMemory, "no room", serving::Settings{config, {}, 1000});
 }
 
+TEST_CASE("on a small card, the batch and the step give way to the context") {
+  const models::ModelConfig config = parse_config(qwen3_5_27b_config);
+  const serving::Settings small{config, {}, std::int64_t{4000} << 20};
+  MESSAGE("a context of ", *small.cache.max_context, ", for ", small.rules.sequences,
+          " sequences and steps of ", small.cache.chunk);
+  CHECK(small.cache.max_context > 48000);
+  CHECK(small.cache.chunk >= 512);
+  CHECK(serving::Settings{config, {.max_context = 8192}, small.room}.rules.sequences >= 4);
+  CHECK(serving::Settings{config, {}, std::int64_t{56} << 30}.cache.chunk == 8192);
+}
+
 TEST_SUITE_END();
 
 }  // namespace kjit::test

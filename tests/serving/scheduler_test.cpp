@@ -117,6 +117,30 @@ TEST_CASE_FIXTURE(Served, "a request that fails gives its tokens and then its er
   CHECK_ERROR(Error, "no token is possible", lost.read());
 }
 
+TEST_CASE_FIXTURE(Served, "prefixes are shared only under one salt, and a failed request leaves none") {
+  Scheduler scheduler{load()};
+  CHECK(scheduler.engine() == DecoderEngine::reference);
+  Request request{.prompt = random_tokens(300), .max_tokens = 1};
+  const auto cached_under = [&](const char* salt) {
+    request.cache_salt = salt;
+    return scheduler.submit(request).read_all().cached_tokens;
+  };
+  for (const int cached : {0, 256}) {
+    for (const char* salt : {"", "a", "b"}) CHECK(cached_under(salt) == cached);
+  }
+
+  Request doomed{.prompt = request.prompt, .max_tokens = 1, .cache_salt = "c"};
+  doomed.mask = [](std::optional<int> /*latest*/, std::span<std::uint32_t> allowed) {
+    std::ranges::fill(allowed, 0);
+  };
+  Reply first = scheduler.submit(doomed);
+  CHECK_THROWS_AS(first.read_all(), Error);
+  CHECK(cached_under("c") == 0);
+  Reply second = scheduler.submit(doomed);
+  CHECK_THROWS_AS(second.read_all(), Error);
+  CHECK(cached_under("c") == 256);  // which it did not compute
+}
+
 TEST_CASE_FIXTURE(Served, "closing cancels every request, and replies outlive the scheduler") {
   std::vector<Reply> replies;
   {

@@ -79,6 +79,12 @@ std::vector<std::string> expert_configs() {
                   "shared_expert_intermediate_size": 800)")};
 }
 
+std::string routed_config() {
+  return R"({"model_type": "qwen3_moe", "vocab_size": 301, "max_position_embeddings": 65536, "num_hidden_layers": 1,
+             "hidden_size": 256, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 32, "num_experts": 64,
+             "num_experts_per_tok": 8, "moe_intermediate_size": 128, "norm_topk_prob": true})";
+}
+
 std::vector<std::string> latent_configs() {
   return {
       with(

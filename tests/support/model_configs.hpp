@@ -20,6 +20,13 @@ inline constexpr std::string_view qwen3_5_4b_config = R"({
   "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4
 })";
 
+inline constexpr std::string_view qwen3_5_27b_config = R"({
+  "model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408,
+  "max_position_embeddings": 262144, "num_hidden_layers": 64, "num_attention_heads": 24, "num_key_value_heads": 4,
+  "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_key_head_dim": 128,
+  "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4
+})";
+
 inline constexpr std::string_view llama_1b_config = R"({
   "model_type": "llama", "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192,
   "max_position_embeddings": 131072, "num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8
@@ -44,7 +51,10 @@ inline constexpr std::string_view qwen3_30b_config = R"({
 /// own, so that no near tie can change its result.
 std::vector<std::string> expert_configs();
 
-/// DeepSeek V2 and V3, likewise.
+/// One layer that chooses 8 of 64 experts, so that a near tie changes one token's result at most.
+std::string routed_config();
+
+/// DeepSeek V2 and V3, which choose all of their experts.
 std::vector<std::string> latent_configs();
 
 /// Most families, with 301 tokens and with sizes that are awkward in different ways. The first has both

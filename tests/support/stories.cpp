@@ -8,7 +8,7 @@ namespace {
 class Player {
  public:
   Player(const Model& model, const CacheOptions& options, unsigned seed)
-      : model_{model}, cache_{model, options}, random_{seed} {}
+      : model_{model}, cache_{model, options}, engine_{options.engine}, random_{seed} {}
 
   std::vector<Story> play(int turns) {
     const int all_free = cache_.free_tokens();
@@ -20,6 +20,7 @@ class Player {
     }
     while (!live_.empty()) remove(live_.begin()->first);
     CHECK(cache_.free_tokens() == all_free);
+    if (engine_) CHECK(small_passes_ > 0);
     return ended_;
   }
 
@@ -59,6 +60,10 @@ class Player {
       batch.insert(random_.coin() ? batch.begin() : batch.end(), feed);
     }
     model_.forward(cache_, batch);
+    if (engine_ && single_tokens && !batch.empty()) {
+      REQUIRE(cache_.engine() == *engine_);
+      ++small_passes_;
+    }
     const std::vector<float> logits = cache_.logits();
     auto row = logits.begin();
     for (const Feed& feed : batch) {
@@ -72,6 +77,8 @@ class Player {
 
   const Model& model_;
   Cache cache_;
+  std::optional<DecoderEngine> engine_;
+  int small_passes_ = 0;
   Random random_;
   std::map<SequenceId, Story> live_;
   std::vector<Story> ended_;

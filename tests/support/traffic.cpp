@@ -158,15 +158,16 @@ void check_idle(const Scheduler& scheduler) {
 int expected_token(const Request& request, std::span<const int> generated, std::span<const float> logits) {
   std::vector<std::uint32_t> allowed((logits.size() + 31) / 32, ~0U);
   if (request.mask) request.mask(generated.empty() ? std::nullopt : std::optional{generated.back()}, allowed);
-  const ops::Penalties penalties{static_cast<float>(request.repetition_penalty),
-                                 static_cast<float>(request.presence_penalty),
-                                 static_cast<float>(request.frequency_penalty)};
+  const auto repetition = static_cast<float>(request.repetition_penalty);
   std::vector<float> adjusted(logits.size(), -HUGE_VALF);
   for (int token = 0; token < std::ssize(logits); ++token) {
     if ((allowed[token / 32] >> token % 32 & 1U) == 0) continue;
     const auto times = static_cast<int>(std::ranges::count(generated, token));
-    adjusted[token] = penalties.applied(
-        logits[token], times == 0 && std::ranges::count(request.prompt, token) > 0 ? -1 : times);
+    float& logit = adjusted[token] = logits[token];
+    // As transformers defines the first penalty, and OpenAI the others.
+    if (times > 0 || std::ranges::count(request.prompt, token) > 0)
+      logit = logit < 0 ? logit * repetition : logit / repetition;
+    if (times > 0) logit -= static_cast<float>(request.presence_penalty + request.frequency_penalty * times);
   }
   return ops::Draw{request.temperature, request.top_k, request.top_p, *request.seed, request.min_p}.choose(
       adjusted, std::ssize(request.prompt) + std::ssize(generated), 0);

@@ -2,6 +2,7 @@
 // results to transformers'.
 
 #include "models/checkpoint.hpp"
+#include "models/formats/pattern.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 
@@ -57,14 +58,53 @@ TEST_CASE("keys and tensors that are not used are named, unless they are known t
   };
   CHECK(warnings(R"("rope_interleaved": false, "rope_scaling": null, "use_cache": true)", "mtp.fc.weight") ==
         "");
-  const std::string text = warnings(
-      R"("rope_interleaved": true, "rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.9})",
-      "score.weight");
-  for (const char* name : {"rope_interleaved", "rope_scaling.attn_factor", "score.weight"})
+  const std::string text =
+      warnings(R"("trainer_version": "2", "rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.9})",
+               "score.weight");
+  for (const char* name : {"trainer_version", "rope_scaling.attn_factor", "score.weight"})
     CHECK_CONTAINS(text, name);
 
   folder.write("adapter_config.json", "{}");
   CHECK_ERROR(InvalidArgument, "holds an adapter", Decoder::load_reference(folder.path()));
+}
+
+TEST_CASE("a key that may change the result is refused") {
+  for (const std::string_view key : {"rope_interleaved", "qkv_bias", "embedding_multiplier"})
+    CHECK_ERROR(InvalidArgument, fmt::format("\"{}\" is not supported, and may change", key),
+                parse_config(llama_with(fmt::format(R"("{}": true)", key))));
+  CHECK_ERROR(InvalidArgument, "rope_scaling.llama_4_scaling_beta",
+              parse_config(llama_with(
+                  R"("rope_scaling": {"type": "yarn", "factor": 4, "llama_4_scaling_beta": 0.1})")));
+  const auto gated_by = [](std::string_view type) {
+    return parse_config(replaced(hybrid_config, "\"head_dim\"",
+                                 fmt::format(R"("output_gate_type": "{}", "head_dim")", type)));
+  };
+  CHECK(gated_by("swish").unused.empty());
+  CHECK_ERROR(InvalidArgument, "output_gate_type", gated_by("sigmoid"));
+}
+
+TEST_CASE("patterns are Python's") {
+  const auto matches = [](std::string_view pattern, std::string_view name) {
+    return models::Pattern{pattern}.matches(name);
+  };
+  CHECK(matches(R"(^model\.layers\.(?:0|1)\.mlp\Z)", "model.layers.1.mlp"));
+  CHECK_FALSE(matches(R"(^model\.layers\.(?:0|1)\.mlp\Z)", "model.layers.1.mlp.gate"));
+  CHECK_FALSE(matches("layers", "model.layers"));
+  CHECK(matches(R"((?i)\AMODEL\.(?P<n>\d{,2})\.(?P=n)(?<!0)$)", "model.12.12"));
+  CHECK_ERROR(InvalidArgument, "match limit", matches("(a*)*(a*)*\\d", std::string(60, 'a')));
+}
+
+TEST_CASE("DeepSeek's layer for multi-token prediction gives no warning") {
+  const TempDir folder;
+  write_random_model(folder,
+                     replaced(latent_configs()[1], "\"n_group\"",
+                              R"("num_nextn_predict_layers": 1, "auto_map": {}, "n_group")"),
+                     [](auto& tensors) {
+                       tensors.push_back({"model.layers.2.eh_proj.weight", "F32", {8, 8}});
+                     });
+  const CapturedLog log;
+  Model::load_reference(folder.path());
+  CHECK(log.text.empty());
 }
 
 TEST_CASE("the tokenizer's end token is found in each layout") {

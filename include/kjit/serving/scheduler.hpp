@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include <kjit/models/model.hpp>
@@ -18,15 +19,15 @@ class SchedulerState;
 }  // namespace detail
 
 struct SchedulerOptions {
-  /// The most requests that run at once. By default 1,024 if the memory allows, and 16 on the CPU.
+  /// The most requests that run at once. By default up to 1,024, as the memory allows, and 16 on the CPU.
   std::optional<int> sequences{};
   /// Of a request's prompt and `max_tokens` together. By default the model's limit, or `tokens` if that is
   /// less.
   std::optional<int> max_context{};
   /// In the cache. By default what nine tenths of the GPU's free memory hold, and 65,536 on the CPU.
   std::optional<int> tokens{};
-  /// The most tokens in a step, which bounds the wait between two of a reply's. By default 8,192, and 128 on
-  /// the CPU.
+  /// The most tokens in a step, which bounds the wait between two of a reply's. By default up to 8,192, as
+  /// the memory allows, and 128 on the CPU.
   std::optional<int> chunk{};
 
   /// A request's tokens and log-probabilities are then the same bits, whatever else runs or has run.
@@ -66,6 +67,9 @@ struct Request {
 
   /// Called on the scheduler's thread whenever the reply has news. It must be quick, and must not throw.
   std::function<void()> on_news{};
+
+  /// Only requests with the same one share prefixes, so that none can tell from the cache what others sent.
+  std::string cache_salt{};
 };
 
 enum class Finish { end_token, max_tokens, cancelled };
@@ -162,6 +166,10 @@ class KJIT_API Scheduler {
   int sequences() const;
   int max_context() const;
   int tokens() const;
+  int chunk() const;
+
+  /// That takes a step of one token. Large steps on a GPU always go to the composed engine.
+  DecoderEngine engine() const;
 
   int vocabulary() const;
   const std::vector<int>& end_tokens() const;

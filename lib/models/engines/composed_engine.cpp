@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/log.hpp"
 #include "core/math.hpp"
 #include "models/ranks/ranks_state.hpp"
 #include "runtime/kernel_chain.hpp"
@@ -85,11 +86,19 @@ void ComposedEngine::decode(const DeviceBatch& batch) {
   const auto work = [&] { chain_.project_logits(chain_.run(batch), step_logits_.slice(0, 0, shape.tokens)); };
   detail::RanksState* ranks = config.ranks ? &state_of(*config.ranks) : nullptr;
   if (ranks != nullptr && !ranks->can_be_captured()) return work();
-  if (!graphs_.contains(shape))  // only the driver's capture sees NCCL's launches
-    graphs_.emplace(shape, ranks != nullptr ? Graph::capture(stream(), work)
-                                            : detail::KernelChain::record(stream(), work));
-  if (ranks != nullptr) ranks->require_sound();
-  graphs_.at(shape).launch(stream());
+  if (!graphs_.contains(shape) && !has_room_for_graphs_) return work();
+  try {
+    if (!graphs_.contains(shape))  // only the driver's capture sees NCCL's launches
+      graphs_.emplace(shape, ranks != nullptr ? Graph::capture(stream(), work)
+                                              : detail::KernelChain::record(stream(), work));
+    if (ranks != nullptr) ranks->require_sound();
+    graphs_.at(shape).launch(stream());
+  } catch (const OutOfMemory& error) {  // a graph takes some of the driver's memory, and only saves time
+    log::warn("new sizes of batch run without a graph, since the GPU is full: {}", error.what());
+    graphs_.erase(shape);
+    has_room_for_graphs_ = false;
+    return work();
+  }
   if (ranks != nullptr) ranks->watch(stream());
 }
 

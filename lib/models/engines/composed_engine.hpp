@@ -56,6 +56,7 @@ class ComposedEngine final : public Engine {
   Buffer<std::byte> more_rows_;  // for a batch that asks for more than a row a sequence
   Rows rows_;
   std::map<BatchShape, Graph> graphs_;
+  bool has_room_for_graphs_ = true;
 };
 
 }  // namespace kjit::models

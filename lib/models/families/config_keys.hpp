@@ -47,12 +47,20 @@ class Keys {
 
   /// These change nothing that kjit computes.
   void pass_over(std::initializer_list<std::string_view> keys);
+  void pass_over_words(std::string_view keys);
 
   /// Likewise, as long as they have these values.
   void pass_over_at(const Json::Object& values);
 
   /// The keys that nobody has asked for.
   std::vector<std::string> unread() const;
+
+  /// Throws for any of those that may change the result. The others, whose names are those of notes, are
+  /// added to `ignored`, quoted for a warning.
+  void finish(std::vector<std::string>& ignored, std::string_view prefix = "") const;
+
+  /// Throws for any.
+  void finish() const;
 
  private:
   const Json& object_;

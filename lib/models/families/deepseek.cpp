@@ -89,7 +89,9 @@ void describe(Blueprint& model, ExpertsBlueprint experts, bool interleaved) {
   experts.shared = "mlp.shared_experts";
   experts.shared_width = keys.count("n_shared_experts", max_width / experts.width) * experts.width;
   const int dense = keys.get<int>("first_k_dense_replace");
-  keys.pass_over({"aux_loss_alpha", "seq_aux", "ep_size", "num_nextn_predict_layers", "num_mtp_layers"});
+  keys.pass_over({"aux_loss_alpha", "seq_aux", "ep_size"});
+  model.config.prediction_layers =
+      std::max(keys.get<int>("num_nextn_predict_layers", 0), keys.get<int>("num_mtp_layers", 0));
   keys.pass_over_at({{"moe_layer_freq", 1}});
 
   for (int i = 0; i < model.layers(); ++i) {

@@ -35,7 +35,8 @@ void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts =
   attention.rotation = read_rotation(model, attention.head_dim);
   if (model.keys.get<bool>("use_sliding_window", false)) model.refuse_windows();
   model.keys.pass_over({"sliding_window"});
-  model.keys.pass_over_at({{"attn_output_gate", true}});
+  model.keys.pass_over_at(
+      {{"attn_output_gate", true}, {"output_gate_type", "swish"}, {"output_gate_type", "silu"}});
   const bool bias = model.keys.get<bool>("attention_bias", false);
   const int interval = model.keys.count("full_attention_interval", 1024, 4);
   const std::vector<bool> recurs =

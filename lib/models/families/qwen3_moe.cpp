@@ -24,6 +24,7 @@ void families::qwen3_moe(Blueprint& model) {
   ExpertsBlueprint experts =
       model.read_experts({"num_experts", "num_local_experts"}, "moe_intermediate_size");
   experts.routing.normalize = keys.get<bool>("norm_topk_prob", false);
+  keys.pass_over_at({{"use_qk_norm", true}, {"shared_expert_intermediate_size", 0}});
   const int interval = keys.count("decoder_sparse_step", INT32_MAX, 1);
   const auto listed = keys.get<std::vector<double>>("mlp_only_layers", std::vector<double>{});
   const std::set<double> dense{listed.begin(), listed.end()};

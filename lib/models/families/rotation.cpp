@@ -136,8 +136,13 @@ Rotation rotation_from(Blueprint& model, int head_dim, const Json& parameters, s
     fail("the rope_type {} is not supported; default, linear, llama3, longrope and yarn are", quote(type));
   };
   Rotation rotation = rotate();
-  for (const std::string& key : rope.unread())
-    model.config.unused.push_back(quote(fmt::format("{}.{}", name, key)));
+  // transformers ignores this one, though it is in checkpoints as their makers publish them.
+  if (rope.find("attn_factor") != nullptr)
+    model.config.unused.push_back(quote(fmt::format("{}.attn_factor", name)));
+  rope.pass_over({"original_max_position_embeddings", "finetuned"});
+  rope.pass_over_at(
+      {{"factor", 1}, {"factor", 1.0}, {"extrapolation_factor", 1}, {"extrapolation_factor", 1.0}});
+  rope.finish(model.config.unused, fmt::format("{}.", name));
   return rotation;
 }
 

@@ -17,7 +17,9 @@ class Awq final : public Scheme {
     for (const char* key : {"version", "format", "checkpoint_format"}) formats::one_of(keys, key, {"gemm"});
     if (keys.word("backend", "") == "llm-awq") fail("the backend llm-awq has a layout that is not supported");
     keys.refuse("dynamic");
-    keys.pass_over({"do_fuse", "fuse_max_seq_len", "modules_to_fuse", "exllama_config"});
+    formats::pass_over_making(keys);
+    keys.pass_over({"do_fuse", "fuse_max_seq_len", "modules_to_fuse", "sym", "lm_head"});  // the tensors say
+    keys.pass_over_at({{"desc_act", false}, {"pack_dtype", "int32"}});
   }
 
   bool skips(const std::string& module) const override { return formats::is_head_or_listed(module, plain_); }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/math.hpp"
+#include "models/formats/pattern.hpp"
 #include "models/formats/scheme.hpp"
 
 namespace kjit::models {
@@ -37,7 +38,7 @@ struct Arguments {
     sparse = own && one_of(keys, "sparsity", {"none", "2:4"}) == "2:4";
     if (sparse && (fp8 || !symmetric)) fail("2:4 needs symmetric integers");
     keys.pass_over({"actorder", "observer", "observer_kwargs", "scale_dtype", "zp_dtype"});
-    if (!keys.unread().empty()) fail("{} is not supported", quote(keys.unread()[0]));
+    keys.finish();
   }
 
   void require_strategy(std::initializer_list<std::string_view> served) const {
@@ -74,25 +75,37 @@ InputRounding read_inputs(const Json& json) {
 
 std::string read_format(Keys& keys, const std::string& usual) {
   if (keys.find("format") == nullptr) return usual;
-  return one_of(keys, "format",
-                {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision"});
+  return one_of(
+      keys, "format",
+      {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision", "dense"});
 }
 
-/// A module's name, a class, or "re:" and a pattern.
-struct Target {
-  explicit Target(std::string its_text) : text{std::move(its_text)} {
-    if (text.starts_with("re:")) pattern = formats::compile_pattern(text.substr(3));
+/// What modules are chosen for, by a name, by "re:" and a pattern, or by their class.
+class Targets {
+ public:
+  /// A target that comes again takes the earlier one's place.
+  void add(const std::string& target, std::size_t choice) {
+    if (target.starts_with("re:")) {
+      patterns_.insert_or_assign(target, std::pair{Pattern{std::string_view{target}.substr(3)}, choice});
+    } else {
+      names_[target] = choice;
+    }
   }
 
-  enum Match { by_name, by_pattern, by_class, none };
-
-  Match match(const std::string& module) const {
-    if (pattern) return pattern(module) ? by_pattern : none;
-    return text == module ? by_name : text == "Linear" ? by_class : none;
+  /// A name wins over a pattern, and that over the class. Of patterns, the first in the alphabet wins.
+  std::optional<std::size_t> choice_for(const std::string& module) const {
+    for (const std::string& name : formats::names_of(module)) {
+      if (names_.contains(name)) return names_.at(name);
+      for (const auto& [text, target] : patterns_) {
+        if (target.first.matches(name)) return target.second;
+      }
+    }
+    return names_.contains("Linear") ? std::optional{names_.at("Linear")} : std::nullopt;
   }
 
-  std::string text;
-  formats::Pattern pattern;
+ private:
+  std::map<std::string, std::size_t> names_;
+  std::map<std::string, std::pair<Pattern, std::size_t>> patterns_;
 };
 
 struct Group {
@@ -100,18 +113,20 @@ struct Group {
       : weights{blaming("weights", [&] { return read_weights(json.at("weights"), own); })} {
     Keys keys{json};
     packed = read_format(keys, usual_format) == "pack-quantized";
-    if (packed ? weights.fp8 : weights.sparse || weights.bits != 8)
+    if (packed ? weights.fp8 : weights.sparse)
       fail("the format {} does not go with these weights", quote(read_format(keys, usual_format)));
     if (const Json* found = keys.find("input_activations"))
       inputs = blaming("input_activations", [&] { return read_inputs(*found); });
     keys.refuse("output_activations");
-    for (std::string& target : formats::names_in(keys, "targets")) targets.emplace_back(std::move(target));
+    keys.pass_over({"weights"});
+    targets = formats::names_in(keys, "targets");
+    keys.finish();
   }
 
   Arguments weights;
   std::optional<InputRounding> inputs;
   bool packed;
-  std::vector<Target> targets;
+  std::vector<std::string> targets;
 };
 
 void describe_packed(StoredMatrix& matrix, const StoredModule& module, const Arguments& weights) {
@@ -145,29 +160,35 @@ void describe_zeros(StoredMatrix& matrix, const StoredModule& module, const Grou
 class CompressedTensors final : public Scheme {
  public:
   CompressedTensors(Keys& keys, bool own) {
-    for (const char* key : {"sparsity_config", "transform_config", "kv_cache_scheme", "moe_sparsity_config"})
-      keys.refuse(key);
-    one_of(keys, "quantization_status", {"compressed", "frozen"});
+    for (const char* key : {"transform_config", "moe_sparsity_config"}) keys.refuse(key);
+    // Older releases describe the weights' zeros even where they store them as they are.
+    if (Keys{keys.object("sparsity_config")}.word("format", "") != "dense") keys.refuse("sparsity_config");
+    scales_cache = !keys.object("kv_cache_scheme").object().empty();
+    one_of(keys, "quantization_status", {"compressed", "frozen", "calibration"});
     const std::string format = read_format(keys, "");
-    for (const auto& group : keys.object("config_groups").object())
-      blaming(quote(group.first), [&] { groups_.emplace_back(group.second, format, own); });
-    if (groups_.empty()) fail("config_groups is missing");
-    for (std::string& target : formats::names_in(keys, "ignore")) ignored_.emplace_back(std::move(target));
-    keys.pass_over({"version", "global_compression_ratio", "run_compressed", "dequantize"});
+    for (const auto& group : keys.object("config_groups").object()) {
+      blaming(quote(group.first), [&] {
+        for (const std::string& target : groups_.emplace_back(group.second, format, own).targets)
+          targets_.add(target, groups_.size() - 1);
+      });
+    }
+    if (groups_.empty() && !scales_cache && keys.object("sparsity_config").object().empty())
+      fail("config_groups is missing");
+    for (const std::string& target : formats::names_in(keys, "ignore")) ignored_.add(target, 0);
+    keys.pass_over(
+        {"version", "global_compression_ratio", "run_compressed", "dequantize", "use_optimized_inference"});
   }
 
   bool skips(const std::string& module) const override {
-    return group_of(module) == nullptr || std::ranges::any_of(ignored_, [&](const Target& target) {
-             return target.match(module) != Target::none;
-           });
+    return !targets_.choice_for(module) || ignored_.choice_for(module);
   }
 
   StoredMatrix describe(const StoredModule& module) const override {
-    const Group* group = group_of(module.name);
-    if (group == nullptr)
-      fail("{} is quantised, and none of the config_groups targets it", quote(module.name));
+    const std::optional<std::size_t> choice = targets_.choice_for(module.name);
+    if (!choice) fail("{} is quantised, and none of the config_groups targets it", quote(module.name));
+    const Group* group = &groups_[*choice];
     const Arguments& weights = group->weights;
-    StoredMatrix matrix{module, weights.bits, weights.group_size};
+    StoredMatrix matrix{module, group->packed ? weights.bits : 8, weights.group_size};
     matrix.hold_bytes(module, weights.fp8, "weight_scale",
                       weights.strategy == "tensor"  ? module.rows
                       : weights.strategy == "block" ? formats::fp8_block
@@ -184,23 +205,9 @@ class CompressedTensors final : public Scheme {
   }
 
  private:
-  /// The closest match wins, and among those the first in the alphabet.
-  const Group* group_of(const std::string& module) const {
-    const Group* best = nullptr;
-    std::pair<Target::Match, std::string_view> rank{Target::none, ""};
-    for (const Group& group : groups_) {
-      for (const Target& target : group.targets) {
-        const decltype(rank) own{target.match(module), target.text};
-        if (own.first == Target::none || own > rank) continue;
-        rank = own;
-        best = &group;
-      }
-    }
-    return best;
-  }
-
   std::vector<Group> groups_;
-  std::vector<Target> ignored_;
+  Targets targets_;
+  Targets ignored_;
 };
 
 }  // namespace

@@ -15,8 +15,8 @@ class Fp8 final : public Scheme {
     formats::one_of(keys, "fmt", {"e4m3"});
     formats::one_of(keys, "scale_fmt", {"float", "ue8m0"});
     std::ranges::move(formats::names_in(keys, "ignored_layers"), std::back_inserter(plain_));
-    keys.refuse("kv_cache_scheme");
-    keys.pass_over({"dequantize"});
+    scales_cache = keys.find("kv_cache_scheme") != nullptr;
+    keys.pass_over({"dequantize", "modules_to_convert"});
     keys.pass_over_at({{"weight_per_tensor", !blocks_}, {"act_per_tensor", fixed_inputs_}});
   }
 

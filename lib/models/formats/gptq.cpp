@@ -1,9 +1,11 @@
 // GPTQ: `qweight` packs the inputs and `qzeros` the rows, and both have a column for each row.
+// AutoRound writes the same tensors.
 
 #include <algorithm>
 #include <cstdio>
 
 #include "core/math.hpp"
+#include "models/formats/pattern.hpp"
 #include "models/formats/scheme.hpp"
 
 namespace kjit::models {
@@ -16,6 +18,7 @@ struct Settings {
                        keys.get<bool>("sym", usual.symmetric), keys.get<bool>("desc_act", usual.reordered)};
     if (own.bits != 4 && own.bits != 8) fail("bits: GPTQ is supported with 4 or 8, got {}", own.bits);
     for (const char* key : {"adapter", "rotation"}) keys.refuse(key);
+    formats::pass_over_making(keys);
     return own;
   }
 
@@ -38,54 +41,30 @@ bool lowers_whole_words(Keys& keys) {
   });
 }
 
+/// Modules whose settings are not the usual ones. With none, they stay plain.
+struct Rule {
+  Pattern pattern;
+  std::optional<Settings> settings;
+};
+
 class Gptq final : public Scheme {
  public:
-  explicit Gptq(Keys& keys)
-      : usual_{Settings::read(keys, {})}, packs_head_{keys.get<bool>("lm_head", false)} {
-    const std::string newer_key = formats::one_of(keys, "format", {"gptq", "gptq_v2"});
-    const std::string version = keys.find("checkpoint_format") != nullptr
-                                    ? formats::one_of(keys, "checkpoint_format", {"gptq", "gptq_v2"})
-                                    : newer_key;
-    const bool by_word = lowers_whole_words(keys);
-    if (version == "gptq")
-      lowered_ = by_word ? StoredMatrix::Lowered::by_word : StoredMatrix::Lowered::by_field;
-    formats::one_of(keys, "pack_dtype", {"int32", "torch.int32"});
-    if (keys.get<bool>("is_marlin_format", false)) fail("is_marlin_format is not supported");
-    for (const auto& rule : keys.object("dynamic").object())
-      blaming("dynamic", [&] { add_rule(rule.first, rule.second); });
-    // How it was made, and what runs it.
-    keys.pass_over({"method",
-                    "damp_percent",
-                    "damp_auto_increment",
-                    "true_sequential",
-                    "static_groups",
-                    "act_group_aware",
-                    "model_name_or_path",
-                    "model_file_base_name",
-                    "dataset",
-                    "tokenizer",
-                    "batch_size",
-                    "pad_token_id",
-                    "model_seqlen",
-                    "block_name_to_quantize",
-                    "module_name_preceding_first_block",
-                    "modules_in_block_to_quantize",
-                    "cache_block_outputs",
-                    "use_cuda_fp16",
-                    "use_exllama",
-                    "disable_exllama",
-                    "exllama_config",
-                    "max_input_length",
-                    "backend",
-                    "pack_impl"});
-  }
+  struct Layout {
+    Settings usual;
+    StoredMatrix::Lowered lowered = StoredMatrix::Lowered::no;
+    bool packs_head = false;
+    std::map<std::string, std::optional<Settings>> named{};  // which come before the rules
+    std::vector<Rule> rules{};                               // of which the first wins
+  };
+
+  explicit Gptq(Layout layout) : layout_{std::move(layout)} {}
 
   bool skips(const std::string& module) const override {
-    return !settings_of(module) || (!packs_head_ && formats::is_head_or_listed(module));
+    return !settings_of(module) || (!layout_.packs_head && formats::is_head_or_listed(module));
   }
 
   StoredMatrix describe(const StoredModule& module) const override {
-    const Settings settings = settings_of(module.name).value_or(usual_);
+    const Settings settings = settings_of(module.name).value_or(layout_.usual);
     const int bits = settings.bits;
     StoredMatrix matrix{module, bits, settings.group_size};
     matrix.words = {module / "qweight", "I32", {ceil_div(module.inputs, 32 / bits), module.rows}};
@@ -101,33 +80,85 @@ class Gptq final : public Scheme {
     } else {
       matrix.zeros = {module / "qzeros", "I32", {matrix.groups(), ceil_div(module.rows, 32 / bits)}};
       matrix.zero_fields = {bits, true, 32 * matrix.zeros->shape[1], 32};
-      matrix.lowered = lowered_;
+      matrix.lowered = layout_.lowered;
     }
     return matrix;
   }
 
  private:
-  void add_rule(std::string_view pattern, const Json& changes) {
-    const bool plain = pattern.starts_with("-:");
-    if (plain || pattern.starts_with("+:")) pattern.remove_prefix(2);
-    Keys keys{changes};
-    rules_.emplace_back(formats::compile_pattern(pattern),
-                        plain ? std::nullopt : std::optional{Settings::read(keys, usual_)});
-  }
-
   std::optional<Settings> settings_of(const std::string& module) const {
-    const auto rule = std::ranges::find_if(rules_, [&](const auto& each) { return each.first(module); });
-    return rule == rules_.end() ? usual_ : rule->second;
+    const std::vector<std::string> names = formats::names_of(module);
+    for (const std::string& name : names) {
+      if (const auto found = layout_.named.find(name); found != layout_.named.end()) return found->second;
+    }
+    for (const Rule& rule : layout_.rules) {
+      if (std::ranges::any_of(names, [&](const std::string& name) { return rule.pattern.matches(name); }))
+        return rule.settings;
+    }
+    return layout_.usual;
   }
 
-  Settings usual_;
-  bool packs_head_;
-  StoredMatrix::Lowered lowered_ = StoredMatrix::Lowered::no;
-  std::vector<std::pair<formats::Pattern, std::optional<Settings>>> rules_;
+  Layout layout_;
 };
+
+Rule dynamic_rule(std::string_view pattern, const Json& changes, const Settings& usual) {
+  const bool plain = pattern.starts_with("-:");
+  if (plain || pattern.starts_with("+:")) pattern.remove_prefix(2);
+  if (plain) return {Pattern{pattern}, {}};
+  Keys keys{changes};
+  const Settings settings = Settings::read(keys, usual);
+  keys.finish();
+  return {Pattern{pattern}, settings};
+}
+
+/// AutoRound's settings for a module, where 16 bits leave it plain.
+std::optional<Settings> read_extra(const Json& changes, const Settings& usual) {
+  Keys keys{changes};
+  if (keys.get<int>("bits", usual.bits) >= 16) return {};
+  const Settings settings = Settings::read(keys, usual);
+  keys.pass_over(
+      {"act_group_size", "act_sym", "act_data_type", "act_dynamic"});  // with 16 bits they do nothing
+  keys.finish();
+  return settings;
+}
 
 }  // namespace
 
-std::shared_ptr<const Scheme> formats::gptq(Keys& keys) { return std::make_shared<Gptq>(keys); }
+std::shared_ptr<const Scheme> formats::gptq(Keys& keys) {
+  Gptq::Layout layout{.usual = Settings::read(keys, {}), .packs_head = keys.get<bool>("lm_head", false)};
+  const std::string newer_key = one_of(keys, "format", {"gptq", "gptq_v2"});
+  const std::string version = keys.find("checkpoint_format") != nullptr
+                                  ? one_of(keys, "checkpoint_format", {"gptq", "gptq_v2"})
+                                  : newer_key;
+  if (version == "gptq")
+    layout.lowered =
+        lowers_whole_words(keys) ? StoredMatrix::Lowered::by_word : StoredMatrix::Lowered::by_field;
+  one_of(keys, "pack_dtype", {"int32", "torch.int32"});
+  if (keys.get<bool>("is_marlin_format", false)) fail("is_marlin_format is not supported");
+  for (const auto& rule : keys.object("dynamic").object())
+    blaming("dynamic", [&] { layout.rules.push_back(dynamic_rule(rule.first, rule.second, layout.usual)); });
+  return std::make_shared<Gptq>(std::move(layout));
+}
+
+std::shared_ptr<const Scheme> formats::auto_round(Keys& keys) {
+  Gptq::Layout layout{Settings::read(keys, {})};
+  // Its first releases named the layout as a backend.
+  const bool is_early = keys.find("packing_format") == nullptr && keys.word("backend", "auto") != "auto";
+  const std::string packing =
+      one_of(keys, is_early ? "backend" : "packing_format",
+             {"auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2", "gptq:exllamav2",
+              "auto_round", "auto_round:gptqmodel", "auto_round:exllamav2"});
+  if (packing.find("gptq") != std::string::npos && !packing.ends_with("gptqmodel"))
+    layout.lowered = StoredMatrix::Lowered::by_field;
+  for (const auto& extra : keys.object("extra_config").object()) {
+    blaming("extra_config", [&] {
+      const auto& [name, changes] = extra;
+      const std::optional<Settings> settings = layout.named[name] = read_extra(changes, layout.usual);
+      layout.packs_head |= settings && name.ends_with("lm_head");
+      if (!changes.object().empty()) layout.rules.push_back({Pattern{name, Pattern::anywhere}, settings});
+    });
+  }
+  return std::make_shared<Gptq>(std::move(layout));
+}
 
 }  // namespace kjit::models

@@ -29,11 +29,13 @@ struct Format {
   const char* layout() const { return fp8 ? "float-quantized" : "pack-quantized"; }
 
   /// With 8 bits, zero points gain nothing, and other engines lack them.
-  Json group(const char* target, int group_size) const {
+  bool has_zero_points() const { return !sparse && bits != 8; }
+
+  Json group(const char* target, int group_size, bool zero_points) const {
     const bool grouped = !fp8 && group_size > 0;
     Json::Object weights{{"num_bits", bits},
                          {"type", fp8 ? "float" : "int"},
-                         {"symmetric", sparse || bits == 8},
+                         {"symmetric", !zero_points},
                          {"strategy", grouped ? "group" : "channel"},
                          {"group_size", grouped ? Json{group_size} : Json{}}};
     if (sparse) weights.emplace_back("sparsity", "2:4");
@@ -96,15 +98,20 @@ Json Recipe::scheme_for(const ModelConfig& config) const {
     fail("group_size: fp8 has a scale for each row");
   const Survey survey{config, group_size};
 
-  Json::Object groups{{"group_0", layers.group("Linear", survey.group_size)}};
+  const bool own = layers.is_own() || (of_head && of_head->is_own());
+  Json::Object groups{{"group_0", layers.group("Linear", survey.group_size, layers.has_zero_points())}};
   Json::Array ignored;
-  if (of_head) groups.emplace_back("group_1", of_head->group("re:.*lm_head$", survey.group_size));
+  if (of_head)
+    groups.emplace_back("group_1",
+                        of_head->group("re:.*lm_head$", survey.group_size, of_head->has_zero_points()));
+  // transformers cannot load experts that have zero points.
+  if (!config.steps_of<Mixture>().empty() && layers.has_zero_points() && !own)
+    groups.emplace_back("experts", layers.group(R"(re:.*\.experts\.[0-9]+\.)", survey.group_size, false));
   if (!of_head) ignored.emplace_back("re:.*lm_head$");
   for (const std::string& kind : survey.plain)
     ignored.emplace_back(fmt::format("re:.*{}$", join(split(kind, '.'), "\\.")));
   ignored.emplace_back("re:(.*\\.)?(mtp|visual|vision_tower|multi_modal_projector)\\.");
 
-  const bool own = layers.is_own() || (of_head && of_head->is_own());
   Json::Object scheme{{"quant_method", own ? "kjit" : "compressed-tensors"},
                       {"format", of_head && of_head->fp8 != layers.fp8 ? "mixed-precision" : layers.layout()},
                       {"quantization_status", "compressed"},

@@ -1,40 +1,71 @@
 #include "models/formats/scheme.hpp"
 
 #include <algorithm>
-#include <regex>
+#include <array>
+#include <ranges>
 
 #include "core/json_file.hpp"
 
 namespace kjit::models {
+namespace {
+
+using Reader = std::shared_ptr<const Scheme> (*)(Keys&);
+
+/// With the names that older releases of their tools wrote.
+constexpr auto readers =
+    std::to_array<std::pair<std::string_view, Reader>>({{"gptq", formats::gptq},
+                                                        {"awq", formats::awq},
+                                                        {"compressed-tensors", formats::compressed_tensors},
+                                                        {"fp8", formats::fine_grained_fp8},
+                                                        {"auto-round", formats::auto_round},
+                                                        {"kjit", formats::own},
+                                                        {"compressed_tensors", formats::compressed_tensors},
+                                                        {"sparseml", formats::compressed_tensors},
+                                                        {"intel/auto-round", formats::auto_round}});
+constexpr std::size_t current_readers = 6;
+
+std::shared_ptr<const Scheme> parse_as(const Json& json, std::string_view usual_method,
+                                       std::vector<std::string>& unused) {
+  Keys keys{json};
+  const std::string method = keys.word("quant_method", usual_method);
+  if (method.empty()) fail("quant_method is missing");
+  const auto* reader = std::ranges::find(readers, method, &std::pair<std::string_view, Reader>::first);
+  if (reader == readers.end())
+    fail("the quant_method {} is not supported; these are: {}", quote(method),
+         join(std::span{readers}.first(current_readers) | std::views::keys));
+  auto scheme = reader->second(keys);
+  keys.finish(unused, "quantization_config.");
+  return scheme;
+}
+
+std::shared_ptr<const Scheme> scheme_in(const Json& config, std::vector<std::string>& unused) {
+  Keys top{config};
+  Keys nested{top.object("text_config")};
+  // The second is where llm-compressor first wrote it.
+  for (const auto& [key, usual_method] :
+       {std::pair{"quantization_config", ""}, {"compression_config", "compressed-tensors"}}) {
+    const Json& found = top.object(key).object().empty() ? nested.object(key) : top.object(key);
+    const std::string_view method = usual_method;
+    if (!found.object().empty()) return blaming(key, [&] { return parse_as(found, method, unused); });
+  }
+  return nullptr;
+}
+
+std::string replaced(std::string text, std::string_view part, std::string_view by) {
+  const std::size_t place = text.find(part);
+  return place == std::string::npos ? text : text.replace(place, part.size(), by);
+}
+
+}  // namespace
 
 std::shared_ptr<const Scheme> parse_scheme(const Json& json, std::vector<std::string>& unused) {
-  Keys keys{json};
-  const std::string method =
-      formats::one_of(keys, "quant_method", {"gptq", "awq", "compressed-tensors", "fp8", "kjit"});
-  const auto read = method == "gptq"   ? formats::gptq
-                    : method == "awq"  ? formats::awq
-                    : method == "fp8"  ? formats::fine_grained_fp8
-                    : method == "kjit" ? formats::own
-                                       : formats::compressed_tensors;
-  auto scheme = read(keys);
-  for (const std::string& key : keys.unread()) unused.push_back(quote("quantization_config." + key));
-  return scheme;
+  return parse_as(json, "gptq", unused);
 }
 
 std::shared_ptr<const Scheme> read_scheme(const fs::path& folder, std::vector<std::string>& unused) {
   const auto parse = [&](const Json& json) { return parse_scheme(json, unused); };
   auto scheme =
-      with_json_file(folder / "config.json", [&](const Json& config) -> std::shared_ptr<const Scheme> {
-        constexpr std::string_view key = "quantization_config";
-        Keys top{config};
-        Keys nested{top.object("text_config")};
-        const Json& found = top.object(key).object().empty() ? nested.object(key) : top.object(key);
-        if (found.object().empty()) return nullptr;
-        return blaming(key, [&] {
-          if (found.find("quant_method") == nullptr) fail("quant_method is missing");
-          return parse(found);
-        });
-      });
+      with_json_file(folder / "config.json", [&](const Json& config) { return scheme_in(config, unused); });
   const fs::path older = folder / "quantize_config.json";  // of AutoGPTQ
   std::error_code ignored;
   return scheme || !fs::exists(older, ignored) ? scheme : with_json_file(older, parse);
@@ -73,21 +104,33 @@ void formats::require_fp8_blocks(Keys& keys, std::string_view key) {
     fail("the {} {} is not supported; [128, 128] is", key, quote(keys.find(key)->dump()));
 }
 
-formats::Pattern formats::compile_pattern(std::string_view text) {
-  constexpr std::size_t longest = 1024;
-  if (text.size() > longest)
-    fail("the pattern {} is longer than the limit of {} bytes", quote(text), longest);
-  try {
-    // Without backtracking, which a pattern could make take for ever.
-    const std::regex pattern{
-        text.begin(), text.end(),
-        std::regex::ECMAScript | std::regex::nosubs | std::regex_constants::__polynomial};
-    return [pattern](const std::string& name) {
-      return std::regex_search(name, pattern, std::regex_constants::match_continuous);
-    };
-  } catch (const std::regex_error& error) {
-    fail("the pattern {} is not supported: {}", quote(text), error.what());
+void formats::pass_over_making(Keys& keys) {
+  // GPTQ's tools, and transformers.
+  keys.pass_over_words(
+      "method meta damp_percent damp_auto_increment true_sequential static_groups act_group_aware mse "
+      "gptaq model_name_or_path model_file_base_name dataset tokenizer batch_size pad_token_id "
+      "model_seqlen block_name_to_quantize module_name_preceding_first_block modules_in_block_to_quantize "
+      "cache_block_outputs use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length "
+      "backend pack_impl");
+  // AutoRound.
+  keys.pass_over_words(
+      "autoround_version provider amp iters lr minmax_lr nsamples n_samples seqlen train_bs scale_dtype "
+      "gradient_accumulate_steps enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input "
+      "use_quant_input enable_alg_ext low_gpu_mem_usage quant_block_list to_quant_block_names "
+      "supported_types");
+  keys.pass_over_at({{"data_type", "int"}, {"act_bits", 16}, {"act_bits", 32}});
+}
+
+std::vector<std::string> formats::names_of(const std::string& module) {
+  const std::string own =
+      replaced(replaced(replaced(module, "language_model.model.", "model.language_model."),
+                        "language_model.lm_head", "lm_head"),
+               ".block_sparse_moe.", ".mlp.");
+  std::vector<std::string> names{own};
+  for (const std::string& other : {module, replaced(own, "model.language_model.", "model.")}) {
+    if (std::ranges::count(names, other) == 0) names.push_back(other);
   }
+  return names;
 }
 
 }  // namespace kjit::models

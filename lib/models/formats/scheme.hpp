@@ -15,13 +15,16 @@ class Scheme {
 
   /// The tensors of a module that is quantised.
   virtual StoredMatrix describe(const StoredModule& module) const = 0;
+
+  bool scales_cache = false;  // it has scales for a cache in FP8, which one in bf16 does not need
 };
 
-/// Null for a folder that has none. Keys that it does not know are added to `unused`.
+/// Null for a folder that has none. Keys that are only notes are added to `unused`.
 std::shared_ptr<const Scheme> read_scheme(const fs::path& folder, std::vector<std::string>& unused);
 std::shared_ptr<const Scheme> parse_scheme(const Json& json, std::vector<std::string>& unused);
 
 namespace formats {
+std::shared_ptr<const Scheme> auto_round(Keys& keys);
 std::shared_ptr<const Scheme> awq(Keys& keys);
 std::shared_ptr<const Scheme> compressed_tensors(Keys& keys);
 std::shared_ptr<const Scheme> fine_grained_fp8(Keys& keys);
@@ -45,9 +48,12 @@ int read_group_size(Keys& keys, std::optional<int> usual = {});
 inline constexpr int fp8_block = 128;
 void require_fp8_blocks(Keys& keys, std::string_view key);
 
-/// Matches from the start of a name, as Python's `re.match` does.
-using Pattern = std::function<bool(const std::string&)>;
-Pattern compile_pattern(std::string_view text);
+/// What the tools that write GPTQ's and AWQ's layouts say of how they did it, and of what is to run it.
+void pass_over_making(Keys& keys);
+
+/// The names that a config may give a stored module: transformers' own, and then those of its other classes
+/// and older releases.
+std::vector<std::string> names_of(const std::string& module);
 }  // namespace formats
 
 }  // namespace kjit::models

@@ -138,6 +138,8 @@ void StoredMatrix::check_scales(const Shards& files) {
 std::vector<int> StoredMatrix::read_order(const Shards& files) const {
   if (!files.has(group_index)) return {};
   const std::vector<double> group_of = read_numbers(files, group_index, inputs);
+  if (std::ranges::count(group_of, -1) == inputs)
+    return {};  // as older compressed-tensors wrote for no order
   const int size = group_size == 0 ? inputs : group_size;
   std::vector<int> order(inputs);
   std::vector<int> counts(groups());

@@ -43,9 +43,11 @@ bool megakernel_is_faster(const ModelConfig& config, int tokens) {
 }
 
 std::future<void> MegakernelEngine::compile_ahead(const Compiler& compiler, const ModelConfig& config,
-                                                  int max_context, int max_blocks, std::vector<int> sizes) {
-  return std::async(std::launch::async, [=, sizes = std::move(sizes)] {
-    const std::vector<Reach> reaches = config.reaches(max_context);
+                                                  const CacheLayout& layout, int max_blocks,
+                                                  std::vector<int> sizes) {
+  if (layout.dtype != DType::bf16) sizes.clear();
+  return std::async(std::launch::async, [=, sizes = std::move(sizes),
+                                         reaches = config.reaches(layout.max_context)] {
     parallel_for(sizes.size() * reaches.size(), [&](std::size_t i) {
       const MegakernelShape shape{blocks_for(compiler, max_blocks),
                                   megakernel_width(sizes[i / reaches.size()]), reaches[i % reaches.size()]};

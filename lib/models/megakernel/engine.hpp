@@ -32,8 +32,8 @@ class MegakernelEngine {
 
   /// Compiles for passes of these sizes on other threads, so that `refusal` finds the kernels in memory.
   /// Errors are left to that.
-  static std::future<void> compile_ahead(const Compiler& compiler, const ModelConfig& config, int max_context,
-                                         int max_blocks, std::vector<int> sizes);
+  static std::future<void> compile_ahead(const Compiler& compiler, const ModelConfig& config,
+                                         const CacheLayout& layout, int max_blocks, std::vector<int> sizes);
 
   /// Why it cannot serve a pass of so many tokens, up to 16, or nothing. It compiles when it is first asked.
   const std::optional<std::string>& refusal(int tokens, Reach reach);
