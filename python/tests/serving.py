@@ -8,6 +8,28 @@ import sys
 import time
 
 
+def following(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def chain_of(count):
+    links = {
+        f"d{i}": {
+            "type": "object",
+            "properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}},
+            "required": ["a"],
+            "additionalProperties": False,
+        }
+        for i in range(count)
+    }
+    return {"$defs": links | {f"d{count}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+
+def optional_properties(count):
+    properties = {f"p{i}": {"type": "boolean"} for i in range(count)}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
 class Server:
     def __init__(self, folder, *flags, key=None, launcher=(sys.executable,), environment=None):
         import openai
@@ -47,7 +69,7 @@ class Server:
 
     def send(self, path, body=None, **headers):
         """Returns the connection, with its answer unread."""
-        connection = http.client.HTTPConnection(self.host, self.port, timeout=120)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=600)
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(
             "GET" if body is None else "POST", path, data, {"Authorization": f"Bearer {self.key}"} | headers

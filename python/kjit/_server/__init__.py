@@ -2,8 +2,10 @@
 
 import asyncio
 import importlib.util
+import os
 import signal
 import socket
+import sys
 
 from kjit import _core, _language, _ranks
 
@@ -30,13 +32,17 @@ def run(settings: _core.ServerSettings) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)
     with _bind(settings.host, settings.port) as listener:
         loading = _ranks.in_background(settings.load)
-        from kjit._server import app  # seconds of imports, which the load hides
+        # transformers would take a second or two to import PyTorch, which a tokenizer does not need.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        from kjit._server import app, vocabulary  # seconds of work, which the load hides
 
         tokenizer = _language.load_tokenizer(settings.folder)
         if tokenizer is None:
             raise _core.InvalidArgument(f"{str(settings.folder)!r} has no tokenizer")
+        words = vocabulary.Vocabulary(tokenizer, settings)
         scheduler = loading.result()
         try:
-            asyncio.run(app.serve(settings, scheduler, tokenizer, listener))
+            asyncio.run(app.serve(settings, scheduler, words, listener))
         finally:
             scheduler.close()

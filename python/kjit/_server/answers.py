@@ -1,14 +1,43 @@
-"""OpenAI's forms of an answer."""
+"""OpenAI's forms of an answer. Their long lists are iterators, so that they can be written bit by bit."""
 
+import json
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from kjit._server.choices import Choice, News, Scored
-from kjit._server.vocabulary import Vocabulary
 
 Json = dict[str, Any]
+
+dumps = json.JSONEncoder(default=list).encode
+
+
+def parts_of(value: Any) -> Iterator[str]:
+    """Its JSON, with each element of an iterator as a part of its own."""
+    if isinstance(value, dict):
+        yield "{"
+        for index, (key, each) in enumerate(value.items()):
+            yield f"{', ' * (index > 0)}{dumps(key)}: "
+            yield from parts_of(each)
+        yield "}"
+    elif isinstance(value, list | Iterator):
+        yield "["
+        for index, each in enumerate(value):
+            yield ", " * (index > 0)
+            yield from parts_of(each) if isinstance(value, list) else [dumps(each)]
+        yield "]"
+    else:
+        yield dumps(value)
+
+
+def _name(piece: bytes) -> str:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
 class Form(ABC):
@@ -16,9 +45,8 @@ class Form(ABC):
     whole_name: str
     chunk_name: str
 
-    def __init__(self, model: str, vocabulary: Vocabulary, with_log_probs: bool) -> None:
+    def __init__(self, model: str) -> None:
         self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._piece, self._with_log_probs = vocabulary.piece, with_log_probs
 
     def whole(self, choices: list[News]) -> Json:
         return self._head | {
@@ -33,25 +61,19 @@ class Form(ABC):
         }
 
     def _choice(self, news: News, streamed: bool) -> Json:
+        scores = news.choice.scores
         return {
-            "index": news.index,
+            "index": news.choice.index,
             **self._content(news, streamed),
-            "logprobs": self._log_probs(news.scored) if self._with_log_probs else None,
+            "logprobs": self._log_probs(partial(scores.read, news.scored)) if scores else None,
             "finish_reason": news.finish_reason,
         }
-
-    def _name(self, token: int) -> str:
-        piece = self._piece(token)
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     @abstractmethod
     def _content(self, news: News, streamed: bool) -> Json: ...
 
     @abstractmethod
-    def _log_probs(self, scored: list[Scored]) -> Json: ...
+    def _log_probs(self, scored: Callable[[], Iterator[Scored]]) -> Json: ...
 
 
 class CompletionForm(Form):
@@ -60,45 +82,47 @@ class CompletionForm(Form):
     def _content(self, news: News, streamed: bool) -> Json:
         return {"text": news.text}
 
-    def _log_probs(self, scored: list[Scored]) -> Json:
+    def _log_probs(self, scored: Callable[[], Iterator[Scored]]) -> Json:
+        def by_name(each: Scored) -> dict[str, float]:
+            likeliest: dict[str, float] = {}
+            for piece, value in each.likeliest:
+                likeliest.setdefault(_name(piece), value)  # a byte may have two tokens
+            return likeliest | {_name(each.own[0]): each.own[1]}
+
         return {
-            "tokens": [self._name(each.token) for each in scored],
-            "token_logprobs": [each.log_prob for each in scored],
-            "top_logprobs": [
-                {self._name(token): value for token, value in [*each.likeliest, (each.token, each.log_prob)]}
-                for each in scored
-            ],
-            "text_offset": [each.offset for each in scored],
+            "tokens": (_name(each.own[0]) for each in scored()),
+            "token_logprobs": (each.own[1] for each in scored()),
+            "top_logprobs": map(by_name, scored()),
+            "text_offset": (each.offset for each in scored()),
         }
 
 
 class ChatForm(Form):
     prefix, whole_name, chunk_name = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, vocabulary: Vocabulary, with_log_probs: bool) -> None:
-        super().__init__(model, vocabulary, with_log_probs)
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
         self._begun: set[int] = set()
 
     def _content(self, news: News, streamed: bool) -> Json:
-        if news.index in self._begun:
+        if news.choice.index in self._begun:
             return {"delta": {"content": news.text}}
-        self._begun.add(news.index)
+        self._begun.add(news.choice.index)
         return {"delta" if streamed else "message": {"role": "assistant", "content": news.text}}
 
-    def _log_probs(self, scored: list[Scored]) -> Json:
-        def entry(token: int, value: float) -> Json:
-            return {"token": self._name(token), "logprob": value, "bytes": list(self._piece(token))}
+    def _log_probs(self, scored: Callable[[], Iterator[Scored]]) -> Json:
+        def entry(piece: bytes, value: float) -> Json:
+            return {"token": _name(piece), "logprob": value, "bytes": list(piece)}
 
         return {
-            "content": [
-                entry(each.token, each.log_prob)
-                | {"top_logprobs": [entry(*other) for other in each.likeliest]}
-                for each in scored
-            ]
+            "content": (
+                entry(*each.own) | {"top_logprobs": [entry(*other) for other in each.likeliest]}
+                for each in scored()
+            )
         }
 
 
-def usage(prompts: list[list[int]], choices: list[Choice]) -> Json:
+def usage(prompts: list[list[int]], choices: list[Choice], with_cached: bool) -> Json:
     """A prompt counts once, however many choices it has."""
     given, generated = sum(map(len, prompts)), sum(choice.tokens for choice in choices)
     cached = sum(choice.cached_tokens for choice in choices[:: len(choices) // len(prompts)])
@@ -106,5 +130,5 @@ def usage(prompts: list[list[int]], choices: list[Choice]) -> Json:
         "prompt_tokens": given,
         "completion_tokens": generated,
         "total_tokens": given + generated,
-        "prompt_tokens_details": {"cached_tokens": cached},
+        "prompt_tokens_details": {"cached_tokens": cached} if with_cached else {},
     }

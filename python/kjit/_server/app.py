@@ -1,12 +1,14 @@
 """The routes, and the server's life."""
 
 import asyncio
+import gc
 import hmac
-import json
 import logging
 import signal
 import socket
+import sys
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -17,20 +19,29 @@ from kjit import _core
 from kjit._server import PATIENCE, answers, bodies
 from kjit._server.bodies import ChatBody, CompletionBody, Refusal
 from kjit._server.choices import News
-from kjit._server.jobs import Job, Jobs, likeliest_wanted, log
+from kjit._server.jobs import Job, Jobs, log
+from kjit._server.vocabulary import Vocabulary
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _CLIENT_LEFT = 499
+_PART_CHARACTERS = 1 << 16  # of an answer, that are written at once
+
+# Seconds after a signal: for a body to arrive, and for requests to end before torchrun kills, which is at 30.
+_LAST_BODY = 5
+_LAST_TOKEN = 20
 
 
 def _event(data: answers.Json) -> bytes:
-    return b"data: %s\n\n" % json.dumps(data).encode()
+    return b"data: %s\n\n" % answers.dumps(data).encode()
 
 
 def _refusal_for(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
-        return error
+        # Its frames hold the body and its text, which would otherwise wait for a collection.
+        traceback.clear_frames(error.__traceback__)
+        error.__context__ = None
+        return error.with_traceback(None)
     if isinstance(error, web.HTTPException):
         return Refusal(error.reason, status=error.status)
     if isinstance(error, web.RequestPayloadError):
@@ -39,21 +50,28 @@ def _refusal_for(error: Exception) -> Refusal:
     return Refusal(str(error) if isinstance(error, _core.Error) else "the server failed", status=500)
 
 
-async def _read(request: web.Request) -> bytes:
-    too_large = Refusal(f"the body may have {bodies.MOST_BYTES} bytes", status=413)
-    if (request.content_length or 0) > bodies.MOST_BYTES:
-        raise too_large
-    try:
-        return await asyncio.wait_for(request.read(), PATIENCE)
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
-    except asyncio.TimeoutError:
-        raise Refusal(f"the body did not come within {PATIENCE} s", status=408) from None
+def _usage(job: Job) -> answers.Json:
+    return {"usage": answers.usage(job.prompts, job.choices, job.reports_cached)}
+
+
+def _stopping() -> Refusal:
+    return Refusal("the server is stopping", status=503)
+
+
+async def _read(request: web.Request) -> bytearray:
+    data = bytearray()
+    while max(request.content_length or 0, len(data)) <= bodies.MOST_BYTES:
+        if not (part := await request.content.readany()):
+            return data
+        data += part
+    raise Refusal(f"the body may have {bodies.MOST_BYTES} bytes", status=413)
 
 
 class Routes:
     def __init__(self, settings: _core.ServerSettings, jobs: Jobs) -> None:
         self._name, self._key, self._jobs = settings.name, settings.api_key, jobs
+        self._is_stopping = False
+        self._too_late: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._model = {
             "id": self._name,
             "object": "model",
@@ -63,7 +81,7 @@ class Routes:
         }
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._guard], client_max_size=bodies.MOST_BYTES + 1)
+        app = web.Application(middlewares=[self._guard])
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
@@ -72,6 +90,17 @@ class Routes:
         app.router.add_post("/v1/chat/completions", self._chat)
         return app
 
+    async def drain(self, most_seconds: float | None) -> None:
+        """Takes no more requests, and waits for those that it has."""
+        self._is_stopping = True
+        loop = asyncio.get_running_loop()
+        loop.call_later(_LAST_BODY, self._too_late.set_result, None)
+        start = time.monotonic()
+        while not self._jobs.is_idle():
+            if most_seconds is not None and time.monotonic() - start > most_seconds:
+                return self._jobs.fail_all(_stopping())
+            await asyncio.sleep(0.01)
+
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         is_open = request.match_info.handler in (self._health, self._metrics)
@@ -79,6 +108,8 @@ class Routes:
         try:
             if not is_open:
                 self._require_key(request.headers.get("Authorization", ""))
+            if self._is_stopping:
+                raise _stopping()
             response = await handler(request)
             status = response.status
         except ConnectionError:
@@ -101,10 +132,6 @@ class Routes:
             return
         raise Refusal("the API key is missing or wrong", status=401, code="invalid_api_key")
 
-    def _require_model(self, name: str | None) -> None:
-        if name not in (None, self._name):
-            raise Refusal(f"this server has only {self._name!r}", "model", 404, "model_not_found")
-
     async def _health(self, _: web.Request) -> web.Response:
         try:
             self._jobs.scheduler.counts()
@@ -120,7 +147,7 @@ class Routes:
         return web.json_response({"object": "list", "data": [self._model]})
 
     async def _one_model(self, request: web.Request) -> web.Response:
-        self._require_model(request.match_info["name"])
+        self._jobs.require_model(request.match_info["name"])
         return web.json_response(self._model)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
@@ -133,27 +160,57 @@ class Routes:
         self, request: web.Request, kind: type[ChatBody | CompletionBody], form_kind: type[answers.Form]
     ) -> web.StreamResponse:
         with self._jobs.open() as job:
-            body: ChatBody | CompletionBody = bodies.parse(kind, await _read(request))
-            self._require_model(body.model)
-            if body.stream_options and not body.stream:
-                raise Refusal("it needs stream to be true", "stream_options")
-            form = form_kind(self._name, self._jobs.vocabulary, likeliest_wanted(body) is not None)
-            await self._jobs.start(job, body)
+            body = await self._jobs.start(job, kind, await self._read_in_time(request))
+            form = form_kind(self._name)
             if not body.stream:
-                return await self._gather(job, form)
+                return await self._write(request, await self._gather(job, form))
             return await self._stream(
                 request, job, form, bool(body.stream_options and body.stream_options.include_usage)
             )
 
-    async def _gather(self, job: Job, form: answers.Form) -> web.Response:
-        wholes = [News(choice.index) for choice in job.choices]
+    async def _read_in_time(self, request: web.Request) -> bytearray:
+        if request.content.is_eof():
+            return await _read(request)
+        reading = asyncio.create_task(_read(request))
+        try:
+            either: list[asyncio.Future[Any]] = [reading, self._too_late]
+            await asyncio.wait(either, timeout=PATIENCE, return_when=asyncio.FIRST_COMPLETED)
+            if reading.done():
+                return reading.result()
+        finally:
+            reading.cancel()
+        raise (
+            _stopping()
+            if self._is_stopping
+            else Refusal(f"the body did not come within {PATIENCE} s", status=408)
+        )
+
+    async def _gather(self, job: Job, form: answers.Form) -> answers.Json:
+        wholes = [News(choice) for choice in job.choices]
+        texts: list[list[str]] = [[] for _ in wholes]
         async for news in self._jobs.follow(job):
-            for part in news:
-                whole = wholes[part.index]
-                whole.text += part.text
-                whole.scored += part.scored
-                whole.finish_reason = part.finish_reason
-        return web.json_response(form.whole(wholes) | {"usage": answers.usage(job.prompts, job.choices)})
+            texts[news.choice.index].append(news.text)
+            whole = wholes[news.choice.index]
+            whole.scored, whole.finish_reason = range(news.scored.stop), news.finish_reason
+        for whole, text in zip(wholes, texts, strict=True):
+            whole.text = "".join(text)
+        return form.whole(wholes) | _usage(job)
+
+    async def _write(self, request: web.Request, answer: answers.Json) -> web.StreamResponse:
+        """With log-probabilities it may have many megabytes, so it is written as it is made."""
+        response = web.StreamResponse(headers={"Content-Type": "application/json; charset=utf-8"})
+        text = ""
+        for part in answers.parts_of(answer):
+            if len(text := text + part) > _PART_CHARACTERS:
+                await response.prepare(request)
+                await response.write(text.encode())
+                await self._jobs.pacer.pause()
+                text = ""
+        if not response.prepared:
+            response.content_length = len(text)
+        await response.prepare(request)
+        await response.write_eof(text.encode())
+        return response
 
     async def _stream(
         self, request: web.Request, job: Job, form: answers.Form, with_usage: bool
@@ -164,16 +221,14 @@ class Routes:
         await response.prepare(request)
         try:
             async for news in self._jobs.follow(job):
-                await response.write(b"".join(_event(form.chunk(part)) for part in news))
+                await response.write(_event(form.chunk(news)))
             if with_usage:
-                await response.write(
-                    _event(form.chunk() | {"usage": answers.usage(job.prompts, job.choices)})
-                )
+                await response.write(_event(form.chunk() | _usage(job)))
         except ConnectionError:
             raise
         except Exception as error:
             await response.write(_event(_refusal_for(error).body))
-        await response.write(b"data: [DONE]\n\n")
+        await response.write_eof(b"data: [DONE]\n\n")
         return response
 
 
@@ -189,34 +244,42 @@ async def _first_signal() -> None:
 
 
 async def serve(
-    settings: _core.ServerSettings, scheduler: _core.Scheduler, tokenizer: Any, listener: socket.socket
+    settings: _core.ServerSettings,
+    scheduler: _core.Scheduler,
+    vocabulary: Vocabulary,
+    listener: socket.socket,
 ) -> None:
     logging.basicConfig(format="kjit: %(message)s")
     log.setLevel(logging.INFO)
-    routes = Routes(settings, Jobs(settings, scheduler, tokenizer))
+    routes = Routes(settings, Jobs(settings, scheduler, vocabulary))
+    gc.freeze()  # or a collection would stop every stream to walk the tokenizer
+    sys.setswitchinterval(0.001)  # the loop needs the GIL back after each system call
     runner = web.AppRunner(
         routes.application(),
         handler_cancellation=True,
         access_log=None,
         auto_decompress=False,
         keepalive_timeout=2 * PATIENCE,
-        shutdown_timeout=24 * 3600,
+        shutdown_timeout=2,
     )
     ending = asyncio.create_task(_first_signal())
     await runner.setup()
     site = web.SockSite(runner, listener, backlog=socket.SOMAXCONN)
     await site.start()
     log.info(
-        "serving %s on %s: up to %d requests at once, of up to %d tokens, in a cache of %d",
+        "serving %s on %s: up to %d requests at once, of up to %d tokens, in a cache of %d; engine: %s",
         settings.name,
         site.name,
         scheduler.sequences,
         scheduler.max_context,
         scheduler.tokens,
+        scheduler.engine,
     )
     try:
         while not (await asyncio.wait([ending], timeout=1 if settings.split else None))[0]:
             scheduler.counts()  # raises once a rank has died
         log.info("stopping once the running requests have ended")
+        await site.stop()
+        await routes.drain(_LAST_TOKEN if settings.split else None)
     finally:
         await runner.cleanup()

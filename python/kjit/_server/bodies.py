@@ -1,5 +1,6 @@
 """What a request may say. Anything else is refused by name."""
 
+import itertools
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
@@ -7,6 +8,20 @@ from pydantic import BeforeValidator, Field
 
 MOST_BYTES = 8 << 20
 MOST_PROMPTS = 1024
+MOST_MESSAGES = 1 << 14
+
+# Parsing holds the GIL, and takes memory for each value.
+_MOST_MARKS = {b"{[": ("objects and lists", 1 << 16), b":": ("keys", 1 << 17), b",": ("values", 1 << 20)}
+_BLOCK = 1 << 16
+_DRAW = {
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+}
 
 
 class Refusal(Exception):
@@ -73,7 +88,8 @@ class Object(pydantic.BaseModel):
     def _drop_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("expected an object")
-        return {key: value for key, value in given.items() if value is not None}
+        kept = {key: value for key, value in given.items() if value is not None}
+        return dict(itertools.islice(kept.items(), 64))  # more cannot all be known, and each costs an error
 
 
 class StreamOptions(Object):
@@ -112,32 +128,57 @@ class Body(Object):
     stream_options: StreamOptions | None = None
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=256)]],
-        Field(max_length=16),
+        Field(max_length=16, fail_fast=True),
         BeforeValidator(_listed),
     ] = []
     seed: Annotated[Integer, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     response_format: ResponseFormat | None = None
     user: str = ""
+    safety_identifier: str = ""
     logit_bias: Annotated[None, _only({})] = None
 
     # As in vLLM.
     top_k: Annotated[Integer, Field(ge=-1, lt=1 << 31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     repetition_penalty: Annotated[float, Field(ge=1e-3, le=1000)] = 1
-    stop_token_ids: Annotated[list[Annotated[Integer, Field(ge=0, lt=1 << 31)]], Field(max_length=1024)] = []
+    stop_token_ids: Annotated[
+        list[Annotated[Integer, Field(ge=0, lt=1 << 31)]], Field(max_length=1024, fail_fast=True)
+    ] = []
     ignore_eos: bool = False
+    cache_salt: str = ""
+
+    def draw(self) -> dict[str, float]:
+        """The settings of a draw that it has."""
+        return {name: getattr(self, name) for name in _DRAW & self.model_fields_set}
+
+    def scope(self) -> str:
+        """Within which its prefixes are shared. A user's name is no secret, so it never equals a salt."""
+        named = (
+            f"{key} {value}"
+            for key in ("cache_salt", "safety_identifier", "user")
+            if (value := getattr(self, key))
+        )
+        return next(named, "")
+
+    def require_consistent(self) -> None:
+        if self.stream_options and not self.stream:
+            raise Refusal("it needs stream to be true", "stream_options")
 
 
 class CompletionBody(Body):
     prompt: Annotated[list[str | list[int]], pydantic.PlainValidator(_prompts)]
+    max_tokens: Annotated[Integer, Field(ge=0, lt=1 << 31)] | None = None
     logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None
     echo: Annotated[None, _only(False)] = None
     best_of: Annotated[None, _only(1)] = None
     suffix: Annotated[None, _only("")] = None
+
+    def likeliest_wanted(self) -> int | None:
+        return self.logprobs
 
 
 class TextPart(Object):
@@ -163,7 +204,7 @@ class TemplateOptions(Object):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
@@ -172,17 +213,46 @@ class ChatBody(Body):
     tool_choice: Annotated[None, _only("none")] = None
     store: Annotated[None, _only(False)] = None
 
+    def likeliest_wanted(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    def require_consistent(self) -> None:
+        super().require_consistent()
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal("it needs logprobs to be true", "top_logprobs")
+        if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
+            raise Refusal("it differs from max_completion_tokens", "max_tokens")
+
 
 Kind = TypeVar("Kind", bound=Body)
 
 
-def parse(kind: type[Kind], data: bytes) -> Kind:
+def _require_few_values(data: bytearray) -> None:
+    """Counts the punctuation outside strings, in blocks, so that other threads get their turn."""
+    counts, inside, escape = dict.fromkeys(_MOST_MARKS, 0), 0, b""
+    for start in range(0, len(data), _BLOCK):
+        block = (escape + data[start : start + _BLOCK]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts = block.split(b'"')
+        structure = b"".join(parts[inside::2])
+        inside, escape = (inside + len(parts) - 1) % 2, b"\\" * block.endswith(b"\\")
+        for marks, (what, most) in _MOST_MARKS.items():
+            counts[marks] += sum(map(structure.count, marks))
+            if counts[marks] > most:
+                raise Refusal(f"the body may have {most} {what}")
+
+
+def parse(kind: type[Kind], data: bytearray) -> Kind:
+    if len(data) > _BLOCK:
+        _require_few_values(data)
     try:
-        text = data.decode("utf-8-sig")
+        return validated(kind, data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise Refusal(f"the body is not UTF-8: {error.reason}") from None
+
+
+def validated(kind: type[Kind], given: str | dict[str, Any]) -> Kind:
     try:
-        return kind.model_validate_json(text)
+        return kind.model_validate_json(given) if isinstance(given, str) else kind.model_validate(given)
     except pydantic.ValidationError as failure:
         first = failure.errors(include_url=False, include_input=False)[0]
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.100}" for part in first["loc"])[

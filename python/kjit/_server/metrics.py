@@ -21,6 +21,11 @@ class Metrics(Collector):
             ["status"],
             registry=self.registry,
         )
+        self.cached_tokens = prometheus.Counter(
+            "kjit_cached_tokens",  # anyone may read this, so it says no more than the answers did
+            "Prompts' tokens that were reused from the cache, in the requests that were told so",
+            registry=self.registry,
+        )
         self.first_token = self._seconds("time_to_first_token", "From a request's arrival to its first token")
         self.between_tokens = self._seconds(
             "time_between_tokens", "From some tokens of a request to its next"
@@ -38,6 +43,5 @@ class Metrics(Collector):
             "kjit_cache_free_tokens", "In the pages that no choice holds", now.free_tokens
         )
         yield CounterMetricFamily("kjit_prompt_tokens", "Of the choices that have begun", now.prompt_tokens)
-        yield CounterMetricFamily("kjit_cached_tokens", "Of those, reused from the cache", now.cached_tokens)
         yield CounterMetricFamily("kjit_generated_tokens", "Drawn", now.generated_tokens)
         yield CounterMetricFamily("kjit_set_aside", "Times that a choice gave up its pages", now.set_aside)
