@@ -7,6 +7,8 @@
 namespace kjit::jit {
 namespace {
 
+bool is_blank(char letter) { return letter == ' ' || letter == '\t' || letter == '\f' || letter == '\v'; }
+
 /// The length of the block comment or the line continuation that `text` starts with, or 0.
 std::size_t gap_at(std::string_view text) {
   if (text.starts_with("\\\n")) return 2;
@@ -15,7 +17,7 @@ std::size_t gap_at(std::string_view text) {
 
 std::string_view after_blanks(std::string_view text) {
   for (;;) {
-    text.remove_prefix(std::min(text.find_first_not_of(" \t\f\v"), text.size()));
+    while (!text.empty() && is_blank(text.front())) text.remove_prefix(1);
     if (gap_at(text) == 0) return text;
     text.remove_prefix(gap_at(text));
   }
@@ -23,6 +25,8 @@ std::string_view after_blanks(std::string_view text) {
 
 /// Up to the line's end or its `//`.
 std::string_view logical_line(std::string_view text) {
+  const std::string_view line = text.substr(0, text.find('\n'));
+  if (!line.ends_with('\\') && line.find('/') == std::string_view::npos) return line;
   std::size_t end = 0;
   for (bool quoted = false; end < text.size() && text[end] != '\n';) {
     const char letter = text[end];
@@ -35,7 +39,7 @@ std::string_view logical_line(std::string_view text) {
 }
 
 bool may_start_line(std::string_view before) {
-  before = before.substr(0, before.find_last_not_of(" \t\f\v") + 1);
+  while (!before.empty() && is_blank(before.back())) before.remove_suffix(1);
   return before.empty() || before.ends_with('\n') || before.ends_with("*/");
 }
 
@@ -75,8 +79,8 @@ std::string_view word_at(std::string_view text) {
 
 std::optional<std::string_view> header_name(std::string_view text) {
   if (!text.starts_with('"') && !text.starts_with('<')) return std::nullopt;
-  const auto end = text.find_first_of(text[0] == '<' ? ">\n" : "\"\n", 1);
-  if (end == std::string_view::npos || text[end] == '\n') return std::nullopt;
+  const auto end = text.substr(0, text.find('\n')).find(text[0] == '<' ? '>' : '"', 1);
+  if (end == std::string_view::npos) return std::nullopt;
   return text.substr(1, end - 1);
 }
 

@@ -6,6 +6,7 @@
 #include <deque>
 #include <unordered_set>
 
+#include "core/fail.hpp"
 #include "core/text.hpp"
 
 namespace kjit::jit {
@@ -13,6 +14,8 @@ namespace {
 
 constexpr std::string_view has_include = "__has_include";
 constexpr std::string_view has_include_next = "__has_include_next";
+
+constexpr std::size_t most_probes = 1024;
 
 // A header that lies past these is left out, and NVRTC reports it.
 constexpr std::size_t most_texts = 4096;
@@ -24,6 +27,17 @@ void for_each_word(std::string_view text, const auto& visit) {
     const std::string_view word = word_at(text.substr(start));
     if (!word.empty()) visit(start, word);
     start += word.size();
+  }
+}
+
+std::size_t find_word(std::string_view text, std::string_view word, std::size_t from = 0) {
+  const std::size_t skipped = std::min(word.find_first_not_of('_'), word.size() - 1);  // they are everywhere
+  for (;; ++from) {
+    from = text.find(word.substr(skipped), from + skipped);
+    if (from == std::string_view::npos) return from;
+    from -= skipped;
+    if (word_at(text.substr(from)) == word && (from == 0 || word_at(text.substr(from - 1, 1)).empty()))
+      return from;
   }
 }
 
@@ -76,39 +90,40 @@ std::string pasted(std::string text) {
 
 void IncludeMacros::define(std::string_view definition) {
   const std::string_view name = word_at(definition);
+  if (name.empty()) return;
   std::vector<std::string_view>& known = definitions_[name];
   if (definition.size() > longest_text || std::ranges::count(known, definition.substr(name.size())) > 0)
     return;
   known.push_back(definition.substr(name.size()));
-  probes_.clear();
+  in_order_.push_back(definition);
 }
 
 void IncludeMacros::find_probes() {
-  std::unordered_multimap<std::string_view, std::string_view> users;
-  for (const auto& macro : definitions_) {
-    for (const std::string_view body : macro.second)
-      for_each_word(body,
-                    [&](std::size_t /*start*/, std::string_view word) { users.emplace(word, macro.first); });
-  }
-  for (std::vector pending{has_include, has_include_next}; !pending.empty();) {
-    const std::string_view probe = pending.back();
-    pending.pop_back();
-    if (!probes_.insert(probe).second) continue;
-    for (auto [user, end] = users.equal_range(probe); user != end; ++user) pending.push_back(user->second);
+  for (std::size_t i = 0; i < probes_.size(); ++i) {
+    for (; probes_[i].searched < in_order_.size(); ++probes_[i].searched) {
+      const std::string_view definition = in_order_[probes_[i].searched];
+      if (find_word(definition, probes_[i].name) == std::string_view::npos) continue;
+      if (std::ranges::count(probes_, word_at(definition), &Probe::name) == 0)
+        probes_.push_back({word_at(definition)});
+      if (probes_.size() > most_probes) fail("over {} macros lead to __has_include", most_probes);
+    }
   }
 }
 
 std::set<HeaderName> IncludeMacros::headers_in(const Directive& directive) {
   if (directive.name.starts_with("include"))
     return explore(fmt::format("__has_{}({})", directive.name, plain_text(directive.rest)));
-  if (probes_.empty()) find_probes();
+  if (probes_.empty()) probes_ = {{has_include}, {has_include_next}};
+  find_probes();
   std::set<HeaderName> headers;
-  for_each_word(directive.rest, [&](std::size_t start, std::string_view word) {
-    if (!probes_.contains(word)) return;
-    const std::string call = plain_text(directive.rest.substr(start, longest_text));
-    headers.merge(
-        explore(call.substr(0, word.size() + Brackets{std::string_view{call}.substr(word.size())}.length)));
-  });
+  for (const Probe& probe : probes_) {
+    for (std::size_t start = find_word(directive.rest, probe.name); start != std::string_view::npos;
+         start = find_word(directive.rest, probe.name, start + 1)) {
+      const std::string call = plain_text(directive.rest.substr(start, longest_text));
+      headers.merge(explore(call.substr(
+          0, probe.name.size() + Brackets{std::string_view{call}.substr(probe.name.size())}.length)));
+    }
+  }
   return headers;
 }
 

@@ -29,13 +29,20 @@ class IncludeMacros {
   std::set<HeaderName> headers_in(const Directive& directive);
 
  private:
+  /// __has_include, or a macro that leads to it.
+  struct Probe {
+    std::string_view name;
+    std::size_t searched = 0;  // definitions, for uses of it
+  };
+
   std::set<HeaderName> explore(const std::string& start);
   std::vector<std::string> expansions_at(const std::string& text, std::size_t start) const;
   void find_probes();
 
   std::unordered_map<std::string_view, std::vector<std::string_view>> definitions_;  // after the name
-  std::set<std::string_view> probes_;  // __has_include and the macros that lead to it, once they are known
-  std::size_t budget_ = 1 << 20;       // of texts, since macros may refer to each other in a circle
+  std::vector<std::string_view> in_order_;
+  std::vector<Probe> probes_;
+  std::size_t budget_ = 1 << 20;  // of texts, since macros may refer to each other in a circle
 };
 
 }  // namespace kjit::jit

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <unordered_set>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -78,10 +79,14 @@ class Gatherer {
       for (const auto& [from, directive] : indirect_) {
         for (const HeaderName& header : macros_.headers_in(directive)) {
           unit_.literal = false;
-          find(*from, header);
+          unspelt_.emplace(header.name, find(*from, header));
+          unit_.by_name &= !header.next;
         }
       }
     }
+    unit_.by_name &= std::ranges::all_of(unspelt_, [&](const auto& lookup) {
+      return lookup.second != nullptr ? lookup.second->name == lookup.first : !names_.contains(lookup.first);
+    });
     std::ranges::move(files_, std::back_inserter(unit_.files));
   }
 
@@ -104,10 +109,11 @@ class Gatherer {
   SourceFile* reach(Visit visit) {
     SourceFile* file = visit.file;
     file->paths.insert(visit.path);
-    const std::string folder = folder_of(visit.path);
-    if (visited_.emplace(file, folder.starts_with('/') ? identity_of(folder, S_IFDIR) : normal(folder))
-            .second)
-      visits_.push_back(std::move(visit));
+    const auto [folder, is_new] = folder_ids_.try_emplace(folder_of(visit.path));
+    if (is_new)
+      folder->second =
+          visit.path.starts_with('/') ? identity_of(folder->first, S_IFDIR) : normal(folder->first);
+    if (visited_.emplace(file, folder->second).second) visits_.push_back(std::move(visit));
     return file;
   }
 
@@ -121,26 +127,31 @@ class Gatherer {
         macros_.define(directive.rest);
       } else if (name) {
         const SourceFile* found = find(visit, {std::string{*name}, directive.rest[0] == '"'});
+        if (found == nullptr) unspelt_.emplace(*name, nullptr);
+        if (found == nullptr || found->name == *name) continue;
         const auto start = static_cast<std::size_t>(name->data() - source.data());
-        respelt.append(source.substr(copied, start - copied)).append(found != nullptr ? found->name : *name);
+        respelt.append(source.substr(copied, start - copied)).append(found->name);
         copied = start + name->size();
       } else if (directive.name.starts_with("include") || directive.name == "if" ||
                  directive.name == "elif") {
         indirect_.emplace_back(&visit, directive);
       }
     }
-    respelt.append(source.substr(copied));
+    if (copied > 0) respelt.append(source.substr(copied));
+    // A raw string may have lines that look like includes.
+    if (copied > 0 && source.find("R\"") != std::string_view::npos) unit_.by_name = false;
     if (scanned_.insert(visit.file).second) {
-      visit.file->text = std::move(respelt);
-    } else if (respelt != visit.file->text) {
-      unit_.literal = false;
+      visit.file->respelt = std::move(respelt);
+    } else if (respelt != visit.file->respelt) {
+      unit_.literal = unit_.by_name = false;
     }
   }
 
   const SourceFile* find(const Visit& from, const HeaderName& header) {
     const bool for_toolkit = from.folder >= unit_.own_folders;
-    const auto [known, is_new] =
-        found_.try_emplace({header.quoted ? folder_of(from.path) : "", header, for_toolkit});
+    const auto [known, is_new] = found_.try_emplace(
+        std::string{header.quoted ? '"' : '<', header.next ? 'n' : ' ', for_toolkit ? 't' : ' '} +
+        header.name + '\0' + (header.quoted ? folder_of(from.path) : ""));
     if (!is_new) return known->second;
     const SourceFile*& found = known->second;
     unit_.lookups += fmt::format("\n{} {} {} {}:", from.name, header.name, header.quoted, header.next);
@@ -205,15 +216,18 @@ class Gatherer {
   std::deque<std::string> definitions_;
   IncludeMacros macros_;
   std::deque<SourceFile> files_;
-  std::map<std::string, SourceFile*> known_;  // by identity
-  std::set<std::string> names_;
+  std::unordered_map<std::string, SourceFile*> known_;  // by identity
+  std::unordered_set<std::string> names_;
   std::uint64_t bytes_ = 0;
   std::deque<Visit> visits_;
   std::set<std::pair<const SourceFile*, std::string>> visited_;
+  std::unordered_map<std::string, std::string> folder_ids_;
   std::set<const SourceFile*> scanned_;
+  std::set<std::pair<std::string, const SourceFile*>>
+      unspelt_;  // names that stay as they are, and what they find
   std::vector<std::pair<const Visit*, Directive>>
       indirect_;  // which may name a header, in another way than plainly
-  std::map<std::tuple<std::string, HeaderName, bool>, const SourceFile*> found_;
+  std::unordered_map<std::string, const SourceFile*> found_;  // by all that decides a search
 };
 
 }  // namespace

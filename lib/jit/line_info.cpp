@@ -29,7 +29,7 @@ void place_sources(Unit& unit, const fs::path& folder) {
       const std::string directive = fmt::format("#line 1 {}\n", literal_path(path));
       make_directories(path.parent_path(), 0700);
       write_file_atomically(path, file.written);
-      file.text.insert(0, directive);
+      if (!file.respelt.empty()) file.respelt.insert(0, directive);
       file.written.insert(0, directive);
     }
   } catch (const FileError& error) {

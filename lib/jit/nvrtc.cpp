@@ -79,7 +79,7 @@ class Nvrtc::Library {
     std::vector<const char*> texts;
     for (const SourceFile& file : unit.files) {
       names.push_back(file.name.c_str());
-      texts.push_back(file.text.c_str());
+      texts.push_back(file.text().c_str());
     }
     nvrtcProgram program = nullptr;
     check(CreateProgram(&program, texts[0], names[0], static_cast<int>(names.size() - 1), texts.data() + 1,

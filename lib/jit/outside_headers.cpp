@@ -66,7 +66,6 @@ CompletedUnit CompletedUnit::with_prelude() const {
     if (std::ranges::count(unit.files, name, &SourceFile::name) > 0) return;
     SourceFile& file = more.unit.files.emplace_back(SourceFile{std::string{name}, std::string{text}});
     file.paths = {file.name};
-    file.text = file.written;
   };
   add("kjit/prelude.h", include_of(integers) + include_of(maths));
   more.unit.options.emplace_back("--pre-include=kjit/prelude.h");
@@ -93,7 +92,7 @@ std::string CompletedUnit::compiler_id(const std::string& nvrtc_build) const {
   Hasher hasher;
   hasher.add(nvrtc_build).add(unit.lookups);
   for (const SourceFile& file : std::span{unit.files}.subspan(own_files_))
-    hasher.add(file.name).add(file.text);
+    hasher.add(file.name).add(file.text());
   return hasher.hex().substr(0, build_id_digits);
 }
 

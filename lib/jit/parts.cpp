@@ -11,14 +11,14 @@ namespace {
 /// Each keeps its lines' numbers.
 std::vector<Unit> parts_of(const Unit& whole) {
   constexpr std::string_view mark = "\nKJIT_PART\n";
-  const std::string& text = whole.files[0].text;
+  const std::string& text = whole.files[0].text();
   const std::size_t first = text.find(mark);
   if (whole.arch != Arch::sm_90a || first == std::string::npos) return {whole};
   std::vector<Unit> parts;
   for (std::size_t start = first; start != std::string::npos;) {
     const std::size_t end = text.find(mark, start + 1);
     const std::string skipped(std::count(&text[first], &text[start], '\n'), '\n');
-    parts.emplace_back(whole).files[0].text =
+    parts.emplace_back(whole).files[0].respelt =
         text.substr(0, first) + skipped + text.substr(start, end - start);
     start = end;
   }

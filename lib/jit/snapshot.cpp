@@ -18,7 +18,7 @@ void link(const fs::path& place, const fs::path& target) {
 }
 
 SourceFile forwarding(std::string name, const fs::path& target) {
-  return {.name = std::move(name), .text = fmt::format("#include {}\n", literal_path(target))};
+  return {.name = std::move(name), .written = fmt::format("#include {}\n", literal_path(target))};
 }
 
 /// NVRTC remembers a header by its path with each ".." struck out, which after a link is another header's.
@@ -43,12 +43,6 @@ std::string guarded(std::string_view text, std::size_t number) {
 }
 
 }  // namespace
-
-bool Snapshot::is_needed(const Unit& unit) {
-  return !unit.literal || std::ranges::any_of(unit.files, [](const SourceFile& file) {
-    return std::ranges::any_of(file.paths, [](const std::string& path) { return path.starts_with('/'); });
-  });
-}
 
 Snapshot::Snapshot(const Unit& unit) : unit_{.arch = unit.arch, .kernels = unit.kernels} {
   constexpr int deepest = 256;

@@ -9,9 +9,6 @@ namespace kjit::jit {
 /// spelling alone, but searches folders as nvcc does; and it finds no file here that the key does not cover.
 class Snapshot {
  public:
-  /// Unless respelling its includes has done that work already.
-  static bool is_needed(const Unit& unit);
-
   explicit Snapshot(const Unit& unit);
 
   /// What NVRTC is to compile in that unit's place.

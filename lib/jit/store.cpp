@@ -106,8 +106,8 @@ Entry Store::compile(const Nvrtc& nvrtc, CompletedUnit whole, const std::string&
   if (settings_.line_info) place_sources(whole.unit, disk_.sources_of(kernel_hash + "-" + compiler_id));
   Entry entry;
   try {
-    entry = Snapshot::is_needed(whole.unit) ? compile_in_parts(nvrtc, Snapshot{whole.unit}.unit())
-                                            : compile_in_parts(nvrtc, whole.unit);
+    entry = whole.unit.by_name ? compile_in_parts(nvrtc, whole.unit)
+                               : compile_in_parts(nvrtc, Snapshot{whole.unit}.unit());
   } catch (const CompileError& error) {
     fail<CompileError>("{}{}", error.what(), whole.remedy_for(error.what()));
   }

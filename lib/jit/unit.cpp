@@ -68,7 +68,7 @@ std::vector<std::string> options_for(const Program& program, Arch arch, bool has
 std::string Unit::kernel_hash() const {
   Hasher hasher;
   hasher.add(std::to_string(files.size()));
-  for (const SourceFile& file : files) hasher.add(file.name).add(file.text);
+  for (const SourceFile& file : files) hasher.add(file.name).add(file.text());
   for (const std::string& option : options) hasher.add(option);
   for (const std::string& kernel : kernels) hasher.add("").add(kernel);
   if (!literal) hasher.add(lookups);

@@ -20,7 +20,10 @@ struct SourceFile {
   std::string written;
   std::string identity = name;    // which is the same by whatever path it is reached
   std::set<std::string> paths{};  // those, which are relative if they lead into memory
-  std::string text{};             // with each plain #include respelt as the name of what it finds
+  std::string respelt{};          // empty if that would change nothing
+
+  /// With each plain #include respelt as the name of what it finds.
+  const std::string& text() const { return respelt.empty() ? written : respelt; }
 };
 
 /// All that NVRTC is given for one compile.
@@ -41,6 +44,7 @@ struct Unit {
   bool complete = true;   // nothing is left to the compiler's own headers
   bool literal = true;    // the files' `text` says all that the search decides,
   std::string lookups{};  // and else this does
+  bool by_name = true;    // in the files' `text`, every header that is looked for goes by its name
   std::set<std::string> absolute_names{};
   int most_parents = 0;  // ".." in a header's name
 

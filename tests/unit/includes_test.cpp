@@ -52,6 +52,12 @@ TEST_CASE_FIXTURE(HeaderTree, "nothing outside the search is read, and odd paths
   CHECK(std::distance(fs::directory_iterator{path()}, {}) == 3);  // with the cache
 }
 
+TEST_CASE_FIXTURE(HeaderTree, "a raw string that looks like an include stays as it is") {
+  write("b/sub/x.h", "");
+  write("b/sub/text.h", "constexpr int sum = sizeof R\"(\n#include \"x.h\"\n)\";");
+  CHECK(sum_of("#include <sub/text.h>") == "17");
+}
+
 TEST_CASE_FIXTURE(HeaderTree, "a program's key is the one that released bundles and tuning have for it") {
   write("b/detail/inner.h", "constexpr int sum = 5;\n");
   write("b/detail/outer.h", "#pragma once\n#include \"inner.h\"\n#include <cstdint>\n");

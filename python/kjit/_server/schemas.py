@@ -110,7 +110,7 @@ def _make_exact(part: Schema) -> None:
     for key, inwards in _BOUNDS.items():
         if isinstance(bound := part.get(key), int | float) and _is_inexact(bound) and abs(bound) < 1e300:
             part[key] = math.nextafter(math.nextafter(bound, inwards), inwards)
-    # llguidance lets \" and \\ into any class that has every control character, such as [^"]. So none gets NUL.
+    # llguidance lets \" and \\ into a class with every control character, as [^"] has. So none gets NUL.
     if isinstance(pattern := part.get("pattern"), str):
         part["pattern"] = _ESCAPE_OR_CLASS.sub(
             lambda found: rf"[{found[1]}&&[^\x00]]" if found[1] else found[0], pattern
