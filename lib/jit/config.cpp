@@ -1,5 +1,7 @@
 #include <kjit/jit/config.hpp>
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -41,7 +43,7 @@ std::string literal(T value) {
   } else if constexpr (std::same_as<T, bool>) {
     return value ? "true" : "false";
   } else {
-    return std::to_string(value) + 'U';
+    return fmt::format_int{value}.str() + 'U';
   }
 }
 

@@ -36,9 +36,19 @@ std::string identity_of(const std::string& path, mode_t type) {
 
 std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/') + 1); }
 
+/// The library's form is slow, and most paths have it already.
 std::string normal(const std::string& path) {
-  const bool is_normal = path.find("./") == std::string::npos && path.find("//") == std::string::npos;
+  std::string_view rest = path;
+  while (rest.starts_with("../")) rest.remove_prefix(3);
+  const bool is_normal = rest.find("./") == std::string::npos && path.find("//") == std::string::npos;
   return is_normal ? path : fs::path{path}.lexically_normal().native();
+}
+
+/// Of a normal name, from a folder that is normal too.
+std::string normal(std::string folder, std::string_view name) {
+  for (; name.starts_with("../") && folder.size() > 1 && !folder.ends_with("../"); name.remove_prefix(3))
+    folder.resize(folder.rfind('/', folder.size() - 2) + 1);
+  return normal(folder.append(name));
 }
 
 int parents_in(std::string_view path) { return static_cast<int>(std::ranges::count(split(path, '/'), "..")); }
@@ -154,17 +164,19 @@ class Gatherer {
         header.name + '\0' + (header.quoted ? folder_of(from.path) : ""));
     if (!is_new) return known->second;
     const SourceFile*& found = known->second;
-    unit_.lookups += fmt::format("\n{} {} {} {}:", from.name, header.name, header.quoted, header.next);
+    fmt::format_to(std::back_inserter(unit_.lookups), "\n{} {} {} {}:", from.name, header.name, header.quoted,
+                   header.next);
     unit_.most_parents = std::max(unit_.most_parents, parents_in(header.name));
 
     // An #include_next may start anywhere along the search, so it needs all that it could find.
     const auto ends_with = [&](const SourceFile* file, int place) {
-      if (file != nullptr) unit_.lookups += fmt::format(" {} {}", place, (found = file)->name);
+      if (file != nullptr)
+        fmt::format_to(std::back_inserter(unit_.lookups), " {} {}", place, (found = file)->name);
       return file != nullptr && !header.next;
     };
     const std::string name = normal(header.name);
     if (header.quoted && !name.starts_with('/')) {
-      const Visit beside{nullptr, folder_of(from.path) + header.name, normal(folder_of(from.name) + name),
+      const Visit beside{nullptr, folder_of(from.path) + header.name, normal(folder_of(from.name), name),
                          from.folder};
       if (ends_with(open(beside), -2)) return found;
     }

@@ -128,6 +128,17 @@ struct Subject {
   std::optional<Model> exact;
 };
 
+/// A model of one layer of experts, cut short so that its first logits are its router's.
+Model router_of(const Model& model) {
+  auto state =
+      std::make_shared<detail::ModelState>(state_of(model).config, std::nullopt, state_of(model).on_cpu);
+  models::Layer& steps = state->config.layers.at(0);
+  state->config.head = {std::get<models::Norm>(steps.end()[-2]),
+                        std::get<models::Mixture>(steps.back()).router.slabs[0]};
+  steps.resize(steps.size() - 2);
+  return detail::Access::make<Model>(state);
+}
+
 struct Passes : Gpu {
   void check(const std::vector<Trial>& trials) const {
     parallel_for(trials.size(), [&](std::size_t i) {
@@ -186,14 +197,21 @@ TEST_CASE_FIXTURE(Passes, "both engines route INT4 experts as the reference does
   const auto row = [&](const std::vector<float>& all, int i) {
     return std::vector(&all[i * width], &all[i * width] + width);
   };
+  Subject router = subject;
+  router.exact = router_of(*subject.exact);
+  const std::vector<float> scores = router.run(reference, prompts, 1, 64);
   for (const DecoderEngine engine : {composed, megakernel}) {
     const std::vector<float> found = subject.run(engine, prompts, 1, 64);
-    std::vector<double> errors(256);
-    for (int i = 0; i < 256; ++i) errors[i] = mean_difference(row(found, i), row(expected, i));
-    std::ranges::sort(errors);
-    MESSAGE(to_string(engine), ": errors ", errors[128], " ", errors[230], " ", errors[255]);
-    CHECK(errors[128] < 0.02);  // the logits' spread is 2
-    CHECK(errors[255] < 0.3);   // a near tie swaps the least of 8 experts
+    int flips = 0;
+    for (int i = 0; i < 256; ++i) {
+      if (mean_difference(row(found, i), row(expected, i)) < 0.05) continue;  // the logits' spread is 2
+      std::vector<float> own(&scores[i * width], &scores[i * width] + 64);
+      std::ranges::sort(own, std::greater{});
+      MESSAGE(to_string(engine), ": row ", i, " has a margin of ", own[7] - own[8]);
+      CHECK(own[7] - own[8] < (own[0] - own[63]) / 100);  // which rounding to bf16 can undo
+      ++flips;
+    }
+    CHECK(flips <= 256 / 10);
   }
 }
 

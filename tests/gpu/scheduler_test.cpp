@@ -140,10 +140,9 @@ TEST_CASE_FIXTURE(GpuModels, "a NaN reaches no earlier token, and no other reque
   constexpr int poison = 5;
   std::vector<int> healthy = random_tokens(200);
   std::ranges::replace(healthy, poison, poison + 1);
-  for (const std::string& tied :
+  for (const std::string& usual :
        {cache_configs()[0], cache_configs()[1], small_configs()[3], latent_configs()[1]}) {
-    const std::string config = R"({"tie_word_embeddings": false, )" +
-                               replaced(tied, R"("tie_word_embeddings": true,)", "").substr(1);
+    const std::string config = R"({"tie_word_embeddings": false, )" + usual.substr(1);
     INFO(config);
     write_random_model(folder, config);
     plant_nan(folder, "embed_tokens.weight", std::int64_t{poison} * parse_config(config).hidden);
