@@ -38,7 +38,8 @@ add_custom_command(
 # The library with its internals in reach, for the CLI and the tests. Users link the shared one.
 file(GLOB library_sources CONFIGURE_DEPENDS
      lib/core/*.cpp lib/jit/*.cpp lib/driver/*.cpp lib/runtime/*.cpp lib/ops/*.cpp lib/ops/*/*.cpp
-     lib/quant/*.cpp lib/models/*.cpp lib/models/*/*.cpp lib/serving/*.cpp lib/registry/*.cpp lib/c/*.cpp)
+     lib/model/*.cpp lib/model/*/*.cpp lib/kv_cache/*.cpp lib/engine/*.cpp lib/engine/*/*.cpp lib/generate/*.cpp
+     lib/generate/*/*.cpp lib/eval/*.cpp lib/quant/*.cpp lib/registry/*.cpp lib/c/*.cpp)
 add_library(kjit_objects OBJECT ${library_sources} embedded_files.cpp)
 target_include_directories(kjit_objects PUBLIC include lib .)
 target_include_directories(kjit_objects SYSTEM PUBLIC ${KJIT_CUDA_INCLUDE_DIR})
@@ -51,7 +52,7 @@ set_target_properties(kjit_objects PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS library_sources)
   file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/lib ${source})
   cmake_path(GET path PARENT_PATH folder)
-  if(NOT folder MATCHES "^(c|ops/.*|models/families)$")
+  if(NOT folder MATCHES "^(c|ops/.*|model/families)$")
     string(MAKE_C_IDENTIFIER ${folder} group)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
   endif()
@@ -80,6 +81,7 @@ if(KJIT_INSTALL)
   include(cmake/install.cmake)
 endif()
 if(KJIT_BUILD_TESTS)
+  set(KJIT_TEST_CACHE ${PROJECT_BINARY_DIR}/test-cache CACHE PATH "The kernel cache that the tests share")
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(examples)

@@ -24,7 +24,7 @@ import render
 import served
 import torch
 from case import Case, Tensors, random
-from kjit._language import model_folder
+from kjit._hub import model_folder
 
 ROTATED_BYTES = 400e6
 LEAST_CALLS = 16

@@ -26,7 +26,7 @@ if(KJIT_BUILD_TESTS)
   foreach(file IN LISTS test_files)
     string(REGEX REPLACE ".*/test_(.*)\\.py" "python/\\1" name ${file})
     add_test(NAME ${name} COMMAND ${Python_EXECUTABLE} -m pytest -q -p no:cacheprovider ${file})
-    set_tests_properties(${name} PROPERTIES ENVIRONMENT_MODIFICATION
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT "KJIT_TEST_CACHE=${KJIT_TEST_CACHE}" ENVIRONMENT_MODIFICATION
                          "PYTHONPATH=path_list_prepend:${CMAKE_CURRENT_BINARY_DIR};PATH=path_list_append:${PROJECT_BINARY_DIR}")
   endforeach()
   set_tests_properties(python/process python/large_requests PROPERTIES RUN_SERIAL ON)  # they time how long other streams wait

@@ -236,6 +236,8 @@ typedef struct kjit_scheduler_options {
   const char* engine;
   int32_t batch_invariant;
   int32_t no_prefix_reuse;
+  int64_t drafts; /* for speculative decoding */
+  const kjit_model* draft_model;
 } kjit_scheduler_options;
 
 typedef struct kjit_request {
@@ -282,6 +284,8 @@ kjit_status kjit_scheduler_create(const kjit_model* model, const kjit_scheduler_
 
 /* The engine that takes a step of one token: "megakernel", "composed" or "reference". */
 kjit_status kjit_scheduler_engine(const kjit_scheduler* scheduler, const char** name);
+
+kjit_status kjit_scheduler_draft_counts(const kjit_scheduler* scheduler, int64_t* checked, int64_t* accepted);
 
 /* Cancels its requests, and waits for its thread. */
 void kjit_scheduler_destroy(kjit_scheduler* scheduler);

@@ -38,7 +38,7 @@ inline u32 page_holding(const PrefillAttentionParams& p, const PrefillJob& job, 
 }
 
 #if KJIT_HOPPER
-/// By the copy engine, in pieces that lie in one page. One warp drives it. Each block of a pair copies
+/// By TMA, in pieces that lie in one page. One warp drives it. Each block of a pair copies
 /// half of a tile's keys for both.
 template <int BlockRows>
 class EngineCopies {

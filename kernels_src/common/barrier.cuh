@@ -23,7 +23,7 @@ void arrive_at() {
   asm volatile("bar.arrive %0, %1;" ::"n"(Name), "n"(Threads) : "memory");
 }
 
-/// Between initialising barriers and their use by the copy engine or by other blocks.
+/// Between initialising barriers and their use by TMA or by other blocks.
 inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 /// Refers to 8 bytes of shared memory. A phase ends when all that it expects has arrived.

@@ -6,7 +6,7 @@
 
 namespace kjit::device {
 
-/// From rows that lie in the jobs' order, or for the first layer from a lone token, by the copy engine where
+/// From rows that lie in the jobs' order, or for the first layer from a lone token, by TMA where
 /// there is one.
 template <class Config, int Groups, class Weights>
 struct SortedRows {
@@ -60,7 +60,7 @@ struct CopiedRing : Ring {
   }
 };
 
-/// From the tokens' own rows, by threads, since the copy engine cannot gather.
+/// From the tokens' own rows, by threads, since TMA cannot gather.
 template <class Config, int Groups, class Weights>
 struct GatheredRows {
   KJIT_CONSTANT int loaders = hopper && Groups == 1 ? warp_size : group_threads;

@@ -16,7 +16,7 @@ enum : int {
   sort_threads = max_experts,
   sum_threads = 128,
   nowhere = -1,
-  row_alignment = 4,  // of an expert's first, for the copy engine to take the rows' scales
+  row_alignment = 4,  // of an expert's first, for TMA to take the rows' scales
   most_expert_widths = 11,
 };
 

@@ -17,7 +17,7 @@ struct Pass {
   Range own;  // the tile's columns that are this block's to store
 };
 
-/// With more `Loaders` than the usual, each makes copies of its own, and on Hopper the copy engine's follow
+/// With more `Loaders` than the usual, each makes copies of its own, and on Hopper TMA's follow
 /// one more arrival.
 template <int Groups, int Loaders = loading_threads, class AnyRing = Ring>
 class Pipeline {

@@ -31,7 +31,7 @@ constexpr Widths<First..., Second...> operator+(Widths<First...> /*first*/, Widt
   return {};
 }
 
-/// A tensor and the box that one copy takes of it, in the form that Hopper's copy engine reads.
+/// A tensor and the box that one copy takes of it, in the form that Hopper's TMA reads.
 struct alignas(64) TensorMap {
   unsigned long long bits[16];
 };

@@ -1,4 +1,4 @@
-// Loads panels into shared memory: by the copy engine on Hopper, and by a group's threads elsewhere.
+// Loads panels into shared memory: by TMA on Hopper, and by a group's threads elsewhere.
 //
 // Either way a panel's rows are 128 bytes, chunk c of row r lies at c ^ (r % 8), and what is past the matrix
 // reads as zero.

@@ -24,6 +24,8 @@ struct Shared {
   float terms[2][worker_threads];
   u32 largest[workers];
   int token_ids[max_tokens];
+  int positions[lone_token ? 1 : max_tokens];
+  int slots[lone_token ? 1 : max_tokens];
   Word phases[Config::list_words];
   Pick picks[Config::width][Config::top_k];
 };
@@ -92,7 +94,10 @@ struct Block {
   int token_count() const { return Config::width <= 2 ? Config::width : p.token_count; }
   int sequences() const { return lone_token ? 1 : p.sequences; }
   int first_token_of(int sequence) const { return lone_token ? sequence : p.first_tokens[sequence]; }
-  int position_of(int token) const { return p.tokens[token].position + step; }
+  int position_of(int token) const {
+    return lone_token ? p.tokens[token].position + step : shared.positions[token];
+  }
+  int slot_of(int token) const { return lone_token ? p.tokens[token].slot : shared.slots[token]; }
 
   /// How many of its sequence's come before it in the pass.
   int earlier_than(int token) const {

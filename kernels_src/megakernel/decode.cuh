@@ -81,10 +81,14 @@ __forceinline__ void decode(const Params& p, Shared& shared) {
   }
   publish_barriers();
   for (u32 i = threadIdx.x; i < Config::list_words; i += block_threads) shared.phases[i] = p.phases[i];
-  const int id = p.tokens[min(threadIdx.x, block.token_count() - 1U)].id;
-  const int token = is_drawn(id) ? p.drawn[drawn_id(id)] : id;
+  const Token& own = p.tokens[min(threadIdx.x, block.token_count() - 1U)];
+  const int token = resolved(own.id, p.drawn);
   if (lone_token && token == no_token) return;
-  if (threadIdx.x < block.token_count()) shared.token_ids[threadIdx.x] = max(token, 0);
+  if (threadIdx.x < max_tokens) shared.token_ids[threadIdx.x] = token < p.vocabulary ? max(token, 0) : 0;
+  if (!lone_token && threadIdx.x < max_tokens) {
+    shared.positions[threadIdx.x] = own.position + resolved(own.shift, p.drawn);
+    shared.slots[threadIdx.x] = resolved(own.slot, p.drawn);
+  }
   __syncthreads();
   if (warp_index() < workers) {
     take_registers<224>();

@@ -36,7 +36,8 @@ class Convolution {
 #pragma unroll
     for (int i = 0; i < past; ++i) {
       if (earlier_ + i < past)
-        window_[i] = Four<bf16>::at(block.in_slot(recent, token.slot), (earlier_ + i) * channels);
+        window_[i] =
+            Four<bf16>::at(block.in_slot(recent, block.slot_of(own.token)), (earlier_ + i) * channels);
     }
   }
 
@@ -139,7 +140,7 @@ class StripRecurrence {
     return block_.in_slot(layer_.state + i64{head_} * Spec::key_dim * Spec::value_dim + column_, slot);
   }
 
-  float* stored() const { return state_in(block_.p.tokens[first_token_].slot); }
+  float* stored() const { return state_in(block_.slot_of(first_token_)); }
 
   /// Where one of the fours of DeltaInputs is among the projection's outputs.
   int source_of(int four) const {

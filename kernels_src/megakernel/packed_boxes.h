@@ -1,4 +1,4 @@
-// What the copy engine takes of packed weights for one piece, for both the host compiler and NVRTC.
+// What TMA takes of packed weights for one piece, for both the host compiler and NVRTC.
 #pragma once
 
 #include "../quant/layout.h"
@@ -8,7 +8,7 @@ namespace kjit::device::megakernel {
 
 /// A tile's array has a row for each block or group of inputs. A piece takes one strip's part of some rows.
 struct Box {
-  /// The copy engine takes no fewer than 16 bytes, so it may take the neighbours' parts too.
+  /// TMA takes no fewer than 16 bytes, so it may take the neighbours' parts too.
   constexpr int width() const { return strip_bytes() < 16 ? row_bytes : strip_bytes(); }
   constexpr int strip_bytes() const { return row_bytes / (int{group_rows} / strip_rows); }
   constexpr int bytes() const { return rows * width(); }

@@ -25,7 +25,7 @@ class PackedSlice {
   KJIT_CONSTANT int blocks = slice_inputs / block_inputs;
   KJIT_CONSTANT int groups = layout_of<Spec>().groups(slice_inputs);
   KJIT_CONSTANT int group_runs = slice_runs / groups;
-  KJIT_CONSTANT bool has_offset = Spec::magnified && !Spec::fp8;
+  KJIT_CONSTANT bool has_offset = Spec::magnified && is_integer(type_of<Spec>);
   KJIT_CONSTANT float lower_factor = has_offset && Spec::bits == 4 ? 16 : 1;  // as `subnormals` has it
 
   using Grid = Array<typename RowGrid<Bare>::Numbers, 2>;  // of the thread's two rows
@@ -82,7 +82,7 @@ class PackedSlice {
 
   /// Takes a total to its true size.
   static void finish(StripSums& total) {
-    constexpr float factor = (Spec::fp8 ? 0x1p120 : 0x1p133) / magnification;
+    constexpr float factor = (type_of<Spec> == WeightType::e4m3 ? 0x1p120 : 0x1p133) / magnification;
 #pragma unroll
     for (int i = 0; Spec::magnified && i < 4 * token_tiles; ++i)
       total[i / 4][i % 4] *= i % 4 < 2 ? factor : factor / lower_factor;

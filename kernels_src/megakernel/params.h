@@ -147,8 +147,9 @@ enum : int { unwanted = -1 };
 
 /// One of a pass. Those of a sequence are neighbours.
 struct Token {
-  int id;  // or a `drawn_id`
+  int id;  // this, `shift` and `slot` may each be a `drawn_id`; of a lone token, only this
   int position;
+  int shift;       // to add to that
   int sequence;    // among the pass's
   int slot;        // that has the sequence's recurrent state
   int kept_slot;   // that gets the state after this token, unless that is `unwanted`
@@ -173,6 +174,10 @@ struct Params {
   Token tokens[max_tokens];
   int first_tokens[max_tokens + 1];  // of each sequence, and then their count
   const int* drawn;
+  int vocabulary;  // a draft model may be given tokens past its own
+
+  void* hidden_states;  // [taps, tokens, hidden]
+  long long tap_pitch;
 
   int steps;  // at most; more than one only for a lone token
   int end_tokens[max_end_tokens];

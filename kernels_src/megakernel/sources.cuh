@@ -51,7 +51,7 @@ Fours normed(const Team& team, Fours fours, const Fours& weights, float epsilon,
   return fours;
 }
 
-/// The hidden state under an RMS norm.
+/// The hidden state under an RMS norm. With a `tap`, it is also stored as it is.
 template <class Spec>
 struct NormedHidden : NormOperands {
   template <class Team, class Row>
@@ -65,6 +65,13 @@ struct NormedHidden : NormOperands {
     const auto weights = part.read(norm);
     const auto state = hidden(part);
     if (Spec::carried_to != no_channel && team.leads) part.send_to(Spec::carried_to, state);
+    if constexpr (Spec::tap >= 0) {
+      const Params& p = team.block.p;
+      if (team.leads)
+        part.store(InputRow<>{static_cast<bf16*>(p.hidden_states) + Spec::tap * p.tap_pitch +
+                              team.token * Spec::inputs},
+                   state);
+    }
     part.store(inputs, normed<Spec::inputs, Spec::one_plus>(team, state, weights, Spec::epsilon, 0));
   }
 };

@@ -30,7 +30,9 @@ KJIT_RANDOM(f32)
 extern "C" __global__ void random_words(u32* words, i64 count, u32 seed, WeightLayout layout) {
   for_each_at_random(count, seed, [&](i64 i, u32 bits) {
     const bool places = layout.sparse && (i + 1) % layout.thread_words() == 0;
-    words[i] = places ? (bits & 0x55555555) | 0x88888888 : layout.fp8 ? bits & 0xbfbfbfbf : bits;
+    words[i] = places                            ? (bits & 0x55555555) | 0x88888888
+               : layout.type == WeightType::e4m3 ? bits & 0xbfbfbfbf
+                                                 : bits;
   });
 }
 

@@ -1,31 +1,69 @@
-// What passes between one draw and the next.
+// The small kernels around a pass.
 
+#include "../common/dependent_launch.cuh"
 #include "../common/types.cuh"
+#include "page.h"
 #include "tokens.h"
 
-extern "C" __global__ void take_drawn(int* tokens, int count, const int* drawn) {
-  using namespace kjit::device;
-  const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  if (index < count && is_drawn(tokens[index])) tokens[index] = drawn[drawn_id(tokens[index])];
+using namespace kjit::device;
+
+inline int thread_in_grid() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+/// Fills in what the host did not know when it planned the pass, with a thread for each sequence.
+extern "C" __global__ void take_drawn(const PassInputs p, const int* drawn) {
+  const int sequence = thread_in_grid();
+  if (sequence >= p.sequences) return;
+  const int first = p.offsets[sequence];
+  const int shift = resolved(p.shifts[sequence], drawn);
+  p.lengths[sequence] += shift;
+  p.slots[sequence] = resolved(p.slots[sequence], drawn);
+  for (int i = first; i < min(p.offsets[sequence + 1], first + max_drawn_tokens); ++i) {
+    p.tokens[i] = resolved(p.tokens[i], drawn);
+    if (shift == 0) continue;
+    const int position = p.positions[i] += shift;
+    for (int start = 0; start < p.groups * p.group_pitch; start += p.group_pitch)
+      p.places[start + i] =
+          p.table[start + sequence * p.pages + position / page_tokens] * page_tokens + position % page_tokens;
+  }
 }
 
-/// Numbers tokens or experts from a rank's first, so that the others' are out of range.
-extern "C" __global__ void count_from(int* ids, int count, int first) {
-  const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  if (index < count) ids[index] -= first;
+extern "C" __global__ void shift_rows(SampledRow* rows, int count, const int* drawn) {
+  if (const int row = thread_in_grid(); row < count) rows[row].position += resolved(rows[row].shift, drawn);
 }
 
-/// Makes the `sample` op's counts, with a block for each history.
-extern "C" __global__ void count_tokens(const kjit::device::History* histories, const int* tokens,
-                                        int* counts, int vocabulary) {
-  const auto [row, begin, generated, end] = histories[blockIdx.x];
-  counts += kjit::device::i64{row} * vocabulary;
+extern "C" __global__ void verify_drafts(const SampledRow* rows, int count, int* drawn, int pitch,
+                                         int* report) {
+  wait_for_previous_kernel();
+  if (const int row = thread_in_grid(); row < count && rows[row].earlier == 0)
+    verify(rows, row, drawn, pitch, report);
+}
+
+/// Makes the `sample` op's counts, with a block for each history. The drafts before its row count as
+/// generated.
+extern "C" __global__ void count_tokens(const History* histories, const int* tokens, const SampledRow* rows,
+                                        const int* drawn, int* counts, int vocabulary) {
+  const History own = histories[blockIdx.x];
+  counts += i64{own.row} * vocabulary;
   const auto for_each = [](int first, int last, const auto& visit) {
     for (int i = first + threadIdx.x; i < last; i += blockDim.x) visit(i);
     __syncthreads();
   };
+  const auto generated = [&](int i) {
+    return i < own.end ? tokens[i] : max(resolved(rows[own.row - 1 - (i - own.end)].draft, drawn), 0);
+  };
+  const int end = own.end + rows[own.row].earlier;
   for_each(0, vocabulary, [&](int token) { counts[token] = 0; });
-  for_each(begin, generated, [&](int i) { counts[tokens[i]] = -1; });
-  for_each(generated, end, [&](int i) { counts[tokens[i]] = 0; });
-  for_each(generated, end, [&](int i) { atomicAdd(&counts[tokens[i]], 1); });
+  for_each(own.begin, own.generated, [&](int i) { counts[tokens[i]] = -1; });
+  for_each(own.generated, end, [&](int i) { counts[generated(i)] = 0; });
+  for_each(own.generated, end, [&](int i) { atomicAdd(&counts[generated(i)], 1); });
+}
+
+/// Numbers tokens or experts from a rank's first, so that the others' are out of range.
+extern "C" __global__ void count_from(int* ids, int count, int first) {
+  if (const int index = thread_in_grid(); index < count) ids[index] -= first;
+}
+
+/// Unlike a copy, a graph of kernels can hold it.
+extern "C" __global__ void copy_chunks(uint4* to, const uint4* from, int count) {
+  if (const int index = thread_in_grid(); index < count) to[index] = from[index];
 }

@@ -1,12 +1,54 @@
-// For both the host compiler and NVRTC.
+// What passes between one draw and the next pass, for both the host compiler and NVRTC.
 #pragma once
 
 namespace kjit::device {
 
-/// Stands for the token that a row of the latest logits has drawn, which the host may not know yet. It is its
-/// own inverse, and leaves -1 to mean no token.
-constexpr int drawn_id(int row) { return -2 - row; }
+/// What a draw leaves on the device: an array of each, with an entry for each row of logits. A sequence's
+/// verdict is at its first row.
+enum class Drawn : int {
+  token,
+  next_token,  // after the accepted drafts
+  accepted,
+  slot,   // that has the recurrent state after them
+  draft,  // of a draft model, in an order of its own
+  count
+};
+
+/// Stands for an entry of those arrays, which the host may not know yet. It is its own inverse, and leaves -1
+/// to mean no token.
+constexpr int drawn_id(int index) { return -2 - index; }
 constexpr bool is_drawn(int id) { return id <= drawn_id(0); }
+constexpr int resolved(int id, const int* drawn) { return is_drawn(id) ? drawn[drawn_id(id)] : id; }
+
+/// Only so many of a sequence's first tokens in a pass may be drawn ones.
+enum : int { max_drawn_tokens = 16 };
+
+/// How one row of logits is drawn from. The `sample` op reads each member as a tensor of its own.
+struct SampledRow {
+  long long seed;
+  int position;
+  int top_k;
+  float temperature;
+  float top_p;
+  float min_p;
+  float repetition_penalty;
+  float presence_penalty;
+  float frequency_penalty;
+  int shift = 0;    // to add to the position
+  int earlier = 0;  // rows of the same sequence
+  int draft = -1;   // the token of that sequence's next row, if it has one
+  int slot = 0;     // with the recurrent state after this row's token
+};
+
+/// Accepts a sequence's drafts for as long as each is what was drawn in its place. `report` gets the tokens,
+/// and after `pitch` the counts, for the host.
+constexpr void verify(const SampledRow* rows, int first, int* drawn, int pitch, int* report) {
+  int last = first;
+  while ((report[last] = drawn[last]) >= 0 && drawn[last] == resolved(rows[last].draft, drawn)) ++last;
+  drawn[static_cast<int>(Drawn::next_token) * pitch + first] = drawn[last];
+  drawn[static_cast<int>(Drawn::accepted) * pitch + first] = report[pitch + first] = last - first;
+  drawn[static_cast<int>(Drawn::slot) * pitch + first] = rows[last].slot;
+}
 
 /// Where a row's tokens lie in a list: its prompt's from `begin`, and then those that it generated.
 struct History {
@@ -14,6 +56,22 @@ struct History {
   int begin;
   int generated;
   int end;
+};
+
+/// A pass as the composed engine's ops read it.
+struct PassInputs {
+  int sequences;
+  int pages;  // in a row of a page table
+  int groups;
+  int group_pitch;
+  const int* offsets;
+  const int* shifts;
+  int* tokens;
+  int* positions;
+  int* lengths;
+  int* slots;
+  int* places;  // the first group's, as is the table
+  const int* table;
 };
 
 }  // namespace kjit::device

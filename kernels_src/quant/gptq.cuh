@@ -30,13 +30,13 @@ inline i64 grid_index(const GptqParams& p, int row, int input) {
 
 /// The weights that a group's numbers can stand for.
 struct Grid {
-  KJIT_CONSTANT float most = Config::fp8 ? 448 : layout_of<Config>().offset() - 1;
+  KJIT_CONSTANT float most = element_of(type_of<Config>).largest;
 
   static Grid with_step(float step) { return {to_float(from_float<Config::Scale>(step)), 0}; }
 
   float nearest(float weight) const {
     if (!(scale > 0)) return zero;
-    if constexpr (Config::fp8) return e4m3_value(e4m3_bits(weight / scale));
+    if constexpr (type_of<Config> == WeightType::e4m3) return e4m3_value(e4m3_bits(weight / scale));
     return fminf(fmaxf(rintf(weight / scale) + zero, -most - 1), most);
   }
 
@@ -88,7 +88,7 @@ class PanelRow {
       p_.errors[(row_ + 1) * gptq_panel - 1 - 4 * lane() - i] = original[i] - own.weights[i];
       if (!inside_) continue;
       p_.integers[i64{row_} * p_.columns + inputs[i]] =
-          Config::fp8 ? e4m3_bits(own.numbers[i]) : static_cast<int>(own.numbers[i]);
+          type_of<Config> == WeightType::e4m3 ? e4m3_bits(own.numbers[i]) : static_cast<int>(own.numbers[i]);
       if (p_.overwrites) weight_of(p_, row_, inputs[i]) = from_float<Config::Weight>(own.weights[i]);
     }
   }
@@ -186,7 +186,7 @@ extern "C" __global__ void gptq_search(const GptqParams p) {
   const float whole = Config::zero_points ? (above + below) / steps : fmaxf(above, below) / Grid::most;
   Array<Grid, Config::zero_points ? 3 : 1> grids;
   for (int i = 0; i < grids.size; ++i) {
-    grids[i] = Grid::with_step(whole * (1 - (Config::fp8 ? 0 : 0.2F / steps) * lane_index()));
+    grids[i] = Grid::with_step(whole * (1 - (is_integer(type_of<Config>) ? 0.2F / steps : 0) * lane_index()));
     if (Config::zero_points && whole > 0)
       grids[i].zero = fminf(fmaxf(rintf(below / whole) + i - 1, 0), steps) - Grid::most - 1;
   }

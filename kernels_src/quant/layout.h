@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../matrix/schedule.h"
+#include "format.h"
 
 namespace kjit::device {
 
@@ -24,8 +25,8 @@ struct WeightLayout {
   constexpr int groups(int inputs) const { return group_size == 0 ? 1 : (inputs - 1) / group_size + 1; }
   constexpr int group_of(int input) const { return group_size == 0 ? 0 : input / group_size; }
 
-  /// FP8's groups are parts of blocks, and so the rows of a warp can share a scale.
-  constexpr int rows_to_a_scale() const { return fp8 && group_size != 0 ? strip_rows : 1; }
+  constexpr ScaleKind scales() const { return scale_kind(type, group_size); }
+  constexpr int rows_to_a_scale() const { return scales() == ScaleKind::block ? strip_rows : 1; }
 
   /// Of a tile, for one group of inputs.
   constexpr int scales_in_row() const { return group_rows / rows_to_a_scale(); }
@@ -60,7 +61,8 @@ struct WeightLayout {
   };
 
   constexpr Entry entry(const unsigned* block, int row, int stored) const {
-    if (fp8) return {stored, static_cast<signed char>(block[fp8_byte(row, stored) / 4] >> stored % 4 * 8)};
+    if (type == WeightType::e4m3)
+      return {stored, static_cast<signed char>(block[fp8_byte(row, stored) / 4] >> stored % 4 * 8)};
     const unsigned* quad = block + (row / 16 * 32 + row % 8 * 4) * thread_words();
     const int half = row / 8 % 2;
     const unsigned bytes = quartet(quad + stored % 8 / 2 * thread_words(), stored / 16 * 2 + half);
@@ -78,12 +80,12 @@ struct WeightLayout {
       return sparse ? stored / 2 * 4 + place(integer, row, stored) : stored;
     };
     for (int i = 0; i < thread_words(); ++i) words[i] = 0;
-    for (int i = 0; fp8 && i < 2 * fp8_piece; ++i) {
+    for (int i = 0; type == WeightType::e4m3 && i < 2 * fp8_piece; ++i) {
       const auto byte = static_cast<unsigned char>(integer(thread / 16 * 8 + thread % 4 * 2 + i / fp8_piece,
                                                            thread / 4 % 4 * fp8_piece + i % fp8_piece));
       words[i / 4] |= unsigned{byte} << i % 4 * 8;
     }
-    for (int index = 0; !fp8 && index < stored_columns() / 8; ++index) {
+    for (int index = 0; is_integer(type) && index < stored_columns() / 8; ++index) {
       const int row = top + index % 2 * 8;
       unsigned bytes = 0;
       for (int b = 0; b < 4; ++b) {
@@ -108,12 +110,12 @@ struct WeightLayout {
     return (kept & 1) != 0 ? 0 : (kept & 2) != 0 ? 1 : 2;
   }
 
-  int bits;
+  WeightType type;
   bool sparse;
   int group_size;  // 0 for one scale a row
-  bool fp8 = false;
   bool zero_points = false;
   int scale_bytes = 2;
+  int bits = element_of(type).bits;
 };
 
 /// Where a layer's rows lie among its tiles' rows. With a gate, a tile has 32 gate rows and then their up

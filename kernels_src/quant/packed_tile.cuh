@@ -10,7 +10,7 @@ class PackedTile {
  public:
   using TileSums = Sums<MaxWidth, typename Config::Sum, true>;
 
-  KJIT_CONSTANT bool fp8_products = Config::rounded && Config::fp8;
+  KJIT_CONSTANT bool fp8_products = Config::rounded && type_of<Config> == WeightType::e4m3;
 
   static constexpr QuantStage stage_for(int width) {
     return {layout_of<Config>(), Config::rounded, width, hopper};

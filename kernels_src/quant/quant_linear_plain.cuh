@@ -62,7 +62,7 @@ class PlainQuantLinear {
           layout.entry(words + block * layout.block_words(), row, stored % layout.stored_columns());
       const int input = block * block_inputs + entry.input;
       const int group = layout.group_of(input);
-      const float value = Config::fp8
+      const float value = layout.type == WeightType::e4m3
                               ? e4m3_value(entry.value)
                               : entry.value - (Config::zero_points ? zeros[group * group_rows + row] : 0);
 #pragma unroll

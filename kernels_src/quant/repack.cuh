@@ -19,7 +19,7 @@ inline int stored_number(const RepackParams& p, int place, int input) {
 }
 
 extern "C" __global__ void __launch_bounds__(group_threads) repack(const __grid_constant__ RepackParams p) {
-  constexpr WeightLayout layout{Config::bits, Config::sparse, 0, Config::fp8};
+  constexpr WeightLayout layout{WeightType{Config::weight_type}, Config::sparse, 0};
   __shared__ i8 numbers[group_rows][block_inputs + 4];
 
   const Fields& first = p.parts[0].fields;

@@ -40,11 +40,14 @@ struct Fields {
 struct StoredValues {
   enum : int { flawed = 1 << 8 };
 
+  constexpr WeightType type() const { return fields.bits == 8 ? byte_type : weight_type(fields.bits, true); }
+
   /// Gives `flawed` for a NaN, and for places that do not ascend.
   constexpr int at(int row, int input) const {
     if (places == nullptr) {
       const int number = fields.number_at(words, row, input);
-      return fp8 && (number & 0x7f) == 0x7f ? flawed : number;
+      const int nan = element_of(byte_type).nan_bits;
+      return nan != 0 && (number & nan) == nan ? flawed : number;
     }
     const int first = input / 4 * 2;
     const int lower = static_cast<int>(place_fields.at(places, row, first));
@@ -56,7 +59,7 @@ struct StoredValues {
 
   Fields fields;
   int rows;
-  bool fp8 = false;
+  WeightType byte_type = WeightType::int8;  // of fields that have 8 bits
   Fields place_fields{};
   const unsigned* words = nullptr;
   const unsigned* places = nullptr;

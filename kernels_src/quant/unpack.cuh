@@ -8,9 +8,12 @@
 namespace kjit::device {
 
 template <class Config>
+KJIT_CONSTANT WeightType type_of{Config::weight_type};
+
+template <class Config>
 constexpr WeightLayout layout_of() {
-  return {Config::bits, Config::sparse,      Config::group_size,
-          Config::fp8,  Config::zero_points, sizeof(typename Config::Scale)};
+  return {type_of<Config>, Config::sparse, Config::group_size, Config::zero_points,
+          sizeof(typename Config::Scale)};
 }
 
 /// The weights that meet 64 bytes of each row of x: one sparse product's, or two dense ones'.
@@ -72,8 +75,8 @@ class RowGrid {
 
   /// Without groups, the scale waits until the sums are done.
   u32 weights(u32 bytes, int which_two) const {
-    const u32 values =
-        Config::fp8 ? widen_odd_bytes<T>(bytes << 8 * (1 - which_two)) : integers(bytes, which_two);
+    const u32 values = type_of<Config> == WeightType::e4m3 ? widen_odd_bytes<T>(bytes << 8 * (1 - which_two))
+                                                           : integers(bytes, which_two);
     if constexpr (Config::group_size == 0) return values;
     return multiply_add_pairs<T>(values, scale_,
                                  same_type<Scale, T> ? signs : multiply_add_pairs<T>(values, rest_, signs));
@@ -106,7 +109,7 @@ class PackedWords {
  public:
   /// For the block's `thread`, the upper of whose two rows is `row`.
   void load(const u8* block, int thread, int row) {
-    if constexpr (Config::fp8) {
+    if constexpr (type_of<Config> == WeightType::e4m3) {
 #pragma unroll
       for (int i = 0; i < count; ++i)
         words_[i] = fp8_word(block + WeightLayout::fp8_byte(row + i % 2 * 8, i / 2 * fp8_piece));
@@ -138,7 +141,7 @@ class PackedWords {
     for (int i = 0; i < 8; ++i) {
       const int index = 2 * (2 * half + i / 4) + i % 2;
       u32& pair = slice.parts[i / 4][i % 4];
-      if constexpr (Config::fp8) {
+      if constexpr (type_of<Config> == WeightType::e4m3) {
         asm("prmt.b32 %0, %1, 0, %2;"
             : "=r"(pair)
             : "r"(words_[index]), "r"(i / 2 % 2 == 0 ? 0xa280 : 0xb391));  // with signs
@@ -158,8 +161,8 @@ class PackedWords {
     Slice<Config::sparse> slice{.places = Config::sparse ? integer_places() : 0};
 #pragma unroll
     for (int i = 0; i < 4 * slice.parts.size; ++i) {
-      slice.parts[i / 4][i % 4] = Config::fp8  ? quartet(i)
-                                  : Config::s4 ? quartet(i) ^ offset * each_byte
+      slice.parts[i / 4][i % 4] = type_of<Config> == WeightType::e4m3 ? quartet(i)
+                                  : Config::s4                        ? quartet(i) ^ offset * each_byte
                                                : (quartet(i) + (128 - offset) * each_byte) ^ 128 * each_byte;
     }
     return slice;

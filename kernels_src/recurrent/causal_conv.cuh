@@ -92,6 +92,16 @@ void causal_conv(const CausalConvParams& p) {
   for (int i = 0; i < past; ++i) {
     if (first == 0) store_whole(state[i], latest[i]);
   }
+  if (first != 0 || p.batch.snapshots.data == nullptr) return;
+#pragma unroll 1
+  for (int token = sequence.kept; token < tokens; ++token) {
+    const int slot = p.batch.snapshot_of(sequence.tokens.begin + token);
+#pragma unroll
+    for (int i = 0; i < past; ++i) {
+      latest[i] = i + 1 < past ? latest[smaller(i + 1, past - 1)] : chunk_at(x[token]);
+      if (slot >= 0) store_whole(p.batch.state_row<T>(slot, i, 0) + channel, latest[i]);
+    }
+  }
 }
 
 }  // namespace kjit::device

@@ -55,7 +55,7 @@ class LastSteps {
     return sequence.tokens.begin + chunked_tokens(sequence.kept, Config::batch_invariant);
   }
 
-  /// Calls `load()` once the first token is on its way, and `store()` when the state is as it should stay.
+  /// Calls `load()` once the first token is on its way, and `store(slot)` whenever the state is to be kept.
   template <class Strip, class Load, class Store>
   void run(const RecurrentSequence& sequence, Strip& strip, const Load& load, const Store& store) const {
     int token = first_token(sequence);
@@ -67,8 +67,12 @@ class LastSteps {
       const Four<bf16> outputs = strip.step(inputs, gates);
       if (lane_index() < 2)
         reinterpret_cast<Four<bf16>*>(p_.output.row<bf16>(token, head_) + column_)[lane_index()] = outputs;
-      if (++token == sequence.tokens.begin + sequence.kept) store();
-      if (token == sequence.tokens.end) return;
+      const int last_kept = sequence.tokens.begin + sequence.kept - 1;
+      const int slot = token > last_kept    ? p_.batch.snapshot_of(token)
+                       : token == last_kept ? sequence.slot
+                                            : -1;
+      if (slot >= 0) store(slot);
+      if (++token == sequence.tokens.end) return;
     }
   }
 
@@ -100,7 +104,11 @@ extern "C" __global__ void __launch_bounds__(warp_size)
   wait_for_previous_kernel();
   strip.load();
   steps.run(
-      sequence, strip, [] {}, [&] { strip.store(); });
+      sequence, strip, [] {},
+      [&](int slot) {
+        strip.move_to(steps.corner(slot));
+        strip.store();
+      });
 }
 
 extern "C" __global__ void __launch_bounds__(Config::strips* warp_size,
@@ -118,9 +126,10 @@ extern "C" __global__ void __launch_bounds__(Config::strips* warp_size,
     strips.finish_loading();
     strip.load();
   };
-  steps.run(sequence, strip, load, [&] {
+  steps.run(sequence, strip, load, [&](int slot) {
     strip.store();
-    strips.store();
+    StripsOfBlock<Config>{steps.corner(slot), p.batch.state.inner_stride}.store();
+    if (p.batch.snapshots.data != nullptr) __syncthreads();  // before the next one is staged
   });
 }
 

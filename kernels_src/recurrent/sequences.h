@@ -23,6 +23,12 @@ struct RecurrentBatch {
   /// If not, a kernel can find its sequence while the one before it still runs.
   constexpr bool is_on_device() const { return ragged.offsets.data != nullptr || keep.data != nullptr; }
 
+  /// The slot that gets the state after a token that is not kept, or -1.
+  constexpr int snapshot_of(int token) const {
+    const long long slot = snapshots.data != nullptr ? snapshots[token] : -1;
+    return slot >= 0 && slot < slot_count ? static_cast<int>(slot) : -1;
+  }
+
   template <class T>
   constexpr T* state_row(int slot, long long outer, long long inner) const {
     return state.row<T>(outer, inner) + slot * slot_stride;
@@ -31,6 +37,7 @@ struct RecurrentBatch {
   Ragged ragged;
   Indices slots;
   Indices keep;
+  Indices snapshots;
   OutputRows state;  // of the first slot
   long long slot_stride;
   int slot_count;

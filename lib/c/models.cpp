@@ -1,12 +1,14 @@
 // Models, caches and schedulers.
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 
 #include <kjit/serving/scheduler.hpp>
 
 #include "c/boundary.hpp"
-#include "models/engine_names.hpp"
+#include "engine/engine_names.hpp"
+#include "model/sampling_options.hpp"
 
 using namespace kjit;
 using namespace kjit::c;
@@ -62,15 +64,11 @@ std::vector<int> tokens_from(const std::int32_t* first, std::size_t count, std::
 }
 
 Request request_from(const kjit_request& given, const std::shared_ptr<Hearer>& hearer) {
-  Request request{.prompt = tokens_from(given.prompt, given.prompt_count, "prompt"),
-                  .temperature = given.temperature,
-                  .top_k = given.top_k,
-                  .min_p = given.min_p,
-                  .presence_penalty = given.presence_penalty,
-                  .frequency_penalty = given.frequency_penalty};
+  Request request{.prompt = tokens_from(given.prompt, given.prompt_count, "prompt")};
   if (given.max_tokens != 0) request.max_tokens = given.max_tokens;
-  if (given.top_p != 0) request.top_p = given.top_p;
-  if (given.repetition_penalty != 0) request.repetition_penalty = given.repetition_penalty;
+  models::for_each_sampling_option(
+      [](const char* /*name*/, const char* /*help*/, auto from, auto& to) { to = from != 0 ? from : to; },
+      given, request);
   if (given.seed != nullptr) request.seed = *given.seed;
   if (given.end_tokens != nullptr || given.end_token_count != 0)
     request.end_tokens = tokens_from(given.end_tokens, given.end_token_count, "end_tokens");
@@ -211,6 +209,9 @@ kjit_status kjit_scheduler_create(const kjit_model* model, const kjit_scheduler_
     auto how = options_from<SchedulerOptions>(given);
     how.batch_invariant = given.batch_invariant != 0;
     how.reuse_prefixes = given.no_prefix_reuse == 0;
+    if (given.drafts != 0)
+      how.drafts = static_cast<int>(std::clamp<std::int64_t>(given.drafts, INT32_MIN, INT32_MAX));
+    if (given.draft_model != nullptr) how.draft_model = given.draft_model->model;
     return Scheduler{need(model, "model").model, how};
   });
 }
@@ -218,6 +219,15 @@ kjit_status kjit_scheduler_create(const kjit_model* model, const kjit_scheduler_
 kjit_status kjit_scheduler_engine(const kjit_scheduler* scheduler, const char** name) {
   return guarded(
       [&] { need(name, "name") = to_string(need(scheduler, "scheduler").scheduler.engine()).data(); });
+}
+
+kjit_status kjit_scheduler_draft_counts(const kjit_scheduler* scheduler, int64_t* checked,
+                                        int64_t* accepted) {
+  return guarded([&] {
+    const DraftCounts counts = need(scheduler, "scheduler").scheduler.draft_counts();
+    std::tie(need(checked, "checked"), need(accepted, "accepted")) =
+        std::pair{counts.checked, counts.accepted};
+  });
 }
 
 kjit_status kjit_scheduler_submit(kjit_scheduler* scheduler, const kjit_request* request,

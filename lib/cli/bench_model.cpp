@@ -1,13 +1,13 @@
 #include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
 #include "core/json.hpp"
-#include "models/engine_names.hpp"
-#include "models/formats/scheme.hpp"
-#include "models/measures/rates.hpp"
-#include "models/model_state.hpp"
+#include "engine/engine_names.hpp"
+#include "engine/model_state.hpp"
+#include "eval/load.hpp"
+#include "eval/rates.hpp"
+#include "generate/settings.hpp"
+#include "model/formats/scheme.hpp"
 #include "ops/spec_checks.hpp"
-#include "serving/load.hpp"
-#include "serving/settings.hpp"
 
 namespace kjit::cli {
 namespace {
@@ -25,12 +25,11 @@ models::Workload chosen_workload(const Options& options) {
   workload.cache_dtype = models::parse_cache_dtype(options.cache_dtype);
   if (options.engine) workload.engine = models::parse_engine(*options.engine);
   constexpr int most = device::megakernel::max_tokens;
+  const int tokens = workload.batch * (1 + chosen_drafts(options).value_or(0));
   if (workload.engine == DecoderEngine::megakernel && !options.requests &&
-      (workload.batch > most || workload.cache_dtype != DType::bf16))
+      (tokens > most || workload.cache_dtype != DType::bf16))
     fail("--engine: the megakernel takes a batch of up to {} with a cache in bf16, got {} in {}", most,
-         workload.batch, to_string(workload.cache_dtype));
-  if (options.drafts && (!workload.fits_decoder() || workload.engine == DecoderEngine::composed))
-    fail("--drafts needs the megakernel, with a batch of 1 and a cache in bf16");
+         tokens, to_string(workload.cache_dtype));
   return workload;
 }
 
@@ -49,16 +48,16 @@ Model model_to_time(const Options& options, const Context& gpu, const fs::path& 
 
 Status bench_scheduler(const Options& options, const fs::path& folder, const models::ModelConfig& config,
                        const models::Workload& workload) {
-  const serving::Load load{parse_int("--requests", *options.requests), workload.prompt, workload.generate};
+  const models::Load load{parse_int("--requests", *options.requests), workload.prompt, workload.generate};
   ops::require_range("--requests", load.requests, 1, models::max_model_positions / load.prompt);
   require_context(config, std::int64_t{load.prompt} + load.generate);
   SchedulerOptions how = chosen_scheduling(options);
   how.max_context = load.prompt + load.generate;
-  serving::Settings::check(config, how, true);
+  models::Settings::check(config, how, true);
 
   const Context gpu{options.device};
   Scheduler scheduler{model_to_time(options, gpu, folder, config), how};
-  const serving::LoadRates rates = serving::measure_load(scheduler, load);
+  const models::LoadRates rates = models::measure_load(scheduler, load);
   if (options.json) {
     fmt::print("{}\n", Json{Json::Object{{"device", gpu.device().name},
                                          {"requests", load.requests},
@@ -76,7 +75,7 @@ Status bench_scheduler(const Options& options, const fs::path& folder, const mod
   fmt::print("{}: {} requests of {} tokens in and {} out, up to {} at once in a cache of {}\n",
              gpu.device().name, load.requests, load.prompt, load.generate, scheduler.sequences(),
              scheduler.tokens());
-  fmt::print("  output  {:>10.1f} tokens/s, in {:.2f} s; set aside {} times\n", rates.output, rates.seconds,
+  fmt::print("  output  {:>10.1f} tokens/s, in {:.2f} s; {} preemptions\n", rates.output, rates.seconds,
              rates.set_aside);
   return success;
 }
@@ -86,7 +85,7 @@ Status bench_scheduler(const Options& options, const fs::path& folder, const mod
 Status bench_model(const Options& options) {
   const models::Workload workload = chosen_workload(options);
   const int drafts = chosen_drafts(options).value_or(0);
-  const fs::path folder = chosen_model(options, options.model, !options.random_weights);
+  const fs::path folder = chosen_model(options.model);
   const auto config =
       options.random_weights ? random_config(options, folder) : models::Checkpoint{folder}.config();
   if (options.requests) return bench_scheduler(options, folder, config, workload);
@@ -97,7 +96,8 @@ Status bench_model(const Options& options) {
   const std::size_t weight_bytes = gpu.pool().used_bytes();
   const models::Rates rates = models::measure_rates(model, workload);
   const double scoring = options.score ? models::measure_scoring_rate(model, workload.prompt) : 0;
-  const double checking = drafts > 0 ? models::measure_checking_rate(model, workload, drafts) : 0;
+  const double checking =
+      drafts > 0 ? models::measure_rates(model, workload, drafts).decode / workload.batch : 0;
 
   if (options.json) {
     Json::Object result{{"device", gpu.device().name},
@@ -119,7 +119,8 @@ Status bench_model(const Options& options) {
   fmt::print("  prefill {:>10.0f} tokens/s\n  decode  {:>10.1f} tokens/s, {:.3f} ms a step\n", rates.prefill,
              rates.decode, 1e3 * workload.batch / rates.decode);
   if (options.score) fmt::print("  score   {:>10.0f} tokens/s\n", scoring);
-  if (drafts > 0) fmt::print("  checking {} drafts costs {:.2f} steps\n", drafts, rates.decode / checking);
+  if (drafts > 0)
+    fmt::print("  checking {} drafts costs {:.2f} steps\n", drafts, rates.decode / workload.batch / checking);
   return success;
 }
 

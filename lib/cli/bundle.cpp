@@ -3,7 +3,7 @@
 #include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "models/checkpoint.hpp"
+#include "model/checkpoint.hpp"
 #include "ops/spec_checks.hpp"
 #include "registry/model_bundle.hpp"
 

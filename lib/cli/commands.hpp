@@ -4,18 +4,16 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include <kjit/models/ranks.hpp>
 
+#include "model/sampling_options.hpp"
+
 namespace kjit::cli {
 
 enum Status { success = 0, failed = 1, bad_input = 2 };
-
-class Language;
-
-/// Parses a command line, without the program's name, and runs it.
-Status run(std::vector<std::string> arguments, Language* language = nullptr);
 
 /// Throws if anything that was printed could not be written.
 void flush_output();
@@ -30,6 +28,9 @@ Status complain(std::string_view message, Status status);
 struct Options {
   /// Under torchrun, only the first rank speaks.
   bool follows() const { return ranks && ranks->rank() != 0; }
+
+  std::string name;  // of the command, such as "corpus build"
+  Status (*command)(const Options&) = nullptr;
 
   std::vector<std::string> specs;
   std::vector<std::string> settings;
@@ -54,8 +55,11 @@ struct Options {
   std::string gpu_model;
   bool dry_run = false;
 
-  Language* language = nullptr;
+  // From the Python package's command, which has the tokenizer, transformers and torchrun.
   std::optional<Ranks> ranks;
+  std::optional<std::vector<std::vector<int>>> sequences;  // of calibration, or a corpus's prompts
+  std::optional<std::string> recorded;                     // a corpus, as JSON
+
   std::string model;
   bool cpu = false;
   std::optional<std::string> engine;
@@ -68,9 +72,7 @@ struct Options {
   bool ignore_end = false;
   std::string max_tokens = "256";
   bool do_sample = false;
-  std::optional<double> temperature;
-  std::optional<std::string> top_k;
-  std::optional<double> top_p;
+  models::SamplingOptions sampling;
   std::string seed = "0";
   std::optional<std::string> trace;
   std::optional<std::string> drafts;
@@ -92,7 +94,7 @@ struct Options {
   std::string host = "127.0.0.1";
   std::string port = "8000";
   std::optional<std::string> api_key;
-  std::optional<std::string> name;
+  std::optional<std::string> served_name;
   std::string max_queue = "1024";
   bool allow_special_tokens = false;
   bool report_cached_tokens = false;
@@ -114,6 +116,15 @@ struct Options {
   bool changed_kernel = false;
 };
 
+/// Of a command line without the program's name. A status if that is bad, or asks only for help.
+std::variant<Options, Status> parse(std::vector<std::string> arguments);
+
+/// Prints what the command throws.
+Status run(const Options& options);
+
+/// Throws Unavailable, for what only the Python package's command can do.
+[[noreturn]] void need_python(std::string_view what, std::string_view extra = "text");
+
 Status list(const Options& options);
 Status compile(const Options& options);
 Status inspect(const Options& options);
@@ -125,8 +136,6 @@ Status bundle(const Options& options);
 Status doctor(const Options& options);
 
 Status generate(const Options& options);
-Status serve(const Options& options);
-Status perplexity(const Options& options);
 Status quantize(const Options& options);
 Status bench_model(const Options& options);
 Status corpus_build(const Options& options);

@@ -7,10 +7,10 @@
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "driver/api.hpp"
+#include "engine/engine_names.hpp"
+#include "eval/gate.hpp"
 #include "jit/nvrtc.hpp"
-#include "models/checkpoint.hpp"
-#include "models/engine_names.hpp"
-#include "models/measures/gate.hpp"
+#include "model/checkpoint.hpp"
 #include "ops/spec_checks.hpp"
 
 namespace kjit::cli {
@@ -19,34 +19,15 @@ namespace {
 using models::Corpus;
 using models::CorpusItem;
 
-std::vector<CorpusItem> tokenized_prompts(const Options& options, const fs::path& folder,
-                                          const models::ModelConfig& config, int most_generated) {
-  const bool tokenizer = options.language != nullptr && options.language->open_tokenizer(folder);
-  if (!tokenizer) log::warn("there is no tokenizer at hand, so the prompts' UTF-8 bytes stand for token ids");
-  const int most = std::clamp(config.max_positions - most_generated, 1, models::max_prompt_tokens);
-  std::vector<CorpusItem> items = models::fixed_prompts();
-  for (CorpusItem& item : items) {
-    std::vector<int>& tokens = item.prompt_tokens;
-    if (tokenizer) {
-      tokens = options.language->encode(item.prompt, false);
-    } else {
-      for (const unsigned char byte : item.prompt) tokens.push_back(byte % config.vocabulary);
-    }
-    tokens.resize(std::min<std::size_t>(tokens.size(), most));
-    config.require_tokens(tokens);
-  }
-  return items;
+int chosen_steps(const Options& options) {
+  const int steps = parse_int("--steps", options.steps);
+  ops::require_range("--steps", steps, 1, 512);
+  return steps;
 }
 
-Corpus from_transformers(const Options& options, const fs::path& folder, const Corpus& prompts,
-                         const std::vector<int>& end_tokens) {
-  std::vector<std::vector<int>> tokens;
-  tokens.reserve(prompts.items.size());
-  for (const CorpusItem& item : prompts.items) tokens.push_back(item.prompt_tokens);
-  const auto device = options.cpu || devices().empty() ? std::nullopt : std::optional{options.device};
-  Corpus corpus =
-      Corpus::from_json(Json::parse(language_for(options, "--transformers")
-                                        .record(folder, tokens, prompts.most_generated, end_tokens, device)));
+Corpus from_transformers(const Options& options, const Corpus& prompts) {
+  if (!options.recorded) need_python("--transformers");
+  Corpus corpus = Corpus::from_json(Json::parse(*options.recorded));
   for (std::size_t i = 0; i < corpus.items.size(); ++i) corpus.items[i].prompt = prompts.items.at(i).prompt;
   if (prompts.bound) corpus.bound = prompts.bound;
   return corpus;
@@ -91,17 +72,36 @@ void require_known_tokens(const Corpus& corpus, const models::ModelConfig& confi
 
 }  // namespace
 
+std::vector<std::vector<int>> corpus_prompts(const Options& options) {
+  const auto config = models::ModelConfig::load(options.model);
+  const int most = std::clamp(config.max_positions - chosen_steps(options), 1, models::max_prompt_tokens);
+  std::vector<std::vector<int>> prompts = options.sequences.value_or(std::vector<std::vector<int>>{});
+  if (prompts.empty()) {
+    log::warn("there is no tokenizer at hand, so the prompts' UTF-8 bytes stand for token ids");
+    for (const CorpusItem& item : models::fixed_prompts()) {
+      std::ranges::transform(item.prompt, std::back_inserter(prompts.emplace_back()),
+                             [&](unsigned char byte) { return byte % config.vocabulary; });
+    }
+  }
+  for (std::vector<int>& tokens : prompts) {
+    tokens.resize(std::min<std::size_t>(tokens.size(), most));
+    config.require_tokens(tokens);
+  }
+  return prompts;
+}
+
 Status corpus_build(const Options& options) {
-  Corpus corpus{.most_generated = parse_int("--steps", options.steps), .bound = options.bound};
-  ops::require_range("--steps", corpus.most_generated, 1, 512);
+  Corpus corpus{.most_generated = chosen_steps(options), .bound = options.bound};
   ops::require_not_negative("--bound", options.bound.value_or(0));
-  const fs::path folder = chosen_model(options, options.model);
+  const fs::path folder = chosen_model(options.model);
   const models::Checkpoint checkpoint{folder};
   make_directories(fs::absolute(options.out).parent_path());
-  corpus.items = tokenized_prompts(options, folder, checkpoint.config(), corpus.most_generated);
+  corpus.items = models::fixed_prompts();
+  const std::vector<std::vector<int>> prompts = corpus_prompts(options);
+  for (std::size_t i = 0; i < corpus.items.size(); ++i) corpus.items[i].prompt_tokens = prompts.at(i);
 
   if (options.transformers) {
-    corpus = from_transformers(options, folder, corpus, checkpoint.config().end_tokens);
+    corpus = from_transformers(options, corpus);
   } else {
     Decoder decoder = load_gated(options, folder, corpus);
     models::record(decoder, corpus, !options.cpu);
@@ -125,7 +125,7 @@ Status corpus_check(const Options& options) {
     fail("{} holds no logits, so it serves the exact mode alone", quote(options.corpus));
   if (options.bound) corpus.bound = options.bound;
   ops::require_not_negative("--bound", options.bound.value_or(0));
-  const fs::path folder = chosen_model(options, options.model);
+  const fs::path folder = chosen_model(options.model);
   const models::Checkpoint checkpoint{folder};
   blaming(quote(options.corpus), [&] { require_known_tokens(corpus, checkpoint.config()); });
   if (!corpus.model_hash.empty() && corpus.model_hash != checkpoint.hash())

@@ -1,3 +1,7 @@
 #include "cli/commands.hpp"
 
-int main(int argc, char** argv) { return kjit::cli::run({argv + 1, argv + argc}); }
+int main(int count, char** words) {
+  const auto parsed = kjit::cli::parse({words + 1, words + count});
+  const auto* options = std::get_if<kjit::cli::Options>(&parsed);
+  return options != nullptr ? kjit::cli::run(*options) : *std::get_if<kjit::cli::Status>(&parsed);
+}

@@ -2,14 +2,26 @@
 
 #include <unistd.h>
 
+#include <csignal>
+
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "kernels_src/megakernel/params.h"
-#include "models/checkpoint.hpp"
-#include "models/engine_names.hpp"
+#include "engine/engine_names.hpp"
+#include "generate/settings.hpp"
+#include "model/checkpoint.hpp"
 #include "ops/spec_checks.hpp"
 
 namespace kjit::cli {
+namespace {
+
+/// Each rank has all of a draft model.
+void add_drafts(Options options, auto& how) {
+  how.drafts = chosen_drafts(options);
+  options.ranks.reset();
+  if (options.draft_model) how.draft_model = load_model(options, chosen_model(*options.draft_model));
+}
+
+}  // namespace
 
 ProgressLine::ProgressLine(const Options& options)
     : on_terminal_{!options.follows() && ::isatty(STDERR_FILENO) != 0} {}
@@ -33,7 +45,7 @@ models::Recipe chosen_recipe(const Options& options) {
 std::optional<int> chosen_drafts(const Options& options) {
   if (!options.drafts) return {};
   const int drafts = parse_int("--drafts", *options.drafts);
-  ops::require_range("--drafts", drafts, options.draft_model ? 1 : 0, device::megakernel::max_tokens - 1);
+  ops::require_range("--drafts", drafts, options.draft_model ? 1 : 0, device::max_drawn_tokens - 1);
   return drafts;
 }
 
@@ -54,18 +66,11 @@ SchedulerOptions chosen_scheduling(const Options& options) {
           .engine = options.engine ? std::optional{models::parse_engine(*options.engine)} : std::nullopt};
 }
 
-Language& language_for(const Options& options, std::string_view what) {
-  if (options.language == nullptr)
-    fail<Unavailable>("{} needs the kjit command of the Python package: pip install '.[text]'", what);
-  return *options.language;
-}
-
-fs::path chosen_model(const Options& options, const std::string& name, bool whole) {
+fs::path chosen_model(const std::string& name) {
   std::error_code ignored;
-  if (fs::is_directory(name, ignored)) return name;
-  if (options.language == nullptr)
+  if (!fs::is_directory(name, ignored))
     fail("{} is no folder; hub names need the Python package's command", quote(name));
-  return options.language->download(name, whole);
+  return name;
 }
 
 void require_context(const models::ModelConfig& config, std::int64_t tokens) {
@@ -83,14 +88,37 @@ Model load_model(const Options& options, const fs::path& folder) {
                      : Model::load(Compiler{Context{options.device}}, folder, line.hearer());
 }
 
+void check_scheduling(const Options& options) {
+  SchedulerOptions how = chosen_scheduling(options);
+  how.drafts = chosen_drafts(options);
+  models::Settings::check(models::Checkpoint{options.model}.config(), how, !options.cpu);
+}
+
+Scheduler load_scheduler(const Options& options) {
+  const ProgressLine line{options};
+  SchedulerOptions how = chosen_scheduling(options);
+  add_drafts(options, how);
+  if (options.cpu || options.ranks) return Scheduler{load_model(options, options.model), how};
+  how.progress = line.hearer();
+  return Scheduler::load(Compiler{Context{options.device}}, options.model, how);
+}
+
+void follow_scheduler(const Options& options) {
+  SchedulerOptions how = chosen_scheduling(options);
+  add_drafts(options, how);
+  const Model model = load_model(options, options.model);
+  // torchrun signals every rank, and the first needs the others while its requests end.
+  for (const int ending : {SIGTERM, SIGINT, SIGPIPE}) std::signal(ending, SIG_IGN);
+  Scheduler::follow(model, how);
+}
+
 Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_t max_context,
                      std::optional<DecoderEngine> usual) {
   require_context(models::Checkpoint{folder}.config(),
                   max_context);  // so bad files are named even with no GPU
   const ProgressLine line{options};
   DecoderOptions how{.max_context = static_cast<int>(max_context), .progress = line.hearer()};
-  how.drafts = chosen_drafts(options);
-  if (options.draft_model) how.draft_model = load_model(options, chosen_model(options, *options.draft_model));
+  add_drafts(options, how);
   if (!options.cpu) how.engine = options.engine ? models::parse_engine(*options.engine) : usual;
   if (options.ranks) return Decoder{load_model(options, folder), how};
   if (options.cpu) return Decoder::load_reference(folder, how);

@@ -6,29 +6,12 @@
 #include <kjit/quant/quantize.hpp>
 
 #include "cli/model_inputs.hpp"
-#include "core/fail.hpp"
 #include "core/interrupt.hpp"
 #include "core/json.hpp"
 #include "core/text.hpp"
-#include "ops/spec_checks.hpp"
-#include "quant/samples.hpp"
 
 namespace kjit::cli {
 namespace {
-
-constexpr int usual_window = 2048;
-
-std::vector<std::vector<int>> read_calibration(const Options& options, const fs::path& folder) {
-  if (options.cpu) fail("--calibration: GPTQ needs a GPU, so it does not go with --cpu");
-  const int most = parse_int("--calibration-tokens", options.calibration_tokens);
-  ops::require_range("--calibration-tokens", most, 1, quant::Samples::most_tokens);
-  const int window = std::min(models::ModelConfig::load(folder).max_positions, usual_window);
-  Language& language = language_for(options, "--calibration");
-  if (!language.open_tokenizer(folder)) fail("{} has no tokenizer", quote(folder.native()));
-  auto sequences = language.read_samples(*options.calibration, window, most);
-  if (sequences.empty()) fail("{} has no text", quote(*options.calibration));
-  return sequences;
-}
 
 Json json_of(const quant::QuantizeSummary& summary) {
   Json::Object members{
@@ -97,7 +80,7 @@ class CleanEnding {
 
 Status quantize(const Options& options) {
   const models::Recipe recipe = chosen_recipe(options);
-  const fs::path folder = chosen_model(options, options.model);
+  const fs::path folder = chosen_model(options.model);
   const ProgressLine line{options};
   const quant::QuantizeOptions how{
       recipe.format, recipe.group_size, recipe.head,
@@ -105,9 +88,10 @@ Status quantize(const Options& options) {
       options.ranks};
   quant::QuantizeSummary summary;
   if (options.calibration) {
-    const auto sequences = read_calibration(options, folder);
+    if (!options.sequences) need_python("--calibration");
     const CleanEnding ending;
-    summary = quant::quantize(Compiler{Context{options.device}}, folder, options.out, sequences, how);
+    summary =
+        quant::quantize(Compiler{Context{options.device}}, folder, options.out, *options.sequences, how);
   } else {
     const CleanEnding ending;
     summary = quant::quantize(folder, options.out, how);

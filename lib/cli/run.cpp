@@ -5,11 +5,11 @@
 
 #include <algorithm>
 
-#include <kjit/core/error.hpp>
 #include <kjit/core/version.hpp>
+#include <kjit/models/decoder.hpp>
 
 #include "cli/commands.hpp"
-#include "cli/language.hpp"
+#include "core/fail.hpp"
 
 namespace kjit::cli {
 namespace {
@@ -17,6 +17,9 @@ namespace {
 using Command = Status (*)(const Options&);
 
 constexpr const char* model_help = "A Hugging Face folder or, with the Python package, a hub name";
+
+Status serve(const Options& /*options*/) { need_python("serve", "serve"); }
+Status perplexity(const Options& /*options*/) { need_python("perplexity"); }
 
 bool takes_specs(CLI::App* command) {
   return !command
@@ -26,8 +29,7 @@ bool takes_specs(CLI::App* command) {
 
 class Grammar {
  public:
-  explicit Grammar(Language* language) {
-    options_.language = language;
+  Grammar() {
     app_.set_version_flag("--version", std::string{version()});
     app_.require_subcommand(1);
     app_.footer("Exit status: 0, 1 for a failed check or a missing GPU, 2 for bad input.");
@@ -98,7 +100,7 @@ class Grammar {
     app_.footer(footer);
   }
 
-  Status run(std::vector<std::string> arguments) {
+  std::variant<Options, Status> parse(std::vector<std::string> arguments) {
     try {
       const bool word_first = !arguments.empty() && !arguments[0].starts_with('-');
       if (word_first &&
@@ -116,21 +118,16 @@ class Grammar {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? success : bad_input;
     }
-    join_ranks();
-    return chosen_(options_);
+    return options_;
   }
 
  private:
-  void join_ranks() {
-    const std::array<Command, 4> shared{generate, perplexity, serve, quantize};
-    if (options_.language == nullptr || std::ranges::count(shared, chosen_) == 0) return;
-    if (auto place =
-            options_.language->join_ranks(options_.cpu ? std::nullopt : std::optional{options_.device}))
-      std::tie(options_.ranks, options_.device) = *place;
-  }
-
   CLI::App* add(CLI::App& parent, const std::string& name, const std::string& help, Command command) {
-    return parent.add_subcommand(name, help)->callback([this, command] { chosen_ = command; });
+    return parent.add_subcommand(name, help)
+        ->callback([this, command, whole = &parent == &app_ ? name : parent.get_name() + ' ' + name] {
+          options_.name = whole;
+          options_.command = command;
+        });
   }
 
   void add_bench() {
@@ -155,7 +152,7 @@ class Grammar {
     setting("--prompt", options_.prompt_tokens, "N", "Tokens of each prompt; 128 by default");
     setting("--generate", options_.generated_tokens, "N", "Steps to time; 128 by default");
     setting("--cache-dtype", options_.cache_dtype, "NAME", "bf16, the default, or e4m3");
-    setting("--drafts", options_.drafts, "N", "Also time a pass that checks so many drafts");
+    setting("--drafts", options_.drafts, "N", "Also time a step that checks so many drafts of each sequence");
     command->add_flag("--score", options_.score, "Also time perplexity's work, on a prompt")->needs(whole);
     setting("--requests", options_.requests, "N", "Time a Scheduler, which gets so many at once");
     command->get_option("--requests")->excludes("--drafts", "--score");
@@ -182,7 +179,8 @@ class Grammar {
     setting("--port", options_.port, "N", "8000 by default, or 0 for any that is free");
     setting("--api-key", options_.api_key, "KEY",
             "The bearer token that /v1 requires; by default KJIT_API_KEY's");
-    setting("--served-model-name", options_.name, "NAME", "What requests call the model; by default MODEL");
+    setting("--served-model-name", options_.served_name, "NAME",
+            "What requests call the model; by default MODEL");
     setting("--batch", options_.batch, "N", "The most requests that run at once");
     setting("--max-queue", options_.max_queue, "N", "And the most that wait; 1024 by default");
     setting("--max-context", options_.max_context, "N",
@@ -192,6 +190,17 @@ class Grammar {
     command->add_flag("--report-cached-tokens", options_.report_cached_tokens,
                       "Tell requests with no cache_salt or user how much of their prompt was cached");
     scheduling(command);
+    drafts(command);
+  }
+
+  void drafts(CLI::App* command) {
+    command
+        ->add_option("--drafts", options_.drafts,
+                     "Speculative decoding: guess up to so many tokens ahead, from the context; with "
+                     "--draft-model, 4 by default")
+        ->type_name("N");
+    command->add_option("--draft-model", options_.draft_model, "A smaller model, to make the guesses")
+        ->type_name("MODEL");
   }
 
   void allow_special_tokens(CLI::App* command) {
@@ -268,19 +277,21 @@ class Grammar {
     command->add_flag("--ignore-end,--ignore-eos,--ignore_eos", options_.ignore_end,
                       "Go on past the end of text");
     command->add_flag("--do-sample,--do_sample", options_.do_sample,
-                      "Take the defaults of the next three from generation_config.json");
-    command->add_option("--temperature", options_.temperature, "0, the default, is greedy");
-    command->add_option("--top-k,--top_k", options_.top_k, "Draw from this many tokens; 0 or -1 for all")
-        ->type_name("N");
-    command->add_option("--top-p,--top_p", options_.top_p,
-                        "Draw from the fewest tokens with this probability");
+                      "Take the defaults of the next options from generation_config.json");
+    const GenerateOptions usual;
+    models::for_each_sampling_option(
+        [&](const std::string& name, const char* help, const auto& /*member*/) {
+          std::string dashed = name;
+          std::ranges::replace(dashed, '_', '-');
+          command
+              ->add_option_function<double>(
+                  "--" + dashed + (dashed != name ? ",--" + name : ""),
+                  [this, name](double value) { options_.sampling[name] = value; }, help)
+              ->type_name("X");
+        },
+        usual);
     command->add_option("--seed", options_.seed, "Of the draws")->type_name("N");
-    command
-        ->add_option("--drafts", options_.drafts,
-                     "Guess up to so many tokens ahead, from the context; with --draft-model, 4 by default")
-        ->type_name("N");
-    command->add_option("--draft-model", options_.draft_model, "A smaller model, to make the guesses")
-        ->type_name("MODEL");
+    drafts(command);
     command->add_option("--trace", options_.trace, "Save a Chrome trace of one more step of the megakernel")
         ->type_name("FILE")
         ->excludes("--cpu");
@@ -365,7 +376,6 @@ class Grammar {
 
   CLI::App app_{"Compiles GPU kernels at run time.", "kjit"};
   Options options_;
-  Command chosen_ = nullptr;
 };
 
 }  // namespace
@@ -385,9 +395,20 @@ void flush_output() {
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) throw Error{"the output could not be written"};
 }
 
-Status run(std::vector<std::string> arguments, Language* language) {
+void need_python(std::string_view what, std::string_view extra) {
+  fail<Unavailable>("{} needs the kjit command of the Python package: pip install '.[{}]'", what, extra);
+}
+
+std::variant<Options, Status> parse(std::vector<std::string> arguments) {
+  std::variant<Options, Status> parsed = Grammar{}.parse(std::move(arguments));
+  return std::fflush(stdout) == 0 && std::ferror(stdout) == 0
+             ? parsed
+             : complain("the output could not be written", failed);
+}
+
+Status run(const Options& options) {
   try {
-    const Status status = Grammar{language}.run(std::move(arguments));
+    const Status status = options.command(options);
     flush_output();
     return status;
   } catch (const InvalidArgument& error) {

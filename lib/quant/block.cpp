@@ -8,13 +8,13 @@
 namespace kjit::quant {
 namespace {
 
-/// A PostNorm is applied by the norm after it, for which the block's first one stands in.
+/// A term of the hidden state is added by the next norm of that, for which the block's first one stands in.
 models::ModelConfig config_of(const models::ModelConfig& whole, std::span<const models::Step> steps) {
   models::ModelConfig config{whole.vocabulary,    whole.hidden,
                              whole.max_positions, whole.near_positions,
                              whole.lookup,        {{steps.begin(), steps.end()}},
                              whole.head};
-  if (!steps.empty()) config.head.norm = std::get<models::Norm>(steps[0]);
+  if (!steps.empty()) config.head.norm = std::get<models::Norm>(steps[0].op);
   return config;
 }
 
@@ -48,7 +48,7 @@ Block::Block(const Compiler& compiler, const Stream& stream, const models::Check
       arena{context_of(compiler, "quantize"), stream} {
   arena.allocate("a block's scratch");
   plan.compile(compiler);
-  chain.allocate_workspace(arena, {inputs.view(inputs.largest(false))});
+  chain.allocate_workspace(arena, inputs);
   weights.read(checkpoint, {});
 }
 
@@ -56,26 +56,26 @@ void Block::begin(const Samples::Batch& batch, const TensorView& hidden, const s
   check_interrupt();
   std::vector<Feed> feeds;
   feeds.reserve(batch.sequences.size());
-  for (const std::span<const int> tokens : batch.sequences) feeds.push_back({ledger_.add(), tokens, 0});
-  ledger_.feed(feeds, [&](const models::Pass& pass) {
-    const models::DeviceBatch on_device = inputs.view(models::BatchInputs::shape_of(pass, 0));
-    memory.prepare(pass);
+  for (const std::span<const int> tokens : batch.sequences) feeds.push_back({blocks_.add(), tokens, 0});
+  blocks_.feed(feeds, [&](const models::Pass& pass) {
+    const models::DeviceBatch on_device = inputs.view(inputs.shape_of(pass, 0));
+    storage.prepare(pass);
     inputs.upload(pass, on_device.shape);
     chain.begin(on_device, hidden);
     use();
   });
-  for (const Feed& feed : feeds) ledger_.remove(feed.sequence);
+  for (const Feed& feed : feeds) blocks_.remove(feed.sequence);
 }
 
-TensorView Block::normalized(const Samples::Batch& batch, const TensorView& hidden) {
+TensorView Block::normalized(const Samples::Batch& batch, const TensorView& hidden,
+                             const models::Step* reader) {
   const models::DeviceBatch tokens_alone{{batch.tokens}};
   chain.begin(tokens_alone, hidden);
-  return chain.run_calls(0, 1);
+  return chain.run_until(reader);
 }
 
 void Block::advance(const Samples::Batch& batch, const TensorView& hidden) {
-  const bool last_norm_adds = std::holds_alternative<models::PostNorm>(config.layers[0].back());
-  begin(batch, hidden, [&] { chain.run_calls(0, plan.calls.size() - (last_norm_adds ? 0 : 1)); });
+  begin(batch, hidden, [&] { chain.finish(); });
 }
 
 }  // namespace kjit::quant

@@ -1,8 +1,8 @@
 // Some of a model's steps on the GPU, with no other weights. Their hidden state is the caller's.
 #pragma once
 
-#include "models/engines/op_chain.hpp"
-#include "models/ledger.hpp"
+#include "engine/composed/op_chain.hpp"
+#include "kv_cache/block_manager.hpp"
 #include "quant/samples.hpp"
 
 namespace kjit::quant {
@@ -18,8 +18,9 @@ class Block {
   /// Calls `use` when the chain is ready for the batch.
   void begin(const Samples::Batch& batch, const TensorView& hidden, const std::function<void()>& use);
 
-  /// Gives the first call's x, which lasts until the next use.
-  TensorView normalized(const Samples::Batch& batch, const TensorView& hidden);
+  /// Gives the input of a step that reads a norm of the hidden state, or of the head. It lasts until the next
+  /// use.
+  TensorView normalized(const Samples::Batch& batch, const TensorView& hidden, const models::Step* reader);
 
   void advance(const Samples::Batch& batch, const TensorView& hidden);
 
@@ -28,12 +29,12 @@ class Block {
   models::ComposedPlan plan;
   models::DeviceWeights weights;
   models::Arena arena;
-  const models::DeviceMemory memory{arena, config, layout};
+  const models::DeviceStorage storage{arena, config, layout};
   models::BatchInputs inputs{arena, layout};
-  models::OpChain chain{arena, {config, plan, weights, memory, layout}, layout.chunk};
+  models::OpChain chain{arena, {config, plan, weights, storage, layout}, layout.chunk};
 
  private:
-  models::Ledger ledger_{config, layout};
+  models::BlockManager blocks_{config, layout};
 };
 
 }  // namespace kjit::quant

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "jit/embedded.hpp"
 #include "kernels_src/models/row_score.h"
-#include "models/ranks/ranks_state.hpp"
+#include "model/tensor_parallel/ranks_state.hpp"
 #include "quant/expert_calibration.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/staging.hpp"
@@ -39,9 +40,12 @@ class Calibration {
   double quantize(const models::Layer& layer) {
     seldom_experts_.emplace_back();
     for (auto first = layer.begin(); first != layer.end();) {
-      const auto end = std::find_if(first + 1, layer.end(), [](const models::Step& step) {
-        return std::holds_alternative<models::Norm>(step);
-      });
+      auto end = std::find_if(first, layer.end(), std::mem_fn(&models::Step::adds)) + 1;
+      // A block ends where the hidden state is all that later steps read of it.
+      const auto is_own = [&](const models::Step& later) {
+        return later.input != models::Value::hidden && models::writer_of(layer, later.input) < &end[-1];
+      };
+      while (std::any_of(end, layer.end(), is_own)) ++end;
       quantize_block({std::exchange(first, end), end});
     }
     const std::int64_t first = samples_.calibration_tokens;
@@ -58,7 +62,7 @@ class Calibration {
     summary.seldom_experts = seldom_experts_;
     summary.perplexity_before = perplexity(block, original_);
     if (writer_.shape_of(writer_.head()))
-      round(block, config_.head.weight, {&writer_.head(), 1}, watch_norm(block));
+      round(block, config_.head.weight, {&writer_.head(), 1}, watch_norm(block, nullptr));
     summary.perplexity_after = perplexity(block, twin_);
   }
 
@@ -105,30 +109,37 @@ class Calibration {
 
   void quantize_block(std::span<const models::Step> steps) {
     Block block = block_of(steps);
-    if (const auto* mix = std::get_if<models::ComposedPlan::Mix>(&block.plan.calls[1])) {
-      advance(block, original_);
-      seldom_experts_.back() = calibrate_experts(rounder_, block, *mix, samples_, twin_);
-      return advance(block, twin_);
+    const models::Layer& own = block.config.layers[0];
+    std::map<const models::Step*, Evidence> early;
+    for (const models::Step& step : own) {
+      const models::Step* writer = models::writer_of(own, step.input);
+      if (step.as<models::Projection>() != nullptr &&
+          (writer == nullptr || writer->input == models::Value::hidden))
+        early.emplace(&step, watch_norm(block, &step));
     }
-    const auto projections = block.config.steps_of<models::Projection>();
-    if (projections.size() != 2) fail("a block of {} projections cannot be calibrated", projections.size());
-    const auto round_all = [&](const models::Projection& step, Evidence evidence) {
-      round(block, step.slabs[0], step.slabs[0]->parts, std::move(evidence));
-    };
-    Evidence first = watch_norm(block);
     advance(block, original_);
-    round_all(*projections[0], std::move(first));
-    const auto* latent = std::get_if<models::ComposedPlan::AttendToLatents>(&block.plan.calls[2]);
-    if (latent != nullptr && latent->query) round_all(latent->query->step, watch_queries(block, *latent));
-    round_all(*projections[1], watch_last(block, *projections[1]));
+    const auto round_all = [&](const models::Projection& op, Evidence evidence) {
+      round(block, op.slabs[0], op.slabs[0]->parts, std::move(evidence));
+    };
+    for (const auto& [how, step, from, to] : block.plan.calls) {
+      using Plan = models::ComposedPlan;
+      if (const auto* mix = std::get_if<Plan::Mix>(&how))
+        seldom_experts_.back() = calibrate_experts(rounder_, block, *step, *mix, samples_, twin_);
+      if (const auto* mla = std::get_if<Plan::AttendToLatents>(&how); mla != nullptr && mla->query)
+        round_all(mla->query->step, watch_queries(block, *step, *mla));
+      if (const auto* project = std::get_if<Plan::Project>(&how))
+        round_all(project->step,
+                  early.contains(step) ? std::move(early.extract(step).mapped()) : watch_later(block, *step));
+    }
     advance(block, twin_);
   }
 
-  Evidence watch_queries(Block& block, const models::ComposedPlan::AttendToLatents& how) const {
+  Evidence watch_queries(Block& block, const models::Step& step,
+                         const models::ComposedPlan::AttendToLatents& how) const {
     Evidence evidence{{compiler_, stream_, how.query->step.inputs}};
     for (const Batch& batch : samples_.calibration) {
       block.begin(batch, rows(twin_, batch), [&] {
-        const TensorView x = block.chain.run_calls(0, 2).slice(1, 0, how.query->step.inputs);
+        const TensorView x = block.chain.run_until(&step).slice(1, 0, how.query->step.inputs);
         (*how.normalize_query).execute(stream_, {x, block.weights[how.step.query_norm.weight], x});
         evidence.gram.add(stream_, x);
       });
@@ -136,31 +147,30 @@ class Calibration {
     return evidence;
   }
 
-  /// For the projection after the block's norm, before either hidden state has gone through the block.
-  Evidence watch_norm(Block& block) const {
+  /// For a projection of the hidden state's norm, before either hidden state has gone through the block.
+  Evidence watch_norm(Block& block, const models::Step* step) const {
     Evidence evidence{{compiler_, stream_, config_.hidden}, {}, zeros({config_.hidden, config_.hidden})};
     for (const Batch& batch : samples_.calibration) {
-      const TensorView wanted = copy(block.normalized(batch, rows(original_, batch)), scratch_);
-      const TensorView x = block.normalized(batch, rows(twin_, batch));
+      const TensorView wanted = copy(block.normalized(batch, rows(original_, batch), step), scratch_);
+      const TensorView x = block.normalized(batch, rows(twin_, batch), step);
       evidence.gram.add(stream_, x);
       solver_.add_products(stream_, x, subtract(wanted, x), evidence.of_inputs.data());
     }
     return evidence;
   }
 
-  /// For the block's last projection, once the original has gone through. If it adds to the hidden state, it
+  /// For any other, once the original has gone through. If it adds to the hidden state, it
   /// can make up for all that that lacks.
-  Evidence watch_last(Block& block, const models::Projection& step) const {
-    const std::size_t call = block.plan.calls.size() - 2;
-    Evidence evidence{{compiler_, stream_, step.inputs},
-                      zeros({step.residual ? step.outputs : 0, step.inputs})};
+  Evidence watch_later(Block& block, const models::Step& step) const {
+    const auto& op = std::get<models::Projection>(step.op);
+    Evidence evidence{{compiler_, stream_, op.inputs}, zeros({step.adds() ? op.outputs : 0, op.inputs})};
     for (const Batch& batch : samples_.calibration) {
       const TensorView hidden = copy(rows(twin_, batch), scratch_);
       block.begin(batch, hidden, [&] {
-        const TensorView x = block.chain.run_calls(0, call);
+        const TensorView x = block.chain.run_until(&step);
         evidence.gram.add(stream_, x);
-        if (!step.residual) return;
-        block.chain.run_calls(call, call + 1);
+        if (!step.adds()) return;
+        block.chain.finish();
         solver_.add_products(stream_, subtract(rows(original_, batch), hidden), x,
                              evidence.of_outputs.data());
       });
@@ -186,7 +196,7 @@ class Calibration {
     double loss = 0;
     std::size_t predicted = 0;
     for (const Batch& batch : samples_.held_out) {
-      const TensorView features = block.normalized(batch, rows(hidden, batch));
+      const TensorView features = block.normalized(batch, rows(hidden, batch), nullptr);
       std::int64_t start = 0;
       for (const std::span<const int> tokens : batch.sequences) {
         for (std::int64_t done = 0; done + 1 < std::ssize(tokens); done += most_rows) {

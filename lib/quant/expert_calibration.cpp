@@ -21,8 +21,7 @@ struct Mlp {
 
 class ExpertCalibration {
  public:
-  ExpertCalibration(const PartRounder& rounder, Block& block, const models::Mixture& step,
-                    std::int64_t tokens)
+  ExpertCalibration(const PartRounder& rounder, Block& block, const models::Moe& step, std::int64_t tokens)
       : rounder_{rounder}, block_{block}, step_{step} {
     arena_.add(x_, DType::bf16, {tokens, hidden_});
     arena_.add(rows_, DType::i32, {Samples::batch_tokens});
@@ -33,12 +32,12 @@ class ExpertCalibration {
   }
 
   /// Keeps the block's x, and gives each expert's tokens.
-  std::vector<std::vector<int>> route(const models::ComposedPlan::Mix& how, const Samples& samples,
-                                      const TensorView& hidden) {
+  std::vector<std::vector<int>> route(const models::Step& step, const models::ComposedPlan::Mix& how,
+                                      const Samples& samples, const TensorView& hidden) {
     std::vector<std::vector<int>> tokens(step_.routing.experts);
     for (const Samples::Batch& batch : samples.calibration) {
       const std::int64_t end = batch.first + batch.tokens;
-      const TensorView x = block_.normalized(batch, hidden.slice(0, batch.first, end));
+      const TensorView x = block_.normalized(batch, hidden.slice(0, batch.first, end), &step);
       stream_.copy(x_.slice(0, batch.first, end).data, x.data, models::bytes_of(x));
       const TensorView on_gpu = block_.chain.route(how, x);
       std::vector<int> chosen(on_gpu.shape.elements());
@@ -106,7 +105,7 @@ class ExpertCalibration {
 
   const PartRounder& rounder_;
   Block& block_;
-  const models::Mixture& step_;
+  const models::Moe& step_;
   const Stream& stream_ = rounder_.stream;
   int hidden_ = block_.config.hidden;
   Kernel gather_ =
@@ -121,12 +120,12 @@ class ExpertCalibration {
 
 }  // namespace
 
-std::vector<int> calibrate_experts(const PartRounder& rounder, Block& block,
+std::vector<int> calibrate_experts(const PartRounder& rounder, Block& block, const models::Step& wired,
                                    const models::ComposedPlan::Mix& how, const Samples& samples,
                                    const TensorView& hidden) {
-  const models::Mixture& step = how.step;
+  const models::Moe& step = how.step;
   ExpertCalibration calibration{rounder, block, step, samples.calibration_tokens};
-  const std::vector<std::vector<int>> tokens = calibration.route(how, samples, hidden);
+  const std::vector<std::vector<int>> tokens = calibration.route(wired, how, samples, hidden);
   std::vector<int> seldom;
   for (int expert = 0; expert < step.routing.experts && rounder.writer.shape_of(step.down->parts[0]);
        ++expert) {

@@ -51,7 +51,7 @@ GptqResult Gptq::quantize(const Stream& stream, const ConstTensorView& weight, c
                                                                                {outputs, gram.columns()});
     ops::require_dtype("weight", weight.dtype);
     if (state_of(stream).capturing()) fail("it waits for the GPU, so it cannot be captured");
-    if (format.fp8 && format.group_size != 0)
+    if (ops::scales_of(format) == ops::ScaleKind::block)
       fail("group_size: FP8 needs 0, one scale a row; got {}", format.group_size);
     return ops::PackedShape::of_rows(format, outputs, gram.columns());
   });

@@ -68,7 +68,7 @@ void add_packed(const models::StoredMatrix& matrix, const std::int8_t* integers,
 
 std::vector<TensorBytes> tensors_of(const models::StoredMatrix& matrix, const ops::LooseWeights& weights) {
   std::vector<TensorBytes> tensors;
-  if (matrix.values.fp8) {
+  if (!is_integer(matrix.values.type())) {
     std::memcpy(tensors.emplace_back(room_for(matrix.words)).words.data(), weights.integers.data(),
                 weights.integers.size());
   } else {

@@ -1,7 +1,7 @@
 // The tensors of one quantised matrix, in the layouts that kjit writes.
 #pragma once
 
-#include "models/formats/stored_matrix.hpp"
+#include "model/formats/stored_matrix.hpp"
 
 namespace kjit::quant {
 

@@ -6,7 +6,7 @@
 
 #include "core/interrupt.hpp"
 #include "core/json_file.hpp"
-#include "models/formats/scheme.hpp"
+#include "model/formats/scheme.hpp"
 
 namespace kjit::quant {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "core/folder_draft.hpp"
 #include "core/json.hpp"
-#include "models/checkpoint.hpp"
-#include "models/formats/recipe.hpp"
+#include "model/checkpoint.hpp"
+#include "model/formats/recipe.hpp"
 #include "ops/quant/packed_shape.hpp"
 #include "quant/matrix_writer.hpp"
 

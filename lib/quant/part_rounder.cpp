@@ -5,7 +5,7 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "models/ranks/ranks_state.hpp"
+#include "model/tensor_parallel/ranks_state.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/staging.hpp"
 
@@ -60,7 +60,7 @@ void PartRounder::round(const TensorView& weight, std::span<const models::Source
                  [context = context_of(compiler, "quantize"), pieces] { return download(context, *pieces); });
     });
   }
-  if (ranks) state_of(*ranks).copy_first(weight, stream);
+  if (ranks) state_of(*ranks).copy_first(weight, &stream);
 }
 
 void PartRounder::add_other_ranks(GramAccumulator& gram) const {

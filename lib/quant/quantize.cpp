@@ -9,8 +9,8 @@
 #include "core/interrupt.hpp"
 #include "core/parallel.hpp"
 #include "core/text.hpp"
-#include "models/ranks/agreement.hpp"
-#include "models/ranks/ranks_state.hpp"
+#include "model/tensor_parallel/agreement.hpp"
+#include "model/tensor_parallel/ranks_state.hpp"
 #include "ops/quant/packing.hpp"
 #include "quant/calibration.hpp"
 
@@ -56,7 +56,7 @@ Squares squares_of(const ops::PackedShape& shape, const std::vector<float>& weig
     for (int input = 0; input < shape.inputs; ++input) {
       const std::size_t place = row * shape.inputs + input;
       const std::size_t grid = row * shape.groups() + shape.layout.group_of(input);
-      const double number = ops::number_of(rounded.integers[place], shape.layout.fp8) -
+      const double number = ops::number_of(rounded.integers[place], shape.layout.type) -
                             (rounded.zeros.empty() ? 0 : rounded.zeros[grid]);
       const double weight = weights[place];
       const double error = weight - number * rounded.scales[grid];

@@ -13,7 +13,7 @@ constexpr int advised_tokens_an_input = 8;
 
 void warn_if_few(const models::ModelConfig& config, std::int64_t tokens) {
   int widest = 0;
-  for (const models::Projection* step : config.steps_of<models::Projection>())
+  for (const models::Projection* step : config.ops_of<models::Projection>())
     widest = std::max(widest, step->inputs);
   if (tokens >= std::int64_t{advised_tokens_an_input} * widest) return;
   log::warn(

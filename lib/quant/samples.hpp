@@ -1,7 +1,7 @@
 // Calibration's tokens, in batches that a block takes in one pass.
 #pragma once
 
-#include "models/config.hpp"
+#include "model/config.hpp"
 
 namespace kjit::quant {
 

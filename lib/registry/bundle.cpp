@@ -6,9 +6,9 @@
 #include "core/fail.hpp"
 #include "core/log.hpp"
 #include "core/parallel.hpp"
+#include "engine/composed/plan.hpp"
+#include "engine/megakernel/plan.hpp"
 #include "jit/bundle.hpp"
-#include "models/engines/composed_plan.hpp"
-#include "models/megakernel/plan.hpp"
 #include "ops/quant/repack.hpp"
 #include "registry/any_spec.hpp"
 #include "registry/model_bundle.hpp"
@@ -96,7 +96,7 @@ std::size_t registry::write_model_bundle(const fs::path& folder, const BundleCon
     for (const models::ModelConfig& config : configs) {
       if (config.head.soft_cap > 0)
         add(compiler.compile(models::logits_program(config)).binary()).spec = megakernel_item;
-      if (const auto latents = config.steps_of<models::Latent>(); !latents.empty())
+      if (const auto latents = config.ops_of<models::Mla>(); !latents.empty())
         add(compiler.compile(models::latent_program(*latents[0])).binary()).spec = megakernel_item;
       for (const models::Weight& weight : config.weights()) {
         if (!weight->is_packed_on_gpu()) continue;

@@ -2,7 +2,7 @@
 
 #include <kjit/registry/bundle.hpp>
 
-#include "models/config.hpp"
+#include "model/config.hpp"
 
 namespace kjit::registry {
 

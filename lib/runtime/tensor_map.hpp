@@ -1,4 +1,4 @@
-// Describes a tensor to Hopper's copy engine.
+// Describes a tensor to Hopper's TMA.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 _Path = str | PathLike[str]
@@ -123,7 +122,6 @@ class Gptq:
     def create(compilers: Compilers, device: int, /) -> Gptq: ...
     def quantize(self, weight: object, gram: Gram, weight_format: str, /) -> tuple[PackedWeights, float]: ...
 
-def max_context_of(folder: _Path, /) -> int: ...
 def quantize(
     compilers: Compilers,
     device: int,
@@ -139,16 +137,9 @@ def quantize(
 ) -> tuple[list[float], int, int, float, float, list[list[int]]]: ...
 
 class GenerateOptions:
-    def __init__(
-        self,
-        max_tokens: int,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        seed: int,
-        end_tokens: list[int] | None,
-        /,
-    ) -> None: ...
+    max_tokens: int
+    most_tokens: int
+    def is_end(self, token: int, /) -> bool: ...
 
 class Ranks:
     def __init__(self, rank: int, count: int, add: Callable[[memoryview, str], None], /) -> None: ...
@@ -197,19 +188,10 @@ class Cache:
     def remove(self, sequence: int, /) -> None: ...
     def length(self, sequence: int, /) -> int: ...
 
-class DecoderOptions:
-    def __init__(
-        self,
-        max_context: int | None,
-        chunk: int,
-        engine: str | None,
-        max_blocks: int | None,
-        drafts: int | None,
-        draft_model: Model | None,
-        /,
-    ) -> None: ...
+class DecoderOptions: ...
 
 class Decoder:
+    log_probs: list[tuple[float, list[tuple[int, float]]]]
     draft_counts: tuple[int, int]
     engine: str
     position: int
@@ -251,6 +233,7 @@ class Reply:
     def cancel(self) -> None: ...
 
 class Scheduler:
+    draft_counts: tuple[int, int]
     chunk: int
     engine: str
     sequences: int
@@ -270,31 +253,68 @@ class Scheduler:
     def counts(self) -> tuple[int, int, int, int, int, int, int]: ...
 
 class SamplingDefaults:
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
+    options: dict[str, float]
     max_new_tokens: int | None
-    others: dict[str, float]
     unserved: list[str]
     @staticmethod
     def load(folder: _Path, /) -> SamplingDefaults: ...
-    def as_transformers(self) -> tuple[float, int, float]: ...
-    def unserved_by_decoder(self) -> list[str]: ...
+    def as_transformers(self) -> dict[str, float]: ...
 
-class ServerSettings:
-    vocabulary: int
-    end_tokens: list[int]
+class Options:
+    name: str
+    model: str
+    against: str | None
+    draft_model: str | None
+    prompt: str | None
+    system: str | None
+    trace: str | None
+    text: str
+    window: str | None
+    calibration: str | None
+    calibration_tokens: str
+    steps: str
+    host: str
+    port: str
+    api_key: str | None
+    served_name: str | None
+    max_queue: str
+    cpu: bool
+    device: int
+    json: bool
+    raw: bool
+    random_weights: bool
+    transformers: bool
     allow_special_tokens: bool
     report_cached_tokens: bool
-    folder: Path
-    name: str
-    host: str
-    port: int
-    api_key: str | None
-    max_queue: int
-    split: bool
-    def load(self) -> Scheduler: ...
+    has_tokens: bool
+    ranks: Ranks | None
+    sequences: list[list[int]] | None
+    recorded: str | None
+    def follows(self) -> bool: ...
+    def run(self) -> int: ...
+    def load_model(self, folder: _Path, /) -> Model: ...
+    def load_decoder(self, max_context: int, /) -> Decoder: ...
+    def check_scheduling(self) -> None: ...
+    def load_scheduler(self) -> Scheduler: ...
+    def follow_scheduler(self) -> None: ...
+    def chosen_draws(self, end_token: int | None, /) -> GenerateOptions: ...
+    def chosen_context(self) -> int | None: ...
+    def corpus_prompts(self) -> list[list[int]]: ...
+    def continue_prompt(
+        self, prompt: list[int], end_token: int | None, text_of: Callable[[int | None], str], /
+    ) -> None: ...
 
+class Scorer:
+    def __init__(self, model: Model, against: Model | None, window: int, start: list[int], /) -> None: ...
+    def add(self, tokens: list[int], /) -> None: ...
+    def finish(self) -> tuple[int, float, float, float]: ...
+
+most_calibration_tokens: int
+
+def parse(arguments: Sequence[str], /) -> Options | int: ...
+def count_of(flag: str, word: str, least: int, most: int, why: str, /) -> int: ...
+def describe_checkpoint(folder: _Path, /) -> tuple[int, int, list[int]]: ...
+def corpus_texts() -> list[str]: ...
 def version() -> str: ...
 def add_toolkit(root: _Path, /) -> None: ...
 def check_config(folder: _Path, /) -> None: ...
@@ -329,4 +349,3 @@ def write_bundle(
     archs: Sequence[str],
     /,
 ) -> int: ...
-def main(arguments: Sequence[str], language: object, /) -> int: ...

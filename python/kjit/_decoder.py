@@ -1,13 +1,16 @@
 import os
-import secrets
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from kjit import _core, _interop, _language
+from kjit import _core, _hub, _interop
 from kjit._compiler import Compiler, Path, default_compiler
-from kjit._model import Model, token_ids
+from kjit._model import Model, native_draft_model, token_ids
+from kjit._sampling import LogProbs, Sampling, filled, with_sampling
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def _as_list(ids: Any) -> Any:
@@ -33,8 +36,8 @@ class Decoder:
     weights. Threads take turns.
     `engine` is as for `use_engine`, and by default the faster. The megakernel takes at most `max_blocks`
     multiprocessors.
-    `generate` guesses up to so many `drafts` ahead, and checks them in one pass; its tokens are the same.
-    They come from the context, or from `draft_model`, which makes the default 4.
+    `generate` guesses up to so many `drafts` ahead, and checks them in one pass. They come from the context,
+    or from `draft_model`, which makes the default 4. `dtype` and `batch_invariant` are as for `Scheduler`.
     """
 
     def __init__(
@@ -50,19 +53,26 @@ class Decoder:
         max_blocks: int | None = None,
         drafts: int | None = None,
         draft_model: Path | Model | None = None,
+        dtype: str = "bf16",
+        batch_invariant: bool = False,
     ) -> None:
         self._lock = threading.RLock()
-        if draft_model is not None and not isinstance(draft_model, Model):
-            if isinstance(model, Model):
-                raise _core.InvalidArgument("beside a Model, draft_model must be a Model too")
-            draft_model = Model(draft_model, device=device, reference=reference, compiler=compiler)
-        drafter = None if draft_model is None else draft_model._native
-        options = _core.DecoderOptions(max_context, chunk, engine, max_blocks, drafts, drafter)
+        options = filled(
+            _core.DecoderOptions(),
+            max_context=max_context,
+            chunk=chunk,
+            engine=engine,
+            max_blocks=max_blocks,
+            drafts=drafts,
+            draft_model=native_draft_model(draft_model, model, device, reference, compiler),
+            dtype=dtype,
+            batch_invariant=batch_invariant,
+        )
         if isinstance(model, Model):
             model._require_own_placement(device, reference, compiler)
             self._native, self._folder = _core.Decoder(model._native, options), model._folder
             return
-        folder = _language.model_folder(model)
+        folder = _hub.model_folder(model)
         device = _interop.current_device() if device is None else device
         self._native = _core.Decoder.load(compiler._compilers, folder, None if reference else device, options)
         self._folder = os.path.abspath(folder)
@@ -85,55 +95,41 @@ class Decoder:
         self,
         prompt: Iterable[SupportsIndex] = (),
         *,
-        max_tokens: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = 0,
-        end_tokens: Iterable[SupportsIndex] | None = None,
         on_token: Callable[[int], object] | None = None,
         do_sample: bool | None = None,
         max_new_tokens: int | None = None,
         eos_token_id: SupportsIndex | Iterable[SupportsIndex] | None = None,
-        stop_token_ids: Iterable[SupportsIndex] | None = None,
-        ignore_eos: bool = False,
+        **settings: "Unpack[Sampling]",
     ) -> list[int]:
         """Appends the prompt and then each token that it chooses, and returns those, an end token included.
 
         By default it is greedy, for up to 128 tokens. `on_token` hears of each, and may return False to stop.
-        The arguments from `do_sample` on mean what they do in transformers and vLLM.
+        The next three mean what they do in transformers, and the settings are those of `Scheduler.submit`.
         """
-        max_tokens = _either("max_tokens", max_tokens, "max_new_tokens", max_new_tokens)
-        ends = _either("end_tokens", end_tokens, "eos_token_id", _as_list(eos_token_id))
-        ends = [] if ignore_eos else self.end_tokens if ends is None else token_ids(ends)
-        options = _core.GenerateOptions(
-            128 if max_tokens is None else max_tokens,
-            *self._draw(do_sample, temperature, top_k, top_p),
-            secrets.randbits(63) if seed is None else seed,
-            ends + ([] if stop_token_ids is None else token_ids(stop_token_ids)),
+        given: dict[str, Any] = dict(settings)
+        given["max_tokens"] = _either("max_tokens", given.get("max_tokens"), "max_new_tokens", max_new_tokens)
+        given["end_tokens"] = _either(
+            "end_tokens", given.get("end_tokens"), "eos_token_id", _as_list(eos_token_id)
         )
+        if do_sample:
+            given |= {name: value for name, value in self._usual_draw().items() if given.get(name) is None}
+        elif do_sample is not None:
+            given["temperature"] = 0
+        options = with_sampling(_core.GenerateOptions(), given, self.end_tokens)
         hear = None if on_token is None else lambda token: not _says_stop(on_token(token))
         with self._lock:
             return self._native.generate(token_ids(prompt), options, hear)
 
-    def _draw(
-        self, do_sample: bool | None, temperature: float | None, top_k: int | None, top_p: float | None
-    ) -> tuple[float, int, float]:
-        usual = 0.0, 0, 1.0
-        if do_sample:
-            settings = _core.SamplingDefaults.load(self._folder)
-            usual, unserved = settings.as_transformers(), ", ".join(settings.unserved_by_decoder())
-            if unserved:
-                warnings.warn(
-                    f"these settings of generation_config.json are not applied: {unserved}", stacklevel=3
-                )
-        elif do_sample is not None:
-            return usual
-        return (
-            usual[0] if temperature is None else temperature,
-            usual[1] if top_k is None else top_k,
-            usual[2] if top_p is None else top_p,
-        )
+    def _usual_draw(self) -> dict[str, float]:
+        file = _core.SamplingDefaults.load(self._folder)
+        if unserved := ", ".join(file.unserved):
+            warnings.warn(
+                f"these settings of generation_config.json are not applied: {unserved}", stacklevel=3
+            )
+        return {
+            name: int(value) if value.is_integer() else value
+            for name, value in file.as_transformers().items()
+        }
 
     def use_engine(self, name: str) -> None:
         """Takes later steps with "composed" or "megakernel". Falls back to "composed", and logs why."""
@@ -154,6 +150,12 @@ class Decoder:
     def position(self) -> int:
         """How many tokens the context holds."""
         return self._native.position
+
+    @property
+    def log_probs(self) -> list[LogProbs]:
+        """One for each token of the latest `generate`, if that asked."""
+        with self._lock:
+            return list(map(LogProbs._make, self._native.log_probs))
 
     @property
     def draft_counts(self) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex
 
-from kjit import _core, _interop, _language, _ranks
+from kjit import _core, _hub, _interop, _ranks
 from kjit._compiler import Compiler, Path, default_compiler
 
 Tokens = Iterable[SupportsIndex]
@@ -45,7 +45,7 @@ class Model:
         compiler: Compiler = default_compiler,
         group: Any = None,
     ) -> None:
-        folder = _language.model_folder(model)
+        folder = _hub.model_folder(model)
         device = _interop.current_device() if device is None else device
         gpu = None if reference else device
         ranks = None if group is None else _ranks.of_group(group, gpu)
@@ -88,6 +88,20 @@ class Model:
     @property
     def end_tokens(self) -> list[int]:
         return self._native.end_tokens
+
+
+def native_draft_model(
+    draft_model: Path | Model | None,
+    model: Path | Model,
+    device: int | None = None,
+    reference: bool = False,
+    compiler: Compiler = default_compiler,
+) -> _core.Model | None:
+    if draft_model is None or isinstance(draft_model, Model):
+        return None if draft_model is None else draft_model._native
+    if isinstance(model, Model):
+        raise _core.InvalidArgument("beside a Model, draft_model must be a Model too")
+    return Model(draft_model, device=device, reference=reference, compiler=compiler)._native
 
 
 class Cache:

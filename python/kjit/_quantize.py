@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from kjit import _core, _interop, _language, _ranks
+from kjit import _core, _hub, _interop, _ranks, _samples, _text
 from kjit._compiler import Compiler, Path, default_compiler
 from kjit._model import Tokens, token_ids
 
@@ -24,10 +24,10 @@ class QuantizeSummary:
 
 
 def _read(file: Path, folder: Path, most: int) -> list[list[int]]:
-    language = _language.Language()
-    if not language.open_tokenizer(pathlib.Path(folder)):
-        raise _core.InvalidArgument(f"{str(folder)!r} has no tokenizer")
-    return language.read_samples(pathlib.Path(file), min(_core.max_context_of(folder), _WINDOW), most)
+    tokenizer = _text.require_tokenizer(pathlib.Path(folder))
+    return _samples.read(
+        tokenizer, pathlib.Path(file), min(_core.describe_checkpoint(folder)[1], _WINDOW), most
+    )
 
 
 def quantize(
@@ -50,7 +50,7 @@ def quantize(
     to `calibration_tokens`. Without, it rounds to nearest on the CPU. `progress` hears of each layer.
     The ranks of a torch.distributed `group` share out the calibration, and the first one writes.
     """
-    folder = _language.model_folder(model)
+    folder = _hub.model_folder(model)
     if isinstance(calibration, str | os.PathLike):
         calibration = _read(calibration, folder, calibration_tokens)
     sequences = None if calibration is None else [token_ids(tokens) for tokens in calibration]

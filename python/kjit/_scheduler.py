@@ -1,25 +1,14 @@
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kjit import _core, _interop, _language
+from kjit import _core, _hub, _interop
 from kjit._compiler import Compiler, Path, default_compiler
-from kjit._model import Model, Tokens, token_ids
+from kjit._model import Model, Tokens, native_draft_model, token_ids
+from kjit._sampling import LogProbs, Sampling, filled, with_sampling
 
-Struct = TypeVar("Struct")
-
-
-def filled(struct: Struct, **fields: object) -> Struct:
-    for name, value in fields.items():
-        setattr(struct, name, value)
-    return struct
-
-
-class LogProbs(NamedTuple):
-    """Under the softmax of the model's logits, before any penalty, mask or temperature."""
-
-    log_prob: float
-    likeliest: list[tuple[int, float]]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class Counts(NamedTuple):
@@ -78,7 +67,7 @@ class Scheduler:
     The model is as for `Decoder`. Up to `sequences` run at once, each of up to `max_context` tokens, in a
     cache of `tokens`; by default what nine tenths of the free memory allow. A step takes up to `chunk`.
     With `batch_invariant`, a request's tokens and log-probabilities never depend on the others.
-    `dtype`, `engine` and `max_blocks` are as for `Cache`.
+    `dtype`, `engine` and `max_blocks` are as for `Cache`, and `drafts` and `draft_model` as for `Decoder`.
     """
 
     def __init__(
@@ -94,6 +83,8 @@ class Scheduler:
         dtype: str = "bf16",
         engine: str | None = None,
         max_blocks: int | None = None,
+        drafts: int | None = None,
+        draft_model: Path | Model | None = None,
         device: int | None = None,
         reference: bool = False,
         compiler: Compiler = default_compiler,
@@ -109,12 +100,14 @@ class Scheduler:
             dtype=dtype,
             engine=engine,
             max_blocks=max_blocks,
+            drafts=drafts,
+            draft_model=native_draft_model(draft_model, model, device, reference, compiler),
         )
         if isinstance(model, Model):
             model._require_own_placement(device, reference, compiler)
             self._native = _core.Scheduler(model._native, options)
         else:
-            folder = _language.model_folder(model)
+            folder = _hub.model_folder(model)
             device = _interop.current_device() if device is None else device
             self._native = _core.Scheduler.load(
                 compiler._compilers, folder, None if reference else device, options
@@ -130,53 +123,18 @@ class Scheduler:
         native = _core.SchedulerOptions()
         if unknown := options.keys() - set(dir(native)):
             raise _core.InvalidArgument(f"follow takes no {min(unknown)}")
+        options["draft_model"] = native_draft_model(options.get("draft_model"), model)
         _core.Scheduler.follow(model._native, filled(native, **options))
 
     def submit(
-        self,
-        prompt: Tokens,
-        *,
-        max_tokens: int = 128,
-        temperature: float = 0,
-        top_k: int = 0,
-        top_p: float = 1,
-        min_p: float = 0,
-        seed: int | None = None,
-        repetition_penalty: float = 1,
-        presence_penalty: float = 0,
-        frequency_penalty: float = 0,
-        end_tokens: Tokens | None = None,
-        stop_token_ids: Tokens = (),
-        ignore_eos: bool = False,
-        log_probs: int | None = None,
-        mask: Callable[[int | None], Any] | None = None,
-        cache_salt: str | None = None,
+        self, prompt: Tokens, *, cache_salt: str | None = None, **settings: "Unpack[Sampling]"
     ) -> Reply:
         """Queues a request, and does not wait. By default it is greedy, and a draw has a random seed.
 
-        `log_probs` asks for each token's, and those of so many of the likeliest. `mask` is called before each
-        draw, on the scheduler's thread, with the token drawn before or None. It returns a buffer of
-        ceil(vocabulary / 32) words, in which bit t % 32 of word t // 32 allows token t.
-        Only requests with the same `cache_salt` share prefixes.
+        The scheduler's thread calls any `mask`. Only requests with the same `cache_salt` share prefixes.
         """
-        ends = [] if ignore_eos else self.end_tokens if end_tokens is None else token_ids(end_tokens)
-        request = filled(
-            _core.Request(),
-            prompt=token_ids(prompt),
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            seed=seed,
-            repetition_penalty=repetition_penalty,
-            presence_penalty=presence_penalty,
-            frequency_penalty=frequency_penalty,
-            end_tokens=ends + token_ids(stop_token_ids),
-            log_probs=log_probs,
-            mask=mask,
-            cache_salt="" if cache_salt is None else cache_salt,
-        )
+        request = with_sampling(_core.Request(), dict(settings), self.end_tokens)
+        filled(request, prompt=token_ids(prompt), cache_salt="" if cache_salt is None else cache_salt)
         return Reply(self._native.submit(request), self)
 
     def generate(self, prompts: Iterable[Tokens], **settings: Any) -> list[list[int]]:
@@ -206,6 +164,11 @@ class Scheduler:
     @property
     def counts(self) -> Counts:
         return Counts(*self._native.counts())
+
+    @property
+    def draft_counts(self) -> tuple[int, int]:
+        """How many drafts it has checked, and how many of them it accepted."""
+        return self._native.draft_counts
 
     @property
     def sequences(self) -> int:

@@ -1,4 +1,4 @@
-"""Text that is read bit by bit."""
+"""A model's tokenizer, and text that is read bit by bit."""
 
 import sys
 from collections.abc import Iterator
@@ -7,9 +7,27 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from kjit._core import InvalidArgument
+from kjit._hub import require
 
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BLOCK = 1 << 16
 _MARGIN = 1 << 10  # text further away than this is taken to have no say in a token
+
+
+def load_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).exists() for name in _TOKENIZER_FILES):
+        return None
+    transformers = require("transformers")
+    # The class that a folder names would build a tokenizer of its own kind, whatever tokenizer.json says.
+    whole = (folder / "tokenizer.json").exists()
+    loader = transformers.PreTrainedTokenizerFast if whole else transformers.AutoTokenizer
+    return loader.from_pretrained(folder, trust_remote_code=False)
+
+
+def require_tokenizer(folder: Path, remedy: str = "") -> Any:
+    if (tokenizer := load_tokenizer(folder)) is None:
+        raise InvalidArgument(f"{str(folder)!r} has no tokenizer{remedy}")
+    return tokenizer
 
 
 @contextmanager

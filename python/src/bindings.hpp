@@ -22,6 +22,9 @@ inline nb::str text_of(std::string_view bytes) {
 
 std::optional<DecoderEngine> engine_named(const std::optional<std::string>& name);
 
+using Stoppable = nb::call_guard<Interruptible>;
+
+void bind_commands(nb::module_& module);
 void bind_decoder(nb::module_& module);
 void bind_gram(nb::module_& module);
 void bind_model(nb::module_& module);

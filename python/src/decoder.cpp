@@ -1,49 +1,34 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 
 #include <kjit/models/decoder.hpp>
 
-#include "bindings.hpp"
-#include "models/config.hpp"
-#include "models/engine_names.hpp"
-#include "models/generation.hpp"
+#include "fields.hpp"
+#include "model/config.hpp"
+#include "model/generation.hpp"
 
 namespace kjit::python {
 
 void bind_decoder(nb::module_& module) {
   using Tokens = const std::vector<int>&;
-  using Stoppable = nb::call_guard<Interruptible>;
   module.def("check_config", [](const fs::path& folder) { models::ModelConfig::load(folder); });
   using Defaults = models::SamplingDefaults;
   nb::class_<Defaults>(module, "SamplingDefaults")
       .def_static("load", &Defaults::load)
       .def("as_transformers", &Defaults::as_transformers)
-      .def("unserved_by_decoder", &Defaults::unserved_by_decoder)
-      .def_ro("temperature", &Defaults::temperature)
-      .def_ro("top_k", &Defaults::top_k)
-      .def_ro("top_p", &Defaults::top_p)
+      .def_ro("options", &Defaults::options)
       .def_ro("max_new_tokens", &Defaults::max_new_tokens)
-      .def_ro("others", &Defaults::others)
       .def_ro("unserved", &Defaults::unserved);
 
-  nb::class_<GenerateOptions>(module, "GenerateOptions")
-      .def(nb::init<int, double, int, double, std::int64_t, std::optional<std::vector<int>>>(), nb::arg{},
-           nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}.none());
-
-  nb::class_<DecoderOptions>(module, "DecoderOptions")
-      .def(
-          "__init__",
-          [](DecoderOptions* self, std::optional<int> max_context, int chunk,
-             const std::optional<std::string>& engine, std::optional<int> max_blocks,
-             std::optional<int> drafts, const std::optional<Model>& draft_model) {
-            new (self)
-                DecoderOptions{max_context, chunk, engine_named(engine), max_blocks, {}, drafts, draft_model};
-          },
-          nb::arg{}.none(), nb::arg{}, nb::arg{}.none(), nb::arg{}.none(), nb::arg{}.none(),
-          nb::arg{}.none());
+  Fields<GenerateOptions>{module, "GenerateOptions"}
+      .add_sampling_settings()
+      .def_ro("most_tokens", &GenerateOptions::max_tokens)
+      .def("is_end", [](const GenerateOptions& self, int token) {
+        return std::ranges::count(self.end_tokens.value(), token) > 0;
+      });
+  Fields<DecoderOptions>{module, "DecoderOptions"}.add_loop_options();
 
   // kjit.Decoder holds a lock around these.
   nb::class_<Decoder>(module, "Decoder")
@@ -89,6 +74,7 @@ void bind_decoder(nb::module_& module) {
                    [](const Decoder& self) {
                      return nb::make_tuple(self.draft_counts().checked, self.draft_counts().accepted);
                    })
+      .def_prop_ro("log_probs", [](const Decoder& self) { return list_of(self.log_probs()); })
       .def_prop_ro("position", &Decoder::position)
       .def_prop_ro("max_context", &Decoder::max_context)
       .def_prop_ro("vocabulary", &Decoder::vocabulary)

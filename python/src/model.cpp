@@ -2,9 +2,11 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/tuple.h>
 
+#include <kjit/runtime/event.hpp>
+
 #include "bindings.hpp"
-#include "models/engine_names.hpp"
-#include "models/model_state.hpp"
+#include "engine/engine_names.hpp"
+#include "engine/model_state.hpp"
 #include "ops/tensor_checker.hpp"
 
 namespace kjit::python {
@@ -39,10 +41,10 @@ void forward_into(const Model& model, Cache& cache, const Feeds& feeds, nb::hand
   const Interruptible call;
   const std::vector<Feed> batch = batch_of(feeds);
   const detail::CacheState& state = models::cache_state(cache);
-  if (state.gpu == nullptr) fail("out: the reference gives its logits on the CPU");
-  const Context& context = state.gpu->arena.context;
+  if (state.runner.gpu == nullptr) fail("out: the reference gives its logits on the CPU");
+  const Context& context = state.runner.gpu->arena.context;
   ops::TensorChecker{context.device().ordinal, DType::f32}.require(
-      "out", out, {state.ledger.check(batch), model.vocabulary()});
+      "out", out, {state.blocks.check(batch), model.vocabulary()});
   const Stream stream = stream_on(out.device, handle);
 
   const ConstTensorView logits = model.forward(cache, batch);
@@ -68,7 +70,6 @@ std::optional<DecoderEngine> engine_named(const std::optional<std::string>& name
 }
 
 void bind_model(nb::module_& module) {
-  using Stoppable = nb::call_guard<Interruptible>;
   nb::class_<Model>(module, "Model")
       .def_static(
           "load",

@@ -7,9 +7,7 @@
 #include <kjit/kjit.hpp>
 
 #include "bindings.hpp"
-#include "cli/commands.hpp"
 #include "jit/toolkit.hpp"
-#include "language.hpp"
 #include "registry/tuner.hpp"
 
 namespace kjit::python {
@@ -114,6 +112,7 @@ NB_MODULE(_core, module) {
   bind_model(module);
   bind_decoder(module);
   bind_scheduler(module);
+  bind_commands(module);
   bind_gram(module);
   bind_ops(module);
   bind_programs(module);
@@ -124,13 +123,6 @@ NB_MODULE(_core, module) {
       "device_count", [] { return devices().size(); }, WithoutGil{});
   module.def("tune", tune_spec);
   module.def("write_bundle", bundle_specs, nb::call_guard<Interruptible>{});
-  module.def(
-      "main",
-      [](const std::vector<fs::path>& words, nb::handle helper) -> int {
-        PythonLanguage language{helper};
-        return cli::run({words.begin(), words.end()}, &language);
-      },
-      WithoutGil{});
 }
 
 }  // namespace kjit::python

@@ -6,7 +6,7 @@
 #include <kjit/quant/quantize.hpp>
 
 #include "gram.hpp"
-#include "models/config.hpp"
+#include "model/config.hpp"
 #include "ops/quant/quant_linear.hpp"
 #include "ops/spec_json.hpp"
 
@@ -126,8 +126,6 @@ void bind_quant(nb::module_& module) {
   const nb::arg given;
   module.def("quantize", quantize, given, given, given, given, given, nb::arg{}.none(), nb::arg{}.none(),
              nb::arg{}.none(), given, nb::arg{}.none());
-  module.def("max_context_of",
-             [](const fs::path& folder) { return models::ModelConfig::load(folder).max_positions; });
 
   nb::class_<quant::Gptq>(module, "Gptq")
       .def_static(

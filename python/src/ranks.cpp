@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "bindings.hpp"
-#include "models/engines/arena.hpp"
-#include "models/ranks/nccl_link.hpp"
+#include "model/arena.hpp"
+#include "model/tensor_parallel/nccl_link.hpp"
 
 namespace kjit::python {
 namespace {

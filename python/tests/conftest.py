@@ -61,7 +61,7 @@ def real_model(transformers):
     import kjit
 
     try:
-        return Path(os.environ.get("KJIT_TEST_MODEL") or kjit._language.download(models.MODEL))
+        return Path(os.environ.get("KJIT_TEST_MODEL") or kjit._hub.download(models.MODEL))
     except kjit.InvalidArgument as error:
         _lacks(str(error))
 

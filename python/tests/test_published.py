@@ -6,7 +6,8 @@ import shutil
 import kjit
 import numpy as np
 import pytest
-from kjit._language import Language
+from kjit._detokenizer import Detokenizer, Pieces
+from kjit._text import load_tokenizer
 
 pytestmark = pytest.mark.usefixtures("transformers")
 
@@ -84,8 +85,9 @@ def test_a_tokenizer_saved_by_transformers_gives_its_end_token(transformers, rea
     assert kjit.Decoder(folder, reference=True).end_tokens == [tokenizer.eos_token_id]
 
 
-def streamed(language, tokens):
-    return "".join(language.decode(token) for token in [*tokens, None])
+def streamed(tokenizer, prompt, tokens):
+    detokenizer = Detokenizer(Pieces(tokenizer), prompt)
+    return "".join(map(detokenizer.add, tokens)) + detokenizer.finish()
 
 
 def test_tokenizer_json_wins_over_the_class_that_is_named(real_model, folder):
@@ -94,11 +96,10 @@ def test_tokenizer_json_wins_over_the_class_that_is_named(real_model, folder):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(real_model / name, folder)
     edit(folder / "tokenizer_config.json", {"tokenizer_class": "LlamaTokenizerFast"})
-    language, text = Language(), "Two  words,\nand 长江"
-    assert language.open_tokenizer(folder)
-    tokens = language.encode(text, True)
+    loaded, text = load_tokenizer(folder), "Two  words,\nand 长江"
+    tokens = loaded.encode(text)
     assert tokens == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-    assert streamed(language, tokens) == text
+    assert streamed(loaded, tokens, tokens) == text
 
 
 def test_text_goes_on_from_a_prompt_that_ends_in_bytes(folder):
@@ -108,10 +109,8 @@ def test_text_goes_on_from_a_prompt_that_ends_in_bytes(folder):
     tokenizer = Tokenizer(BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.save(str(folder / "tokenizer.json"))
-    language = Language()
-    assert language.open_tokenizer(folder)
-    language.encode("rain 🌧", True)
-    assert streamed(language, "长江 🌊".encode()) == "长江 🌊"
+    loaded = load_tokenizer(folder)
+    assert streamed(loaded, loaded.encode("rain 🌧"), "长江 🌊".encode()) == "长江 🌊"
 
 
 def test_no_weights_are_downloaded_for_a_model_that_is_refused(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 #include "core/parallel.hpp"
-#include "models/engines/composed_plan.hpp"
-#include "models/megakernel/plan.hpp"
+#include "engine/composed/plan.hpp"
+#include "engine/megakernel/plan.hpp"
 #include "support/model_configs.hpp"
 #include "support/support.hpp"
 

@@ -1,7 +1,7 @@
 #include <atomic>
 #include <thread>
 
-#include "models/measures/gate.hpp"
+#include "eval/gate.hpp"
 #include "ops/tokens/sample.hpp"
 #include "support/faults.hpp"
 #include "support/gpu.hpp"
@@ -54,7 +54,12 @@ TEST_CASE_FIXTURE(Hybrid, "generate gives the tokens of steps, and draws as the 
     if (engine == megakernel && compiler.arch() != Arch::sm_90a) continue;
     decoder.use_engine(engine);
     REQUIRE(decoder.engine() == engine);
-    const GenerateOptions options{20, temperature, 30, 0.9, 5, std::vector<int>{}};
+    const GenerateOptions options{.max_tokens = 20,
+                                  .temperature = temperature,
+                                  .top_k = 30,
+                                  .top_p = 0.9,
+                                  .seed = 5,
+                                  .end_tokens = std::vector<int>{}};
     decoder.reset();
     const std::vector<int> tokens = decoder.generate(random_tokens(11), options);
     const std::vector<float> after = decoder.logits();

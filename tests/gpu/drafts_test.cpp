@@ -1,9 +1,11 @@
 #include "support/drafts.hpp"
 
 #include "core/json.hpp"
+#include "ops/tokens/sample.hpp"
 #include "support/gpu.hpp"
 #include "support/random_model.hpp"
 #include "support/stories.hpp"
+#include "support/traffic.hpp"
 
 namespace kjit::test {
 
@@ -17,13 +19,49 @@ TEST_CASE_FIXTURE(GpuModels, "drafts change nothing on the megakernel, with a wi
   check_drafts([&](std::string_view config) { return load(config); }, cache_configs()[1], 15);
 }
 
-TEST_CASE_FIXTURE(GpuModels, "the composed engine says that it checks no drafts") {
-  const Model model = load(cache_configs()[0]);
-  const CapturedLog log;
-  Decoder decoder{model, {.engine = DecoderEngine::composed, .drafts = 4}};
-  CHECK_CONTAINS(log.text, "no drafts will be checked");
-  decoder.generate(random_tokens(9), {.end_tokens = std::vector<int>{}});
-  CHECK(decoder.draft_counts().checked == 0);
+TEST_CASE_FIXTURE(GpuModels, "a decoder and a scheduler give the same bits, with drafts and without") {
+  const std::string llama = replaced(cache_configs()[2], R"("mistral", "sliding_window": 130)", R"("llama")");
+  for (const std::string& config : {llama, cache_configs()[0]})
+    check_one_loop([&](std::string_view each) { return load(each); }, config, 200);
+}
+
+TEST_CASE_FIXTURE(GpuModels, "drafts keep the distribution on both engines") {
+  constexpr int samples = 6400;
+  constexpr double temperature = 4;
+  const std::string config = replaced(cache_configs()[0], "301", "4");
+  const Model near = load(near_config(config));
+  const Model model = load(config);
+  Decoder exact = Decoder::load_reference(folder.path());
+  std::array<double, 64> expected{};  // of the first three tokens
+  for (int cell = 0; cell < 64; ++cell) {
+    exact.reset();
+    exact.step(1);
+    expected.at(cell) = samples;
+    for (const int token : {cell / 16, cell / 4 % 4, cell % 4}) {
+      std::vector<float> logits = exact.logits();
+      for (float& logit : logits) logit /= temperature;
+      expected.at(cell) *= std::exp(ops::LogProbs{logits}.of(token));
+      exact.step(token);
+    }
+  }
+  for (const DecoderEngine engine : {DecoderEngine::composed, usual_engine()}) {
+    Scheduler scheduler{
+        model, {.sequences = 4, .max_context = 400, .engine = engine, .drafts = 3, .draft_model = near}};
+    REQUIRE(scheduler.engine() == engine);
+    std::vector<Request> requests(
+        samples,
+        {.prompt = {1}, .max_tokens = 5, .temperature = temperature, .end_tokens = std::vector<int>{}});
+    for (int i = 0; i < samples; ++i) requests[i].seed = i;
+    std::array<int, 64> found{};
+    for (const ReplyPart& reply : answer_shuffled(scheduler, requests, 0))
+      ++found.at(16 * reply.tokens[0] + 4 * reply.tokens[1] + reply.tokens[2]);
+    double chi_squared = 0;
+    for (int cell = 0; cell < 64; ++cell)
+      chi_squared += std::pow(found.at(cell) - expected.at(cell), 2) / expected.at(cell);
+    MESSAGE(to_string(engine), ": chi-squared is ", chi_squared);
+    CHECK(chi_squared < 104);  // which 63 degrees of freedom pass once in 1,000 times
+    CHECK(scheduler.draft_counts().accepted > samples);
+  }
 }
 
 TEST_CASE_FIXTURE(GpuModels, "kjit bench times a check of drafts") {

@@ -1,11 +1,11 @@
 // The megakernel's passes of several tokens, and its weight formats.
 
 #include "core/parallel.hpp"
-#include "models/cache_layout.hpp"
-#include "models/checkpoint.hpp"
-#include "models/measures/gate.hpp"
-#include "models/megakernel/plan.hpp"
-#include "models/model_state.hpp"
+#include "engine/megakernel/plan.hpp"
+#include "engine/model_state.hpp"
+#include "eval/gate.hpp"
+#include "kv_cache/layout.hpp"
+#include "model/checkpoint.hpp"
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
@@ -133,8 +133,8 @@ Model router_of(const Model& model) {
   auto state =
       std::make_shared<detail::ModelState>(state_of(model).config, std::nullopt, state_of(model).on_cpu);
   models::Layer& steps = state->config.layers.at(0);
-  state->config.head = {std::get<models::Norm>(steps.end()[-2]),
-                        std::get<models::Mixture>(steps.back()).router.slabs[0]};
+  state->config.head = {std::get<models::Norm>(steps.end()[-2].op),
+                        std::get<models::Moe>(steps.back().op).router.slabs[0]};
   steps.resize(steps.size() - 2);
   return detail::Access::make<Model>(state);
 }

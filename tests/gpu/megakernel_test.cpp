@@ -1,7 +1,7 @@
 // What the megakernel computes.
 
-#include "models/measures/gate.hpp"
-#include "models/megakernel/plan.hpp"
+#include "engine/megakernel/plan.hpp"
+#include "eval/gate.hpp"
 #include "support/faults.hpp"
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"

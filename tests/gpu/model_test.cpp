@@ -1,7 +1,7 @@
 #include <thread>
 
 #include "core/json.hpp"
-#include "models/measures/scorer.hpp"
+#include "eval/scorer.hpp"
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"

@@ -1,4 +1,4 @@
-#include "models/model_state.hpp"
+#include "engine/model_state.hpp"
 #include "support/fake_nccl.hpp"
 #include "support/gpu.hpp"
 #include "support/random_model.hpp"

@@ -2,9 +2,10 @@
 
 #include <fstream>
 
-#include "models/model_state.hpp"
+#include "engine/model_state.hpp"
 #include "ops/tokens/sample.hpp"
 #include "runtime/compiler_state.hpp"
+#include "support/drafts.hpp"
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
@@ -17,14 +18,14 @@ namespace {
 /// The logits before each of a reply's tokens, for a cache of one sequence.
 std::vector<std::vector<float>> logits_alone(detail::CacheState& cache, const Request& request,
                                              const std::vector<int>& tokens) {
-  const SequenceId sequence = cache.ledger.add();
+  const SequenceId sequence = cache.blocks.add();
   std::vector<std::vector<float>> rows;
   for (std::size_t i = 0; i < tokens.size(); ++i) {
     cache.forward(std::array{Feed{sequence, i == 0 ? request.prompt : std::span{tokens}.subspan(i - 1, 1)}},
                   DecoderEngine::composed);
     rows.push_back(cache.host_logits());
   }
-  cache.ledger.remove(sequence);
+  cache.blocks.remove(sequence);
   return rows;
 }
 
@@ -60,7 +61,7 @@ void check_invariance(const Model& model, int count) {
     cached += counts.cached_tokens;
     set_aside += counts.set_aside;
   }
-  MESSAGE(count, " requests, five times: ", cached, " tokens were cached, and requests were set aside ",
+  MESSAGE(count, " requests, five times: ", cached, " tokens were cached, and requests were preempted ",
           set_aside, " times");
   CHECK((cached > 0 && set_aside > 0));
 }
@@ -76,16 +77,26 @@ std::int64_t resident_bytes() {
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(GpuModels, "a request is as near the reference under load as alone") {
+TEST_CASE_FIXTURE(GpuModels,
+                  "a request is as near the reference under load as alone, with drafts and without") {
   for (const std::string& config : serving_configs()) {
     INFO(config);
+    const Model near = load(near_config(config));
     const Model model = load(config);
-    detail::CacheState alone{detail::Access::state(model), {.sequences = 1}};
-    detail::CacheState exact{detail::Access::state(Model::load_reference(folder.path())), {.sequences = 1}};
+    detail::CacheState alone{model, {.sequences = 1}};
+    detail::CacheState exact{Model::load_reference(folder.path()), {.sequences = 1}};
     std::vector<Request> requests = random_requests(60, 500, 2, 100);
     for (Request& request : requests) request.log_probs = 2;
-    for (const unsigned seed : {1, 2}) {  // a few at a time, which the megakernel takes, and all at once
-      Scheduler scheduler{model, {.max_context = 500, .tokens = 4096, .chunk = 150}};
+    // A few at a time, which the megakernel takes, and all at once.
+    for (const auto& [sequences, draft_model] :
+         {std::pair<int, std::optional<Model>>{4, {}}, {60, {}}, {2, near}, {1, model}, {60, near}}) {
+      const unsigned seed = sequences < 60 ? 1 : 2;
+      Scheduler scheduler{model,
+                          {.sequences = sequences,
+                           .max_context = 500,
+                           .tokens = 4096,
+                           .chunk = 150,
+                           .draft_model = draft_model}};
       REQUIRE(scheduler.engine() == usual_engine());
       const std::vector<ReplyPart> replies = answer_shuffled(scheduler, requests, seed);
       std::vector<float> served;
@@ -106,6 +117,7 @@ TEST_CASE_FIXTURE(GpuModels, "a request is as near the reference under load as a
       CHECK(mean_difference(served, expected) <= 1.25 * mean_difference(lone, expected));
       CHECK(largest_difference(served, expected) <= 2 * largest_difference(lone, expected));
       check_idle(scheduler);
+      if (draft_model) CHECK(scheduler.draft_counts().accepted > 0);
     }
   }
 }
@@ -197,7 +209,7 @@ TEST_CASE_FIXTURE(GpuModels, "a scheduler goes on when the rest of the GPU's mem
 
 TEST_CASE_FIXTURE(GpuModels, "each row is drawn with its own settings, penalties and mask") {
   const Model model = load(serving_configs()[1]);
-  detail::CacheState alone{detail::Access::state(model), {.sequences = 1}, {.batch_invariant = true}};
+  detail::CacheState alone{model, {.sequences = 1}, {.batch_invariant = true}};
   Scheduler scheduler{model, {.sequences = 300, .max_context = 200, .batch_invariant = true}};
   const std::vector<Request> requests = random_requests(400, 200, 3);
   const std::vector<ReplyPart> replies = answer_shuffled(scheduler, requests, 0);
@@ -267,7 +279,7 @@ TEST_CASE_FIXTURE(GpuModels, "20,000 requests with cancellations leave every pag
   }
   MESSAGE("after 4,000 requests and after all, KiB resident: ", host[1] >> 10, " and ", host.back() >> 10,
           "; on the GPU: ", device[1] >> 10, " and ", device.back() >> 10,
-          "; set aside: ", scheduler.counts().set_aside);
+          "; preemptions: ", scheduler.counts().set_aside);
   CHECK(scheduler.counts().set_aside > 0);
   CHECK(host.back() - host[1] < 16 << 20);
   CHECK(device.back() == device[1]);

@@ -1,10 +1,10 @@
 // The policy, over an engine that keeps hashes where a real one keeps keys and states. A wrong page, state or
 // cut then gives wrong tokens.
 
-#include "serving/policy.hpp"
+#include "generate/policy.hpp"
 
+#include "generate/settings.hpp"
 #include "kernels_src/recurrent/delta_rule_params.h"
-#include "serving/settings.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 #include "support/stories.hpp"
@@ -14,10 +14,24 @@ namespace kjit::test {
 namespace {
 
 using models::page_tokens;
-using serving::Task;
+using models::Task;
 using Hash = std::uint64_t;
 
 Hash joined(Hash before, int token, int how) { return device::mixed(before + 4ULL * token + how + 1); }
+
+/// With drafts, the simulated model has so few tokens, and a guess is often right.
+constexpr int few_tokens = 3;
+
+class GuessingDrafter final : public models::Drafter {
+ public:
+  void propose(const Task& task, int most, std::vector<int>& ids) const override {
+    for (int i = static_cast<int>(task.number + task.length()) % (most + 1); i < most; ++i)
+      ids.push_back(i % few_tokens);
+  }
+
+ private:
+  bool is_hopeful(const Task& /*task*/) const override { return true; }
+};
 
 class Simulation {
  public:
@@ -25,7 +39,7 @@ class Simulation {
       : config_{parse_config(text)}, settings_{config_, options, {}} {}
 
   std::shared_ptr<Task> submit(const Request& request) {
-    auto task = std::make_shared<Task>(request, config_, layout.max_context);
+    auto task = std::make_shared<Task>(request, config_);
     task->number = ++submitted_;
     policy.add(task);
     return task;
@@ -37,19 +51,31 @@ class Simulation {
     policy.remove(task);
   }
 
-  /// As the worker does it.
-  serving::Step step() {
-    serving::Step step = policy.open();
-    for (const auto& [from, to] : step.copies) states_[to] = states_[from];
-    std::vector<int> next(step.rows.size());
-    int tokens = 0;
+  /// As the loop does it.
+  models::StepPlan step() {
+    models::StepPlan step = policy.open();
+    std::vector<int> tokens(step.rows);
+    int count = 0;
     for (const models::Pass& pass : step.passes) {
-      for (const models::Piece& piece : pass.pieces) compute(piece, pass.reach, next);
-      tokens += pass.tokens;
+      for (const auto& [from, to] : pass.slot_copies) states_[to] = states_[from];
+      for (const models::Piece& piece : pass.pieces) compute(piece, pass.reach, tokens);
+      count += pass.tokens;
       REQUIRE(pass.copies.empty());
     }
-    REQUIRE(tokens <= layout.chunk);
-    policy.close(std::exchange(drawn_, next));
+    REQUIRE((count <= layout.chunk && step.rows <= layout.rows));
+    const auto news = policy.accept({report_, std::span{report_}.subspan(layout.rows)});
+    policy.close(step);
+    for (const auto& each : news) {
+      if (each.task->has_ended()) policy.remove(*each.task);
+    }
+    std::ranges::copy(tokens, drawn_.begin());
+    std::vector<device::SampledRow> rows(step.rows);
+    for (const std::shared_ptr<Task>& task : policy.drawing()) {
+      for (int i = 0; i <= std::ssize(task->drafts); ++i)
+        rows[*task->row + i] = {.draft = i < std::ssize(task->drafts) ? task->drafts[i] : -1,
+                                .slot = task->first_snapshot + i};
+      device::verify(rows.data(), *task->row, drawn_.data(), layout.rows, report_.data());
+    }
     return step;
   }
 
@@ -85,38 +111,42 @@ class Simulation {
       for (int position = length - 1; position > first; position -= page_tokens / 2)
         sum += key_at(group, position);
     }
-    return static_cast<int>(device::mixed(sum) % config_.vocabulary);
+    return static_cast<int>(device::mixed(sum) % (layout.drafts > 0 ? few_tokens : config_.vocabulary));
   }
 
   void compute(const models::Piece& piece, models::Reach reach, std::vector<int>& next) {
     const auto key_at = [&](int group, int position) -> Hash& {
-      return keys_[group]
-                  [piece.tables[group].pages[position / page_tokens] * page_tokens + position % page_tokens];
+      return keys_[group][piece.tables[group].pages.at(position / page_tokens) * page_tokens +
+                          position % page_tokens];
     };
-    Hash& state = states_[piece.slot];
-    if (piece.position == 0) state = 0;
-    for (int i = 0, position = piece.position; i < piece.count; ++i, ++position) {
-      const int token = device::is_drawn(piece.id(i)) ? drawn_.at(piece.drawn_row) : piece.id(i);
+    const auto resolved = [&](int id) { return device::resolved(id, drawn_.data()); };
+    Hash state = piece.position == 0 ? 0 : states_[resolved(piece.slot)];
+    for (int i = 0, position = piece.position + resolved(piece.shift); i < piece.count; ++i, ++position) {
+      const int token = resolved(piece.tokens[i]);
       state = joined(state, token, i < device::chunked_tokens(piece.count, true) && layout.batch_invariant);
       for (int group = 0; group < std::ssize(layout.groups); ++group)
         key_at(group, position) =
             joined(position == 0 ? 0 : key_at(group, position - 1), token, static_cast<int>(reach));
+      if (const auto slot = piece.slot_after(i)) states_.at(*slot) = state;
+      if (const int row = i - (piece.count - piece.wanted); row >= 0)
+        next.at(piece.first_row + row) = token_after(position + 1, state, key_at);
     }
-    if (piece.wanted > 0) next.at(piece.first_row) = token_after(piece.end(), state, key_at);
   }
 
   const models::ModelConfig config_;
-  const serving::Settings settings_;
+  const models::Settings settings_;
+  const GuessingDrafter drafter_;
 
  public:
   const models::CacheLayout layout{config_, settings_.cache, settings_.extras};
-  models::Ledger ledger{config_, layout};
-  serving::Policy policy{config_, layout, ledger, settings_.rules};
+  models::BlockManager blocks{config_, layout};
+  models::Policy policy{config_, layout, blocks, settings_.rules, &drafter_};
 
  private:
   std::vector<std::vector<Hash>> keys_{layout.groups.size(), std::vector<Hash>(layout.tokens)};
-  std::vector<Hash> states_ = std::vector<Hash>(layout.sequences);
-  std::vector<int> drawn_;
+  std::vector<Hash> states_ = std::vector<Hash>(layout.slots());
+  std::vector<int> drawn_ = std::vector<int>(static_cast<std::size_t>(device::Drawn::count) * layout.rows);
+  std::vector<int> report_ = drawn_;
   std::uint64_t submitted_ = 0;
 };
 
@@ -133,7 +163,7 @@ void check_traffic(const std::string& config, const SchedulerOptions& options, i
   INFO(config, " seed ", seed);
   Simulation simulation{config, options};
   Random random{seed};
-  serving::Tasks tasks;
+  models::Tasks tasks;
   for (Request& request : random_requests(count, *options.max_context, seed, 400)) {
     // As the next turn of a chat.
     if (!tasks.empty() && random.between(0, 3) == 0) {
@@ -153,12 +183,13 @@ void check_traffic(const std::string& config, const SchedulerOptions& options, i
                             [&](const auto& task) { return task->finish && simulation.is_right(*task); }));
   const SchedulerCounts counts = simulation.policy.counts();
   CHECK(counts.cached_tokens > 0);
-  CHECK(simulation.ledger.slots().free_count() == simulation.layout.sequences);
+  CHECK(simulation.blocks.slots().free_count() == simulation.layout.sequences);
   for (int group = 0; group < std::ssize(simulation.layout.groups); ++group)
-    CHECK(simulation.ledger.pages(group).free_count() == simulation.layout.groups[group].pages);
+    CHECK(simulation.blocks.pages(group).free_count() == simulation.layout.groups[group].pages);
   const int kept = 2 * simulation.layout.tokens / page_tokens + simulation.layout.sequences;
   CHECK(std::cmp_less_equal(simulation.policy.prefixes().size(),
                             2 * kept * simulation.layout.pages_per_sequence()));
+  if (options.drafts) CHECK(simulation.policy.draft_counts().accepted > count);
   if (*options.tokens < 4000) CHECK(counts.set_aside > 0);
 }
 
@@ -179,16 +210,34 @@ TEST_CASE("20,000 requests in too small a cache each get their own tokens, and e
   }
 }
 
+TEST_CASE("so they do with drafts, which are planned before the last ones are checked") {
+  unsigned seed = 100;
+  for (const std::string& config : serving_configs()) {
+    check_traffic(config, {.sequences = 64, .max_context = 700, .tokens = 2048, .chunk = 300, .drafts = 3},
+                  700, ++seed);
+    check_traffic(config,
+                  {.sequences = 5,
+                   .max_context = 700,
+                   .tokens = 1024,
+                   .chunk = 50,
+                   .batch_invariant = true,
+                   .drafts = 15},
+                  700, ++seed);
+  }
+}
+
 TEST_CASE("a prompt goes in chunks, and every step has a token of each request that decodes") {
   Simulation simulation{serving_configs()[1], {.chunk = 100}};
   const auto decoding = simulation.submit(plain({1, 2, 3}, 50));
   simulation.step();
   const auto reading = simulation.submit(plain(random_tokens(990), 1));
   for (int i = 0; i < 10; ++i) {
-    const serving::Step step = simulation.step();
+    const models::StepPlan step = simulation.step();
     CHECK(step.passes.at(0).tokens == 100);
-    CHECK(step.passes[0].pieces.at(0).tokens == nullptr);  // it was planned before that token was known
-    CHECK(step.rows == (i < 9 ? serving::Tasks{decoding} : serving::Tasks{decoding, reading}));
+    CHECK(
+        device::is_drawn(*step.passes[0].pieces.at(0).tokens));  // it was planned before that token was known
+    CHECK(simulation.policy.drawing() ==
+          (i < 9 ? models::Tasks{decoding} : models::Tasks{decoding, reading}));
   }
 }
 
@@ -254,28 +303,28 @@ TEST_CASE("the cache is sized to the GPU's memory") {
   constexpr std::int64_t room = std::int64_t{56} << 30;
   for (const std::string_view text : {qwen3_8b_config, qwen3_5_4b_config, gemma3_27b_config}) {
     const models::ModelConfig config = parse_config(text);
-    const serving::Settings settings{config, {}, room};
-    const std::int64_t bytes = models::DeviceMemory::bytes(config, {config, settings.cache});
+    const models::Settings settings{config, {}, room};
+    const std::int64_t bytes = models::DeviceStorage::bytes(config, {config, settings.cache});
     CHECK(bytes > 0.9 * room);
     CHECK(bytes < room - std::int64_t{8} * config.vocabulary * settings.cache.sequences);
   }
   const models::ModelConfig config = parse_config(qwen3_8b_config);
-  CHECK(serving::Settings{config, {.sequences = 3, .max_context = 200}, room}.cache.tokens == 3 * 256);
-  CHECK(serving::Settings{config, {}, room / 28}.cache.max_context < config.max_positions);
+  CHECK(models::Settings{config, {.sequences = 3, .max_context = 200}, room}.cache.tokens == 3 * 256);
+  CHECK(models::Settings{config, {}, room / 28}.cache.max_context < config.max_positions);
   CHECK_ERROR(OutOfMemory, "no room for a request of 40000 tokens",
-              serving::Settings{config, {.max_context = 40000}, room / 28});
-  CHECK_ERROR(OutOfMemory, "no room", serving::Settings{config, {}, 1000});
+              models::Settings{config, {.max_context = 40000}, room / 28});
+  CHECK_ERROR(OutOfMemory, "no room", models::Settings{config, {}, 1000});
 }
 
 TEST_CASE("on a small card, the batch and the step give way to the context") {
   const models::ModelConfig config = parse_config(qwen3_5_27b_config);
-  const serving::Settings small{config, {}, std::int64_t{4000} << 20};
+  const models::Settings small{config, {}, std::int64_t{4000} << 20};
   MESSAGE("a context of ", *small.cache.max_context, ", for ", small.rules.sequences,
           " sequences and steps of ", small.cache.chunk);
   CHECK(small.cache.max_context > 48000);
   CHECK(small.cache.chunk >= 512);
-  CHECK(serving::Settings{config, {.max_context = 8192}, small.room}.rules.sequences >= 4);
-  CHECK(serving::Settings{config, {}, std::int64_t{56} << 30}.cache.chunk == 8192);
+  CHECK(models::Settings{config, {.max_context = 8192}, small.room}.rules.sequences >= 4);
+  CHECK(models::Settings{config, {}, std::int64_t{56} << 30}.cache.chunk == 8192);
 }
 
 TEST_SUITE_END();

@@ -88,7 +88,8 @@ TEST_CASE_FIXTURE(Split, "ranks that disagree are refused by name") {
   check_all_refuse(2, "the cache's options",
                    [&](const Ranks& ranks) { Cache(load(ranks), {1 + ranks.rank()}); });
   check_all_refuse(2, "the batch", [&](const Ranks& ranks) { Decoder{load(ranks)}.step(ranks.rank()); });
-  check_all_refuse(2, "stays on one GPU", [&](const Ranks& ranks) { Decoder(load(ranks), {.drafts = 2}); });
+  check_all_refuse(2, "each rank needs all of it",
+                   [&](const Ranks& ranks) { Decoder(load(ranks), {.draft_model = load(ranks)}); });
 }
 
 TEST_CASE_FIXTURE(Split, "every rank draws with the first one's seed") {
@@ -120,6 +121,31 @@ TEST_CASE("the first rank schedules, and the others follow") {
         }) == Errors(2));
   CHECK(tokens == answers(Model::load_reference(hybrid.folder.path())));
   CHECK(tokens.back() == 128);
+}
+
+TEST_CASE("ranks check drafts, in a scheduler and in a decoder") {
+  const Split hybrid{1};
+  const Model whole = Model::load_reference(hybrid.folder.path());
+  const auto all_accepted = [](DraftCounts counts) {
+    return counts.checked > 0 && counts.accepted == counts.checked;
+  };
+  const std::vector<int> prompt = random_tokens(5);
+  const GenerateOptions how{.max_tokens = 20, .end_tokens = std::vector<int>{}};
+  const std::vector<int> expected = Decoder{whole}.generate(prompt, how);
+  const SchedulerOptions options{
+      .sequences = 2, .max_context = 128, .tokens = 256, .drafts = 3, .draft_model = whole};
+  CHECK(on_ranks(2, [&](const Ranks& ranks) {
+          const Model model = hybrid.load(ranks);
+          Decoder decoder{model, {.max_context = 128, .draft_model = whole}};
+          CHECK(decoder.generate(prompt, how) == expected);
+          CHECK(all_accepted(decoder.draft_counts()));
+          if (ranks.rank() > 0) return Scheduler::follow(model, options);
+          Scheduler scheduler{model, options};
+          CHECK(scheduler.submit({.prompt = prompt, .max_tokens = 20, .end_tokens = how.end_tokens})
+                    .read_all()
+                    .tokens == expected);
+          CHECK(all_accepted(scheduler.draft_counts()));
+        }) == Errors(2));
 }
 
 TEST_CASE_FIXTURE(Split, "an idle scheduler finds that a rank has died") {

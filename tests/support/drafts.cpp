@@ -1,6 +1,8 @@
 #include "support/drafts.hpp"
 
+#include "model/sampling_options.hpp"
 #include "support/random_model.hpp"
+#include "support/traffic.hpp"
 
 namespace kjit::test {
 namespace {
@@ -32,14 +34,116 @@ Outcome converse(Decoder& decoder, GenerateOptions options) {
   return outcome;
 }
 
+ReplyPart answer_alone(Decoder& decoder, const Request& request) {
+  GenerateOptions options{.max_tokens = request.max_tokens,
+                          .seed = request.seed,
+                          .end_tokens = request.end_tokens,
+                          .log_probs = request.log_probs,
+                          .mask = request.mask};
+  models::for_each_sampling_option(
+      [](const char* /*name*/, const char* /*help*/, auto from, auto& to) { to = from; }, request, options);
+  decoder.reset();
+  return {decoder.generate(request.prompt, options), decoder.log_probs()};
+}
+
+/// As a grammar's does, each mask depends on all the tokens before. So a call too many or too few shows.
+TokenMask counting_mask() {
+  return [sum = 0U](std::optional<int> latest, std::span<std::uint32_t> allowed) mutable {
+    sum += latest.value_or(0) + 1;
+    std::ranges::fill(allowed, ~(0x01010101U << sum % 8));
+  };
+}
+
 }  // namespace
+
+std::string near_config(std::string_view config) {
+  return replaced(config, R"("num_hidden_layers": 2)", R"("num_hidden_layers": 1)");
+}
+
+void check_one_loop(const std::function<Model(std::string_view config)>& load, const std::string& config,
+                    int count) {
+  INFO(config);
+  constexpr int longest = 400;
+  const Model model = load(config);
+  const Model near = load(near_config(config));
+  std::vector<Request> requests = random_requests(count, longest, 7, 100);
+  for (int i = 0; i < count; ++i) {
+    if (i % 5 == 0) requests[i].mask = counting_mask();
+    if (i % 3 != 0) continue;
+    // These outgrow the cache together, and have so few tokens that they repeat themselves.
+    requests[i].prompt.resize(10);
+    requests[i].max_tokens = 270;
+    requests[i].end_tokens->clear();
+    if (i % 2 == 0)
+      requests[i].mask = [](std::optional<int> /*latest*/, std::span<std::uint32_t> allowed) {
+        std::ranges::fill(allowed, 0);
+        allowed[0] = 3;
+      };
+  }
+  std::vector<ReplyPart> expected;
+  const auto count_different = [&](const std::vector<ReplyPart>& found) {
+    int different = 0;
+    for (int i = 0; i < count; ++i)
+      different +=
+          found[i].tokens != expected[i].tokens || found[i].log_probs != expected[i].log_probs ? 1 : 0;
+    return different;
+  };
+  std::string counts;
+  for (const auto& [drafts, draft_model] :
+       {std::pair<int, std::optional<Model>>{0, {}}, {7, {}}, {3, near}, {5, model}}) {
+    INFO(drafts, " drafts");
+    Decoder decoder{
+        model,
+        {.max_context = longest, .drafts = drafts, .draft_model = draft_model, .batch_invariant = true}};
+    std::vector<ReplyPart> alone;
+    alone.reserve(count);
+    for (const Request& request : requests) alone.push_back(answer_alone(decoder, request));
+    if (drafts == 0) expected = alone;
+    CHECK(count_different(alone) == 0);
+
+    Scheduler scheduler{model,
+                        {.sequences = 16,
+                         .max_context = longest,
+                         .tokens = 768,
+                         .chunk = 100,
+                         .batch_invariant = true,
+                         .drafts = drafts,
+                         .draft_model = draft_model}};
+    CHECK(count_different(answer_shuffled(scheduler, requests, 0)) == 0);
+    check_idle(scheduler);
+    const auto [checked, accepted] = scheduler.draft_counts();
+    counts += fmt::format(" {}/{} and {};", accepted, checked, scheduler.counts().set_aside);
+    CHECK(scheduler.counts().set_aside > 0);
+    if (drafts > 0) CHECK((accepted > 0 && accepted < checked && decoder.draft_counts().accepted > 0));
+  }
+  MESSAGE("accepted drafts and preemptions:", counts);
+
+  // A draft model that had lost its place would only be accepted less, so a twin must always be.
+  for (Request& request : requests) {
+    request = {.prompt = request.prompt,
+               .max_tokens = request.max_tokens,
+               .temperature = request.temperature,
+               .seed = request.seed,
+               .end_tokens = std::vector<int>{}};
+  }
+  Scheduler scheduler{model,
+                      {.sequences = 16,
+                       .max_context = longest,
+                       .tokens = 768,
+                       .chunk = 100,
+                       .batch_invariant = true,
+                       .draft_model = model}};
+  answer_shuffled(scheduler, requests, 0);
+  CHECK(scheduler.draft_counts().accepted == scheduler.draft_counts().checked);
+  CHECK((scheduler.draft_counts().checked > count && scheduler.counts().cached_tokens > 0));
+}
 
 void check_drafts(const std::function<Model(std::string_view config)>& load, std::string_view usual_config,
                   int drafts) {
   const std::string config = replaced(usual_config, "301", "9");  // so that the text repeats itself
   const Model model = load(config);
   // Its twin is always right, one with a layer less at times, and one with other weights by chance.
-  const Model near = load(replaced(config, R"("num_hidden_layers": 2)", R"("num_hidden_layers": 1)"));
+  const Model near = load(near_config(config));
   const Model other = load(replaced(config, R"("hidden_size": 32)", R"("hidden_size": 24)"));
   Decoder plain{model, {.max_context = 400}};
   std::vector<Decoder> drafting;

@@ -9,4 +9,12 @@ namespace kjit::test {
 void check_drafts(const std::function<Model(std::string_view config)>& load, std::string_view usual_config,
                   int drafts);
 
+/// That with `batch_invariant`, so many requests of all kinds get the same tokens and log-probabilities from
+/// a Decoder and from a Scheduler that preempts them, with drafts of either kind and without.
+void check_one_loop(const std::function<Model(std::string_view config)>& load, const std::string& config,
+                    int count);
+
+/// A model that often agrees with this config's.
+std::string near_config(std::string_view config);
+
 }  // namespace kjit::test

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "models/ranks/nccl_api.hpp"
+#include "model/tensor_parallel/nccl_api.hpp"
 
 namespace kjit {
 

@@ -1,7 +1,7 @@
 #include "support/model_configs.hpp"
 
 #include "core/json.hpp"
-#include "models/formats/scheme.hpp"
+#include "model/formats/scheme.hpp"
 #include "support/random_model.hpp"
 
 namespace kjit::test {

@@ -1,8 +1,8 @@
 // The config.json of some models.
 #pragma once
 
-#include "models/config.hpp"
-#include "models/formats/recipe.hpp"
+#include "model/config.hpp"
+#include "model/formats/recipe.hpp"
 
 namespace kjit::test {
 

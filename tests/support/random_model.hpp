@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/safetensors.hpp"
-#include "models/config.hpp"
+#include "model/config.hpp"
 #include "support/support.hpp"
 
 namespace kjit::test {

@@ -80,7 +80,7 @@ void storm_from_one_thread(Scheduler& scheduler, int count, unsigned seed) {
   int made = 0;
   for (Request& request :
        random_requests(count, scheduler.max_context(), seed, scheduler.max_context() * 3 / 4)) {
-    // Bursts of requests that start small and grow make others be set aside.
+    // Bursts of requests that start small and grow have others preempted.
     if (++made % 100 < 12)
       request = {
           .prompt = {1, 2}, .max_tokens = scheduler.max_context() - 2, .end_tokens = std::vector<int>{}};

@@ -2,7 +2,7 @@
 
 #include "core/interrupt.hpp"
 #include "core/json.hpp"
-#include "models/checkpoint.hpp"
+#include "model/checkpoint.hpp"
 #include "ops/tokens/sample.hpp"
 #include "support/random_model.hpp"
 
@@ -190,18 +190,20 @@ TEST_CASE_FIXTURE(
     Hybrid, "kjit generate takes the usual spellings, and says what it does with the model's settings") {
   folder.write(
       "generation_config.json",
-      R"({"do_sample": true, "temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05, "min_p": 0})");
+      R"({"do_sample": true, "temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05, "typical_p": 0.5})");
   const auto run = [&](std::vector<std::string> flags) {
     flags.insert(flags.begin(),
                  {"generate", folder.path(), "--cpu", "--tokens=1,2", "--max_new_tokens=9", "--ignore-eos"});
     return run_kjit(flags);
   };
   const ProcessResult greedy = run({});
-  CHECK_CONTAINS(greedy.errors, "temperature 0.7, top_k 50 and top_p 0.8; give --do-sample");
-  CHECK_CONTAINS(greedy.errors, "not applied: \"repetition_penalty\"");
+  CHECK_CONTAINS(greedy.errors,
+                 "repetition_penalty 1.05, temperature 0.7, top_k 50, top_p 0.8; give --do-sample");
+  CHECK_CONTAINS(greedy.errors, "not applied: \"typical_p\"");
   CHECK(run({"--temperature=0"}).output == greedy.output);
   CHECK(run({"--do-sample"}).output != greedy.output);
-  CHECK(run({"--do-sample"}).output == run({"--temperature=0.7", "--top_k=50", "--top_p=0.8"}).output);
+  CHECK(run({"--do-sample"}).output ==
+        run({"--temperature=0.7", "--top_k=50", "--top_p=0.8", "--repetition-penalty=1.05"}).output);
   CHECK(run({"--temperature=2", "--top-k", "-1"}).output == run({"--temperature=2"}).output);
   CHECK_CONTAINS(run({"--top-k=5"}).errors, "do nothing without");
 }

@@ -1,9 +1,11 @@
 #include "support/drafts.hpp"
 
-#include "models/drafts/backoff.hpp"
-#include "models/drafts/context_drafter.hpp"
+#include "generate/speculative/backoff.hpp"
+#include "generate/speculative/drafter.hpp"
+#include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 #include "support/stories.hpp"
+#include "support/traffic.hpp"
 
 namespace kjit::test {
 namespace {
@@ -19,18 +21,23 @@ Model load_reference(std::string_view config) {
 TEST_SUITE_BEGIN("unit");
 
 TEST_CASE("the context drafts what followed its last three tokens") {
-  const ops::Draw greedy{0, 0, 1, 0};
-  models::ContextDrafter drafter;
-  std::vector context{1, 2, 3, 4, 5, 6, 7, 9, 1, 2};
-  CHECK_FALSE(drafter.is_hopeful(context));
-  CHECK(drafter.propose(context, 8, 3, greedy).empty());
-  CHECK(drafter.propose(context, 3, 3, greedy) == std::vector{4, 5, 6});
-  context.push_back(3);
-  CHECK(drafter.is_hopeful(context));
-  CHECK(drafter.propose(context, 4, 10, greedy) == std::vector{5, 6, 7, 9, 1, 2, 3, 4, 5, 6});
-  drafter.reset();
-  CHECK_FALSE(drafter.is_hopeful(std::vector{1, 2, 3}));
-  CHECK(drafter.propose(std::vector{1}, 2, 3, greedy).empty());
+  const auto drafter = models::context_drafter();
+  models::Task task{{.prompt = {1, 2, 3, 4, 5, 6, 7, 9, 1, 2}}, parse_config(hybrid_config)};
+  const auto proposal = [&](int most) {
+    std::vector<int> ids;
+    drafter->propose(task, most, ids);
+    return ids;
+  };
+  CHECK_FALSE(drafter->is_due(task));
+  task.take(3);
+  REQUIRE(drafter->is_due(task));
+  CHECK(proposal(10) == std::vector{4, 5, 6, 7, 9, 1, 2, 3, 4, 5});
+
+  // It guesses past what is under way: a token, and the drafts before that as far as they are likely.
+  task.row = 0;
+  CHECK(proposal(2) == std::vector{5, 6});
+  task.drafts = {4, 5, 8};
+  CHECK(proposal(2) == std::vector{7, 9});
 }
 
 TEST_CASE("drafts that always fail cost little, and a run of good ones ends the pauses") {
@@ -53,6 +60,10 @@ TEST_CASE("drafts that always fail cost little, and a run of good ones ends the 
 TEST_CASE("drafts change nothing on the reference") {
   check_drafts(load_reference, cache_configs()[0], 4);
   check_drafts(load_reference, cache_configs()[1], 15);
+}
+
+TEST_CASE("a decoder and a scheduler give the same tokens on the reference, with drafts and without") {
+  for (const std::string& config : serving_configs()) check_one_loop(load_reference, config, 24);
 }
 
 TEST_CASE("drafts that cannot be had are refused") {

@@ -1,7 +1,7 @@
 #include "ops/experts/experts.hpp"
 
-#include "models/cache_layout.hpp"
-#include "models/megakernel/plan.hpp"
+#include "engine/megakernel/plan.hpp"
+#include "kv_cache/layout.hpp"
 #include "ops/attention/latent_attention.hpp"
 #include "ops/experts/route_experts.hpp"
 #include "support/bind.hpp"

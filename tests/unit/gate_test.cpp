@@ -1,4 +1,4 @@
-#include "models/measures/gate.hpp"
+#include "eval/gate.hpp"
 #include "support/random_model.hpp"
 
 namespace kjit::test {

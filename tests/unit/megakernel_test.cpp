@@ -1,7 +1,7 @@
 #include "core/json.hpp"
+#include "engine/megakernel/plan.hpp"
+#include "engine/megakernel/timeline.hpp"
 #include "kernels_src/megakernel/shares.h"
-#include "models/megakernel/plan.hpp"
-#include "models/megakernel/timeline.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 

@@ -1,4 +1,4 @@
-#include "models/measures/scorer.hpp"
+#include "eval/scorer.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 #include "support/stories.hpp"
@@ -155,7 +155,7 @@ TEST_CASE("kjit bench refuses a workload before it looks for a GPU") {
                                     {"--prompt=4e3", "4129 tokens are needed"},
                                     {"--cache-dtype=f32", "bf16 or e4m3"},
                                     {"--engine=megakernel", "takes a batch of up to 16"},
-                                    {"--drafts=4", "a batch of 1"}}) {
+                                    {"--drafts=16", "--drafts"}}) {
     std::vector<std::string> command{"bench", "--model", folder.path(), "--random-weights", flag};
     if (!command.back().starts_with("--batch")) command.emplace_back("--batch=17");
     const ProcessResult result = run_kjit(command);

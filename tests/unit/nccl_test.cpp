@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "models/ranks/ranks_state.hpp"
+#include "model/tensor_parallel/ranks_state.hpp"
 #include "support/fake_driver.hpp"
 #include "support/fake_nccl.hpp"
 #include "support/thread_ranks.hpp"

@@ -114,7 +114,7 @@ TEST_CASE("zero points, FP8 and gates round-trip through a file") {
     for (int i = 0; i < 96 * 160; ++i) {
       const int grid = i / 160 * shape.groups() + shape.layout.group_of(i % 160);
       const double weight =
-          (ops::number_of(integers[i], format.fp8) - (format.fp8 ? 0 : zeros[grid])) * scales[grid];
+          (ops::number_of(integers[i], ops::type_of(format)) - (format.fp8 ? 0 : zeros[grid])) * scales[grid];
       worst = std::max(
           worst, std::abs(weight - floats[i]) / (format.fp8 ? std::abs(floats[i]) / 8 + 1e-9 : scales[grid]));
     }

@@ -1,8 +1,8 @@
 // Folders as they are published: what is followed, refused or named. python/tests/test_published.py holds the
 // results to transformers'.
 
-#include "models/checkpoint.hpp"
-#include "models/formats/pattern.hpp"
+#include "model/checkpoint.hpp"
+#include "model/formats/pattern.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 

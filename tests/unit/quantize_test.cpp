@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "models/engines/composed_plan.hpp"
-#include "models/model_state.hpp"
+#include "engine/composed/plan.hpp"
+#include "engine/model_state.hpp"
 #include "quant/samples.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
@@ -70,7 +70,7 @@ TEST_CASE(
   const TempDir folders;
   quant::quantize(plain.path(), folders / "fp8", {"fp8"});
   const models::Checkpoint checkpoint{folders / "fp8"};
-  const auto projections = checkpoint.config().steps_of<models::Projection>();
+  const auto projections = checkpoint.config().ops_of<models::Projection>();
   REQUIRE(projections[0]->slabs.size() == 2);
   CHECK(!projections[0]->slabs[1]->packing);
   CHECK(projections[2]->slabs[0]->packing->format.gated);

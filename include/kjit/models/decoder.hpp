@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <kjit/models/model.hpp>
+#include <kjit/models/sampling.hpp>
 
 namespace kjit {
 
@@ -24,28 +25,17 @@ struct DecoderOptions {
   std::optional<int> max_blocks{};  ///< The megakernel takes at most so many multiprocessors. By default all.
   LoadProgress progress{};
 
-  /// `generate` guesses up to so many tokens ahead, at most 15, and checks them in one pass. Its tokens are
-  /// the same. By default 4 with a draft model, and else 0. The composed engine checks none.
+  /// Speculative decoding: `generate` guesses up to so many tokens ahead, at most 15, and checks them in one
+  /// pass. By default 4 with a draft model, and else 0.
   std::optional<int> drafts{};
   std::optional<Model> draft_model{};  ///< With the same tokenizer. Without it, drafts come from the context.
-};
 
-/// Since a Decoder was made.
-struct DraftCounts {
-  std::int64_t checked = 0;
-  std::int64_t accepted = 0;
+  DType dtype = DType::bf16;     ///< As in CacheOptions.
+  bool batch_invariant = false;  ///< Gives the bits of a Scheduler that has it.
 };
 
 struct GenerateOptions {
-  int max_tokens = 128;
-
-  // As for the `sample` op, but greedy by default.
-  double temperature = 0;
-  int top_k = 0;
-  double top_p = 1;
-  std::int64_t seed = 0;
-
-  std::optional<std::vector<int>> end_tokens{};  ///< By default the model's.
+  KJIT_SAMPLING_SETTINGS(0);
 
   /// Hears of each token while the GPU works on the next. Returning false stops.
   std::function<bool(int token)> on_token{};
@@ -80,6 +70,9 @@ class KJIT_API Decoder {
   /// Appends the prompt, which may be empty if the context is not, and then each token that it chooses. Gives
   /// those, an end token included. The context must have room for `max_tokens`.
   std::vector<int> generate(std::span<const int> prompt, const GenerateOptions& options = {});
+
+  /// One for each token of the latest `generate`, if that asked.
+  const std::vector<TokenLogProbs>& log_probs() const;
 
   /// Takes later steps with this engine, and keeps the context. Where the megakernel cannot serve the model
   /// or the GPU, it logs the reason and uses the composed engine.

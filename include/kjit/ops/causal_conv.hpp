@@ -25,6 +25,9 @@ struct KJIT_API CausalConvSpec {
     /// Optional: [batch], or [1], of i32 or i64. Each state is left as it was after so many of the sequence's
     /// tokens.
     ConstTensorView keep{};
+    /// Optional for a batch with `keep`: [tokens] of i32 or i64. The state after each later token goes to
+    /// that slot, unless it is -1. It may be the sequence's own, and no other's.
+    ConstTensorView snapshots{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.

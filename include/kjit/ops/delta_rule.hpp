@@ -28,9 +28,10 @@ struct KJIT_API DeltaRuleSpec {
     TensorView state{};         ///< [value_heads, key_dim, value_dim] of f32, at first zeros. It is updated.
     TensorView output{};        ///< Shaped as the value.
     TensorView workspace{};     ///< `workspace_bytes` of u8. Without it, `execute` takes one from the pool.
-    ConstTensorView offsets{};  ///< These three are as for CausalConvSpec.
+    ConstTensorView offsets{};  ///< These four are as for CausalConvSpec.
     ConstTensorView slots{};
     ConstTensorView keep{};  ///< The tokens after these go one by one.
+    ConstTensorView snapshots{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 alone, since the state passes through it and f16 lacks the range.

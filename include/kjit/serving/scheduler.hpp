@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <kjit/models/model.hpp>
+#include <kjit/models/sampling.hpp>
 
 namespace kjit {
 
@@ -40,30 +41,15 @@ struct SchedulerOptions {
   std::optional<int> max_blocks{};
 
   LoadProgress progress{};
+
+  // As in DecoderOptions.
+  std::optional<int> drafts{};
+  std::optional<Model> draft_model{};
 };
 
 struct Request {
   std::vector<int> prompt{};
-  int max_tokens = 128;
-
-  // As for the `sample` op, but greedy by default.
-  double temperature = 0;
-  int top_k = 0;
-  double top_p = 1;
-  double min_p = 0;
-  std::optional<std::int64_t> seed{};  ///< By default a random one.
-  double repetition_penalty = 1;
-  double presence_penalty = 0;
-  double frequency_penalty = 0;
-
-  std::optional<std::vector<int>> end_tokens{};  ///< By default the model's.
-
-  /// Asks for each token's log-probability, and for those of so many of the likeliest: 0 to 32.
-  std::optional<int> log_probs{};
-
-  /// Called once before each draw, on the scheduler's thread, with the token drawn before, if any. It clears
-  /// bit t % 32 of word t / 32 to rule out token t. What it throws ends this request alone.
-  std::function<void(std::optional<int> latest, std::span<std::uint32_t> allowed)> mask{};
+  KJIT_SAMPLING_SETTINGS(std::nullopt);  // the scheduler's thread calls the mask
 
   /// Called on the scheduler's thread whenever the reply has news. It must be quick, and must not throw.
   std::function<void()> on_news{};
@@ -73,14 +59,6 @@ struct Request {
 };
 
 enum class Finish { end_token, max_tokens, cancelled };
-
-/// Under the softmax of the model's logits, before any penalty, mask or temperature.
-struct TokenLogProbs {
-  bool operator==(const TokenLogProbs&) const = default;
-
-  float log_prob = 0;
-  std::vector<std::pair<int, float>> likeliest{};
-};
 
 /// What a request has produced since the last read.
 struct ReplyPart {
@@ -130,7 +108,7 @@ struct SchedulerCounts {
   std::int64_t prompt_tokens = 0;
   std::int64_t cached_tokens = 0;  ///< Of those.
   std::int64_t generated_tokens = 0;
-  std::int64_t set_aside = 0;  ///< Times that a request has given up its pages, to go on later.
+  std::int64_t set_aside = 0;  ///< Preemptions: times that a request has given up its pages, to go on later.
 };
 
 /// Runs many requests on one Model, in batches that they join and leave at any step. It has a cache and a
@@ -161,6 +139,7 @@ class KJIT_API Scheduler {
 
   /// Throws if it is closed, or if an error of the GPU has stopped it.
   SchedulerCounts counts() const;
+  DraftCounts draft_counts() const;
 
   // The options as they were filled in.
   int sequences() const;

@@ -48,7 +48,7 @@ void resolve_attention_fields(auto& spec) {
   require_not_negative("soft_cap", spec.soft_cap);
 }
 
-/// As the copy engine needs.
+/// As TMA needs.
 inline void require_ascending(std::string_view name, const ConstTensorView& view) {
   for (int axis = 0; axis < view.shape.rank(); ++axis) {
     if (view.shape[axis] > 1 && view.strides[axis] < 0)

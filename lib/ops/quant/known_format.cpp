@@ -28,8 +28,8 @@ std::optional<WeightFormat> format_at(const void* words) {
 
 std::string fields_of(const WeightFormat& format) {
   return fmt::format("bits {}, sparsity {}{}{}", format.bits,
-                     format.sparsity == Sparsity::none ? "none" : "2:4", format.fp8 ? ", fp8" : "",
-                     format.gated ? ", a gate" : "");
+                     format.sparsity == Sparsity::none ? "none" : "2:4",
+                     is_integer(type_of(format)) ? "" : ", fp8", format.gated ? ", a gate" : "");
 }
 
 }  // namespace
@@ -50,7 +50,7 @@ void require_format(std::string_view name, const ConstTensorView& words, const P
   WeightFormat given = wanted;
   if (const std::optional<WeightFormat> known = format_at(words.data)) {
     given = *known;
-  } else if (words.shape.rank() > 0 && !wanted.fp8) {
+  } else if (words.shape.rank() > 0 && is_integer(shape.layout.type)) {
     device::WeightLayout other = shape.layout;
     other.sparse = !other.sparse;
     const std::int64_t width = shape.weight()[1] / shape.layout.thread_words() * other.thread_words();
@@ -58,7 +58,7 @@ void require_format(std::string_view name, const ConstTensorView& words, const P
       given.sparsity = other.sparse ? Sparsity::two_of_four : Sparsity::none;
   }
   const auto layout = [](const WeightFormat& format) {
-    return std::tie(format.bits, format.sparsity, format.fp8, format.gated);
+    return std::tuple{type_of(format), format.sparsity, format.gated};
   };
   if (layout(given) == layout(wanted)) return;
   fail(

@@ -16,7 +16,7 @@ int checked_count(std::string_view field, std::int64_t count, int least) {
 }
 
 void require_fp8_format(const WeightFormat& format, int outputs) {
-  if (format.bits != 8 || format.sparsity != Sparsity::none || format.zero_points)
+  if (format.sparsity != Sparsity::none || format.zero_points)
     fail("fp8: it needs 8 bits, a sparsity of none, and no zero points");
   if (format.group_size == 0) return;
   if (format.group_size != 128) fail("group_size: FP8 takes 128 or 0, got {}", format.group_size);
@@ -26,6 +26,13 @@ void require_fp8_format(const WeightFormat& format, int outputs) {
 
 }  // namespace
 
+WeightType type_of(int bits, bool fp8) {
+  const WeightType type = device::weight_type(bits, !fp8);
+  if (type == WeightType::count && fp8) fail("fp8: it needs 8 bits, a sparsity of none, and no zero points");
+  if (type == WeightType::count) fail("bits: expected 4, 6 or 8, got {}", bits);
+  return type;
+}
+
 WeightFormat format_of(const QuantLinearSpec& spec) {
   return {spec.dtype,       spec.bits, spec.sparsity,    spec.group_size,
           spec.zero_points, spec.fp8,  spec.scale_dtype, is_gated(spec)};
@@ -34,19 +41,17 @@ WeightFormat format_of(const QuantLinearSpec& spec) {
 PackedShape::PackedShape(const WeightFormat& weight_format, std::int64_t output_count,
                          std::int64_t input_count)
     : format{weight_format},
-      layout{format.bits, format.sparsity == Sparsity::two_of_four, format.group_size, format.fp8,
+      layout{type_of(format), format.sparsity == Sparsity::two_of_four, format.group_size,
              format.zero_points},
       outputs{checked_count("out_features", output_count, 1)},
       inputs{checked_count("in_features", input_count, 32)} {
   require_multiple("in_features", inputs, 32);
   require_dtype("dtype", format.dtype, {DType::bf16, DType::f16});
-  if (format.bits != 4 && format.bits != 6 && format.bits != 8)
-    fail("bits: expected 4, 6 or 8, got {}", format.bits);
   if (const int size = format.group_size; size != 0 && size != 32 && size != 64 && size != 128)
     fail("group_size: expected 32, 64, 128 or 0, got {}", size);
   if (format.zero_points && layout.sparse) fail("zero_points: they need a sparsity of none");
-  if (format.fp8) require_fp8_format(format, outputs);
-  if (layout.rows_to_a_scale() > 1) format.scale_dtype = DType::f32;
+  if (layout.type == WeightType::e4m3) require_fp8_format(format, outputs);
+  if (layout.scales() == ScaleKind::block) format.scale_dtype = DType::f32;
   if (format.scale_dtype == format.dtype) format.scale_dtype.reset();
   require_dtype("scale_dtype", scale_dtype());
   layout.scale_bytes = static_cast<int>(size_of(scale_dtype()));
@@ -115,7 +120,7 @@ void PackedShape::configure(Config& config) const {
   config.set("bits", layout.bits)
       .set("sparse", layout.sparse)
       .set("group_size", layout.group_size)
-      .set("fp8", layout.fp8)
+      .set("weight_type", static_cast<int>(layout.type))
       .set("zero_points", layout.zero_points)
       .set("Scale", scale_dtype());
 }

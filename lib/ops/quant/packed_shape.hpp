@@ -14,9 +14,27 @@ namespace kjit::ops {
 
 WeightFormat format_of(const QuantLinearSpec& spec);
 
-/// Of a stored integer, or of FP8's byte.
-inline double number_of(std::int8_t stored, bool fp8) {
-  return fp8 ? float{std::bit_cast<e4m3>(stored)} : static_cast<float>(stored);
+using device::ScaleKind;
+using device::WeightType;
+
+// The public structs spell an element type as `bits` and `fp8`. Only these two know that.
+
+/// Throws if there is no such type.
+WeightType type_of(int bits, bool fp8);
+WeightType type_of(const auto& format) { return type_of(format.bits, format.fp8); }
+
+void set_type(auto& format, WeightType type) {
+  format.bits = element_of(type).bits;
+  format.fp8 = type == WeightType::e4m3;
+}
+
+inline ScaleKind scales_of(const WeightFormat& format) {
+  return scale_kind(type_of(format), format.group_size);
+}
+
+/// An element's value, from the byte that holds it.
+inline double number_of(std::int8_t stored, WeightType type) {
+  return is_integer(type) ? static_cast<float>(stored) : float{std::bit_cast<e4m3>(stored)};
 }
 
 /// Row by row, as PackedWeights unpacks them.

@@ -80,7 +80,7 @@ void require_sound(const PackedState& state, const SafetensorsReader& file) {
   for (std::size_t i = step - 1; shape.layout.sparse && i < words.size(); i += step) {
     if (!places_ascend(words[i])) file.refuse(fmt::format("word {} of weight is no 2:4 pattern", i));
   }
-  for (std::size_t i = 0; shape.layout.fp8 && i < words.size(); ++i) {
+  for (std::size_t i = 0; shape.layout.type == ops::WeightType::e4m3 && i < words.size(); ++i) {
     if ((((words[i] & 0x7f7f7f7fU) + 0x01010101U) & 0x80808080U) != 0)
       file.refuse(fmt::format("word {} of weight has a NaN", i));
   }

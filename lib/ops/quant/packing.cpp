@@ -52,8 +52,8 @@ LooseWeights room_for(const PackedShape& shape) {
           std::vector<std::int8_t>(shape.format.zero_points ? rows * shape.groups() : 0)};
 }
 
-std::int8_t stored_form(double number, bool fp8) {
-  return fp8 ? std::bit_cast<std::int8_t>(e4m3{number}) : static_cast<std::int8_t>(number);
+std::int8_t stored_form(double number, ops::WeightType type) {
+  return !is_integer(type) ? std::bit_cast<std::int8_t>(e4m3{number}) : static_cast<std::int8_t>(number);
 }
 
 PackedWeights pack(const PackedShape& shape, const LooseWeights& weights) {
@@ -86,7 +86,7 @@ class Grid {
  public:
   /// For weights from `lowest` to `highest`, which have zero between them.
   Grid(const PackedShape& shape, double lowest, double highest)
-      : layout_{shape.layout}, most_{layout_.fp8 ? ops::largest_e4m3 : layout_.offset() - 1} {
+      : layout_{shape.layout}, most_{static_cast<double>(element_of(layout_.type).largest)} {
     const double exact =
         layout_.zero_points ? (highest - lowest) / (2 * most_ + 1) : std::max(highest, -lowest) / most_;
     scale = ops::round_to(shape.scale_dtype(), exact);
@@ -102,8 +102,8 @@ class Grid {
       for (std::size_t i = first; i < first + 4; ++i) {
         const double exact = weights[i] / scale;
         const double nearest =
-            layout_.fp8 ? exact : std::clamp(std::nearbyint(exact) + zero, -most_ - 1, most_);
-        stored[i] = stored_form((kept >> i % 4 & 1U) != 0 ? nearest : 0, layout_.fp8);
+            !is_integer(layout_.type) ? exact : std::clamp(std::nearbyint(exact) + zero, -most_ - 1, most_);
+        stored[i] = stored_form((kept >> i % 4 & 1U) != 0 ? nearest : 0, layout_.type);
       }
     }
   }
@@ -118,8 +118,8 @@ class Grid {
 
 void require_integer(std::string_view name, std::size_t row, int column, double value,
                      const device::WeightLayout& layout) {
-  if (layout.fp8 && std::isnan(value)) fail("{}: row {}, column {} is NaN", name, row, column);
-  if (layout.fp8 || (value >= -layout.offset() && value < layout.offset())) return;
+  if (std::isnan(value)) fail("{}: row {}, column {} is NaN", name, row, column);
+  if (!is_integer(layout.type) || (value >= -layout.offset() && value < layout.offset())) return;
   fail("{}: row {}, column {}: {} bits hold {} to {}, got {}", name, row, column, layout.bits,
        -layout.offset(), layout.offset() - 1, value);
 }
@@ -131,7 +131,7 @@ void read_integers(const PackedShape& shape, const HostMatrix& matrix, std::size
     non_zeros = (column % 4 == 0 ? 0 : non_zeros) + (value != 0 ? 1 : 0);
     if (shape.layout.sparse && non_zeros > 2)
       fail("integers: row {}, column {}: a third non-zero among four breaks 2:4", row, column);
-    stored[column] = stored_form(value, shape.layout.fp8);
+    stored[column] = stored_form(value, shape.layout.type);
   }
 }
 
@@ -140,8 +140,9 @@ float read_scale(const PackedShape& shape, const HostMatrix& matrix, std::size_t
   const auto blame = [&](std::string_view why, DType dtype) {
     fail("scales: row {}, column {}: {} {} {}", row, group, scale, why, to_string(dtype));
   };
-  const double most =
-      shape.layout.fp8 ? ops::largest_e4m3 : shape.layout.offset() * (shape.layout.zero_points ? 2 : 1);
+  const double most = !is_integer(shape.layout.type)
+                          ? element_of(shape.layout.type).largest
+                          : shape.layout.offset() * (shape.layout.zero_points ? 2 : 1);
   if (!std::isfinite(ops::round_to(shape.format.dtype, scale * most)))
     blame("gives weights that are not finite in", shape.format.dtype);
   if (ops::round_to(shape.scale_dtype(), scale) != scale)
@@ -203,7 +204,8 @@ PackedWeights PackedWeights::from_integers(const ConstTensorView& integers, cons
   const PackedShape shape = shape_of("integers", integers, format);
   const auto whole = {DType::i8, DType::i32, DType::i64};
   const auto fp8 = {DType::e4m3};
-  const HostMatrix integer_at{"integers", integers, {shape.rows(), shape.inputs}, format.fp8 ? fp8 : whole};
+  const HostMatrix integer_at{
+      "integers", integers, {shape.rows(), shape.inputs}, is_integer(shape.layout.type) ? whole : fp8};
   const HostMatrix scale_at{"scales", scales, {shape.rows(), shape.groups()}};
   std::optional<HostMatrix> zero_at;
   if (format.zero_points) {

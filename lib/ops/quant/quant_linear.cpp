@@ -78,10 +78,10 @@ void require_activation(const QuantLinearSpec& spec) {
       fail("scale_dtype: with groups and float activations, f16 takes only its own");
     return;
   }
-  if (spec.fp8 != (spec.activation == Activation::fp8))
+  if (is_integer(type_of(spec)) == (spec.activation == Activation::fp8))
     fail("activation: fp8 goes with FP8 weights, and int8 and int4 with integer ones");
   if (spec.reordered) fail("reordered: it needs float activations");
-  if (spec.fp8) return;
+  if (spec.activation == Activation::fp8) return;
   if (spec.group_size != 0)
     fail("group_size: integer activations need 0, one scale a row; got {}", spec.group_size);
   if (spec.zero_points) fail("zero_points: they need float activations");

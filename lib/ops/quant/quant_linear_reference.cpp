@@ -20,7 +20,8 @@ Operand::Generator random_words(device::WeightLayout layout) {
     std::uint64_t bits = (std::bit_cast<std::uint64_t>(noise) + index) * 0x9e3779b97f4a7c15;
     bits ^= bits >> 32U;
     auto word = static_cast<std::uint32_t>(bits);
-    if (layout.fp8) word &= ~(word >> 6U & word >> 5U & word >> 4U & word >> 3U & 0x01010101U);
+    if (layout.type == WeightType::e4m3)
+      word &= ~(word >> 6U & word >> 5U & word >> 4U & word >> 3U & 0x01010101U);
     if (layout.sparse && (index + 1) % layout.thread_words() == 0) {
       constexpr std::array<std::uint32_t, 6> patterns{0b0100, 0b1000, 0b1100, 0b1001, 0b1101, 0b1110};
       for (int i = 0; i < 8; ++i, bits /= patterns.size())
@@ -89,8 +90,8 @@ std::vector<double> weights_of(const QuantLinearSpec& spec, const PackedShape& s
     for (int input = 0; input < shape.inputs; ++input) {
       const std::size_t place = shape.place_of(static_cast<int>(row), shape.layout.group_of(input));
       double& weight = weights[row * shape.inputs + input];
-      weight =
-          number_of(integers[row * shape.inputs + input], spec.fp8) - (zeros != nullptr ? zeros[place] : 0);
+      weight = number_of(integers[row * shape.inputs + input], shape.layout.type) -
+               (zeros != nullptr ? zeros[place] : 0);
       if (spec.group_size == 0) continue;
       const double scale = scales[place / shape.layout.rows_to_a_scale()];
       weight =
@@ -152,7 +153,8 @@ std::vector<Sample<QuantLinearSpec>> Self::samples() {
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   const std::int64_t rows = sizes.at("rows");
   const PackedShape shape{spec};
-  const double typical = 2 / std::sqrt(spec.in_features) / (spec.fp8 ? 200 : shape.layout.offset());
+  const double typical =
+      2 / std::sqrt(spec.in_features) / (is_integer(shape.layout.type) ? shape.layout.offset() : 200);
   const auto near = [](double size) {
     return [size](std::int64_t index, double noise) { return size * cache_scale(index, noise); };
   };

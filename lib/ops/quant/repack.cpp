@@ -9,10 +9,10 @@
 namespace kjit::ops {
 
 Program repack_program(const WeightFormat& format) {
-  return jit::embedded_program("kjit/quant/repack.cuh", Config{}
-                                                            .set("bits", format.bits)
-                                                            .set("sparse", format.sparsity != Sparsity::none)
-                                                            .set("fp8", format.fp8));
+  return jit::embedded_program("kjit/quant/repack.cuh",
+                               Config{}
+                                   .set("weight_type", static_cast<int>(type_of(format)))
+                                   .set("sparse", format.sparsity != Sparsity::none));
 }
 
 std::optional<int> repack(const Compiler& compiler, const Stream& stream, const PackedShape& shape,

@@ -13,7 +13,7 @@ namespace kjit::ops {
 inline constexpr double largest_e4m3 = 448;
 
 struct RoundedRows {
-  /// The copy engine takes a tile's scales in one piece, of whole 16 bytes.
+  /// TMA takes a tile's scales in one piece, of whole 16 bytes.
   Dims scales() const { return {group_size == 0 ? 1 : ceil_div(width, group_size), round_up(rows, 4)}; }
 
   /// Calls `visit(group, its index in the scales)`.

@@ -22,7 +22,7 @@ struct Definition<CausalConvSpec> : WarpTuned {
     visit("silu", spec.silu, "apply silu to the sum");
   }
 
-  KJIT_ARGUMENTS(x, weight, state, y, offsets, slots, keep);
+  KJIT_ARGUMENTS(x, weight, state, y, offsets, slots, keep, snapshots);
 
   struct Plan {
     Spec spec;

@@ -42,7 +42,11 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
         sum = plus(sum, weight[tap + i % channels] * all[tap + i]);
       y[tokens.begin * channels + i] = spec.silu ? silu(sum) : sum;
     }
-    for (std::size_t i = 0; i < slot_size; ++i) states[slot * slot_size + i] = {all[kept * channels + i]};
+    for (int done = 1; done <= tokens.size(); ++done) {
+      const int to = slot_after(inputs, {tokens, kept, slot}, tokens.begin + done - 1);
+      for (std::size_t i = 0; to >= 0 && i < slot_size; ++i)
+        states[to * slot_size + i] = {all[done * channels + i]};
+    }
   }
   return {{"y", std::move(y)}, {"state", std::move(states)}};
 }

@@ -27,7 +27,8 @@ struct Definition<DeltaRuleSpec> : WarpTuned {
           "the same bits also when a sequence is cut at multiples of 32");
   }
 
-  KJIT_ARGUMENTS(query, key, value, a, b, a_log, dt_bias, state, output, workspace, offsets, slots, keep);
+  KJIT_ARGUMENTS(query, key, value, a, b, a_log, dt_bias, state, output, workspace, offsets, slots, keep,
+                 snapshots);
 
   struct Plan {
     Spec spec;

@@ -24,8 +24,8 @@ void run_head(const DeltaRuleSpec& spec, const Inputs& inputs, const device::Rec
   // Of the largest length that a column of the state or a value has had. Errors fade as the state does.
   const double precision = sequence.kept <= device::delta_most_steps ? 32 * f32_roundoff : 0x1p-14;
   const double query_length = 1 / std::sqrt(spec.key_dim);
-  const std::size_t first =
-      (static_cast<std::size_t>(sequence.slot) * spec.value_heads + head) * rows * columns;
+  const auto start_of = [&](std::size_t slot) { return (slot * spec.value_heads + head) * rows * columns; };
+  const std::size_t first = start_of(sequence.slot);
   std::vector<double> state(&inputs.at("state")[first], inputs.at("state").data() + first + rows * columns);
   std::vector<double> largest(columns);
   for (std::int64_t token = sequence.tokens.begin; token < sequence.tokens.end; ++token) {
@@ -50,9 +50,9 @@ void run_head(const DeltaRuleSpec& spec, const Inputs& inputs, const device::Rec
       for (std::size_t r = 0; r < rows; ++r)
         result.value += query[r] * (state[r * columns + c] += key[r] * beta * error);
     }
-    if (token + 1 != sequence.tokens.begin + sequence.kept) continue;
-    for (std::size_t i = 0; i < state.size(); ++i)
-      states[first + i] = {state[i], precision * largest[i % columns]};
+    const int slot = slot_after(inputs, sequence, token);
+    for (std::size_t i = 0; slot >= 0 && i < state.size(); ++i)
+      states[start_of(slot) + i] = {state[i], precision * largest[i % columns]};
   }
 }
 

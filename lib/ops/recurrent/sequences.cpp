@@ -21,6 +21,9 @@ device::RecurrentBatch bind_sequences(TensorChecker check, const SequenceArgs& a
   device::RecurrentBatch batch{check.ragged(args.offsets, tokens, max_recurrent_batch)};
   const int sequences = batch.ragged.sequences;
   batch.keep = check.indices("keep", args.keep, sequences);
+  batch.snapshots = check.indices("snapshots", args.snapshots, tokens);
+  if (!args.offsets || !args.keep)
+    TensorChecker::forbid("snapshots", args.snapshots, "it needs offsets and keep");
   if (!args.offsets) {
     TensorChecker::forbid("slots", args.slots, "there are no offsets");
     batch.state = check.aligned_rows("state", args.state, slot);
@@ -44,8 +47,8 @@ std::int64_t add_sequences(Problem& problem, const Sizes& sizes, bool with_optio
   const Numbers offsets = offsets_for(lengths);
   const DType index = batch % 2 == 0 ? DType::i32 : DType::i64;
   problem.work.bytes += static_cast<double>(batch) * bytes_of({state});
+  Numbers keep = lengths;
   if (with_options) {
-    Numbers keep = lengths;
     for (std::int64_t i = 0; i < batch; ++i) keep[i] -= i % 3 == 2 ? 0 : std::min(keep[i], i + 1);
     problem.operands.push_back({"keep", index, {batch}, listed(keep)});
   }
@@ -67,7 +70,18 @@ std::int64_t add_sequences(Problem& problem, const Sizes& sizes, bool with_optio
   problem.operands.insert(
       problem.operands.end(),
       {state, {"offsets", index, {batch + 1}, listed(offsets)}, {"slots", index, {batch}, listed(slots)}});
-  return offsets.back() + (with_options ? 9 : 0);
+  if (!with_options) return offsets.back();
+
+  // The last sequences that leave tokens over put a state in the two spare slots, and then one in their own.
+  Numbers snapshots(offsets.back() + 9, -1);
+  Numbers spare{0, batch + 1};
+  for (std::int64_t i = batch - 1; i > 1; --i) {
+    if (keep[i] == lengths[i]) continue;
+    snapshots[offsets[i + 1] - 1] = spare.empty() ? slots[i] : spare.back();
+    if (!spare.empty()) spare.pop_back();
+  }
+  problem.operands.push_back({"snapshots", index, {snapshots.size()}, listed(snapshots)});
+  return std::ssize(snapshots);
 }
 
 std::vector<device::RecurrentSequence> sequences_in(const Inputs& inputs, std::size_t tokens) {
@@ -81,6 +95,12 @@ std::vector<device::RecurrentSequence> sequences_in(const Inputs& inputs, std::s
       sequences.push_back({own, entry("keep", i, own.size()), slot});
   }
   return sequences;
+}
+
+int slot_after(const Inputs& inputs, const device::RecurrentSequence& sequence, std::int64_t token) {
+  const std::int64_t last_kept = sequence.tokens.begin + sequence.kept - 1;
+  if (token <= last_kept) return token == last_kept ? sequence.slot : -1;
+  return inputs.contains("snapshots") ? static_cast<int>(inputs.at("snapshots")[token]) : -1;
 }
 
 }  // namespace kjit::ops

@@ -14,12 +14,15 @@ inline std::vector<Sizes> recurrent_bench_sizes() {
 }
 
 struct SequenceArgs {
-  static SequenceArgs of(const auto& args) { return {args.state, args.offsets, args.slots, args.keep}; }
+  static SequenceArgs of(const auto& args) {
+    return {args.state, args.offsets, args.slots, args.keep, args.snapshots};
+  }
 
   const TensorView& state;
   const ConstTensorView& offsets;
   const ConstTensorView& slots;
   const ConstTensorView& keep;
+  const ConstTensorView& snapshots;
 };
 
 /// `check` has the state's dtype, and `slot` is the shape of one sequence's state.
@@ -32,5 +35,8 @@ std::int64_t add_sequences(Problem& problem, const Sizes& sizes, bool with_optio
 
 /// Those that the inputs describe.
 std::vector<device::RecurrentSequence> sequences_in(const Inputs& inputs, std::size_t tokens);
+
+/// The slot that gets the state after one of a sequence's tokens, or -1.
+int slot_after(const Inputs& inputs, const device::RecurrentSequence& sequence, std::int64_t token);
 
 }  // namespace kjit::ops

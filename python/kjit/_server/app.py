@@ -16,7 +16,7 @@ import prometheus_client
 from aiohttp import web
 
 from kjit import _core
-from kjit._server import PATIENCE, answers, bodies
+from kjit._server import PATIENCE, Settings, answers, bodies
 from kjit._server.bodies import ChatBody, CompletionBody, Refusal
 from kjit._server.choices import News
 from kjit._server.jobs import Job, Jobs, log
@@ -68,7 +68,7 @@ async def _read(request: web.Request) -> bytearray:
 
 
 class Routes:
-    def __init__(self, settings: _core.ServerSettings, jobs: Jobs) -> None:
+    def __init__(self, settings: Settings, jobs: Jobs) -> None:
         self._name, self._key, self._jobs = settings.name, settings.api_key, jobs
         self._is_stopping = False
         self._too_late: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -244,7 +244,7 @@ async def _first_signal() -> None:
 
 
 async def serve(
-    settings: _core.ServerSettings,
+    settings: Settings,
     scheduler: _core.Scheduler,
     vocabulary: Vocabulary,
     listener: socket.socket,

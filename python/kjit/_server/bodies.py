@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 from pydantic import BeforeValidator, Field
 
+from kjit._sampling import Draw
+
 MOST_BYTES = 8 << 20
 MOST_PROMPTS = 1024
 MOST_MESSAGES = 1 << 14
@@ -13,15 +15,6 @@ MOST_MESSAGES = 1 << 14
 # Parsing holds the GIL, and takes memory for each value.
 _MOST_MARKS = {b"{[": ("objects and lists", 1 << 16), b":": ("keys", 1 << 17), b",": ("values", 1 << 20)}
 _BLOCK = 1 << 16
-_DRAW = {
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-}
 
 
 class Refusal(Exception):
@@ -153,7 +146,7 @@ class Body(Object):
 
     def draw(self) -> dict[str, float]:
         """The settings of a draw that it has."""
-        return {name: getattr(self, name) for name in _DRAW & self.model_fields_set}
+        return {name: getattr(self, name) for name in self.model_fields_set & Draw.__optional_keys__}
 
     def scope(self) -> str:
         """Within which its prefixes are shared. A user's name is no secret, so it never equals a salt."""

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from kjit import _core
 from kjit._detokenizer import Detokenizer
-from kjit._scheduler import filled
-from kjit._server import bodies, schemas
+from kjit._sampling import filled
+from kjit._server import Settings, bodies, schemas
 from kjit._server.bodies import Body, ChatBody, CompletionBody, Refusal
 from kjit._server.choices import Choice, News, Scores, StopStrings
 from kjit._server.metrics import Metrics
@@ -44,14 +44,13 @@ class Prepared(NamedTuple):
     schema: schemas.Checked | None
 
 
-def _usual_settings(settings: _core.ServerSettings) -> tuple[dict[str, float], int | None]:
+def _usual_settings(settings: Settings) -> tuple[dict[str, float], int | None]:
     """Of a draw, and the most tokens."""
     file = _core.SamplingDefaults.load(settings.folder)
     if file.unserved:
         log.warning("these settings of generation_config.json are not applied: %s", ", ".join(file.unserved))
-    given = {"temperature": file.temperature, "top_k": file.top_k, "top_p": file.top_p} | file.others
     try:
-        usual = bodies.validated(Body, given | {"max_tokens": file.max_new_tokens})
+        usual = bodies.validated(Body, file.options | {"max_tokens": file.max_new_tokens})
     except Refusal as error:
         raise _core.InvalidArgument(f"generation_config.json: {error}") from None
     if shown := usual.model_dump(exclude_unset=True):
@@ -63,9 +62,7 @@ def _usual_settings(settings: _core.ServerSettings) -> tuple[dict[str, float], i
 
 
 class Jobs:
-    def __init__(
-        self, settings: _core.ServerSettings, scheduler: _core.Scheduler, vocabulary: Vocabulary
-    ) -> None:
+    def __init__(self, settings: Settings, scheduler: _core.Scheduler, vocabulary: Vocabulary) -> None:
         self.scheduler, self._settings, self._vocabulary = scheduler, settings, vocabulary
         self.metrics = Metrics(scheduler)
         self.pacer = Pacer()

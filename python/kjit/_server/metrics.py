@@ -44,4 +44,7 @@ class Metrics(Collector):
         )
         yield CounterMetricFamily("kjit_prompt_tokens", "Of the choices that have begun", now.prompt_tokens)
         yield CounterMetricFamily("kjit_generated_tokens", "Drawn", now.generated_tokens)
-        yield CounterMetricFamily("kjit_set_aside", "Times that a choice gave up its pages", now.set_aside)
+        yield CounterMetricFamily("kjit_set_aside", "Preemptions of a choice", now.set_aside)
+        checked, accepted = self._scheduler.draft_counts
+        yield CounterMetricFamily("kjit_drafts_checked", "By speculative decoding", checked)
+        yield CounterMetricFamily("kjit_drafts_accepted", "Of those", accepted)

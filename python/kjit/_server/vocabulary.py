@@ -8,6 +8,7 @@ import jinja2
 from kjit import _core
 from kjit._chat import ChatEncoder
 from kjit._detokenizer import Pieces
+from kjit._server import Settings
 from kjit._server.bodies import ChatBody, Refusal
 from kjit._server.grammars import Grammars
 
@@ -16,7 +17,7 @@ _TOKENS_OF_A_CUT = 16  # that cutting a text in two may add, at most
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, settings: _core.ServerSettings) -> None:
+    def __init__(self, tokenizer: Any, settings: Settings) -> None:
         self._tokenizer = tokenizer
         own_end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.end_tokens = list(dict.fromkeys(own_end + settings.end_tokens))

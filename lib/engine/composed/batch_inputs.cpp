@@ -1,0 +1,125 @@
+#include "engine/composed/batch_inputs.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/math.hpp"
+
+namespace kjit::models {
+namespace {
+
+constexpr int least_graph_pages = 2;
+
+std::span<int> elements(const TensorView& view) {
+  return {static_cast<int*>(view.data), static_cast<std::size_t>(view.shape.elements())};
+}
+
+}  // namespace
+
+device::PassInputs DeviceBatch::as_params() const {
+  const auto at = [](const TensorView& view) { return elements(view).data(); };
+  const Group first = groups.empty() ? Group{} : groups[0];
+  return {shape.sequences,
+          shape.pages,
+          static_cast<int>(groups.size()),
+          shape.tokens + shape.sequences * shape.pages,
+          at(offsets),
+          at(shifts),
+          at(tokens),
+          at(positions),
+          at(lengths),
+          at(slots),
+          at(first.places),
+          at(first.table)};
+}
+
+BatchInputs::BatchInputs(Arena& arena, const CacheLayout& layout) : stream_{arena.stream}, layout_{layout} {
+  std::int64_t size = 0;
+  for (const BatchShape& shape : largest()) size = std::max(size, lay_out(shape, {}).size);
+  arena.add(memory_, DType::i32, {size});
+}
+
+BatchShape BatchInputs::shape_of(const Pass& pass, int singles) const {
+  const int pages = ceil_div(std::ranges::max_element(pass.pieces, {}, &Piece::end)->end(), page_tokens);
+  const bool snapshots =
+      std::ranges::any_of(pass.pieces, [](const Piece& piece) { return piece.first_snapshot.has_value(); });
+  return {pass.tokens, static_cast<int>(pass.pieces.size()), pages, singles,
+          pass.reach,  snapshots && layout_.recurrent};
+}
+
+BatchShape BatchInputs::padded_shape_of(const Pass& pass) const {
+  BatchShape shape = shape_of(pass, 0);
+  const bool all_single = shape.tokens == shape.sequences;
+  shape.tokens = padded_batch(shape.tokens);
+  shape.sequences = padded_batch(shape.sequences);
+  shape.pages = std::min(std::max(ceil_pow2(shape.pages), least_graph_pages), layout_.pages_per_sequence());
+  shape.singles = all_single ? shape.sequences : 0;
+  return shape;
+}
+
+std::array<BatchShape, 3> BatchInputs::largest() const {
+  const int sequences = std::min(layout_.sequences, layout_.chunk);
+  const int padded = padded_batch(sequences);
+  const int pages = layout_.pages_per_sequence();
+  const bool snapshots = layout_.recurrent && layout_.drafts > 0;
+  // A lone sequence may need no workspace where a shorter one does.
+  return {{{layout_.chunk, std::max(sequences, 2), pages, 0, Reach::near, snapshots},
+           {padded, padded, pages, padded, Reach::near, snapshots},
+           {layout_.rows, std::max(padded, 2), pages, 0, Reach::near, snapshots}}};
+}
+
+DeviceBatch BatchInputs::lay_out(const BatchShape& shape, const TensorView& block) const {
+  DeviceBatch batch{shape};
+  const auto next = [&](const Dims& dims) {
+    int* data = block ? static_cast<int*>(block.data) + batch.size : nullptr;
+    batch.size += dims.elements();
+    return TensorView{data, DType::i32, block.device, dims};
+  };
+  batch.tokens = next({shape.tokens});
+  batch.positions = next({shape.tokens});
+  batch.offsets = next({shape.sequences + 1});
+  batch.lengths = next({shape.sequences});
+  batch.slots = next({shape.sequences});
+  batch.shifts = next({shape.sequences});
+  if (shape.snapshots) {
+    batch.keep = next({shape.sequences});
+    batch.snapshots = next({shape.tokens});
+  }
+  for (std::size_t group = 0; group < layout_.groups.size(); ++group)
+    batch.groups.push_back({next({shape.tokens}), next({shape.sequences, shape.pages})});
+  return batch;
+}
+
+void BatchInputs::upload(const Pass& pass, const BatchShape& shape) {
+  host_.assign(lay_out(shape, {}).size, -1);  // which the ops skip, as a token, a slot or a place
+  const DeviceBatch batch = lay_out(shape, {host_.data(), DType::i32, host_device, {host_.size()}});
+  std::ranges::fill(elements(batch.offsets), pass.tokens);
+  std::ranges::fill(elements(batch.lengths), 0);
+  std::ranges::fill(elements(batch.shifts), 0);
+  int first = 0;
+  for (std::size_t i = 0; i < pass.pieces.size(); first += pass.pieces[i++].count) {
+    const Piece& piece = pass.pieces[i];
+    const std::span positions = elements(batch.positions).subspan(first, piece.count);
+    std::iota(positions.begin(), positions.end(), piece.position);
+    std::copy_n(piece.tokens, piece.count, &elements(batch.tokens)[first]);
+    elements(batch.offsets)[i] = first;
+    elements(batch.lengths)[i] = piece.position + piece.count;
+    elements(batch.slots)[i] = piece.slot;
+    elements(batch.shifts)[i] = piece.shift;
+    if (shape.snapshots) elements(batch.keep)[i] = piece.first_snapshot ? 0 : piece.count;
+    if (shape.snapshots && piece.first_snapshot)
+      std::iota(&elements(batch.snapshots)[first], &elements(batch.snapshots)[first] + piece.count,
+                *piece.first_snapshot);
+    for (std::size_t group = 0; group < batch.groups.size(); ++group) {
+      const std::vector<int>& pages = piece.tables[group].pages;
+      std::ranges::transform(positions, &elements(batch.groups[group].places)[first], [&](int position) {
+        return pages[position / page_tokens] * page_tokens + position % page_tokens;
+      });
+      std::copy_n(pages.begin(), ceil_div(piece.end(), page_tokens),
+                  &elements(batch.groups[group].table)[i * shape.pages]);
+    }
+  }
+  stream_.copy(memory_.data, host_.data(), host_.size() * sizeof(int));
+}
+
+}  // namespace kjit::models

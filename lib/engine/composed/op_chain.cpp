@@ -1,0 +1,358 @@
+#include "engine/composed/op_chain.hpp"
+
+#include "kernels_src/models/latent.h"
+#include "model/tensor_parallel/ranks_state.hpp"
+#include "ops/quant/quant_linear.hpp"
+#include "ops/quant/rounded_rows.hpp"
+
+namespace kjit::models {
+
+OpChain::OpChain(Arena& arena, const Parts& parts, int tokens)
+    : stream_{arena.stream},
+      parts_{parts},
+      capacity_{tokens},
+      buffers_(parts.plan.buffers),
+      held_(buffers_.size()) {
+  int prepared = parts.plan.widest_ungated;
+  for (const Attention* step : parts.config.ops_of<Attention>())
+    prepared = std::max(prepared, step->outputs());
+  for (const DeltaNet* step : parts.config.ops_of<DeltaNet>())
+    prepared = std::max(prepared, step->channels());
+  if (const auto latents = parts.config.ops_of<Mla>(); !latents.empty()) {
+    const Mla& step = *latents[0];
+    arena.add(latents_, DType::bf16,
+              {tokens, step.query_heads * std::max(step.latent_dim(), step.query_dim())});
+  }
+  if (const auto mixtures = parts.config.ops_of<Moe>(); !mixtures.empty()) {
+    const Moe& step = *mixtures[0];
+    if (step.shared) prepared = std::max(prepared, parts.config.hidden);
+    arena.add(router_logits_, DType::f32, {tokens, padded_rows(step.router.outputs)});
+    arena.add(chosen_, DType::i32, {tokens, step.routing.top_k});
+    arena.add(chosen_weights_, DType::f32, chosen_.shape);
+  }
+  arena.add(own_hidden_, DType::bf16, {tokens, parts.config.hidden});
+  arena.add(prepared_, DType::bf16, {tokens, prepared});
+  for (Held& buffer : buffers_) {
+    arena.add(buffer.values, DType::bf16, {tokens, parts.plan.widest});
+    arena.add(buffer.scales, DType::f32,
+              ops::RoundedRows{tokens, parts.config.hidden, device::fp8_group}.scales());
+  }
+}
+
+void OpChain::allocate_workspace(Arena& arena, const BatchInputs& inputs) {
+  const ComposedPlan::Product& head = parts_.plan.head;
+  measured_ =
+      std::max<std::size_t>(16, head.packed ? ops::preparation_bytes((*head.packed).spec(), capacity_) : 0);
+  for (const BatchShape& shape : inputs.largest()) run(inputs.view(shape));
+  arena.add(workspace_, DType::u8, {*std::exchange(measured_, {})});
+  arena.allocate("the cache's workspace");
+}
+
+template <class Spec>
+void OpChain::execute(const ComposedPlan::Shared<Spec>& op, const typename Spec::Args& args) {
+  if (measured_) {
+    measured_ = std::max(*measured_, (*op).workspace_bytes(args));
+  } else {
+    (*op).execute(stream_, args);
+  }
+}
+
+TensorView OpChain::run(const DeviceBatch& batch) {
+  begin(batch, own_hidden_);
+  embed();
+  return run_until(nullptr);
+}
+
+void OpChain::begin(const DeviceBatch& batch, const TensorView& hidden) {
+  batch_ = &batch;
+  next_ = 0;
+  hidden_ = rows(hidden, parts_.config.hidden);
+}
+
+void OpChain::embed() {
+  const ModelConfig& config = parts_.config;
+  const Weight& table = config.lookup.table;
+  count_from(config.first_token, batch_->tokens);
+  execute(parts_.plan.embed, {batch_->tokens, parts_.weights[table].slice(0, 0, table->rows()), hidden_});
+  if (config.ranks) all_reduce(hidden_);
+}
+
+void OpChain::count_from(int first, const TensorView& ids) const {
+  constexpr int threads = 256;
+  if (first == 0 || measured_) return;
+  const auto count = static_cast<int>(ids.shape.elements());
+  parts_.plan.count_from->launch(stream_, {.grid = ceil_div(count, threads), .block = threads}, ids.data,
+                                 count, first);
+}
+
+void OpChain::all_reduce(const TensorView& terms) const {
+  if (!measured_) state_of(*parts_.config.ranks).sum(terms, &stream_);
+}
+
+void OpChain::run_next() {
+  std::visit([&](const auto& how) { call(how); }, current().how);
+  if (current().step != nullptr && current().step->all_reduce) all_reduce(held_[current().to].values);
+  ++next_;
+}
+
+TensorView OpChain::run_until(const Step* step) {
+  const std::vector<ComposedPlan::Call>& calls = parts_.plan.calls;
+  while (next_ < calls.size() && (step == nullptr || current().step != step)) run_next();
+  return next_ < calls.size() ? input().values : held_[calls.back().to].values;
+}
+
+void OpChain::finish() {
+  while (next_ + 1 < parts_.plan.calls.size()) run_next();
+  if (current().from != ComposedPlan::hidden_state) run_next();  // the head's norm adds a last term
+}
+
+void OpChain::call(const ComposedPlan::Tap& how) {
+  const auto chunks = static_cast<int>(hidden_.shape.elements() / 8);
+  if (!measured_)
+    parts_.plan.copy_chunks->launch(stream_, {.grid = ceil_div(chunks, 256), .block = 256},
+                                    parts_.hidden_states.slice(0, how.index, how.index + 1).data,
+                                    hidden_.data, chunks);
+}
+
+void OpChain::project_logits(const TensorView& features, const TensorView& logits) {
+  const ModelConfig& config = parts_.config;
+  const std::int64_t count = logits.shape[0];
+  const TensorView own =
+      logits.slice(1, config.first_token, config.first_token + config.head.weight->shape[0]);
+  if (config.ranks) stream_.fill(logits.data, std::byte{0}, bytes_of(logits));
+  for (std::int64_t first = 0; first < count; first += capacity_) {
+    const std::int64_t end = std::min(first + capacity_, count);
+    multiply(parts_.plan.head, {.x = features.slice(0, first, end), .y = own.slice(0, first, end)});
+  }
+  if (config.ranks) state_of(*config.ranks).sum(logits, &stream_);
+  if (parts_.plan.cap_logits && count > 0)
+    parts_.plan.cap_logits->launch(stream_, {.grid = {count, 64}, .block = 256, .dependent = true},
+                                   logits.data);
+}
+
+void OpChain::call(const ComposedPlan::Normalize& how) {
+  const RmsNormSpec& spec = (*how.op).spec();
+  output(spec.hidden);
+  Held& y = held_[current().to];
+  if (spec.fp8) {
+    y.values.dtype = DType::e4m3;
+    y.scales = shaped(buffers_[current().to].scales,
+                      ops::RoundedRows{hidden_.shape[0], spec.hidden, spec.group_size}.scales());
+  }
+  const TensorView residual = spec.residual ? hidden_ : TensorView{};
+  const TensorView x = input().values.slice(1, 0, spec.hidden);
+  execute(how.op, {x, parts_.weights[how.step.weight], y.values, residual, residual,
+                   parts_.weights[how.post_weight], y.scales});
+}
+
+void OpChain::multiply(const ComposedPlan::Product& how, QuantLinear::Args more) {
+  const DeviceWeights::Tensors& own = parts_.weights.tensors(how.weight);
+  if (how.plain) return execute(how.plain, {more.x, own.values, more.y, more.bias, more.residual});
+  more.weight = own.values;
+  more.scales = own.scales;
+  more.zeros = own.zeros;
+  more.order = own.order;
+  more.workspace = workspace_;
+  if (ops::is_rounded((*how.packed).spec())) more.input_scale = own.input_scale;
+  execute(how.packed, more);
+}
+
+void OpChain::project(const ComposedPlan::Project& how, const Held& x, const TensorView& y,
+                      const TensorView& residual) {
+  const Projection& step = how.step;
+  const TensorView products = how.gate ? rows(prepared_, 2 * step.outputs) : y;
+  const TensorView bias = parts_.weights[step.bias];
+  std::int64_t first = 0;
+  for (const ComposedPlan::Product& product : how.products) {
+    const std::int64_t end = first + product.weight->shape[0];
+    multiply(product, {.x = x.values,
+                       .y = products.slice(1, first, std::min(end, products.shape[1])),
+                       .bias = bias ? bias.slice(0, first, end) : TensorView{},
+                       .residual = residual,
+                       .x_scales = x.scales});
+    first = end;
+  }
+  if (how.gate)
+    execute(how.gate, {.x = products.slice(1, step.outputs, 2 * step.outputs),
+                       .gate = products.slice(1, 0, step.outputs),
+                       .y = y});
+}
+
+void OpChain::call(const ComposedPlan::Project& how) {
+  if (adds_itself(*current().step)) return project(how, input(), hidden_, hidden_);
+  project(how, input(), output(padded_rows(how.step.outputs)));
+}
+
+void OpChain::call(const ComposedPlan::AttendToLatents& how) {
+  const Mla& step = how.step;
+  const DeviceBatch& batch = *batch_;
+  const int group = parts_.storage.of(&step).group;
+  const TensorView keys = parts_.storage.of(&step).pages[0];
+  const TensorView inputs = input().values;
+  const TensorView y = output(step.outputs());
+  TensorView queries = inputs.slice(1, 0, step.first_latent());
+  if (how.query) {
+    const TensorView normalized = rows(y, step.query->inputs);
+    execute(how.normalize_query, {queries, parts_.weights[step.query_norm.weight], normalized});
+    queries = rows(latents_, step.query->outputs);
+    project(*how.query, {normalized}, queries);
+  }
+  const TensorView absorbed = rows(prepared_, step.query_heads * step.head_dim);
+  const TensorView attended = rows(latents_, step.query_heads * step.latent_dim());
+  const device::LatentParams params{
+      .tokens = batch.shape.tokens,
+      .queries = {queries.data, queries.strides[0], step.query_dim()},
+      .keys = {inputs.slice(1, step.first_latent(), inputs.shape[1]).data, inputs.strides[0]},
+      .positions = static_cast<const int*>(batch.positions.data),
+      .places = static_cast<const int*>(batch.groups[group].places.data),
+      .norm = parts_.weights[step.latent_norm.weight].data,
+      .expansion = parts_.weights[step.expansion].data,
+      .cache = keys.data,
+      .absorbed = {absorbed.data, absorbed.strides[0], step.head_dim},
+      .attended = {attended.data, attended.strides[0], step.latent_dim()},
+      .outputs = {y.data, y.strides[0], step.value_dim}};
+  const auto launch = [&](const Kernel& kernel, const Dim3& grid, int threads) {
+    if (!measured_) kernel.launch(stream_, {.grid = grid, .block = threads, .dependent = true}, params);
+  };
+  const auto for_each_head = [&](const Kernel& kernel, int outputs) {
+    launch(kernel,
+           {ceil_div<int>(params.tokens, device::head_tile_tokens), outputs / device::head_tile_outputs,
+            step.query_heads},
+           ops::warp_size);
+  };
+  const ComposedPlan::LatentKernels& kernels = *parts_.plan.latent_kernels;
+  launch(kernels.prepare, params.tokens, device::latent_threads);
+  for_each_head(kernels.absorb, step.latent_dim());
+  execute(how.attend, {absorbed,
+                       shaped(keys, {keys.shape[0], page_tokens, step.head_dim}),
+                       attended,
+                       batch.offsets,
+                       batch.lengths,
+                       batch.groups[group].table,
+                       {},
+                       workspace_});
+  for_each_head(kernels.expand, step.value_dim);
+}
+
+TensorView OpChain::route(const ComposedPlan::Mix& how, const TensorView& x) {
+  const RouteExpertsSpec& routing = how.step.routing;
+  const TensorView logits = shaped(router_logits_, {x.shape[0], padded_rows(how.step.router.outputs)});
+  const TensorView chosen = shaped(chosen_, {x.shape[0], routing.top_k});
+  project(how.router, {x}, logits);
+  execute(how.route, {logits.slice(1, 0, routing.experts), chosen, shaped(chosen_weights_, chosen.shape),
+                      parts_.weights[how.step.bias]});
+  return chosen;
+}
+
+void OpChain::call(const ComposedPlan::Mix& how) {
+  const Moe& step = how.step;
+  const DeviceWeights::Tensors gate_up = parts_.weights.stacked(step.gate_up);
+  const DeviceWeights::Tensors down = parts_.weights.stacked(step.down);
+  const bool adds = adds_itself(*current().step);
+  const TensorView x = input().values;
+  const TensorView chosen = route(how, x);
+  count_from(step.first_expert, chosen);
+  Experts::Args args{.x = x,
+                     .chosen = chosen,
+                     .weights = rows(chosen_weights_, step.routing.top_k),
+                     .gate_up = gate_up.values,
+                     .down = down.values,
+                     .y = adds ? hidden_ : output(parts_.config.hidden),
+                     .workspace = workspace_,
+                     .residual = adds ? hidden_ : TensorView{},
+                     .gate_up_scales = gate_up.scales,
+                     .down_scales = down.scales,
+                     .gate_up_zeros = gate_up.zeros,
+                     .down_zeros = down.zeros};
+  if (step.shared) {
+    const TensorView inner = rows(buffers_[current().to].values, step.shared->expand.outputs);
+    const TensorView outputs = rows(prepared_, parts_.config.hidden);
+    project(how.shared[0], {x}, inner);
+    project(how.shared[1], {inner}, outputs);
+    args.shared = outputs;
+  }
+  if (step.shared && step.shared->gated)
+    args.shared_gate = {static_cast<const float*>(router_logits_.data) + step.routing.experts,
+                        DType::f32,
+                        x.device,
+                        {x.shape[0]},
+                        {padded_rows(step.router.outputs)}};
+  execute(how.experts, args);
+}
+
+void OpChain::call(const ComposedPlan::Attend& how) {
+  const Attention& step = how.step;
+  const DeviceBatch& batch = *batch_;
+  const auto& [group, pages, no_slots] = parts_.storage.of(&step);
+  const auto& [keys, values] = std::tie(pages[0], pages[1]);
+  const TensorView inputs = input().values;
+  const TensorView y = output(step.outputs());
+  const int first_value = step.query_rows() + step.key_rows();
+  const TensorView heads =
+      inputs.slice(1, 0, step.query_rows())
+          .reshape({inputs.shape[0], step.query_heads, step.query_rows() / step.query_heads});
+  const TensorView query = rows(prepared_, step.outputs());
+
+  execute(how.rotate_and_cache.at(batch.shape.reach),
+          {.query_weight = parts_.weights[step.query_norm.weight],
+           .key_weight = parts_.weights[step.key_norm],
+           .query = query,
+           .positions = batch.positions,
+           .query_in = heads.slice(2, 0, step.head_dim),
+           .key_in = inputs.slice(1, step.query_rows(), first_value),
+           .value_in = inputs.slice(1, first_value, step.inputs()),
+           .key_cache = keys,
+           .value_cache = values,
+           .slots = batch.groups[group].places});
+  const TensorView& table = batch.groups[group].table;
+  const int singles = how.one ? batch.shape.singles : 0;
+  const auto first = [&](const TensorView& all) { return all.slice(0, 0, singles); };
+  const auto rest = [&](const TensorView& all) { return all.slice(0, singles, all.shape[0]); };
+  if (singles > 0)
+    execute(how.one,
+            {first(query), keys, values, first(y), first(batch.lengths), first(table), {}, workspace_});
+  if (singles < batch.shape.sequences)
+    execute(how.many,
+            {query, keys, values, y, rest(batch.offsets), rest(batch.lengths), rest(table), {}, workspace_});
+  if (step.gated) execute(how.gate, {.x = y, .gate = heads.slice(2, step.head_dim, heads.shape[2]), .y = y});
+}
+
+void OpChain::call(const ComposedPlan::Recur& how) {
+  const DeltaNet& step = how.step;
+  const DeviceWeights& weights = parts_.weights;
+  const std::vector<TensorView>& kept = parts_.storage.of(&step).slots;
+  const TensorView inputs = input().values;
+  const TensorView y = output(step.outputs());
+  const TensorView channels = rows(prepared_, step.channels());
+  const int first_value = 2 * step.key_rows();
+  const int first_b = step.first_a() + step.value_heads;
+
+  // With one slot, the kernels need not look it up.
+  const bool alone = parts_.layout.slots() == 1;
+  const auto states = [&](const TensorView& slots) {
+    return alone ? slots.reshape(Dims{std::span{slots.shape}.subspan(1)}) : slots;
+  };
+  const TensorView offsets = alone ? TensorView{} : batch_->offsets;
+  const TensorView slots = alone ? TensorView{} : batch_->slots;
+
+  execute(how.convolve, {inputs.slice(1, 0, step.channels()), weights[step.taps], states(kept[0]), channels,
+                         offsets, slots, batch_->keep, batch_->snapshots});
+  execute(how.rule, {.query = channels.slice(1, 0, step.key_rows()),
+                     .key = channels.slice(1, step.key_rows(), first_value),
+                     .value = channels.slice(1, first_value, step.channels()),
+                     .a = inputs.slice(1, step.first_a(), first_b),
+                     .b = inputs.slice(1, first_b, step.inputs()),
+                     .a_log = weights[step.a_log],
+                     .dt_bias = weights[step.dt_bias],
+                     .state = states(kept[1]),
+                     .output = y,
+                     .workspace = workspace_,
+                     .offsets = offsets,
+                     .slots = slots,
+                     .keep = batch_->keep,
+                     .snapshots = batch_->snapshots});
+  execute(how.gate,
+          {y, inputs.slice(1, step.channels(), step.first_a()), weights[step.output_norm.weight], y});
+}
+
+}  // namespace kjit::models

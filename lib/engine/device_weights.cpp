@@ -1,0 +1,161 @@
+#include "engine/device_weights.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/fail.hpp"
+#include "core/text.hpp"
+#include "jit/embedded.hpp"
+#include "ops/quant/repack.hpp"
+#include "runtime/compiler_state.hpp"
+#include "runtime/staging.hpp"
+
+namespace kjit::models {
+
+ops::PackedShape packed_shape_of(const Source& source) {
+  return blaming(quote(source.parts[0].name), [&] {
+    return ops::PackedShape::of_rows(source.packing->format, source.shape[0] / source.stack, source.shape[1]);
+  });
+}
+
+DeviceWeights::DeviceWeights(const Compiler& its_compiler, std::vector<Weight> weights)
+    : compiler{its_compiler}, arena_{context_of(compiler, "a model")}, weights_{std::move(weights)} {
+  for (const Weight& weight : weights_) {
+    Tensors& own = tensors_[weight];
+    if (!weight->is_packed_on_gpu()) {
+      arena_.add(own.values, weight->dtype, weight->shape);
+      continue;
+    }
+    const ops::PackedShape shape = packed_shape_of(*weight);
+    const auto& [format, order, inputs] = *weight->packing;
+    const auto all = [&](const Dims& one) { return Dims{weight->stack * one[0], one[1]}; };
+    arena_.add(own.values, DType::i32, all(shape.weight()));
+    arena_.add(own.scales, shape.scale_dtype(), all(shape.scales()));
+    if (format.zero_points) arena_.add(own.zeros, DType::i8, all(shape.zeros()));
+    if (!order.empty()) arena_.add(own.order, DType::i32, {order.size()});
+    if (inputs && inputs->scale) arena_.add(own.input_scale, DType::f32, {1});
+  }
+  arena_.allocate("the model's weights");
+}
+
+void DeviceWeights::upload(void* place, std::size_t bytes, const Fill& fill) const {
+  Staging::of(context())->upload(
+      arena_.stream, bytes, 1,
+      [&](std::size_t first, std::size_t count, std::byte* chunk) {
+        fill(first, {chunk, count});
+      },
+      [&](std::size_t first, std::size_t count, std::byte* chunk) {
+        arena_.stream.copy(static_cast<std::byte*>(place) + first, chunk, count);
+      });
+}
+
+void DeviceWeights::read(const Checkpoint& checkpoint, const LoadProgress& progress) {
+  const auto kept_meanwhile = Staging::of(context());
+  std::size_t total = 0;
+  for (const auto& [weight, own] : tensors_) total += bytes_of(own.values);
+  std::size_t done = 0;
+  for (const Weight& weight : weights_) {
+    const TensorView values = (*this)[weight];
+    if (weight->is_packed_on_gpu()) {
+      for (int i = 0; i < weight->stack; ++i) read_packed(checkpoint, weight, i);
+    } else if (weight->packing) {
+      read_widened(checkpoint, weight);
+    } else {
+      upload(values.data, bytes_of(values), [&](std::size_t first, std::span<std::byte> bytes) {
+        checkpoint.read(*weight, weight->dtype, first / size_of(weight->dtype), bytes);
+      });
+    }
+    if (progress) progress(done += bytes_of(values), total);
+  }
+  arena_.stream.synchronize();
+}
+
+DeviceWeights::Tensors DeviceWeights::stacked(const Weight& weight) const {
+  Tensors own = tensors(weight);
+  for (TensorView* array : {&own.values, &own.scales, &own.zeros}) {
+    if (*array) *array = shaped(*array, {weight->stack, array->shape[0] / weight->stack, array->shape[1]});
+  }
+  return own;
+}
+
+void DeviceWeights::read_widened(const Checkpoint& checkpoint, const Weight& weight) const {
+  const std::vector<float> floats = checkpoint.read_floats(*weight);
+  std::vector<bf16> values(floats.size());
+  std::ranges::transform(floats, values.begin(), [](float value) { return bf16{value}; });
+  arena_.stream.copy((*this)[weight].data, values.data(), bytes_of((*this)[weight]));
+}
+
+void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weight, int in_stack) const {
+  const std::size_t count = weight->parts.size() / weight->stack;
+  const std::span stored = std::span{weight->parts}.subspan(in_stack * count, count);
+  const Shards& files = checkpoint.files();
+  const ops::PackedShape shape = packed_shape_of(*weight);
+  std::vector<Buffer<std::byte>> scratch;
+  const auto as_stored = [&](const StoredTensor& tensor, const Region& region) {
+    std::byte* place =
+        scratch.emplace_back(arena_.buffer(static_cast<std::int64_t>(region.size()), quote(tensor.name)))
+            .data();
+    upload(place, region.size(), [&](std::size_t first, std::span<std::byte> bytes) {
+      files.read(tensor.name, region, first, bytes);
+    });
+    return reinterpret_cast<const unsigned*>(place);
+  };
+  std::vector<device::StoredValues> parts;
+  ops::LooseWeights grids;
+  for (const Source::Part& part : stored) {
+    const StoredMatrix matrix = checkpoint.matrix(part);
+    parts.push_back(matrix.values);
+    parts.back().words = as_stored(matrix.words, matrix.words_region);
+    if (matrix.places) parts.back().places = as_stored(*matrix.places, matrix.places_region);
+    matrix.read_grids(files, shape.format.group_size, grids);
+  }
+
+  Tensors own = stacked(weight);
+  for (TensorView* array : {&own.values, &own.scales, &own.zeros}) {
+    if (*array) *array = array->slice(0, in_stack, in_stack + 1);
+  }
+  describe_inputs(weight);
+  arena_.stream.copy(own.scales.data, shape.pack_scales(grids.scales).data(), bytes_of(own.scales));
+  if (own.zeros)
+    arena_.stream.copy(own.zeros.data, shape.pack_zeros(grids.zeros).data(), bytes_of(own.zeros));
+  if (const auto flawed = ops::repack(compiler, arena_.stream, shape, parts,
+                                      static_cast<const int*>(own.order.data), own.values.data))
+    checkpoint.matrix(stored[*flawed]).refuse_values(files);
+}
+
+void DeviceWeights::describe_inputs(const Weight& weight) const {
+  const Tensors& own = tensors(weight);
+  if (own.order) arena_.stream.copy(own.order.data, weight->packing->order.data(), bytes_of(own.order));
+  if (own.input_scale)
+    arena_.stream.copy(own.input_scale.data, &*weight->packing->inputs->scale, sizeof(float));
+}
+
+void DeviceWeights::randomize() {
+  const Module module = compiler.compile(jit::embedded_program("kjit/models/random.cuh"));
+  const LaunchConfig config{.grid = 8 * context().device().multiprocessors, .block = 256};
+  unsigned seed = 0;
+  const auto fill = [&](const TensorView& view, float mean, float spread) {
+    module.kernel(fmt::format("random_{}", to_string(view.dtype)))
+        .launch(arena_.stream, config, view.data, view.shape.elements(), ++seed, mean, spread);
+  };
+  for (const Weight& weight : weights_) {
+    // A matrix keeps its input's size, and a vector is near one.
+    const Tensors& own = tensors(weight);
+    const bool matrix = weight->shape.rank() > 1;
+    const float spread = matrix ? std::sqrt(3.0F / static_cast<float>(weight->shape[1])) : 0.25F;
+    if (!weight->is_packed_on_gpu()) {
+      fill(own.values, matrix ? 0.0F : 1.0F, spread);
+      continue;
+    }
+    const device::WeightLayout layout = packed_shape_of(*weight).layout;
+    module.kernel("random_words")
+        .launch(arena_.stream, config, own.values.data, own.values.shape.elements(), ++seed, layout);
+    const float scale = spread / static_cast<float>(is_integer(layout.type) ? layout.offset() : 1);
+    fill(own.scales, scale, scale / 4);
+    if (own.zeros) arena_.stream.fill(own.zeros.data, std::byte{0}, bytes_of(own.zeros));
+    describe_inputs(weight);
+  }
+  arena_.stream.synchronize();
+}
+
+}  // namespace kjit::models

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <map>
+
+#include <kjit/models/model.hpp>
+
+#include "model/arena.hpp"
+#include "model/checkpoint.hpp"
+#include "ops/quant/packed_shape.hpp"
+
+namespace kjit::models {
+
+/// Of one matrix of a stack. Throws, naming the weight, unless `quant_linear` takes it.
+ops::PackedShape packed_shape_of(const Source& source);
+
+/// Weights on the GPU. Any stream may use them once they have been filled.
+class DeviceWeights {
+ public:
+  DeviceWeights(const Compiler& its_compiler, std::vector<Weight> weights);
+
+  void read(const Checkpoint& checkpoint, const LoadProgress& progress);
+  void randomize();
+
+  /// A plain weight has only the first.
+  struct Tensors {
+    TensorView values;
+    TensorView scales;
+    TensorView zeros;
+    TensorView order;
+    TensorView input_scale;
+  };
+
+  const Tensors& tensors(const Weight& weight) const { return tensors_.at(weight); }
+
+  /// The same, with a first axis along a stack.
+  Tensors stacked(const Weight& weight) const;
+
+  /// An empty view for no weight.
+  TensorView operator[](const Weight& weight) const { return weight ? tensors(weight).values : TensorView{}; }
+
+  // All of them lie in one block of memory.
+  const void* start() const { return (*this)[weights_[0]].data; }
+  std::int64_t bytes() const { return arena_.bytes(); }
+  std::int64_t offset_of(const TensorView& tensor) const {
+    return static_cast<const std::byte*>(tensor.data) - static_cast<const std::byte*>(start());
+  }
+
+  const Context& context() const { return arena_.context; }
+
+  const Compiler compiler;
+
+ private:
+  using Fill = std::function<void(std::size_t first, std::span<std::byte> bytes)>;
+
+  void upload(void* place, std::size_t bytes, const Fill& fill) const;
+  void read_packed(const Checkpoint& checkpoint, const Weight& weight, int in_stack) const;
+  void read_widened(const Checkpoint& checkpoint, const Weight& weight) const;
+  void describe_inputs(const Weight& weight) const;
+
+  Arena arena_;
+  std::vector<Weight> weights_;
+  std::map<Weight, Tensors> tensors_;
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,99 @@
+#include "engine/megakernel/list_writer.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "core/fail.hpp"
+#include "core/math.hpp"
+#include "core/text.hpp"
+
+namespace kjit::models {
+
+void describe(Config& spec, const DeltaNet& step) {
+  spec.set("key_heads", step.key_heads)
+      .set("value_heads", step.value_heads)
+      .set("key_dim", step.key_dim)
+      .set("value_dim", step.value_dim)
+      .set("conv_width", step.conv_width)
+      .set("query_scale", static_cast<float>(1 / std::sqrt(step.key_dim)));
+}
+
+void describe(Config& spec, const Norm& step, const std::string& prefix) {
+  spec.set(prefix + "epsilon", static_cast<float>(step.epsilon))
+      .set(prefix + "one_plus", step.kind == NormWeight::one_plus);
+}
+
+ListWriter::ListWriter(const ModelConfig& its_config, MegakernelShape its_shape,
+                       const Placement* its_placement)
+    : config{its_config}, shape{std::move(its_shape)}, placement{its_placement} {}
+
+void ListWriter::require_chain() const {
+  Value latest = Value::hidden;
+  bool after_projection = false;
+  for (const Step& each : layer()) {
+    const bool is_norm = each.as<Norm>() != nullptr;
+    const bool reads_hidden = each.input == Value::hidden;
+    const bool fits = is_norm ? (reads_hidden ? !each.adds() : each.adds() && after_projection)
+                      : each.as<Moe>() != nullptr        ? each.adds() && !reads_hidden && !after_projection
+                      : each.as<Projection>() != nullptr ? !reads_hidden
+                                                         : after_projection && !each.adds();
+    if (std::exchange(latest, each.output) != each.input || !fits)
+      fail<Unavailable>(
+          "it takes blocks that each run from a norm of the hidden state to a sum, with no side branch");
+    after_projection = each.as<Projection>() != nullptr && !each.adds();
+  }
+}
+
+int ListWriter::tap() const {
+  const auto found = std::ranges::find(shape.taps, static_cast<int>(layer_) - 1);
+  const bool is_first = writer_of(layer(), step_->input) == layer().data();
+  return is_first && found != shape.taps.end() ? static_cast<int>(found - shape.taps.begin()) : -1;
+}
+
+const Projection* ListWriter::next_projection() const {
+  if (layer_ + 1 >= config.layers.size()) return nullptr;
+  for (const Step& each : config.layers[layer_ + 1]) {
+    if (const auto* op = each.as<Projection>()) return op;
+  }
+  return nullptr;
+}
+
+const void* ListWriter::place(const Weight& weight) const {
+  return placement != nullptr ? placement->weights[weight].data : nullptr;
+}
+
+void* ListWriter::first_slot(const void* op, int part) const {
+  return placement != nullptr ? placement->storage.of(op).slots[part].data : nullptr;
+}
+
+void ListWriter::need_scratch(int bytes) {
+  made.scratch_bytes = std::max(made.scratch_bytes, round_up(bytes, 16));
+}
+void ListWriter::need_packets(int channel, int packets) {
+  made.packets[channel] = std::max(made.packets[channel], packets);
+}
+
+void ListWriter::emit(const std::string& type, const Entry& entry) {
+  const std::string header = entry.spec.header();
+  const auto [known, is_new] = numbers_.try_emplace({type, header}, types_.size());
+  if (is_new) {
+    const std::string name = fmt::format("kind_{}", known->second);
+    types_.push_back(name + "::Kind");
+    made.kinds += fmt::format(
+        "namespace {} {{\n{}using Kind = {};\nstatic_assert(sizeof(Kind) / sizeof(Word) == {});\n}}\n\n",
+        name, header.substr(header.find("struct")), type, entry.words.size());
+  }
+  made.words.push_back(known->second);
+  made.words.insert(made.words.end(), entry.words.begin(), entry.words.end());
+}
+
+PhaseList ListWriter::finish() {
+  made.words.push_back(static_cast<mega::Word>(mega::end_of_list));
+  made.kinds += fmt::format("using Phases = PhaseList<{}>;\n", join(types_));
+  return std::move(made);
+}
+
+}  // namespace kjit::models

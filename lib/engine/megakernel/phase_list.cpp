@@ -1,0 +1,111 @@
+#include "engine/megakernel/phase_list.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "engine/megakernel/moe_writer.hpp"
+#include "ops/attention/decode_attention.hpp"
+#include "ops/rotary/head_tiling.hpp"
+#include "ops/rotary/rotary.hpp"
+
+namespace kjit::models {
+namespace {
+
+constexpr int whole_run_bytes = 128 << 10;  // one block attends to these sooner than several would merge
+
+void write_embedding(ListWriter& list) {
+  Entry entry;
+  entry.spec.set("hidden", list.config.hidden).set("scale", static_cast<float>(list.config.lookup.scale));
+  entry.add(list.place(list.config.lookup.table));
+  list.need_packets(mega::hidden_channel, list.config.hidden / 2);
+  list.emit("Embed<Config>", entry);
+  ++list.made.phases;
+}
+
+mega::AttentionOperands operands_of(const ListWriter& list, const Attention& step) {
+  if (list.placement == nullptr) return {};
+  const auto& [group, pages, slots] = list.placement->storage.of(&step);
+  return {list.place(step.query_norm.weight), list.place(step.key_norm), pages[0].data, pages[1].data,
+          static_cast<const int*>(list.placement->page_tables.slice(1, group, group + 1).data)};
+}
+
+void write(ListWriter& list, const Attention& step) {
+  const int group = step.query_heads / step.kv_heads;
+  if (const int most = 8 * std::min(256 / round_up(step.head_dim, 16), 4);
+      group > most)  // a warp has registers for
+    fail<Unavailable>("it takes at most {} query heads of {} dims to a KV head, and the model has {}", most,
+                      step.head_dim, group);
+  const auto layout = ops::Definition<DecodeAttentionSpec>::plan(
+      {DType::bf16, step.query_heads, step.kv_heads, step.head_dim}, Arch::sm_90a);
+  const int head_tiles = ops::HeadShape{DType::bf16, step.head_dim}.tiles(group, 1) + 2 * list.shape.width;
+  list.need_scratch(head_tiles * ops::warp_size * ops::chunk_bytes +
+                    mega::attention_warps * group * layout.record_floats * 4);
+  const int runs = list.shape.width * std::max(list.shape.blocks / step.kv_heads, 1);
+  list.need_packets(mega::partials_channel, runs * step.query_heads * mega::record_packets(step.head_dim));
+  list.need_packets(mega::mixed_channel, step.outputs() / 2);
+
+  Entry entry;
+  const std::vector<double>& frequencies = step.rotation.frequencies_at(list.shape.reach);
+  const int rotary_dim = 2 * static_cast<int>(frequencies.size());
+  ops::Rotary{RopeSpec{.head_dim = step.head_dim,
+                       .rotary_dim = rotary_dim,
+                       .pairing_dim = rotary_dim,
+                       .frequencies = frequencies,
+                       .scale = step.rotation.scale}}
+      .configure(entry.spec);
+  describe(entry.spec, step.query_norm);
+  entry.spec.set("Element", DType::bf16)
+      .set("Cached", DType::bf16)
+      .set("kv_heads", step.kv_heads)
+      .set("heads_per_block", group)
+      .set("window", step.window)
+      .set("whole_tiles", std::min(whole_run_bytes / (32 * layout.row_pitch), 32))
+      .set("gated", step.gated)
+      .set("head_norms", step.query_norm.weight != nullptr)
+      .set("attention_scale", static_cast<float>(step.scale))
+      .set("soft_cap", 0.0F)
+      .set("padded_dim", layout.padded_dim)
+      .set("row_pitch", layout.row_pitch)
+      .set("record_floats", layout.record_floats);
+  const Entry merge = entry;
+  entry.add(operands_of(list, step));
+  list.emit("Attend<Config>", entry);
+  list.emit("Merge<Config>", merge);
+  list.made.phases += 2;
+}
+
+void write(ListWriter& /*list*/, const Mla& /*step*/) { fail<Unavailable>("it has no latent attention"); }
+
+void write(ListWriter& list, const DeltaNet& step) {
+  list.need_scratch(mega::workers * (4 * step.key_dim + 32));
+  list.need_packets(mega::mixed_channel, step.outputs() / 2);
+  Entry entry;
+  describe(entry.spec, step);
+  entry.spec.set("Element", DType::bf16);
+  entry.add(mega::DeltaOperands{static_cast<const float*>(list.place(step.a_log)),
+                                static_cast<const float*>(list.place(step.dt_bias)),
+                                static_cast<float*>(list.first_slot(&step, 1))});
+  list.emit("Recur<Config>", entry);
+  ++list.made.phases;
+}
+
+}  // namespace
+
+PhaseList PhaseList::of(const ModelConfig& config, const MegakernelShape& shape, const Placement* placement) {
+  if (config.ranks) fail<Unavailable>("it stays on one GPU, and this model is split among ranks");
+  ListWriter list{config, shape, placement};
+  ProjectionWriter projections{list};
+  write_embedding(list);
+  list.walk([&]<class Kind>(const Kind& step) {
+    if constexpr (std::same_as<Kind, Projection> || std::same_as<Kind, Norm>) {
+      projections.write(step);
+    } else if constexpr (std::same_as<Kind, Moe>) {
+      write_moe(list, projections, step);
+    } else {
+      write(list, step);
+    }
+  });
+  return list.finish();
+}
+
+}  // namespace kjit::models

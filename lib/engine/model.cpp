@@ -1,0 +1,83 @@
+#include "core/fail.hpp"
+#include "core/log.hpp"
+#include "core/text.hpp"
+#include "engine/composed/plan.hpp"
+#include "engine/model_state.hpp"
+#include "model/tensor_parallel/agreement.hpp"
+
+namespace kjit {
+namespace {
+
+/// The ops come first, so that a shape that they cannot serve is refused before any weight is read.
+std::shared_ptr<detail::ModelState> allocate_on_gpu(const Compiler& compiler,
+                                                    const models::ModelConfig& config) {
+  auto state = std::make_shared<detail::ModelState>();
+  state->config = config;
+  models::ComposedPlan plan{config, compiler.arch(), DType::bf16, 1};
+  plan.compile(compiler);
+  if (!plan.unrounded.empty())
+    log::warn(
+        "the checkpoint rounds the inputs of {} in a way that this GPU's op does not, so such inputs stay in "
+        "bf16",
+        quote(plan.unrounded));
+  state->on_gpu.emplace(compiler, config.weights());
+  return state;
+}
+
+}  // namespace
+
+Model models::load_model(const Compiler* compiler, const Checkpoint& checkpoint,
+                         const LoadProgress& progress) {
+  if (!checkpoint.config().ranks) checkpoint.warn_of_unused();
+  if (compiler == nullptr) {
+    const auto state = std::make_shared<detail::ModelState>();
+    state->config = checkpoint.config();
+    state->on_cpu = read_host_weights(checkpoint, progress);
+    return detail::Access::make<Model>(state);
+  }
+  const auto state = allocate_on_gpu(*compiler, checkpoint.config());
+  state->on_gpu->read(checkpoint, progress);
+  return detail::Access::make<Model>(state);
+}
+
+Model models::load_share(const Compiler* compiler, const fs::path& folder, const Ranks& ranks,
+                         const LoadProgress& progress) {
+  Checkpoint checkpoint = open_together(folder, ranks, compiler != nullptr);
+  checkpoint.keep_share(ranks);
+  return load_model(compiler, checkpoint, progress);
+}
+
+Model models::random_model(const Compiler& compiler, const ModelConfig& config) {
+  const auto state = allocate_on_gpu(compiler, config);
+  state->on_gpu->randomize();
+  return detail::Access::make<Model>(state);
+}
+
+Model Model::load(const Compiler& compiler, const fs::path& folder, const LoadProgress& progress) {
+  return models::load_model(&compiler, models::Checkpoint{folder}, progress);
+}
+
+Model Model::load_reference(const fs::path& folder, const LoadProgress& progress) {
+  return models::load_model(nullptr, models::Checkpoint{folder}, progress);
+}
+
+Model Model::load(const Compiler& compiler, const fs::path& folder, const Ranks& ranks,
+                  const LoadProgress& progress) {
+  return models::load_share(&compiler, folder, ranks, progress);
+}
+
+Model Model::load_reference(const fs::path& folder, const Ranks& ranks, const LoadProgress& progress) {
+  return models::load_share(nullptr, folder, ranks, progress);
+}
+
+ConstTensorView Model::forward(Cache& cache, std::span<const Feed> batch) const {
+  detail::CacheState& state = models::cache_state(cache);
+  if (state.runner.model != state_) fail("the cache was made for another model");
+  return state.forward(batch, state.usual_engine);
+}
+
+int Model::vocabulary() const { return state_->config.vocabulary; }
+int Model::max_context() const { return state_->config.max_positions; }
+const std::vector<int>& Model::end_tokens() const { return state_->config.end_tokens; }
+
+}  // namespace kjit

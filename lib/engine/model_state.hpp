@@ -1,0 +1,42 @@
+#pragma once
+
+#include "core/access.hpp"
+#include "engine/runner.hpp"
+#include "kv_cache/block_manager.hpp"
+
+namespace kjit::detail {
+
+struct CacheState {
+  CacheState(const Model& model, const CacheOptions& options, const models::CacheExtras& extras = {});
+
+  /// `choice` is as in CacheOptions.
+  ConstTensorView forward(std::span<const Feed> batch, std::optional<DecoderEngine> choice,
+                          const std::function<void(const models::Pass&)>& after_each = {});
+
+  const ConstTensorView& require_logits() const;
+  std::vector<float> host_logits() const { return runner.to_host(require_logits()); }
+
+  const models::ModelConfig& config;
+  const models::CacheLayout layout;
+  models::BlockManager blocks{config, layout};
+  models::Runner runner;
+  std::optional<DecoderEngine> usual_engine;
+  ConstTensorView logits;
+};
+
+}  // namespace kjit::detail
+
+namespace kjit::models {
+
+/// On the Compiler's GPU, or the reference with none.
+Model load_model(const Compiler* compiler, const Checkpoint& checkpoint, const LoadProgress& progress);
+Model load_share(const Compiler* compiler, const fs::path& folder, const Ranks& ranks,
+                 const LoadProgress& progress);
+
+/// With weights that are made on the GPU, for timing.
+Model random_model(const Compiler& compiler, const ModelConfig& config);
+
+/// Throws if it has been moved from.
+detail::CacheState& cache_state(const Cache& cache);
+
+}  // namespace kjit::models

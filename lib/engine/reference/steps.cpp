@@ -1,0 +1,215 @@
+#include "engine/reference/steps.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <numeric>
+
+#include "core/math.hpp"
+#include "core/parallel.hpp"
+
+namespace kjit::models {
+namespace {
+
+float dot(const float* a, const float* b, std::size_t size) {
+  std::array<float, 16> sums{};  // independent, so that the compiler may keep them in vectors
+  std::size_t i = 0;
+  for (; i + sums.size() <= size; i += sums.size()) {
+#pragma GCC unroll 16
+    for (std::size_t lane = 0; lane < sums.size(); ++lane) sums[lane] += a[i + lane] * b[i + lane];
+  }
+  return std::inner_product(a + i, a + size, b + i, std::reduce(sums.begin(), sums.end()));
+}
+
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+float silu(float x) { return x * sigmoid(x); }
+
+float gelu_tanh(float x) {
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x)));
+}
+
+void set_length(float* x, int size, float length) {
+  const float factor = length / std::sqrt(dot(x, x, size) + 1e-6F);
+  std::for_each(x, x + size, [&](float& element) { element *= factor; });
+}
+
+/// As compressed-tensors does.
+void round_inputs(const InputRounding& how, std::span<float> x) {
+  const float lowest = std::min(std::ranges::min(x), 0.0F);
+  const float highest = std::max(std::ranges::max(x), 0.0F);
+  const float steps = how.dtype == DType::e4m3 ? 896 : 255;
+  const float scale =
+      how.scale.value_or((how.asymmetric ? highest - lowest : 2 * std::max(highest, -lowest)) / steps);
+  if (scale == 0) return;
+  const float zero = how.asymmetric && !how.scale ? std::nearbyint(-128 - lowest / scale) : how.zero;
+  for (float& value : x) {
+    const float exact = value / scale + zero;
+    const float nearest =
+        how.dtype == DType::e4m3 ? float{e4m3{exact}} : std::clamp(std::nearbyint(exact), -128.0F, 127.0F);
+    value = (nearest - zero) * scale;
+  }
+}
+
+void round_inputs(const InputRounding& how, Rows& x) {
+  for (Vector& row : x) {
+    const std::size_t size = how.group_size == 0 ? row.size() : how.group_size;
+    for (std::size_t first = 0; first < row.size(); first += size)
+      round_inputs(how, std::span{row}.subspan(first, std::min(size, row.size() - first)));
+  }
+}
+
+}  // namespace
+
+Vector ReferenceSteps::look_up(const Lookup& step, int token) const {
+  const std::int64_t width = step.table->shape[1];
+  if (token < 0 || token >= step.table->rows()) return Vector(width);
+  const float* row = &weights_.at(step.table)[token * width];
+  Vector x(row, row + width);
+  for (float& element : x) element *= static_cast<float>(step.scale);
+  return x;
+}
+
+void ReferenceSteps::normalize(const Norm& step, float* x) const {
+  const Vector& weight = weights_.at(step.weight);
+  const float mean = dot(x, x, weight.size()) / static_cast<float>(weight.size());
+  const float scale = 1 / std::sqrt(mean + static_cast<float>(step.epsilon));
+  for (std::size_t i = 0; i < weight.size(); ++i)
+    x[i] *= scale * (step.kind == NormWeight::one_plus ? 1 + weight[i] : weight[i]);
+}
+
+Rows ReferenceSteps::normalized(const Norm& step, Rows x) const {
+  for (Vector& row : x) normalize(step, row.data());
+  return x;
+}
+
+Rows ReferenceSteps::multiply(const Weight& weight, Rows x, int in_stack) const {
+  if (weight->packing && weight->packing->inputs && weight->packing->inputs->on_cpu)
+    round_inputs(*weight->packing->inputs, x);
+  constexpr std::size_t batch = 32;
+  const std::size_t outputs = weight->rows() / weight->stack;
+  const std::size_t inputs = weight->shape[1];
+  const float* matrix = &weights_.at(weight)[in_stack * outputs * inputs];
+  Rows y(x.size(), Vector(outputs));
+  parallel_for(ceil_div(outputs, batch), [&](std::size_t part) {
+    for (std::size_t token = 0; token < x.size(); ++token) {
+      for (std::size_t i = part * batch; i < std::min((part + 1) * batch, outputs); ++i)
+        y[token][i] = dot(x[token].data(), &matrix[i * inputs], inputs);
+    }
+  });
+  return y;
+}
+
+void ReferenceSteps::apply_gate(Gate gate, Vector& x) {
+  const std::size_t half = x.size() / 2;
+  for (std::size_t i = 0; i < half; ++i)
+    x[i] = (gate == Gate::silu ? silu(x[i]) : gelu_tanh(x[i])) * x[half + i];
+  x.resize(half);
+}
+
+Rows ReferenceSteps::project(const Projection& step, const Rows& x) const {
+  Rows y(x.size());
+  for (const Weight& slab : step.slabs) {
+    const Rows more = multiply(slab, x);
+    for (std::size_t i = 0; i < y.size(); ++i) y[i].insert(y[i].end(), more[i].begin(), more[i].end());
+  }
+  for (Vector& row : y) {
+    if (step.bias)
+      std::transform(row.begin(), row.end(), weights_.at(step.bias).begin(), row.begin(), std::plus{});
+    if (step.gate != Gate::none) apply_gate(step.gate, row);
+  }
+  return y;
+}
+
+Rows ReferenceSteps::logits(const Head& step, const Rows& hidden) const {
+  Rows y = multiply(step.weight, normalized(step.norm, hidden));
+  const auto cap = static_cast<float>(step.soft_cap);
+  if (cap == 0) return y;
+  for (Vector& row : y)
+    std::ranges::transform(row, row.begin(), [&](float logit) { return cap * std::tanh(logit / cap); });
+  return y;
+}
+
+void ReferenceSteps::prepare_heads(const Attention& step, Vector& x, int position, Reach reach) const {
+  const std::vector<double>& frequencies = step.rotation.frequencies_at(reach);
+  const std::size_t pairs = frequencies.size();
+  const auto prepare = [&](float* head, const Weight& weight) {
+    if (weight) normalize({weight, step.query_norm.kind, step.query_norm.epsilon}, head);
+    for (std::size_t i = 0; i < pairs; ++i) {
+      const auto cos = static_cast<float>(std::cos(position * frequencies[i]) * step.rotation.scale);
+      const auto sin = static_cast<float>(std::sin(position * frequencies[i]) * step.rotation.scale);
+      const float first = std::exchange(head[i], head[i] * cos - head[i + pairs] * sin);
+      head[i + pairs] = head[i + pairs] * cos + first * sin;
+    }
+  };
+  for (int i = 0; i < step.query_rows(); i += step.query_rows() / step.query_heads)
+    prepare(&x[i], step.query_norm.weight);
+  for (int i = 0; i < step.key_rows(); i += step.head_dim) prepare(&x[step.query_rows() + i], step.key_norm);
+}
+
+Vector ReferenceSteps::attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen) {
+  const std::size_t dim = step.head_dim;
+  Vector outputs(step.outputs());
+  Vector scores(seen.size());
+  for (int head = 0; head < step.query_heads; ++head) {
+    const float* query = &x[head * dim * (step.gated ? 2 : 1)];
+    float* output = &outputs[head * dim];
+    const std::size_t key = head / (step.query_heads / step.kv_heads) * dim;
+    std::ranges::transform(seen, scores.begin(), [&](const float* row) {
+      return dot(query, row + key, dim) * static_cast<float>(step.scale);
+    });
+    const float highest = std::ranges::max(scores);
+    float total = 0;
+    for (float& score : scores) total += score = std::exp(score - highest);
+    for (std::size_t past = 0; past < seen.size(); ++past) {
+      const float* value = seen[past] + step.key_rows() + key;
+      for (std::size_t i = 0; i < dim; ++i) output[i] += scores[past] * value[i];
+    }
+    for (std::size_t i = 0; i < dim; ++i) output[i] *= (step.gated ? sigmoid(query[dim + i]) : 1) / total;
+  }
+  return outputs;
+}
+
+Vector ReferenceSteps::convolve(const DeltaNet& step, const Vector& x, Recurrence& memory) const {
+  const std::size_t channels = step.channels();
+  const Vector& taps = weights_.at(step.taps);
+  memory.recent.resize(step.conv_width - 1, Vector(channels));
+  memory.recent.push_back(x);
+  Vector y(channels);
+  for (std::size_t tap = 0; tap < memory.recent.size(); ++tap) {
+    for (std::size_t c = 0; c < channels; ++c) y[c] += taps[tap * channels + c] * memory.recent[tap][c];
+  }
+  memory.recent.erase(memory.recent.begin());
+  std::ranges::transform(y, y.begin(), silu);
+  return y;
+}
+
+Vector ReferenceSteps::recur(const DeltaNet& step, const Vector& x, Recurrence& memory) const {
+  Vector y = convolve(step, x, memory);
+  for (int start = 0; start < step.key_rows(); start += step.key_dim) {
+    set_length(&y[start], step.key_dim, 1 / std::sqrt(static_cast<float>(step.key_dim)));
+    set_length(&y[step.key_rows() + start], step.key_dim, 1);
+  }
+  Vector outputs(step.outputs());
+  memory.state.resize(outputs.size() * step.key_dim);
+  for (int head = 0; head < step.value_heads; ++head) {
+    const float* query = &y[head / (step.value_heads / step.key_heads) * step.key_dim];
+    const float* key = query + step.key_rows();
+    const float a = x[step.first_a() + head] + weights_.at(step.dt_bias)[head];
+    const float decay =
+        std::exp(-std::exp(weights_.at(step.a_log)[head]) * (a > 20 ? a : std::log1p(std::exp(a))));
+    const float beta = sigmoid(x[step.first_a() + step.value_heads + head]);
+    const int first = head * step.value_dim;
+    for (int c = first; c < first + step.value_dim; ++c) {
+      float* column = &memory.state[static_cast<std::size_t>(c) * step.key_dim];
+      const float error = beta * (y[2 * step.key_rows() + c] - decay * dot(column, key, step.key_dim));
+      for (int r = 0; r < step.key_dim; ++r) column[r] = decay * column[r] + key[r] * error;
+      outputs[c] = dot(column, query, step.key_dim);
+    }
+    normalize(step.output_norm, &outputs[first]);
+  }
+  for (std::size_t c = 0; c < outputs.size(); ++c) outputs[c] *= silu(x[step.channels() + c]);
+  return outputs;
+}
+
+}  // namespace kjit::models

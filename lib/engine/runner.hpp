@@ -1,0 +1,64 @@
+#pragma once
+
+#include <set>
+
+#include "engine/megakernel/engine.hpp"
+#include "engine/reference/engine.hpp"
+
+namespace kjit::detail {
+
+/// It has one of the two kinds of weights.
+struct ModelState {
+  models::ModelConfig config;
+  std::optional<models::DeviceWeights> on_gpu{};
+  models::HostWeights on_cpu{};
+};
+
+}  // namespace kjit::detail
+
+namespace kjit::models {
+
+/// Throws unless a model on the GPU, or one on the CPU, can have that engine.
+void require_possible(DecoderEngine engine, bool on_gpu);
+
+/// A model's buffers and engines, and the choice of one for each pass.
+class Runner {
+ public:
+  /// A draft model's shares the stream and the draws of its `target`.
+  Runner(std::shared_ptr<const detail::ModelState> its_model, const CacheLayout& layout, int max_blocks,
+         const Runner* target = nullptr);
+
+  /// After the buffers' `begin_batch`. `choice` is as in CacheOptions.
+  void run(const Pass& pass, std::optional<DecoderEngine> choice);
+
+  /// Compiles it for passes of these sizes together, and says whether it serves them all.
+  bool prepare_megakernel(const std::vector<int>& sizes);
+
+  /// Throws if a pass is known to have gone wrong.
+  void require_sound() const;
+  void mend() const {
+    if (megakernel) megakernel->mend();
+  }
+
+  /// Waits for rows of logits, and gives them end to end.
+  std::vector<float> to_host(const ConstTensorView& logits) const;
+
+  const std::shared_ptr<const detail::ModelState> model;
+  std::shared_ptr<Buffers> buffers;
+  DeviceBuffers* gpu = nullptr;                  // the same, unless it is the reference
+  std::unique_ptr<MegakernelEngine> megakernel;  // once it has been asked for
+  DecoderEngine latest_engine = DecoderEngine::reference;
+  std::string_view remedy = "make a new cache";  // for a pass that has gone wrong
+
+ private:
+  Engine& engine_for(const Pass& pass, std::optional<DecoderEngine> choice);
+
+  /// If it does not, this logs why, once.
+  bool megakernel_serves(int tokens, Reach reach);
+
+  int max_blocks_;
+  std::shared_ptr<Engine> usual_;  // the composed engine or the reference, which take any pass
+  std::set<std::string> refusals_;
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,30 @@
+// A model's speed on the GPU, by the wall clock.
+#pragma once
+
+#include <kjit/models/decoder.hpp>
+
+namespace kjit::models {
+
+struct Workload {
+  int batch;
+  int prompt;                             // tokens of each sequence
+  int generate;                           // greedy steps after the first token
+  std::optional<DecoderEngine> engine{};  // by default the faster
+  DType cache_dtype = DType::bf16;
+};
+
+/// In tokens a second over all sequences. Each is the median of a few runs, after one to warm up.
+struct Rates {
+  double prefill;
+  double decode;
+  DecoderEngine engine = DecoderEngine::composed;
+};
+
+/// The host hears of each step's tokens. With `drafts`, each step also checks so many of each sequence's, and
+/// the rate counts one token for it.
+Rates measure_rates(const Model& model, const Workload& workload, int drafts = 0);
+
+/// For Scorer, on windows of this size.
+double measure_scoring_rate(const Model& model, int window);
+
+}  // namespace kjit::models

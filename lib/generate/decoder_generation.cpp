@@ -1,0 +1,156 @@
+// A Decoder's `generate`. Each token that `on_token` hears of leaves the decoder as a `step` of it would, so
+// that function may use the decoder too.
+
+#include "core/fail.hpp"
+#include "core/interrupt.hpp"
+#include "generate/decoder_state.hpp"
+
+namespace kjit::detail {
+namespace {
+
+class Generation {
+ public:
+  Generation(DecoderState& decoder, std::shared_ptr<models::Task> task,
+             const std::function<bool(int)>& on_token)
+      : decoder_{decoder}, task_{std::move(task)}, on_token_{on_token} {
+    task_->sequence = decoder.sequence;
+    task_->backoff = decoder.backoff;
+    if (!may_draft()) task_->backoff.pause_for_good();
+  }
+  Generation(const Generation&) = delete;
+  Generation& operator=(const Generation&) = delete;
+
+  ~Generation() {
+    decoder_.settle();
+    if (may_draft()) decoder_.backoff = task_->backoff;
+    decoder_.log_probs = std::move(task_->scores);
+    decoder_.log_probs.resize(task_->log_probs ? heard_ : 0);
+  }
+
+  std::vector<int> run() {
+    for (going_ = task_->max_tokens > 0; going_;) {
+      check_interrupt();
+      if (decoder_.changes != changes_) take_context();
+      decoder_.require_room(1);
+      decoder_.require_sound();
+      stays_on_device() ? run_on_device() : run_step();
+    }
+    return {task_->generated.begin(), task_->generated.begin() + heard_};
+  }
+
+ private:
+  /// A mask cannot be taken back, as `on_token` could make it need to be.
+  bool may_draft() const { return !task_->mask || !on_token_; }
+  bool drafts_are_due() const { return loop_.drafter && loop_.drafter->is_due(*task_); }
+
+  void take_context() {
+    if (decoder_.position() == 0) fail("on_token emptied the context, so there is nothing to go on from");
+    const std::span<const int> context = blocks_.tokens(decoder_.sequence);
+    task_->tokens.assign(context.begin(), context.end());
+    task_->generated.resize(heard_);
+    task_->scores.resize(task_->log_probs ? heard_ : 0);
+    task_->finish.reset();
+    task_->error = nullptr;
+    changes_ = decoder_.changes;
+  }
+
+  /// Says whether the loop's work still counts.
+  bool hear() {
+    const int token = task_->generated[heard_++];
+    going_ = (!on_token_ || on_token_(token)) && !(task_->finish && heard_ == std::ssize(task_->generated));
+    return going_ && decoder_.changes == changes_;
+  }
+
+  bool hear_fed_tokens() {
+    while (decoder_.heard < blocks_.length(decoder_.sequence)) {
+      const int row = decoder_.heard++ - first_position_;
+      cache_.logits = rows_.slice(0, row, row + 1);
+      if (!hear()) return false;
+    }
+    return true;
+  }
+
+  void run_step() {
+    if (!decoder_.task) {
+      decoder_.heard = decoder_.position();
+      loop_.adopt({decoder_.task = task_});
+    }
+    // The next step would overwrite what accepted drafts have left, and a drafter does best with the latest
+    // token.
+    if (cache_.runner.gpu == nullptr || !task_->drafts.empty() || drafts_are_due() ||
+        !blocks_.can_step(decoder_.sequence)) {
+      loop_.collect();
+      if (!hear_fed_tokens()) return;
+      if (task_->error) std::rethrow_exception(task_->error);
+      decoder_.require_room(1);
+    }
+    if (!blocks_.can_step(decoder_.sequence)) {  // longrope has the whole context computed again
+      decoder_.feed({&task_->tokens.back(), 1}, true);
+      changes_ = decoder_.changes;
+      hear();
+      return;
+    }
+    first_position_ = decoder_.heard;
+    loop_.step();
+    rows_ = cache_.logits;
+    if (task_->error) lose_context();
+    hear_fed_tokens();
+  }
+
+  /// Greedy steps that need no launch between them, which is worth 5% on a small model.
+  bool stays_on_device() const {
+    const models::Task& task = *task_;
+    const bool is_plain = task.draw.inverse_temperature == 0 && task.penalties == ops::Penalties{} &&
+                          !task.mask && !task.log_probs;
+    return decoder_.engine() == DecoderEngine::megakernel && is_plain && !loop_.draft_runner &&
+           task.drafts.empty() && !drafts_are_due() && blocks_.can_step(decoder_.sequence);
+  }
+
+  void run_on_device() {
+    decoder_.settle();
+    changes_ = decoder_.changes;
+    loop_.sampler->start(cache_.require_logits(), {task_});
+    const int first = cache_.layout.drawn_id(device::Drawn::next_token, 0);
+    const auto take = [&](int token) {
+      blocks_.close_piece(decoder_.sequence, {&token, 1});
+      task_->take(token);
+      return hear() && !drafts_are_due();
+    };
+    const int most = std::min(task_->tokens_left(), cache_.layout.max_context - decoder_.position());
+    const bool possible = cache_.runner.megakernel->generate(
+        decoder_.open_step(first), {most, task_->end_tokens, take, on_token_ || loop_.drafter});
+    cache_.runner.require_sound();
+    if (possible) return;
+    task_->take(ops::no_token);
+    lose_context();
+  }
+
+  /// The GPU has taken a step with no token.
+  [[noreturn]] void lose_context() const {
+    decoder_.lost = true;
+    std::rethrow_exception(task_->error);
+  }
+
+  DecoderState& decoder_;
+  models::Loop& loop_ = decoder_.loop;
+  CacheState& cache_ = decoder_.cache;
+  models::BlockManager& blocks_ = decoder_.blocks;
+  const std::shared_ptr<models::Task> task_;
+  const std::function<bool(int)>& on_token_;
+  std::optional<std::uint64_t> changes_;  // the decoder's, when the task last had its context
+  int heard_ = 0;
+  bool going_ = true;
+
+  // Of the latest step.
+  ConstTensorView rows_;
+  int first_position_ = 0;
+};
+
+}  // namespace
+
+std::vector<int> generate(DecoderState& decoder, std::shared_ptr<models::Task> task,
+                          const std::function<bool(int)>& on_token) {
+  return Generation{decoder, std::move(task), on_token}.run();
+}
+
+}  // namespace kjit::detail

@@ -1,0 +1,100 @@
+#include "generate/inbox.hpp"
+
+#include <chrono>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "core/interrupt.hpp"
+
+namespace kjit::models {
+
+void Inbox::require_open() const {
+  if (error_) std::rethrow_exception(error_);
+  if (closed_) fail("the scheduler is closed");
+}
+
+void Inbox::post(const std::shared_ptr<Task>& task) {
+  const std::scoped_lock lock{mutex_};
+  require_open();
+  task->number = task->reply->number = ++posted_;
+  mail_.tasks.push_back(task);
+  changed_.notify_one();
+}
+
+void Inbox::cancel(std::uint64_t number) {
+  const std::scoped_lock lock{mutex_};
+  mail_.cancelled.push_back(number);
+  changed_.notify_one();
+}
+
+SchedulerCounts Inbox::counts() const {
+  const std::scoped_lock lock{mutex_};
+  require_open();
+  SchedulerCounts counts = counts_;
+  counts.waiting += static_cast<int>(mail_.tasks.size());
+  return counts;
+}
+
+DraftCounts Inbox::draft_counts() const {
+  const std::scoped_lock lock{mutex_};
+  return drafts_;
+}
+
+void Inbox::close(const std::exception_ptr& error) {
+  const std::scoped_lock lock{mutex_};
+  if (!closed_.exchange(true)) error_ = error;
+  changed_.notify_one();
+}
+
+Inbox::Mail Inbox::take(std::chrono::milliseconds patience) {
+  std::unique_lock lock{mutex_};
+  if (patience.count() > 0)
+    changed_.wait_for(lock, patience,
+                      [&] { return closed_ || !mail_.tasks.empty() || !mail_.cancelled.empty(); });
+  counts_.waiting += static_cast<int>(mail_.tasks.size());
+  return std::exchange(mail_, {});
+}
+
+void Inbox::publish(const SchedulerCounts& counts, DraftCounts drafts) {
+  const std::scoped_lock lock{mutex_};
+  counts_ = counts;
+  drafts_ = drafts;
+}
+
+}  // namespace kjit::models
+
+namespace kjit::detail {
+
+void ReplyState::write(models::Task& task, int tokens) {
+  {
+    const std::scoped_lock lock{mutex_};
+    part_.tokens.insert(part_.tokens.end(), task.tokens.end() - tokens, task.tokens.end());
+    std::ranges::move(task.scores, std::back_inserter(part_.log_probs));
+    task.scores.clear();
+    part_.cached_tokens = task.cached_tokens.value_or(0);
+    part_.finish = task.finish;
+    error_ = task.error;
+  }
+  changed_.notify_all();
+}
+
+ReplyPart ReplyState::read(Until until) {
+  using namespace std::chrono_literals;
+  const auto is_due = [&] {
+    return until == Until::now || has_ended() || (until == Until::news && !part_.tokens.empty());
+  };
+  for (;; check_interrupt()) {
+    std::unique_lock lock{mutex_};
+    if (!changed_.wait_for(lock, 50ms, is_due)) continue;
+    if (error_ && (until == Until::end || part_.tokens.empty())) std::rethrow_exception(error_);
+    return {std::exchange(part_.tokens, {}), std::exchange(part_.log_probs, {}), part_.finish,
+            part_.cached_tokens};
+  }
+}
+
+void ReplyState::cancel() {
+  if (const std::scoped_lock lock{mutex_}; has_ended()) return;
+  if (const auto inbox = inbox_.lock()) inbox->cancel(number);
+}
+
+}  // namespace kjit::detail

@@ -1,0 +1,75 @@
+// All that other threads share with a scheduler's own.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+
+#include "generate/task.hpp"
+
+namespace kjit::models {
+
+class Inbox {
+ public:
+  struct Mail {
+    Tasks tasks;
+    std::vector<std::uint64_t> cancelled;  // by number
+  };
+
+  /// Gives it its number. Throws if the inbox is closed, as `counts` does.
+  void post(const std::shared_ptr<Task>& task);
+  void cancel(std::uint64_t number);
+  SchedulerCounts counts() const;
+  DraftCounts draft_counts() const;
+
+  /// With no error, it was asked for.
+  void close(const std::exception_ptr& error = {});
+  bool is_closed() const { return closed_; }
+
+  // For the scheduler's thread.
+  Mail take(std::chrono::milliseconds patience = {});
+  void publish(const SchedulerCounts& counts, DraftCounts drafts);
+
+ private:
+  void require_open() const;
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  Mail mail_;
+  std::uint64_t posted_ = 0;
+  SchedulerCounts counts_;
+  DraftCounts drafts_;
+  std::atomic<bool> closed_ = false;
+  std::exception_ptr error_;
+};
+
+}  // namespace kjit::models
+
+namespace kjit::detail {
+
+class ReplyState {
+ public:
+  explicit ReplyState(std::weak_ptr<models::Inbox> inbox) : inbox_{std::move(inbox)} {}
+
+  /// Takes so many of the task's latest tokens, their log-probabilities, and its end if that has come.
+  void write(models::Task& task, int tokens);
+
+  enum class Until { now, news, end };
+  ReplyPart read(Until until);
+
+  void cancel();
+
+  std::uint64_t number = 0;  // the task's
+
+ private:
+  bool has_ended() const { return part_.finish || error_; }
+
+  const std::weak_ptr<models::Inbox> inbox_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  ReplyPart part_;
+  std::exception_ptr error_;
+};
+
+}  // namespace kjit::detail

@@ -1,0 +1,89 @@
+#include "generate/loop.hpp"
+
+namespace kjit::models {
+namespace {
+
+/// In steps: each token of a pass reads its own experts.
+double cost_of_a_token(const ModelConfig& config) {
+  std::int64_t chosen = 0;
+  for (const Moe* op : config.ops_of<Moe>())
+    chosen += (op->gate_up->bytes() + op->down->bytes()) / op->routing.experts * op->routing.top_k;
+  return static_cast<double>(chosen) /
+         static_cast<double>(config.projection_bytes() + config.head.weight->bytes());
+}
+
+}  // namespace
+
+Loop::Loop(const Model& model, const Settings& settings, std::unique_ptr<Drafter> own_drafter)
+    : cache{model, settings.cache, settings.extras},
+      drafter{own_drafter ? std::move(own_drafter) : drafter_for(settings)},
+      policy{cache.config, cache.layout, cache.blocks, settings.rules, drafter.get()} {}
+
+std::unique_ptr<Drafter> Loop::drafter_for(const Settings& settings) {
+  if (cache.layout.drafts == 0) return {};
+  if (settings.draft_model)
+    draft_runner.emplace(detail::Access::state(*settings.draft_model), cache.layout,
+                         *settings.cache.max_blocks, &cache.runner);
+  auto chosen = draft_runner ? model_drafter(*draft_runner, cache.config, cache.layout, settings.cache.engine)
+                             : context_drafter();
+  chosen->check_cost = 0.6;  // beyond a step; large models pay less
+  chosen->draft_cost += cost_of_a_token(cache.config);
+  return chosen;
+}
+
+bool Loop::prepare_megakernel(const std::vector<int>& sizes) {
+  if (sizes.empty()) return false;
+  if (draft_runner) draft_runner->prepare_megakernel(sizes);
+  return cache.runner.prepare_megakernel(sizes) || cache.runner.prepare_megakernel({1});
+}
+
+void Loop::adopt(const Tasks& tasks) {
+  const ConstTensorView& logits = cache.require_logits();
+  for (const std::shared_ptr<Task>& task : tasks) policy.adopt(task);
+  sampler->start(logits, tasks);
+}
+
+void Loop::step() {
+  if (sampler->needs_host()) collect();
+  StepPlan step = policy.open();
+  if (drafter) drafter->run(step);
+  if (on_plan) on_plan(step);
+  run_step(cache, step);
+  const std::vector<Policy::News> news = receive();
+  policy.close(step);
+  announce(news);
+  sampler->start(cache.logits, policy.drawing());
+}
+
+std::vector<Policy::News> Loop::receive() {
+  const Verdicts verdicts = sampler->wait();
+  cache.runner.require_sound();
+  std::vector<Policy::News> all = policy.accept(verdicts);
+  for (const auto& [task, row, tokens] : all) {
+    for (int i = 0; task->log_probs && i < tokens; ++i)
+      task->scores.push_back(sampler->log_probs(row + i, *task->log_probs));
+  }
+  return all;
+}
+
+void Loop::announce(const std::vector<Policy::News>& all) {
+  for (const Policy::News& news : all) {
+    if (news.task->has_ended() && !news.task->borrows_sequence) policy.remove(*news.task);
+  }
+  if (on_news) on_news(all);
+}
+
+void Loop::forward(std::span<const Feed> batch, std::optional<DecoderEngine> choice) {
+  cache.forward(batch, choice, [&](const Pass& pass) {
+    if (drafter) drafter->follow(pass);
+  });
+}
+
+void run_step(detail::CacheState& cache, const StepPlan& step) {
+  const ConstTensorView logits = cache.runner.buffers->begin_batch(step.rows);
+  cache.logits = {};
+  for (const Pass& pass : step.passes) cache.runner.run(pass, cache.usual_engine);
+  cache.logits = logits;
+}
+
+}  // namespace kjit::models

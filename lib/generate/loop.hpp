@@ -1,0 +1,48 @@
+// The generation loop. It queues each step before it waits for the draw of the one before, so the GPU always
+// has work. A step's own draw is queued only after that, since masks and penalties need the tokens before it.
+#pragma once
+
+#include "generate/policy.hpp"
+#include "generate/settings.hpp"
+
+namespace kjit::models {
+
+class Loop {
+ public:
+  /// With no `drafter`, the settings choose one.
+  Loop(const Model& model, const Settings& settings, std::unique_ptr<Drafter> own_drafter = {});
+
+  /// Compiles the megakernel for passes of these sizes, and says whether it takes a lone token.
+  bool prepare_megakernel(const std::vector<int>& sizes);
+
+  /// Goes on with tasks whose sequences are fed. They have the rows of the cache's logits.
+  void adopt(const Tasks& tasks);
+
+  void step();
+
+  /// Waits for the draw that is under way, which `step` would first plan past.
+  void collect() { announce(receive()); }
+
+  /// As the cache's, with any draft model.
+  void forward(std::span<const Feed> batch, std::optional<DecoderEngine> choice);
+
+  std::function<void(const StepPlan&)> on_plan;
+  std::function<void(const std::vector<Policy::News>&)> on_news;  // after any that have ended are removed
+
+  detail::CacheState cache;
+  std::optional<Runner> draft_runner;
+  const std::unique_ptr<Drafter> drafter;
+  const std::unique_ptr<BatchSampler> sampler =
+      BatchSampler::of(cache.runner, cache.layout, cache.config.vocabulary);
+  Policy policy;
+
+ private:
+  std::unique_ptr<Drafter> drafter_for(const Settings& settings);
+  std::vector<Policy::News> receive();
+  void announce(const std::vector<Policy::News>& all);
+};
+
+/// Queues a step, on any rank, and leaves its logits in the cache.
+void run_step(detail::CacheState& cache, const StepPlan& step);
+
+}  // namespace kjit::models

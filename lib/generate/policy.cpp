@@ -1,0 +1,292 @@
+#include "generate/policy.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/math.hpp"
+#include "kernels_src/recurrent/delta_rule_params.h"
+
+namespace kjit::models {
+namespace {
+
+/// No task begins unless those that run have room for so many more tokens, or it would soon be preempted.
+constexpr int claimed_tokens = page_tokens / 2;
+
+/// Bounds the work of one step's planning.
+constexpr int most_passed_over = 64;
+
+int pages_for(int tokens) { return ceil_div(tokens, page_tokens); }
+int round_down(int value, int multiple) { return value / multiple * multiple; }
+
+}  // namespace
+
+void Policy::remove(Task& task) {
+  if (task.borrows_sequence) {
+    running_.erase(task.number);
+    std::erase_if(drawing_, [&](const auto& each) { return each.get() == &task; });
+    task.row.reset();
+    return task.drafts.clear();
+  }
+  if (task.sequence) release(task);
+  waiting_.erase(task.number);
+  if (!task.error || !task.cached_tokens) return;
+  // What made it fail may be in the pages that it computed.
+  for (const Reach reach : config_.reaches(task.length()))
+    prefixes_.forget({task.tokens, task.scope, reach}, *task.cached_tokens / page_tokens);
+}
+
+void Policy::adopt(const std::shared_ptr<Task>& task) {
+  task->borrows_sequence = true;
+  task->row = static_cast<int>(drawing_.size());
+  drawing_.push_back(task);
+  running_.emplace(task->number, task);
+}
+
+void Policy::release(Task& task) {
+  blocks_.remove(*std::exchange(task.sequence, {}));
+  running_.erase(task.number);
+}
+
+void Policy::preempt(std::shared_ptr<Task> task) {
+  release(*task);
+  ++counts_.set_aside;
+  waiting_.emplace(task->number, std::move(task));
+}
+
+SchedulerCounts Policy::counts() const {
+  SchedulerCounts counts = counts_;
+  counts.waiting = static_cast<int>(waiting_.size());
+  counts.running = static_cast<int>(running_.size());
+  counts.free_tokens = blocks_.free_tokens();
+  return counts;
+}
+
+StepPlan Policy::open() {
+  parts_.clear();
+  needed_pages_ = claimed_pages_ = 0;
+  spare_tokens_ = layout_.chunk - static_cast<int>(running_.size());
+  if (continue_running()) admit_waiting();
+  if (drafter_ != nullptr) add_drafts();
+  return gather();
+}
+
+bool Policy::continue_running() {
+  bool all_got_on = true;
+  for (auto next = running_.begin(); next != running_.end();) {
+    const std::shared_ptr<Task> task = next->second;
+    const int count = count_for(*task, 1 + spare_tokens_);
+    // Longrope turns every key anew once a sequence is long.
+    const bool restarts = config_.reach_of(task->length()) != blocks_.reach(*task->sequence);
+    const bool fits = needed_pages_ + missing_pages(*task, count) <= free_pages();
+    all_got_on &= fits && count > 0;
+    if (restarts || !fits) {
+      preempt(restarts ? task : running_.rbegin()->second);
+      next = running_.lower_bound(task->number);
+      continue;
+    }
+    ++spare_tokens_;
+    if (count > 0) give(task, count);
+    ++next;
+  }
+  return all_got_on;
+}
+
+void Policy::admit_waiting() {
+  int passed_over = 0;
+  for (auto next = waiting_.begin(); next != waiting_.end() && passed_over < most_passed_over;) {
+    const std::shared_ptr<Task> task = next->second;
+    if (spare_tokens_ == 0 || std::ssize(running_) == rules_.sequences || task->row) return;
+    // The last token is computed in any case, for its logits.
+    const int reusable = std::min(task->length() - 1, shareable(*task));
+    PrefixCache::Match match = prefixes_.find(
+        {std::span{task->tokens}.first(reusable), task->scope, config_.reach_of(task->length())});
+    if (const int more = match.length + page_tokens; more <= reusable && is_being_computed(*task, more)) {
+      ++passed_over;
+      ++next;
+    } else if (admit(task, std::move(match))) {
+      next = waiting_.erase(next);
+    } else {
+      return;
+    }
+  }
+}
+
+bool Policy::is_being_computed(const Task& task, int length) const {
+  const auto first = [&](const Task& of) { return std::span{of.tokens}.first(length); };
+  return std::ranges::any_of(parts_, [&](const StepPlan::Part& part) {
+    const Task& other = *part.task;
+    return other.number < task.number && other.scope == task.scope &&
+           length <= std::min(other.prompt_size, shareable(other)) &&
+           fed(other) < std::max(length, other.junction) && std::ranges::equal(first(other), first(task));
+  });
+}
+
+bool Policy::admit(const std::shared_ptr<Task>& task, PrefixCache::Match match) {
+  // The saved state is held meanwhile, or the new sequence might be given its slot.
+  if (match.slot) blocks_.slots().share(*match.slot);
+  task->sequence = blocks_.resume(std::span{task->tokens}.first(match.length), std::move(match.tables),
+                                  config_.reach_of(task->length()));
+  if (match.slot) blocks_.slots().release(*match.slot);
+  task->junction = match.keys;
+
+  const int count = count_for(*task, spare_tokens_);
+  if (count == 0 || claimed_pages_ + claim(*task, match.length) > free_pages()) {
+    release(*task);
+    return false;
+  }
+  if (match.slot) copies_.push_back({layout_.first_slot(*match.slot), blocks_.slot(*task->sequence)});
+  if (!task->cached_tokens) {
+    task->cached_tokens = match.length;
+    counts_.cached_tokens += match.length;
+    counts_.prompt_tokens += task->prompt_size;
+  }
+  running_.emplace(task->number, task);
+  give(task, count);
+  return true;
+}
+
+void Policy::give(const std::shared_ptr<Task>& task, int count) {
+  StepPlan::Part& part =
+      parts_.emplace_back(StepPlan::Part{task, count, fed(*task) + count == task->length()});
+  if (count == 1 && part.draws)
+    part.ids = {task->row ? layout_.drawn_id(device::Drawn::next_token, *task->row) : task->tokens.back()};
+  spare_tokens_ -= count;
+  needed_pages_ += missing_pages(*task, count);
+  claimed_pages_ += std::max(claim(*task, fed(*task)), missing_pages(*task, count));
+}
+
+/// They take only what is left over, so they preempt nothing and hold up no prompt.
+void Policy::add_drafts() {
+  int spare =
+      std::min<int>(spare_tokens_, layout_.rows - std::ranges::count(parts_, true, &StepPlan::Part::draws));
+  for (StepPlan::Part& part : parts_) {
+    const Task& task = *part.task;
+    if (part.ids.empty() || task.has_ended()) continue;
+    const int most = std::min({layout_.drafts, spare, room_for_drafts(task)});
+    const int more_pages = missing_pages(task, 1 + most) - missing_pages(task, 1);
+    if (most <= 0 || needed_pages_ + more_pages > free_pages() || !drafter_->is_due(task)) continue;
+    drafter_->propose(task, most, part.ids);
+    spare -= part.drafts();
+    needed_pages_ += more_pages;
+  }
+}
+
+int Policy::room_for_drafts(const Task& task) const {
+  int end = std::min(task.most_fed(), layout_.max_context);
+  if (blocks_.reach(*task.sequence) == Reach::near) end = std::min(end, config_.near_positions - 1);
+  // The next step would overwrite the state after a page's last token before it was saved.
+  if (saves_states()) end = std::min(end, round_down(fed(task), page_tokens) + page_tokens - 1);
+  return end - (fed(task) + slack(task) + 1);
+}
+
+int Policy::claim(const Task& task, int fed) {
+  return pages_for(std::min(task.length() + claimed_tokens, task.most_fed())) - pages_for(fed);
+}
+
+int Policy::shareable(const Task& task) const {
+  if (!rules_.reuse_prefixes) return 0;
+  return layout_.recurrent && layout_.batch_invariant ? task.prompt_size : task.most_fed();
+}
+
+int Policy::count_for(const Task& task, int most) const {
+  const int begin = fed(task);
+  int end = std::min(task.length(), begin + most);
+  if (saves_states()) {
+    // A state can be saved only where a step ends, and found only at the end of a page.
+    if (end < task.length() && round_down(end, page_tokens) > begin) end = round_down(end, page_tokens);
+    for (const int stop : {task.junction, round_down(task.prompt_size - 1, page_tokens)}) {
+      if (begin < stop) end = std::min(end, stop);
+    }
+  }
+  if (layout_.recurrent && layout_.batch_invariant) {
+    // The prompt's whole chunks go on tensor cores, and all else one by one, even when it is computed again.
+    const int chunked = round_down(task.prompt_size, device::delta_chunk);
+    end = end < chunked ? round_down(end, device::delta_chunk)
+                        : std::min(end, std::max(begin, chunked) + device::delta_chunk - 1);
+  }
+  return end - begin;
+}
+
+/// A pass has one reach, and its single tokens come first.
+StepPlan Policy::gather() {
+  const auto reach_of = [&](const StepPlan::Part& part) { return blocks_.reach(*part.task->sequence); };
+  StepPlan step{.parts = std::exchange(parts_, {})};
+  std::ranges::stable_sort(step.parts, {}, [&](const StepPlan::Part& part) {
+    return std::pair{reach_of(part), part.count + part.drafts() > 1};
+  });
+  for (StepPlan::Part& part : step.parts) {
+    const Task& task = *part.task;
+    if (step.passes.empty() || step.passes.back().reach != reach_of(part))
+      step.passes.push_back({.first = step.passes.empty(),
+                             .last = reach_of(part) == reach_of(step.parts.back()),
+                             .slot_copies = std::exchange(copies_, {})});
+    Piece& piece =
+        blocks_.open_piece(step.passes.back(), *task.sequence, part.count + part.drafts(), slack(task));
+    piece.tokens = part.ids.empty() ? &task.tokens[piece.position] : part.ids.data();
+    piece.wanted = part.draws ? 1 + part.drafts() : 0;
+    piece.first_row = part.row = std::exchange(step.rows, step.rows + piece.wanted);
+    part.shifted = piece.slack > 0;
+    if (part.shifted || part.drafts() > 0) piece.first_snapshot = blocks_.first_slot(*task.sequence);
+    if (!part.shifted) continue;
+    piece.shift = layout_.drawn_id(device::Drawn::accepted, *task.row);
+    piece.slot = layout_.drawn_id(device::Drawn::slot, *task.row);
+  }
+  return step;
+}
+
+std::vector<Policy::News> Policy::accept(const Verdicts& verdicts) {
+  std::vector<News> all;
+  for (const std::shared_ptr<Task>& task : std::exchange(drawing_, {})) {
+    const int row = *std::exchange(task->row, {});
+    const int drafts = static_cast<int>(std::exchange(task->drafts, {}).size());
+    if (task->has_ended()) continue;
+    const int accepted = verdicts.accepted[row];
+    const int left = task->tokens_left();
+    for (int i = 0; i <= accepted && !task->has_ended(); ++i) task->take(verdicts.tokens[row + i]);
+    const int taken = all.emplace_back(News{task, row, left - task->tokens_left()}).tokens;
+    counts_.generated_tokens += taken;
+    if (drafts == 0) continue;
+    const int kept = std::min(accepted, taken);
+    draft_counts_ = {draft_counts_.checked + drafts, draft_counts_.accepted + kept};
+    if (!task->has_ended()) task->backoff.learn(drafter_->saving(drafts, accepted));
+    if (!task->sequence) continue;
+    blocks_.use_snapshot(*task->sequence, kept);
+    advance(*task, kept);
+  }
+  return all;
+}
+
+void Policy::close(StepPlan& step) {
+  for (StepPlan::Part& part : step.parts) {
+    Task& task = *part.task;
+    if (part.draws) {
+      task.row = part.row;
+      task.drafts.assign(part.ids.end() - part.drafts(), part.ids.end());
+      task.first_snapshot = blocks_.first_slot(*task.sequence);
+      drawing_.push_back(part.task);
+    }
+    if (task.error || (task.finish && part.shifted)) continue;  // it may have ended among its drafts
+    if (part.shifted || part.drafts() > 0) blocks_.use_snapshot(*task.sequence, 0);
+    advance(task, part.count);
+    if (fed(task) == task.most_fed() && !task.borrows_sequence) release(task);
+  }
+}
+
+/// Pages are published first, since closing a piece lets go of those that a window has passed.
+void Policy::advance(const Task& task, int count) {
+  const int end = fed(task) + count;
+  const int first_page = fed(task) / page_tokens;
+  if (const int length = round_down(std::min(end, shareable(task)), page_tokens);
+      length > first_page * page_tokens) {
+    const std::optional<int> saved =
+        saves_states() && end == length ? std::optional{blocks_.slots().take()} : std::nullopt;
+    if (saved) copies_.push_back({blocks_.slot(*task.sequence), layout_.first_slot(*saved)});
+    prefixes_.add(*task.sequence,
+                  {std::span{task.tokens}.first(length), task.scope, blocks_.reach(*task.sequence)},
+                  first_page, saved);
+    if (saved) blocks_.slots().release(*saved);
+  }
+  blocks_.close_piece(*task.sequence, std::span{task.tokens}.subspan(fed(task), count));
+}
+
+}  // namespace kjit::models

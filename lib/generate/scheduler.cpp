@@ -1,0 +1,159 @@
+#include <kjit/serving/scheduler.hpp>
+
+#include <unistd.h>
+
+#include <thread>
+
+#include "core/fail.hpp"
+#include "core/log.hpp"
+#include "generate/relay.hpp"
+#include "generate/worker.hpp"
+#include "ops/spec_checks.hpp"
+
+namespace kjit {
+
+namespace {
+
+/// Another process may take the free memory between the look and the allocation. Both then try again with
+/// half, so that two which start together both fit.
+std::unique_ptr<models::Worker> make_worker(const Model& model, const SchedulerOptions& options,
+                                            const std::shared_ptr<models::Inbox>& inbox) {
+  constexpr int most_tries = 4;
+  std::int64_t most_room = INT64_MAX;
+  for (int tries = 1;; ++tries) {
+    const auto settings = models::Settings::of(state_of(model), options, most_room);
+    try {
+      return std::make_unique<models::Worker>(model, settings, inbox);
+    } catch (const OutOfMemory& error) {
+      if (tries == most_tries || !settings.room || state_of(model).config.ranks) throw;
+      log::info("the scheduler tries a smaller cache: {}", error.what());
+      most_room = options.tokens ? INT64_MAX : *settings.room / 2;
+      std::this_thread::sleep_for(std::chrono::milliseconds{200});  // for the other to let go too
+    }
+  }
+}
+
+}  // namespace
+
+class detail::SchedulerState {
+ public:
+  SchedulerState(const Model& model, std::shared_ptr<models::Inbox> its_inbox,
+                 std::unique_ptr<models::Worker> worker)
+      : config{state_of(model).config},
+        sequences{worker->settings().rules.sequences},
+        cache{worker->settings().cache},
+        engine{worker->engine()},
+        inbox{std::move(its_inbox)},
+        thread_{&models::Worker::run, std::move(worker)} {}
+
+  SchedulerState(const SchedulerState&) = delete;
+  SchedulerState& operator=(const SchedulerState&) = delete;
+
+  ~SchedulerState() {
+    close();
+    if (thread_.joinable()) thread_.detach();
+  }
+
+  /// A callback may close it too, and cannot wait for its own thread.
+  void close() {
+    if (is_forked()) return;
+    inbox->close();
+    if (std::this_thread::get_id() != worker_) std::call_once(joined_, [&] { thread_.join(); });
+  }
+
+  bool is_forked() const { return ::getpid() != process_; }
+
+  const models::ModelConfig config;  // a copy, so that closing it lets go of the weights
+  const int sequences;
+  const CacheOptions cache;
+  const DecoderEngine engine;
+  const std::shared_ptr<models::Inbox> inbox;
+
+ private:
+  const pid_t process_ = ::getpid();
+  std::thread thread_;
+  const std::thread::id worker_ = thread_.get_id();
+  std::once_flag joined_;
+};
+
+using Until = detail::ReplyState::Until;
+
+detail::ReplyState& Reply::state() const {
+  if (!state_) fail("this reply has been moved from");
+  return *state_;
+}
+
+Reply& Reply::operator=(Reply&& other) noexcept {
+  Reply taken{std::move(other)};
+  std::swap(state_, taken.state_);
+  return *this;
+}
+
+Reply::~Reply() {
+  if (state_) state_->cancel();
+}
+
+ReplyPart Reply::read() { return state().read(Until::news); }
+ReplyPart Reply::read_all() { return state().read(Until::end); }
+ReplyPart Reply::poll() { return state().read(Until::now); }
+void Reply::cancel() { state().cancel(); }
+
+Scheduler Scheduler::load(const Compiler& compiler, const fs::path& folder, const SchedulerOptions& options) {
+  const models::Checkpoint checkpoint{folder};
+  const auto compiling = models::Settings::check(checkpoint.config(), options, true)
+                             .compile_ahead(compiler, checkpoint.config());
+  return Scheduler{models::load_model(&compiler, checkpoint, options.progress), options};
+}
+
+Scheduler::Scheduler(const Model& model, const SchedulerOptions& options) {
+  if (const auto& ranks = state_of(model).config.ranks; ranks && ranks->rank() != 0)
+    fail("rank 0 makes the scheduler, and rank {} must follow it", ranks->rank());
+  const auto inbox = std::make_shared<models::Inbox>();
+  state_ = std::make_unique<detail::SchedulerState>(model, inbox, make_worker(model, options, inbox));
+}
+
+void Scheduler::follow(const Model& model, const SchedulerOptions& options) {
+  if (const auto& ranks = state_of(model).config.ranks; !ranks || ranks->rank() == 0)
+    fail("only the ranks of a split model after the first can follow a scheduler");
+  const auto settings = models::Settings::of(state_of(model), options);
+  detail::CacheState cache{model, settings.cache, settings.extras};
+  models::follow_steps(cache);
+}
+Scheduler::Scheduler(Scheduler&& other) noexcept = default;
+Scheduler& Scheduler::operator=(Scheduler&& other) noexcept = default;
+Scheduler::~Scheduler() = default;
+
+detail::SchedulerState& Scheduler::state() const {
+  if (!state_) fail("this scheduler has been moved from");
+  if (state_->is_forked()) fail("this scheduler's thread is in the process that this one was forked from");
+  return *state_;
+}
+
+Reply Scheduler::submit(Request request) {
+  const std::int64_t size = std::ssize(request.prompt);
+  if (size >= max_context())
+    fail("prompt: its {} tokens leave no room for another, since max_context is {}", size, max_context());
+  blaming("prompt", [&] { state().config.require_tokens(request.prompt); });
+  ops::require_range("max_tokens", request.max_tokens, 1, max_context() - size,
+                     fmt::format("the prompt has {} tokens, and max_context is {}", size, max_context()));
+  const auto task = std::make_shared<models::Task>(std::move(request), state().config);
+  const auto reply = task->reply = std::make_shared<detail::ReplyState>(state().inbox);
+  state().inbox->post(task);
+  return detail::Access::make<Reply>(reply);
+}
+
+void Scheduler::close() {
+  if (state_) state_->close();
+}
+
+SchedulerCounts Scheduler::counts() const { return state().inbox->counts(); }
+DraftCounts Scheduler::draft_counts() const { return state().inbox->draft_counts(); }
+int Scheduler::sequences() const { return state().sequences; }
+int Scheduler::max_context() const { return *state().cache.max_context; }
+int Scheduler::tokens() const { return *state().cache.tokens; }
+int Scheduler::chunk() const { return state().cache.chunk; }
+DecoderEngine Scheduler::engine() const { return state().engine; }
+int Scheduler::vocabulary() const { return state().config.vocabulary; }
+const std::vector<int>& Scheduler::end_tokens() const { return state().config.end_tokens; }
+
+}  // namespace kjit

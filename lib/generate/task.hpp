@@ -1,0 +1,77 @@
+#pragma once
+
+#include <kjit/serving/scheduler.hpp>
+
+#include "generate/speculative/backoff.hpp"
+#include "model/config.hpp"
+#include "ops/tokens/sample.hpp"
+
+namespace kjit::models {
+
+inline constexpr std::string_view no_token_message =
+    "no token is possible: every logit is NaN or minus infinity, as from a weight that is not finite";
+
+/// A request whose settings have been checked, and how far it has come.
+struct Task {
+  /// Throws, naming the field.
+  Task(Request request, const ModelConfig& config);
+
+  /// With the token that is being drawn, but not the drafts before that.
+  int length() const { return static_cast<int>(tokens.size()) + (row ? 1 : 0); }
+  int tokens_left() const { return max_tokens - static_cast<int>(generated.size()); }
+
+  /// Its last token is fed only if the sequence goes on after it.
+  int most_fed() const {
+    return static_cast<int>(tokens.size()) + tokens_left() - (borrows_sequence ? 0 : 1);
+  }
+
+  bool has_ended() const { return finish || error; }
+  bool is_end(int token) const { return std::ranges::binary_search(end_tokens, token); }
+
+  /// Takes a drawn token, which may end it.
+  void take(int token);
+
+  /// The mask's words for the token that comes after so many generated ones, the last of which is `latest`.
+  /// If the mask throws, none is allowed.
+  std::span<const std::uint32_t> allowed(int count, std::optional<int> latest, int vocabulary);
+
+  std::vector<int> tokens;  // the prompt's, and then its own
+  std::vector<int> generated;
+  std::vector<TokenLogProbs> scores;  // of those, if it asks, until they are handed over
+
+  const int prompt_size;
+  const int max_tokens;
+  std::vector<int> end_tokens;  // in order
+  const ops::Draw draw;
+  const ops::Penalties penalties;
+  const std::optional<int> log_probs;
+  const TokenMask mask;
+  const decltype(Request::on_news) on_news;
+  const std::string scope;  // of its prefixes: a hash, since a salt may be long
+
+  std::uint64_t number = 0;  // in the order of arrival
+  std::shared_ptr<detail::ReplyState> reply;
+  std::optional<Finish> finish;
+  std::exception_ptr error;
+  Backoff backoff;
+
+  // The policy's.
+  std::optional<SequenceId> sequence;  // while it runs
+  bool borrows_sequence = false;       // which is then its caller's to remove
+  std::optional<int> cached_tokens;    // once it has begun
+  int junction = 0;                    // where its prompt leaves another's
+
+  // While the sampler draws for it.
+  std::optional<int> row;   // the first of the latest step's logits
+  std::vector<int> drafts;  // that the further rows check
+  int first_snapshot = 0;
+
+ private:
+  std::vector<std::uint32_t> allowed_;
+  int allowed_after_ = -1;
+  std::exception_ptr mask_error_;
+};
+
+using Tasks = std::vector<std::shared_ptr<Task>>;
+
+}  // namespace kjit::models

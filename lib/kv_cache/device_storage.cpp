@@ -1,0 +1,77 @@
+#include "kv_cache/device_storage.hpp"
+
+#include <fmt/core.h>
+
+namespace kjit::models {
+namespace {
+
+TensorView one_of(const TensorView& all, int index) { return all.slice(0, index, index + 1); }
+
+std::int64_t room_in_slot(const State::Part& part) {
+  return round_up(part.shape.elements() * size_of(part.dtype), 128);
+}
+
+Dims shape_of_pages(const State& state, const Dims& part, const CacheLayout& layout) {
+  return {layout.groups[layout.group_of(state.window)].pages, part[0], page_tokens, part[1]};
+}
+
+}  // namespace
+
+std::int64_t DeviceStorage::slot_bytes(const ModelConfig& config) {
+  std::int64_t total = 0;
+  for (const auto& [op, state] : config.states()) {
+    for (const State::Part& part : state.of_sequence) total += room_in_slot(part);
+  }
+  return total;
+}
+
+std::int64_t DeviceStorage::bytes(const ModelConfig& config, const CacheLayout& layout) {
+  std::int64_t total = slot_bytes(config) * layout.slots();
+  for (const auto& [op, state] : config.states()) {
+    for (const Dims& part : state.of_token)
+      total += bytes_of({nullptr, layout.dtype, 0, shape_of_pages(state, part, layout)});
+  }
+  return total;
+}
+
+DeviceStorage::DeviceStorage(Arena& arena, const ModelConfig& config, const CacheLayout& layout)
+    : stream_{arena.stream} {
+  for (const auto& [op, state] : config.states()) {
+    Kept& kept = kept_[op] = {layout.group_of(state.window), std::vector<TensorView>(state.of_token.size())};
+    for (std::size_t i = 0; i < kept.pages.size(); ++i)
+      arena.add(kept.pages[i], layout.dtype, shape_of_pages(state, state.of_token[i], layout));
+  }
+  if (config.is_recurrent()) arena.add(slots_, DType::u8, {layout.slots(), slot_bytes(config)});
+  arena.allocate(fmt::format("a cache of {} tokens in {} sequences", layout.tokens, layout.sequences));
+
+  auto* next = static_cast<std::byte*>(slots_.data);
+  for (const auto& [op, state] : config.states()) {
+    for (const State::Part& part : state.of_sequence) {
+      std::vector<std::int64_t> shape{layout.slots()};
+      shape.insert(shape.end(), part.shape.begin(), part.shape.end());
+      TensorView& view =
+          kept_[op].slots.emplace_back(TensorView{next, part.dtype, slots_.device, Dims{shape}});
+      view.strides[0] = slot_bytes() / static_cast<std::int64_t>(size_of(part.dtype));
+      next += room_in_slot(part);
+    }
+  }
+}
+
+void DeviceStorage::copy(const TensorView& all, int from, int to) const {
+  if (all) stream_.copy(one_of(all, to).data, one_of(all, from).data, bytes_of(one_of(all, from)));
+}
+
+void DeviceStorage::prepare(const Pass& pass) const {
+  for (const auto& [from, to] : pass.slot_copies) copy(slots_, from, to);
+  for (const auto& [group, from, to] : pass.copies) {
+    for (const auto& [op, kept] : kept_) {
+      for (const TensorView& pages : kept.pages) copy(kept.group == group ? pages : TensorView{}, from, to);
+    }
+  }
+  for (const Piece& piece : pass.pieces) {
+    if (slots_ && piece.position == 0)
+      stream_.fill(one_of(slots_, piece.slot).data, std::byte{0}, slots_.shape[1]);
+  }
+}
+
+}  // namespace kjit::models

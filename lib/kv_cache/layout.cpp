@@ -1,0 +1,67 @@
+#include "kv_cache/layout.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "core/math.hpp"
+#include "model/formats/scheme.hpp"
+#include "ops/spec_checks.hpp"
+
+namespace kjit::models {
+namespace {
+
+/// Past some hundreds of tokens a step is bound by arithmetic, and drafts gain nothing.
+constexpr int most_drafts_in_step = 512;
+
+int at_most_all(std::int64_t tokens) {
+  return static_cast<int>(std::min<std::int64_t>(tokens, max_model_positions));
+}
+
+}  // namespace
+
+CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options, const CacheExtras& extras)
+    : sequences{options.sequences},
+      drafts{extras.drafts},
+      max_context{options.max_context.value_or(std::min(config.max_positions, 8192))},
+      dtype{options.dtype},
+      chunk{options.chunk},
+      batch_invariant{extras.batch_invariant},
+      taps{extras.taps} {
+  ops::require_range("sequences", sequences, 1, max_sequences);
+  ops::require_range("max_context", max_context, 1, config.max_positions,
+                     "the model's max_position_embeddings");
+  ops::require_dtype("dtype", dtype, {DType::bf16, DType::e4m3});
+  ops::require_range("chunk", chunk, 1, ops::max_tokens);
+  chunk = std::min(chunk, at_most_all(std::int64_t{sequences} * max_context));
+  tokens = options.tokens.value_or(at_most_all(std::int64_t{sequences} * pages_per_sequence() * page_tokens));
+  ops::require_range("tokens", tokens, 1, max_model_positions);
+  tokens = round_up(tokens, page_tokens);
+  rows = padded_batch(std::min(sequences + std::min(sequences * drafts, most_drafts_in_step), chunk));
+  for (const int layer : taps) ops::require_range("taps", layer, 0, std::ssize(config.layers) - 1);
+  add(config);
+  if (extras.draft_config != nullptr) add(*extras.draft_config);
+}
+
+void CacheLayout::add(const ModelConfig& config) {
+  if (dtype != DType::bf16 && !config.ops_of<Mla>().empty())
+    fail("dtype: a cache for latent attention must be bf16");
+  if (dtype != DType::bf16 && config.scheme && config.scheme->scales_cache)
+    fail("dtype: the checkpoint's kv_cache_scheme has scales that an FP8 cache would not apply; use bf16");
+  recurrent |= config.is_recurrent();
+  for (const auto& [op, state] : config.states()) {
+    const int window = state.window;
+    if (state.of_token.empty() || group_of(window) < std::ssize(groups)) continue;
+    // A sequence has its window, a page to cut back into, part of a page at each end, and its share of a
+    // pass.
+    const std::int64_t most =
+        std::int64_t{sequences} * (ceil_div(window, page_tokens) + 3) + ceil_div(chunk, page_tokens);
+    const bool roomy = window > 0 && most <= tokens / page_tokens;
+    groups.push_back({window, roomy ? static_cast<int>(most) : tokens / page_tokens, roomy});
+  }
+}
+
+int CacheLayout::group_of(int window) const {
+  return static_cast<int>(std::ranges::find(groups, window, &Group::window) - groups.begin());
+}
+
+}  // namespace kjit::models

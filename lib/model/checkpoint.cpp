@@ -1,0 +1,248 @@
+#include "model/checkpoint.hpp"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <set>
+
+#include "core/fail.hpp"
+#include "core/hash.hpp"
+#include "core/log.hpp"
+#include "core/math.hpp"
+#include "core/parallel.hpp"
+#include "core/text.hpp"
+#include "model/formats/scheme.hpp"
+#include "model/tensor_parallel/split.hpp"
+
+namespace kjit::models {
+namespace {
+
+constexpr std::string_view text_prefix = "model.";
+constexpr std::size_t piece_elements = 1 << 20;
+
+void warn_of(std::string_view what, std::span<const std::string> names) {
+  const auto shown = names.first(std::min<std::size_t>(names.size(), 12));
+  if (shown.empty()) return;
+  log::warn("these {} are not used, as they are not by transformers: {}{}", what, join(shown),
+            shown.size() < names.size() ? fmt::format(" and {} more", names.size() - shown.size()) : "");
+}
+
+const fs::path& without_adapter(const fs::path& folder) {
+  if (std::error_code ignored; fs::exists(folder / "adapter_config.json", ignored))
+    fail("{} holds an adapter, which is not supported: merge it into the weights", quote(folder.native()));
+  return folder;
+}
+
+/// Its elements in the tensor that holds it.
+Region region_of(const Source::Part& part, bool fused) {
+  const auto [whole, row, column] = part.cut.value_or(Source::Cut{part.shape});
+  const auto stride = static_cast<std::size_t>(whole.elements() / whole[0]);
+  const auto rows = static_cast<std::size_t>(part.shape[0]);
+  return {(fused ? part.first : 0) + row * stride + column, part.shape.elements() / rows, stride, rows};
+}
+
+/// Those of images and of multi-token prediction, what the config says again, and an FP8 cache's scales.
+bool is_of_no_use(std::string_view name, const ModelConfig& config) {
+  if (name.starts_with(text_prefix)) name.remove_prefix(text_prefix.size());
+  constexpr std::array others{"mtp.", "visual.", "vision_tower.", "multi_modal_projector."};
+  constexpr std::array endings{"rotary_emb.inv_freq", "self_attn.k_scale",      "self_attn.v_scale",
+                               "self_attn.kv_scale",  "self_attn.k_zero_point", "self_attn.v_zero_point"};
+  const bool scales_cache = config.scheme && config.scheme->scales_cache &&
+                            (name.ends_with("k_proj.output_scale") || name.ends_with("v_proj.output_scale"));
+  const std::int64_t past_last =
+      name.starts_with("layers.") ? std::atoi(&name[7]) - std::ssize(config.layers) : -1;
+  return std::ranges::any_of(others, [&](const char* other) { return name.starts_with(other); }) ||
+         std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); }) ||
+         scales_cache || (past_last >= 0 && past_last < config.prediction_layers);
+}
+
+/// Older writers store a bias or a zero point of zeros where there is none.
+bool adds_nothing(const Shards& files, const std::string& name) {
+  const StoredTensor& tensor = files.tensor(name);
+  if (!name.ends_with(".bias") && !(name.ends_with("_zero_point") && tensor.dtype != "I32")) return false;
+  return std::ranges::all_of(files.read_all<std::uint8_t>(name, {0, tensor.bytes()}),
+                             [](int byte) { return byte == 0; });
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const fs::path& folder)
+    : config_{ModelConfig::load(folder)}, files_{without_adapter(folder)} {
+  choose_names();
+  unpacked_ = config_;
+  config_.pack([&](const Source::Part& part) { return find_packing(part); });
+  for (const Weight& weight : config_.weights()) {
+    for (const Source::Part& part : weight->packing ? std::span<const Source::Part>{} : weight->parts) {
+      const Source::Part& holder = holder_of(part);
+      const std::string name = stored_name(holder);
+      files_.file_of(name).require({name, stored_name_of(files_.float_dtype(name)), holder.shape});
+    }
+  }
+  find_unused();
+}
+
+void Checkpoint::keep_share(const Ranks& ranks) {
+  // The second rank's shares start at their own size, so it stands for all, and every rank refuses alike.
+  const Ranks second{std::min(ranks.count() - 1, 1), ranks.count(), [](auto&&... /*unused*/) {}};
+  for (const Ranks* whose : {&second, &ranks}) {
+    config_ = split(unpacked_, *whose);
+    config_.pack([&](const Source::Part& part) {
+      std::optional<Packing> packing = find_packing(part);
+      blaming(quote(stored_name(part)), [&] {
+        if (packing && !packing->order.empty() && part.shape[1] != part.stored_shape()[1])
+          fail("its inputs are reordered (desc_act), so ranks cannot share them out");
+        if (packing) matrix(part);
+      });
+      return packing;
+    });
+  }
+}
+
+void Checkpoint::choose_names() {
+  prefix_ = text_prefix;
+  for (const std::string nested : {"language_model.model.", "model.language_model."}) {
+    if (files_.has(nested + "embed_tokens.weight") || files_.has(nested + "norm.weight")) prefix_ = nested;
+  }
+  table_name_ = own_table_name();
+  head_name_ = "language_model.lm_head.weight";
+  if (!files_.has(head_name_) && !is_quantized(files_, head_name_)) head_name_ = "lm_head.weight";
+  if (config_.is_tied() && is_quantized(files_, head_name_)) config_.tie(false);
+  if (!config_.is_tied() || !files_.has(head_name_)) return;
+  // As in transformers, either name serves a tied pair, and a stored head that differs wins over the config.
+  if (!files_.has(table_name_)) {
+    table_name_ = head_name_;
+  } else if (!same_tensors(head_name_, table_name_)) {
+    config_.tie(false);
+  }
+}
+
+/// The tensors say whether a module is quantised, since each library reads its list of exceptions otherwise.
+std::optional<Packing> Checkpoint::find_packing(const Source::Part& part) {
+  const StoredModule module{stored_name(part), part.stored_shape(), &files_};
+  if (!is_quantized(files_, stored_name(part))) return {};
+  if (!config_.scheme)
+    fail("{} is quantised, and config.json has no quantization_config", quote(module.name));
+  return matrices_.emplace(part.name, config_.scheme->describe(module)).first->second.check(files_);
+}
+
+std::string Checkpoint::stored_name(const Source::Part& part) const {
+  if (part.name == config_.lookup.table->parts[0].name) return table_name_;
+  return part.name.starts_with(text_prefix) ? prefix_ + part.name.substr(text_prefix.size()) : head_name_;
+}
+
+const Source::Part& Checkpoint::holder_of(const Source::Part& part) const {
+  return part.fused && files_.has(stored_name(*part.fused)) ? *part.fused : part;
+}
+
+std::vector<std::string> Checkpoint::taken_tensors() const {
+  std::vector<std::string> names;
+  for (const Weight& weight : config_.weights()) {
+    for (const Source::Part& part : weight->parts)
+      std::ranges::move(
+          weight->packing ? matrix(part).names(files_) : std::vector{stored_name(holder_of(part))},
+          std::back_inserter(names));
+  }
+  names.erase(std::unique(names.begin(), names.end()), names.end());
+  return names;
+}
+
+bool Checkpoint::same_tensors(const std::string& a, const std::string& b) const {
+  const Dims shape = files_.tensor(a).shape;
+  if (shape != files_.tensor(b).shape) return false;
+  const DType dtype = files_.float_dtype(a) == files_.float_dtype(b) ? files_.float_dtype(a) : DType::f32;
+  const auto elements = static_cast<std::size_t>(shape.elements());
+  std::atomic<bool> same = true;
+  parallel_for(ceil_div(elements, piece_elements), [&](std::size_t piece) {
+    const auto bytes_of = [&](const std::string& name) {
+      const std::size_t first = piece * piece_elements;
+      std::vector<std::byte> bytes(std::min(piece_elements, elements - first) * size_of(dtype));
+      files_.read_as(name, dtype, first, bytes);
+      return bytes;
+    };
+    if (same && bytes_of(a) != bytes_of(b)) same = false;
+  });
+  return same;
+}
+
+void Checkpoint::find_unused() {
+  std::set<std::string> taken{head_name_};
+  std::ranges::move(taken_tensors(), std::inserter(taken, taken.end()));
+  std::set<std::string> packed;
+  for (const auto& [part, matrix] : matrices_)
+    packed.insert(matrix.words.name.substr(0, matrix.words.name.rfind('.')));
+  for (const std::string& name : files_.names()) {
+    if (taken.contains(name) || is_of_no_use(name, config_)) continue;
+    const std::string module = name.substr(0, name.rfind('.'));
+    // A plain weight with scales beside it is meant to be rounded on loading.
+    const bool has_scales = taken.contains(module + ".weight") && name.ends_with("_scale");
+    if (!packed.contains(module) && !has_scales) {
+      unused_.push_back(quote(name));
+    } else if (!adds_nothing(files_, name)) {
+      files_.refuse(name, "the quantization_config has no use for it, so the module would be misread");
+    }
+  }
+}
+
+void Checkpoint::warn_of_unused() const {
+  warn_of("keys of config.json", config_.unused);
+  warn_of("stored tensors", unused_);
+}
+
+void Checkpoint::read(const Source& source, DType dtype, std::size_t first,
+                      std::span<std::byte> bytes) const {
+  if (!source.transposed) return read_parts(source, dtype, first, bytes);
+  const std::size_t size = size_of(dtype);
+  std::vector<std::byte> stored(source.shape.elements() * size);
+  read_parts(source, dtype, 0, stored);
+  for (std::size_t i = first; i < first + bytes.size() / size; ++i)
+    std::memcpy(&bytes[(i - first) * size],
+                &stored[(i % source.shape[1] * source.shape[0] + i / source.shape[1]) * size], size);
+}
+
+void Checkpoint::read_parts(const Source& source, DType dtype, std::size_t first,
+                            std::span<std::byte> bytes) const {
+  const std::size_t size = size_of(dtype);
+  for (const Source::Part& part : source.parts) {
+    const auto elements = static_cast<std::size_t>(part.shape.elements());
+    const std::size_t skipped = std::min(first, elements);
+    const std::size_t taken = std::min((elements - skipped) * size, bytes.size());
+    if (taken > 0) {
+      const Source::Part& holder = holder_of(part);
+      files_.read_as(stored_name(holder), region_of(part, &holder != &part), dtype, skipped,
+                     bytes.first(taken));
+    }
+    bytes = bytes.subspan(taken);
+    first -= skipped;
+  }
+  std::ranges::fill(bytes, std::byte{0});
+}
+
+std::vector<float> Checkpoint::read_floats(const Source& source) const {
+  std::vector<float> values(source.shape.elements());
+  if (!source.packing) {
+    read(source, DType::f32, 0, std::as_writable_bytes(std::span{values}));
+    return values;
+  }
+  float* next = values.data();
+  for (const Source::Part& part : source.parts)
+    matrix(part).dequantize(files_, source.packing->order, std::exchange(next, next + part.shape.elements()));
+  return values;
+}
+
+std::string Checkpoint::hash() const {
+  Hasher hasher;
+  std::string piece;
+  for (const std::string& name : taken_tensors()) {
+    const StoredTensor& tensor = files_.tensor(name);
+    hasher.add(tensor.dtype).add(to_string(tensor.shape));
+    for (std::uint64_t offset = 0; offset < tensor.bytes(); offset += piece.size()) {
+      piece.resize(std::min<std::uint64_t>(piece_elements, tensor.bytes() - offset));
+      files_.read(name, offset, std::as_writable_bytes(std::span{piece}));
+      hasher.add(piece);
+    }
+  }
+  return hasher.hex();
+}
+
+}  // namespace kjit::models

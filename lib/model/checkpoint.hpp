@@ -1,0 +1,63 @@
+// A Hugging Face folder: its config, and the tensors that that names.
+#pragma once
+
+#include "model/config.hpp"
+#include "model/formats/stored_matrix.hpp"
+
+namespace kjit::models {
+
+class Checkpoint {
+ public:
+  /// Reads little but the headers, and checks every tensor that the model takes.
+  explicit Checkpoint(const fs::path& folder);
+
+  /// From here on it is one rank's share. Throws, naming what cannot be split.
+  void keep_share(const Ranks& ranks);
+
+  const ModelConfig& config() const { return config_; }
+  const Shards& files() const { return files_; }
+
+  std::string stored_name(const Source::Part& part) const;
+
+  /// The part itself, or the fused tensor that holds it in this checkpoint.
+  const Source::Part& holder_of(const Source::Part& part) const;
+
+  std::string own_table_name() const { return prefix_ + "embed_tokens.weight"; }
+
+  /// For a part of a packed weight.
+  StoredMatrix matrix(const Source::Part& part) const { return matrices_.at(part.name).share_of(part); }
+
+  /// A plain weight's elements from `first` on, as `dtype`.
+  void read(const Source& source, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
+
+  /// Any weight.
+  std::vector<float> read_floats(const Source& source) const;
+
+  /// SHA-256 of the tensors that the model takes, however they are sharded.
+  std::string hash() const;
+
+  /// Logs the config's keys and the stored tensors that the model does not take.
+  void warn_of_unused() const;
+
+ private:
+  void choose_names();
+
+  /// Throws for one of a quantised module.
+  void find_unused();
+
+  std::optional<Packing> find_packing(const Source::Part& part);
+  void read_parts(const Source& source, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
+  std::vector<std::string> taken_tensors() const;
+  bool same_tensors(const std::string& a, const std::string& b) const;
+
+  ModelConfig config_;
+  ModelConfig unpacked_;
+  Shards files_;
+  std::string prefix_;  // in place of "model."
+  std::string table_name_;
+  std::string head_name_;
+  std::map<std::string, StoredMatrix> matrices_;  // by part
+  std::vector<std::string> unused_;               // quoted for a warning
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,128 @@
+// What a family's file describes its model with.
+#pragma once
+
+#include <array>
+
+#include "model/config.hpp"
+#include "model/families/config_keys.hpp"
+
+namespace kjit::models {
+
+inline constexpr int max_width = 1 << 20;
+
+class Blueprint;
+
+/// A model's layers of experts.
+struct ExpertsBlueprint {
+  RouteExpertsSpec routing;
+  int width;
+  std::string module = "mlp";
+  std::array<std::string_view, 3> names{"gate_proj", "up_proj", "down_proj"};
+
+  std::string shared{};  // the module of an MLP that every token takes
+  int shared_width = 0;
+  bool shared_bias = false;
+  std::string shared_gate{};
+};
+
+/// Adds steps to one layer. Names are those of its modules, such as "mlp.up_proj".
+class LayerBlueprint {
+ public:
+  struct Module {
+    std::string name;
+    int rows;
+    bool delicate = false;
+  };
+
+  struct Wire {
+    Value value;
+    int width;
+  };
+
+  LayerBlueprint(Blueprint& model, int index);
+
+  /// Of the hidden state.
+  Wire norm(std::string_view name);
+
+  /// Modules that read the same x, as one projection.
+  Wire project(Wire x, std::initializer_list<Module> modules, bool bias = false, Gate gate = Gate::none);
+
+  /// Projects x, and adds that to the hidden state: after a norm, if one is named.
+  void add(Wire x, std::string_view name, bool bias = false, std::string_view post_norm = {});
+
+  /// An attention or a recurrence.
+  Wire mix(Wire x, const auto& mixer) { return append({mixer, x.value}, mixer.outputs()); }
+
+  /// The usual q_proj, k_proj and v_proj, and then the attention. `head_norms` adds q_norm and k_norm.
+  Wire attend(Wire x, Attention attention, bool bias = false, bool head_norms = false);
+
+  /// The usual gate_proj and up_proj.
+  Wire expand(Wire x, bool bias = false);
+
+  /// The usual second half of a layer, from post_attention_layernorm to down_proj.
+  void mlp(bool bias = false);
+
+  /// A projection that is part of another step.
+  Projection projection(int inputs, std::span<const Module> modules, bool bias = false,
+                        Gate gate = Gate::none) const;
+
+  /// In place of `mlp`.
+  void experts(const ExpertsBlueprint& experts);
+
+  Weight tensor(std::string_view name, const Dims& shape, DType dtype = DType::bf16) const;
+  std::string name_of(std::string_view name) const { return prefix_ + std::string{name}; }
+
+ private:
+  Layer& steps();
+
+  /// Gives it an output of its own.
+  Wire append(Step step, int width);
+
+  Blueprint& model_;
+  int index_;
+  std::string prefix_;
+};
+
+class Blueprint {
+ public:
+  Blueprint(const Json& json, bool in_text_config) : keys{json}, nested{in_text_config} {}
+
+  /// Reads the sizes, and describes all but the layers. `defaults` are transformers', for keys that are left
+  /// out.
+  void begin(Json::Object defaults = {}, NormWeight norms = NormWeight::plain);
+
+  int layers() const { return static_cast<int>(config.layers.size()); }
+  LayerBlueprint layer(int index) { return {*this, index}; }
+
+  /// Over all keys, and with no rotation yet.
+  Attention read_attention();
+
+  /// Their count is under either of its `spellings`. It passes over what only training uses.
+  ExpertsBlueprint read_experts(std::array<std::string_view, 2> spellings, std::string_view width_key);
+
+  /// Whether each layer is of the type `other`, and not full_attention: by layer_types, or else as `usual`
+  /// says.
+  std::vector<bool> read_layer_types(std::string_view other, const std::function<bool(int layer)>& usual);
+
+  /// Each layer's window, which is sliding_window or 0.
+  std::vector<int> read_windows(const std::function<bool(int layer)>& usually_slides);
+
+  /// For a family that has none. Without layer_types, transformers' cache would slide all the same.
+  void refuse_windows();
+
+  Norm norm(const std::string& name, int width) const;
+
+  Keys keys;
+  bool nested;
+  ModelConfig config;
+  int intermediate = 0;
+  Gate gate = Gate::none;
+  std::vector<std::string_view> longrope_spellings;
+
+ private:
+  void read_gate();
+
+  Norm usual_norm_;
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,48 @@
+// Mistral: Llama with a window. Mixtral has experts in place of its MLP.
+
+#include "model/families/rotation.hpp"
+#include "model/families/table.hpp"
+
+namespace kjit::models {
+namespace {
+
+void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts = {}) {
+  Attention attention = model.read_attention();
+  attention.rotation = read_rotation(model, attention.head_dim);
+  const std::vector<int> windows = model.read_windows([](int /*layer*/) { return true; });
+
+  for (int i = 0; i < model.layers(); ++i) {
+    LayerBlueprint layer = model.layer(i);
+    attention.window = windows[i];
+    const auto attended = layer.attend(layer.norm("input_layernorm"), attention);
+    layer.add(attended, "self_attn.o_proj");
+    experts ? layer.experts(*experts) : layer.mlp();
+  }
+}
+
+}  // namespace
+
+void families::mistral(Blueprint& model) {
+  model.begin({{"num_key_value_heads", 8}, {"max_position_embeddings", 131072}, {"sliding_window", 4096}});
+  describe(model);
+}
+
+/// transformers saves a Mistral that has layer_types under this name.
+void families::ministral(Blueprint& model) { mistral(model); }
+
+void families::mixtral(Blueprint& model) {
+  model.keys.refuse("layer_types");
+  model.begin({{"num_key_value_heads", 8},
+               {"max_position_embeddings", 131072},
+               {"rms_norm_eps", 1e-5},
+               {"rope_theta", 1e6},
+               {"num_local_experts", 8},
+               {"num_experts_per_tok", 2}});
+  ExpertsBlueprint experts = model.read_experts({"num_local_experts", "num_experts"}, "intermediate_size");
+  experts.routing.normalize = true;
+  experts.module = "block_sparse_moe";
+  experts.names = {"w1", "w3", "w2"};
+  describe(model, experts);
+}
+
+}  // namespace kjit::models

@@ -1,0 +1,34 @@
+// Qwen2 has biases on its queries, keys and values. Qwen3 has a norm on each head in their place.
+
+#include "model/families/rotation.hpp"
+#include "model/families/table.hpp"
+
+namespace kjit::models {
+namespace {
+
+void describe(Blueprint& model, bool input_bias, bool output_bias, bool head_norms) {
+  model.begin({{"use_sliding_window", false}, {"sliding_window", 4096}});
+  Attention attention = model.read_attention();
+  attention.rotation = read_rotation(model, attention.head_dim);
+  const std::vector<int> windows =
+      model.read_windows([&](int layer) { return layer >= model.keys.get<int>("max_window_layers", 28); });
+
+  for (int i = 0; i < model.layers(); ++i) {
+    LayerBlueprint layer = model.layer(i);
+    attention.window = windows[i];
+    const auto attended = layer.attend(layer.norm("input_layernorm"), attention, input_bias, head_norms);
+    layer.add(attended, "self_attn.o_proj", output_bias);
+    layer.mlp();
+  }
+}
+
+}  // namespace
+
+void families::qwen2(Blueprint& model) { describe(model, true, false, false); }
+
+void families::qwen3(Blueprint& model) {
+  const bool bias = model.keys.get<bool>("attention_bias", false);
+  describe(model, bias, bias, true);
+}
+
+}  // namespace kjit::models

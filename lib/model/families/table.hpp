@@ -1,0 +1,36 @@
+#pragma once
+
+#include "model/families/blueprint.hpp"
+
+/// A line for each `model_type`. A multimodal one may keep its text model's keys in `text_config`, and then
+/// has a second name that ends in `_text`.
+// clang-format off
+#define KJIT_FAMILIES(FAMILY)     \
+  FAMILY(deepseek_v2, text)       \
+  FAMILY(deepseek_v3, text)       \
+  FAMILY(gemma3, multimodal)      \
+  FAMILY(llama, text)             \
+  FAMILY(ministral, text)         \
+  FAMILY(mistral, text)           \
+  FAMILY(mixtral, text)           \
+  FAMILY(phi3, text)              \
+  FAMILY(qwen2, text)             \
+  FAMILY(qwen3, text)             \
+  FAMILY(qwen3_5, multimodal)     \
+  FAMILY(qwen3_5_moe, multimodal) \
+  FAMILY(qwen3_moe, text)         \
+  FAMILY(smollm3, text)
+// clang-format on
+
+namespace kjit::models {
+
+namespace families {
+#define KJIT_DECLARE_FAMILY(name, kind) void name(Blueprint& model);
+KJIT_FAMILIES(KJIT_DECLARE_FAMILY)
+#undef KJIT_DECLARE_FAMILY
+}  // namespace families
+
+/// From a config.json.
+ModelConfig describe_model(const Json& json);
+
+}  // namespace kjit::models

@@ -1,0 +1,220 @@
+// What a model does to a token, as plain data. A step is an op, and the names of what it reads and writes.
+#pragma once
+
+#include <algorithm>
+#include <variant>
+
+#include <kjit/ops/rms_norm.hpp>
+#include <kjit/ops/route_experts.hpp>
+
+#include "model/weight.hpp"
+
+namespace kjit::models {
+
+/// What an op keeps from one pass to the next.
+struct State {
+  struct Part {
+    DType dtype;
+    Dims shape;
+  };
+
+  std::vector<Dims> of_token{};     // in the KV cache's pages, each [heads, dim]
+  int window = 0;                   // of those tokens; 0 for all
+  std::vector<Part> of_sequence{};  // in a slot
+};
+
+/// hidden = table[token] * scale
+struct Lookup {
+  Weight table;
+  double scale = 1;
+};
+
+/// y = rms(x) * weight
+struct Norm {
+  Weight weight;
+  NormWeight kind = NormWeight::plain;
+  double epsilon = 0;
+};
+
+enum class Gate { none, silu, gelu_tanh };
+
+/// How ranks share a projection.
+enum class Split {
+  none,
+  by_outputs,  // each has the rows that its share of the reader needs
+  by_inputs,   // each has a term of the result
+};
+
+/// y = W x + bias. With a gate, W has the gate's rows and then the up rows.
+struct Projection {
+  /// Whether its product can, which needs each gate row beside its up row.
+  bool applies_gate() const {
+    return gate != Gate::none && slabs.size() == 1 && (!slabs[0]->packing || slabs[0]->packing->format.gated);
+  }
+
+  std::vector<Weight> slabs;  // of W's rows: one, unless its parts differ in format
+  Weight bias;
+  int inputs = 0;
+  int outputs = 0;
+  Gate gate = Gate::none;
+  Split split = Split::none;
+};
+
+/// Longrope turns all of a sequence by other frequencies once that is long.
+enum class Reach { near, far };
+
+struct Rotation {
+  const std::vector<double>& frequencies_at(Reach reach) const {
+    return reach == Reach::far && !far_frequencies.empty() ? far_frequencies : frequencies;
+  }
+
+  std::vector<double> frequencies;  // of each pair that turns, if any does
+  std::vector<double> far_frequencies;
+  double scale = 1;
+};
+
+/// GQA, which ranks share by heads. x holds the queries, keys and values. With a gate, each head's query is
+/// followed by its gate.
+struct Attention {
+  int query_rows() const { return query_heads * head_dim * (gated ? 2 : 1); }
+  int key_rows() const { return kv_heads * head_dim; }
+  int inputs() const { return query_rows() + 2 * key_rows(); }
+  int outputs() const { return query_heads * head_dim; }
+  State state() const { return {{Dims{kv_heads, head_dim}, Dims{kv_heads, head_dim}}, window}; }
+  std::vector<Weight> weights() const { return {query_norm.weight, key_norm}; }
+
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  double scale = 0;  // of the scores
+  int window = 0;    // the keys that a token sees, its own included; 0 for all
+  bool gated = false;
+  Rotation rotation;
+  Norm query_norm;  // of each head, if it has a weight
+  Weight key_norm;  // as the queries' but for the weight
+};
+
+/// DeepSeek's multi-head latent attention. To the cache it has one KV head, whose key is a latent and then a
+/// rotated part. x holds the queries, or what they are made from, and then that key.
+struct Mla : Attention {
+  int latent_dim() const { return head_dim - rotary_dim; }
+  int query_dim() const { return plain_dim + rotary_dim; }
+  int first_latent() const { return query ? query->inputs : query_heads * query_dim(); }
+  int outputs() const { return query_heads * value_dim; }
+  State state() const { return {{Dims{1, head_dim}}}; }
+  std::vector<Weight> weights() const { return {query_norm.weight, latent_norm.weight, expansion}; }
+
+  int plain_dim = 0;  // of a query, ahead of its rotated part
+  int rotary_dim = 0;
+  int value_dim = 0;
+  bool interleaved = true;            // neighbours turn together
+  std::optional<Projection> query{};  // after the `query_norm`, which here is of all its inputs
+  Norm latent_norm{};
+  Weight expansion{};  // from a latent to each head's plain key and its value
+};
+
+/// A mixture of experts: the weighted sum of x's chosen ones, each an MLP, and of any shared one. A rank has
+/// whole experts.
+struct Moe {
+  struct Shared {
+    Projection expand;
+    Projection contract;
+    bool gated = false;  // by the sigmoid of one more output of the router
+  };
+
+  std::vector<Weight> weights() const { return {bias, gate_up, down}; }
+
+  RouteExpertsSpec routing;
+  Projection router;
+  Weight bias;    // of the routing
+  int width = 0;  // of an expert
+  Gate gate = Gate::silu;
+  Weight gate_up;  // a stack, as is `down`
+  Weight down;
+  std::optional<Shared> shared{};
+  int first_expert = 0;  // of the stacks, which may be one rank's share
+};
+
+/// Gated DeltaNet, which ranks share by heads. x holds q, k and v, which are the channels, and then z, a and
+/// b.
+struct DeltaNet {
+  int key_rows() const { return key_heads * key_dim; }
+  int outputs() const { return value_heads * value_dim; }
+  int channels() const { return 2 * key_rows() + outputs(); }
+  int first_a() const { return channels() + outputs(); }
+  int inputs() const { return first_a() + 2 * value_heads; }
+  std::vector<Weight> weights() const { return {taps, a_log, dt_bias, output_norm.weight}; }
+
+  /// The convolution's latest inputs, and the recurrence's matrix.
+  State state() const {
+    return {.of_sequence = {{DType::bf16, {conv_width - 1, channels()}},
+                            {DType::f32, {value_heads, key_dim, value_dim}}}};
+  }
+
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  int conv_width = 0;
+  Weight taps;
+  Weight a_log;
+  Weight dt_bias;
+  Norm output_norm;
+};
+
+/// Names a vector that each token has. The hidden state lasts through the layers, and a step that writes it
+/// adds to it. A layer numbers its other values itself, and each has one writer.
+enum class Value { hidden };
+
+struct Step {
+  template <class Kind>
+  const Kind* as() const {
+    return std::get_if<Kind>(&op);
+  }
+
+  bool adds() const { return output == Value::hidden; }
+
+  std::variant<Norm, Projection, Attention, Mla, DeltaNet, Moe> op;
+  Value input;
+  Value output;
+  bool all_reduce = false;  // each rank has a term of the op's result, and the output is their sum
+};
+
+/// In the order in which they run.
+using Layer = std::vector<Step>;
+
+/// Null for the hidden state.
+auto* writer_of(auto& layer, Value value) {
+  const auto found = std::ranges::find(layer, value, &Step::output);
+  return value != Value::hidden ? &*found : nullptr;
+}
+
+/// Null unless the value has just one.
+inline const Step* reader_of(const Layer& layer, Value value) {
+  const bool one = value != Value::hidden && std::ranges::count(layer, value, &Step::input) == 1;
+  return one ? &*std::ranges::find(layer, value, &Step::input) : nullptr;
+}
+
+/// Calls `visit` with a step's op if that is a projection, or with each that is part of it.
+void for_each_projection(auto& step, const auto& visit) {
+  if (auto* projection = std::get_if<Projection>(&step.op)) visit(*projection);
+  if (auto* mla = std::get_if<Mla>(&step.op); mla != nullptr && mla->query) visit(*mla->query);
+  if (auto* moe = std::get_if<Moe>(&step.op)) {
+    visit(moe->router);
+    if (!moe->shared) return;
+    visit(moe->shared->expand);
+    visit(moe->shared->contract);
+  }
+}
+
+/// Its weights that a checkpoint may quantise.
+std::vector<Weight> matrices_of(const Step& step);
+
+/// logits = W norm(hidden), and then soft_cap * tanh(logits / soft_cap) unless that is 0.
+struct Head {
+  Norm norm;
+  Weight weight;
+  double soft_cap = 0;
+};
+
+}  // namespace kjit::models

@@ -1,0 +1,87 @@
+// Where a model's weight is stored, and how it is kept.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <kjit/ops/packed_weights.hpp>
+
+namespace kjit::models {
+
+/// What a checkpoint has done to a quantised matrix's inputs.
+struct InputRounding {
+  bool operator==(const InputRounding&) const = default;
+
+  DType dtype;         // i8 or e4m3
+  int group_size = 0;  // of one token's inputs to a scale; 0 for all
+  bool asymmetric = false;
+  std::optional<float> scale{};  // if it is fixed, as the zero point then is
+  float zero = 0;
+  bool on_cpu = true;  // transformers rounds there too
+};
+
+/// A quantised matrix, as the GPU keeps it.
+struct Packing {
+  bool operator==(const Packing&) const = default;
+
+  WeightFormat format;
+  std::vector<int> order{};  // of the inputs, if theirs does not keep a group together
+  std::optional<InputRounding> inputs{};
+};
+
+/// The recipe for one weight: stored tensors, one after the other, and then zeros to fill the shape.
+struct Source {
+  /// Where a rank's share starts in a stored tensor.
+  struct Cut {
+    Dims whole;
+    int row = 0;
+    int column = 0;
+  };
+
+  struct Part {
+    const Dims& stored_shape() const { return cut ? cut->whole : shape; }
+
+    std::string name;
+    Dims shape;
+    bool delicate = false;  // too small and too weighty to be worth quantising
+
+    // A checkpoint may keep all experts in one tensor instead, where it starts at this element.
+    std::shared_ptr<const Part> fused{};
+    std::int64_t first = 0;
+
+    std::optional<Cut> cut{};
+  };
+
+  bool is_packed_on_gpu() const { return packing && !widened; }
+
+  /// Of a matrix, without the zeros.
+  int rows() const {
+    std::int64_t count = 0;
+    for (const Part& part : parts) count += part.shape[0];
+    return static_cast<int>(count);
+  }
+
+  /// Of a matrix, without any scales.
+  std::int64_t bytes() const {
+    if (!is_packed_on_gpu()) return 2 * shape.elements();
+    const WeightFormat& format = packing->format;
+    return shape.elements() * (format.sparsity == Sparsity::none ? format.bits : format.bits / 2 + 1) / 8;
+  }
+
+  std::vector<Part> parts;
+  Dims shape;
+  DType dtype = DType::bf16;  // on the GPU
+  bool transposed = false;    // the first and the last axis of its parts are swapped
+  std::optional<Packing> packing{};
+  bool widened = false;  // the GPU keeps it in `dtype`, however it is stored
+  int stack = 1;         // so many matrices of one shape and format, each packed by itself
+};
+
+/// Null where a step has none. Steps that hold the same one share its memory.
+using Weight = std::shared_ptr<const Source>;
+
+/// `linear` takes outputs in multiples of 8, so other counts get rows of zeros.
+constexpr int padded_rows(int rows) { return (rows + 7) / 8 * 8; }
+
+}  // namespace kjit::models
