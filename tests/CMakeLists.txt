@@ -37,4 +37,5 @@ foreach(source IN LISTS test_sources)
 endforeach()
 if(gpu IN_LIST KJIT_TEST_SUITES)
   set_tests_properties(gpu/tuner gpu/decoder gpu/model gpu/scheduler PROPERTIES RUN_SERIAL ON)  # they time the GPU, or fill it
+  set_tests_properties(gpu/megakernel_passes gpu/megakernel gpu/parity gpu/drafts PROPERTIES COST 100)  # the longest start first
 endif()

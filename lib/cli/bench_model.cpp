@@ -3,7 +3,6 @@
 #include "core/json.hpp"
 #include "engine/engine_names.hpp"
 #include "engine/model_state.hpp"
-#include "eval/load.hpp"
 #include "eval/rates.hpp"
 #include "generate/settings.hpp"
 #include "model/formats/scheme.hpp"
@@ -48,35 +47,36 @@ Model model_to_time(const Options& options, const Context& gpu, const fs::path& 
 
 Status bench_scheduler(const Options& options, const fs::path& folder, const models::ModelConfig& config,
                        const models::Workload& workload) {
-  const models::Load load{parse_int("--requests", *options.requests), workload.prompt, workload.generate};
-  ops::require_range("--requests", load.requests, 1, models::max_model_positions / load.prompt);
-  require_context(config, std::int64_t{load.prompt} + load.generate);
+  const int requests = parse_int("--requests", *options.requests);
+  ops::require_range("--requests", requests, 1, models::max_model_positions / workload.prompt);
+  require_context(config, std::int64_t{workload.prompt} + workload.generate);
   SchedulerOptions how = chosen_scheduling(options);
-  how.max_context = load.prompt + load.generate;
+  how.max_context = workload.prompt + workload.generate;
   models::Settings::check(config, how, true);
 
   const Context gpu{options.device};
   Scheduler scheduler{model_to_time(options, gpu, folder, config), how};
-  const models::LoadRates rates = models::measure_load(scheduler, load);
+  const double seconds = models::measure_load(scheduler, workload, requests);
+  const double output = 1.0 * requests * workload.generate / seconds;
+  const std::int64_t preemptions = scheduler.counts().set_aside;
   if (options.json) {
     fmt::print("{}\n", Json{Json::Object{{"device", gpu.device().name},
-                                         {"requests", load.requests},
+                                         {"requests", requests},
                                          {"batch", scheduler.sequences()},
-                                         {"prompt", load.prompt},
-                                         {"generate", load.generate},
+                                         {"prompt", workload.prompt},
+                                         {"generate", workload.generate},
                                          {"batch_invariant", how.batch_invariant},
                                          {"cache_tokens", scheduler.tokens()},
-                                         {"set_aside", rates.set_aside},
-                                         {"seconds", rates.seconds},
-                                         {"output_tokens_per_second", rates.output}}}
+                                         {"set_aside", preemptions},
+                                         {"seconds", seconds},
+                                         {"output_tokens_per_second", output}}}
                            .dump(true));
     return success;
   }
   fmt::print("{}: {} requests of {} tokens in and {} out, up to {} at once in a cache of {}\n",
-             gpu.device().name, load.requests, load.prompt, load.generate, scheduler.sequences(),
+             gpu.device().name, requests, workload.prompt, workload.generate, scheduler.sequences(),
              scheduler.tokens());
-  fmt::print("  output  {:>10.1f} tokens/s, in {:.2f} s; {} preemptions\n", rates.output, rates.seconds,
-             rates.set_aside);
+  fmt::print("  output  {:>10.1f} tokens/s, in {:.2f} s; {} preemptions\n", output, seconds, preemptions);
   return success;
 }
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "core/fail.hpp"
+#include "ops/tokens/sample.hpp"
 
 namespace kjit::models {
 namespace {
@@ -20,11 +20,7 @@ std::vector<float> finite_logits(const Decoder& decoder, const CorpusItem& item,
 }
 
 TopLogits top_of(const std::vector<float>& logits) {
-  TopLogits top{std::vector<int>(logits.size())};
-  std::iota(top.tokens.begin(), top.tokens.end(), 0);
-  const auto end = top.tokens.begin() + std::min<std::ptrdiff_t>(TopLogits::kept, std::ssize(logits));
-  std::ranges::partial_sort(top.tokens, end, {}, [&](int token) { return std::pair{-logits[token], token}; });
-  top.tokens = {top.tokens.begin(), end};
+  TopLogits top{ops::LogProbs{logits}.likeliest(std::min<int>(TopLogits::kept, std::ssize(logits)))};
   for (const int token : top.tokens) top.logits.push_back(logits[token]);
   return top;
 }

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int timed_runs = 3;
 
-std::vector<int> random_tokens(const Model& model, std::size_t count) {
+std::vector<int> random_tokens(const auto& model, std::size_t count) {
   std::minstd_rand random;  // NOLINT(cert-msc32-c,cert-msc51-cpp): every run has the same prompts
   std::vector<int> tokens(count);
   for (int& token : tokens) token = static_cast<int>(random() % model.vocabulary());
@@ -127,6 +127,23 @@ Rates rates_of_loop(const Model& model, const Workload& workload, int drafts) {
 Rates measure_rates(const Model& model, const Workload& workload, int drafts) {
   return workload.batch == 1 && drafts == 0 ? rates_of_decoder(model, workload)
                                             : rates_of_loop(model, workload, drafts);
+}
+
+double measure_load(Scheduler& scheduler, const Workload& each, int requests) {
+  const int first = std::min(requests, 20);
+  const std::vector<int> prompts = random_tokens(scheduler, std::int64_t{first + requests} * each.prompt);
+  auto next = prompts.begin();
+  const auto seconds_for = [&](int count, int generate) {
+    const Stopwatch clock;
+    std::vector<Reply> replies;
+    for (int i = 0; i < count; ++i, next += each.prompt)
+      replies.push_back(scheduler.submit(
+          {.prompt = {next, next + each.prompt}, .max_tokens = generate, .end_tokens = std::vector<int>{}}));
+    for (Reply& reply : replies) reply.read_all();
+    return clock.microseconds() / 1e6;
+  };
+  seconds_for(first, std::min(each.generate, 8));
+  return seconds_for(requests, each.generate);
 }
 
 double measure_scoring_rate(const Model& model, int window) {

@@ -1,7 +1,7 @@
 // A model's speed on the GPU, by the wall clock.
 #pragma once
 
-#include <kjit/models/decoder.hpp>
+#include <kjit/serving/scheduler.hpp>
 
 namespace kjit::models {
 
@@ -23,6 +23,9 @@ struct Rates {
 /// The host hears of each step's tokens. With `drafts`, each step also checks so many of each sequence's, and
 /// the rate counts one token for it.
 Rates measure_rates(const Model& model, const Workload& workload, int drafts = 0);
+
+/// The seconds that so many greedy requests take if they come at once, after a few to warm up.
+double measure_load(Scheduler& scheduler, const Workload& each, int requests);
 
 /// For Scorer, on windows of this size.
 double measure_scoring_rate(const Model& model, int window);

@@ -43,8 +43,17 @@ void Loop::adopt(const Tasks& tasks) {
   sampler->start(logits, tasks);
 }
 
+/// A guess at the tokens that are under way costs a quarter of the accepted drafts, and waiting for those of
+/// a few requests only microseconds.
+bool Loop::drafts_from_latest_tokens() const {
+  constexpr int few = 8;
+  const auto drafts = [&](const auto& task) { return !task->drafts.empty() || drafter->is_due(*task); };
+  return drafter && drafter->reads_tokens && policy.drawing().size() <= few &&
+         std::ranges::any_of(policy.drawing(), drafts);
+}
+
 void Loop::step() {
-  if (sampler->needs_host()) collect();
+  if (sampler->needs_host() || drafts_from_latest_tokens()) collect();
   StepPlan step = policy.open();
   if (drafter) drafter->run(step);
   if (on_plan) on_plan(step);

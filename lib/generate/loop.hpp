@@ -38,6 +38,7 @@ class Loop {
 
  private:
   std::unique_ptr<Drafter> drafter_for(const Settings& settings);
+  bool drafts_from_latest_tokens() const;
   std::vector<Policy::News> receive();
   void announce(const std::vector<Policy::News>& all);
 };

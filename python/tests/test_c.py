@@ -101,6 +101,12 @@ def test_it_drives_a_model_and_a_scheduler(c):
     with pytest.raises(Failure, match="INVALID_ARGUMENT: top_p"):
         answer(c, scheduler, top_p=2)
 
+    drafting = c.make("scheduler_create", model, struct("scheduler_options", drafts=2, draft_model=model))
+    assert answer(c, drafting) == answer(c, scheduler)
+    checked, accepted = ctypes.c_int64(), ctypes.c_int64()
+    c.call("scheduler_draft_counts", drafting, checked, accepted)
+    assert accepted.value == checked.value > 0
+
 
 def check_nulls(c, given):
     """Each pointer of each function that these handles allow, in turn. Gives the functions' names."""

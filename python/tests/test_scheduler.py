@@ -56,6 +56,21 @@ def test_threads_stream_their_own_replies(model):
         assert [len(each.likeliest) for each in reply.log_probs] == [2] * 9
 
 
+@pytest.mark.parametrize("twin", [False, True])
+def test_it_draws_as_a_decoder_does_with_drafts_and_without(model, twin):
+    two_tokens = np.array([0b110] + [0] * 31, np.uint32)  # so that the text repeats itself
+    draw = {"max_tokens": 40, "temperature": 2, "seed": 3, "log_probs": 1, "ignore_eos": True}
+    draw |= {"min_p": 0.01, "repetition_penalty": 1.2, "presence_penalty": 0.1, "frequency_penalty": 0.01}
+    draw |= {} if twin else {"mask": lambda _: two_tokens}
+    decoder = kjit.Decoder(model)
+    expected = decoder.generate([1, 2, 1], **draw)
+    with kjit.Scheduler(model, drafts=3, draft_model=model if twin else None) as scheduler:
+        reply = scheduler.submit([1, 2, 1], **draw)
+        assert (reply.result(), reply.log_probs) == (expected, decoder.log_probs)
+        checked, accepted = scheduler.draft_counts
+        assert checked >= accepted > 0
+
+
 def test_a_mask_hears_each_token_and_may_fail(model):
     scheduler, heard = kjit.Scheduler(model), []
 

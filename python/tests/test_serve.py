@@ -72,6 +72,22 @@ def test_it_answers_as_the_library_does(server, folder, tokenizer):
     )
 
 
+def test_drafts_change_no_answer(server, folder):
+    def ask(served, **settings):
+        chat = served.client.chat.completions.create(
+            model="m", messages=HELLO, max_tokens=30, seed=7, logprobs=True, **settings
+        )
+        return chat.choices[0].model_dump()
+
+    with Server(folder, "--cpu", "--drafts=3", f"--draft-model={folder}") as drafting:
+        assert ask(drafting) == ask(server)
+        assert (
+            drafting.metric("kjit_drafts_accepted_total") == drafting.metric("kjit_drafts_checked_total") > 0
+        )
+        for settings in ({"frequency_penalty": 1}, {"response_format": following(CITY)}):
+            assert ask(drafting, **settings) == ask(server, **settings)
+
+
 def test_a_stream_adds_up_to_the_whole_answer(server):
     settings = {
         "model": "m",
@@ -403,6 +419,14 @@ def test_the_real_model_serves_on_the_gpu(hopper, real_model, openai):
             assert json.loads(ask(questions[0], response_format=following(CITY)))["city"] == "Paris"
             if flags:
                 assert answers == [ask(question) for question in questions[:4]] * 8
+
+
+def test_drafts_are_accepted_where_the_real_model_repeats_a_text(hopper, real_model, openai):
+    turn = [{"role": "user", "content": f"Repeat this text exactly: {models.PASSAGE}"}]
+    with Server(real_model, "--cache-tokens=16384", "--drafts=7") as server:
+        chat = server.client.chat.completions.create(model="m", messages=turn, temperature=0)
+        assert models.PASSAGE[-50:] in chat.choices[0].message.content
+        assert server.metric("kjit_drafts_accepted_total") > chat.usage.completion_tokens / 2
 
 
 def test_two_servers_that_start_together_share_the_gpu(torch, real_model, openai):

@@ -14,16 +14,26 @@ using enum DecoderEngine;
 using models::GateMode;
 
 struct Family : Gpu {
-  void choose(std::string_view config, const std::vector<int>& grids) const {
-    write_random_model(folder, config);
+  /// On every core, or each load would wait for its own.
+  void compile_ahead(const std::vector<std::pair<std::string, int>>& configs_and_blocks) const {
     std::vector<Program> programs;
-    programs.reserve(grids.size());
-    for (const int blocks : grids) {
+    programs.reserve(configs_and_blocks.size());
+    for (const auto& [config, blocks] : configs_and_blocks) {
       const int grid = std::min(blocks, context.device().multiprocessors);
       programs.push_back(models::MegakernelPlan{parse_config(config), compiler.arch(), {grid}}.program);
     }
     compiler.compile_all(programs);
   }
+
+  void compile_families(const std::vector<int>& grids) const {
+    std::vector<std::pair<std::string, int>> all_of_them;
+    for (const std::string& config : small_configs()) {
+      for (const int blocks : grids) all_of_them.emplace_back(config, blocks);
+    }
+    compile_ahead(all_of_them);
+  }
+
+  void choose(std::string_view config) const { write_random_model(folder, config); }
 
   Decoder load(DecoderEngine engine, int blocks = all) const {
     Decoder decoder = Decoder::load(compiler, folder.path(),
@@ -61,10 +71,11 @@ std::vector<float> logits_after(Decoder& decoder, int cached, int steps) {
 TEST_SUITE_BEGIN("gpu");
 
 TEST_CASE_FIXTURE(Family, "the megakernel is as near the reference as the composed engine is") {
-  const std::vector grids{all, 82, 10};
+  const std::vector grids{all, 10};
+  compile_families(grids);
   for (const std::string& config : small_configs()) {
     INFO(config);
-    choose(config, grids);
+    choose(config);
     Decoder exact = Decoder::load_reference(folder.path());
     Decoder ops = load(composed);
     const std::vector<float> expected = logits_after(exact, 0, 140);
@@ -80,9 +91,10 @@ TEST_CASE_FIXTURE(Family, "the megakernel is as near the reference as the compos
 
 TEST_CASE_FIXTURE(Family, "the megakernel passes the composed engine's gate at any length") {
   const std::vector grids{all, 82};
+  compile_families(grids);
   for (const std::string& config : small_configs()) {
     INFO(config);
-    choose(config, grids);
+    choose(config);
     const models::Corpus corpus = record_composed();
     Decoder ops = load(composed);
     for (const int blocks : grids) {
@@ -100,12 +112,16 @@ TEST_CASE_FIXTURE(Family, "the megakernel passes the composed engine's gate at a
 }
 
 TEST_CASE_FIXTURE(Family, "the megakernel agrees with the composed engine at random sizes") {
-  for (unsigned seed = 1; seed <= 8; ++seed) {
-    INFO(random_config(seed));
-    choose(random_config(seed), {});
+  std::vector<std::pair<std::string, int>> trials;
+  for (unsigned seed = 1; seed <= 8; ++seed)
+    trials.emplace_back(random_config(seed), seed % 2 == 0 ? all : 9);
+  compile_ahead(trials);
+  for (const auto& [config, blocks] : trials) {
+    INFO(config);
+    choose(config);
     Decoder exact = Decoder::load_reference(folder.path());
     Decoder ops = load(composed);
-    Decoder decoder = load(megakernel, seed % 2 == 0 ? all : 9);
+    Decoder decoder = load(megakernel, blocks);
     const std::vector<float> theirs = logits_after(ops, 270, 20);
     CHECK(mean_difference(logits_after(decoder, 270, 20), theirs) <=
           mean_difference(logits_after(exact, 270, 20), theirs));
@@ -113,7 +129,7 @@ TEST_CASE_FIXTURE(Family, "the megakernel agrees with the composed engine at ran
 }
 
 TEST_CASE_FIXTURE(Family, "the gate catches faults that are planted in the megakernel") {
-  choose(small_configs()[0], {});
+  choose(small_configs()[0]);
   const models::Corpus corpus = record_composed();
   for (const Fault& fault :
        {Fault{"megakernel/attention.cuh", "if (latest - earlier_ < tile_keys) insert_fresh(keys, latest);",
@@ -130,7 +146,7 @@ TEST_CASE_FIXTURE(Family, "the gate catches faults that are planted in the megak
 }
 
 TEST_CASE_FIXTURE(Family, "the engines can take turns") {
-  choose(small_configs()[0], {});
+  choose(small_configs()[0]);
   const double bound = *record_composed().bound;
   Decoder ops = load(composed);
   Decoder mixed = load(composed);

@@ -15,6 +15,8 @@ std::span<const int> text_since_match(std::span<const int> context) {
 
 class ContextDrafter final : public Drafter {
  public:
+  ContextDrafter() { reads_tokens = true; }
+
   /// The text is guessed to repeat from here on, through the tokens that the host has not seen yet.
   void propose(const Task& task, int most, std::vector<int>& ids) const override {
     const std::span<const int> period = text_since_match(task.tokens);

@@ -25,6 +25,7 @@ class Drafter {
   /// In the target model's steps.
   double saving(int drafts, int accepted) const { return accepted - check_cost - drafts * draft_cost; }
 
+  bool reads_tokens = false;  // on the host
   double check_cost = 0;
   double draft_cost = 0;
 
