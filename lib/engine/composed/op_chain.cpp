@@ -43,7 +43,11 @@ void OpChain::allocate_workspace(Arena& arena, const BatchInputs& inputs) {
   const ComposedPlan::Product& head = parts_.plan.head;
   measured_ =
       std::max<std::size_t>(16, head.packed ? ops::preparation_bytes((*head.packed).spec(), capacity_) : 0);
-  for (const BatchShape& shape : inputs.largest()) run(inputs.view(shape));
+  for (const BatchShape& shape : inputs.largest()) {
+    const DeviceBatch batch = inputs.view(shape);
+    begin(batch, own_hidden_);  // with no embedding, whose table a quantiser's block lacks
+    run_until(nullptr);
+  }
   arena.add(workspace_, DType::u8, {*std::exchange(measured_, {})});
   arena.allocate("the cache's workspace");
 }
