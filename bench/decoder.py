@@ -156,7 +156,9 @@ def measure_batches(small: Row) -> Row:
         ("Qwen3.5-0.8B", small, small_runs),
         ("Qwen3-30B-A3B", QWEN3_30B, expert_runs),
     )
+    drafting = bench(QWEN3_8B, "--batch=32", "--drafts=3", "--generate=64")
     return {
+        "batch_check": drafting["decode"] / drafting["batch"] / drafting["checks_per_second"],
         "batches": [
             {"shape": shape} | both_engines(config, weights, batch, check_drafts=batch == 1)
             for shape, config, runs in shapes

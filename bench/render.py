@@ -61,7 +61,7 @@ def decoder_table(decoder: Row, gpu: str) -> list[str]:
         f"A new process gives a token and ends in {first['warm']} s, or {first['cold']} s with no cache.",
         "",
         "After prompts of 128. The head is in bf16 unless a second format is named. The last column is "
-        "what a pass that checks four drafts costs, in steps.",
+        "what a step that verifies four drafts costs, in plain steps.",
         "",
         "| Shape | Weights | Batch | Prefill | Decode, composed | Decode, megakernel | Four drafts |",
         "| --- | --- |" + " --: |" * 5,
@@ -81,19 +81,26 @@ def engine_cells(run: Row) -> list[str]:
     return [*rates, f"{run['check']:.2f}" if "check" in run else ""]
 
 
-def drafts_table(rows: list[Row]) -> list[str]:
+def drafts_table(rows: list[Row], batch_check: float) -> list[str]:
+    def cells(without: int, with_drafts: int) -> str:
+        return f"{without:,} | {with_drafts:,} | {with_drafts / without:.2f}"
+
     return [
-        "## Drafts",
+        "## Speculative decoding",
         "",
-        "SmolLM2-135M-Instruct, greedy, with up to seven drafts from the context.",
+        "SmolLM2-135M-Instruct, greedy, with up to seven drafts from prompt lookup.",
         "",
-        "| Prompt | Tokens | Drafts accepted | Tokens a second, without | With | Ratio |",
-        "| --- |" + " --: |" * 5,
+        "| Prompt | Tokens | Drafts accepted | A `Decoder`, without | With | Ratio "
+        "| `kjit serve`, without | With | Ratio |",
+        "| --- |" + " --: |" * 8,
         *(
-            f"| {row['prompt']} | {row['tokens']} | {row['accepted']} of {row['checked']} | {row['plain']:,} "
-            f"| {row['drafting']:,} | {row['drafting'] / row['plain']:.2f} |"
+            f"| {row['prompt']} | {row['tokens']} | {row['accepted']} of {row['checked']} "
+            f"| {cells(*row['decoder'])} | {cells(*row['served'])} |"
             for row in rows
         ),
+        "",
+        f"At Qwen3-8B's shape in bf16, a step of 32 sequences with three drafts each costs {batch_check:.2f} "
+        "plain steps.",
     ]
 
 
@@ -163,7 +170,8 @@ def formats_table(formats: list[Row]) -> list[str]:
 def section(results: Row) -> str:
     lines = [*serving_tables(results["serving"]), ""]
     lines += [*decoder_table(results["decoder"], results["models_gpu"]), ""]
-    lines += [*drafts_table(results["drafts"]), "", *formats_table(results["formats"]), "", "## Ops", ""]
+    lines += [*drafts_table(results["drafts"], results["decoder"]["batch_check"]), ""]
+    lines += [*formats_table(results["formats"]), "", "## Ops", ""]
     lines += [f"Times are in microseconds a call, on an {results['gpu']}; {results['software']}.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
         cases = [case for case in results["cases"] if case["op"] == op]

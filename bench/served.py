@@ -55,9 +55,9 @@ def random_prompt() -> list[int]:
 
 
 @contextmanager
-def server(folder: Path, cache: Path) -> Iterator[str]:
-    command = [sys.executable, "-m", "kjit", "serve", str(folder), "--port=0"]
-    environment = os.environ | {"KJIT_CACHE_DIR": str(cache)}
+def server(folder: Path, cache: Path | None, *flags: str) -> Iterator[str]:
+    command = [sys.executable, "-m", "kjit", "serve", str(folder), "--port=0", *flags]
+    environment = os.environ | ({"KJIT_CACHE_DIR": str(cache)} if cache else {})
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             for line in process.stderr or ():

@@ -97,7 +97,7 @@ class Generation {
     hear_fed_tokens();
   }
 
-  /// Greedy steps that need no launch between them, which is worth 5% on a small model.
+  /// Greedy steps that need no launch between them, which is worth 4% on a small model.
   bool stays_on_device() const {
     const models::Task& task = *task_;
     const bool is_plain = task.draw.inverse_temperature == 0 && task.penalties == ops::Penalties{} &&
