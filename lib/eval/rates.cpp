@@ -20,7 +20,7 @@ std::vector<int> random_tokens(const auto& model, std::size_t count) {
   return tokens;
 }
 
-/// `run(hear)` calls `hear()` when it has the first tokens, and after each step.
+/// `run(mark)` calls `mark()` when it has the first tokens, and after each step.
 Rates median_rates(const Workload& workload, const std::function<void(const std::function<void()>&)>& run) {
   std::vector<double> prefill;
   std::vector<double> decode;
@@ -48,11 +48,11 @@ Rates rates_of_decoder(const Model& model, const Workload& workload) {
                    .dtype = workload.cache_dtype}};
   require_engine(workload, decoder.engine());
   const std::vector<int> prompt = random_tokens(model, workload.prompt);
-  Rates rates = median_rates(workload, [&](const std::function<void()>& hear) {
+  Rates rates = median_rates(workload, [&](const std::function<void()>& mark) {
     decoder.generate(prompt, {.max_tokens = workload.generate + 1,
                               .end_tokens = std::vector<int>{},
                               .on_token = [&](int /*token*/) {
-                                hear();
+                                mark();
                                 return true;
                               }});
     decoder.logits();  // so that the next run does not wait for this one's last step
@@ -93,7 +93,7 @@ Rates rates_of_loop(const Model& model, const Workload& workload, int drafts) {
   std::vector<Feed> batch;
   for (std::size_t first = 0; first < prompts.size(); first += workload.prompt)
     batch.push_back({loop.cache.blocks.add(), std::span{prompts}.subspan(first, workload.prompt)});
-  Rates rates = median_rates(workload, [&](const std::function<void()>& hear) {
+  Rates rates = median_rates(workload, [&](const std::function<void()>& mark) {
     loop.forward(batch, workload.engine);
     Tasks tasks;
     for (const Feed& feed : batch) {
@@ -110,7 +110,7 @@ Rates rates_of_loop(const Model& model, const Workload& workload, int drafts) {
       for (const std::shared_ptr<Task>& task : tasks) {
         if (task->error) std::rethrow_exception(task->error);
       }
-      hear();
+      mark();
     }
     for (const std::shared_ptr<Task>& task : tasks) {
       loop.policy.remove(*task);

@@ -20,7 +20,7 @@ struct Rates {
   DecoderEngine engine = DecoderEngine::composed;
 };
 
-/// The host hears of each step's tokens. With `drafts`, each step also checks so many of each sequence's, and
+/// Each step's tokens reach the host. With `drafts`, each step also checks so many of each sequence's, and
 /// the rate counts one token for it.
 Rates measure_rates(const Model& model, const Workload& workload, int drafts = 0);
 

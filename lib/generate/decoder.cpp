@@ -58,7 +58,7 @@ void DecoderState::settle() {
   ++changes;
   if (!task) return;
   loop.policy.remove(*std::exchange(task, {}));
-  blocks.take_back(sequence, heard);
+  blocks.take_back(sequence, emitted);
 }
 
 void DecoderState::feed(std::span<const int> tokens, bool as_step) {

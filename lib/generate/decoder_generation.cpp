@@ -1,4 +1,4 @@
-// A Decoder's `generate`. Each token that `on_token` hears of leaves the decoder as a `step` of it would, so
+// A Decoder's `generate`. Each token that `on_token` is given leaves the decoder as a `step` of it would, so
 // that function may use the decoder too.
 
 #include "core/fail.hpp"
@@ -24,7 +24,7 @@ class Generation {
     decoder_.settle();
     if (may_draft()) decoder_.backoff = task_->backoff;
     decoder_.log_probs = std::move(task_->scores);
-    decoder_.log_probs.resize(task_->log_probs ? heard_ : 0);
+    decoder_.log_probs.resize(task_->log_probs ? emitted_ : 0);
   }
 
   std::vector<int> run() {
@@ -35,7 +35,7 @@ class Generation {
       decoder_.require_sound();
       stays_on_device() ? run_on_device() : run_step();
     }
-    return {task_->generated.begin(), task_->generated.begin() + heard_};
+    return {task_->generated.begin(), task_->generated.begin() + emitted_};
   }
 
  private:
@@ -47,32 +47,32 @@ class Generation {
     if (decoder_.position() == 0) fail("on_token emptied the context, so there is nothing to go on from");
     const std::span<const int> context = blocks_.tokens(decoder_.sequence);
     task_->tokens.assign(context.begin(), context.end());
-    task_->generated.resize(heard_);
-    task_->scores.resize(task_->log_probs ? heard_ : 0);
+    task_->generated.resize(emitted_);
+    task_->scores.resize(task_->log_probs ? emitted_ : 0);
     task_->finish.reset();
     task_->error = nullptr;
     changes_ = decoder_.changes;
   }
 
   /// Says whether the loop's work still counts.
-  bool hear() {
-    const int token = task_->generated[heard_++];
-    going_ = (!on_token_ || on_token_(token)) && !(task_->finish && heard_ == std::ssize(task_->generated));
+  bool emit() {
+    const int token = task_->generated[emitted_++];
+    going_ = (!on_token_ || on_token_(token)) && !(task_->finish && emitted_ == std::ssize(task_->generated));
     return going_ && decoder_.changes == changes_;
   }
 
-  bool hear_fed_tokens() {
-    while (decoder_.heard < blocks_.length(decoder_.sequence)) {
-      const int row = decoder_.heard++ - first_position_;
+  bool emit_fed_tokens() {
+    while (decoder_.emitted < blocks_.length(decoder_.sequence)) {
+      const int row = decoder_.emitted++ - first_position_;
       cache_.logits = rows_.slice(0, row, row + 1);
-      if (!hear()) return false;
+      if (!emit()) return false;
     }
     return true;
   }
 
   void run_step() {
     if (!decoder_.task) {
-      decoder_.heard = decoder_.position();
+      decoder_.emitted = decoder_.position();
       loop_.adopt({decoder_.task = task_});
     }
     // The next step would overwrite what accepted drafts have left, and a drafter does best with the latest
@@ -80,21 +80,21 @@ class Generation {
     if (cache_.runner.gpu == nullptr || !task_->drafts.empty() || drafts_are_due() ||
         !blocks_.can_step(decoder_.sequence)) {
       loop_.collect();
-      if (!hear_fed_tokens()) return;
+      if (!emit_fed_tokens()) return;
       if (task_->error) std::rethrow_exception(task_->error);
       decoder_.require_room(1);
     }
     if (!blocks_.can_step(decoder_.sequence)) {  // longrope has the whole context computed again
       decoder_.feed({&task_->tokens.back(), 1}, true);
       changes_ = decoder_.changes;
-      hear();
+      emit();
       return;
     }
-    first_position_ = decoder_.heard;
+    first_position_ = decoder_.emitted;
     loop_.step();
     rows_ = cache_.logits;
     if (task_->error) lose_context();
-    hear_fed_tokens();
+    emit_fed_tokens();
   }
 
   /// Greedy steps that need no launch between them, which is worth 4% on a small model.
@@ -114,7 +114,7 @@ class Generation {
     const auto take = [&](int token) {
       blocks_.close_piece(decoder_.sequence, {&token, 1});
       task_->take(token);
-      return hear() && !drafts_are_due();
+      return emit() && !drafts_are_due();
     };
     const int most = std::min(task_->tokens_left(), cache_.layout.max_context - decoder_.position());
     const bool possible = cache_.runner.megakernel->generate(
@@ -138,7 +138,7 @@ class Generation {
   const std::shared_ptr<models::Task> task_;
   const std::function<bool(int)>& on_token_;
   std::optional<std::uint64_t> changes_;  // the decoder's, when the task last had its context
-  int heard_ = 0;
+  int emitted_ = 0;
   bool going_ = true;
 
   // Of the latest step.

@@ -14,15 +14,15 @@ struct DecoderState {
   }
 
   DecoderEngine engine() const { return *cache.usual_engine; }
-  int position() const { return task ? heard : blocks.length(sequence); }
+  int position() const { return task ? emitted : blocks.length(sequence); }
 
   void require_room(std::int64_t tokens) const;
 
   /// Throws if a step is known to have gone wrong since the last reset.
   void require_sound() const;
 
-  /// Before any call that changes the context: takes back what the loop has done and `on_token` has not heard
-  /// of.
+  /// Before any call that changes the context: takes back what the loop has done and `on_token` has not been
+  /// given.
   void settle();
 
   /// Appends tokens. It is `engine` that takes a step, if that is what they are.
@@ -38,7 +38,7 @@ struct DecoderState {
   const SequenceId sequence = blocks.add();
 
   std::shared_ptr<models::Task> task;  // while it is in the loop,
-  int heard = 0;                       // which may be ahead of this position
+  int emitted = 0;                     // which may be ahead of this position
   std::uint64_t changes = 0;
   bool lost = false;
   models::Backoff backoff;

@@ -103,7 +103,7 @@ class Decoder:
     ) -> list[int]:
         """Appends the prompt and then each token that it chooses, and returns those, an end token included.
 
-        By default it is greedy, for up to 128 tokens. `on_token` hears of each, and may return False to stop.
+        By default it is greedy, for up to 128 tokens. `on_token` gets each, and may return False to stop.
         The next three mean what they do in transformers, and the settings are those of `Scheduler.submit`.
         """
         given: dict[str, Any] = dict(settings)
@@ -116,9 +116,9 @@ class Decoder:
         elif do_sample is not None:
             given["temperature"] = 0
         options = with_sampling(_core.GenerateOptions(), given, self.end_tokens)
-        hear = None if on_token is None else lambda token: not _says_stop(on_token(token))
+        emit = None if on_token is None else lambda token: not _says_stop(on_token(token))
         with self._lock:
-            return self._native.generate(token_ids(prompt), options, hear)
+            return self._native.generate(token_ids(prompt), options, emit)
 
     def _usual_draw(self) -> dict[str, float]:
         file = _core.SamplingDefaults.load(self._folder)

@@ -47,7 +47,7 @@ def quantize(
     """Writes a model, from a folder or the hub, into a new folder with fewer bits.
 
     With `calibration` it runs GPTQ on a GPU: that is sequences of token ids, or a file of which it takes up
-    to `calibration_tokens`. Without, it rounds to nearest on the CPU. `progress` hears of each layer.
+    to `calibration_tokens`. Without, it rounds to nearest on the CPU. `progress` is called for each layer.
     The ranks of a torch.distributed `group` share out the calibration, and the first one writes.
     """
     folder = _hub.model_folder(model)

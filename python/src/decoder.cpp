@@ -55,12 +55,12 @@ void bind_decoder(nb::module_& module) {
           "generate",
           [](Decoder& self, Tokens prompt, GenerateOptions options, nb::handle on_token) {
             Interruptible call;
-            const auto hear = [&](int token) {
+            const auto emit = [&](int token) {
               bool going = false;
               call.hold_for([&] { going = on_token(token).is(nb::handle{Py_True}); });
               return going;
             };
-            if (!on_token.is_none()) options.on_token = hear;
+            if (!on_token.is_none()) options.on_token = emit;
             return self.generate(prompt, options);
           },
           nb::arg{}, nb::arg{}, nb::arg{}.none())

@@ -37,7 +37,7 @@ struct DecoderOptions {
 struct GenerateOptions {
   KJIT_SAMPLING_SETTINGS(0);
 
-  /// Hears of each token while the GPU works on the next. Returning false stops.
+  /// Is called with each token while the GPU works on the next. Returning false stops.
   std::function<bool(int token)> on_token{};
 };
 

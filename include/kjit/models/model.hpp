@@ -40,7 +40,7 @@ enum class DecoderEngine {
 
 KJIT_API std::string_view to_string(DecoderEngine engine) noexcept;
 
-/// Hears how many of the weights' bytes are loaded.
+/// Is told how many of the weights' bytes are loaded.
 using LoadProgress = std::function<void(std::size_t done, std::size_t total)>;
 
 /// A language model's weights, which never change. Copies share them, and so may any number of threads.

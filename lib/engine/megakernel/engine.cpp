@@ -160,7 +160,7 @@ bool MegakernelEngine::generate(const Pass& pass, const Run& run) {
   std::ranges::copy(known_ends, params.end_tokens);
   const bool one_by_one = run.may_interrupt || known_ends.size() < run.end_tokens.size();
 
-  // A recurrent state cannot be taken back, so no step may begin that `hear` could yet forbid.
+  // A recurrent state cannot be taken back, so no step may begin that `emit` could yet forbid.
   const auto allow = [&](int steps) {
     std::atomic_ref{params.mailbox->allowed_steps} =
         mega::packet(params.last_phase, one_by_one ? steps : params.steps);
@@ -174,7 +174,7 @@ bool MegakernelEngine::generate(const Pass& pass, const Run& run) {
       steps_in_time_ = std::max(step, 1);
       return step > 0;
     }
-    if (!run.hear(*token)) break;
+    if (!run.emit(*token)) break;
     allow(step + 2);
   }
   return true;

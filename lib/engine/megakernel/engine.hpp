@@ -13,10 +13,10 @@ struct Run {
   int most;
   std::span<const int> end_tokens;
 
-  /// Hears of each token once its step is under way, and says whether another may follow.
-  std::function<bool(int token)> hear;
+  /// Is called with each token once its step is under way, and says whether another may follow.
+  std::function<bool(int token)> emit;
 
-  /// Unless this is set, `hear` says no to an end token alone, so an engine need not wait for it.
+  /// Unless this is set, `emit` says no to an end token alone, so an engine need not wait for it.
   bool may_interrupt;
 };
 
