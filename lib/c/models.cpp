@@ -7,7 +7,7 @@
 #include <kjit/serving/scheduler.hpp>
 
 #include "c/boundary.hpp"
-#include "engine/engine_names.hpp"
+#include "engine/model_state.hpp"
 #include "model/sampling_options.hpp"
 
 using namespace kjit;

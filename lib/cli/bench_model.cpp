@@ -1,7 +1,6 @@
 #include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
 #include "core/json.hpp"
-#include "engine/engine_names.hpp"
 #include "engine/model_state.hpp"
 #include "eval/rates.hpp"
 #include "generate/settings.hpp"

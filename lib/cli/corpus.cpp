@@ -7,7 +7,7 @@
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "driver/api.hpp"
-#include "engine/engine_names.hpp"
+#include "engine/model_state.hpp"
 #include "eval/gate.hpp"
 #include "jit/nvrtc.hpp"
 #include "model/checkpoint.hpp"

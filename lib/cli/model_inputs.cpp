@@ -6,7 +6,7 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "engine/engine_names.hpp"
+#include "engine/model_state.hpp"
 #include "generate/settings.hpp"
 #include "model/checkpoint.hpp"
 #include "ops/spec_checks.hpp"

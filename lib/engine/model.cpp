@@ -3,7 +3,7 @@
 #include "core/text.hpp"
 #include "engine/composed/plan.hpp"
 #include "engine/model_state.hpp"
-#include "model/tensor_parallel/agreement.hpp"
+#include "model/tensor_parallel/split.hpp"
 
 namespace kjit {
 namespace {

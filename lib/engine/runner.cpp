@@ -2,13 +2,27 @@
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
+#include "core/text.hpp"
 #include "engine/composed/engine.hpp"
 #include "model/tensor_parallel/ranks_state.hpp"
 #include "ops/spec_checks.hpp"
 
+constexpr std::array<std::string_view, 3> engine_names{"composed", "megakernel", "reference"};
+
+std::string_view kjit::to_string(DecoderEngine engine) noexcept {
+  const auto index = static_cast<std::size_t>(engine);
+  return index < engine_names.size() ? engine_names[index] : "unknown";
+}
+
 namespace kjit::models {
 
 using enum DecoderEngine;
+
+DecoderEngine parse_engine(std::string_view name) {
+  const auto* found = std::ranges::find(engine_names, lowercase(trim(name)));
+  if (found == engine_names.end()) fail("engine: expected composed or megakernel, got {}", quote(name));
+  return static_cast<DecoderEngine>(found - engine_names.begin());
+}
 
 void require_possible(DecoderEngine engine, bool on_gpu) {
   if (on_gpu ? engine == composed || engine == megakernel : engine == reference) return;

@@ -18,6 +18,9 @@ struct ModelState {
 
 namespace kjit::models {
 
+/// The opposite of `to_string`, in any letter case.
+DecoderEngine parse_engine(std::string_view name);
+
 /// Throws unless a model on the GPU, or one on the CPU, can have that engine.
 void require_possible(DecoderEngine engine, bool on_gpu);
 

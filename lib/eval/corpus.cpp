@@ -1,8 +1,7 @@
 #include "eval/corpus.hpp"
 
 #include "core/json_file.hpp"
-#include "ops/spec_checks.hpp"
-#include "ops/spec_json.hpp"
+#include "model/families/config_keys.hpp"
 
 namespace kjit::models {
 namespace {
@@ -10,13 +9,8 @@ namespace {
 constexpr const char* format = "kjit-corpus";
 constexpr int version = 1;
 
-const Json* optional_member(const Json& object, std::string_view key) {
-  const Json* found = object.find(key);
-  return found != nullptr && found->is_null() ? nullptr : found;
-}
-
 std::string text_of(const Json& object, std::string_view key) {
-  const Json* found = optional_member(object, key);
+  const Json* found = Keys{object}.find(key);
   return found == nullptr ? "" : blaming(key, [&] { return found->string(); });
 }
 

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "core/fail.hpp"
 #include "core/interrupt.hpp"
 #include "core/parallel.hpp"
 #include "engine/composed/plan.hpp"
 #include "ops/spec_checks.hpp"
+#include "ops/tokens/sample.hpp"
 
 namespace kjit::models {
 namespace {
@@ -16,22 +16,6 @@ namespace {
 // So many rows of logits exist at once.
 constexpr int gpu_rows = 1024;
 constexpr int cpu_rows = 128;
-
-struct Distribution {
-  Distribution(const ConstTensorView& logits, std::size_t row)
-      : scores{static_cast<const float*>(logits.data) + row * logits.strides[0],
-               static_cast<std::size_t>(logits.shape[1])},
-        top{std::ranges::max_element(scores) - scores.begin()} {
-    const auto add = [&](double sum, double score) { return sum + std::exp(score - scores[top]); };
-    log_total = scores[top] + std::log(std::accumulate(scores.begin(), scores.end(), 0.0, add));
-  }
-
-  double log_prob(std::size_t token) const { return scores[token] - log_total; }
-
-  std::span<const float> scores;
-  std::ptrdiff_t top;
-  double log_total = 0;
-};
 
 }  // namespace
 
@@ -106,15 +90,21 @@ std::vector<device::RowScore> Scorer::score_on_gpu(std::span<const int> next_tok
 std::vector<device::RowScore> Scorer::score_on_cpu(std::span<const int> next_tokens) const {
   std::vector<device::RowScore> scores(next_tokens.size());
   parallel_for(scores.size(), [&](std::size_t row) {
-    const Distribution own{readers_[0].state.logits, row};
-    const Distribution other{readers_.back().state.logits, row};
-    double divergence = 0;
-    for (std::size_t token = 0; readers_.size() > 1 && token < own.scores.size(); ++token) {
-      const double share = std::exp(other.log_prob(token));
-      if (share != 0) divergence += share * (other.log_prob(token) - own.log_prob(token));
+    const auto row_of = [&](const Reader& reader) {
+      const ConstTensorView& all = reader.state.logits;
+      return std::span{static_cast<const float*>(all.data) + row * all.strides[0],
+                       static_cast<std::size_t>(all.shape[1])};
+    };
+    const std::span logits = row_of(readers_[0]);
+    const ops::LogProbs own{logits};
+    const ops::LogProbs other{row_of(readers_.back())};
+    double divergence = std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); }) ? NAN : 0;
+    for (int token = 0; readers_.size() > 1 && token < std::ssize(logits); ++token) {
+      if (const double share = std::exp(other.of(token)); share != 0)
+        divergence += share * (other.of(token) - own.of(token));
     }
-    scores[row] = {static_cast<float>(own.log_prob(next_tokens[row])), static_cast<float>(divergence),
-                   own.top == other.top};
+    scores[row] = {static_cast<float>(own.of(next_tokens[row])), static_cast<float>(divergence),
+                   own.likeliest(1) == other.likeliest(1)};
   });
   return scores;
 }

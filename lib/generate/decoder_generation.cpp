@@ -33,7 +33,7 @@ class Generation {
       if (decoder_.changes != changes_) take_context();
       decoder_.require_room(1);
       decoder_.require_sound();
-      stays_on_device() ? run_on_device() : run_step();
+      stays_on_device() ? run_on_device(false) : run_step();
     }
     return {task_->generated.begin(), task_->generated.begin() + emitted_};
   }
@@ -83,6 +83,7 @@ class Generation {
       if (!emit_fed_tokens()) return;
       if (task_->error) std::rethrow_exception(task_->error);
       decoder_.require_room(1);
+      if (stays_on_device()) return run_on_device(true);
     }
     if (!blocks_.can_step(decoder_.sequence)) {  // longrope has the whole context computed again
       decoder_.feed({&task_->tokens.back(), 1}, true);
@@ -106,10 +107,10 @@ class Generation {
            task.drafts.empty() && !drafts_are_due() && blocks_.can_step(decoder_.sequence);
   }
 
-  void run_on_device() {
+  void run_on_device(bool has_drawn) {
     decoder_.settle();
     changes_ = decoder_.changes;
-    loop_.sampler->start(cache_.require_logits(), {task_});
+    has_drawn ? take_context() : loop_.sampler->start(cache_.require_logits(), {task_});
     const int first = cache_.layout.drawn_id(device::Drawn::next_token, 0);
     const auto take = [&](int token) {
       blocks_.close_piece(decoder_.sequence, {&token, 1});

@@ -55,10 +55,10 @@ Inbox::Mail Inbox::take(std::chrono::milliseconds patience) {
   return std::exchange(mail_, {});
 }
 
-void Inbox::publish(const SchedulerCounts& counts, DraftCounts drafts) {
+void Inbox::publish(const Policy& policy) {
   const std::scoped_lock lock{mutex_};
-  counts_ = counts;
-  drafts_ = drafts;
+  counts_ = policy.counts();
+  drafts_ = policy.draft_counts();
 }
 
 }  // namespace kjit::models

@@ -6,7 +6,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "generate/task.hpp"
+#include "generate/loop.hpp"
 
 namespace kjit::models {
 
@@ -29,7 +29,7 @@ class Inbox {
 
   // For the scheduler's thread.
   Mail take(std::chrono::milliseconds patience = {});
-  void publish(const SchedulerCounts& counts, DraftCounts drafts);
+  void publish(const Policy& policy);
 
  private:
   void require_open() const;
@@ -43,6 +43,9 @@ class Inbox {
   std::atomic<bool> closed_ = false;
   std::exception_ptr error_;
 };
+
+/// Runs the loop until the inbox is closed, and then ends every task.
+void serve(std::unique_ptr<Loop> loop, const std::shared_ptr<Inbox>& inbox);
 
 }  // namespace kjit::models
 

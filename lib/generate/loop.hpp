@@ -26,7 +26,7 @@ class Loop {
   /// As the cache's, with any draft model.
   void forward(std::span<const Feed> batch, std::optional<DecoderEngine> choice);
 
-  std::function<void(const StepPlan&)> on_plan;
+  std::function<void(StepPlan&)> on_plan;
   std::function<void(const std::vector<Policy::News>&)> on_news;  // after any that have ended are removed
 
   detail::CacheState cache;
@@ -45,5 +45,9 @@ class Loop {
 
 /// Queues a step, on any rank, and leaves its logits in the cache.
 void run_step(detail::CacheState& cache, const StepPlan& step);
+
+/// The first rank plans the steps, and sends each to the others. They run them until it sends none.
+void send_step(const Ranks& ranks, StepPlan* step);
+void follow_steps(detail::CacheState& cache);
 
 }  // namespace kjit::models

@@ -1,104 +1,75 @@
-#include "generate/relay.hpp"
+// A scheduler's steps on their way from the first rank to the others.
 
 #include <deque>
 
 #include "core/interrupt.hpp"
+#include "generate/loop.hpp"
 #include "model/tensor_parallel/ranks_state.hpp"
 
 namespace kjit::models {
 namespace {
 
-class Writer {
- public:
-  void put(std::initializer_list<int> values) { words.insert(words.end(), values); }
-
-  void put_list(std::span<const int> values) {
-    put({static_cast<int>(values.size())});
-    words.insert(words.end(), values.begin(), values.end());
+/// One walk through a step both writes it and reads it. A step that it has read refers to it.
+struct Message {
+  template <class... T>
+  void carry(T&... values) {
+    if (next) ((values = static_cast<T>(words[(*next)++])), ...);
+    if (!next) (words.push_back(static_cast<int>(values)), ...);
   }
 
-  void put_each(const auto& items, const auto& put_one) {
-    put({static_cast<int>(items.size())});
-    for (const auto& item : items) put_one(item);
+  void carry_each(auto& items, const auto& carry_one) {
+    std::size_t size = items.size();
+    carry(size);
+    items.resize(size);
+    std::ranges::for_each(items, carry_one);
   }
 
-  void put_piece(const Piece& piece) {
-    put_each(piece.tables, [&](const PageTable& table) { put_list(table.pages); });
-    put_list({piece.tokens, static_cast<std::size_t>(piece.count)});
-    put({piece.first_snapshot.value_or(-1), piece.slot, piece.position, piece.count, piece.wanted,
-         piece.first_row, piece.shift, piece.slack});
+  void carry_piece(Piece& piece) {
+    int snapshot = piece.first_snapshot.value_or(-1);
+    auto& [own_tokens, own_tables] =
+        lists.emplace_back(std::vector(piece.tokens, piece.tokens + piece.count),
+                           std::vector(piece.tables.begin(), piece.tables.end()));
+    const auto carry_word = [&](int& word) { carry(word); };
+    carry_each(own_tokens, carry_word);
+    carry_each(own_tables, [&](PageTable& table) { carry_each(table.pages, carry_word); });
+    carry(snapshot, piece.slot, piece.position, piece.count, piece.wanted, piece.first_row, piece.shift,
+          piece.slack);
+    if (!next) return;
+    piece.tokens = own_tokens.data();
+    piece.tables = own_tables;
+    if (snapshot >= 0) piece.first_snapshot = snapshot;
   }
 
-  void put_pass(const Pass& pass) {
-    put({static_cast<int>(pass.reach), pass.tokens, pass.first, pass.last});
-    put_each(pass.copies, [&](const PageCopy& copy) { put({copy.group, copy.from, copy.to}); });
-    put_each(pass.slot_copies, [&](const SlotCopy& copy) { put({copy.from, copy.to}); });
-    put_each(pass.pieces, [&](const Piece& piece) { put_piece(piece); });
+  void carry_step(StepPlan& step) {
+    carry(step.rows);
+    carry_each(step.passes, [&](Pass& pass) {
+      carry(pass.reach, pass.tokens, pass.first, pass.last);
+      carry_each(pass.copies, [&](PageCopy& copy) { carry(copy.group, copy.from, copy.to); });
+      carry_each(pass.slot_copies, [&](SlotCopy& copy) { carry(copy.from, copy.to); });
+      carry_each(pass.pieces, [&](Piece& piece) { carry_piece(piece); });
+    });
   }
 
   std::vector<int> words;
-};
-
-/// The step refers to it and to its words.
-class Reader {
- public:
-  explicit Reader(std::span<const int> words) : words_{words} {}
-
-  StepPlan take_step() {
-    StepPlan step{.rows = take()};
-    for (int left = take(); left > 0; --left) step.passes.push_back(take_pass());
-    return step;
-  }
-
- private:
-  int take() { return words_[next_++]; }
-
-  std::span<const int> take_list() {
-    const std::size_t size = take();
-    next_ += size;
-    return words_.subspan(next_ - size, size);
-  }
-
-  Piece take_piece() {
-    std::vector<PageTable>& tables = tables_.emplace_back(take());
-    for (PageTable& table : tables) std::ranges::copy(take_list(), std::back_inserter(table.pages));
-    const int* tokens = take_list().data();
-    const int snapshot = take();
-    return {take(), tables, take(), take(),
-            tokens, take(), take(), snapshot < 0 ? std::nullopt : std::optional{snapshot},
-            take(), take()};
-  }
-
-  Pass take_pass() {
-    Pass pass{{}, {}, static_cast<Reach>(take()), take(), take() != 0, take() != 0};
-    for (int left = take(); left > 0; --left) pass.copies.push_back({take(), take(), take()});
-    for (int left = take(); left > 0; --left) pass.slot_copies.push_back({take(), take()});
-    for (int left = take(); left > 0; --left) pass.pieces.push_back(take_piece());
-    return pass;
-  }
-
-  std::span<const int> words_;
-  std::size_t next_ = 0;
-  std::deque<std::vector<PageTable>> tables_;
+  std::optional<std::size_t> next{};  // if it reads
+  std::deque<std::pair<std::vector<int>, std::vector<PageTable>>> lists{};
 };
 
 }  // namespace
 
-void send_step(const Ranks& ranks, const StepPlan& step) {
-  Writer message;
-  message.put({step.rows});
-  message.put_each(step.passes, [&](const Pass& pass) { message.put_pass(pass); });
+void send_step(const Ranks& ranks, StepPlan* step) {
+  Message message;
+  if (step != nullptr) message.carry_step(*step);
   state_of(ranks).from_first(std::move(message.words));
 }
 
-void send_end(const Ranks& ranks) { state_of(ranks).from_first({}); }
-
 void follow_steps(detail::CacheState& cache) {
   for (;; check_interrupt()) {
-    const std::vector<int> words = state_of(*cache.config.ranks).from_first({});
-    if (words.empty()) return;
-    Reader message{words};
-    run_step(cache, message.take_step());
+    Message message{state_of(*cache.config.ranks).from_first({}), 0};
+    if (message.words.empty()) return;
+    StepPlan step;
+    message.carry_step(step);
+    run_step(cache, step);
   }
 }
 

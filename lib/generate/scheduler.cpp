@@ -6,45 +6,24 @@
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
-#include "generate/relay.hpp"
-#include "generate/worker.hpp"
+#include "generate/inbox.hpp"
 #include "ops/spec_checks.hpp"
 
 namespace kjit {
 
-namespace {
-
-/// Another process may take the free memory between the look and the allocation. Both then try again with
-/// half, so that two which start together both fit.
-std::unique_ptr<models::Worker> make_worker(const Model& model, const SchedulerOptions& options,
-                                            const std::shared_ptr<models::Inbox>& inbox) {
-  constexpr int most_tries = 4;
-  std::int64_t most_room = INT64_MAX;
-  for (int tries = 1;; ++tries) {
-    const auto settings = models::Settings::of(state_of(model), options, most_room);
-    try {
-      return std::make_unique<models::Worker>(model, settings, inbox);
-    } catch (const OutOfMemory& error) {
-      if (tries == most_tries || !settings.room || state_of(model).config.ranks) throw;
-      log::info("the scheduler tries a smaller cache: {}", error.what());
-      most_room = options.tokens ? INT64_MAX : *settings.room / 2;
-      std::this_thread::sleep_for(std::chrono::milliseconds{200});  // for the other to let go too
-    }
-  }
-}
-
-}  // namespace
-
 class detail::SchedulerState {
  public:
-  SchedulerState(const Model& model, std::shared_ptr<models::Inbox> its_inbox,
-                 std::unique_ptr<models::Worker> worker)
-      : config{state_of(model).config},
-        sequences{worker->settings().rules.sequences},
-        cache{worker->settings().cache},
-        engine{worker->engine()},
-        inbox{std::move(its_inbox)},
-        thread_{&models::Worker::run, std::move(worker)} {}
+  SchedulerState(const Model& model, const models::Settings& settings)
+      : config{state_of(model).config}, sequences{settings.rules.sequences}, cache{settings.cache} {
+    auto loop = std::make_unique<models::Loop>(model, settings);
+    loop->cache.runner.remedy = "make a new scheduler";
+    if (loop->cache.runner.gpu != nullptr)  // no request is to wait for a compile, or for memory
+      engine = loop->prepare_megakernel(settings.pass_sizes(config)) ? DecoderEngine::megakernel
+                                                                     : DecoderEngine::composed;
+    inbox->publish(loop->policy);
+    thread_ = std::thread{models::serve, std::move(loop), inbox};
+    worker_ = thread_.get_id();
+  }
 
   SchedulerState(const SchedulerState&) = delete;
   SchedulerState& operator=(const SchedulerState&) = delete;
@@ -66,13 +45,13 @@ class detail::SchedulerState {
   const models::ModelConfig config;  // a copy, so that closing it lets go of the weights
   const int sequences;
   const CacheOptions cache;
-  const DecoderEngine engine;
-  const std::shared_ptr<models::Inbox> inbox;
+  DecoderEngine engine = DecoderEngine::reference;
+  const std::shared_ptr<models::Inbox> inbox = std::make_shared<models::Inbox>();
 
  private:
   const pid_t process_ = ::getpid();
   std::thread thread_;
-  const std::thread::id worker_ = thread_.get_id();
+  std::thread::id worker_;
   std::once_flag joined_;
 };
 
@@ -108,8 +87,20 @@ Scheduler Scheduler::load(const Compiler& compiler, const fs::path& folder, cons
 Scheduler::Scheduler(const Model& model, const SchedulerOptions& options) {
   if (const auto& ranks = state_of(model).config.ranks; ranks && ranks->rank() != 0)
     fail("rank 0 makes the scheduler, and rank {} must follow it", ranks->rank());
-  const auto inbox = std::make_shared<models::Inbox>();
-  state_ = std::make_unique<detail::SchedulerState>(model, inbox, make_worker(model, options, inbox));
+  // Another process may take the free memory between the look and the allocation. Both then try again with
+  // half, so that two which start together both fit.
+  std::int64_t most_room = INT64_MAX;
+  for (int tries_left = 3; !state_; --tries_left) {
+    const auto settings = models::Settings::of(state_of(model), options, most_room);
+    try {
+      state_ = std::make_unique<detail::SchedulerState>(model, settings);
+    } catch (const OutOfMemory& error) {
+      if (tries_left == 0 || !settings.room || state_of(model).config.ranks) throw;
+      log::info("the scheduler tries a smaller cache: {}", error.what());
+      most_room = options.tokens ? INT64_MAX : *settings.room / 2;
+      std::this_thread::sleep_for(std::chrono::milliseconds{200});  // for the other to let go too
+    }
+  }
 }
 
 void Scheduler::follow(const Model& model, const SchedulerOptions& options) {

@@ -19,6 +19,13 @@ int at_most_all(std::int64_t tokens) {
 
 }  // namespace
 
+DType parse_cache_dtype(std::string_view name) {
+  const std::string plain = lowercase(trim(name));
+  if (plain == "bf16" || plain == "bfloat16") return DType::bf16;
+  if (plain == "e4m3" || plain == "fp8") return DType::e4m3;
+  fail("a cache's dtype: expected bf16 or e4m3, got {}", quote(name));
+}
+
 CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options, const CacheExtras& extras)
     : sequences{options.sequences},
       drafts{extras.drafts},

@@ -21,6 +21,8 @@ struct CacheExtras {
   std::vector<int> taps{};       // the layers after which a pass keeps the hidden state
 };
 
+DType parse_cache_dtype(std::string_view name);
+
 /// A product's tiles take rows in eights.
 constexpr int padded_batch(int rows) { return rows < 8 ? ceil_pow2(rows) : round_up(rows, 8); }
 

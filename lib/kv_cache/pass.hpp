@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "kernels_src/models/tokens.h"
@@ -29,7 +30,7 @@ struct Piece {
   }
 
   int slot;
-  const std::vector<PageTable>& tables;
+  std::span<const PageTable> tables;
   int position;
   int count;
   const int* tokens = nullptr;

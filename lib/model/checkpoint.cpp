@@ -157,7 +157,7 @@ bool Checkpoint::same_tensors(const std::string& a, const std::string& b) const 
     const auto bytes_of = [&](const std::string& name) {
       const std::size_t first = piece * piece_elements;
       std::vector<std::byte> bytes(std::min(piece_elements, elements - first) * size_of(dtype));
-      files_.read_as(name, dtype, first, bytes);
+      files_.read_as(name, {}, dtype, first, bytes);
       return bytes;
     };
     if (same && bytes_of(a) != bytes_of(b)) same = false;
@@ -238,7 +238,7 @@ std::string Checkpoint::hash() const {
     hasher.add(tensor.dtype).add(to_string(tensor.shape));
     for (std::uint64_t offset = 0; offset < tensor.bytes(); offset += piece.size()) {
       piece.resize(std::min<std::uint64_t>(piece_elements, tensor.bytes() - offset));
-      files_.read(name, offset, std::as_writable_bytes(std::span{piece}));
+      files_.read(name, {}, offset, std::as_writable_bytes(std::span{piece}));
       hasher.add(piece);
     }
   }

@@ -10,17 +10,11 @@
 namespace kjit::models {
 namespace {
 
-void in_pieces(std::size_t count, const std::function<void(std::size_t start, std::size_t length)>& visit) {
-  constexpr std::size_t most = 1 << 21;
-  parallel_for(ceil_div(count, most),
-               [&](std::size_t piece) { visit(piece * most, std::min(most, count - piece * most)); });
-}
-
-/// Calls `visit(place in the tensor, bytes)` for each run that `bytes` has some of. Places count units of
-/// `size`.
-void in_runs(const Region& region, std::size_t first, std::size_t size, std::span<std::byte> bytes,
-             const auto& visit) {
-  if (region.runs == 1 || region.length == region.stride) return visit(region.first + first, bytes);
+/// Calls `visit(place in the tensor, bytes)` on all cores, for each piece of a run that `bytes` has. Places
+/// count units of `size`.
+void in_pieces(Region region, std::size_t first, std::size_t size, std::span<std::byte> bytes,
+               const auto& visit) {
+  if (region.runs == 1 || region.length == region.stride) region = {region.first, 1 << 21, 1 << 21};
   const std::size_t end = first + bytes.size() / size;
   const std::size_t first_run = first / region.length;
   parallel_for(ceil_div(end, region.length) - first_run, [&](std::size_t i) {
@@ -75,36 +69,23 @@ DType Shards::float_dtype(const std::string& name) const {
   refuse(name, fmt::format("expected BF16, F16 or F32, got {}", quote(tensor(name).dtype)));
 }
 
-void Shards::read(const std::string& name, std::size_t first, std::span<std::byte> bytes) const {
-  in_pieces(bytes.size(), [&](std::size_t start, std::size_t length) {
-    file_of(name).read(name, first + start, bytes.subspan(start, length));
-  });
-}
-
-void Shards::read_as(const std::string& name, DType dtype, std::size_t first,
-                     std::span<std::byte> bytes) const {
-  const DType stored = float_dtype(name);
-  const std::size_t size = size_of(dtype);
-  if (stored == dtype) return read(name, first * size, bytes);
-  in_pieces(bytes.size() / size, [&](std::size_t start, std::size_t length) {
-    std::vector<std::byte> raw(length * size_of(stored));
-    file_of(name).read(name, (first + start) * size_of(stored), raw);
-    for (std::size_t i = 0; i < length; ++i)
-      ops::write_element(dtype, ops::read_element(stored, &raw[i * size_of(stored)]),
-                         &bytes[(start + i) * size]);
-  });
-}
-
 void Shards::read(const std::string& name, const Region& region, std::size_t first,
                   std::span<std::byte> bytes) const {
-  in_runs(region, first, 1, bytes,
-          [&](std::size_t place, std::span<std::byte> run) { read(name, place, run); });
+  in_pieces(region, first, 1, bytes,
+            [&](std::size_t place, std::span<std::byte> piece) { file_of(name).read(name, place, piece); });
 }
 
 void Shards::read_as(const std::string& name, const Region& region, DType dtype, std::size_t first,
                      std::span<std::byte> bytes) const {
-  in_runs(region, first, size_of(dtype), bytes,
-          [&](std::size_t place, std::span<std::byte> run) { read_as(name, dtype, place, run); });
+  const DType stored = float_dtype(name);
+  const std::size_t size = size_of(dtype);
+  in_pieces(region, first, size, bytes, [&](std::size_t place, std::span<std::byte> piece) {
+    if (stored == dtype) return file_of(name).read(name, place * size, piece);
+    std::vector<std::byte> raw(piece.size() / size * size_of(stored));
+    file_of(name).read(name, place * size_of(stored), raw);
+    for (std::size_t i = 0; i < piece.size() / size; ++i)
+      ops::write_element(dtype, ops::read_element(stored, &raw[i * size_of(stored)]), &piece[i * size]);
+  });
 }
 
 void Shards::refuse(const std::string& name, std::string_view reason) const {

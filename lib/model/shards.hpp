@@ -32,15 +32,11 @@ class Shards {
   /// Throws unless it is one of the three.
   DType float_dtype(const std::string& name) const;
 
-  /// As they are, from the tensor's byte `first` on.
-  void read(const std::string& name, std::size_t first, std::span<std::byte> bytes) const;
-
-  /// From element `first` on, as `dtype`.
-  void read_as(const std::string& name, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
-
-  // The same within a region.
+  /// As they are, from the region's byte `first` on. An empty region is the whole tensor.
   void read(const std::string& name, const Region& region, std::size_t first,
             std::span<std::byte> bytes) const;
+
+  /// From its element `first` on, as `dtype`.
   void read_as(const std::string& name, const Region& region, DType dtype, std::size_t first,
                std::span<std::byte> bytes) const;
 

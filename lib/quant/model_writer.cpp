@@ -170,7 +170,7 @@ void ModelWriter::write_shard() {
                         for (std::size_t first = 0; !item.copied.empty() && first < bytes;
                              first += piece.size()) {
                           piece.resize(std::min(piece_bytes, bytes - first));
-                          source_.files().read(item.copied, first, piece);
+                          source_.files().read(item.copied, {}, first, piece);
                           sink(piece);
                         }
                       }

@@ -9,8 +9,8 @@
 #include "core/interrupt.hpp"
 #include "core/parallel.hpp"
 #include "core/text.hpp"
-#include "model/tensor_parallel/agreement.hpp"
 #include "model/tensor_parallel/ranks_state.hpp"
+#include "model/tensor_parallel/split.hpp"
 #include "ops/quant/packing.hpp"
 #include "quant/calibration.hpp"
 

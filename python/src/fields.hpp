@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "bindings.hpp"
-#include "engine/engine_names.hpp"
+#include "engine/model_state.hpp"
 #include "model/sampling_options.hpp"
 
 namespace kjit::python {

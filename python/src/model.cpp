@@ -5,7 +5,6 @@
 #include <kjit/runtime/event.hpp>
 
 #include "bindings.hpp"
-#include "engine/engine_names.hpp"
 #include "engine/model_state.hpp"
 #include "ops/tensor_checker.hpp"
 

@@ -13,6 +13,12 @@ _cache = tempfile.TemporaryDirectory()
 os.environ["KJIT_CACHE_DIR"] = os.environ.get("KJIT_TEST_CACHE", _cache.name)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    cores = len(os.sched_getaffinity(0))
+    return cores // 5 if config.option.markexpr == "quiet_host" else min(cores, 12)
+
+
 def _is_set(variable):
     return os.environ.get(variable, "0").lower() in ("1", "true", "yes", "on")
 

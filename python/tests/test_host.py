@@ -131,7 +131,8 @@ def test_bundles_hold_specs_and_programs(tmp_path):
 
 
 def test_compiling_releases_the_gil():
-    thread = threading.Thread(target=kjit.compile, args=(QKV | {"theta": 12345},), kwargs={"arch": "sm_80"})
+    fresh = QKV | {"theta": time.time()}  # which no kept cache has
+    thread = threading.Thread(target=kjit.compile, args=(fresh,), kwargs={"arch": "sm_80"})
     thread.start()
     turns = 0
     while thread.is_alive():

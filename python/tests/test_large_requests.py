@@ -13,6 +13,8 @@ import models
 import pytest
 from serving import Server, chain_of, following, optional_properties
 
+pytestmark = pytest.mark.quiet_host
+
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 

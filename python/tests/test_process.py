@@ -50,6 +50,7 @@ def test_python_exits_while_a_daemon_thread_generates_on_the_gpu(torch, run_pyth
         "decoder.generate([1], max_tokens=60000)",
     ],
 )
+@pytest.mark.quiet_host
 def test_ctrl_c_ends_a_long_call(run_python, small_model, tmp_path, call):
     (tmp_path / "model.safetensors").symlink_to(small_model / "model.safetensors")
     config = (small_model / "config.json").read_text(encoding="utf-8")
@@ -112,6 +113,7 @@ def test_a_first_compile_and_call_inside_a_capture_keep_it(torch, run_python):
     )
 
 
+@pytest.mark.quiet_gpu
 def test_greedy_generation_lets_other_streams_in(torch, hopper, transformers, tmp_path):
     decoder = kjit.Decoder(models.save_random("llama 1B", tmp_path, "cuda"))
     assert decoder.engine == "megakernel"

@@ -429,6 +429,7 @@ def test_drafts_are_accepted_where_the_real_model_repeats_a_text(hopper, real_mo
         assert server.metric("kjit_drafts_accepted_total") > chat.usage.completion_tokens / 2
 
 
+@pytest.mark.quiet_gpu
 def test_two_servers_that_start_together_share_the_gpu(torch, real_model, openai):
     """Each would fill the room that it finds."""
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:

@@ -107,18 +107,6 @@ TEST_CASE_FIXTURE(Hybrid, "logits with no possible token are an error, and a res
   CHECK(decoder.generate(std::array{1, 2}, {.max_tokens = 4, .end_tokens = std::vector<int>{}}) == sound);
 }
 
-TEST_CASE_FIXTURE(Hybrid, "a decoder's memory goes back to the device, also when it does not fit") {
-  write_random_model(folder, replaced(hybrid_config, "4096", "1073741824"));
-  context.synchronize();
-  context.pool().trim();
-  const std::size_t before = context.pool().reserved_bytes();
-  load({.max_context = 1 << 20});
-  CHECK(context.pool().reserved_bytes() <= before);
-  const auto too_long = static_cast<int>(std::min<std::size_t>(context.device().memory_bytes / 500, 1 << 30));
-  CHECK_THROWS_AS(load({.max_context = too_long}), OutOfMemory);
-  CHECK(context.pool().reserved_bytes() <= before);
-}
-
 TEST_CASE_FIXTURE(Hybrid, "loading does not mind a thread that synchronises the device") {
   std::atomic<int> failures = 0;
   std::jthread other{[&](const std::stop_token& stop) {

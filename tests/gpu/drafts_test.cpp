@@ -11,18 +11,19 @@ namespace kjit::test {
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(GpuModels, "drafts change nothing on the megakernel, with a recurrent state") {
-  check_drafts([&](std::string_view config) { return load(config); }, cache_configs()[0], 4);
+TEST_CASE("drafts change nothing on the megakernel, with a recurrent state or a window") {
+  check_together<GpuModels>(std::array{0, 1}, [](GpuModels& own, int i) {
+    check_drafts([&](std::string_view config) { return own.load(config); }, cache_configs()[i],
+                 i == 0 ? 4 : 15);
+  });
 }
 
-TEST_CASE_FIXTURE(GpuModels, "drafts change nothing on the megakernel, with a window") {
-  check_drafts([&](std::string_view config) { return load(config); }, cache_configs()[1], 15);
-}
-
-TEST_CASE_FIXTURE(GpuModels, "a decoder and a scheduler give the same bits, with drafts and without") {
+TEST_CASE("a decoder and a scheduler give the same bits, with drafts and without") {
   const std::string llama = replaced(cache_configs()[2], R"("mistral", "sliding_window": 130)", R"("llama")");
-  for (const std::string& config : {llama, cache_configs()[0]})
-    check_one_loop([&](std::string_view each) { return load(each); }, config, 200);
+  check_together<GpuModels>(
+      std::array{llama, cache_configs()[0]}, [](GpuModels& own, const std::string& config) {
+        check_one_loop([&](std::string_view each) { return own.load(each); }, config, 200);
+      });
 }
 
 TEST_CASE_FIXTURE(GpuModels, "drafts keep the distribution on both engines") {

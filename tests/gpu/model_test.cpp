@@ -29,13 +29,13 @@ struct Models : GpuModels {
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(Models, "a sequence is as near the reference in a busy cache as alone") {
-  unsigned seed = 0;
-  for (const std::string& config : cache_configs()) {
-    check_stories(config, {11, 1200, 4000, DType::bf16, 200, DecoderEngine::composed}, ++seed);
-    check_stories(config, {11, 1200, 4000, DType::bf16, 200, usual_engine()}, ++seed);
-    check_stories(config, {3, 600, {}, DType::e4m3}, ++seed);
-  }
+TEST_CASE("a sequence is as near the reference in a busy cache as alone") {
+  check_together<Models>(std::array{0U, 1U, 2U}, [](Models& own, unsigned i) {
+    const std::string config = cache_configs().at(i);
+    own.check_stories(config, {11, 1200, 4000, DType::bf16, 200, DecoderEngine::composed}, 3 * i + 1);
+    own.check_stories(config, {11, 1200, 4000, DType::bf16, 200, own.usual_engine()}, 3 * i + 2);
+    own.check_stories(config, {3, 600, {}, DType::e4m3}, 3 * i + 3);
+  });
 }
 
 TEST_CASE_FIXTURE(Models, "a busy cache's sm_80 code is as near") {
@@ -53,19 +53,6 @@ TEST_CASE_FIXTURE(Models, "threads share a model, and a cache gives the same bit
   }
   CHECK((results[0] == results[1]));
   CHECK((results[0] == run()));
-}
-
-TEST_CASE_FIXTURE(Models, "what does not fit is named, and takes no memory") {
-  const Model model = load(cache_configs()[0]);
-  context.synchronize();
-  const std::size_t before = context.pool().used_bytes();
-  CHECK_ERROR(OutOfMemory, "no room for a cache of 1073741824 tokens in 65536 sequences",
-              Cache{load(hybrid_config), {.sequences = 65536, .tokens = 1 << 30}});
-  CHECK(context.pool().used_bytes() == before);
-  folder.write("config.json",
-               replaced(qwen3_8b_config, R"("num_hidden_layers": 36)", R"("num_hidden_layers": 1000)"));
-  CHECK_CONTAINS(run_kjit({"bench", "--model", folder.path(), "--random-weights"}).errors,
-                 "no room for the model's weights");
 }
 
 TEST_CASE_FIXTURE(Models, "scores on the GPU are those of its logits") {

@@ -38,21 +38,21 @@ struct Split : Gpu {
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(Split, "two ranks are as near the reference as one, with half of the weights each") {
-  for (const std::string& config : divisible_configs()) {
-    write_random_model(folder, config);
-    check_two_ranks(folder.path());
-  }
+TEST_CASE("two ranks are as near the reference as one, with half of the weights each") {
+  check_together<Split>(divisible_configs(), [&](Split& own, const std::string& config) {
+    write_random_model(own.folder, config);
+    own.check_two_ranks(own.folder.path());
+  });
 }
 
-TEST_CASE_FIXTURE(Split, "so are two ranks of a quantised model") {
+TEST_CASE("so are two ranks of a quantised model") {
   const std::array<quant::QuantizeOptions, 4> formats{
       {{"int4", 64, "int4"}, {"int6-2:4", 32}, {"fp8"}, {"int4", 32}}};
-  for (std::size_t i = 0; i < formats.size(); ++i) {
-    write_random_model(folder, divisible_configs()[i]);
-    quant::quantize(folder.path(), out / std::to_string(i), formats.at(i));
-    check_two_ranks(out / std::to_string(i));
-  }
+  check_together<Split>(std::array{0, 1, 2, 3}, [&](Split& own, int i) {
+    write_random_model(own.folder, divisible_configs()[i]);
+    quant::quantize(own.folder.path(), own.out / "model", formats.at(i));
+    own.check_two_ranks(own.out / "model");
+  });
 }
 
 TEST_CASE_FIXTURE(Split, "NCCL sums inside the graphs of one rank, and the megakernel stands aside") {

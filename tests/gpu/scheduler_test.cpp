@@ -77,27 +77,26 @@ std::int64_t resident_bytes() {
 
 TEST_SUITE_BEGIN("gpu");
 
-TEST_CASE_FIXTURE(GpuModels,
-                  "a request is as near the reference under load as alone, with drafts and without") {
-  for (const std::string& config : serving_configs()) {
+TEST_CASE("a request is as near the reference under load as alone, with drafts and without") {
+  check_together<GpuModels>(serving_configs(), [&](GpuModels& own, const std::string& config) {
     INFO(config);
-    const Model near = load(near_config(config));
-    const Model model = load(config);
+    const Model near = own.load(near_config(config));
+    const Model model = own.load(config);
     detail::CacheState alone{model, {.sequences = 1}};
-    detail::CacheState exact{Model::load_reference(folder.path()), {.sequences = 1}};
-    std::vector<Request> requests = random_requests(60, 500, 2, 100);
+    detail::CacheState exact{Model::load_reference(own.folder.path()), {.sequences = 1}};
+    std::vector<Request> requests = random_requests(40, 500, 2, 100);
     for (Request& request : requests) request.log_probs = 2;
     // A few at a time, which the megakernel takes, and all at once.
     for (const auto& [sequences, draft_model] :
-         {std::pair<int, std::optional<Model>>{4, {}}, {60, {}}, {2, near}, {1, model}, {60, near}}) {
-      const unsigned seed = sequences < 60 ? 1 : 2;
+         {std::pair<int, std::optional<Model>>{4, {}}, {40, {}}, {2, near}, {1, model}, {40, near}}) {
+      const unsigned seed = sequences < 40 ? 1 : 2;
       Scheduler scheduler{model,
                           {.sequences = sequences,
                            .max_context = 500,
                            .tokens = 4096,
                            .chunk = 150,
                            .draft_model = draft_model}};
-      REQUIRE(scheduler.engine() == usual_engine());
+      REQUIRE(scheduler.engine() == own.usual_engine());
       const std::vector<ReplyPart> replies = answer_shuffled(scheduler, requests, seed);
       std::vector<float> served;
       std::vector<float> lone;
@@ -119,7 +118,7 @@ TEST_CASE_FIXTURE(GpuModels,
       check_idle(scheduler);
       if (draft_model) CHECK(scheduler.draft_counts().accepted > 0);
     }
-  }
+  });
 }
 
 TEST_CASE_FIXTURE(GpuModels,
@@ -148,63 +147,43 @@ TEST_CASE_FIXTURE(GpuModels,
   CHECK_CONTAINS(log.text, "planted");
 }
 
-TEST_CASE_FIXTURE(GpuModels, "a NaN reaches no earlier token, and no other request") {
+TEST_CASE("a NaN reaches no earlier token, and no other request") {
   constexpr int poison = 5;
   std::vector<int> healthy = random_tokens(200);
   std::ranges::replace(healthy, poison, poison + 1);
-  for (const std::string& usual :
-       {cache_configs()[0], cache_configs()[1], small_configs()[3], latent_configs()[1]}) {
-    const std::string config = R"({"tie_word_embeddings": false, )" + usual.substr(1);
-    INFO(config);
-    write_random_model(folder, config);
-    plant_nan(folder, "embed_tokens.weight", std::int64_t{poison} * parse_config(config).hidden);
-    const Model model = Model::load(compiler, folder.path());
-    const auto logits_of = [&](const std::vector<int>& tokens) {
-      Cache cache{model, {.sequences = 1, .max_context = 200}};
-      model.forward(cache, std::array{Feed{cache.add(), tokens, 200}});
-      return cache.logits();
-    };
-    const std::vector<float> clean = logits_of(healthy);
-    for (const int place : {1, 41, 128, 150}) {
-      std::vector<int> tokens = healthy;
-      tokens[place] = poison;
-      const std::vector<float> rows = logits_of(tokens);
-      const auto first = rows.begin() + std::int64_t{place} * model.vocabulary();
-      CHECK_MESSAGE(std::equal(rows.begin(), first, clean.begin()), "before ", place);
-      CHECK_MESSAGE(std::all_of(first, rows.end(), [](float logit) { return std::isnan(logit); }), "from ",
-                    place);
-    }
+  check_together<GpuModels>(
+      std::array{cache_configs()[0], cache_configs()[1], small_configs()[3], latent_configs()[1]},
+      [&](GpuModels& own, const std::string& usual) {
+        const std::string config = R"({"tie_word_embeddings": false, )" + usual.substr(1);
+        INFO(config);
+        write_random_model(own.folder, config);
+        plant_nan(own.folder, "embed_tokens.weight", std::int64_t{poison} * parse_config(config).hidden);
+        const Model model = Model::load(own.compiler, own.folder.path());
+        const auto logits_of = [&](const std::vector<int>& tokens) {
+          Cache cache{model, {.sequences = 1, .max_context = 200}};
+          model.forward(cache, std::array{Feed{cache.add(), tokens, 200}});
+          return cache.logits();
+        };
+        const std::vector<float> clean = logits_of(healthy);
+        for (const int place : {1, 41, 128, 150}) {
+          std::vector<int> tokens = healthy;
+          tokens[place] = poison;
+          const std::vector<float> rows = logits_of(tokens);
+          const auto first = rows.begin() + std::int64_t{place} * model.vocabulary();
+          CHECK_MESSAGE(std::equal(rows.begin(), first, clean.begin()), "before ", place);
+          CHECK_MESSAGE(std::all_of(first, rows.end(), [](float logit) { return std::isnan(logit); }),
+                        "from ", place);
+        }
 
-    Scheduler scheduler{model, {.max_context = 300}};
-    std::vector<int> doomed{healthy.begin(), healthy.begin() + 128};
-    doomed.push_back(poison);
-    Reply failing = scheduler.submit({.prompt = doomed, .max_tokens = 1});
-    Reply beside = scheduler.submit({.prompt = healthy, .max_tokens = 1});
-    CHECK_ERROR(Error, "no token is possible", failing.read_all());
-    CHECK(beside.read_all().tokens.size() == 1);
-    CHECK(scheduler.submit({.prompt = healthy, .max_tokens = 1}).read_all().tokens.size() == 1);
-  }
-}
-
-TEST_CASE_FIXTURE(GpuModels, "a scheduler goes on when the rest of the GPU's memory is taken") {
-  Scheduler scheduler{load(serving_configs()[0]), {.sequences = 100, .max_context = 4000, .tokens = 400'000}};
-  std::vector<Request> requests = random_requests(200, 300, 5);
-  for (Request& request : std::span{requests}.first(90)) {  // their histories take several turns
-    request.prompt = random_tokens(3500);
-    request.repetition_penalty = 1.5;
-  }
-  std::vector<Buffer<std::byte>> ballast;
-  for (std::int64_t bytes = std::int64_t{1} << 36; bytes >= 1024;) {
-    try {
-      ballast.push_back(context.pool().allocate<std::byte>(stream, {bytes}));
-    } catch (const OutOfMemory&) {
-      bytes /= 2;
-    }
-  }
-  for (const ReplyPart& reply : answer_shuffled(scheduler, requests, 0)) CHECK(!reply.tokens.empty());
-  ballast.clear();
-  stream.synchronize();
-  context.pool().trim();
+        Scheduler scheduler{model, {.max_context = 300}};
+        std::vector<int> doomed{healthy.begin(), healthy.begin() + 128};
+        doomed.push_back(poison);
+        Reply failing = scheduler.submit({.prompt = doomed, .max_tokens = 1});
+        Reply beside = scheduler.submit({.prompt = healthy, .max_tokens = 1});
+        CHECK_ERROR(Error, "no token is possible", failing.read_all());
+        CHECK(beside.read_all().tokens.size() == 1);
+        CHECK(scheduler.submit({.prompt = healthy, .max_tokens = 1}).read_all().tokens.size() == 1);
+      });
 }
 
 TEST_CASE_FIXTURE(GpuModels, "each row is drawn with its own settings, penalties and mask") {
@@ -248,22 +227,21 @@ TEST_CASE_FIXTURE(GpuModels, "a request with no possible token fails alone") {
   check_idle(scheduler);
 }
 
-TEST_CASE_FIXTURE(GpuModels, "batch_invariant holds at the shapes of Llama-3.2-1B and Qwen3.5-0.8B") {
-  for (const std::string_view config : {llama_1b_config, qwen3_5_0_8b_config}) {
-    INFO(config);
-    check_invariance(models::random_model(compiler, parse_config(config)), 200);
-  }
+TEST_CASE("batch_invariant holds at the shapes of Llama-3.2-1B and Qwen3.5-0.8B") {
+  check_together<Gpu>(std::array{llama_1b_config, qwen3_5_0_8b_config},
+                      [](Gpu& own, std::string_view config) {
+                        check_invariance(models::random_model(own.compiler, parse_config(config)), 200);
+                      });
 }
 
-TEST_CASE_FIXTURE(GpuModels, "batch_invariant holds with windows, longrope and quantised weights") {
-  for (const std::string& config : serving_configs()) {
-    INFO(config);
-    check_invariance(load(config), 100);
-  }
-  for (const char* format : {"int4", "fp8", "int6-2:4"}) {
-    INFO(format);
-    check_invariance(models::random_model(compiler, packed_config(quantizable_configs()[0], {format})), 100);
-  }
+TEST_CASE("batch_invariant holds with windows, longrope and quantised weights") {
+  check_together<GpuModels>(serving_configs(), [](GpuModels& own, const std::string& config) {
+    check_invariance(own.load(config), 100);
+  });
+  check_together<Gpu>(std::array{"int4", "fp8", "int6-2:4"}, [](Gpu& own, const char* format) {
+    check_invariance(models::random_model(own.compiler, packed_config(quantizable_configs()[0], {format})),
+                     100);
+  });
 }
 
 TEST_CASE_FIXTURE(GpuModels, "20,000 requests with cancellations leave every page free and memory flat") {

@@ -1,5 +1,6 @@
 #include "support/drafts.hpp"
 
+#include "core/parallel.hpp"
 #include "model/sampling_options.hpp"
 #include "support/random_model.hpp"
 #include "support/traffic.hpp"
@@ -80,27 +81,30 @@ void check_one_loop(const std::function<Model(std::string_view config)>& load, c
         allowed[0] = 3;
       };
   }
-  std::vector<ReplyPart> expected;
+  const auto answers_of = [&](const DecoderOptions& options) {
+    Decoder decoder{model, options};
+    std::vector<ReplyPart> answers;
+    answers.reserve(count);
+    for (const Request& request : requests) answers.push_back(answer_alone(decoder, request));
+    if (options.drafts > 0) CHECK(decoder.draft_counts().accepted > 0);
+    return answers;
+  };
+  const std::vector<std::pair<int, std::optional<Model>>> ways{{0, {}}, {7, {}}, {3, near}, {5, model}};
+  const auto alone = parallel_map(ways, [&](const auto& way) {
+    return answers_of(
+        {.max_context = longest, .drafts = way.first, .draft_model = way.second, .batch_invariant = true});
+  });
   const auto count_different = [&](const std::vector<ReplyPart>& found) {
     int different = 0;
     for (int i = 0; i < count; ++i)
       different +=
-          found[i].tokens != expected[i].tokens || found[i].log_probs != expected[i].log_probs ? 1 : 0;
+          found[i].tokens != alone[0][i].tokens || found[i].log_probs != alone[0][i].log_probs ? 1 : 0;
     return different;
   };
+  for (const std::vector<ReplyPart>& answers : alone) CHECK(count_different(answers) == 0);
   std::string counts;
-  for (const auto& [drafts, draft_model] :
-       {std::pair<int, std::optional<Model>>{0, {}}, {7, {}}, {3, near}, {5, model}}) {
+  for (const auto& [drafts, draft_model] : ways) {
     INFO(drafts, " drafts");
-    Decoder decoder{
-        model,
-        {.max_context = longest, .drafts = drafts, .draft_model = draft_model, .batch_invariant = true}};
-    std::vector<ReplyPart> alone;
-    alone.reserve(count);
-    for (const Request& request : requests) alone.push_back(answer_alone(decoder, request));
-    if (drafts == 0) expected = alone;
-    CHECK(count_different(alone) == 0);
-
     Scheduler scheduler{model,
                         {.sequences = 16,
                          .max_context = longest,
@@ -114,7 +118,7 @@ void check_one_loop(const std::function<Model(std::string_view config)>& load, c
     const auto [checked, accepted] = scheduler.draft_counts();
     counts += fmt::format(" {}/{} and {};", accepted, checked, scheduler.counts().set_aside);
     CHECK(scheduler.counts().set_aside > 0);
-    if (drafts > 0) CHECK((accepted > 0 && accepted < checked && decoder.draft_counts().accepted > 0));
+    if (drafts > 0) CHECK((accepted > 0 && accepted < checked));
   }
   MESSAGE("accepted drafts and preemptions:", counts);
 

@@ -1,6 +1,5 @@
 #include "support/gpu.hpp"
 
-#include "core/parallel.hpp"
 #include "registry/parity.hpp"
 #include "runtime/compiler_state.hpp"
 #include "support/random_model.hpp"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/parallel.hpp"
 #include "ops/problem.hpp"
 #include "ops/spec_json.hpp"
 #include "registry/any_spec.hpp"
@@ -53,5 +54,16 @@ struct GpuModels : Gpu {
 
   TempDir folder;
 };
+
+/// Gives each case a fixture and a thread. They compile on every core, and streams of one process share the
+/// GPU better than processes do.
+template <class Fixture>
+void check_together(const auto& cases, const auto& check) {
+  parallel_for(std::size(cases), [&](std::size_t i) {
+    INFO("case ", i);
+    Fixture fixture;
+    check(fixture, cases[i]);
+  });
+}
 
 }  // namespace kjit::test

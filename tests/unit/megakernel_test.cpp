@@ -1,6 +1,5 @@
 #include "core/json.hpp"
-#include "engine/megakernel/plan.hpp"
-#include "engine/megakernel/timeline.hpp"
+#include "engine/megakernel/engine.hpp"
 #include "kernels_src/megakernel/shares.h"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"

@@ -21,7 +21,6 @@ constexpr int most_in_graph = 256;
 ComposedEngine::ComposedEngine(const DeviceBuffers& buffers) : buffers_{buffers} {
   arena_.allocate(fmt::format("the scratch of a chunk of {} tokens", layout_.chunk));
   plan_.compile(buffers.weights.compiler);
-  take_drawn_ = plan_.token_kernels->kernel("take_drawn");
   chain_.allocate_workspace(arena_, inputs_);
 }
 
@@ -47,12 +46,11 @@ void ComposedEngine::run(const Pass& pass) {
 }
 
 DeviceBatch ComposedEngine::upload(const Pass& pass, const BatchShape& shape) {
-  constexpr int threads = 256;
   DeviceBatch batch = inputs_.view(shape);
   inputs_.upload(pass, shape);
   if (pass.has_drawn_ids())
-    take_drawn_->launch(stream_, {.grid = ceil_div(shape.sequences, threads), .block = threads},
-                        batch.as_params(), buffers_.drawn.data);
+    chain_.launch("take_drawn", OpChain::threads_for(shape.sequences), batch.as_params(),
+                  buffers_.drawn.data);
   return batch;
 }
 

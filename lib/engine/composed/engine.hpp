@@ -33,7 +33,6 @@ class ComposedEngine final : public Engine {
   OpChain chain_{arena_,
                  {config_, plan_, buffers_.weights, buffers_.storage, layout_, buffers_.hidden_states},
                  std::max(layout_.chunk, layout_.rows)};
-  std::optional<Kernel> take_drawn_;
   std::map<BatchShape, Graph> graphs_;
   bool has_room_for_graphs_ = true;
 };

@@ -82,11 +82,8 @@ void OpChain::embed() {
 }
 
 void OpChain::count_from(int first, const TensorView& ids) const {
-  constexpr int threads = 256;
-  if (first == 0 || measured_) return;
   const auto count = static_cast<int>(ids.shape.elements());
-  parts_.plan.count_from->launch(stream_, {.grid = ceil_div(count, threads), .block = threads}, ids.data,
-                                 count, first);
+  if (first != 0) launch("count_from", threads_for(count), ids.data, count, first);
 }
 
 void OpChain::all_reduce(const TensorView& terms) const {
@@ -112,10 +109,8 @@ void OpChain::finish() {
 
 void OpChain::call(const ComposedPlan::Tap& how) {
   const auto chunks = static_cast<int>(hidden_.shape.elements() / 8);
-  if (!measured_)
-    parts_.plan.copy_chunks->launch(stream_, {.grid = ceil_div(chunks, 256), .block = 256},
-                                    parts_.hidden_states.slice(0, how.index, how.index + 1).data,
-                                    hidden_.data, chunks);
+  launch("copy_chunks", threads_for(chunks), parts_.hidden_states.slice(0, how.index, how.index + 1).data,
+         hidden_.data, chunks);
 }
 
 void OpChain::project_logits(const TensorView& features, const TensorView& logits) {
@@ -129,9 +124,8 @@ void OpChain::project_logits(const TensorView& features, const TensorView& logit
     multiply(parts_.plan.head, {.x = features.slice(0, first, end), .y = own.slice(0, first, end)});
   }
   if (config.ranks) state_of(*config.ranks).sum(logits, &stream_);
-  if (parts_.plan.cap_logits && count > 0)
-    parts_.plan.cap_logits->launch(stream_, {.grid = {count, 64}, .block = 256, .dependent = true},
-                                   logits.data);
+  if (config.head.soft_cap > 0 && count > 0)
+    launch("cap_logits", {.grid = {count, 64}, .block = 256, .dependent = true}, logits.data);
 }
 
 void OpChain::call(const ComposedPlan::Normalize& how) {
@@ -215,18 +209,14 @@ void OpChain::call(const ComposedPlan::AttendToLatents& how) {
       .absorbed = {absorbed.data, absorbed.strides[0], step.head_dim},
       .attended = {attended.data, attended.strides[0], step.latent_dim()},
       .outputs = {y.data, y.strides[0], step.value_dim}};
-  const auto launch = [&](const Kernel& kernel, const Dim3& grid, int threads) {
-    if (!measured_) kernel.launch(stream_, {.grid = grid, .block = threads, .dependent = true}, params);
+  const auto for_each_head = [&](std::string_view name, int outputs) {
+    const Dim3 grid{ceil_div<int>(params.tokens, device::head_tile_tokens),
+                    outputs / device::head_tile_outputs, step.query_heads};
+    launch(name, {.grid = grid, .block = ops::warp_size, .dependent = true}, params);
   };
-  const auto for_each_head = [&](const Kernel& kernel, int outputs) {
-    launch(kernel,
-           {ceil_div<int>(params.tokens, device::head_tile_tokens), outputs / device::head_tile_outputs,
-            step.query_heads},
-           ops::warp_size);
-  };
-  const ComposedPlan::LatentKernels& kernels = *parts_.plan.latent_kernels;
-  launch(kernels.prepare, params.tokens, device::latent_threads);
-  for_each_head(kernels.absorb, step.latent_dim());
+  launch("prepare_latents", {.grid = params.tokens, .block = device::latent_threads, .dependent = true},
+         params);
+  for_each_head("absorb_queries", step.latent_dim());
   execute(how.attend, {absorbed,
                        shaped(keys, {keys.shape[0], page_tokens, step.head_dim}),
                        attended,
@@ -235,7 +225,7 @@ void OpChain::call(const ComposedPlan::AttendToLatents& how) {
                        batch.groups[group].table,
                        {},
                        workspace_});
-  for_each_head(kernels.expand, step.value_dim);
+  for_each_head("expand_outputs", step.value_dim);
 }
 
 TensorView OpChain::route(const ComposedPlan::Mix& how, const TensorView& x) {

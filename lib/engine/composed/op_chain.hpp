@@ -44,6 +44,12 @@ class OpChain {
 
   void project_logits(const TensorView& features, const TensorView& logits);
 
+  /// One of the plan's kernels.
+  void launch(std::string_view name, const LaunchConfig& config, const auto&... arguments) const {
+    if (!measured_) parts_.plan.kernels.at(name).launch(stream_, config, arguments...);
+  }
+  static LaunchConfig threads_for(int count) { return {.grid = ceil_div(count, 256), .block = 256}; }
+
  private:
   /// What a buffer holds.
   struct Held {

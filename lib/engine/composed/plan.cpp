@@ -11,6 +11,7 @@
 #include "kv_cache/layout.hpp"
 #include "ops/matrix/product.hpp"
 #include "ops/rotary/rotary.hpp"
+#include "runtime/compiler_state.hpp"
 
 namespace kjit::models {
 namespace {
@@ -245,16 +246,15 @@ void ComposedPlan::compile(const Compiler& compiler) {
   all.reserve(wanted_.size());
   for (const auto& [spec, wanted] : wanted_) all.push_back(&wanted);
   parallel_for(all.size(), [&](std::size_t i) { all[i]->compile(compiler); });
-  token_kernels = compiler.compile(tokens_program());
-  if (config_.ranks) count_from = token_kernels->kernel("count_from");
-  if (std::ranges::any_of(calls, [](const Call& call) { return std::holds_alternative<Tap>(call.how); }))
-    copy_chunks = token_kernels->kernel("copy_chunks");
-  if (const auto latents = config_.ops_of<Mla>(); !latents.empty()) {
-    const Module module = compiler.compile(latent_program(*latents[0]));
-    latent_kernels = {module.kernel("prepare_latents"), module.kernel("absorb_queries"),
-                      module.kernel("expand_outputs")};
-  }
-  if (config_.head.soft_cap > 0) cap_logits = compiler.compile(logits_program(config_)).kernel("cap_logits");
+  const auto add = [&](const Program& program, std::initializer_list<std::string_view> names) {
+    const Module module = compiler.compile(program);
+    if (!state_of(compiler).context) return;
+    for (const std::string_view name : names) kernels.emplace(name, module.kernel(name));
+  };
+  add(tokens_program(), {"take_drawn", "count_from", "copy_chunks"});
+  if (const auto latents = config_.ops_of<Mla>(); !latents.empty())
+    add(latent_program(*latents[0]), {"prepare_latents", "absorb_queries", "expand_outputs"});
+  if (config_.head.soft_cap > 0) add(logits_program(config_), {"cap_logits"});
 }
 
 std::vector<std::string> ComposedPlan::specs() const {

@@ -87,13 +87,6 @@ class ComposedPlan {
     std::vector<Project> shared;  // none, or its two
   };
 
-  /// What comes before and after `latent_attention`. All of a model's layers share them.
-  struct LatentKernels {
-    Kernel prepare;
-    Kernel absorb;
-    Kernel expand;
-  };
-
   static constexpr int hidden_state = -1;  // in place of a buffer
 
   struct Call {
@@ -107,14 +100,10 @@ class ComposedPlan {
   std::vector<Call> calls;  // up to the head's norm
   int buffers = 0;
   Product head;
-  std::optional<Kernel> cap_logits;
-  std::optional<Kernel> count_from;
-  std::optional<Kernel> copy_chunks;
-  std::optional<Module> token_kernels;
-  std::optional<LatentKernels> latent_kernels;
-  int widest = 0;          // of any buffer
-  int widest_ungated = 0;  // of the products whose gate is not their own
-  std::string unrounded;   // a weight whose inputs its checkpoint rounds, and the op cannot
+  std::map<std::string_view, Kernel> kernels;  // that are no op
+  int widest = 0;                              // of any buffer
+  int widest_ungated = 0;                      // of the products whose gate is not their own
+  std::string unrounded;  // a weight whose inputs its checkpoint rounds, and the op cannot
 
  private:
   struct Wanted {

@@ -6,7 +6,6 @@
 
 #include "core/fail.hpp"
 #include "core/parallel.hpp"
-#include "engine/megakernel/timeline.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/resource.hpp"
 

@@ -28,6 +28,9 @@ inline int megakernel_size(const Pass& pass) {
   return pass.tokens == 1 && pass.pieces[0].slack > 0 ? 3 : pass.tokens;
 }
 
+/// A step's spans, [phases, blocks], with a track for each block. A phase's waits lie inside it.
+std::string chrome_trace(std::span<const device::megakernel::Span> spans, int blocks);
+
 class MegakernelEngine final : public Engine {
  public:
   MegakernelEngine(const DeviceBuffers& buffers, int max_blocks);

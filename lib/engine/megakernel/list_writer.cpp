@@ -26,10 +26,6 @@ void describe(Config& spec, const Norm& step, const std::string& prefix) {
       .set(prefix + "one_plus", step.kind == NormWeight::one_plus);
 }
 
-ListWriter::ListWriter(const ModelConfig& its_config, MegakernelShape its_shape,
-                       const Placement* its_placement)
-    : config{its_config}, shape{std::move(its_shape)}, placement{its_placement} {}
-
 void ListWriter::require_chain() const {
   Value latest = Value::hidden;
   bool after_projection = false;

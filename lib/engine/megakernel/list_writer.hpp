@@ -26,7 +26,8 @@ void describe(Config& spec, const Norm& step, const std::string& prefix = "");
 
 class ListWriter {
  public:
-  ListWriter(const ModelConfig& its_config, MegakernelShape its_shape, const Placement* its_placement);
+  ListWriter(const ModelConfig& its_config, MegakernelShape its_shape, const Placement* its_placement)
+      : config{its_config}, shape{std::move(its_shape)}, placement{its_placement} {}
 
   /// Calls `lower` with each step's op as its own type, and then with the head's norm and projection.
   void walk(const auto& lower) {

@@ -1,8 +1,7 @@
-#include "engine/megakernel/moe_writer.hpp"
-
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "engine/megakernel/projection_writer.hpp"
 #include "ops/experts/route_experts.hpp"
 #include "ops/program_of.hpp"
 
@@ -107,8 +106,6 @@ class MoeWriter {
 
 }  // namespace
 
-void write_moe(ListWriter& list, ProjectionWriter& projections, const Moe& step) {
-  MoeWriter{list, projections, step}.write();
-}
+void ProjectionWriter::write(const Moe& step) { MoeWriter{list_, *this, step}.write(); }
 
 }  // namespace kjit::models

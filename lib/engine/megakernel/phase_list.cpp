@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "engine/megakernel/moe_writer.hpp"
+#include "engine/megakernel/projection_writer.hpp"
 #include "ops/attention/decode_attention.hpp"
 #include "ops/rotary/head_tiling.hpp"
 #include "ops/rotary/rotary.hpp"
@@ -96,11 +96,9 @@ PhaseList PhaseList::of(const ModelConfig& config, const MegakernelShape& shape,
   ListWriter list{config, shape, placement};
   ProjectionWriter projections{list};
   write_embedding(list);
-  list.walk([&]<class Kind>(const Kind& step) {
-    if constexpr (std::same_as<Kind, Projection> || std::same_as<Kind, Norm>) {
+  list.walk([&](const auto& step) {
+    if constexpr (requires { projections.write(step); }) {
       projections.write(step);
-    } else if constexpr (std::same_as<Kind, Moe>) {
-      write_moe(list, projections, step);
     } else {
       write(list, step);
     }

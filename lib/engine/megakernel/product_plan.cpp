@@ -33,13 +33,11 @@ int slice_registers(const Source& matrix) {
 
 /// Each slab gets at least one, and the largest what is left.
 std::vector<int> share_blocks(const std::vector<Weight>& slabs, int blocks) {
-  std::vector<std::int64_t> sizes;
-  sizes.reserve(slabs.size());
-  for (const Weight& slab : slabs) sizes.push_back(slab->bytes());
-  const std::int64_t total = std::reduce(sizes.begin(), sizes.end());
-  std::vector<int> shares;
-  shares.reserve(slabs.size());
-  for (const std::int64_t size : sizes) shares.push_back(static_cast<int>(ceil_div(size * blocks, total)));
+  const std::int64_t total = std::transform_reduce(slabs.begin(), slabs.end(), std::int64_t{0}, std::plus{},
+                                                   std::mem_fn(&Source::bytes));
+  std::vector<int> shares(slabs.size());
+  for (std::size_t i = 0; i < slabs.size(); ++i)
+    shares[i] = static_cast<int>(ceil_div(slabs[i]->bytes() * blocks, total));
   int& largest = *std::ranges::max_element(shares);
   largest = std::max(largest + blocks - std::reduce(shares.begin(), shares.end()), 1);
   return shares;

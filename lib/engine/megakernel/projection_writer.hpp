@@ -12,6 +12,10 @@ class ProjectionWriter {
   explicit ProjectionWriter(ListWriter& list);
 
   void write(const Projection& step);
+
+  /// Three phases: the router, and the experts' two layers. A shared expert's weights are known in advance,
+  /// so its layers each come a phase earlier, while the choice is awaited.
+  void write(const Moe& step);
   void write(const Norm& step) { post_norm_ = list_.step().adds() ? &step : post_norm_; }
 
   /// Completes a slab's entry, and gives its type from the arguments that all products have.

@@ -1,10 +1,9 @@
-#include "engine/megakernel/timeline.hpp"
-
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
+
+#include "engine/megakernel/engine.hpp"
 
 namespace kjit::models {
 namespace {

@@ -86,9 +86,10 @@ Rows ReferenceSteps::normalized(const Norm& step, Rows x) const {
 Rows ReferenceSteps::multiply(const Weight& weight, Rows x, int in_stack) const {
   if (weight->packing && weight->packing->inputs && weight->packing->inputs->on_cpu)
     round_inputs(*weight->packing->inputs, x);
-  constexpr std::size_t batch = 32;
   const std::size_t outputs = weight->rows() / weight->stack;
   const std::size_t inputs = weight->shape[1];
+  const std::size_t batch =
+      x.size() * inputs * outputs < 1 << 20 ? outputs : 32;  // threads cost more than those
   const float* matrix = &weights_.at(weight)[in_stack * outputs * inputs];
   Rows y(x.size(), Vector(outputs));
   parallel_for(ceil_div(outputs, batch), [&](std::size_t part) {

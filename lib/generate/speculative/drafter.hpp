@@ -1,7 +1,7 @@
 #pragma once
 
 #include "engine/runner.hpp"
-#include "generate/step_plan.hpp"
+#include "generate/task.hpp"
 
 namespace kjit::models {
 

@@ -76,6 +76,10 @@ Wire LayerBlueprint::attend(Wire x, Attention attention, bool bias, bool head_no
   return mix(heads, attention);
 }
 
+void LayerBlueprint::attention(const Attention& attention, bool bias, bool head_norms) {
+  add(attend(norm("input_layernorm"), attention, bias, head_norms), "self_attn.o_proj", bias);
+}
+
 Wire LayerBlueprint::expand(Wire x, bool bias) {
   return project(x, {{"mlp.gate_proj", model_.intermediate}, {"mlp.up_proj", model_.intermediate}}, bias,
                  model_.gate);
@@ -115,13 +119,14 @@ Norm Blueprint::norm(const std::string& name, int width) const {
   return {weight_of({{{name + ".weight", {width}}}, {width}}), usual_norm_.kind, usual_norm_.epsilon};
 }
 
-Attention Blueprint::read_attention() {
+Attention Blueprint::read_attention(bool rotated) {
   Attention attention{.query_heads = keys.count("num_attention_heads", 1024)};
   attention.kv_heads = keys.count("num_key_value_heads", 1024, attention.query_heads);
   ops::require_groups("num_attention_heads", attention.query_heads, "num_key_value_heads",
                       attention.kv_heads);
   attention.head_dim = keys.count("head_dim", 1024, config.hidden / attention.query_heads);
   attention.scale = 1 / std::sqrt(attention.head_dim);
+  if (rotated) attention.rotation = read_rotation(*this, attention.head_dim);
   return attention;
 }
 

@@ -56,6 +56,9 @@ class LayerBlueprint {
   /// The usual q_proj, k_proj and v_proj, and then the attention. `head_norms` adds q_norm and k_norm.
   Wire attend(Wire x, Attention attention, bool bias = false, bool head_norms = false);
 
+  /// The usual first half of a layer, from input_layernorm to o_proj.
+  void attention(const Attention& attention, bool bias = false, bool head_norms = false);
+
   /// The usual gate_proj and up_proj.
   Wire expand(Wire x, bool bias = false);
 
@@ -94,8 +97,8 @@ class Blueprint {
   int layers() const { return static_cast<int>(config.layers.size()); }
   LayerBlueprint layer(int index) { return {*this, index}; }
 
-  /// Over all keys, and with no rotation yet.
-  Attention read_attention();
+  /// Over all keys, and with the usual rotation if it is `rotated`.
+  Attention read_attention(bool rotated = true);
 
   /// Their count is under either of its `spellings`. It passes over what only training uses.
   ExpertsBlueprint read_experts(std::array<std::string_view, 2> spellings, std::string_view width_key);
@@ -124,5 +127,16 @@ class Blueprint {
 
   Norm usual_norm_;
 };
+
+/// From rope_parameters or rope_scaling, and the older keys beside them. A family with a default
+/// partial_rotary_factor may turn part of a head. The model's positions grow to what the rotation reaches.
+Rotation read_rotation(Blueprint& model, int head_dim);
+
+/// Which of those two holds the parameters.
+std::string_view rope_key(Blueprint& model);
+
+/// For a family that finds the parameters itself. `name` is for messages.
+Rotation rotation_from(Blueprint& model, int head_dim, const Json& parameters, std::string_view name,
+                       double usual_theta);
 
 }  // namespace kjit::models

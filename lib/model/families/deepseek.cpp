@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "model/families/rotation.hpp"
 #include "model/families/table.hpp"
 #include "ops/experts/route_experts.hpp"
 

@@ -3,7 +3,6 @@
 
 #include <cmath>
 
-#include "model/families/rotation.hpp"
 #include "model/families/table.hpp"
 
 namespace kjit::models {
@@ -58,7 +57,7 @@ void families::gemma3(Blueprint& model) {
     model.config.head.soft_cap = *cap;
   }
 
-  Attention attention = model.read_attention();
+  Attention attention = model.read_attention(false);
   attention.scale = 1 / std::sqrt(keys.count("query_pre_attn_scalar", INT32_MAX, 256));
   const auto [full, sliding] = read_full_and_sliding(model, attention.head_dim);
   const bool bias = keys.get<bool>("attention_bias", false);

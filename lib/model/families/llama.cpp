@@ -1,6 +1,5 @@
 // Llama, and the many models that have its form.
 
-#include "model/families/rotation.hpp"
 #include "model/families/table.hpp"
 
 namespace kjit::models {
@@ -8,7 +7,6 @@ namespace kjit::models {
 void families::llama(Blueprint& model) {
   model.begin();
   Attention attention = model.read_attention();
-  attention.rotation = read_rotation(model, attention.head_dim);
   model.refuse_windows();
   model.read_layer_types("full_attention", [](int /*layer*/) { return false; });
   const bool attention_bias = model.keys.get<bool>("attention_bias", false);
@@ -16,8 +14,7 @@ void families::llama(Blueprint& model) {
 
   for (int i = 0; i < model.layers(); ++i) {
     LayerBlueprint layer = model.layer(i);
-    const auto attended = layer.attend(layer.norm("input_layernorm"), attention, attention_bias);
-    layer.add(attended, "self_attn.o_proj", attention_bias);
+    layer.attention(attention, attention_bias);
     layer.mlp(mlp_bias);
   }
 }

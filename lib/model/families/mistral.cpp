@@ -1,6 +1,5 @@
 // Mistral: Llama with a window. Mixtral has experts in place of its MLP.
 
-#include "model/families/rotation.hpp"
 #include "model/families/table.hpp"
 
 namespace kjit::models {
@@ -8,14 +7,12 @@ namespace {
 
 void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts = {}) {
   Attention attention = model.read_attention();
-  attention.rotation = read_rotation(model, attention.head_dim);
   const std::vector<int> windows = model.read_windows([](int /*layer*/) { return true; });
 
   for (int i = 0; i < model.layers(); ++i) {
     LayerBlueprint layer = model.layer(i);
     attention.window = windows[i];
-    const auto attended = layer.attend(layer.norm("input_layernorm"), attention);
-    layer.add(attended, "self_attn.o_proj");
+    layer.attention(attention);
     experts ? layer.experts(*experts) : layer.mlp();
   }
 }

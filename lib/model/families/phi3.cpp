@@ -1,6 +1,5 @@
 // Phi-3 and Phi-4: Llama with its projections stored joined, and perhaps a window.
 
-#include "model/families/rotation.hpp"
 #include "model/families/table.hpp"
 
 namespace kjit::models {
@@ -14,7 +13,6 @@ void families::phi3(Blueprint& model) {
   model.keys.pass_over_at({{"full_attn_mod", 1}, {"interpolate_factor", 1}, {"interpolate_factor", 1.0}});
   model.keys.refuse("layer_types");
   Attention attention = model.read_attention();
-  attention.rotation = read_rotation(model, attention.head_dim);
   attention.window = model.read_windows([](int /*layer*/) { return true; })[0];
 
   for (int i = 0; i < model.layers(); ++i) {

@@ -1,6 +1,5 @@
 // Qwen2 has biases on its queries, keys and values. Qwen3 has a norm on each head in their place.
 
-#include "model/families/rotation.hpp"
 #include "model/families/table.hpp"
 
 namespace kjit::models {
@@ -9,7 +8,6 @@ namespace {
 void describe(Blueprint& model, bool input_bias, bool output_bias, bool head_norms) {
   model.begin({{"use_sliding_window", false}, {"sliding_window", 4096}});
   Attention attention = model.read_attention();
-  attention.rotation = read_rotation(model, attention.head_dim);
   const std::vector<int> windows =
       model.read_windows([&](int layer) { return layer >= model.keys.get<int>("max_window_layers", 28); });
 

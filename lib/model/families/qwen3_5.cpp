@@ -1,6 +1,5 @@
 // Qwen3.5: Gated DeltaNet, with a gated attention in every few layers. Its MLPs may be experts.
 
-#include "model/families/rotation.hpp"
 #include "model/families/table.hpp"
 
 namespace kjit::models {
@@ -32,7 +31,6 @@ void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts =
   if (model.gate != Gate::silu) fail("hidden_act: this model_type's convolution is served with silu alone");
   Attention attention = model.read_attention();
   attention.gated = true;
-  attention.rotation = read_rotation(model, attention.head_dim);
   if (model.keys.get<bool>("use_sliding_window", false)) model.refuse_windows();
   model.keys.pass_over({"sliding_window"});
   model.keys.pass_over_at(
@@ -44,11 +42,7 @@ void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts =
 
   for (int i = 0; i < model.layers(); ++i) {
     LayerBlueprint layer = model.layer(i);
-    if (recurs[i]) {
-      recur(model, layer);
-    } else {
-      layer.add(layer.attend(layer.norm("input_layernorm"), attention, bias, true), "self_attn.o_proj", bias);
-    }
+    recurs[i] ? recur(model, layer) : layer.attention(attention, bias, true);
     experts ? layer.experts(*experts) : layer.mlp();
   }
 }

@@ -2,7 +2,6 @@
 
 #include <set>
 
-#include "model/families/rotation.hpp"
 #include "model/families/table.hpp"
 
 namespace kjit::models {
@@ -17,7 +16,6 @@ void families::qwen3_moe(Blueprint& model) {
                {"num_experts_per_tok", 8},
                {"moe_intermediate_size", 768}});
   Attention attention = model.read_attention();
-  attention.rotation = read_rotation(model, attention.head_dim);
   attention.window = model.read_windows([](int /*layer*/) { return true; })[0];
   const bool bias = keys.get<bool>("attention_bias", false);
 
@@ -31,8 +29,7 @@ void families::qwen3_moe(Blueprint& model) {
 
   for (int i = 0; i < model.layers(); ++i) {
     LayerBlueprint layer = model.layer(i);
-    const auto attended = layer.attend(layer.norm("input_layernorm"), attention, bias, true);
-    layer.add(attended, "self_attn.o_proj", bias);
+    layer.attention(attention, bias, true);
     (i + 1) % interval == 0 && !dense.contains(i) ? layer.experts(experts) : layer.mlp();
   }
 }

@@ -1,11 +1,10 @@
-#include "model/families/rotation.hpp"
-
 #include <algorithm>
 #include <cmath>
 
 #include <kjit/ops/rope_scaling.hpp>
 
 #include "core/text.hpp"
+#include "model/families/blueprint.hpp"
 #include "ops/rotary/rotary.hpp"
 
 namespace kjit::models {

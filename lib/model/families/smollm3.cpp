@@ -1,6 +1,5 @@
 // SmolLM3: Llama with no rotation in every few layers, and perhaps a window in those.
 
-#include "model/families/rotation.hpp"
 #include "model/families/table.hpp"
 
 namespace kjit::models {
@@ -26,7 +25,7 @@ void families::smollm3(Blueprint& model) {
                {"tie_word_embeddings", true},
                {"use_sliding_window", false}});
   Attention attention = model.read_attention();
-  const Rotation rotation = read_rotation(model, attention.head_dim);
+  const Rotation rotation = attention.rotation;
   const std::vector<double> rotated = read_rotated_layers(model);
   const std::vector<int> windows = model.read_windows([&](int layer) { return rotated[layer] == 0; });
   const bool attention_bias = model.keys.get<bool>("attention_bias", false);
@@ -36,8 +35,7 @@ void families::smollm3(Blueprint& model) {
     LayerBlueprint layer = model.layer(i);
     attention.rotation = rotated[i] != 0 ? rotation : Rotation{};
     attention.window = windows[i];
-    const auto attended = layer.attend(layer.norm("input_layernorm"), attention, attention_bias);
-    layer.add(attended, "self_attn.o_proj", attention_bias);
+    layer.attention(attention, attention_bias);
     layer.mlp(mlp_bias);
   }
 }

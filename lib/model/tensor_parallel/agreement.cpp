@@ -1,4 +1,4 @@
-#include "model/tensor_parallel/agreement.hpp"
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -7,6 +7,7 @@
 #include "core/hash.hpp"
 #include "core/json_file.hpp"
 #include "model/tensor_parallel/ranks_state.hpp"
+#include "model/tensor_parallel/split.hpp"
 
 namespace kjit::models {
 namespace {
@@ -20,7 +21,7 @@ std::string sample_of(const Shards& files) {
   for (const std::string& name : names) {
     const StoredTensor& tensor = files.tensor(name);
     std::string bytes(std::min(most, tensor.bytes()), '\0');
-    files.read(name, (tensor.bytes() - bytes.size()) / 2, std::as_writable_bytes(std::span{bytes}));
+    files.read(name, {}, (tensor.bytes() - bytes.size()) / 2, std::as_writable_bytes(std::span{bytes}));
     hasher.add(name).add(tensor.dtype).add(to_string(tensor.shape)).add(bytes);
   }
   return hasher.hex();
@@ -42,13 +43,11 @@ Checkpoint open_together(const fs::path& folder, const Ranks& ranks, bool on_gpu
   if (const auto other = std::ranges::find(failed, 1); other != failed.end())
     fail("rank {} cannot open the model, and says why", other - failed.begin());
 
-  std::string end_tokens;
-  for (const int token : checkpoint->config().end_tokens) end_tokens += std::to_string(token) + ' ';
   all.require_same(
       {{"kjit's version", std::string{version()}},
        {"whether the model is on a GPU", on_gpu ? "yes" : "no"},
        {"config.json", with_json_file(folder / "config.json", [](const Json& json) { return json.dump(); })},
-       {"the end tokens", end_tokens},
+       {"the end tokens", fmt::to_string(fmt::join(checkpoint->config().end_tokens, " "))},
        {"the model's tensors", sample}});
   if (ranks.rank() == 0) checkpoint->warn_of_unused();
   return std::move(*checkpoint);
