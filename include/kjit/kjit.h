@@ -238,6 +238,8 @@ typedef struct kjit_scheduler_options {
   int32_t no_prefix_reuse;
   int64_t drafts; /* for speculative decoding */
   const kjit_model* draft_model;
+  const char* draft_format;
+  int64_t always_draft;
 } kjit_scheduler_options;
 
 typedef struct kjit_request {

@@ -101,7 +101,8 @@ class DecodeAttention {
       const u32 keys = ring.next_keys();
       if (first < at.end_key)
         attention.add_tile(
-            keys, [&](int row) { return at.attends(first + row); }, [&] { return ring.values(); });
+            keys, [&](int row, int /*head*/) { return at.attends(first + row); },
+            [&] { return ring.values(); });
     }
     allow_next_kernel();
     if (!Attention::parks_queries && records_in_use) __syncthreads();

@@ -12,6 +12,9 @@ KJIT_CONSTANT float lowest_level = -3.4028234e38F;
 /// The score of a key that is not attended to.
 inline float hidden_score() { return -__int_as_float(0x7f800000); }
 
+template <class Config>
+KJIT_CONSTANT bool hides_early_keys = Config::window > 0 || Config::first_key > 0;
+
 /// A score, scaled and capped, in powers of two.
 template <class Config>
 float logit_of(float score, float scale) {

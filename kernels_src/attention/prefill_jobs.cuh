@@ -18,7 +18,8 @@ inline int kv_head_of(int head) { return head / (Config::query_heads / Config::k
 /// The keys that the token at `position` attends to, among `length`.
 inline Range seen_from(int position, int length) {
   const int end = Config::causal ? position + 1 : Config::window > 0 ? position + Config::window : length;
-  return {Config::window > 0 ? max(position - Config::window + 1, 0) : 0, min(end, length)};
+  const int least = Config::first_key > 0 ? min(Config::first_key, max(position, 0)) : 0;
+  return {Config::window > 0 ? max(position - Config::window + 1, least) : least, min(end, length)};
 }
 
 inline int first_head_of(const PrefillJob& job) { return job.head_block * Config::heads_per_block; }

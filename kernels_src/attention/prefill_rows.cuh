@@ -19,7 +19,7 @@ class JobRows {
   Range clear_tiles() const {
     const int begin = seen_from(job_.position + job_.tokens.size() - 1, job_.keys.end).begin;
     const int end = max(seen_from(job_.position, job_.keys.end).end, 0);
-    return {Config::window > 0 ? uniform(ceil_div(begin, Config::tile_keys) - job_.tiles.begin) : 0,
+    return {hides_early_keys<Config> ? uniform(ceil_div(begin, Config::tile_keys) - job_.tiles.begin) : 0,
             uniform(end / Config::tile_keys - job_.tiles.begin)};
   }
 

@@ -43,7 +43,7 @@ class RunningSoftmax {
 #pragma unroll
     for (int i = 0; i < 2 * scores.size; ++i) {
       const int key = i / 2 * 8 + i % 2;
-      if (key >= own.end || (Config::window > 0 && key < own.begin))
+      if (key >= own.end || (hides_early_keys<Config> && key < own.begin))
         scores[i / 2][2 * row + i % 2] = hidden_score();
     }
   }

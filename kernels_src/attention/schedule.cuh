@@ -8,6 +8,7 @@
 #include "../common/reduce.cuh"
 #include "decode_attention_params.h"
 #include "key_tile.cuh"
+#include "partial.cuh"
 
 namespace kjit::device {
 
@@ -23,8 +24,11 @@ class Cursor {
     step = its_step;
   }
 
-  int begin_key() const { return Config::window > 0 ? max(end_key - Config::window, 0) : 0; }
-  bool attends(int key) const { return (Config::window == 0 || key >= begin_key()) && key < end_key; }
+  int begin_key() const {
+    const int least = Config::first_key > 0 ? min(Config::first_key, max(end_key - 1, 0)) : 0;
+    return Config::window > 0 ? max(end_key - Config::window, least) : least;
+  }
+  bool attends(int key) const { return (!hides_early_keys<Config> || key >= begin_key()) && key < end_key; }
 
   /// The first key of a warp's tile.
   int tile(int warp) const { return origin() + step * step_keys + warp * tile_keys; }

@@ -12,7 +12,7 @@
 
 namespace kjit::device {
 
-/// `Frugal` is for a kernel that has few registers to spare.
+/// `Frugal` is for a kernel that has few registers to spare. A head's bits then depend on no other head.
 template <class Config, bool Frugal = false>
 class WarpAttention {
   using T = typename Config::Element;
@@ -44,15 +44,15 @@ class WarpAttention {
     }
   }
 
-  /// Takes in the rows of a tile for which `attends(row)`. `values()` gives their address, and may wait for
-  /// them.
+  /// Takes in the rows of a tile for which `attends(row, head)`. `values()` gives their address, and may wait
+  /// for them.
   template <class Attends, class Values>
   void add_tile(u32 keys, const Attends& attends, const Values& values) {
     MatrixC scores[head_tiles][2] = {};  // two chains of products, which overlap
     for_each_matrix<false>(keys, [&](int d, const MatrixA& key) {
 #pragma unroll
       for (int h = 0; h < head_tiles; ++h)
-        multiply_add<T>(scores[h][head_tiles == 1 ? d % 2 : 0], key, query_at(h, d));
+        multiply_add<T>(scores[h][head_tiles == 1 || Frugal ? d % 2 : 0], key, query_at(h, d));
     });
 
     Weights weights[head_tiles];
@@ -61,7 +61,7 @@ class WarpAttention {
       MatrixC logits;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const bool present = attends(quad() + i / 2 * 8);
+        const bool present = attends(quad() + i / 2 * 8, 8 * h + 2 * quad_lane() + i % 2);
         logits[i] = present ? logit_of<Config>(scores[h][0][i] + scores[h][1][i], scale_) : hidden_score();
       }
       keep_level_near(h, logits);
@@ -77,16 +77,16 @@ class WarpAttention {
     });
   }
 
-  /// Writes a Partial's record for each head.
-  void store() const {
+  /// Writes a Partial's record for each of these heads.
+  void store(int first = 0, u32 count = Config::heads_per_block) const {
     if constexpr (parks_queries) __syncwarp();
 #pragma unroll
     for (int h = 0; h < head_tiles; ++h) {
 #pragma unroll
       for (int column = 0; column < 2; ++column) {
         const float weight = across_lanes<4, warp_size>(weights_[h][column], Plus{});
-        const int head = 8 * h + 2 * quad_lane() + column;
-        if (head >= Config::heads_per_block) continue;
+        const int head = 8 * h + 2 * quad_lane() + column - first;
+        if (static_cast<u32>(head) >= count) continue;
         float* record = records_[head];
         if (quad() == 0) *reinterpret_cast<float2*>(record + Config::head_dim) = {levels_[h][column], weight};
 #pragma unroll
@@ -157,7 +157,8 @@ class WarpAttention {
 #pragma unroll
     for (int column = 0; column < 2; ++column) {
       const float top = across_lanes<4, warp_size>(highest[column], Larger{});
-      const float level = fmaxf(levels_[h][column], top - least_top);
+      const bool stays = Frugal && !(top - levels_[h][column] > most_top);
+      const float level = stays ? levels_[h][column] : fmaxf(levels_[h][column], top - least_top);
       const float factor = fast_exp2(levels_[h][column] - level);
       levels_[h][column] = level;
       weights_[h][column] *= factor;

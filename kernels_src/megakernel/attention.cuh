@@ -6,9 +6,10 @@
 
 namespace kjit::device::megakernel {
 
-/// A block attends for one token's query heads of one KV head, over a run of the keys. The pass's own keys
-/// are fresh: a block makes those that are in its run, and caches its token's.
-template <class Spec>
+/// A block attends for the query heads of one KV head, over a run of the keys. The pass's own keys are fresh:
+/// a block makes those that are in its run, and caches its tokens'. If several tokens are `Together`, two
+/// teams of warps share them out, and read the same tiles.
+template <class Spec, bool Together>
 class RunAttention {
   using Shape = AttentionShape<Spec>;
   using Heads = typename Shape::Heads;
@@ -16,32 +17,56 @@ class RunAttention {
   KJIT_CONSTANT int dim = Spec::head_dim;
   KJIT_CONSTANT int exchange_pitch = sizeof(Exchange) / sizeof(bf16);
   KJIT_CONSTANT int head_pitch = exchange_pitch / Heads::heads;
+  KJIT_CONSTANT int teams = Together ? attention_teams : 1;
+  KJIT_CONSTANT int team_tokens = Together ? Spec::team_tokens : 1;
+  KJIT_CONSTANT int token_pitch = Shape::query_tiles * Heads::heads;  // in heads
+
+  /// To a warp, its team's tokens are so many more heads.
+  struct TeamSpec : Spec {
+    KJIT_CONSTANT int heads_per_block = (team_tokens - 1) * token_pitch + Shape::group;
+  };
+  using Attention = WarpAttention<TeamSpec, true>;
 
   struct Scratch {
-    Exchange queries[Shape::query_tiles];
-    Exchange fresh[Config::width][2];  // the key and the value, by how far they are behind the token
-    float records[attention_warps][Shape::group][Spec::record_floats];
+    Exchange queries[teams * team_tokens * Shape::query_tiles];
+    Exchange fresh[Config::width]
+                  [2];  // the key and the value, by how far they are behind the last that is seen
+    float records[teams][attention_warps][Shape::group][Spec::record_floats];
   };
 
  public:
-  RunAttention(Block& block, const AttentionOperands& layer, const KeyRun& run)
-      : block_{block}, layer_{layer}, run_{run} {}
+  RunAttention(Block& block, const AttentionOperands& layer, const KeyRuns<Spec>& runs, const KeyRun& run)
+      : block_{block}, layer_{layer}, runs_{runs}, run_{run} {}
 
   void run() const {
     const int nearest = max(position_ - (run_.tiles.first + run_.tiles.count) * tile_keys + 1, 0);
     const int farthest = min(position_ - run_.tiles.first * tile_keys, earlier_);
+    const int query_tiles = tokens_ * Shape::query_tiles;
 #pragma unroll 1
-    for (int job = block_.warp; job < Shape::query_tiles + max(farthest - nearest + 1, 0); job += workers)
-      prepare_heads(job, nearest + job - Shape::query_tiles);
+    for (int job = block_.warp; job < query_tiles + max(farthest - nearest + 1, 0); job += workers)
+      prepare_heads(job, job < query_tiles, nearest + job - query_tiles);
     sync_workers();
-    attend();
-    sync_workers();
-    send_results();
-    if (nearest == 0 && block_.warp == workers - 1) cache_own_key();
-    sync_workers();
+    const Attention attention = attend();
+#pragma unroll 1
+    for (int turn = 0; turn < share_; ++turn) {
+      if (is_active()) attention.store(turn * token_pitch, Shape::group);
+      sync_workers();
+      send_results(turn);
+      if (turn == share_ - 1) cache_own_keys();
+      sync_workers();
+    }
   }
 
  private:
+  int team() const { return Together ? block_.warp / attention_warps : 0; }
+  int first_token() const { return run_.token - tokens_ + 1; }
+  int position_of(int token) const { return position_ - (last_ - token); }
+
+  /// The first few warps of a team take the tiles in turn.
+  bool is_active() const {
+    return (Together ? block_.warp % attention_warps : block_.warp) < min(run_.tiles.count, attention_warps);
+  }
+
   Scratch& scratch() const { return block_.scratch<Scratch>(); }
   static bf16* elements(Exchange& heads) { return reinterpret_cast<bf16*>(heads); }
 
@@ -72,22 +97,21 @@ class RunAttention {
     __syncwarp();
   }
 
-  /// As `qkv_postprocess` does: a tile of queries, or past those the key and value so far `behind`.
-  void prepare_heads(int tile, int behind) const {
-    const bool is_query = tile < Shape::query_tiles;
+  /// As `qkv_postprocess` does: a tile of some token's queries, or the key and value so far `behind`.
+  void prepare_heads(int tile, bool is_query, int behind) const {
     if (is_query || lone_token) behind = 0;
-    const int first_head = tile * Heads::heads;
+    const int token = is_query ? first_token() + (Together ? tile / Shape::query_tiles : 0) : last_ - behind;
+    const int first_head = (Together ? tile % Shape::query_tiles : tile) * Heads::heads;
     const Wanted wanted =
-        is_query ? Wanted{run_.token, (run_.head * Shape::group + first_head) * Shape::query_stride,
+        is_query ? Wanted{token, (run_.head * Shape::group + first_head) * Shape::query_stride,
                           Shape::query_stride, min(Shape::group - first_head, Heads::heads), head_pitch}
-                 : Wanted{run_.token - behind, Shape::first_key + run_.head * dim, Shape::key_to_value, 2,
-                          exchange_pitch};
+                 : Wanted{token, Shape::first_key + run_.head * dim, Shape::key_to_value, 2, exchange_pitch};
     Exchange& place = is_query ? scratch().queries[tile] : scratch().fresh[behind][0];
     const auto weights = Heads::template load_weights<Spec::one_plus>(
         static_cast<const bf16*>(is_query ? layer_.query_norm : layer_.key_norm), true);
     ChunkRotator<Spec> rotator;
     rotator.prepare(Heads::lane());
-    rotator.seek(position_ - behind);
+    rotator.seek(position_of(token));
     rotator.settle();
     receive_heads(wanted, elements(place));
     block_.mark(&Span::has_inputs);
@@ -99,11 +123,20 @@ class RunAttention {
     if constexpr (Spec::rotary_dim > 0) heads.rotate(rotator, place);
     __syncwarp();
     heads.publish(place);
+    if (Together && !is_query) {
+      __syncwarp();
+      quarantine(behind);
+    }
   }
 
-  void cache_own_key() const {
-    const i64 row = Shape::row_of(block_, layer_, run_.token, run_.head, position_);
-    copy_fresh(0, [&](int half) {
+  /// By the last warps, which have the least to send.
+  void cache_own_keys() const {
+    const int own = workers - 1 - fresh_thread() / warp_size;
+    const int behind = last_ - run_.token + own;
+    const u32 tile = (position_ - behind) / tile_keys - run_.tiles.first;
+    if (own >= tokens_ || tile >= run_.tiles.count) return;
+    const i64 row = Shape::row_of(block_, layer_, run_.token, run_.head, position_ - behind);
+    copy_fresh(behind, [&](int half) {
       return static_cast<uint4*>(half == 0 ? layer_.keys : layer_.values) + row * (dim / 8) + lane_index();
     });
   }
@@ -118,7 +151,8 @@ class RunAttention {
     }
   }
 
-  /// Fills the rows that the loader left empty. The token is `latest` rows past the tile's first.
+  /// Fills the rows that the loader left empty. The last fresh key is `latest` rows past the tile's first.
+  /// Both teams write the same.
   void insert_fresh(u32 keys, int latest) const {
 #pragma unroll 1
     for (int row = max(latest - earlier_, 0); row <= min(latest, tile_keys - 1); ++row) {
@@ -130,55 +164,88 @@ class RunAttention {
     __syncwarp();
   }
 
-  /// The first few workers take the tiles in turn.
-  void attend() const {
-    const int active_warps = min(run_.tiles.count, attention_warps);
-    WarpAttention<Spec, true> attention{elements(scratch().queries[0]) + quad() * head_pitch, head_pitch,
-                                        block_.warp < active_warps ? Shape::group : 0, Spec::attention_scale,
-                                        scratch().records[block_.warp % attention_warps]};
+  /// A weight of zero would not keep a value that is not finite from earlier tokens. So its key takes its
+  /// place as what spoils the later ones.
+  void quarantine(int behind) const {
+    auto& [key, value] = scratch().fresh[behind];
+    Chunk<bf16>& own = reinterpret_cast<Chunk<bf16>*>(value)[min(lane_index(), dim / 8 - 1)];
+    float zero = 0;
+#pragma unroll
+    for (int e = 0; e < own.size; ++e) zero = fmaf(own[e], 0, zero);
+    if (__all_sync(all_lanes, zero == 0)) return;
+    if (lane_index() < dim / 8) own = {};
+    if (lane_index() == 0) elements(key)[0] = from_float<bf16>(not_a_number());
+  }
+
+  Attention attend() const {
+    const int first = team() * share_;
+    const int heads = (min(share_, tokens_ - first) - 1) * token_pitch + Shape::group;
+    Attention attention{elements(scratch().queries[first * Shape::query_tiles]) + quad() * head_pitch,
+                        head_pitch, is_active() ? heads : 0, Spec::attention_scale,
+                        scratch().records[team()][block_.warp % attention_warps]};
 #pragma unroll 1
     for (int done = 0; done < run_.tiles.count; done += Shape::stage_tiles) {
       const TakenStage stage = block_.ring.take<Shape::stage_bytes>();
-      const int end = block_.warp < active_warps ? min(run_.tiles.count - done, Shape::stage_tiles) : 0;
+      const int end = is_active() ? min(run_.tiles.count - done, Shape::stage_tiles) : 0;
 #pragma unroll 1
       for (int i = (block_.warp - done) & (attention_warps - 1); i < end; i += attention_warps) {
         const u32 keys = stage.address + i * 2 * Shape::tile_bytes;
-        const int latest = position_ - (run_.tiles.first + done + i) * tile_keys;
+        const int start = (run_.tiles.first + done + i) * tile_keys;
+        const int latest = position_ - start;
         if (latest - earlier_ < tile_keys) insert_fresh(keys, latest);
-        attention.add_tile(
-            keys,
-            [&](int row) { return row <= latest && (Spec::window == 0 || latest - row < Spec::window); },
-            [&] { return keys + Shape::tile_bytes; });
+        const auto attends = [&](int row, int head) {
+          const int own = position_of(first_token() + first + (Together ? head / token_pitch : 0)) - start;
+          return row <= (Spec::causal ? own : latest) &&
+                 (Spec::window == 0 || abs(own - row) < Spec::window) &&
+                 (Spec::first_key == 0 || row >= min(Spec::first_key - start, own));
+        };
+        attention.add_tile(keys, attends, [&] { return keys + Shape::tile_bytes; });
       }
       block_.ring.release(stage);
     }
-    if (block_.warp < active_warps) attention.store();
+    return attention;
   }
 
-  /// A Partial's record for each head, or with nothing to merge the next phase's outputs.
-  void send_results() const {
+  /// For each team's token of a turn: a Partial's record for each head, or with nothing to merge the next
+  /// phase's outputs.
+  void send_results(int turn) const {
+    constexpr int threads = worker_threads / teams;
+    const int own = team() * share_ + turn;
+    if (own >= tokens_) return;
+    const int token = first_token() + own;
+    const int count = runs_.count_of(token);
+    if (Together && run_.index >= count) return;
+    const int number = runs_.first_of(token) + run_.index;
+    const bool whole = !Together && count == 1;
 #pragma unroll 1
-    for (u32 item = fresh_thread(); item < Shape::group * dim / 4; item += worker_threads) {
+    for (u32 item = Together ? fresh_thread() % threads : fresh_thread(); item < Shape::group * dim / 4;
+         item += threads) {
       const int head = run_.head * Shape::group + item / (dim / 4);
       const int first_dim = item % (dim / 4) * 4;
-      auto outputs =
-          mixed_outputs<Spec>(block_, run_.token, head * dim + first_dim, run_.whole, block_.phase + 1);
-      const Partial total = merge_partials<attention_warps>(
-          min(run_.tiles.count, attention_warps), 1,
-          [&](int warp) { return Partial::load<dim>(scratch().records[warp][item / (dim / 4)], first_dim); });
-      if (run_.whole) {
+      auto outputs = mixed_outputs<Spec>(block_, token, head * dim + first_dim, whole, block_.phase + 1);
+      const Partial total =
+          merge_partials<attention_warps>(min(run_.tiles.count, attention_warps), 1, [&](int warp) {
+            return Partial::load<dim>(scratch().records[team()][warp][item / (dim / 4)], first_dim);
+          });
+      if (whole) {
         outputs(total);
       } else {
-        PartialPlace<Spec>{block_, run_.number, head, first_dim}.put(block_, total);
+        PartialPlace<Spec>{block_, number, head, first_dim}.put(block_, total);
       }
     }
   }
 
   Block& block_;
   const AttentionOperands& layer_;
+  const KeyRuns<Spec>& runs_;
   KeyRun run_;
-  int position_ = block_.position_of(run_.token);
-  int earlier_ = block_.earlier_than(run_.token);
+  int tokens_ = Together ? run_.tokens : 1;
+  int share_ = ceil_div(tokens_, teams);  // of the first team
+
+  // Of the last token that any of them sees.
+  int last_ = Shape::last_seen(block_, run_.token);
+  int position_ = block_.position_of(last_);
+  int earlier_ = block_.earlier_than(last_);
 };
 
 template <class Spec>
@@ -190,7 +257,13 @@ struct Attend : AttentionOperands {
   }
 
   void work(Block& block) const {
-    KeyRuns<Spec>{block}.for_each([&](const KeyRun& run) { RunAttention<Spec>{block, *this, run}.run(); });
+    const KeyRuns<Spec> runs{block};
+    runs.for_each([&](const KeyRun& run) {
+      if constexpr (!lone_token) {
+        if (run.tokens > 1) return RunAttention<Spec, true>{block, *this, runs, run}.run();
+      }
+      RunAttention<Spec, false>{block, *this, runs, run}.run();
+    });
   }
 
  private:

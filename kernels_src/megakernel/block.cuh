@@ -24,8 +24,8 @@ struct Shared {
   float terms[2][worker_threads];
   u32 largest[workers];
   int token_ids[max_tokens];
-  int positions[lone_token ? 1 : max_tokens];
-  int slots[lone_token ? 1 : max_tokens];
+  int positions[Config::shifts ? max_tokens : 1];
+  int slots[Config::shifts ? max_tokens : 1];
   Word phases[Config::list_words];
   Pick picks[Config::width][Config::top_k];
 };
@@ -95,13 +95,18 @@ struct Block {
   int sequences() const { return lone_token ? 1 : p.sequences; }
   int first_token_of(int sequence) const { return lone_token ? sequence : p.first_tokens[sequence]; }
   int position_of(int token) const {
-    return lone_token ? p.tokens[token].position + step : shared.positions[token];
+    return Config::shifts ? shared.positions[token] : p.tokens[token].position + step;
   }
-  int slot_of(int token) const { return lone_token ? p.tokens[token].slot : shared.slots[token]; }
+  int slot_of(int token) const { return Config::shifts ? shared.slots[token] : p.tokens[token].slot; }
 
   /// How many of its sequence's come before it in the pass.
   int earlier_than(int token) const {
     return lone_token ? 0 : token - first_token_of(p.tokens[token].sequence);
+  }
+
+  int page_of(const int* first_table, int token, u32 position) const {
+    return __ldg(first_table + (lone_token ? 0 : p.tokens[token].sequence * p.table_pitch) +
+                 position / page_tokens);
   }
 
   /// From a place in the first slot of recurrent state to that in another.

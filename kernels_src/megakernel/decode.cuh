@@ -6,6 +6,7 @@
 #include "delta.cuh"
 #include "embed.cuh"
 #include "experts.cuh"
+#include "gather.cuh"
 #include "head.cuh"
 #include "list.cuh"
 
@@ -85,7 +86,7 @@ __forceinline__ void decode(const Params& p, Shared& shared) {
   const int token = resolved(own.id, p.drawn);
   if (lone_token && token == no_token) return;
   if (threadIdx.x < max_tokens) shared.token_ids[threadIdx.x] = token < p.vocabulary ? max(token, 0) : 0;
-  if (!lone_token && threadIdx.x < max_tokens) {
+  if (Config::shifts && threadIdx.x < max_tokens) {
     shared.positions[threadIdx.x] = own.position + resolved(own.shift, p.drawn);
     shared.slots[threadIdx.x] = resolved(own.slot, p.drawn);
   }

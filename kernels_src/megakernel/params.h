@@ -16,7 +16,8 @@ enum : int {
   slice_inputs = 128,  // a worker's part of a piece of a matrix
   piece_inputs = workers * slice_inputs,
   ring_slots = 32,
-  attention_warps = 4,
+  attention_warps = 4,  // in a team
+  attention_teams = workers / attention_warps,
   max_steps = page_tokens,  // in a launch, which stays in one page
   max_end_tokens = 16,
   place_bytes = 1024,  // the unit of a packed array's place among the weights
@@ -66,6 +67,12 @@ struct PostNormOperands {
 struct ConvolutionOperands {
   const void* taps;
   void* recent;  // in the first slot
+};
+
+struct RowOperands {
+  void* rows;  // a table, or the pages of what tokens keep
+  const void* norm;
+  const int* page_table;  // the first sequence's
 };
 
 struct AttentionOperands {
@@ -147,7 +154,7 @@ enum : int { unwanted = -1 };
 
 /// One of a pass. Those of a sequence are neighbours.
 struct Token {
-  int id;  // this, `shift` and `slot` may each be a `drawn_id`; of a lone token, only this
+  int id;  // this, `shift` and `slot` may each be a `drawn_id`; without Config's `shifts`, only this
   int position;
   int shift;       // to add to that
   int sequence;    // among the pass's

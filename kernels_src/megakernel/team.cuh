@@ -91,10 +91,11 @@ struct VectorPart {
     });
   }
 
-  void send_to(int channel, const Fours& fours) const {
+  void send_to(int channel, const Fours& fours, int first = 0) const {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      if (has(i)) send(four_at(team.block, channel, team.token, 4 * index(i)), team.block.phase, fours[i]);
+      if (has(i))
+        send(four_at(team.block, channel, team.token, first + 4 * index(i)), team.block.phase, fours[i]);
     }
   }
 

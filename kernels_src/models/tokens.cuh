@@ -1,7 +1,7 @@
 // The small kernels around a pass.
 
 #include "../common/dependent_launch.cuh"
-#include "../common/types.cuh"
+#include "../common/norm.cuh"
 #include "page.h"
 #include "tokens.h"
 
@@ -66,4 +66,57 @@ extern "C" __global__ void count_from(int* ids, int count, int first) {
 /// Unlike a copy, a graph of kernels can hold it.
 extern "C" __global__ void copy_chunks(uint4* to, const uint4* from, int count) {
   if (const int index = thread_in_grid(); index < count) to[index] = from[index];
+}
+
+/// Of the token before, or -1.
+inline int previous_place(const PassInputs& p, int token) {
+  const int position = p.positions[token];
+  if (position <= 0) return -1;
+  if (position % page_tokens != 0) return p.places[token] - 1;
+  int sequence = 0;
+  while (p.offsets[sequence + 1] <= token) ++sequence;
+  return (p.table[sequence * p.pages + position / page_tokens - 1] + 1) * page_tokens - 1;
+}
+
+/// A block for each token and part.
+extern "C" __global__ void __launch_bounds__(gather_threads)
+    gather_rows(const __grid_constant__ GatherParams p) {
+  __shared__ float terms[gather_threads];
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  const GatheredPart& part = p.parts[blockIdx.y];
+  const int token = blockIdx.x;
+  const int row = part.from == RowSource::tap              ? token
+                  : part.from == RowSource::previous       ? previous_place(p.pass, token)
+                  : p.pass.tokens[token] < part.table_rows ? p.pass.tokens[token]
+                                                           : -1;
+  const i64 place = p.to_pages ? p.pass.places[token] : token;
+  if (place < 0) return;
+  using Eight = Chunk<bf16>;
+  const int chunks = part.width / Eight::size;
+  const auto read = [&](int i) {
+    return row < 0 ? Eight{} : static_cast<const Eight*>(part.rows)[i64{row} * chunks + i];
+  };
+  float squares = 0;
+  for (int i = threadIdx.x; part.norm != nullptr && i < chunks; i += gather_threads) {
+    const Eight x = read(i);
+    for (int e = 0; e < Eight::size; ++e) squares = fmaf(x[e], x[e], squares);
+  }
+  const float scale = rsqrtf(group_sum<gather_threads>(squares, terms) / part.width + part.epsilon);
+  Eight* y = static_cast<Eight*>(p.y) + place * p.pitch / Eight::size;
+  for (int before = 0; before < blockIdx.y; ++before) y += p.parts[before].width / Eight::size;
+  for (int i = threadIdx.x; i < chunks; i += gather_threads) {
+    const Eight* weights = static_cast<const Eight*>(part.norm);
+    y[i] = weights == nullptr ? read(i)
+           : part.one_plus    ? scaled<true>(read(i), scale, weights[i])
+                              : scaled<false>(read(i), scale, weights[i]);
+  }
+}
+
+/// A row for each `blockIdx.y`.
+extern "C" __global__ void spread_logits(const DraftLogits from, float* to, int vocabulary, i64 pitch) {
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  if (const int token = thread_in_grid(); token < vocabulary)
+    to[blockIdx.y * pitch + token] = from.at(blockIdx.y, token);
 }

@@ -74,4 +74,51 @@ struct PassInputs {
   const int* table;
 };
 
+enum class RowSource : int {
+  zeros,
+  table,     // the token's row
+  tap,       // a hidden state of the model that this one reads
+  previous,  // what the token before has kept, or zeros for the first
+};
+
+enum : int { gather_threads = 256, most_gathered_parts = 8 };
+
+/// Rows and weights are bf16.
+struct GatheredPart {
+  const void* rows;
+  const void* norm;  // or null
+  RowSource from;
+  int width;
+  int table_rows;
+  float epsilon;
+  bool one_plus;
+};
+
+struct GatherParams {
+  GatheredPart parts[most_gathered_parts];
+  PassInputs pass;
+  void* y;
+  int pitch;
+  bool to_pages;  // y has a row for each place in the cache, and not for each token
+};
+
+/// From a drafter's head to the target's tokens.
+struct DraftLogits {
+  constexpr float at(int draft, int token) const {
+    const int column = columns != nullptr ? columns[token] : token;
+    if (column < 0) return lowest;
+    const long long row = first_rows != nullptr ? first_rows[draft] + later : draft;
+    return scale * logits[row * pitch + column] + (added != nullptr ? added[draft * pitch + column] : 0);
+  }
+
+  const float* logits;
+  const float* added;  // this and the next two may be null
+  const int* columns;
+  const int* first_rows;
+  int later;
+  long long pitch;
+  float scale;
+  float lowest;
+};
+
 }  // namespace kjit::device

@@ -212,6 +212,8 @@ kjit_status kjit_scheduler_create(const kjit_model* model, const kjit_scheduler_
     if (given.drafts != 0)
       how.drafts = static_cast<int>(std::clamp<std::int64_t>(given.drafts, INT32_MIN, INT32_MAX));
     if (given.draft_model != nullptr) how.draft_model = given.draft_model->model;
+    if (given.draft_format != nullptr) how.draft_format = given.draft_format;
+    how.always_draft = given.always_draft != 0;
     return Scheduler{need(model, "model").model, how};
   });
 }

@@ -1,6 +1,7 @@
 #include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
 #include "core/json.hpp"
+#include "core/text.hpp"
 #include "engine/model_state.hpp"
 #include "eval/rates.hpp"
 #include "generate/settings.hpp"
@@ -44,6 +45,17 @@ Model model_to_time(const Options& options, const Context& gpu, const fs::path& 
   return options.random_weights ? models::random_model(Compiler{gpu}, config) : load_model(options, folder);
 }
 
+std::optional<Model> drafter_to_time(const Options& options, const models::ModelConfig& config) {
+  if (options.draft_model) return load_model(options, chosen_model(*options.draft_model));
+  if (!options.random_drafter) return {};
+  const std::string kind = lowercase(trim(*options.random_drafter));
+  const auto state = std::make_shared<detail::ModelState>();
+  state->drafter = {.json = kind == "mtp" ? Json{} : blaming("--drafter", [&] {
+                      return models::usual_drafter(kind, config);
+                    })};
+  return detail::Access::make<Model>(state);
+}
+
 Status bench_scheduler(const Options& options, const fs::path& folder, const models::ModelConfig& config,
                        const models::Workload& workload) {
   const int requests = parse_int("--requests", *options.requests);
@@ -51,6 +63,10 @@ Status bench_scheduler(const Options& options, const fs::path& folder, const mod
   require_context(config, std::int64_t{workload.prompt} + workload.generate);
   SchedulerOptions how = chosen_scheduling(options);
   how.max_context = workload.prompt + workload.generate;
+  how.drafts = chosen_drafts(options);
+  how.draft_model = drafter_to_time(options, config);
+  how.draft_format = options.draft_format;
+  how.always_draft = options.always_draft;
   models::Settings::check(config, how, true);
 
   const Context gpu{options.device};
@@ -67,6 +83,8 @@ Status bench_scheduler(const Options& options, const fs::path& folder, const mod
                                          {"batch_invariant", how.batch_invariant},
                                          {"cache_tokens", scheduler.tokens()},
                                          {"set_aside", preemptions},
+                                         {"drafts_checked", scheduler.draft_counts().checked},
+                                         {"drafts_accepted", scheduler.draft_counts().accepted},
                                          {"seconds", seconds},
                                          {"output_tokens_per_second", output}}}
                            .dump(true));
@@ -90,6 +108,7 @@ Status bench_model(const Options& options) {
   if (options.requests) return bench_scheduler(options, folder, config, workload);
   require_context(config, std::int64_t{workload.prompt} + workload.generate + 1 + drafts);
 
+  const models::TimedDrafter drafter{drafter_to_time(options, config), options.draft_format};
   const Context gpu{options.device};
   const Model model = model_to_time(options, gpu, folder, config);
   const std::size_t weight_bytes = gpu.pool().used_bytes();
@@ -97,6 +116,9 @@ Status bench_model(const Options& options) {
   const double scoring = options.score ? models::measure_scoring_rate(model, workload.prompt) : 0;
   const double checking =
       drafts > 0 ? models::measure_rates(model, workload, drafts).decode / workload.batch : 0;
+  const double cycle =
+      drafter.model ? 1e3 * workload.batch / models::measure_rates(model, workload, drafts, drafter).decode
+                    : 0;
 
   if (options.json) {
     Json::Object result{{"device", gpu.device().name},
@@ -110,6 +132,7 @@ Status bench_model(const Options& options) {
                         {"decode_tokens_per_second", rates.decode}};
     if (options.score) result.emplace_back("score_tokens_per_second", scoring);
     if (drafts > 0) result.emplace_back("checks_per_second", checking);
+    if (drafter.model) result.emplace_back("cycle_milliseconds", cycle);
     fmt::print("{}\n", Json{result}.dump(true));
     return success;
   }
@@ -120,6 +143,7 @@ Status bench_model(const Options& options) {
   if (options.score) fmt::print("  score   {:>10.0f} tokens/s\n", scoring);
   if (drafts > 0)
     fmt::print("  checking {} drafts costs {:.2f} steps\n", drafts, rates.decode / workload.batch / checking);
+  if (drafter.model) fmt::print("  a cycle of drafting and checking takes {:.3f} ms\n", cycle);
   return success;
 }
 

@@ -77,6 +77,9 @@ struct Options {
   std::optional<std::string> trace;
   std::optional<std::string> drafts;
   std::optional<std::string> draft_model;
+  std::optional<std::string> draft_format;
+  bool always_draft = false;
+  std::optional<std::string> random_drafter;
 
   bool random_weights = false;
   std::optional<std::string> batch;

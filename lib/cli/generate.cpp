@@ -123,7 +123,8 @@ void continue_prompt(const Options& options, const std::vector<int>& prompt, std
                  ? fmt::format(" at {:.1f} tokens/s", rate(times.size() - 1, times.back() - times[0]))
                  : "",
              to_string(decoder.engine()));
-  if (const auto [checked, accepted] = decoder.draft_counts(); options.drafts || options.draft_model)
+  if (const auto [checked, accepted] = decoder.draft_counts();
+      checked > 0 || options.drafts || options.draft_model)
     fmt::print(stderr, "{} of {} drafts were accepted\n", accepted, checked);
   if (options.trace) write_file_atomically(*options.trace, decoder.trace_step(last));
 }

@@ -14,9 +14,14 @@
 namespace kjit::cli {
 namespace {
 
-/// Each rank has all of a draft model.
-void add_drafts(Options options, auto& how) {
+/// Each rank has all of a draft model. A bundle has no kernels for an MTP head.
+void add_drafts(Options options, auto& how, bool by_default = true) {
   how.drafts = chosen_drafts(options);
+  how.draft_format = options.draft_format;
+  how.always_draft = options.always_draft;
+  if (by_default && !how.drafts && !options.draft_model && !options.ranks &&
+      !environment_flag("KJIT_NO_COMPILE") && models::Checkpoint{options.model}.config().mtp_files)
+    how.drafts = 3;
   options.ranks.reset();
   if (options.draft_model) how.draft_model = load_model(options, chosen_model(*options.draft_model));
 }
@@ -91,6 +96,7 @@ Model load_model(const Options& options, const fs::path& folder) {
 void check_scheduling(const Options& options) {
   SchedulerOptions how = chosen_scheduling(options);
   how.drafts = chosen_drafts(options);
+  how.draft_format = options.draft_format;
   models::Settings::check(models::Checkpoint{options.model}.config(), how, !options.cpu);
 }
 
@@ -118,7 +124,7 @@ Decoder load_decoder(const Options& options, const fs::path& folder, std::int64_
                   max_context);  // so bad files are named even with no GPU
   const ProgressLine line{options};
   DecoderOptions how{.max_context = static_cast<int>(max_context), .progress = line.hearer()};
-  add_drafts(options, how);
+  add_drafts(options, how, !usual);
   if (!options.cpu) how.engine = options.engine ? models::parse_engine(*options.engine) : usual;
   if (options.ranks) return Decoder{load_model(options, folder), how};
   if (options.cpu) return Decoder::load_reference(folder, how);

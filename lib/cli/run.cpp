@@ -152,10 +152,16 @@ class Grammar {
     setting("--prompt", options_.prompt_tokens, "N", "Tokens of each prompt; 128 by default");
     setting("--generate", options_.generated_tokens, "N", "Steps to time; 128 by default");
     setting("--cache-dtype", options_.cache_dtype, "NAME", "bf16, the default, or e4m3");
-    setting("--drafts", options_.drafts, "N", "Also time a step that checks so many drafts of each sequence");
+    for (CLI::Option* option :
+         drafts(command, "Also time a step that checks so many drafts of each sequence"))
+      option->needs(whole);
+    setting("--drafter", options_.random_drafter, "KIND",
+            "Make them with random weights: mtp, eagle3 or dflash");
+    command->get_option("--drafter")->needs("--random-weights")->excludes("--draft-model");
+    for (const char* flag : {"--drafter", "--draft-model"}) command->get_option(flag)->needs("--drafts");
     command->add_flag("--score", options_.score, "Also time perplexity's work, on a prompt")->needs(whole);
     setting("--requests", options_.requests, "N", "Time a Scheduler, which gets so many at once");
-    command->get_option("--requests")->excludes("--drafts", "--score");
+    command->get_option("--requests")->excludes("--score");
     for (CLI::Option* option : scheduling(command)) option->needs("--requests");
   }
 
@@ -193,14 +199,21 @@ class Grammar {
     drafts(command);
   }
 
-  void drafts(CLI::App* command) {
-    command
-        ->add_option("--drafts", options_.drafts,
-                     "Speculative decoding: guess up to so many tokens ahead, from the context; with "
-                     "--draft-model, 4 by default")
-        ->type_name("N");
-    command->add_option("--draft-model", options_.draft_model, "A smaller model, to make the guesses")
-        ->type_name("MODEL");
+  std::vector<CLI::Option*> drafts(
+      CLI::App* command,
+      const std::string& help =
+          "Speculative decoding: guess up to so many tokens ahead; by default some if there is a drafter") {
+    return {
+        command->add_option("--drafts", options_.drafts, help)->type_name("N"),
+        command
+            ->add_option("--draft-model", options_.draft_model,
+                         "A trained drafter or a smaller model, to make the guesses")
+            ->type_name("MODEL"),
+        command
+            ->add_option("--draft-format", options_.draft_format,
+                         "Of a trained drafter's matrices: bf16, fp8, int8 or int4")
+            ->type_name("F"),
+        command->add_flag("--always-draft", options_.always_draft, "Even if the guesses do not seem to pay")};
   }
 
   void allow_special_tokens(CLI::App* command) {

@@ -20,7 +20,7 @@ std::string text_of(std::span<const Feed> batch) {
 
 detail::CacheState::CacheState(const Model& model, const CacheOptions& options,
                                const models::CacheExtras& extras)
-    : config{state_of(model).config},
+    : config{models::config_of(model)},
       layout{config, options, extras},
       runner{Access::state(model), layout, options.max_blocks.value_or(INT32_MAX)},
       usual_engine{options.engine} {

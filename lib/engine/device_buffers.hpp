@@ -11,8 +11,12 @@ namespace kjit::models {
 class DeviceBuffers final : public Buffers {
  public:
   DeviceBuffers(const ModelConfig& its_config, const DeviceWeights& its_weights,
-                const CacheLayout& its_layout, const Stream& stream)
-      : config{its_config}, weights{its_weights}, layout{its_layout}, arena{weights.context(), stream} {
+                const CacheLayout& its_layout, const Stream& stream, const DeviceBuffers* owner)
+      : config{its_config},
+        weights{its_weights},
+        layout{its_layout},
+        arena{weights.context(), stream},
+        storage{arena, config, layout, owner != nullptr ? &owner->storage : nullptr} {
     arena.add(drawn, DType::i32, {static_cast<int>(device::Drawn::count), layout.rows});
     arena.add(hidden_states, DType::bf16, {layout.taps.size(), round_up(layout.chunk, 8), config.hidden});
     arena.add(step.features, DType::bf16, {layout.rows, config.hidden});
@@ -45,7 +49,7 @@ class DeviceBuffers final : public Buffers {
   const DeviceWeights& weights;
   const CacheLayout& layout;
   Arena arena;
-  const DeviceStorage storage{arena, config, layout};
+  const DeviceStorage storage;
   Rows step;   // room for the layout's rows
   Rows batch;  // of the latest `begin_batch`
 

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
+#include <kjit/ops/quant_linear.hpp>
+
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "jit/embedded.hpp"
+#include "ops/definition.hpp"
 #include "ops/quant/repack.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/staging.hpp"
@@ -18,16 +21,26 @@ ops::PackedShape packed_shape_of(const Source& source) {
   });
 }
 
-DeviceWeights::DeviceWeights(const Compiler& its_compiler, std::vector<Weight> weights)
-    : compiler{its_compiler}, arena_{context_of(compiler, "a model")}, weights_{std::move(weights)} {
-  for (const Weight& weight : weights_) {
+Program rounding_program() { return jit::embedded_program("kjit/models/round.cuh"); }
+
+DeviceWeights::DeviceWeights(const Compiler& its_compiler, const std::vector<Weight>& weights,
+                             const DeviceWeights* lender)
+    : compiler{its_compiler}, arena_{context_of(compiler, "a model")} {
+  for (const Weight& weight : weights) {
     Tensors& own = tensors_[weight];
+    // The megakernel finds packed weights by their place in the block, so those are copied.
+    if (const Weight& lent = weight->origin && !weight->packing ? weight->origin : weight;
+        lender != nullptr && lender->tensors_.contains(lent)) {
+      own = lender->tensors(lent);
+      continue;
+    }
+    weights_.push_back(weight);
     if (!weight->is_packed_on_gpu()) {
       arena_.add(own.values, weight->dtype, weight->shape);
       continue;
     }
     const ops::PackedShape shape = packed_shape_of(*weight);
-    const auto& [format, order, inputs] = *weight->packing;
+    const auto& [format, order, inputs, on_load] = *weight->packing;
     const auto all = [&](const Dims& one) { return Dims{weight->stack * one[0], one[1]}; };
     arena_.add(own.values, DType::i32, all(shape.weight()));
     arena_.add(own.scales, shape.scale_dtype(), all(shape.scales()));
@@ -36,6 +49,11 @@ DeviceWeights::DeviceWeights(const Compiler& its_compiler, std::vector<Weight> w
     if (inputs && inputs->scale) arena_.add(own.input_scale, DType::f32, {1});
   }
   arena_.allocate("the model's weights");
+  start_ = (*this)[weights_[0]].data;
+  for (const Weight& weight : weights_) {
+    if (weight->origin) fill_from(lender->tensors(weight->origin), weight);
+  }
+  std::erase_if(weights_, [](const Weight& weight) { return weight->origin != nullptr; });
 }
 
 void DeviceWeights::upload(void* place, std::size_t bytes, const Fill& fill) const {
@@ -52,12 +70,13 @@ void DeviceWeights::upload(void* place, std::size_t bytes, const Fill& fill) con
 void DeviceWeights::read(const Checkpoint& checkpoint, const LoadProgress& progress) {
   const auto kept_meanwhile = Staging::of(context());
   std::size_t total = 0;
-  for (const auto& [weight, own] : tensors_) total += bytes_of(own.values);
+  for (const Weight& weight : weights_) total += bytes_of((*this)[weight]);
   std::size_t done = 0;
   for (const Weight& weight : weights_) {
     const TensorView values = (*this)[weight];
     if (weight->is_packed_on_gpu()) {
-      for (int i = 0; i < weight->stack; ++i) read_packed(checkpoint, weight, i);
+      for (int i = 0; i < weight->stack; ++i)
+        weight->is_stored_packed() ? read_packed(checkpoint, weight, i) : read_rounded(checkpoint, weight, i);
     } else if (weight->packing) {
       read_widened(checkpoint, weight);
     } else {
@@ -74,6 +93,14 @@ DeviceWeights::Tensors DeviceWeights::stacked(const Weight& weight) const {
   Tensors own = tensors(weight);
   for (TensorView* array : {&own.values, &own.scales, &own.zeros}) {
     if (*array) *array = shaped(*array, {weight->stack, array->shape[0] / weight->stack, array->shape[1]});
+  }
+  return own;
+}
+
+DeviceWeights::Tensors DeviceWeights::one_of_stack(const Weight& weight, int index) const {
+  Tensors own = stacked(weight);
+  for (TensorView* array : {&own.values, &own.scales, &own.zeros}) {
+    if (*array) *array = array->slice(0, index, index + 1);
   }
   return own;
 }
@@ -110,10 +137,7 @@ void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weig
     matrix.read_grids(files, shape.format.group_size, grids);
   }
 
-  Tensors own = stacked(weight);
-  for (TensorView* array : {&own.values, &own.scales, &own.zeros}) {
-    if (*array) *array = array->slice(0, in_stack, in_stack + 1);
-  }
+  const Tensors own = one_of_stack(weight, in_stack);
   describe_inputs(weight);
   arena_.stream.copy(own.scales.data, shape.pack_scales(grids.scales).data(), bytes_of(own.scales));
   if (own.zeros)
@@ -121,6 +145,66 @@ void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weig
   if (const auto flawed = ops::repack(compiler, arena_.stream, shape, parts,
                                       static_cast<const int*>(own.order.data), own.values.data))
     checkpoint.matrix(stored[*flawed]).refuse_values(files);
+}
+
+void DeviceWeights::read_rounded(const Checkpoint& checkpoint, const Weight& weight, int in_stack) const {
+  const std::int64_t elements = weight->shape.elements() / weight->stack;
+  Buffer<std::byte> plain = arena_.buffer(2 * elements, "a matrix to round");
+  upload(plain.data(), plain.bytes(), [&](std::size_t first, std::span<std::byte> bytes) {
+    checkpoint.read(*weight, DType::bf16, in_stack * elements + first / 2, bytes);
+  });
+  round(plain.data(), weight, in_stack);
+}
+
+void DeviceWeights::fill_from(const Tensors& origin, const Weight& weight) const {
+  if (weight->packing->on_load) {
+    const bool is_packed = weight->origin->is_packed_on_gpu();
+    return round(is_packed ? transposed(origin, *weight->origin).data() : origin.values.data, weight, 0,
+                 is_packed);
+  }
+  for (const auto array :
+       {&Tensors::values, &Tensors::scales, &Tensors::zeros, &Tensors::order, &Tensors::input_scale}) {
+    if (origin.*array)
+      arena_.stream.copy((tensors(weight).*array).data, (origin.*array).data, bytes_of(origin.*array));
+  }
+}
+
+/// Its product with the identity, which serves every format.
+Buffer<std::byte> DeviceWeights::transposed(const Tensors& packed, const Source& source) const {
+  const std::int64_t inputs = source.shape[1];
+  std::vector<bf16> identity(inputs * inputs);
+  for (std::int64_t i = 0; i < inputs; ++i) identity[i * inputs + i] = bf16{1.0F};
+  Buffer<std::byte> x = arena_.buffer(2 * inputs * inputs, "an identity matrix");
+  Buffer<std::byte> y = arena_.buffer(2 * source.shape.elements(), "a matrix to round");
+  arena_.stream.copy(x.data(), identity.data(), x.bytes());
+  QuantLinear::Args args{.x = {x.data(), DType::bf16, packed.values.device, {inputs, inputs}},
+                         .weight = packed.values,
+                         .scales = packed.scales,
+                         .y = {y.data(), DType::bf16, packed.values.device, {inputs, source.shape[0]}}};
+  args.zeros = packed.zeros;
+  const auto product = QuantLinear::compile(compiler, packed_shape_of(source).spec());
+  product.execute(arena_.stream, args);
+  arena_.stream.synchronize();
+  return y;
+}
+
+void DeviceWeights::round(const void* plain, const Weight& weight, int in_stack, bool is_transposed) const {
+  const ops::PackedShape shape = packed_shape_of(*weight);
+  const std::int64_t rows = weight->shape[0] / weight->stack;
+  Buffer<std::byte> numbers = arena_.buffer(rows * shape.inputs, "a rounded matrix");
+  auto scales = context().pool().allocate<float>(arena_.stream, {rows * shape.groups()});
+  compiler.compile(rounding_program())
+      .kernel("round_groups")
+      .launch(arena_.stream, {.grid = ceil_div(rows * shape.groups(), 8), .block = 8 * ops::warp_size}, plain,
+              rows, shape.groups(), shape.inputs / shape.groups(), is_transposed, shape.layout.type,
+              numbers.data(), scales.data());
+  const Tensors own = one_of_stack(weight, in_stack);
+  arena_.stream.copy(own.scales.data, shape.pack_scales(scales.to_host(arena_.stream)).data(),
+                     bytes_of(own.scales));
+  const device::StoredValues stored{.fields = device::Fields::of_bytes(shape.inputs),
+                                    .rows = static_cast<int>(rows),
+                                    .words = reinterpret_cast<const unsigned*>(numbers.data())};
+  ops::repack(compiler, arena_.stream, shape, {&stored, 1}, nullptr, own.values.data);
 }
 
 void DeviceWeights::describe_inputs(const Weight& weight) const {

@@ -13,10 +13,15 @@ namespace kjit::models {
 /// Of one matrix of a stack. Throws, naming the weight, unless `quant_linear` takes it.
 ops::PackedShape packed_shape_of(const Source& source);
 
+Program rounding_program();
+
 /// Weights on the GPU. Any stream may use them once they have been filled.
 class DeviceWeights {
  public:
-  DeviceWeights(const Compiler& its_compiler, std::vector<Weight> weights);
+  /// It shares those that a `lender` has as they are, and fills those whose origin is there. The lender must
+  /// outlive it.
+  DeviceWeights(const Compiler& its_compiler, const std::vector<Weight>& weights,
+                const DeviceWeights* lender = nullptr);
 
   void read(const Checkpoint& checkpoint, const LoadProgress& progress);
   void randomize();
@@ -38,8 +43,8 @@ class DeviceWeights {
   /// An empty view for no weight.
   TensorView operator[](const Weight& weight) const { return weight ? tensors(weight).values : TensorView{}; }
 
-  // All of them lie in one block of memory.
-  const void* start() const { return (*this)[weights_[0]].data; }
+  // All of its own lie in one block of memory.
+  const void* start() const { return start_; }
   std::int64_t bytes() const { return arena_.bytes(); }
   std::int64_t offset_of(const TensorView& tensor) const {
     return static_cast<const std::byte*>(tensor.data) - static_cast<const std::byte*>(start());
@@ -55,10 +60,18 @@ class DeviceWeights {
   void upload(void* place, std::size_t bytes, const Fill& fill) const;
   void read_packed(const Checkpoint& checkpoint, const Weight& weight, int in_stack) const;
   void read_widened(const Checkpoint& checkpoint, const Weight& weight) const;
+  void read_rounded(const Checkpoint& checkpoint, const Weight& weight, int in_stack) const;
+  void fill_from(const Tensors& origin, const Weight& weight) const;
+
+  /// From a matrix in bf16 on the GPU.
+  void round(const void* plain, const Weight& weight, int in_stack, bool is_transposed = false) const;
+  Buffer<std::byte> transposed(const Tensors& packed, const Source& source) const;
+  Tensors one_of_stack(const Weight& weight, int index) const;
   void describe_inputs(const Weight& weight) const;
 
   Arena arena_;
-  std::vector<Weight> weights_;
+  std::vector<Weight> weights_;  // that `read` or `randomize` fills
+  const void* start_ = nullptr;
   std::map<Weight, Tensors> tensors_;
 };
 

@@ -17,6 +17,7 @@ class Buffers {
 
   TensorView drawn;          // [device::Drawn::count, the layout's rows]
   TensorView hidden_states;  // [the layout's taps, chunk, hidden], of the latest pass's tokens
+  TensorView tapped;         // another model's, which this one's steps read
 };
 
 /// Computes a prepared pass: its pages and slots, its logits and its hidden states.

@@ -24,11 +24,18 @@ std::shared_ptr<detail::ModelState> allocate_on_gpu(const Compiler& compiler,
   return state;
 }
 
+Model load_folder(const Compiler* compiler, const fs::path& folder, const LoadProgress& progress) {
+  const auto state = std::make_shared<detail::ModelState>();
+  state->drafter = models::open_drafter(folder);
+  return state->drafter ? detail::Access::make<Model>(state)
+                        : models::load_model(compiler, models::Checkpoint{folder}, progress);
+}
+
 }  // namespace
 
 Model models::load_model(const Compiler* compiler, const Checkpoint& checkpoint,
                          const LoadProgress& progress) {
-  if (!checkpoint.config().ranks) checkpoint.warn_of_unused();
+  if (!checkpoint.config().ranks) checkpoint.warn_of_unused(checkpoint.config());
   if (compiler == nullptr) {
     const auto state = std::make_shared<detail::ModelState>();
     state->config = checkpoint.config();
@@ -53,12 +60,36 @@ Model models::random_model(const Compiler& compiler, const ModelConfig& config) 
   return detail::Access::make<Model>(state);
 }
 
+std::shared_ptr<const detail::ModelState> models::load_drafter(const DrafterCheckpoint& checkpoint,
+                                                               const detail::ModelState& target) {
+  const auto state = std::make_shared<detail::ModelState>();
+  const std::vector<Weight> weights = checkpoint.config.weights();
+  if (checkpoint.tensors) checkpoint.tensors->warn_of_unused(checkpoint.config.draft);
+  if (target.on_gpu) {
+    DeviceWeights& own = state->on_gpu.emplace(target.on_gpu->compiler, weights, &*target.on_gpu);
+    checkpoint.tensors ? own.read(*checkpoint.tensors, {}) : own.randomize();
+    return state;
+  }
+  for (const Weight& weight : weights) {
+    const auto lent = target.on_cpu.find(weight->origin ? weight->origin : weight);
+    state->on_cpu[weight] =
+        lent != target.on_cpu.end() ? lent->second : checkpoint.tensors->read_floats(*weight);
+  }
+  return state;
+}
+
+const models::ModelConfig& models::config_of(const Model& model) {
+  if (state_of(model).drafter)
+    fail("this is a drafter: give it as the draft_model of the model that it was made for");
+  return state_of(model).config;
+}
+
 Model Model::load(const Compiler& compiler, const fs::path& folder, const LoadProgress& progress) {
-  return models::load_model(&compiler, models::Checkpoint{folder}, progress);
+  return load_folder(&compiler, folder, progress);
 }
 
 Model Model::load_reference(const fs::path& folder, const LoadProgress& progress) {
-  return models::load_model(nullptr, models::Checkpoint{folder}, progress);
+  return load_folder(nullptr, folder, progress);
 }
 
 Model Model::load(const Compiler& compiler, const fs::path& folder, const Ranks& ranks,

@@ -36,6 +36,13 @@ Model load_share(const Compiler* compiler, const fs::path& folder, const Ranks& 
 /// With weights that are made on the GPU, for timing.
 Model random_model(const Compiler& compiler, const ModelConfig& config);
 
+/// The weights of a trained drafter, beside those of its target, which must outlive them.
+std::shared_ptr<const detail::ModelState> load_drafter(const DrafterCheckpoint& checkpoint,
+                                                       const detail::ModelState& target);
+
+/// Throws for a trained drafter.
+const ModelConfig& config_of(const Model& model);
+
 /// Throws if it has been moved from.
 detail::CacheState& cache_state(const Cache& cache);
 

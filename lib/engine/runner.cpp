@@ -30,24 +30,33 @@ void require_possible(DecoderEngine engine, bool on_gpu) {
        on_gpu ? "GPU has composed and megakernel" : "CPU has reference alone", to_string(engine));
 }
 
-Runner::Runner(std::shared_ptr<const detail::ModelState> its_model, const CacheLayout& layout, int max_blocks,
-               const Runner* target)
-    : model{std::move(its_model)}, max_blocks_{max_blocks} {
+Runner::Runner(std::shared_ptr<const detail::ModelState> its_model, const CacheLayout& layout,
+               int its_max_blocks, const Links& links)
+    : model{std::move(its_model)},
+      config{links.config != nullptr ? *links.config : model->config},
+      max_blocks{its_max_blocks} {
   ops::require_range("max_blocks", max_blocks, 1, INT32_MAX);
+  const Runner* source = links.source;
+  const Runner* owner = links.owner;
   if (model->on_gpu) {
-    const Stream stream = target != nullptr ? target->gpu->arena.stream : Stream{model->on_gpu->context()};
-    buffers = std::make_shared<DeviceBuffers>(model->config, *model->on_gpu, layout, stream);
+    const Stream stream = source != nullptr ? source->gpu->arena.stream : Stream{model->on_gpu->context()};
+    buffers = std::make_shared<DeviceBuffers>(config, *model->on_gpu, layout, stream,
+                                              owner != nullptr ? owner->gpu : nullptr);
     gpu = static_cast<DeviceBuffers*>(buffers.get());
-    usual_ = std::make_shared<ComposedEngine>(*gpu);
     latest_engine = composed;
   } else {
-    std::tie(buffers, usual_) = reference_engine(model->config, model->on_cpu, layout);
+    std::tie(buffers, usual_) =
+        reference_engine(config, model->on_cpu, layout, owner != nullptr ? owner->buffers.get() : nullptr);
   }
-  if (target != nullptr) buffers->drawn = target->buffers->drawn;
+  if (source != nullptr) {
+    buffers->drawn = source->buffers->drawn;
+    buffers->tapped = source->buffers->hidden_states;
+  }
+  if (gpu != nullptr) usual_ = std::make_shared<ComposedEngine>(*gpu);
 }
 
 void Runner::run(const Pass& pass, std::optional<DecoderEngine> choice) {
-  const std::optional<Ranks>& ranks = model->config.ranks;
+  const std::optional<Ranks>& ranks = config.ranks;
   try {
     if (ranks && pass.has_drawn_ids())
       state_of(*ranks).copy_first(buffers->drawn, gpu != nullptr ? &gpu->arena.stream : nullptr);
@@ -61,10 +70,10 @@ void Runner::run(const Pass& pass, std::optional<DecoderEngine> choice) {
 
 Engine& Runner::engine_for(const Pass& pass, std::optional<DecoderEngine> choice) {
   if (gpu == nullptr) return *usual_;
-  const int size = megakernel_size(pass);
+  const int size = megakernel_size(config, pass);
   const bool fits = pass.first && pass.last && size <= device::megakernel::max_tokens;
   const bool wanted =
-      fits && (choice ? choice == DecoderEngine::megakernel : megakernel_is_faster(model->config, size));
+      fits && (choice ? choice == DecoderEngine::megakernel : megakernel_is_faster(config, size));
   latest_engine = wanted && megakernel_serves(size, pass.reach) ? DecoderEngine::megakernel : composed;
   if (latest_engine == composed) return *usual_;
   require_sound();
@@ -72,7 +81,7 @@ Engine& Runner::engine_for(const Pass& pass, std::optional<DecoderEngine> choice
 }
 
 bool Runner::megakernel_serves(int tokens, Reach reach) {
-  if (!megakernel) megakernel = std::make_unique<MegakernelEngine>(*gpu, max_blocks_);
+  if (!megakernel) megakernel = std::make_unique<MegakernelEngine>(*gpu, max_blocks);
   const std::optional<std::string>& refusal = megakernel->refusal(tokens, reach);
   if (refusal && refusals_.insert(*refusal).second)
     log::warn("the composed engine takes the megakernel's place: {}", *refusal);
@@ -80,18 +89,17 @@ bool Runner::megakernel_serves(int tokens, Reach reach) {
 }
 
 bool Runner::prepare_megakernel(const std::vector<int>& sizes) {
-  MegakernelEngine::compile_ahead(gpu->weights.compiler, model->config, gpu->layout, max_blocks_, sizes)
-      .wait();
+  MegakernelEngine::compile_ahead(gpu->weights.compiler, config, gpu->layout, max_blocks, sizes).wait();
   bool serves_all = true;
   for (const int tokens : sizes) {
-    for (const Reach reach : model->config.reaches(gpu->layout.max_context))
+    for (const Reach reach : config.reaches(gpu->layout.max_context))
       serves_all &= megakernel_serves(tokens, reach);
   }
   return serves_all;
 }
 
 void Runner::require_sound() const {
-  if (model->config.ranks) state_of(*model->config.ranks).require_sound();
+  if (config.ranks) state_of(*config.ranks).require_sound();
   if (megakernel && !megakernel->is_sound())
     fail<Error>("a block of the megakernel waited too long for another, so the context is lost: {}", remedy);
 }

@@ -4,14 +4,17 @@
 
 #include "engine/megakernel/engine.hpp"
 #include "engine/reference/engine.hpp"
+#include "model/drafters/drafter_checkpoint.hpp"
 
 namespace kjit::detail {
 
-/// It has one of the two kinds of weights.
+/// It has one of the two kinds of weights. A trained drafter has only its source, since it is loaded for each
+/// target.
 struct ModelState {
   models::ModelConfig config;
   std::optional<models::DeviceWeights> on_gpu{};
   models::HostWeights on_cpu{};
+  std::optional<models::DrafterSource> drafter{};
 };
 
 }  // namespace kjit::detail
@@ -27,9 +30,15 @@ void require_possible(DecoderEngine engine, bool on_gpu);
 /// A model's buffers and engines, and the choice of one for each pass.
 class Runner {
  public:
-  /// A draft model's shares the stream and the draws of its `target`.
-  Runner(std::shared_ptr<const detail::ModelState> its_model, const CacheLayout& layout, int max_blocks,
-         const Runner* target = nullptr);
+  /// What a stage of a drafter shares with other runners, which must outlive it.
+  struct Links {
+    const ModelConfig* config;  // in place of its model's own
+    const Runner* source;       // its stream and its draws, and the hidden states that it reads
+    const Runner* owner;        // its pages
+  };
+
+  Runner(std::shared_ptr<const detail::ModelState> its_model, const CacheLayout& layout, int its_max_blocks,
+         const Links& links = {});
 
   /// After the buffers' `begin_batch`. `choice` is as in CacheOptions.
   void run(const Pass& pass, std::optional<DecoderEngine> choice);
@@ -47,6 +56,8 @@ class Runner {
   std::vector<float> to_host(const ConstTensorView& logits) const;
 
   const std::shared_ptr<const detail::ModelState> model;
+  const ModelConfig& config;
+  const int max_blocks;
   std::shared_ptr<Buffers> buffers;
   DeviceBuffers* gpu = nullptr;                  // the same, unless it is the reference
   std::unique_ptr<MegakernelEngine> megakernel;  // once it has been asked for
@@ -59,7 +70,6 @@ class Runner {
   /// If it does not, this logs why, once.
   bool megakernel_serves(int tokens, Reach reach);
 
-  int max_blocks_;
   std::shared_ptr<Engine> usual_;  // the composed engine or the reference, which take any pass
   std::set<std::string> refusals_;
 };

@@ -62,18 +62,15 @@ Rates rates_of_decoder(const Model& model, const Workload& workload) {
   return rates;
 }
 
-/// Proposes the start of a random prompt, which is nearly always rejected, and never pauses.
+/// Proposes the start of a random prompt, which is nearly always rejected.
 class WrongDrafter final : public Drafter {
  public:
   void propose(const Task& task, int most, std::vector<int>& ids) const override {
     for (int i = 0; i < most; ++i) ids.push_back(task.tokens[i % task.prompt_size]);
   }
-
- private:
-  bool is_hopeful(const Task& /*task*/) const override { return true; }
 };
 
-Rates rates_of_loop(const Model& model, const Workload& workload, int drafts) {
+Rates rates_of_loop(const Model& model, const Workload& workload, int drafts, const TimedDrafter& drafter) {
   // Room for every draft to be accepted, so that no step has fewer.
   const int most_tokens = drafts == 0 ? workload.generate + 1 : (workload.generate + 2) * (drafts + 1);
   const ModelConfig& config = state_of(model).config;
@@ -86,9 +83,12 @@ Rates rates_of_loop(const Model& model, const Workload& workload, int drafts) {
                              .reuse_prefixes = false,
                              .dtype = workload.cache_dtype,
                              .engine = workload.engine,
-                             .drafts = drafts},
+                             .drafts = drafts,
+                             .draft_model = drafter.model,
+                             .draft_format = drafter.format,
+                             .always_draft = true},
                             true),
-            drafts > 0 ? std::make_unique<WrongDrafter>() : nullptr};
+            drafts > 0 && !drafter.model ? std::make_unique<WrongDrafter>() : nullptr};
   const std::vector<int> prompts = random_tokens(model, std::int64_t{workload.batch} * workload.prompt);
   std::vector<Feed> batch;
   for (std::size_t first = 0; first < prompts.size(); first += workload.prompt)
@@ -124,9 +124,9 @@ Rates rates_of_loop(const Model& model, const Workload& workload, int drafts) {
 
 }  // namespace
 
-Rates measure_rates(const Model& model, const Workload& workload, int drafts) {
+Rates measure_rates(const Model& model, const Workload& workload, int drafts, const TimedDrafter& drafter) {
   return workload.batch == 1 && drafts == 0 ? rates_of_decoder(model, workload)
-                                            : rates_of_loop(model, workload, drafts);
+                                            : rates_of_loop(model, workload, drafts, drafter);
 }
 
 double measure_load(Scheduler& scheduler, const Workload& each, int requests) {

@@ -20,9 +20,16 @@ struct Rates {
   DecoderEngine engine = DecoderEngine::composed;
 };
 
-/// Each step's tokens reach the host. With `drafts`, each step also checks so many of each sequence's, and
-/// the rate counts one token for it.
-Rates measure_rates(const Model& model, const Workload& workload, int drafts = 0);
+/// With no model, the drafts cost nothing to make.
+struct TimedDrafter {
+  std::optional<Model> model;
+  std::optional<std::string> format;
+};
+
+/// Each step's tokens reach the host. With `drafts`, each step also makes and checks so many of each
+/// sequence's, and the rate counts one token for it.
+Rates measure_rates(const Model& model, const Workload& workload, int drafts = 0,
+                    const TimedDrafter& drafter = {});
 
 /// The seconds that so many greedy requests take if they come at once, after a few to warm up.
 double measure_load(Scheduler& scheduler, const Workload& each, int requests);

@@ -149,7 +149,7 @@ std::string Decoder::trace_step(int token) {
     fail("this step cannot be traced: longrope has the context of {} tokens computed again", position());
   const models::Pass pass = self.open_step(token);
   std::string events = self.cache.runner.megakernel->trace(pass);
-  if (self.loop.drafter) self.loop.drafter->follow(pass);
+  if (self.loop.drafter) self.loop.drafter->follow(pass, false);
   self.require_sound();
   self.blocks.close_piece(self.sequence, {&token, 1});
   return events;
@@ -161,9 +161,9 @@ void Decoder::reset() {
   DecoderState& self = state();
   self.settle();
   self.lost = false;
-  self.backoff = {};
+  if (self.loop.policy.budget) self.loop.policy.budget->forget();
   self.cache.runner.mend();
-  if (self.loop.draft_runner) self.loop.draft_runner->mend();
+  if (models::Runner* own = self.loop.draft_runner()) own->mend();
   self.blocks.truncate(self.sequence, 0);
 }
 

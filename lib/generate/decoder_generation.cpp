@@ -14,15 +14,13 @@ class Generation {
              const std::function<bool(int)>& on_token)
       : decoder_{decoder}, task_{std::move(task)}, on_token_{on_token} {
     task_->sequence = decoder.sequence;
-    task_->backoff = decoder.backoff;
-    if (!may_draft()) task_->backoff.pause_for_good();
+    task_->may_draft = !task_->mask || !on_token_;  // a mask cannot be taken back, as `on_token` could ask
   }
   Generation(const Generation&) = delete;
   Generation& operator=(const Generation&) = delete;
 
   ~Generation() {
     decoder_.settle();
-    if (may_draft()) decoder_.backoff = task_->backoff;
     decoder_.log_probs = std::move(task_->scores);
     decoder_.log_probs.resize(task_->log_probs ? emitted_ : 0);
   }
@@ -39,9 +37,7 @@ class Generation {
   }
 
  private:
-  /// A mask cannot be taken back, as `on_token` could make it need to be.
-  bool may_draft() const { return !task_->mask || !on_token_; }
-  bool drafts_are_due() const { return loop_.drafter && loop_.drafter->is_due(*task_); }
+  bool drafts_are_due() const { return loop_.policy.drafts_are_due(*task_); }
 
   void take_context() {
     if (decoder_.position() == 0) fail("on_token emptied the context, so there is nothing to go on from");
@@ -103,7 +99,7 @@ class Generation {
     const models::Task& task = *task_;
     const bool is_plain = task.draw.inverse_temperature == 0 && task.penalties == ops::Penalties{} &&
                           !task.mask && !task.log_probs;
-    return decoder_.engine() == DecoderEngine::megakernel && is_plain && !loop_.draft_runner &&
+    return decoder_.engine() == DecoderEngine::megakernel && is_plain && loop_.draft_runner() == nullptr &&
            task.drafts.empty() && !drafts_are_due() && blocks_.can_step(decoder_.sequence);
   }
 
@@ -115,6 +111,7 @@ class Generation {
     const auto take = [&](int token) {
       blocks_.close_piece(decoder_.sequence, {&token, 1});
       task_->take(token);
+      if (loop_.policy.budget) loop_.policy.budget->count_tokens(1);
       return emit() && !drafts_are_due();
     };
     const int most = std::min(task_->tokens_left(), cache_.layout.max_context - decoder_.position());

@@ -7,7 +7,7 @@ namespace kjit::detail {
 
 struct DecoderState {
   DecoderState(const Model& model, const DecoderOptions& options)
-      : settings{models::Settings::of_decoder(state_of(model).config, options,
+      : settings{models::Settings::of_decoder(models::config_of(model), options,
                                               state_of(model).on_gpu.has_value())},
         loop{model, settings} {
     cache.runner.remedy = "reset the decoder";
@@ -41,7 +41,6 @@ struct DecoderState {
   int emitted = 0;                     // which may be ahead of this position
   std::uint64_t changes = 0;
   bool lost = false;
-  models::Backoff backoff;
   std::vector<TokenLogProbs> log_probs;
 };
 

@@ -10,7 +10,7 @@ using device::SampledRow;
 
 class GpuSampler final : public BatchSampler {
  public:
-  GpuSampler(const Runner& runner, const CacheLayout& layout, int vocabulary)
+  GpuSampler(const Runner& runner, const CacheLayout& layout, int vocabulary, bool only_drafts)
       : BatchSampler{runner, vocabulary},
         gpu_{*runner.gpu},
         op_{Sampler::compile(gpu_.weights.compiler, {DType::f32, vocabulary})} {
@@ -22,7 +22,7 @@ class GpuSampler final : public BatchSampler {
     arena_.add(settings_, DType::u8, {pitch(), sizeof(SampledRow)});
     arena_.add(histories_, DType::u8, {pitch(), sizeof(device::History)});
     arena_.add(history_tokens_, DType::i32, {std::max(layout.max_context, 1 << 18)});
-    arena_.add(counts_, DType::i32, {pitch(), vocabulary});
+    if (!only_drafts) arena_.add(counts_, DType::i32, {pitch(), vocabulary});
     arena_.add(masks_, DType::i32, {pitch(), ceil_div(vocabulary, 32)});
     arena_.add(scores_, DType::f32, {host_scores_.size()});
     arena_.add(top_tokens_, DType::i32, {host_top_tokens_.size()});
@@ -180,8 +180,9 @@ class GpuSampler final : public BatchSampler {
 
 }  // namespace
 
-std::unique_ptr<BatchSampler> gpu_sampler(const Runner& runner, const CacheLayout& layout, int vocabulary) {
-  return std::make_unique<GpuSampler>(runner, layout, vocabulary);
+std::unique_ptr<BatchSampler> gpu_sampler(const Runner& runner, const CacheLayout& layout, int vocabulary,
+                                          bool only_drafts) {
+  return std::make_unique<GpuSampler>(runner, layout, vocabulary, only_drafts);
 }
 
 }  // namespace kjit::models

@@ -1,39 +1,22 @@
 #include "generate/loop.hpp"
 
 namespace kjit::models {
-namespace {
-
-/// In steps: each token of a pass reads its own experts.
-double cost_of_a_token(const ModelConfig& config) {
-  std::int64_t chosen = 0;
-  for (const Moe* op : config.ops_of<Moe>())
-    chosen += (op->gate_up->bytes() + op->down->bytes()) / op->routing.experts * op->routing.top_k;
-  return static_cast<double>(chosen) /
-         static_cast<double>(config.projection_bytes() + config.head.weight->bytes());
-}
-
-}  // namespace
 
 Loop::Loop(const Model& model, const Settings& settings, std::unique_ptr<Drafter> own_drafter)
-    : cache{model, settings.cache, settings.extras},
+    : drafter_weights{settings.trained ? load_drafter(*settings.trained, state_of(model)) : nullptr},
+      cache{model, settings.cache, settings.extras},
       drafter{own_drafter ? std::move(own_drafter) : drafter_for(settings)},
       policy{cache.config, cache.layout, cache.blocks, settings.rules, drafter.get()} {}
 
 std::unique_ptr<Drafter> Loop::drafter_for(const Settings& settings) {
   if (cache.layout.drafts == 0) return {};
-  if (settings.draft_model)
-    draft_runner.emplace(detail::Access::state(*settings.draft_model), cache.layout,
-                         *settings.cache.max_blocks, &cache.runner);
-  auto chosen = draft_runner ? model_drafter(*draft_runner, cache.config, cache.layout, settings.cache.engine)
-                             : context_drafter();
-  chosen->check_cost = 0.6;  // beyond a step; large models pay less
-  chosen->draft_cost += cost_of_a_token(cache.config);
-  return chosen;
+  if (settings.trained) return trained_drafter(settings.trained, drafter_weights, cache);
+  return settings.draft_model ? model_drafter(*settings.draft_model, cache) : context_drafter();
 }
 
 bool Loop::prepare_megakernel(const std::vector<int>& sizes) {
   if (sizes.empty()) return false;
-  if (draft_runner) draft_runner->prepare_megakernel(sizes);
+  if (Runner* own = draft_runner()) own->prepare_megakernel(sizes);
   return cache.runner.prepare_megakernel(sizes) || cache.runner.prepare_megakernel({1});
 }
 
@@ -47,7 +30,7 @@ void Loop::adopt(const Tasks& tasks) {
 /// a few requests only microseconds.
 bool Loop::drafts_from_latest_tokens() const {
   constexpr int few = 8;
-  const auto drafts = [&](const auto& task) { return !task->drafts.empty() || drafter->is_due(*task); };
+  const auto drafts = [&](const auto& task) { return !task->drafts.empty() || policy.drafts_are_due(*task); };
   return drafter && drafter->reads_tokens && policy.drawing().size() <= few &&
          std::ranges::any_of(policy.drawing(), drafts);
 }
@@ -55,9 +38,11 @@ bool Loop::drafts_from_latest_tokens() const {
 void Loop::step() {
   if (sampler->needs_host() || drafts_from_latest_tokens()) collect();
   StepPlan step = policy.open();
+  cache.logits = {};
   if (drafter) drafter->run(step);
+  policy.trim(step);
   if (on_plan) on_plan(step);
-  run_step(cache, step);
+  run_step(cache, step, drafter.get());
   const std::vector<Policy::News> news = receive();
   policy.close(step);
   announce(news);
@@ -84,14 +69,17 @@ void Loop::announce(const std::vector<Policy::News>& all) {
 
 void Loop::forward(std::span<const Feed> batch, std::optional<DecoderEngine> choice) {
   cache.forward(batch, choice, [&](const Pass& pass) {
-    if (drafter) drafter->follow(pass);
+    if (drafter) drafter->follow(pass, false);
   });
 }
 
-void run_step(detail::CacheState& cache, const StepPlan& step) {
+void run_step(detail::CacheState& cache, const StepPlan& step, Drafter* drafter) {
   const ConstTensorView logits = cache.runner.buffers->begin_batch(step.rows);
   cache.logits = {};
-  for (const Pass& pass : step.passes) cache.runner.run(pass, cache.usual_engine);
+  for (const Pass& pass : step.passes) {
+    cache.runner.run(pass, cache.usual_engine);
+    if (drafter != nullptr) drafter->follow(pass, true);
+  }
   cache.logits = logits;
 }
 

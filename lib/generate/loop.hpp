@@ -23,14 +23,17 @@ class Loop {
   /// Waits for the draw that is under way, which `step` would first plan past.
   void collect() { announce(receive()); }
 
-  /// As the cache's, with any draft model.
+  /// As the cache's, with any drafter.
   void forward(std::span<const Feed> batch, std::optional<DecoderEngine> choice);
+
+  Runner* draft_runner() const { return drafter ? drafter->runner : nullptr; }
 
   std::function<void(StepPlan&)> on_plan;
   std::function<void(const std::vector<Policy::News>&)> on_news;  // after any that have ended are removed
 
+  const std::shared_ptr<const detail::ModelState>
+      drafter_weights;  // first, while there is room to round them
   detail::CacheState cache;
-  std::optional<Runner> draft_runner;
   const std::unique_ptr<Drafter> drafter;
   const std::unique_ptr<BatchSampler> sampler =
       BatchSampler::of(cache.runner, cache.layout, cache.config.vocabulary);
@@ -44,7 +47,7 @@ class Loop {
 };
 
 /// Queues a step, on any rank, and leaves its logits in the cache.
-void run_step(detail::CacheState& cache, const StepPlan& step);
+void run_step(detail::CacheState& cache, const StepPlan& step, Drafter* drafter = nullptr);
 
 /// The first rank plans the steps, and sends each to the others. They run them until it sends none.
 void send_step(const Ranks& ranks, StepPlan* step);

@@ -157,21 +157,59 @@ void Policy::give(const std::shared_ptr<Task>& task, int count) {
 
 /// They take only what is left over, so they preempt nothing and hold up no prompt.
 void Policy::add_drafts() {
-  int spare =
-      std::min<int>(spare_tokens_, layout_.rows - std::ranges::count(parts_, true, &StepPlan::Part::draws));
+  std::vector<DraftBudget::Claim> claims;
+  std::vector<StepPlan::Part*> claiming;
   for (StepPlan::Part& part : parts_) {
     const Task& task = *part.task;
-    if (part.ids.empty() || task.has_ended()) continue;
-    const int most = std::min({layout_.drafts, spare, room_for_drafts(task)});
-    const int more_pages = missing_pages(task, 1 + most) - missing_pages(task, 1);
-    if (most <= 0 || needed_pages_ + more_pages > free_pages() || !drafter_->is_due(task)) continue;
-    drafter_->propose(task, most, part.ids);
-    spare -= part.drafts();
+    if (part.ids.empty() || task.has_ended() || !task.may_draft) continue;
+    const int most = std::min(layout_.drafts, room_for_drafts(task));
+    if (most <= 0) continue;
+    claims.push_back({&task, most});
+    claiming.push_back(&part);
+  }
+  budget->count_tokens(claims.size());
+  budget->share(
+      claims, load_of(parts_),
+      std::min<int>(spare_tokens_, layout_.rows - std::ranges::count(parts_, true, &StepPlan::Part::draws)));
+  for (std::size_t i = 0; i < claims.size(); ++i) {
+    const auto& [task, most, chances, count] = claims[i];
+    if (count == 0) continue;
+    const int more_pages = missing_pages(*task, 1 + count) - missing_pages(*task, 1);
+    if (needed_pages_ + more_pages > free_pages()) continue;
+    drafter_->propose(*task, count, claiming[i]->ids);
     needed_pages_ += more_pages;
   }
 }
 
+DraftBudget::Load Policy::load_of(const std::vector<StepPlan::Part>& parts) {
+  DraftBudget::Load load{};
+  for (const StepPlan::Part& part : parts) load = {load.tokens + part.count, load.keys + part.task->length()};
+  return load;
+}
+
+/// Each keeps a draft, and so its place among the pieces.
+void Policy::trim(StepPlan& step) const {
+  std::vector<DraftBudget::Claim> claims;
+  for (const StepPlan::Part& part : step.parts) {
+    if (!part.chances.empty()) claims.push_back({part.task.get(), part.drafts(), part.chances});
+  }
+  if (claims.empty()) return;
+  budget->share(claims, load_of(step.parts), step.rows);
+  auto claim = claims.begin();
+  auto part = step.parts.begin();
+  step.rows = 0;
+  for (Pass& pass : step.passes) {
+    for (Piece& piece : pass.pieces) {
+      const int dropped = part->chances.empty() ? 0 : part->drafts() - std::max(claim++->count, 1);
+      part->ids.resize(part->ids.size() - dropped);
+      for (int* count : {&pass.tokens, &piece.count, &piece.wanted}) *count -= dropped;
+      piece.first_row = part++->row = std::exchange(step.rows, step.rows + piece.wanted);
+    }
+  }
+}
+
 int Policy::room_for_drafts(const Task& task) const {
+  if (!blocks_.has_snapshots(*task.sequence)) return 0;
   int end = std::min(task.most_fed(), layout_.max_context);
   if (blocks_.reach(*task.sequence) == Reach::near) end = std::min(end, config_.near_positions - 1);
   // The next step would overwrite the state after a page's last token before it was saved.
@@ -248,7 +286,7 @@ std::vector<Policy::News> Policy::accept(const Verdicts& verdicts) {
     if (drafts == 0) continue;
     const int kept = std::min(accepted, taken);
     draft_counts_ = {draft_counts_.checked + drafts, draft_counts_.accepted + kept};
-    if (!task->has_ended()) task->backoff.learn(drafter_->saving(drafts, accepted));
+    if (!task->has_ended()) budget->learn(*task, drafts, accepted);
     if (!task->sequence) continue;
     blocks_.use_snapshot(*task->sequence, kept);
     advance(*task, kept);

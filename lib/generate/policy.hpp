@@ -5,7 +5,7 @@
 #pragma once
 
 #include "generate/sampler.hpp"
-#include "generate/speculative/drafter.hpp"
+#include "generate/speculative/budget.hpp"
 #include "kv_cache/prefix_cache.hpp"
 
 namespace kjit::models {
@@ -15,11 +15,14 @@ class Policy {
   struct Rules {
     int sequences;  // that run at once; the block manager's other slots are for saved states
     bool reuse_prefixes;
+    bool always_draft;
   };
 
   Policy(const ModelConfig& config, const CacheLayout& layout, BlockManager& blocks, const Rules& rules,
          const Drafter* drafter = nullptr)
-      : config_{config}, layout_{layout}, blocks_{blocks}, rules_{rules}, drafter_{drafter} {}
+      : config_{config}, layout_{layout}, blocks_{blocks}, rules_{rules}, drafter_{drafter} {
+    if (drafter != nullptr) budget.emplace(config, layout, *drafter, rules.always_draft);
+  }
 
   // These three may not come between `open` and `close`.
   void add(const std::shared_ptr<Task>& task) { waiting_.emplace(task->number, task); }
@@ -30,6 +33,9 @@ class Policy {
 
   /// Plans a step, even while the draw of the one before is under way.
   StepPlan open();
+
+  /// Leaves out the drafts that the drafter has since found too unlikely.
+  void trim(StepPlan& step) const;
 
   /// A task that has taken so many tokens of a draw, from a row on.
   struct News {
@@ -50,6 +56,9 @@ class Policy {
   DraftCounts draft_counts() const { return draft_counts_; }
   const PrefixCache& prefixes() const { return prefixes_; }
 
+  bool drafts_are_due(const Task& task) const { return budget && budget->is_due(task, layout_.drafts); }
+  std::optional<DraftBudget> budget;  // with a drafter
+
  private:
   using Queue = std::map<std::uint64_t, std::shared_ptr<Task>>;
 
@@ -63,6 +72,7 @@ class Policy {
 
   void give(const std::shared_ptr<Task>& task, int count);
   void add_drafts();
+  static DraftBudget::Load load_of(const std::vector<StepPlan::Part>& parts);
   StepPlan gather();
 
   /// How many drafts may follow a task's next token, wherever the drafts before that leave it.

@@ -3,8 +3,8 @@
 namespace kjit::models {
 
 std::unique_ptr<BatchSampler> BatchSampler::of(const Runner& runner, const CacheLayout& layout,
-                                               int vocabulary) {
-  return runner.gpu != nullptr ? gpu_sampler(runner, layout, vocabulary)
+                                               int vocabulary, bool only_drafts) {
+  return runner.gpu != nullptr ? gpu_sampler(runner, layout, vocabulary, only_drafts)
                                : reference_sampler(runner, vocabulary);
 }
 
@@ -76,9 +76,10 @@ void BatchSampler::prepare_drafts(std::span<const Row> rows) {
   prepare(false);
 }
 
-void BatchSampler::draw_drafts(const ConstTensorView& logits, int first, int later) {
-  if (logits.shape[0] > 0)
-    sample(logits.slice(1, 0, vocabulary_), place_of(device::Drawn::draft, first, logits.shape[0]), later);
+ConstTensorView BatchSampler::draw_drafts(const ConstTensorView& logits, int first, int later) {
+  const TensorView tokens = place_of(device::Drawn::draft, first, logits.shape[0]);
+  sample(logits.slice(1, 0, vocabulary_), tokens, later);
+  return tokens;
 }
 
 }  // namespace kjit::models

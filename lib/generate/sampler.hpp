@@ -16,7 +16,8 @@ struct Verdicts {
 class BatchSampler {
  public:
   /// It draws from the first `vocabulary` logits. The runner and the layout must outlive it.
-  static std::unique_ptr<BatchSampler> of(const Runner& runner, const CacheLayout& layout, int vocabulary);
+  static std::unique_ptr<BatchSampler> of(const Runner& runner, const CacheLayout& layout, int vocabulary,
+                                          bool only_drafts = false);
 
   virtual ~BatchSampler() = default;
 
@@ -40,7 +41,8 @@ class BatchSampler {
   // For a draft model, which draws with no penalty or mask, into Drawn::draft from `first` on. `later` is
   // added to the positions.
   void prepare_drafts(std::span<const Row> rows);
-  void draw_drafts(const ConstTensorView& logits, int first, int later);
+  ConstTensorView draw_drafts(const ConstTensorView& logits, int first, int later);
+  std::span<const Task* const> owners() const { return owners_; }
 
  protected:
   BatchSampler(const Runner& runner, int vocabulary)
@@ -86,7 +88,8 @@ class BatchSampler {
   std::vector<Masked> masked_;
 };
 
-std::unique_ptr<BatchSampler> gpu_sampler(const Runner& runner, const CacheLayout& layout, int vocabulary);
+std::unique_ptr<BatchSampler> gpu_sampler(const Runner& runner, const CacheLayout& layout, int vocabulary,
+                                          bool only_drafts);
 std::unique_ptr<BatchSampler> reference_sampler(const Runner& runner, int vocabulary);
 
 }  // namespace kjit::models

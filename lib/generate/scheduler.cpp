@@ -85,7 +85,7 @@ Scheduler Scheduler::load(const Compiler& compiler, const fs::path& folder, cons
 }
 
 Scheduler::Scheduler(const Model& model, const SchedulerOptions& options) {
-  if (const auto& ranks = state_of(model).config.ranks; ranks && ranks->rank() != 0)
+  if (const auto& ranks = models::config_of(model).ranks; ranks && ranks->rank() != 0)
     fail("rank 0 makes the scheduler, and rank {} must follow it", ranks->rank());
   // Another process may take the free memory between the look and the allocation. Both then try again with
   // half, so that two which start together both fit.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/fail.hpp"
+#include "core/log.hpp"
 #include "core/math.hpp"
 #include "core/text.hpp"
 #include "kernels_src/recurrent/delta_rule_params.h"
@@ -34,19 +35,29 @@ int slots_for(int sequences, bool saves_states) {
   return sequences + (saves_states ? std::max(sequences / 4, std::min(sequences, 8)) : 0);
 }
 
-/// The bytes that a model and its draft model take together.
+/// The bytes that a model and its drafter take together.
 class Needs {
  public:
-  Needs(const ModelConfig& config, const CacheExtras& extras) : config_{config}, extras_{extras} {}
+  Needs(const ModelConfig& config, const CacheExtras& extras, bool all_draft)
+      : config_{config}, extras_{extras}, all_draft_{all_draft} {}
 
   /// Its logits, their counts, and the sampler's mask and workspace.
   std::int64_t row() const {
     return of_both([](const ModelConfig& each) { return std::int64_t{9} * each.vocabulary; });
   }
-  std::int64_t token() const { return of_both(scratch_bytes); }
-  std::int64_t sequence() const {
-    return of_both([](const ModelConfig& each) { return DeviceStorage::slot_bytes(each); }) *
-           (extras_.drafts + 1);
+  std::int64_t token() const {
+    return of_both(scratch_bytes) + 14 * std::ssize(extras_.taps) * config_.hidden;
+  }
+
+  /// Recurrent state leaves room for fewer sequences, and the drafts of a large batch gain little.
+  int drafting(int sequences) const {
+    return all_draft_ ? sequences : std::min(sequences, std::max(sequences / 8, 16));
+  }
+
+  std::int64_t states(int sequences, bool saves_states) const {
+    const int slots = slots_for(sequences, saves_states);
+    return slot_bytes_ *
+           (slots + (drafting(sequences) < sequences ? drafting(sequences) : slots) * extras_.drafts);
   }
 
   std::int64_t storage(const CacheLayout& layout) const {
@@ -62,6 +73,8 @@ class Needs {
 
   const ModelConfig& config_;
   const CacheExtras& extras_;
+  bool all_draft_;
+  std::int64_t slot_bytes_ = of_both([](const ModelConfig& each) { return DeviceStorage::slot_bytes(each); });
 };
 
 /// What a large batch and a large step may take of the room. They only add speed, so the pages of one long
@@ -73,7 +86,7 @@ std::int64_t spare_room(const Needs& needs, const SchedulerOptions& options, int
                          .max_context = options.max_context.value_or(std::min(max_positions, long_context)),
                          .tokens = options.tokens,
                          .dtype = options.dtype};
-  const std::int64_t pages = needs.storage(needs.layout(one)) - needs.sequence();
+  const std::int64_t pages = needs.storage(needs.layout(one)) - needs.states(1, false);
   return std::max(room - pages, options.max_context || options.tokens ? 0 : room / 6);
 }
 
@@ -84,9 +97,8 @@ int usual_chunk(const Needs& needs, std::int64_t bytes) {
 
 int usual_sequences(const Needs& needs, bool saves_states, std::int64_t bytes) {
   const std::int64_t row = needs.row();
-  const std::int64_t slot = needs.sequence();
   int sequences = 1024;
-  while (sequences > 1 && sequences * row + slots_for(sequences, saves_states) * slot > bytes) --sequences;
+  while (sequences > 1 && sequences * row + needs.states(sequences, saves_states) > bytes) --sequences;
   return sequences;
 }
 
@@ -116,18 +128,47 @@ void require_fit_to_draft(const ModelConfig& config, const detail::ModelState& d
 
 }  // namespace
 
+void Settings::choose_drafter(const ModelConfig& config, std::optional<int> drafts,
+                              const std::optional<std::string>& format, bool on_gpu) {
+  const auto type = drafter_type(format, config);
+  const auto describe = [&](const DrafterSource& source) {
+    if (config.ranks) fail("a trained drafter cannot serve a model that is split among ranks");
+    trained = std::make_shared<DrafterCheckpoint>(source, config, on_gpu ? type : std::nullopt);
+  };
+  if (draft_model && state_of(*draft_model).drafter) {
+    blaming("draft_model", [&] { describe(*state_of(*draft_model).drafter); });
+  } else if (draft_model) {
+    require_fit_to_draft(config, state_of(*draft_model), on_gpu);
+    extras.draft_config = &state_of(*draft_model).config;
+  } else if (drafts > 0 && config.mtp_files && !config.ranks) {
+    try {
+      describe({config.mtp_files, config.scheme});
+    } catch (const InvalidArgument& error) {
+      log::warn("prompt lookup takes the place of the MTP head: {}", error.what());
+    }
+  }
+  const int most =
+      std::min<int>(trained ? trained->config.most_drafts() : INT32_MAX, device::max_drawn_tokens - 1);
+  extras.drafts = drafts.value_or(!draft_model                           ? 0
+                                  : trained && trained->config.block > 0 ? std::min(most, 7)
+                                                                         : 4);
+  ops::require_range("drafts", extras.drafts, draft_model ? 1 : 0, most,
+                     draft_model ? "with a draft model" : "");
+  if (!trained) return;
+  extras.draft_config = &trained->config.draft;
+  extras.taps = trained->config.taps;
+}
+
 void Settings::take(const ModelConfig& config, const auto& options, bool on_gpu) {
   cache = {.max_context = options.max_context,
            .dtype = options.dtype,
            .engine = options.engine,
            .max_blocks = options.max_blocks.value_or(INT32_MAX)};
-  draft_model = options.draft_model;
-  extras = {options.drafts.value_or(draft_model ? 4 : 0),
-            draft_model ? &state_of(*draft_model).config : nullptr, options.batch_invariant};
   ops::require_range("max_blocks", *cache.max_blocks, 1, INT32_MAX);
-  ops::require_range("drafts", extras.drafts, draft_model ? 1 : 0, device::max_drawn_tokens - 1,
-                     draft_model ? "with a draft model" : "");
-  if (draft_model) require_fit_to_draft(config, state_of(*draft_model), on_gpu);
+  extras.batch_invariant = options.batch_invariant;
+  rules.always_draft = options.always_draft;
+  draft_model = options.draft_model;
+  choose_drafter(config, options.drafts, options.draft_format, on_gpu);
   if (options.engine) require_possible(*options.engine, on_gpu);
   if (!options.batch_invariant) return;
   if (options.engine == DecoderEngine::megakernel) fail("{}", invariance_needs_composed);
@@ -140,7 +181,7 @@ Settings Settings::of_decoder(const ModelConfig& config, const DecoderOptions& o
   using enum DecoderEngine;
   Settings settings;
   settings.take(config, options, on_gpu);
-  settings.rules = {1, false};
+  settings.rules.sequences = 1;
   CacheOptions& cache = settings.cache;
   cache.sequences = 1;
   cache.chunk = options.chunk - (options.batch_invariant ? options.chunk % device::delta_chunk : 0);
@@ -156,7 +197,8 @@ Settings::Settings(const ModelConfig& config, const SchedulerOptions& options,
     : room{its_room}, takes_prompts_{true} {
   take(config, options, room.has_value());
   cache.tokens = options.tokens;
-  const Needs needs{config, extras};
+  if (room && trained) *room -= std::min(*room, trained->bytes());
+  const Needs needs{config, extras, options.always_draft};
   const std::int64_t spare = room ? spare_room(needs, options, config.max_positions, *room) : 0;
   const int usual = room ? usual_chunk(needs, spare / 3) : 128;
   cache.chunk = options.chunk.value_or(
@@ -164,13 +206,14 @@ Settings::Settings(const ModelConfig& config, const SchedulerOptions& options,
 
   // Each needs a page, and a token of every step.
   const int possible = std::min(needs.layout(cache).tokens / page_tokens, cache.chunk);
-  const bool saves_states = options.reuse_prefixes && needs.sequence() > 0;
+  const bool saves_states = options.reuse_prefixes && needs.states(1, false) > 0;
   const int fitting =
       room ? usual_sequences(needs, saves_states, std::min(*room / 12 * 5, spare / 4 * 3)) : 16;
-  rules = {options.sequences.value_or(std::min(fitting, options.tokens ? possible : cache.chunk)),
-           options.reuse_prefixes};
+  rules.sequences = options.sequences.value_or(std::min(fitting, options.tokens ? possible : cache.chunk));
+  rules.reuse_prefixes = options.reuse_prefixes;
   ops::require_range("sequences", rules.sequences, 1, most_sequences);
   cache.sequences = slots_for(rules.sequences, saves_states);
+  if (needs.drafting(rules.sequences) < rules.sequences) extras.drafting = needs.drafting(rules.sequences);
 
   const int tokens = options.tokens ? round_up(*options.tokens, page_tokens)
                      : room         ? usual_tokens(needs, cache, config.max_positions, *room)

@@ -37,6 +37,7 @@ struct Settings {
   CacheOptions cache;
   CacheExtras extras;
   std::optional<Model> draft_model;
+  std::shared_ptr<const DrafterCheckpoint> trained;  // from that, or the model's own MTP head
   Policy::Rules rules{};
 
  private:
@@ -44,6 +45,8 @@ struct Settings {
 
   /// What both kinds of options have.
   void take(const ModelConfig& config, const auto& options, bool on_gpu);
+  void choose_drafter(const ModelConfig& config, std::optional<int> drafts,
+                      const std::optional<std::string>& format, bool on_gpu);
 
   bool takes_prompts_ = false;  // so a step may have any size
 };

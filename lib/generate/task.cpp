@@ -51,7 +51,7 @@ void Task::take(int token) {
   }
   tokens.push_back(token);
   generated.push_back(token);
-  backoff.count_token();
+  acceptance.count_token();
   if (tokens_left() == 0) finish = Finish::max_tokens;
   if (is_end(token)) finish = Finish::end_token;
 }

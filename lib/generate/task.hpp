@@ -2,7 +2,7 @@
 
 #include <kjit/serving/scheduler.hpp>
 
-#include "generate/speculative/backoff.hpp"
+#include "generate/speculative/acceptance.hpp"
 #include "kv_cache/pass.hpp"
 #include "model/config.hpp"
 #include "ops/tokens/sample.hpp"
@@ -54,7 +54,8 @@ struct Task {
   std::shared_ptr<detail::ReplyState> reply;
   std::optional<Finish> finish;
   std::exception_ptr error;
-  Backoff backoff;
+  Acceptance acceptance;
+  bool may_draft = true;
 
   // The policy's.
   std::optional<SequenceId> sequence;  // while it runs
@@ -84,7 +85,8 @@ struct StepPlan {
     std::shared_ptr<Task> task;
     int count;  // of tokens that stay in any case
     bool draws;
-    std::vector<int> ids{};  // of a lone such token, and then of the drafts after it
+    std::vector<int> ids{};        // of a lone such token, and then of the drafts after it
+    std::vector<float> chances{};  // of those, if the drafter says
     int row = 0;
     bool shifted = false;  // it follows drafts that were still being checked
   };

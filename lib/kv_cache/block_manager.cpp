@@ -22,7 +22,11 @@ int first_seen_page(int position, int window) {
 }
 
 BlockManager::BlockManager(const ModelConfig& config, const CacheLayout& layout)
-    : config_{config}, layout_{layout}, slots_{layout.sequences} {
+    : config_{config},
+      layout_{layout},
+      slots_{layout.sequences},
+      reserved_{layout.drafting < layout.sequences ? layout.drafting : 0} {
+  while (std::ssize(free_reserved_) < reserved_) free_reserved_.push_back(slots_.take());
   for (const CacheLayout::Group& group : layout.groups) pools_.emplace_back(group.pages);
 }
 
@@ -35,9 +39,12 @@ const BlockManager::Sequence& BlockManager::at(SequenceId id) const {
 
 SequenceId BlockManager::add() {
   static std::atomic<std::int64_t> latest = 0;
-  if (slots_.free_count() == 0) fail("the cache is full: it has all of its {} sequences", layout_.sequences);
+  if (slots_.free_count() == 0 && free_reserved_.empty())
+    fail("the cache is full: it has all of its {} sequences", layout_.sequences);
   const SequenceId id{++latest};
-  sequences_.emplace(id, Sequence{slots_.take(), std::vector<PageTable>(pools_.size())});
+  sequences_.emplace(id, Sequence{free_reserved_.empty() ? slots_.take() : free_reserved_.back(),
+                                  std::vector<PageTable>(pools_.size())});
+  if (!free_reserved_.empty()) free_reserved_.pop_back();
   return id;
 }
 
@@ -88,7 +95,8 @@ void BlockManager::take_back(SequenceId id, int length) {
 
 void BlockManager::remove(SequenceId id) {
   cut(at(id), 0);
-  slots_.release(at(id).number);
+  const int number = at(id).number;
+  number < reserved_ ? free_reserved_.push_back(number) : slots_.release(number);
   sequences_.erase(id);
 }
 

@@ -28,6 +28,7 @@ class BlockManager {
   /// That has its recurrent state now, and the first of its own.
   int slot(SequenceId id) const { return first_slot(id) + at(id).snapshot; }
   int first_slot(SequenceId id) const { return layout_.first_slot(at(id).number); }
+  bool has_snapshots(SequenceId id) const { return at(id).number < layout_.drafting; }
 
   std::span<const int> tokens(SequenceId id) const { return at(id).tokens; }
   const std::vector<PageTable>& tables(SequenceId id) const { return at(id).tables; }
@@ -91,6 +92,8 @@ class BlockManager {
   const CacheLayout& layout_;
   std::vector<PagePool> pools_;
   PagePool slots_;
+  int reserved_;  // if only some have snapshots: those, which no saved state may take
+  std::vector<int> free_reserved_;
   std::unordered_map<SequenceId, Sequence> sequences_;
 };
 

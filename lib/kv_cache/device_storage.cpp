@@ -11,8 +11,11 @@ std::int64_t room_in_slot(const State::Part& part) {
   return round_up(part.shape.elements() * size_of(part.dtype), 128);
 }
 
-Dims shape_of_pages(const State& state, const Dims& part, const CacheLayout& layout) {
-  return {layout.groups[layout.group_of(state.window)].pages, part[0], page_tokens, part[1]};
+TensorView pages_for(const State& state, const Dims& part, const CacheLayout& layout) {
+  return {nullptr,
+          state.exact ? DType::bf16 : layout.dtype,
+          0,
+          {layout.groups[layout.group_of(state.window)].pages, part[0], page_tokens, part[1]}};
 }
 
 }  // namespace
@@ -28,18 +31,23 @@ std::int64_t DeviceStorage::slot_bytes(const ModelConfig& config) {
 std::int64_t DeviceStorage::bytes(const ModelConfig& config, const CacheLayout& layout) {
   std::int64_t total = slot_bytes(config) * layout.slots();
   for (const auto& [op, state] : config.states()) {
-    for (const Dims& part : state.of_token)
-      total += bytes_of({nullptr, layout.dtype, 0, shape_of_pages(state, part, layout)});
+    for (const Dims& part : state.of_token) total += bytes_of(pages_for(state, part, layout));
   }
   return total;
 }
 
-DeviceStorage::DeviceStorage(Arena& arena, const ModelConfig& config, const CacheLayout& layout)
+DeviceStorage::DeviceStorage(Arena& arena, const ModelConfig& config, const CacheLayout& layout,
+                             const DeviceStorage* owner)
     : stream_{arena.stream} {
   for (const auto& [op, state] : config.states()) {
-    Kept& kept = kept_[op] = {layout.group_of(state.window), std::vector<TensorView>(state.of_token.size())};
-    for (std::size_t i = 0; i < kept.pages.size(); ++i)
-      arena.add(kept.pages[i], layout.dtype, shape_of_pages(state, state.of_token[i], layout));
+    Kept& kept = kept_[op] = owner != nullptr ? owner->of(owner->ops_.at(ops_.size()))
+                                              : Kept{layout.group_of(state.window),
+                                                     std::vector<TensorView>(state.of_token.size())};
+    ops_.push_back(op);
+    for (std::size_t i = 0; owner == nullptr && i < kept.pages.size(); ++i) {
+      const TensorView pages = pages_for(state, state.of_token[i], layout);
+      arena.add(kept.pages[i], pages.dtype, pages.shape);
+    }
   }
   if (config.is_recurrent()) arena.add(slots_, DType::u8, {layout.slots(), slot_bytes(config)});
   arena.allocate(fmt::format("a cache of {} tokens in {} sequences", layout.tokens, layout.sequences));

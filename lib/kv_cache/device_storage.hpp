@@ -11,8 +11,9 @@ namespace kjit::models {
 /// A model's pages and slots on the GPU.
 class DeviceStorage {
  public:
-  /// It allocates all that the arena has waiting.
-  DeviceStorage(Arena& arena, const ModelConfig& config, const CacheLayout& layout);
+  /// It allocates all that the arena has waiting. With an `owner`, its ops have that one's pages, in order.
+  DeviceStorage(Arena& arena, const ModelConfig& config, const CacheLayout& layout,
+                const DeviceStorage* owner = nullptr);
 
   static std::int64_t slot_bytes(const ModelConfig& config);
 
@@ -36,6 +37,7 @@ class DeviceStorage {
   void copy(const TensorView& all, int from, int to) const;
 
   const Stream& stream_;
+  std::vector<const void*> ops_;
   std::map<const void*, Kept> kept_;
   TensorView slots_;  // a row of bytes for each, so that one call clears or copies it
 };

@@ -44,9 +44,10 @@ CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options,
   ops::require_range("tokens", tokens, 1, max_model_positions);
   tokens = round_up(tokens, page_tokens);
   rows = padded_batch(std::min(sequences + std::min(sequences * drafts, most_drafts_in_step), chunk));
-  for (const int layer : taps) ops::require_range("taps", layer, 0, std::ssize(config.layers) - 1);
+  for (const int layer : taps) ops::require_range("taps", layer, -1, std::ssize(config.layers) - 1);
   add(config);
   if (extras.draft_config != nullptr) add(*extras.draft_config);
+  drafting = recurrent && drafts > 0 ? std::min(extras.drafting, sequences) : sequences;
 }
 
 void CacheLayout::add(const ModelConfig& config) {

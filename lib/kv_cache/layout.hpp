@@ -14,11 +14,12 @@ inline constexpr int max_sequences = 1 << 16;
 
 /// What a Decoder or a Scheduler may ask of its cache beyond the public options.
 struct CacheExtras {
-  int drafts = 0;  // the most of a sequence in a pass
+  int drafts = 0;                // the most of a sequence in a pass
+  int drafting = max_sequences;  // the most sequences of a recurrent model that have them
   const ModelConfig* draft_config =
       nullptr;                   // of a model that has the same pages and slots, in memory of its own
   bool batch_invariant = false;  // of the composed engine's ops
-  std::vector<int> taps{};       // the layers after which a pass keeps the hidden state
+  std::vector<int> taps{};       // the layers after which a pass keeps the hidden state; -1 is the embedding
 };
 
 DType parse_cache_dtype(std::string_view name);
@@ -40,8 +41,8 @@ struct CacheLayout {
   int group_of(int window) const;
   int pages_per_sequence() const { return ceil_div(max_context, page_tokens); }
 
-  /// A sequence has a slot of recurrent state for its token and for each draft.
-  int first_slot(int sequence) const { return sequence * (drafts + 1); }
+  /// A sequence has a slot of recurrent state, and each of the first that are `drafting` one for each draft.
+  int first_slot(int sequence) const { return sequence + std::min(sequence, drafting) * drafts; }
   int slots() const { return first_slot(sequences); }
 
   int drawn_id(device::Drawn what, int row) const {
@@ -50,6 +51,7 @@ struct CacheLayout {
 
   int sequences;
   int drafts;
+  int drafting = 0;
   int rows = 0;  // of logits, in a step
   int max_context;
   int tokens = 0;

@@ -68,18 +68,32 @@ bool adds_nothing(const Shards& files, const std::string& name) {
 }  // namespace
 
 Checkpoint::Checkpoint(const fs::path& folder)
-    : config_{ModelConfig::load(folder)}, files_{without_adapter(folder)} {
+    : config_{ModelConfig::load(folder)}, files_{std::make_shared<Shards>(without_adapter(folder))} {
   choose_names();
   unpacked_ = config_;
   config_.pack([&](const Source::Part& part) { return find_packing(part); });
-  for (const Weight& weight : config_.weights()) {
-    for (const Source::Part& part : weight->packing ? std::span<const Source::Part>{} : weight->parts) {
+  require(config_.weights());
+  find_unused();
+  if (!config_.mtp) return;
+  std::error_code ignored;
+  constexpr const char* apart = "mtp.safetensors";
+  const auto with_head =
+      fs::exists(folder / apart, ignored) ? std::make_shared<Shards>(folder, apart) : files_;
+  if (with_head->has(config_.mtp->state_norm.weight->parts[0].name)) config_.mtp_files = with_head;
+}
+
+Checkpoint::Checkpoint(std::shared_ptr<const Shards> files, std::shared_ptr<const Scheme> scheme)
+    : config_{.scheme = std::move(scheme)}, files_{std::move(files)} {}
+
+void Checkpoint::require(const std::vector<Weight>& weights) const {
+  for (const Weight& weight : weights) {
+    for (const Source::Part& part :
+         weight->is_stored_packed() ? std::span<const Source::Part>{} : weight->parts) {
       const Source::Part& holder = holder_of(part);
       const std::string name = stored_name(holder);
-      files_.file_of(name).require({name, stored_name_of(files_.float_dtype(name)), holder.shape});
+      files_->file_of(name).require({name, stored_name_of(files_->float_dtype(name)), holder.shape});
     }
   }
-  find_unused();
 }
 
 void Checkpoint::keep_share(const Ranks& ranks) {
@@ -102,15 +116,15 @@ void Checkpoint::keep_share(const Ranks& ranks) {
 void Checkpoint::choose_names() {
   prefix_ = text_prefix;
   for (const std::string nested : {"language_model.model.", "model.language_model."}) {
-    if (files_.has(nested + "embed_tokens.weight") || files_.has(nested + "norm.weight")) prefix_ = nested;
+    if (files_->has(nested + "embed_tokens.weight") || files_->has(nested + "norm.weight")) prefix_ = nested;
   }
   table_name_ = own_table_name();
   head_name_ = "language_model.lm_head.weight";
-  if (!files_.has(head_name_) && !is_quantized(files_, head_name_)) head_name_ = "lm_head.weight";
-  if (config_.is_tied() && is_quantized(files_, head_name_)) config_.tie(false);
-  if (!config_.is_tied() || !files_.has(head_name_)) return;
+  if (!files_->has(head_name_) && !is_quantized(*files_, head_name_)) head_name_ = "lm_head.weight";
+  if (config_.is_tied() && is_quantized(*files_, head_name_)) config_.tie(false);
+  if (!config_.is_tied() || !files_->has(head_name_)) return;
   // As in transformers, either name serves a tied pair, and a stored head that differs wins over the config.
-  if (!files_.has(table_name_)) {
+  if (!files_->has(table_name_)) {
     table_name_ = head_name_;
   } else if (!same_tensors(head_name_, table_name_)) {
     config_.tie(false);
@@ -119,45 +133,46 @@ void Checkpoint::choose_names() {
 
 /// The tensors say whether a module is quantised, since each library reads its list of exceptions otherwise.
 std::optional<Packing> Checkpoint::find_packing(const Source::Part& part) {
-  const StoredModule module{stored_name(part), part.stored_shape(), &files_};
-  if (!is_quantized(files_, stored_name(part))) return {};
+  const StoredModule module{stored_name(part), part.stored_shape(), files_.get()};
+  if (!is_quantized(*files_, stored_name(part))) return {};
   if (!config_.scheme)
     fail("{} is quantised, and config.json has no quantization_config", quote(module.name));
-  return matrices_.emplace(part.name, config_.scheme->describe(module)).first->second.check(files_);
+  return matrices_.emplace(part.name, config_.scheme->describe(module)).first->second.check(*files_);
 }
 
 std::string Checkpoint::stored_name(const Source::Part& part) const {
+  if (!config_.lookup.table) return part.name;
   if (part.name == config_.lookup.table->parts[0].name) return table_name_;
   return part.name.starts_with(text_prefix) ? prefix_ + part.name.substr(text_prefix.size()) : head_name_;
 }
 
 const Source::Part& Checkpoint::holder_of(const Source::Part& part) const {
-  return part.fused && files_.has(stored_name(*part.fused)) ? *part.fused : part;
+  return part.fused && files_->has(stored_name(*part.fused)) ? *part.fused : part;
 }
 
-std::vector<std::string> Checkpoint::taken_tensors() const {
+std::vector<std::string> Checkpoint::tensors_of(const std::vector<Weight>& weights) const {
   std::vector<std::string> names;
-  for (const Weight& weight : config_.weights()) {
+  for (const Weight& weight : weights) {
     for (const Source::Part& part : weight->parts)
-      std::ranges::move(
-          weight->packing ? matrix(part).names(files_) : std::vector{stored_name(holder_of(part))},
-          std::back_inserter(names));
+      std::ranges::move(weight->is_stored_packed() ? matrix(part).names(*files_)
+                                                   : std::vector{stored_name(holder_of(part))},
+                        std::back_inserter(names));
   }
   names.erase(std::unique(names.begin(), names.end()), names.end());
   return names;
 }
 
 bool Checkpoint::same_tensors(const std::string& a, const std::string& b) const {
-  const Dims shape = files_.tensor(a).shape;
-  if (shape != files_.tensor(b).shape) return false;
-  const DType dtype = files_.float_dtype(a) == files_.float_dtype(b) ? files_.float_dtype(a) : DType::f32;
+  const Dims shape = files_->tensor(a).shape;
+  if (shape != files_->tensor(b).shape) return false;
+  const DType dtype = files_->float_dtype(a) == files_->float_dtype(b) ? files_->float_dtype(a) : DType::f32;
   const auto elements = static_cast<std::size_t>(shape.elements());
   std::atomic<bool> same = true;
   parallel_for(ceil_div(elements, piece_elements), [&](std::size_t piece) {
     const auto bytes_of = [&](const std::string& name) {
       const std::size_t first = piece * piece_elements;
       std::vector<std::byte> bytes(std::min(piece_elements, elements - first) * size_of(dtype));
-      files_.read_as(name, {}, dtype, first, bytes);
+      files_->read_as(name, {}, dtype, first, bytes);
       return bytes;
     };
     if (same && bytes_of(a) != bytes_of(b)) same = false;
@@ -167,25 +182,25 @@ bool Checkpoint::same_tensors(const std::string& a, const std::string& b) const 
 
 void Checkpoint::find_unused() {
   std::set<std::string> taken{head_name_};
-  std::ranges::move(taken_tensors(), std::inserter(taken, taken.end()));
+  std::ranges::move(tensors_of(config_.weights()), std::inserter(taken, taken.end()));
   std::set<std::string> packed;
   for (const auto& [part, matrix] : matrices_)
     packed.insert(matrix.words.name.substr(0, matrix.words.name.rfind('.')));
-  for (const std::string& name : files_.names()) {
+  for (const std::string& name : files_->names()) {
     if (taken.contains(name) || is_of_no_use(name, config_)) continue;
     const std::string module = name.substr(0, name.rfind('.'));
     // A plain weight with scales beside it is meant to be rounded on loading.
     const bool has_scales = taken.contains(module + ".weight") && name.ends_with("_scale");
     if (!packed.contains(module) && !has_scales) {
       unused_.push_back(quote(name));
-    } else if (!adds_nothing(files_, name)) {
-      files_.refuse(name, "the quantization_config has no use for it, so the module would be misread");
+    } else if (!adds_nothing(*files_, name)) {
+      files_->refuse(name, "the quantization_config has no use for it, so the module would be misread");
     }
   }
 }
 
-void Checkpoint::warn_of_unused() const {
-  warn_of("keys of config.json", config_.unused);
+void Checkpoint::warn_of_unused(const ModelConfig& config) const {
+  warn_of("keys of config.json", config.unused);
   warn_of("stored tensors", unused_);
 }
 
@@ -209,8 +224,8 @@ void Checkpoint::read_parts(const Source& source, DType dtype, std::size_t first
     const std::size_t taken = std::min((elements - skipped) * size, bytes.size());
     if (taken > 0) {
       const Source::Part& holder = holder_of(part);
-      files_.read_as(stored_name(holder), region_of(part, &holder != &part), dtype, skipped,
-                     bytes.first(taken));
+      files_->read_as(stored_name(holder), region_of(part, &holder != &part), dtype, skipped,
+                      bytes.first(taken));
     }
     bytes = bytes.subspan(taken);
     first -= skipped;
@@ -226,19 +241,20 @@ std::vector<float> Checkpoint::read_floats(const Source& source) const {
   }
   float* next = values.data();
   for (const Source::Part& part : source.parts)
-    matrix(part).dequantize(files_, source.packing->order, std::exchange(next, next + part.shape.elements()));
+    matrix(part).dequantize(*files_, source.packing->order,
+                            std::exchange(next, next + part.shape.elements()));
   return values;
 }
 
 std::string Checkpoint::hash() const {
   Hasher hasher;
   std::string piece;
-  for (const std::string& name : taken_tensors()) {
-    const StoredTensor& tensor = files_.tensor(name);
+  for (const std::string& name : tensors_of(config_.weights())) {
+    const StoredTensor& tensor = files_->tensor(name);
     hasher.add(tensor.dtype).add(to_string(tensor.shape));
     for (std::uint64_t offset = 0; offset < tensor.bytes(); offset += piece.size()) {
       piece.resize(std::min<std::uint64_t>(piece_elements, tensor.bytes() - offset));
-      files_.read(name, {}, offset, std::as_writable_bytes(std::span{piece}));
+      files_->read(name, {}, offset, std::as_writable_bytes(std::span{piece}));
       hasher.add(piece);
     }
   }

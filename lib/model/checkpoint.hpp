@@ -11,11 +11,21 @@ class Checkpoint {
   /// Reads little but the headers, and checks every tensor that the model takes.
   explicit Checkpoint(const fs::path& folder);
 
+  /// Tensors alone, with no model, for parts that have their stored names.
+  Checkpoint(std::shared_ptr<const Shards> files, std::shared_ptr<const Scheme> scheme);
+
+  /// Notes a quantised part's tensors, for `matrix`.
+  std::optional<Packing> find_packing(const Source::Part& part);
+
+  /// Throws unless each weight that is stored plain has its tensors.
+  void require(const std::vector<Weight>& weights) const;
+  std::vector<std::string> tensors_of(const std::vector<Weight>& weights) const;
+
   /// From here on it is one rank's share. Throws, naming what cannot be split.
   void keep_share(const Ranks& ranks);
 
   const ModelConfig& config() const { return config_; }
-  const Shards& files() const { return files_; }
+  const Shards& files() const { return *files_; }
 
   std::string stored_name(const Source::Part& part) const;
 
@@ -37,7 +47,7 @@ class Checkpoint {
   std::string hash() const;
 
   /// Logs the config's keys and the stored tensors that the model does not take.
-  void warn_of_unused() const;
+  void warn_of_unused(const ModelConfig& config) const;
 
  private:
   void choose_names();
@@ -45,14 +55,12 @@ class Checkpoint {
   /// Throws for one of a quantised module.
   void find_unused();
 
-  std::optional<Packing> find_packing(const Source::Part& part);
   void read_parts(const Source& source, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
-  std::vector<std::string> taken_tensors() const;
   bool same_tensors(const std::string& a, const std::string& b) const;
 
   ModelConfig config_;
   ModelConfig unpacked_;
-  Shards files_;
+  std::shared_ptr<const Shards> files_;
   std::string prefix_;  // in place of "model."
   std::string table_name_;
   std::string head_name_;

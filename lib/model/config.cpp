@@ -91,7 +91,8 @@ void ModelConfig::pack(const std::function<std::optional<Packing>(const Source::
       if (auto* moe = std::get_if<Moe>(&step.op)) pack_experts(*moe, packing_of);
     }
   }
-  if (!is_tied()) head.weight = slabs_of(*head.weight, Gate::none, packing_of)[0];
+  if (head.weight && !is_tied() && !head.weight->origin)
+    head.weight = slabs_of(*head.weight, Gate::none, packing_of)[0];
 }
 
 void ModelConfig::pack_as_declared() {
@@ -160,6 +161,7 @@ std::vector<std::pair<const void*, State>> ModelConfig::states() const {
   for_each_op([&](const auto& op) {
     if constexpr (requires { op.state(); }) all.emplace_back(&op, op.state());
   });
+  if (kept_width > 0) all.emplace_back(nullptr, State{{Dims{1, kept_width}}, all[0].second.window, {}, true});
   return all;
 }
 

@@ -9,6 +9,8 @@
 namespace kjit::models {
 
 class Scheme;
+class Shards;
+struct MtpHead;
 
 inline constexpr int max_model_positions = 1 << 30;
 
@@ -53,7 +55,7 @@ struct ModelConfig {
     return found;
   }
 
-  /// Of each op that keeps any, by its address.
+  /// Of each op that keeps any, by its address. What `Keep` steps keep comes last, under a null one.
   std::vector<std::pair<const void*, State>> states() const;
   bool is_recurrent() const;
 
@@ -69,18 +71,31 @@ struct ModelConfig {
   int hidden = 0;
   int max_positions = 0;
   int near_positions = max_model_positions;
-  Lookup lookup;
+  Lookup lookup;  // with no table, a Gather starts the hidden state
   std::vector<Layer> layers;
-  Head head;
+  Head head;  // with no weight, there are no logits
   std::vector<int> end_tokens;
   std::shared_ptr<const Scheme> scheme;  // of quantisation
   std::vector<std::string> unused;  // keys that change nothing in transformers either, quoted for a warning
   int prediction_layers = 0;        // of further tokens, which are stored after the model's own
+  std::shared_ptr<const MtpHead> mtp;       // if the family has one; a checkpoint may still lack it
+  std::shared_ptr<const Shards> mtp_files;  // if it does not
+  int kept_width = 0;                       // of what `Keep` steps keep
 
   // If it is one rank's share. Its table and head then have some tokens' rows, and an all-reduce follows
   // both.
   std::optional<Ranks> ranks;
   int first_token = 0;
+};
+
+/// A checkpoint's layer for multi-token prediction, under the names that it is stored by.
+struct MtpHead {
+  std::string prefix;  // of all its tensors
+  Norm embedding_norm;
+  Norm state_norm;
+  Projection join;  // of those two
+  Layer layer;
+  Norm output_norm;
 };
 
 }  // namespace kjit::models

@@ -28,8 +28,12 @@ void in_pieces(Region region, std::size_t first, std::size_t size, std::span<std
 
 }  // namespace
 
-Shards::Shards(fs::path folder) : folder_{std::move(folder)} {
+Shards::Shards(fs::path folder, const std::string& another) : folder_{std::move(folder)} {
   std::error_code ignored;
+  if (!another.empty() && fs::exists(folder_ / another, ignored)) {
+    for (const std::string& name : files_.emplace(another, folder_ / another).first->second.names())
+      file_names_[name] = another;
+  }
   if (fs::exists(folder_ / single_name, ignored)) {
     files_.emplace(single_name, folder_ / single_name);
     return;
@@ -86,6 +90,19 @@ void Shards::read_as(const std::string& name, const Region& region, DType dtype,
     for (std::size_t i = 0; i < piece.size() / size; ++i)
       ops::write_element(dtype, ops::read_element(stored, &raw[i * size_of(stored)]), &piece[i * size]);
   });
+}
+
+std::vector<double> Shards::numbers(const std::string& name, std::int64_t count) const {
+  const StoredTensor& stored = tensor(name);
+  const std::optional<DType> dtype = dtype_named(stored.dtype);
+  if (!dtype || stored.shape.elements() != count)
+    refuse(name, fmt::format("expected {} numbers, got {} {}", count, quote(stored.dtype),
+                             to_string(stored.shape)));
+  const auto bytes = read_all<std::byte>(name, {0, stored.bytes()});
+  std::vector<double> all(count);
+  for (std::size_t i = 0; i < all.size(); ++i)
+    all[i] = ops::read_element(*dtype, &bytes[i * size_of(*dtype)]);
+  return all;
 }
 
 void Shards::refuse(const std::string& name, std::string_view reason) const {

@@ -20,8 +20,8 @@ class Shards {
   static constexpr const char* single_name = "model.safetensors";
   static constexpr const char* index_name = "model.safetensors.index.json";
 
-  /// Reads the headers alone.
-  explicit Shards(fs::path folder);
+  /// Reads the headers alone. The folder may have `another` file, which its index need not name.
+  explicit Shards(fs::path folder, const std::string& another = "");
 
   std::vector<std::string> names() const;
   bool has(const std::string& name) const;
@@ -48,6 +48,9 @@ class Shards {
     read(name, region, 0, std::as_writable_bytes(std::span{values}).first(bytes));
     return values;
   }
+
+  /// A small tensor of so many, in any dtype.
+  std::vector<double> numbers(const std::string& name, std::int64_t count) const;
 
   [[noreturn]] void refuse(const std::string& name, std::string_view reason) const;
 

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 #include <variant>
 
 #include <kjit/ops/rms_norm.hpp>
 #include <kjit/ops/route_experts.hpp>
 
+#include "kernels_src/models/tokens.h"
 #include "model/weight.hpp"
 
 namespace kjit::models {
@@ -21,6 +24,7 @@ struct State {
   std::vector<Dims> of_token{};     // in the KV cache's pages, each [heads, dim]
   int window = 0;                   // of those tokens; 0 for all
   std::vector<Part> of_sequence{};  // in a slot
+  bool exact = false;               // its pages are in bf16, whatever the cache's dtype
 };
 
 /// hidden = table[token] * scale
@@ -73,6 +77,13 @@ struct Rotation {
   double scale = 1;
 };
 
+/// Which of its pass's tokens a token attends to.
+enum class Sight {
+  causal,
+  both_ways,
+  none,  // the step caches its keys, and has no output; it may have no query heads
+};
+
 /// GQA, which ranks share by heads. x holds the queries, keys and values. With a gate, each head's query is
 /// followed by its gate.
 struct Attention {
@@ -92,6 +103,8 @@ struct Attention {
   Rotation rotation;
   Norm query_norm;  // of each head, if it has a weight
   Weight key_norm;  // as the queries' but for the weight
+  Sight sight = Sight::causal;
+  int first_key = 0;  // earlier ones are hidden from all but their own token
 };
 
 /// DeepSeek's multi-head latent attention. To the cache it has one KV head, whose key is a latent and then a
@@ -162,6 +175,38 @@ struct DeltaNet {
   Norm output_norm;
 };
 
+/// y = some vectors, end to end. If y is the hidden state, that starts from them.
+struct Gather {
+  using From = device::RowSource;
+
+  struct Part {
+    From from;
+    int width;
+    Norm norm{};  // if it has a weight
+    Weight table{};
+    int tap = 0;
+  };
+
+  int outputs() const {
+    return std::transform_reduce(parts.begin(), parts.end(), 0, std::plus{}, std::mem_fn(&Part::width));
+  }
+
+  std::vector<Weight> weights() const {
+    std::vector<Weight> all;
+    for (const Part& part : parts) all.insert(all.end(), {part.norm.weight, part.table});
+    return all;
+  }
+
+  std::vector<Part> parts;
+};
+
+/// Keeps x in the KV cache, for the next token's Gather. It has no output.
+struct Keep {
+  std::vector<Weight> weights() const { return {norm.weight}; }
+
+  Norm norm{};  // if it has a weight
+};
+
 /// Names a vector that each token has. The hidden state lasts through the layers, and a step that writes it
 /// adds to it. A layer numbers its other values itself, and each has one writer.
 enum class Value { hidden };
@@ -174,7 +219,7 @@ struct Step {
 
   bool adds() const { return output == Value::hidden; }
 
-  std::variant<Norm, Projection, Attention, Mla, DeltaNet, Moe> op;
+  std::variant<Norm, Projection, Attention, Mla, DeltaNet, Moe, Gather, Keep> op;
   Value input;
   Value output;
   bool all_reduce = false;  // each rank has a term of the op's result, and the output is their sum
@@ -207,12 +252,18 @@ void for_each_projection(auto& step, const auto& visit) {
   }
 }
 
+/// Of either kind, or null.
+inline Attention* attention_of(Step& step) {
+  Attention* usual = std::get_if<Attention>(&step.op);
+  return usual != nullptr ? usual : std::get_if<Mla>(&step.op);
+}
+
 /// Its weights that a checkpoint may quantise.
 std::vector<Weight> matrices_of(const Step& step);
 
 /// logits = W norm(hidden), and then soft_cap * tanh(logits / soft_cap) unless that is 0.
 struct Head {
-  Norm norm;
+  Norm norm;  // if it has a weight
   Weight weight;
   double soft_cap = 0;
 };

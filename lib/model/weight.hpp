@@ -28,6 +28,7 @@ struct Packing {
   WeightFormat format;
   std::vector<int> order{};  // of the inputs, if theirs does not keep a group together
   std::optional<InputRounding> inputs{};
+  bool on_load = false;  // it is stored plain, and rounded as it is loaded
 };
 
 /// The recipe for one weight: stored tensors, one after the other, and then zeros to fill the shape.
@@ -53,6 +54,7 @@ struct Source {
     std::optional<Cut> cut{};
   };
 
+  bool is_stored_packed() const { return packing && !packing->on_load; }
   bool is_packed_on_gpu() const { return packing && !widened; }
 
   /// Of a matrix, without the zeros.
@@ -74,8 +76,9 @@ struct Source {
   DType dtype = DType::bf16;  // on the GPU
   bool transposed = false;    // the first and the last axis of its parts are swapped
   std::optional<Packing> packing{};
-  bool widened = false;  // the GPU keeps it in `dtype`, however it is stored
-  int stack = 1;         // so many matrices of one shape and format, each packed by itself
+  bool widened = false;                    // the GPU keeps it in `dtype`, however it is stored
+  int stack = 1;                           // so many matrices of one shape and format, each packed by itself
+  std::shared_ptr<const Source> origin{};  // in place of stored tensors: another model's weight
 };
 
 /// Null where a step has none. Steps that hold the same one share its memory.

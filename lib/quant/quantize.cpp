@@ -27,7 +27,7 @@ models::Checkpoint open(const fs::path& model, const std::vector<std::vector<int
                         const QuantizeOptions& options) {
   if (!options.ranks) {
     models::Checkpoint checkpoint{model};
-    checkpoint.warn_of_unused();
+    checkpoint.warn_of_unused(checkpoint.config());
     return checkpoint;
   }
   std::string tokens;
@@ -89,7 +89,7 @@ QuantizeSummary quantize(const fs::path& model, const fs::path& out, const Quant
   const models::Checkpoint checkpoint{model};
   const models::ModelConfig& config = checkpoint.config();
   ModelWriter writer{model, checkpoint, out, recipe_of(options)};
-  checkpoint.warn_of_unused();
+  checkpoint.warn_of_unused(config);
   QuantizeSummary summary;
   for (const models::Layer& layer : config.layers) {
     Squares squares;

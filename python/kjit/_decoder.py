@@ -36,8 +36,10 @@ class Decoder:
     weights. Threads take turns.
     `engine` is as for `use_engine`, and by default the faster. The megakernel takes at most `max_blocks`
     multiprocessors.
-    `generate` guesses up to so many `drafts` ahead, and checks them in one pass. They come from the context,
-    or from `draft_model`, which makes the default 4. `dtype` and `batch_invariant` are as for `Scheduler`.
+    `generate` guesses up to so many `drafts` ahead, and checks them in one pass. They come from
+    `draft_model`, or the checkpoint's MTP head, or the context. A trained drafter is rounded to
+    `draft_format`. It makes only the drafts that should pay, unless `always_draft`.
+    `dtype` and `batch_invariant` are as for `Scheduler`.
     """
 
     def __init__(
@@ -53,6 +55,8 @@ class Decoder:
         max_blocks: int | None = None,
         drafts: int | None = None,
         draft_model: Path | Model | None = None,
+        draft_format: str | None = None,
+        always_draft: bool = False,
         dtype: str = "bf16",
         batch_invariant: bool = False,
     ) -> None:
@@ -65,6 +69,8 @@ class Decoder:
             max_blocks=max_blocks,
             drafts=drafts,
             draft_model=native_draft_model(draft_model, model, device, reference, compiler),
+            draft_format=draft_format,
+            always_draft=always_draft,
             dtype=dtype,
             batch_invariant=batch_invariant,
         )

@@ -67,7 +67,7 @@ class Scheduler:
     The model is as for `Decoder`. Up to `sequences` run at once, each of up to `max_context` tokens, in a
     cache of `tokens`; by default what nine tenths of the free memory allow. A step takes up to `chunk`.
     With `batch_invariant`, a request's tokens and log-probabilities never depend on the others.
-    `dtype`, `engine` and `max_blocks` are as for `Cache`, and `drafts` and `draft_model` as for `Decoder`.
+    `dtype`, `engine` and `max_blocks` are as for `Cache`, and the options of drafts as for `Decoder`.
     """
 
     def __init__(
@@ -85,6 +85,8 @@ class Scheduler:
         max_blocks: int | None = None,
         drafts: int | None = None,
         draft_model: Path | Model | None = None,
+        draft_format: str | None = None,
+        always_draft: bool = False,
         device: int | None = None,
         reference: bool = False,
         compiler: Compiler = default_compiler,
@@ -102,6 +104,8 @@ class Scheduler:
             max_blocks=max_blocks,
             drafts=drafts,
             draft_model=native_draft_model(draft_model, model, device, reference, compiler),
+            draft_format=draft_format,
+            always_draft=always_draft,
         )
         if isinstance(model, Model):
             model._require_own_placement(device, reference, compiler)

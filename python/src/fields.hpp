@@ -62,6 +62,8 @@ class Fields : public nb::class_<Struct> {
     add("batch_invariant", &Struct::batch_invariant, "True or False");
     add("drafts", &Struct::drafts, a_count);
     add("draft_model", &Struct::draft_model, "a Model");
+    add("draft_format", &Struct::draft_format, "a name");
+    add("always_draft", &Struct::always_draft, "True or False");
     add("dtype", [](Struct& self, nb::handle name) {
       self.dtype = models::parse_cache_dtype(scalar_from<std::string>(name, "a name"));
     });

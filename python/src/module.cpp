@@ -112,6 +112,7 @@ NB_MODULE(_core, module) {
   bind_model(module);
   bind_decoder(module);
   bind_scheduler(module);
+  bind_drafts(module);
   bind_commands(module);
   bind_gram(module);
   bind_ops(module);

@@ -47,6 +47,13 @@ def format_packages(transformers):
 
 
 @pytest.fixture(scope="session")
+def drafter_packages(transformers):
+    for name in ("dflash", "speculators", "loguru", "openai"):
+        if importlib.util.find_spec(name) is None:
+            _lacks(f"{name} is not installed")
+
+
+@pytest.fixture(scope="session")
 def openai():
     for name in ("aiohttp", "llguidance", "prometheus_client", "openai", "jsonschema"):
         if importlib.util.find_spec(name) is None:

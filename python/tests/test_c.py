@@ -101,7 +101,9 @@ def test_it_drives_a_model_and_a_scheduler(c):
     with pytest.raises(Failure, match="INVALID_ARGUMENT: top_p"):
         answer(c, scheduler, top_p=2)
 
-    drafting = c.make("scheduler_create", model, struct("scheduler_options", drafts=2, draft_model=model))
+    drafting = c.make(
+        "scheduler_create", model, struct("scheduler_options", drafts=2, draft_model=model, always_draft=1)
+    )
     assert answer(c, drafting) == answer(c, scheduler)
     checked, accepted = ctypes.c_int64(), ctypes.c_int64()
     c.call("scheduler_draft_counts", drafting, checked, accepted)

@@ -109,7 +109,7 @@ def test_a_quantised_real_model_chats_on_the_megakernel_and_drafts_for_the_plain
 
 def test_drafts_leave_the_tokens_as_they_are(small_model):
     expected = kjit.Decoder(small_model, reference=True).generate([1, 2], max_tokens=12, temperature=1)
-    decoder = kjit.Decoder(small_model, reference=True, draft_model=small_model, drafts=3)
+    decoder = kjit.Decoder(small_model, reference=True, draft_model=small_model, drafts=3, always_draft=True)
     assert decoder.generate([1, 2], max_tokens=12, temperature=1) == expected
     checked, accepted = decoder.draft_counts
     assert accepted == checked > 0

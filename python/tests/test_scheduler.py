@@ -64,7 +64,7 @@ def test_it_draws_as_a_decoder_does_with_drafts_and_without(model, twin):
     draw |= {} if twin else {"mask": lambda _: two_tokens}
     decoder = kjit.Decoder(model)
     expected = decoder.generate([1, 2, 1], **draw)
-    with kjit.Scheduler(model, drafts=3, draft_model=model if twin else None) as scheduler:
+    with kjit.Scheduler(model, drafts=3, draft_model=model if twin else None, always_draft=twin) as scheduler:
         reply = scheduler.submit([1, 2, 1], **draw)
         assert (reply.result(), reply.log_probs) == (expected, decoder.log_probs)
         checked, accepted = scheduler.draft_counts

@@ -79,7 +79,7 @@ def test_drafts_change_no_answer(server, folder):
         )
         return chat.choices[0].model_dump()
 
-    with Server(folder, "--cpu", "--drafts=3", f"--draft-model={folder}") as drafting:
+    with Server(folder, "--cpu", "--drafts=3", "--always-draft", f"--draft-model={folder}") as drafting:
         assert ask(drafting) == ask(server)
         assert (
             drafting.metric("kjit_drafts_accepted_total") == drafting.metric("kjit_drafts_checked_total") > 0

@@ -1,6 +1,7 @@
 #include "core/parallel.hpp"
 #include "engine/composed/plan.hpp"
 #include "engine/megakernel/plan.hpp"
+#include "model/drafters/drafter_checkpoint.hpp"
 #include "support/model_configs.hpp"
 #include "support/support.hpp"
 
@@ -20,10 +21,18 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
     programs.push_back(models::MegakernelPlan{packed, Arch::sm_90a, {132, width}}.program);
   programs.push_back(
       models::MegakernelPlan{packed_config(expert_configs()[2], {"fp8"}), Arch::sm_90a, {132, 8}}.program);
+  const models::ModelConfig hybrid = parse_config(qwen3_5_0_8b_config);
+  programs.push_back(models::MegakernelPlan{
+      models::DrafterCheckpoint{{}, hybrid, device::WeightType::int4}.config.draft,
+      Arch::sm_90a,
+      {132}}.program);
+  const models::DrafterCheckpoint dflash{
+      {.json = models::usual_drafter("dflash", packed)}, packed, device::WeightType::int4};
+  programs.push_back(models::MegakernelPlan{dflash.config.draft, Arch::sm_90a, {132, 8}}.program);
   const std::vector<Module> modules = Compiler{Arch::sm_90a}.compile_all(programs);
   for (const Module& module : modules) {
     const Binary& binary = module.binary();
-    INFO(binary.log());
+    INFO("program ", &module - modules.data(), ": ", binary.log());
     CHECK(binary.log().find("warning") == std::string::npos);
     CHECK(binary.kernels()[0].spill_bytes + binary.kernels()[0].stack_bytes == 0);
   }

@@ -46,8 +46,13 @@ TEST_CASE_FIXTURE(GpuModels, "drafts keep the distribution on both engines") {
     }
   }
   for (const DecoderEngine engine : {DecoderEngine::composed, usual_engine()}) {
-    Scheduler scheduler{
-        model, {.sequences = 4, .max_context = 400, .engine = engine, .drafts = 3, .draft_model = near}};
+    Scheduler scheduler{model,
+                        {.sequences = 4,
+                         .max_context = 400,
+                         .engine = engine,
+                         .drafts = 3,
+                         .draft_model = near,
+                         .always_draft = true}};
     REQUIRE(scheduler.engine() == engine);
     std::vector<Request> requests(
         samples,

@@ -95,7 +95,8 @@ TEST_CASE("a request is as near the reference under load as alone, with drafts a
                            .max_context = 500,
                            .tokens = 4096,
                            .chunk = 150,
-                           .draft_model = draft_model}};
+                           .draft_model = draft_model,
+                           .always_draft = true}};
       REQUIRE(scheduler.engine() == own.usual_engine());
       const std::vector<ReplyPart> replies = answer_shuffled(scheduler, requests, seed);
       std::vector<float> served;

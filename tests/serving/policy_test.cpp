@@ -28,9 +28,6 @@ class GuessingDrafter final : public models::Drafter {
     for (int i = static_cast<int>(task.number + task.length()) % (most + 1); i < most; ++i)
       ids.push_back(i % few_tokens);
   }
-
- private:
-  bool is_hopeful(const Task& /*task*/) const override { return true; }
 };
 
 class Simulation {
@@ -54,6 +51,10 @@ class Simulation {
   /// As the loop does it.
   models::StepPlan step() {
     models::StepPlan step = policy.open();
+    for (models::StepPlan::Part& part : step.parts) {  // as a drafter that has little confidence in some
+      if (part.task->number % 3 == 0) part.chances.assign(part.drafts(), 0.01F);
+    }
+    policy.trim(step);
     std::vector<int> tokens(step.rows);
     int count = 0;
     for (const models::Pass& pass : step.passes) {
@@ -183,7 +184,7 @@ void check_traffic(const std::string& config, const SchedulerOptions& options, i
                             [&](const auto& task) { return task->finish && simulation.is_right(*task); }));
   const SchedulerCounts counts = simulation.policy.counts();
   CHECK(counts.cached_tokens > 0);
-  CHECK(simulation.blocks.slots().free_count() == simulation.layout.sequences);
+  for (int i = 0; i < simulation.layout.sequences; ++i) CHECK_NOTHROW(simulation.blocks.add());
   for (int group = 0; group < std::ssize(simulation.layout.groups); ++group)
     CHECK(simulation.blocks.pages(group).free_count() == simulation.layout.groups[group].pages);
   const int kept = 2 * simulation.layout.tokens / page_tokens + simulation.layout.sequences;
@@ -221,7 +222,8 @@ TEST_CASE("so they do with drafts, which are planned before the last ones are ch
                    .tokens = 1024,
                    .chunk = 50,
                    .batch_invariant = true,
-                   .drafts = 15},
+                   .drafts = 15,
+                   .always_draft = true},
                   700, ++seed);
   }
 }

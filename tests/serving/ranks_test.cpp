@@ -132,11 +132,15 @@ TEST_CASE("ranks check drafts, in a scheduler and in a decoder") {
   const std::vector<int> prompt = random_tokens(5);
   const GenerateOptions how{.max_tokens = 20, .end_tokens = std::vector<int>{}};
   const std::vector<int> expected = Decoder{whole}.generate(prompt, how);
-  const SchedulerOptions options{
-      .sequences = 2, .max_context = 128, .tokens = 256, .drafts = 3, .draft_model = whole};
+  const SchedulerOptions options{.sequences = 2,
+                                 .max_context = 128,
+                                 .tokens = 256,
+                                 .drafts = 3,
+                                 .draft_model = whole,
+                                 .always_draft = true};
   CHECK(on_ranks(2, [&](const Ranks& ranks) {
           const Model model = hybrid.load(ranks);
-          Decoder decoder{model, {.max_context = 128, .draft_model = whole}};
+          Decoder decoder{model, {.max_context = 128, .draft_model = whole, .always_draft = true}};
           CHECK(decoder.generate(prompt, how) == expected);
           CHECK(all_accepted(decoder.draft_counts()));
           if (ranks.rank() > 0) return Scheduler::follow(model, options);

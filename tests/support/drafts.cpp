@@ -91,8 +91,11 @@ void check_one_loop(const std::function<Model(std::string_view config)>& load, c
   };
   const std::vector<std::pair<int, std::optional<Model>>> ways{{0, {}}, {7, {}}, {3, near}, {5, model}};
   const auto alone = parallel_map(ways, [&](const auto& way) {
-    return answers_of(
-        {.max_context = longest, .drafts = way.first, .draft_model = way.second, .batch_invariant = true});
+    return answers_of({.max_context = longest,
+                       .drafts = way.first,
+                       .draft_model = way.second,
+                       .batch_invariant = true,
+                       .always_draft = way.first != 7});
   });
   const auto count_different = [&](const std::vector<ReplyPart>& found) {
     int different = 0;
@@ -112,7 +115,8 @@ void check_one_loop(const std::function<Model(std::string_view config)>& load, c
                          .chunk = 100,
                          .batch_invariant = true,
                          .drafts = drafts,
-                         .draft_model = draft_model}};
+                         .draft_model = draft_model,
+                         .always_draft = drafts != 7}};
     CHECK(count_different(answer_shuffled(scheduler, requests, 0)) == 0);
     check_idle(scheduler);
     const auto [checked, accepted] = scheduler.draft_counts();
@@ -136,7 +140,8 @@ void check_one_loop(const std::function<Model(std::string_view config)>& load, c
                        .tokens = 768,
                        .chunk = 100,
                        .batch_invariant = true,
-                       .draft_model = model}};
+                       .draft_model = model,
+                       .always_draft = true}};
   answer_shuffled(scheduler, requests, 0);
   CHECK(scheduler.draft_counts().accepted == scheduler.draft_counts().checked);
   CHECK((scheduler.draft_counts().checked > count && scheduler.counts().cached_tokens > 0));
@@ -152,8 +157,10 @@ void check_drafts(const std::function<Model(std::string_view config)>& load, std
   Decoder plain{model, {.max_context = 400}};
   std::vector<Decoder> drafting;
   for (const std::optional<Model>& drafter : {std::optional<Model>{}, {model}, {near}, {other}})
-    drafting.emplace_back(model,
-                          DecoderOptions{.max_context = 400, .drafts = drafts, .draft_model = drafter});
+    drafting.emplace_back(model, DecoderOptions{.max_context = 400,
+                                                .drafts = drafts,
+                                                .draft_model = drafter,
+                                                .always_draft = drafting.size() % 3 != 0});
 
   for (const GenerateOptions& options : {GenerateOptions{},
                                          {.temperature = 0.4, .top_k = 3, .seed = 5},
@@ -169,7 +176,7 @@ void check_drafts(const std::function<Model(std::string_view config)>& load, std
   CHECK(drafting[1].draft_counts().accepted > 0);
   CHECK(drafting[2].draft_counts().accepted > 0);
   CHECK(drafting[2].draft_counts().accepted < drafting[2].draft_counts().checked);
-  CHECK(drafting[3].draft_counts().checked < 3 * 8 * drafts);  // it has backed off
+  CHECK(drafting[3].draft_counts().checked < 3 * 8 * drafts);  // its drafts do not pay
 }
 
 }  // namespace kjit::test

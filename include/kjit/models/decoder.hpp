@@ -26,12 +26,20 @@ struct DecoderOptions {
   LoadProgress progress{};
 
   /// Speculative decoding: `generate` guesses up to so many tokens ahead, at most 15, and checks them in one
-  /// pass. By default 4 with a draft model, and else 0.
+  /// pass. By default 4 with a draft model, or 7 if that drafts blocks, and else 0.
   std::optional<int> drafts{};
-  std::optional<Model> draft_model{};  ///< With the same tokenizer. Without it, drafts come from the context.
+
+  /// A trained drafter, or a smaller model with the same tokenizer. Without it, drafts come from the
+  /// checkpoint's MTP head, or else from the context.
+  std::optional<Model> draft_model{};
 
   DType dtype = DType::bf16;     ///< As in CacheOptions.
   bool batch_invariant = false;  ///< Gives the bits of a Scheduler that has it.
+
+  /// What a trained drafter's plain matrices are rounded to: bf16, fp8, int8 or int4. By default the nearest
+  /// to the model's own, but not bf16.
+  std::optional<std::string> draft_format{};
+  bool always_draft = false;  ///< Makes all the drafts that it may, and not only those that should pay.
 };
 
 struct GenerateOptions {

@@ -43,6 +43,7 @@ struct KJIT_API DecodeAttentionSpec {
   std::optional<DType> cache_dtype{};  ///< `dtype`, or e4m3.
   bool batch_invariant = false;        ///< A sequence gets the same bits whatever shares its batch.
   Tuning tuning{};
+  int first_key = 0;  ///< Earlier keys are hidden from all but their own token.
 };
 
 using DecodeAttention = Op<DecodeAttentionSpec>;

@@ -37,6 +37,7 @@ struct KJIT_API LatentAttentionSpec {
   /// A token gets the same bits whatever shares its batch, and however its sequence is cut into calls.
   bool batch_invariant = false;
   Tuning tuning{};
+  int first_key = 0;  ///< As for DecodeAttentionSpec.
 };
 
 using LatentAttention = Op<LatentAttentionSpec>;

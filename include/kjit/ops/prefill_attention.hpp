@@ -49,6 +49,7 @@ struct KJIT_API PrefillAttentionSpec {
   bool batch_invariant = false;
   bool causal = true;              ///< If not, a token also attends to later keys.
   std::optional<int> value_dim{};  ///< Of the values and the output, if it is less than `head_dim`.
+  int first_key = 0;               ///< As for DecodeAttentionSpec.
 };
 
 using PrefillAttention = Op<PrefillAttentionSpec>;

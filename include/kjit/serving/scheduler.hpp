@@ -45,6 +45,8 @@ struct SchedulerOptions {
   // As in DecoderOptions.
   std::optional<int> drafts{};
   std::optional<Model> draft_model{};
+  std::optional<std::string> draft_format{};
+  bool always_draft = false;
 };
 
 struct Request {

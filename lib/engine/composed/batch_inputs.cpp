@@ -16,9 +16,9 @@ std::span<int> elements(const TensorView& view) {
 
 }  // namespace
 
-device::PassInputs DeviceBatch::as_params() const {
+device::PassInputs DeviceBatch::as_params(int group) const {
   const auto at = [](const TensorView& view) { return elements(view).data(); };
-  const Group first = groups.empty() ? Group{} : groups[0];
+  const Group first = groups.empty() ? Group{} : groups[group];
   return {shape.sequences,
           shape.pages,
           static_cast<int>(groups.size()),

@@ -27,7 +27,7 @@ struct DeviceBatch {
     TensorView table;
   };
 
-  device::PassInputs as_params() const;
+  device::PassInputs as_params(int group = 0) const;
 
   BatchShape shape;
   TensorView tokens;

@@ -27,7 +27,7 @@ ComposedEngine::ComposedEngine(const DeviceBuffers& buffers) : buffers_{buffers}
 void ComposedEngine::run(const Pass& pass) {
   const DeviceBuffers::Rows& rows = buffers_.batch;
   const bool whole = pass.first && pass.last;
-  const bool all_wanted = whole && rows.logits.shape[0] == pass.tokens;
+  const bool all_wanted = whole && (rows.logits.shape[0] == pass.tokens || !config_.head.weight);
   const auto singles =
       static_cast<int>(std::ranges::find_if(pass.pieces, [](const Piece& piece) { return piece.count > 1; }) -
                        pass.pieces.begin());

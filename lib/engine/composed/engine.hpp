@@ -30,9 +30,10 @@ class ComposedEngine final : public Engine {
                      layout_.taps};
   Arena arena_{buffers_.arena.context, stream_};
   BatchInputs inputs_{arena_, layout_};
-  OpChain chain_{arena_,
-                 {config_, plan_, buffers_.weights, buffers_.storage, layout_, buffers_.hidden_states},
-                 std::max(layout_.chunk, layout_.rows)};
+  OpChain chain_{
+      arena_,
+      {config_, plan_, buffers_.weights, buffers_.storage, layout_, buffers_.hidden_states, buffers_.tapped},
+      std::max(layout_.chunk, layout_.rows)};
   std::map<BatchShape, Graph> graphs_;
   bool has_room_for_graphs_ = true;
 };

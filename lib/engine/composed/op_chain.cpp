@@ -15,7 +15,7 @@ OpChain::OpChain(Arena& arena, const Parts& parts, int tokens)
       held_(buffers_.size()) {
   int prepared = parts.plan.widest_ungated;
   for (const Attention* step : parts.config.ops_of<Attention>())
-    prepared = std::max(prepared, step->outputs());
+    prepared = std::max({prepared, step->outputs(), step->head_dim});
   for (const DeltaNet* step : parts.config.ops_of<DeltaNet>())
     prepared = std::max(prepared, step->channels());
   if (const auto latents = parts.config.ops_of<Mla>(); !latents.empty()) {
@@ -63,7 +63,7 @@ void OpChain::execute(const ComposedPlan::Shared<Spec>& op, const typename Spec:
 
 TensorView OpChain::run(const DeviceBatch& batch) {
   begin(batch, own_hidden_);
-  embed();
+  if (parts_.plan.embed) embed();
   return run_until(nullptr);
 }
 
@@ -99,7 +99,8 @@ void OpChain::run_next() {
 TensorView OpChain::run_until(const Step* step) {
   const std::vector<ComposedPlan::Call>& calls = parts_.plan.calls;
   while (next_ < calls.size() && (step == nullptr || current().step != step)) run_next();
-  return next_ < calls.size() ? input().values : held_[calls.back().to].values;
+  if (next_ < calls.size()) return input().values;
+  return parts_.config.head.norm.weight ? held_[calls.back().to].values : hidden_;
 }
 
 void OpChain::finish() {
@@ -113,8 +114,46 @@ void OpChain::call(const ComposedPlan::Tap& how) {
          hidden_.data, chunks);
 }
 
+device::GatheredPart OpChain::part_of(const Gather::Part& part) const {
+  using enum Gather::From;
+  const TensorView rows = part.from == table      ? parts_.weights[part.table]
+                          : part.from == tap      ? parts_.tapped.slice(0, part.tap, part.tap + 1)
+                          : part.from == previous ? parts_.storage.of(nullptr).pages[0]
+                                                  : TensorView{};
+  return {rows.data,
+          parts_.weights[part.norm.weight].data,
+          part.from,
+          part.width,
+          part.table ? part.table->rows() : 0,
+          static_cast<float>(part.norm.epsilon),
+          part.norm.kind == NormWeight::one_plus};
+}
+
+void OpChain::call(const ComposedPlan::Collect& /*how*/) {
+  const int kept_width = parts_.config.kept_width;
+  device::GatherParams params{.pass =
+                                  batch_->as_params(kept_width > 0 ? parts_.storage.of(nullptr).group : 0)};
+  std::int64_t parts = 1;
+  if (const auto* gather = current().step->as<Gather>()) {
+    parts = std::ssize(gather->parts);
+    for (int i = 0; i < parts; ++i) params.parts[i] = part_of(gather->parts[i]);
+    params.pitch = gather->outputs();
+    params.y = (current().step->adds() ? hidden_ : output(params.pitch)).data;
+  } else {
+    params.parts[0] = part_of({Gather::From::zeros, kept_width, current().step->as<Keep>()->norm});
+    params.parts[0].rows = input().values.data;
+    params.parts[0].from = Gather::From::tap;
+    params.pitch = kept_width;
+    params.y = parts_.storage.of(nullptr).pages[0].data;
+    params.to_pages = true;
+  }
+  launch("gather_rows",
+         {.grid = {batch_->shape.tokens, parts}, .block = device::gather_threads, .dependent = true}, params);
+}
+
 void OpChain::project_logits(const TensorView& features, const TensorView& logits) {
   const ModelConfig& config = parts_.config;
+  if (!config.head.weight) return;
   const std::int64_t count = logits.shape[0];
   const TensorView own =
       logits.slice(1, config.first_token, config.first_token + config.head.weight->shape[0]);
@@ -216,6 +255,7 @@ void OpChain::call(const ComposedPlan::AttendToLatents& how) {
   };
   launch("prepare_latents", {.grid = params.tokens, .block = device::latent_threads, .dependent = true},
          params);
+  if (!how.attend) return;
   for_each_head("absorb_queries", step.latent_dim());
   execute(how.attend, {absorbed,
                        shaped(keys, {keys.shape[0], page_tokens, step.head_dim}),
@@ -282,10 +322,11 @@ void OpChain::call(const ComposedPlan::Attend& how) {
   const TensorView inputs = input().values;
   const TensorView y = output(step.outputs());
   const int first_value = step.query_rows() + step.key_rows();
+  const int query_heads = std::max(step.query_heads, 1);  // the op needs one, so a key may stand in
+  const int head_width = step.head_dim * (step.gated ? 2 : 1);
   const TensorView heads =
-      inputs.slice(1, 0, step.query_rows())
-          .reshape({inputs.shape[0], step.query_heads, step.query_rows() / step.query_heads});
-  const TensorView query = rows(prepared_, step.outputs());
+      inputs.slice(1, 0, query_heads * head_width).reshape({inputs.shape[0], query_heads, head_width});
+  const TensorView query = rows(prepared_, query_heads * step.head_dim);
 
   execute(how.rotate_and_cache.at(batch.shape.reach),
           {.query_weight = parts_.weights[step.query_norm.weight],
@@ -298,6 +339,7 @@ void OpChain::call(const ComposedPlan::Attend& how) {
            .key_cache = keys,
            .value_cache = values,
            .slots = batch.groups[group].places});
+  if (!how.many) return;
   const TensorView& table = batch.groups[group].table;
   const int singles = how.one ? batch.shape.singles : 0;
   const auto first = [&](const TensorView& all) { return all.slice(0, 0, singles); };

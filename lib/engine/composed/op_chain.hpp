@@ -18,6 +18,7 @@ class OpChain {
     const DeviceStorage& storage;
     const CacheLayout& layout;
     TensorView hidden_states{};  // for the plan's taps
+    TensorView tapped{};
   };
 
   /// The arena is yet to allocate its scratch, for so many tokens.
@@ -65,6 +66,8 @@ class OpChain {
   void call(const ComposedPlan::Recur& how);
   void call(const ComposedPlan::Mix& how);
   void call(const ComposedPlan::Tap& how);
+  void call(const ComposedPlan::Collect& how);
+  device::GatheredPart part_of(const Gather::Part& part) const;
   void all_reduce(const TensorView& terms) const;
 
   /// Takes `first` from each, in place.

@@ -41,17 +41,22 @@ ComposedPlan::ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dty
       cache_dtype_{cache_dtype},
       batch_invariant_{batch_invariant},
       reaches_{config.reaches(max_context)} {
-  embed = want(EmbeddingSpec{
-      .vocabulary = config.lookup.table->rows(), .hidden = hidden_, .scale = config.lookup.scale});
-  for (int i = 0; i < std::ssize(config.layers); ++i) {
-    for (const Step& step : config.layers[i]) lower(config.layers[i], step);
-    if (const auto tap = std::ranges::find(taps, i); tap != taps.end()) {
+  const auto tap_after = [&](int layer) {
+    if (const auto tap = std::ranges::find(taps, layer); tap != taps.end()) {
       add_term();
       calls.push_back({Tap{static_cast<int>(tap - taps.begin())}, nullptr, hidden_state, hidden_state});
     }
+  };
+  tap_after(-1);
+  for (int i = 0; i < std::ssize(config.layers); ++i) {
+    for (const Step& step : config.layers[i]) lower(config.layers[i], step);
+    tap_after(i);
   }
-  normalize(config.head.norm, hidden_state);
-  head = product_of(config.head.weight, {.output_dtype = DType::f32});
+  if (config.head.norm.weight) normalize(config.head.norm, hidden_state);
+  if (config.head.weight) head = product_of(config.head.weight, {.output_dtype = DType::f32});
+  if (!config.lookup.table) return;
+  embed = want(EmbeddingSpec{
+      .vocabulary = config.lookup.table->rows(), .hidden = hidden_, .scale = config.lookup.scale});
   want(SampleSpec{DType::f32, config.vocabulary});  // for the sampler, so that a bundle has it
 }
 
@@ -168,17 +173,22 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
     spec.scale = step.scale;
     spec.window = step.window;
     spec.cache_dtype = cached;
+    spec.first_key = step.first_key;
     return want(spec);
   };
-  Attend call{
-      step, {}, attention(PrefillAttentionSpec{dtype, step.query_heads, step.kv_heads, step.head_dim})};
-  if (!batch_invariant_)
+  Attend call{step};
+  if (step.sight != Sight::none)
+    call.many = attention(PrefillAttentionSpec{.query_heads = step.query_heads,
+                                               .kv_heads = step.kv_heads,
+                                               .head_dim = step.head_dim,
+                                               .causal = step.sight == Sight::causal});
+  if (call.many && !batch_invariant_)
     call.one = attention(DecodeAttentionSpec{dtype, step.query_heads, step.kv_heads, step.head_dim});
   const bool head_norms = step.query_norm.weight != nullptr;
   for (const Reach reach : reaches_) {
     const std::vector<double>& frequencies = step.rotation.frequencies_at(reach);
     call.rotate_and_cache[reach] =
-        want(QkvPostprocessSpec{.query_heads = step.query_heads,
+        want(QkvPostprocessSpec{.query_heads = std::max(step.query_heads, 1),
                                 .kv_heads = step.kv_heads,
                                 .head_dim = step.head_dim,
                                 .rotary_dim = 2 * static_cast<int>(frequencies.size()),
@@ -201,8 +211,14 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
 ComposedPlan::AttendToLatents ComposedPlan::lower(const Mla& step, bool /*adds*/) {
   ops::require_multiple("qk_nope_head_dim", step.plain_dim, 32);
   ops::require_multiple("v_head_dim", step.value_dim, 32);
-  AttendToLatents call{step, want(LatentAttentionSpec{dtype, step.query_heads, step.latent_dim(),
-                                                      step.rotary_dim, page_tokens, step.scale})};
+  AttendToLatents call{step};
+  if (step.sight != Sight::none)
+    call.attend = want(LatentAttentionSpec{.heads = step.query_heads,
+                                           .latent_dim = step.latent_dim(),
+                                           .rotary_dim = step.rotary_dim,
+                                           .page_size = page_tokens,
+                                           .scale = step.scale,
+                                           .first_key = step.first_key});
   if (step.query) {
     ops::require_multiple("q_lora_rank", step.query->inputs, 8);
     call.normalize_query = want(RmsNormSpec{dtype, step.query->inputs, step.query_norm.epsilon});
@@ -235,6 +251,12 @@ ComposedPlan::Mix ComposedPlan::lower(const Moe& step, bool /*adds*/) {
   return call;
 }
 
+ComposedPlan::Collect ComposedPlan::lower(const Gather& step, bool /*adds*/) {
+  for (const Gather::Part& part : step.parts) ops::require_multiple("hidden_size", part.width, 8);
+  widest = std::max(widest, step.outputs());
+  return {};
+}
+
 ComposedPlan::Recur ComposedPlan::lower(const DeltaNet& step, bool /*adds*/) {
   return {step, want(CausalConvSpec{dtype, step.channels(), step.conv_width}),
           want(DeltaRuleSpec{dtype, step.key_heads, step.value_heads, step.key_dim, step.value_dim}),
@@ -251,7 +273,7 @@ void ComposedPlan::compile(const Compiler& compiler) {
     if (!state_of(compiler).context) return;
     for (const std::string_view name : names) kernels.emplace(name, module.kernel(name));
   };
-  add(tokens_program(), {"take_drawn", "count_from", "copy_chunks"});
+  add(tokens_program(), {"take_drawn", "count_from", "copy_chunks", "gather_rows"});
   if (const auto latents = config_.ops_of<Mla>(); !latents.empty())
     add(latent_program(*latents[0]), {"prepare_latents", "absorb_queries", "expand_outputs"});
   if (config_.head.soft_cap > 0) add(logits_program(config_), {"cap_logits"});
@@ -265,7 +287,7 @@ std::vector<std::string> ComposedPlan::specs() const {
 }
 
 Activation activation_for(const Packing& packing, Arch arch) {
-  const auto& [format, order, inputs] = packing;
+  const auto& [format, order, inputs, on_load] = packing;
   if (!inputs || inputs->asymmetric || !order.empty() || inputs->group_size != format.group_size)
     return Activation::floating;
   if (inputs->dtype == DType::e4m3)

@@ -44,6 +44,9 @@ class ComposedPlan {
     int index;
   };
 
+  /// A Gather or a Keep, which need no op.
+  struct Collect {};
+
   /// One slab's, by one of the two ops.
   struct Product {
     Weight weight;
@@ -90,7 +93,7 @@ class ComposedPlan {
   static constexpr int hidden_state = -1;  // in place of a buffer
 
   struct Call {
-    std::variant<Normalize, Project, Attend, AttendToLatents, Recur, Mix, Tap> how;
+    std::variant<Normalize, Project, Attend, AttendToLatents, Recur, Mix, Tap, Collect> how;
     const Step* step;  // unless it is no step's, as the head's norm is not
     int from;          // the buffer of x
     int to;            // and that of y, which is scratch if the op itself adds to the hidden state
@@ -126,6 +129,8 @@ class ComposedPlan {
   AttendToLatents lower(const Mla& step, bool adds);
   Recur lower(const DeltaNet& step, bool adds);
   Mix lower(const Moe& step, bool adds);
+  Collect lower(const Gather& step, bool adds);
+  static Collect lower(const Keep& /*step*/, bool /*adds*/) { return {}; }
 
   /// Gives the buffer of its y. `reader` is the one projection that takes that, if there is one.
   int normalize(const Norm& norm, int from, const Step* step = nullptr, const Projection* reader = nullptr);
@@ -149,9 +154,10 @@ class ComposedPlan {
   std::map<std::string, Wanted> wanted_;
 };
 
-/// Whether a step's op adds to the hidden state in its own kernel.
+/// Whether a step's op writes the hidden state in its own kernel.
 inline bool adds_itself(const Step& step) {
-  return step.adds() && !step.all_reduce && (step.as<Projection>() != nullptr || step.as<Moe>() != nullptr);
+  return step.adds() && !step.all_reduce &&
+         (step.as<Projection>() != nullptr || step.as<Moe>() != nullptr || step.as<Gather>() != nullptr);
 }
 
 /// What a packed weight's inputs are multiplied as.

@@ -129,6 +129,7 @@ MegakernelEngine::Params MegakernelEngine::next_launch(const Pass& pass, int ste
   const std::uint32_t phases = steps * instance_for(pass).phases();
   if (phases > UINT32_MAX - last_phase_) restart_phases();
   upload_page_tables(pass);
+  const Weight& table = buffers_.config.lookup.table;
   Params params{.logits = static_cast<float*>(buffers_.batch.logits.data),
                 .slot_bytes = buffers_.storage.slot_bytes(),
                 .table_pitch = page_tables_.strides[0],
@@ -136,7 +137,7 @@ MegakernelEngine::Params MegakernelEngine::next_launch(const Pass& pass, int ste
                 .spoilt = spoilt_.data(),
                 .mailbox = mailbox_.data(),
                 .drawn = static_cast<const int*>(buffers_.drawn.data),
-                .vocabulary = buffers_.config.vocabulary,
+                .vocabulary = table ? table->rows() : INT32_MAX,
                 .hidden_states = buffers_.hidden_states.data,
                 .tap_pitch = buffers_.hidden_states.strides[0],
                 .steps = steps,

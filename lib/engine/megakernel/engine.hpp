@@ -23,9 +23,9 @@ struct Run {
 /// Than the composed engine, for a pass that both can serve. It goes by sizes alone, so that runs repeat.
 bool megakernel_is_faster(const ModelConfig& config, int tokens);
 
-/// The size of pass whose kernel serves this one. That for a lone token takes no shift.
-inline int megakernel_size(const Pass& pass) {
-  return pass.tokens == 1 && pass.pieces[0].slack > 0 ? 3 : pass.tokens;
+/// The size of pass whose kernel serves this one. That for a lone token may take no shift.
+inline int megakernel_size(const ModelConfig& config, const Pass& pass) {
+  return pass.tokens == 1 && pass.pieces[0].slack > 0 && !always_shifts(config) ? 3 : pass.tokens;
 }
 
 /// A step's spans, [phases, blocks], with a track for each block. A phase's waits lie inside it.
@@ -67,7 +67,7 @@ class MegakernelEngine final : public Engine {
 
   const Attempt& attempt(int tokens, Reach reach, bool traced = false);
   const MegakernelInstance& instance_for(const Pass& pass) {
-    return *attempt(megakernel_size(pass), pass.reach).instance;
+    return *attempt(megakernel_size(buffers_.config, pass), pass.reach).instance;
   }
 
   /// Clears every packet, when the 32 bits of phase numbers run out. It waits for the GPU.

@@ -32,7 +32,8 @@ void ListWriter::require_chain() const {
   for (const Step& each : layer()) {
     const bool is_norm = each.as<Norm>() != nullptr;
     const bool reads_hidden = each.input == Value::hidden;
-    const bool fits = is_norm ? (reads_hidden ? !each.adds() : each.adds() && after_projection)
+    const bool fits = each.as<Gather>() != nullptr || each.as<Keep>() != nullptr ? reads_hidden
+                      : is_norm ? (reads_hidden ? !each.adds() : each.adds() && after_projection)
                       : each.as<Moe>() != nullptr        ? each.adds() && !reads_hidden && !after_projection
                       : each.as<Projection>() != nullptr ? !reads_hidden
                                                          : after_projection && !each.adds();

@@ -22,24 +22,74 @@ void write_embedding(ListWriter& list) {
   ++list.made.phases;
 }
 
+const int* page_table_of(const ListWriter& list, int group) {
+  return static_cast<const int*>(list.placement->page_tables.slice(1, group, group + 1).data);
+}
+
+/// `first_block` is the first of those that each take a token.
+Entry entry_for(const ListWriter& list, const Gather::Part& part, int first_block) {
+  Entry entry;
+  describe(entry.spec, part.norm);
+  entry.spec.set("length", part.width)
+      .set("normed", part.norm.weight != nullptr)
+      .set("first_block", first_block % list.shape.blocks);
+  mega::RowOperands operands{const_cast<void*>(list.place(part.table)), list.place(part.norm.weight)};
+  if (list.placement != nullptr && part.from == Gather::From::previous) {
+    const DeviceStorage::Kept& kept = list.placement->storage.of(nullptr);
+    operands.rows = kept.pages[0].data;
+    operands.page_table = page_table_of(list, kept.group);
+  }
+  entry.add(operands);
+  return entry;
+}
+
+void write(ListWriter& list, const Gather& step) {
+  const int channel = list.step().adds() ? mega::hidden_channel : mega::inner_channel;
+  int first = 0;
+  for (const Gather::Part& part : step.parts) {
+    if (part.from == Gather::From::tap) fail<Unavailable>("it reads no other model's hidden states");
+    Entry entry = entry_for(
+        list, part, (list.made.phases + static_cast<int>(&part - step.parts.data())) * list.shape.width);
+    entry.spec.set("name", static_cast<int>(first == 0 ? mega::Phase::embed : mega::Phase::none))
+        .set("from", static_cast<int>(part.from))
+        .set("table_rows", part.table ? part.table->rows() : 0)
+        .set("to", channel)
+        .set("first", std::exchange(first, first + part.width));
+    list.emit("Gather<Config>", entry);
+  }
+  list.need_packets(channel, first / 2);
+  ++list.made.phases;
+}
+
+void write(ListWriter& list, const Keep& step) {
+  const int last_blocks = std::max(list.shape.blocks - list.shape.width, 0);  // which have the fewest weights
+  list.emit("Keep<Config>",
+            entry_for(list, {Gather::From::previous, list.config.hidden, step.norm}, last_blocks));
+}
+
 mega::AttentionOperands operands_of(const ListWriter& list, const Attention& step) {
   if (list.placement == nullptr) return {};
   const auto& [group, pages, slots] = list.placement->storage.of(&step);
   return {list.place(step.query_norm.weight), list.place(step.key_norm), pages[0].data, pages[1].data,
-          static_cast<const int*>(list.placement->page_tables.slice(1, group, group + 1).data)};
+          page_table_of(list, group)};
 }
 
 void write(ListWriter& list, const Attention& step) {
   const int group = step.query_heads / step.kv_heads;
-  if (const int most = 8 * std::min(256 / round_up(step.head_dim, 16), 4);
-      group > most)  // a warp has registers for
+  const int most = 8 * std::min(256 / round_up(step.head_dim, 16), 4);  // a warp has registers for
+  if (group > most)
     fail<Unavailable>("it takes at most {} query heads of {} dims to a KV head, and the model has {}", most,
                       step.head_dim, group);
   const auto layout = ops::Definition<DecodeAttentionSpec>::plan(
       {DType::bf16, step.query_heads, step.kv_heads, step.head_dim}, Arch::sm_90a);
-  const int head_tiles = ops::HeadShape{DType::bf16, step.head_dim}.tiles(group, 1) + 2 * list.shape.width;
+  const ops::HeadShape heads{DType::bf16, step.head_dim};
+  const int padded_group = round_up(group, ops::warp_size / heads.lanes());
+  const int teams = std::min<int>(list.shape.width, mega::attention_teams);
+  const int team_tokens =
+      std::clamp(std::min(most, 16) / padded_group, 1, std::min(list.shape.width, 8) / teams);
+  const int head_tiles = teams * team_tokens * heads.tiles(group, 1) + 2 * list.shape.width;
   list.need_scratch(head_tiles * ops::warp_size * ops::chunk_bytes +
-                    mega::attention_warps * group * layout.record_floats * 4);
+                    teams * mega::attention_warps * group * layout.record_floats * 4);
   const int runs = list.shape.width * std::max(list.shape.blocks / step.kv_heads, 1);
   list.need_packets(mega::partials_channel, runs * step.query_heads * mega::record_packets(step.head_dim));
   list.need_packets(mega::mixed_channel, step.outputs() / 2);
@@ -59,6 +109,9 @@ void write(ListWriter& list, const Attention& step) {
       .set("kv_heads", step.kv_heads)
       .set("heads_per_block", group)
       .set("window", step.window)
+      .set("first_key", step.first_key)
+      .set("causal", step.sight == Sight::causal)
+      .set("team_tokens", team_tokens)
       .set("whole_tiles", std::min(whole_run_bytes / (32 * layout.row_pitch), 32))
       .set("gated", step.gated)
       .set("head_norms", step.query_norm.weight != nullptr)
@@ -95,7 +148,7 @@ PhaseList PhaseList::of(const ModelConfig& config, const MegakernelShape& shape,
   if (config.ranks) fail<Unavailable>("it stays on one GPU, and this model is split among ranks");
   ListWriter list{config, shape, placement};
   ProjectionWriter projections{list};
-  write_embedding(list);
+  if (config.lookup.table) write_embedding(list);
   list.walk([&](const auto& step) {
     if constexpr (requires { projections.write(step); }) {
       projections.write(step);

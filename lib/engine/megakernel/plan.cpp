@@ -48,6 +48,7 @@ MegakernelPlan::MegakernelPlan(const ModelConfig& config, Arch arch, const Megak
                             Config{}
                                 .set("blocks", shape.blocks)
                                 .set("width", shape.width)
+                                .set("shifts", shape.width > 1 || always_shifts(config))
                                 .set("traced", shape.traced)
                                 .set("ring_bytes", ring_bytes)
                                 .set("many_bytes", most_bytes_in_flight(config, shape.blocks))

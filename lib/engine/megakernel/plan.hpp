@@ -11,6 +11,9 @@ inline constexpr std::array<int, 4> megakernel_widths{1, 2, 8, device::megakerne
 /// The least of them that holds so many.
 int megakernel_width(int tokens);
 
+/// A drafter's lone tokens follow drafts that the host has not seen checked.
+inline bool always_shifts(const ModelConfig& config) { return config.kept_width > 0; }
+
 struct MegakernelPlan {
   /// Throws Unavailable, with the reason, for what the megakernel cannot serve.
   MegakernelPlan(const ModelConfig& config, Arch arch, const MegakernelShape& shape,

@@ -117,7 +117,7 @@ std::string ProjectionWriter::add_plain_source(Entry& entry, const Wiring& wirin
     return "GatedHeads<Config>";
   }
   const auto* before = list_.writer<Projection>();
-  entry.spec.set("from", int{before != nullptr ? mega::inner_channel : mega::mixed_channel});
+  entry.spec.set("from", int{reads_mixer() ? mega::mixed_channel : mega::inner_channel});
   if (before == nullptr || before->gate == Gate::none || before->applies_gate()) return "Received<Config>";
   entry.spec.set("from_gelu", before->gate == Gate::gelu_tanh);
   return "ReceivedUngated<Config>";

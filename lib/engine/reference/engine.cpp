@@ -26,8 +26,14 @@ void require_host_room(std::string_view what, std::uint64_t bytes) {
 
 class ReferenceEngine final : public Buffers, public Engine {
  public:
-  ReferenceEngine(const ModelConfig& config, const HostWeights& weights, const CacheLayout& layout)
+  ReferenceEngine(const ModelConfig& config, const HostWeights& weights, const CacheLayout& layout,
+                  const ReferenceEngine* owner)
       : config_{config}, layout_{layout}, steps_{weights} {
+    for (const auto& [op, state] : config.states()) {
+      all_pages_.push_back(owner != nullptr ? owner->all_pages_.at(all_pages_.size())
+                                            : std::make_shared<Pages>(Pages{layout.group_of(state.window)}));
+      pages_[op] = all_pages_.back().get();
+    }
     drawn = hold(drawn_, {static_cast<int>(device::Drawn::count), layout.rows});
     hidden_states = hold(hidden_states_, {layout.taps.size(), layout.chunk, config.hidden});
   }
@@ -41,8 +47,8 @@ class ReferenceEngine final : public Buffers, public Engine {
   void prepare(const Pass& pass) override {
     for (const auto& [from, to] : pass.slot_copies) slots_[to] = slots_[from];
     for (const auto& [group, from, to] : pass.copies) {
-      for (auto& [op, pages] : pages_) {
-        if (layout_.group_of(op->window) == group) pages[to] = pages[from];
+      for (const std::shared_ptr<Pages>& pages : all_pages_) {
+        if (pages->group == group) pages->rows[to] = pages->rows[from];
       }
     }
   }
@@ -55,28 +61,46 @@ class ReferenceEngine final : public Buffers, public Engine {
     for (const Piece& piece : pass.pieces) {
       Slot& slot = trip.states.emplace_back(piece.position == 0 ? Slot{} : slots_[resolved(piece.slot)]);
       for (int i = 0; i < piece.count; ++i) {
-        trip.tokens.push_back({piece, slot, i, piece.position + resolved(piece.shift) + i});
-        hidden.push_back(steps_.look_up(config_.lookup, resolved(piece.tokens[i]) - config_.first_token));
+        trip.tokens.push_back({piece, slot, i, piece.position + resolved(piece.shift) + i,
+                               resolved(piece.tokens[i]) - config_.first_token});
+        hidden.push_back(config_.lookup.table ? steps_.look_up(config_.lookup, trip.tokens.back().id)
+                                              : Vector(config_.hidden));
       }
     }
     if (config_.ranks) all_reduce(hidden);
+    tap(-1, hidden);
     for (int layer = 0; layer < std::ssize(config_.layers); ++layer) {
       for (const Step& step : config_.layers[layer]) run(step, trip);
       tap(layer, hidden);
     }
-    store_logits(trip);
+    if (config_.head.weight) store_logits(trip);
     for (auto& [slot, state] : trip.kept) slots_[slot] = std::move(state);
   }
 
  private:
   using Slot = std::map<const void*, Recurrence>;
-  using Pages = std::map<int, std::array<Vector, page_tokens>>;
 
   struct Token {
     const Piece& piece;
     Slot& state;
     int index;
     int position;
+    int id;
+  };
+
+  struct Pages {
+    int page_of(const Token& token, int position) const {
+      return token.piece.tables[group].pages[position / page_tokens];
+    }
+    Vector& place(const Token& token) {
+      return rows[page_of(token, token.position)][token.position % page_tokens];
+    }
+    const Vector& at(const Token& token, int position) const {
+      return rows.at(page_of(token, position))[position % page_tokens];
+    }
+
+    int group;
+    std::map<int, std::array<Vector, page_tokens>> rows{};
   };
 
   /// A pass on its way through the steps.
@@ -121,34 +145,60 @@ class ReferenceEngine final : public Buffers, public Engine {
       std::copy_n(&all[i * rows[i].size()], rows[i].size(), rows[i].begin());
   }
 
-  Rows apply(const Attention& op, const Rows& x, Trip& trip) { return attend(op, pages_[&op], x, trip); }
+  Rows apply(const Gather& op, const Rows& /*x*/, Trip& trip) const {
+    Rows y(trip.tokens.size());
+    for (std::size_t i = 0; i < y.size(); ++i) {
+      for (const Gather::Part& part : op.parts)
+        std::ranges::copy(steps_.normalized(part.norm, {vector_of(part, trip.tokens[i], i)})[0],
+                          std::back_inserter(y[i]));
+    }
+    return y;
+  }
+
+  Vector vector_of(const Gather::Part& part, const Token& token, std::size_t row) const {
+    if (part.from == Gather::From::table) return steps_.look_up({part.table}, token.id);
+    if (part.from == Gather::From::previous && token.position > 0)
+      return pages_.at(nullptr)->at(token, token.position - 1);
+    Vector x(part.width);
+    if (part.from == Gather::From::tap)
+      std::copy_n(static_cast<const float*>(tapped.data) + part.tap * tapped.strides[0] + row * x.size(),
+                  x.size(), x.begin());
+    return x;
+  }
+
+  Rows apply(const Keep& op, const Rows& x, Trip& trip) {
+    Rows kept = steps_.normalized(op.norm, x);
+    for (std::size_t i = 0; i < x.size(); ++i) pages_.at(nullptr)->place(trip.tokens[i]) = std::move(kept[i]);
+    return {};
+  }
+
+  Rows apply(const Attention& op, const Rows& x, Trip& trip) { return attend(op, *pages_.at(&op), x, trip); }
 
   Rows apply(const Mla& op, const Rows& x, Trip& trip) {
-    Rows y = attend(ReferenceSteps::as_usual(op), pages_[&op], steps_.expand(op, x), trip);
+    Rows y = attend(ReferenceSteps::as_usual(op), *pages_.at(&op), steps_.expand(op, x), trip);
     for (Vector& row : y) row = ReferenceSteps::without_zeros(op, row);
     return y;
   }
 
   Rows attend(const Attention& step, Pages& pages, Rows x, const Trip& trip) const {
-    const int group = layout_.group_of(step.window);
-    const auto page_of = [&](const Token& token, int position) {
-      return token.piece.tables[group].pages[position / page_tokens];
-    };
     for (std::size_t i = 0; i < x.size(); ++i) {
-      const Token& token = trip.tokens[i];
-      steps_.prepare_heads(step, x[i], token.position, trip.pass.reach);
-      Vector& cached = pages[page_of(token, token.position)][token.position % page_tokens];
+      steps_.prepare_heads(step, x[i], trip.tokens[i].position, trip.pass.reach);
+      Vector& cached = pages.place(trip.tokens[i]);
       cached.assign(x[i].begin() + step.query_rows(), x[i].end());
       if (layout_.dtype == DType::e4m3)
         std::ranges::transform(cached, cached.begin(),
                                [](float value) { return static_cast<float>(e4m3{value}); });
     }
+    if (step.sight == Sight::none) return {};
     parallel_for(x.size(), [&](std::size_t i) {
       const Token& token = trip.tokens[i];
+      const int reach = step.window > 0 ? step.window - 1 : max_model_positions;
+      const int later =
+          step.sight == Sight::both_ways ? std::min(token.piece.count - 1 - token.index, reach) : 0;
       std::vector<const float*> seen;
-      for (int past = step.window > 0 ? std::max(token.position - step.window + 1, 0) : 0;
-           past <= token.position; ++past)
-        seen.push_back(pages.at(page_of(token, past))[past % page_tokens].data());
+      for (int key = std::max(token.position - reach, std::min(step.first_key, token.position));
+           key <= token.position + later; ++key)
+        seen.push_back(pages.at(token, key).data());
       x[i] = ReferenceSteps::attend(step, x[i], seen);
     });
     return x;
@@ -187,7 +237,8 @@ class ReferenceEngine final : public Buffers, public Engine {
   const ModelConfig& config_;
   const CacheLayout& layout_;
   ReferenceSteps steps_;
-  std::map<const Attention*, Pages> pages_;
+  std::vector<std::shared_ptr<Pages>> all_pages_;
+  std::map<const void*, Pages*> pages_;
   std::map<int, Slot> slots_;
   Vector logits_;
   Vector hidden_states_;
@@ -212,8 +263,10 @@ HostWeights read_host_weights(const Checkpoint& checkpoint, const LoadProgress& 
 
 std::pair<std::shared_ptr<Buffers>, std::shared_ptr<Engine>> reference_engine(const ModelConfig& config,
                                                                               const HostWeights& weights,
-                                                                              const CacheLayout& layout) {
-  const auto both = std::make_shared<ReferenceEngine>(config, weights, layout);
+                                                                              const CacheLayout& layout,
+                                                                              const Buffers* owner) {
+  const auto both =
+      std::make_shared<ReferenceEngine>(config, weights, layout, static_cast<const ReferenceEngine*>(owner));
   return {both, both};
 }
 

@@ -25,7 +25,9 @@ Attention ReferenceSteps::as_usual(const Mla& step) {
           .kv_heads = step.query_heads,
           .head_dim = std::max(step.query_dim(), step.value_dim),
           .scale = step.scale,
-          .rotation = step.rotation};
+          .rotation = step.rotation,
+          .sight = step.sight,
+          .first_key = step.first_key};
 }
 
 Rows ReferenceSteps::expand(const Mla& step, const Rows& x) const {

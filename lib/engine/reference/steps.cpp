@@ -79,7 +79,7 @@ void ReferenceSteps::normalize(const Norm& step, float* x) const {
 }
 
 Rows ReferenceSteps::normalized(const Norm& step, Rows x) const {
-  for (Vector& row : x) normalize(step, row.data());
+  for (std::size_t i = 0; step.weight && i < x.size(); ++i) normalize(step, x[i].data());
   return x;
 }
 

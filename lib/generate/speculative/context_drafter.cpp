@@ -26,7 +26,6 @@ class ContextDrafter final : public Drafter {
     for (int i = 0; i < most; ++i) ids.push_back(period[next++ % period.size()]);
   }
 
- private:
   bool is_hopeful(const Task& task) const override { return !text_since_match(task.tokens).empty(); }
 };
 

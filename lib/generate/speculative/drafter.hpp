@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/runner.hpp"
+#include "engine/model_state.hpp"
 #include "generate/task.hpp"
 
 namespace kjit::models {
@@ -10,35 +10,46 @@ class Drafter {
  public:
   virtual ~Drafter() = default;
 
-  bool is_due(const Task& task) const { return !task.backoff.is_paused() && is_hopeful(task); }
+  /// Whether it has anything to propose.
+  virtual bool is_hopeful(const Task& /*task*/) const { return true; }
 
   /// Appends up to `most` ids, to follow the task's next token. That, and the drafts before it, may be under
   /// way.
-  virtual void propose(const Task& task, int most, std::vector<int>& ids) const = 0;
+  virtual void propose(const Task& /*task*/, int most, std::vector<int>& ids) const {
+    ids.resize(ids.size() + most);
+  }
 
   /// Before the target model's passes. It may put `drawn_id`s in the place of those that it proposed.
   virtual void run(StepPlan& /*step*/) {}
 
-  /// For a pass of the target model that is no step's.
-  virtual void follow(const Pass& /*pass*/) {}
+  /// After each of the target model's passes. `has_run` if that is of a step.
+  virtual void follow(const Pass& /*pass*/, bool /*has_run*/) {}
 
-  /// In the target model's steps.
-  double saving(int drafts, int accepted) const { return accepted - check_cost - drafts * draft_cost; }
+  struct Work {
+    int sequences = 0;
+    int drafts = 0;
+    int depth = 0;  // the most of one sequence
+  };
+
+  /// That a step's drafts take to make.
+  virtual double microseconds(const Work& /*work*/) const { return 0; }
 
   bool reads_tokens = false;  // on the host
-  double check_cost = 0;
-  double draft_cost = 0;
+  Runner* runner = nullptr;   // of the model that drafts, if one does
 
- private:
-  virtual bool is_hopeful(const Task& task) const = 0;
+  /// Hears of the drafts that a model draws: a task for each, its logits, and its token.
+  std::function<void(std::span<const Task* const>, const ConstTensorView&, const ConstTensorView&)> on_draw;
 };
 
 /// Prompt lookup: proposes what followed the context's last three tokens when they last came.
 std::unique_ptr<Drafter> context_drafter();
 
-/// Proposes what a smaller model draws. Both draw with the same noise, so they agree about as often as they
-/// can.
-std::unique_ptr<Drafter> model_drafter(Runner& own, const ModelConfig& target, const CacheLayout& layout,
-                                       std::optional<DecoderEngine> engine);
+/// Proposes what a smaller model draws. The target must outlive these two.
+std::unique_ptr<Drafter> model_drafter(const Model& own, detail::CacheState& target);
+
+/// Proposes what a head on the target's hidden states draws.
+std::unique_ptr<Drafter> trained_drafter(std::shared_ptr<const DrafterCheckpoint> own,
+                                         std::shared_ptr<const detail::ModelState> weights,
+                                         detail::CacheState& target);
 
 }  // namespace kjit::models

@@ -1,115 +1,67 @@
-// A draft model takes every token that the target does, under the same numbers of pages and slots. So prefix
-// caching, preemption and taking tokens back need nothing more for it.
+// A draft model takes every token that the target does.
 
-#include "generate/sampler.hpp"
-#include "generate/speculative/drafter.hpp"
+#include "generate/speculative/pass_cost.hpp"
+#include "generate/speculative/stage.hpp"
 
 namespace kjit::models {
 namespace {
 
-/// Roughly, on an H100: reading the weights, and each layer's exchanges.
-double step_microseconds(const ModelConfig& config) {
-  const std::int64_t bytes = config.projection_bytes() + config.head.weight->bytes();
-  return static_cast<double>(bytes) / 3.2e6 + 7.0 * static_cast<double>(config.layers.size());
-}
-
-class ModelDrafter final : public Drafter {
+class ModelDrafter final : public SamplingDrafter {
  public:
-  ModelDrafter(Runner& own, const ModelConfig& target, const CacheLayout& layout,
-               std::optional<DecoderEngine> engine)
-      : own_{own},
-        layout_{layout},
-        engine_{engine},
-        sampler_{BatchSampler::of(own, layout, std::min(config_.vocabulary, target.vocabulary))} {
-    draft_cost = step_microseconds(config_) / step_microseconds(target);
+  ModelDrafter(const Model& own, detail::CacheState& target)
+      : SamplingDrafter{target, std::min(config_of(own).vocabulary, target.config.vocabulary)},
+        own_{detail::Access::state(own), target, {.source = &target.runner}, target.layout.chunk} {
+    runner = &own_.runner;
   }
 
-  void propose(const Task& /*task*/, int most, std::vector<int>& ids) const override {
-    ids.resize(ids.size() + most);
+  bool is_hopeful(const Task& task) const override {
+    return task.length() + own_.layout.drafts <= runner->config.max_positions;
   }
 
-  void run(StepPlan& step) override {
-    made_ = 0;
-    auto part = step.parts.begin();
-    for (const Pass& pass : step.passes) {
-      Pass plain{.copies = pass.copies, .reach = pass.reach, .slot_copies = pass.slot_copies};
-      std::vector<Guess> guesses;
-      for (const Piece& piece : pass.pieces) {
-        part->drafts() > 0 ? guesses.push_back({&piece, &*part}) : plain.pieces.push_back(piece);
-        ++part;
-      }
-      compute(std::move(plain), engine_);
-      if (!guesses.empty()) draft(std::move(guesses), pass.reach);
-    }
+  double microseconds(const Work& work) const override {
+    return work.depth * cost_.microseconds(work.sequences);
   }
 
-  void follow(const Pass& pass) override {
-    compute({pass.pieces, pass.copies, pass.reach}, pass.tokens == 1 ? engine_ : DecoderEngine::composed);
+  void follow(const Pass& pass, bool has_run) override {
+    if (!has_run)
+      take({pass.pieces, pass.copies, pass.reach},
+           pass.tokens == 1 ? target_.usual_engine : DecoderEngine::composed);
   }
 
  private:
-  struct Guess {
-    const Piece* piece;
-    StepPlan::Part* part;
-  };
-
-  bool is_hopeful(const Task& task) const override {
-    return task.length() + layout_.drafts <= config_.max_positions;
-  }
-
   /// Single tokens get logits, which makes them a usual step of decoding.
-  ConstTensorView compute(Pass pass, std::optional<DecoderEngine> engine) {
-    pass.reach = std::min(pass.reach, config_.reach_of(layout_.max_context));
-    int rows = 0;
-    for (Piece& piece : pass.pieces) {
-      pass.tokens += piece.count;
-      piece.wanted = piece.count == 1 ? 1 : 0;
-      piece.first_row = std::exchange(rows, rows + piece.wanted);
-    }
-    const ConstTensorView logits = own_.buffers->begin_batch(rows);
-    own_.run(pass, engine);
-    return logits;
+  void take(Pass pass, std::optional<DecoderEngine> engine) {
+    for (Piece& piece : pass.pieces) piece.wanted = piece.count == 1 ? 1 : 0;
+    own_.compute(std::move(pass), engine);
   }
 
-  /// A pass for each draft, and one that takes the last.
-  void draft(std::vector<Guess> guesses, Reach reach) {
-    std::ranges::stable_sort(guesses, std::greater{}, [](const Guess& guess) { return guess.piece->count; });
-    std::vector<BatchSampler::Row> rows;
-    rows.reserve(guesses.size());
-    for (const auto& [piece, part] : guesses)
-      rows.push_back({part->task.get(), piece->position + 1, piece->shift});
-    sampler_->prepare_drafts(rows);
-    for (int i = 0; i < guesses[0].piece->count; ++i) {
-      Pass pass{.reach = reach};
-      const int first = made_;
-      for (const auto& [whole, part] : guesses) {
-        if (i >= whole->count) break;
-        Piece& piece = pass.pieces.emplace_back(*whole);
-        piece.position += i;
-        piece.tokens += i;
-        piece.count = 1;
-        if (i > 0) piece.slot = *whole->slot_after(i - 1);
-        piece.first_snapshot = whole->slot_after(i);
-        if (i < part->drafts()) part->ids[i + 1] = layout_.drawn_id(device::Drawn::draft, made_++);
+  void draft(const Pass& pass, std::span<const Guess> guesses) override {
+    const std::optional<DecoderEngine> engine = target_.usual_engine;
+    Pass plain{pass.pieces, pass.copies, pass.reach};
+    plain.slot_copies = pass.slot_copies;
+    std::erase_if(plain.pieces, [](const Piece& piece) { return piece.wanted > 1; });
+    take(std::move(plain), engine);
+
+    // A guess's last draft goes with the others' next tokens.
+    const auto with_last_drafts = [&](Pass next, int index) {
+      const std::int64_t rows = std::ssize(next.pieces);
+      for (const Guess& guess : guesses) {
+        if (guess.drafts() == index) next.pieces.push_back(guess.token(index));
       }
-      const ConstTensorView logits = compute(std::move(pass), engine_);
-      sampler_->draw_drafts(logits.slice(0, 0, made_ - first), first, i);
-    }
+      return own_.compute(std::move(next), engine).slice(0, 0, rows);
+    };
+    draw_in_turn(guesses, pass.reach, with_last_drafts);
+    if (!guesses.empty()) with_last_drafts({.reach = pass.reach}, guesses[0].drafts());
   }
 
-  Runner& own_;
-  const ModelConfig& config_ = own_.model->config;
-  const CacheLayout& layout_;
-  const std::optional<DecoderEngine> engine_;
-  const std::unique_ptr<BatchSampler> sampler_;
-  int made_ = 0;  // in this step
+  Stage own_;
+  const PassCost cost_{own_.runner.config, own_.layout.dtype};
 };
 
 }  // namespace
 
-std::unique_ptr<Drafter> model_drafter(Runner& own, const ModelConfig& target, const CacheLayout& layout,
-                                       std::optional<DecoderEngine> engine) {
-  return std::make_unique<ModelDrafter>(own, target, layout, engine);
+std::unique_ptr<Drafter> model_drafter(const Model& own, detail::CacheState& target) {
+  return std::make_unique<ModelDrafter>(own, target);
 }
 
 }  // namespace kjit::models

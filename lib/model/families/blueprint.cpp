@@ -15,18 +15,13 @@ Weight weight_of(Source source) { return std::make_shared<Source>(std::move(sour
 
 }  // namespace
 
-LayerBlueprint::LayerBlueprint(Blueprint& model, int index)
-    : model_{model}, index_{index}, prefix_{fmt::format("model.layers.{}.", index)} {}
-
-Layer& LayerBlueprint::steps() { return model_.config.layers.at(index_); }
-
 Weight LayerBlueprint::tensor(std::string_view name, const Dims& shape, DType dtype) const {
   return weight_of({{{name_of(name), shape}}, shape, dtype});
 }
 
 Wire LayerBlueprint::append(Step step, int width) {
-  step.output = static_cast<Value>(steps().size() + 1);
-  return {steps().emplace_back(std::move(step)).output, width};
+  step.output = static_cast<Value>(steps_.size() + 1);
+  return {steps_.emplace_back(std::move(step)).output, width};
 }
 
 Wire LayerBlueprint::norm(std::string_view name) {
@@ -58,9 +53,9 @@ Wire LayerBlueprint::project(Wire x, std::initializer_list<Module> modules, bool
 void LayerBlueprint::add(Wire x, std::string_view name, bool bias, std::string_view post_norm) {
   Projection op = projection(x.width, std::array{Module{std::string{name}, model_.config.hidden}}, bias);
   op.split = Split::by_inputs;
-  if (post_norm.empty()) return steps().push_back({op, x.value, Value::hidden});
+  if (post_norm.empty()) return steps_.push_back({op, x.value, Value::hidden});
   const Wire y = append({op, x.value}, op.outputs);
-  steps().push_back({model_.norm(name_of(post_norm), y.width), y.value, Value::hidden});
+  steps_.push_back({model_.norm(name_of(post_norm), y.width), y.value, Value::hidden});
 }
 
 Wire LayerBlueprint::attend(Wire x, Attention attention, bool bias, bool head_norms) {
@@ -104,6 +99,18 @@ void Blueprint::begin(Json::Object defaults, NormWeight norms) {
                                    {padded_rows(config.vocabulary), config.hidden}});
   config.head.norm = norm("model.norm", config.hidden);
   config.tie(keys.get<bool>("tie_word_embeddings", false));
+}
+
+LayerBlueprint Blueprint::mtp(const std::string& prefix, const std::array<std::string_view, 5>& names) {
+  const auto head = std::make_shared<MtpHead>(MtpHead{prefix});
+  const LayerBlueprint own{*this, head->layer, prefix};
+  head->embedding_norm = norm(own.name_of(names[0]), config.hidden);
+  head->state_norm = norm(own.name_of(names[1]), config.hidden);
+  head->join = own.projection(2 * config.hidden,
+                              std::array{LayerBlueprint::Module{std::string{names[2]}, config.hidden}});
+  head->output_norm = norm(own.name_of(names[4]), config.hidden);
+  config.mtp = head;
+  return {*this, head->layer, own.name_of(names[3])};
 }
 
 void Blueprint::read_gate() {

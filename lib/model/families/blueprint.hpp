@@ -39,7 +39,8 @@ class LayerBlueprint {
     int width;
   };
 
-  LayerBlueprint(Blueprint& model, int index);
+  LayerBlueprint(Blueprint& model, Layer& steps, std::string prefix)
+      : model_{model}, steps_{steps}, prefix_{std::move(prefix)} {}
 
   /// Of the hidden state.
   Wire norm(std::string_view name);
@@ -75,14 +76,12 @@ class LayerBlueprint {
   Weight tensor(std::string_view name, const Dims& shape, DType dtype = DType::bf16) const;
   std::string name_of(std::string_view name) const { return prefix_ + std::string{name}; }
 
- private:
-  Layer& steps();
-
   /// Gives it an output of its own.
   Wire append(Step step, int width);
 
+ private:
   Blueprint& model_;
-  int index_;
+  Layer& steps_;
   std::string prefix_;
 };
 
@@ -95,7 +94,12 @@ class Blueprint {
   void begin(Json::Object defaults = {}, NormWeight norms = NormWeight::plain);
 
   int layers() const { return static_cast<int>(config.layers.size()); }
-  LayerBlueprint layer(int index) { return {*this, index}; }
+  LayerBlueprint layer(int index) {
+    return {*this, config.layers.at(index), fmt::format("model.layers.{}.", index)};
+  }
+
+  /// `names` are those of MtpHead's modules, in its order. The caller describes the layer.
+  LayerBlueprint mtp(const std::string& prefix, const std::array<std::string_view, 5>& names);
 
   /// Over all keys, and with the usual rotation if it is `rotated`.
   Attention read_attention(bool rotated = true);
@@ -114,6 +118,9 @@ class Blueprint {
   void refuse_windows();
 
   Norm norm(const std::string& name, int width) const;
+
+  /// Passes over the keys that change no logit, and refuses any that is left.
+  void finish();
 
   Keys keys;
   bool nested;

@@ -98,6 +98,10 @@ void describe(Blueprint& model, ExpertsBlueprint experts, bool interleaved) {
     attend(model, layer, latent);
     i < dense ? layer.mlp(experts.shared_bias) : layer.experts(experts);
   }
+  LayerBlueprint mtp = model.mtp(fmt::format("model.layers.{}.", model.layers()),
+                                 {"enorm", "hnorm", "eh_proj", "", "shared_head.norm"});
+  attend(model, mtp, latent);
+  model.layers() < dense ? mtp.mlp(experts.shared_bias) : mtp.experts(experts);
 }
 
 }  // namespace

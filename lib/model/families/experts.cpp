@@ -64,7 +64,7 @@ void LayerBlueprint::experts(const ExpertsBlueprint& experts) {
         projection(width, std::array{module(2, hidden)}, experts.shared_bias), !experts.shared_gate.empty()};
   }
   const Wire x = norm("post_attention_layernorm");
-  steps().push_back({std::move(step), x.value, Value::hidden});
+  steps_.push_back({std::move(step), x.value, Value::hidden});
 }
 
 }  // namespace kjit::models

@@ -45,6 +45,10 @@ void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts =
     recurs[i] ? recur(model, layer) : layer.attention(attention, bias, true);
     experts ? layer.experts(*experts) : layer.mlp();
   }
+  LayerBlueprint mtp =
+      model.mtp("mtp.", {"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0.", "norm"});
+  mtp.attention(attention, bias, true);
+  experts ? mtp.experts(*experts) : mtp.mlp();
 }
 
 }  // namespace

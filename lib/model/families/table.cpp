@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/text.hpp"
+#include "model/drafters/drafter_config.hpp"
 
 namespace kjit::models {
 namespace {
@@ -62,7 +63,7 @@ constexpr std::array<std::string_view, 5> harmless{
     "no_repeat_ngram_size encoder_no_repeat_ngram_size remove_invalid_values return_dict_in_generate "
     "output_scores"};
 
-void finish(Keys& keys, ModelConfig& config) {
+void finish_keys(Keys& keys, ModelConfig& config) {
   for (const std::string_view words : harmless) keys.pass_over_words(words);
   for (const std::string& key : keys.unread()) {
     if (key.ends_with("_token_id")) keys.pass_over({key});
@@ -80,13 +81,17 @@ ModelConfig describe(const Family& family, const Json& json, bool nested) {
   Blueprint model{json, nested};
   refuse_unserved(model.keys);
   family.describe(model);
-  finish(model.keys, model.config);
+  model.finish();
   return std::move(model.config);
 }
 
 }  // namespace
 
+void Blueprint::finish() { finish_keys(keys, config); }
+
 ModelConfig describe_model(const Json& json) {
+  if (is_drafter(json))
+    fail("it is a drafter's: give its folder as the draft model of the one that it was made for");
   Keys top{json};
   const Family& family = family_of(top.word("model_type", ""));
   const Json* nested = family.kind == Family::multimodal ? top.find("text_config") : nullptr;
@@ -96,7 +101,7 @@ ModelConfig describe_model(const Json& json) {
   ModelConfig config = describe(family, *nested, true);
   if (top.get<bool>("tie_word_embeddings", false)) config.tie(true);
   top.pass_over_at(nested->object());
-  finish(top, config);
+  finish_keys(top, config);
   return config;
 }
 

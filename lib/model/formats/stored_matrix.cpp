@@ -19,20 +19,6 @@ constexpr std::string_view weight_suffix = ".weight";
 
 bool is_exponent(const StoredTensor& scales) { return scales.dtype == "U8" || scales.dtype == "F8_E8M0"; }
 
-/// A small tensor of so many numbers, of any dtype.
-std::vector<double> read_numbers(const Shards& files, const std::string& name, std::int64_t count) {
-  const StoredTensor& tensor = files.tensor(name);
-  const std::optional<DType> dtype = dtype_named(tensor.dtype);
-  if (!dtype || tensor.shape.elements() != count)
-    files.refuse(name, fmt::format("expected {} numbers, got {} {}", count, quote(tensor.dtype),
-                                   to_string(tensor.shape)));
-  const auto bytes = files.read_all<std::byte>(name, {0, tensor.bytes()});
-  std::vector<double> numbers(count);
-  for (std::size_t i = 0; i < numbers.size(); ++i)
-    numbers[i] = ops::read_element(*dtype, &bytes[i * size_of(*dtype)]);
-  return numbers;
-}
-
 struct Extent {
   std::size_t first;
   std::size_t count;
@@ -110,15 +96,15 @@ Packing StoredMatrix::check(const Shards& files) {
     if (tensor) files.file_of(tensor->name).require(*tensor);
   }
   check_scales(files);
-  if (files.has(shape) && read_numbers(files, shape, 2) != std::vector<double>{1.0 * rows(), 1.0 * inputs})
+  if (files.has(shape) && files.numbers(shape, 2) != std::vector<double>{1.0 * rows(), 1.0 * inputs})
     files.refuse(shape, fmt::format("expected the numbers {} and {}", rows(), inputs));
   if (!input_scale.empty()) {
-    const auto scale = static_cast<float>(read_numbers(files, input_scale, 1)[0]);
+    const auto scale = static_cast<float>(files.numbers(input_scale, 1)[0]);
     if (!std::isnormal(scale) || scale < 0)
       files.refuse(input_scale, fmt::format("expected a positive, finite scale, got {}", scale));
     rounding->scale = scale;
   }
-  if (!input_zero.empty()) rounding->zero = static_cast<float>(read_numbers(files, input_zero, 1)[0]);
+  if (!input_zero.empty()) rounding->zero = static_cast<float>(files.numbers(input_zero, 1)[0]);
   Packing packing = declared_packing();
   packing.order = read_order(files);
   return packing;
@@ -135,7 +121,7 @@ void StoredMatrix::check_scales(const Shards& files) {
 
 std::vector<int> StoredMatrix::read_order(const Shards& files) const {
   if (!files.has(group_index)) return {};
-  const std::vector<double> group_of = read_numbers(files, group_index, inputs);
+  const std::vector<double> group_of = files.numbers(group_index, inputs);
   if (std::ranges::count(group_of, -1) == inputs)
     return {};  // as older compressed-tensors wrote for no order
   const int size = group_size == 0 ? inputs : group_size;

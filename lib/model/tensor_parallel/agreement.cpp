@@ -49,7 +49,7 @@ Checkpoint open_together(const fs::path& folder, const Ranks& ranks, bool on_gpu
        {"config.json", with_json_file(folder / "config.json", [](const Json& json) { return json.dump(); })},
        {"the end tokens", fmt::to_string(fmt::join(checkpoint->config().end_tokens, " "))},
        {"the model's tensors", sample}});
-  if (ranks.rank() == 0) checkpoint->warn_of_unused();
+  if (ranks.rank() == 0) checkpoint->warn_of_unused(checkpoint->config());
   return std::move(*checkpoint);
 }
 

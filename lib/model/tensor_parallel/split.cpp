@@ -66,6 +66,8 @@ class Splitter {
   // Each says whether a rank then has a term of the result. A kind of op that has none here does not compile.
 
   static bool cut(Norm& /*op*/, Step* /*writer*/) { return false; }
+  static bool cut(Gather& /*op*/, Step* /*writer*/) { return false; }
+  static bool cut(Keep& /*op*/, Step* /*writer*/) { return false; }
 
   bool cut(Projection& op, Step* writer) const {
     if (op.split != Split::by_inputs) return false;  // if by its outputs, its reader knows which

@@ -25,6 +25,7 @@ void attention_fields(auto& spec, auto& visit) {
   visit("soft_cap", spec.soft_cap, "a scaled score s becomes soft_cap * tanh(s / soft_cap); 0 for none");
   visit("cache_dtype", spec.cache_dtype, "dtype, or e4m3");
   visit("batch_invariant", spec.batch_invariant, "a sequence gets the same bits whatever shares its batch");
+  visit("first_key", spec.first_key, "earlier keys are hidden from all but their own token");
 }
 
 DType cached_dtype(const auto& spec) { return spec.cache_dtype.value_or(spec.dtype); }
@@ -45,6 +46,7 @@ void resolve_attention_fields(auto& spec) {
   spec.scale = spec.scale.value_or(1 / std::sqrt(spec.head_dim));
   require_not_negative("scale", *spec.scale);
   require_range("window", spec.window, 0, max_keys);
+  require_range("first_key", spec.first_key, 0, max_keys);
   require_not_negative("soft_cap", spec.soft_cap);
 }
 

@@ -84,8 +84,8 @@ class Division {
   int jobs() const {
     if (cluster() > 0 || units_ == 1 || batch_ == 0) return 0;
     if (spec_.batch_invariant) return batch_;
-    const bool even =
-        !has_lengths_ && spec_.window == 0 && ceil_div(batch_ * units_, workers()) % units_ == 0;
+    const bool even = !has_lengths_ && spec_.window == 0 && spec_.first_key == 0 &&
+                      ceil_div(batch_ * units_, workers()) % units_ == 0;
     return even || workers() == 1 ? 0 : std::min(batch_, workers());
   }
 

@@ -8,7 +8,8 @@ namespace {
 using Self = Definition<DecodeAttentionSpec>;
 
 device::Range attended_of(const Self::Spec& spec, int length) {
-  return {spec.window > 0 ? std::max(length - spec.window, 0) : 0, length};
+  const int least = std::clamp(length - 1, 0, spec.first_key);
+  return {spec.window > 0 ? std::max(length - spec.window, least) : least, length};
 }
 
 }  // namespace
@@ -18,22 +19,22 @@ std::vector<Sample<DecodeAttentionSpec>> Self::samples() {
   const auto sizes = [](int batch, int keys) {
     return Sizes{{"batch", batch}, {"keys", keys}, {"ragged", 0}};
   };
-  return {
-      {{.query_heads = 32, .kv_heads = 8, .head_dim = 128}, sizes(1, 2048)},
-      {{.dtype = f16, .query_heads = 28, .kv_heads = 4, .head_dim = 64, .page_size = 16}, sizes(150, 300)},
-      {{.query_heads = 32, .kv_heads = 1, .head_dim = 128, .page_size = 1, .window = 100}, sizes(4, 333)},
-      {{.query_heads = 8, .kv_heads = 2, .head_dim = 256, .scale = 0.1, .soft_cap = 30}, sizes(3, 3000)},
-      {{.query_heads = 16, .kv_heads = 2, .head_dim = 128, .page_size = 64, .cache_dtype = e4m3},
-       sizes(7, 2500)},
-      {{.dtype = f16,
-        .query_heads = 71,
-        .kv_heads = 1,
-        .head_dim = 72,
-        .page_size = 4,
-        .cache_dtype = e4m3,
-        .batch_invariant = true},
-       sizes(5, 900)},
-      {{.dtype = f16, .query_heads = 3, .kv_heads = 3, .head_dim = 8}, sizes(2, 17)}};
+  return {{{.query_heads = 32, .kv_heads = 8, .head_dim = 128}, sizes(1, 2048)},
+          {{.dtype = f16, .query_heads = 28, .kv_heads = 4, .head_dim = 64, .page_size = 16, .first_key = 21},
+           sizes(150, 300)},
+          {{.query_heads = 32, .kv_heads = 1, .head_dim = 128, .page_size = 1, .window = 100}, sizes(4, 333)},
+          {{.query_heads = 8, .kv_heads = 2, .head_dim = 256, .scale = 0.1, .soft_cap = 30}, sizes(3, 3000)},
+          {{.query_heads = 16, .kv_heads = 2, .head_dim = 128, .page_size = 64, .cache_dtype = e4m3},
+           sizes(7, 2500)},
+          {{.dtype = f16,
+            .query_heads = 71,
+            .kv_heads = 1,
+            .head_dim = 72,
+            .page_size = 4,
+            .cache_dtype = e4m3,
+            .batch_invariant = true},
+           sizes(5, 900)},
+          {{.dtype = f16, .query_heads = 3, .kv_heads = 3, .head_dim = 8}, sizes(2, 17)}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {

@@ -14,7 +14,8 @@ PrefillAttentionSpec Self::as_prefill(const Spec& spec) {
           .scale = spec.scale,
           .page_size = spec.page_size,
           .batch_invariant = spec.batch_invariant,
-          .value_dim = spec.latent_dim};
+          .value_dim = spec.latent_dim,
+          .first_key = spec.first_key};
 }
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
@@ -25,6 +26,7 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   require_range("rotary_dim", spec.rotary_dim, 0, 64);
   require_multiple("rotary_dim", spec.rotary_dim, 8);
   require_pow2("page_size", spec.page_size, 1, max_keys);
+  require_range("first_key", spec.first_key, 0, max_keys);
   require_positive("scale", spec.scale);
   spec.tuning.shares = spec.tuning.shares.value_or(1);
   require_range("tuning.shares", *spec.tuning.shares, 1, 4);

@@ -25,6 +25,7 @@ struct Definition<LatentAttentionSpec> {
     visit("page_size", spec.page_size, "a power of two");
     visit("scale", spec.scale, "of the scores");
     visit("batch_invariant", spec.batch_invariant, "a sequence gets the same bits whatever shares its batch");
+    visit("first_key", spec.first_key, "earlier keys are hidden from all but their own token");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) {

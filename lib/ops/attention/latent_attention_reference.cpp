@@ -9,7 +9,7 @@ std::vector<Sample<LatentAttentionSpec>> Self::samples() {
     return Sizes{{"tokens", tokens}, {"cached", cached}, {"batch", batch}};
   };
   return {{{.heads = 16, .page_size = 16, .scale = 0.07}, sizes(6, 700, 4)},
-          {{.heads = 128, .page_size = 64, .scale = 0.1}, sizes(1, 150, 2)},
+          {{.heads = 128, .page_size = 64, .scale = 0.1, .first_key = 21}, sizes(1, 150, 2)},
           {{DType::f16, 5, 128, 24, 2, 0.2, true}, sizes(40, 100, 3)}};
 }
 

@@ -35,7 +35,7 @@ Params bind_tensors(const Self::Spec& spec, const Self::Spec::Args& args, Tensor
   require_ascending("value_cache", args.value_cache);
   if (!args.offsets && params.capacity < tokens)
     fail("key_cache: it must hold the {} tokens' own keys, got {}", tokens, params.capacity);
-  params.whole_tiles = !args.offsets && spec.window == 0;
+  params.whole_tiles = !args.offsets && spec.window == 0 && spec.first_key == 0;
   return params;
 }
 

@@ -10,7 +10,8 @@ using Self = Definition<PrefillAttentionSpec>;
 
 device::Range seen_from(const Self::Spec& spec, std::int64_t position, std::int64_t length) {
   const std::int64_t reach = spec.window > 0 ? spec.window : max_keys;
-  return {static_cast<int>(std::max<std::int64_t>(position - reach + 1, 0)),
+  return {static_cast<int>(std::max<std::int64_t>(position - reach + 1,
+                                                  std::clamp<std::int64_t>(position, 0, spec.first_key))),
           static_cast<int>(std::min(position + (spec.causal ? 1 : reach), length))};
 }
 
@@ -26,7 +27,8 @@ std::vector<Sample<PrefillAttentionSpec>> Self::samples() {
           {{bf16, 48, 8, 128}, sizes(131, 140)},
           {{.query_heads = 3, .kv_heads = 3, .head_dim = 192, .value_dim = 128}, sizes(150, 20)},
           {{bf16, 3, 3, 8, 0.5}, sizes(1, 64)},
-          {{.query_heads = 8, .kv_heads = 2, .head_dim = 128, .page_size = 16}, sizes(70, 900, 4)},
+          {{.query_heads = 8, .kv_heads = 2, .head_dim = 128, .page_size = 16, .first_key = 21},
+           sizes(70, 900, 4)},
           {{.dtype = f16,
             .query_heads = 7,
             .kv_heads = 1,

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cmath>
+
+#include "engine/megakernel/plan.hpp"
+#include "kv_cache/device_storage.hpp"
+
+namespace kjit::models {
+
+/// The time of a model's pass, by a roofline that is fitted to an H100. With a clock instead, runs would not
+/// repeat, nor ranks agree.
+class PassCost {
+ public:
+  PassCost(const ModelConfig& config, DType cache_dtype)
+      : layers_{static_cast<double>(config.layers.size())},
+        hidden_{static_cast<double>(config.hidden)},
+        dense_bytes_{static_cast<double>(config.projection_bytes() + config.head.weight->bytes())},
+        slot_bytes_{static_cast<double>(DeviceStorage::slot_bytes(config))} {
+    for (const Weight& matrix : config.matrices()) {
+      const bool is_fp8 = matrix->packing && matrix->packing->inputs;
+      products_ += static_cast<double>(matrix->shape.elements()) / (is_fp8 ? 2 : 1);
+    }
+    for (const Moe* op : config.ops_of<Moe>()) {
+      chosen_ = static_cast<double>(op->routing.top_k) / op->routing.experts;
+      expert_bytes_ += static_cast<double>(op->gate_up->bytes() + op->down->bytes());
+    }
+    dense_bytes_ -= expert_bytes_ * chosen_;
+    if (expert_bytes_ > 0)
+      products_ *= (dense_bytes_ + expert_bytes_ * chosen_) / (dense_bytes_ + expert_bytes_);
+    for (const auto& [op, state] : config.states()) {
+      for (const Dims& part : state.of_token)
+        key_bytes_ += state.window == 0 ? static_cast<double>(part.elements() * size_of(cache_dtype)) : 0;
+    }
+  }
+
+  /// For so many tokens of sequences that have so many `keys` in all.
+  double microseconds(int tokens, double keys = 0) const {
+    constexpr double bytes_each = 3e6;
+    constexpr double products_each = 3e8;
+    const int width = megakernel_width(std::clamp<int>(tokens, 1, device::megakernel::max_tokens));
+    const double exchanges = layers_ * (7 + (1.5 + hidden_ / 1000) * std::log2(width));
+    const double weights = dense_bytes_ + expert_bytes_ * (1 - std::pow(1 - chosen_, tokens));
+    return exchanges + std::hypot(weights / bytes_each, tokens * products_ / products_each) +
+           (keys * key_bytes_ + tokens * slot_bytes_) / bytes_each;
+  }
+
+ private:
+  double layers_;
+  double hidden_;
+  double dense_bytes_;
+  double slot_bytes_;
+  double expert_bytes_ = 0;
+  double chosen_ = 0;  // of the experts, by a token
+  double products_ = 0;
+  double key_bytes_ = 0;
+};
+
+}  // namespace kjit::models
