@@ -195,6 +195,7 @@ def main() -> None:
 
     random.seed(0)
     torch.manual_seed(0)
+    torch.compiler.set_stance("force_eager")  # each step has a length of its own
     folder = Path(kjit._hub.model_folder(options.model))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = kjit.Model(folder, reference=options.cpu)

@@ -16,9 +16,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
-os.environ["TORCHDYNAMO_DISABLE"] = "1"
-for only_for_its_trainer in ("datasets", "hs_connectors"):
-    sys.modules.setdefault(only_for_its_trainer, mock.MagicMock(__spec__=mock.Mock()))
+# Its models are not to be compiled, and only its trainer needs these two. No other test is to see this.
+ABSENT = [name for name in ("datasets", "hs_connectors") if name not in sys.modules]
+sys.modules |= {name: mock.MagicMock(__spec__=mock.Mock()) for name in ABSENT}
+with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"):
+    import speculators
+    from speculators.convert.mtp import converter
+for name in ABSENT:
+    del sys.modules[name]
 
 LAYER = {key: value for key, value in models.SMALL.items() if "token_id" not in key} | {
     "num_attention_heads": 8,
@@ -80,8 +85,6 @@ def add_tensors(folder, tensors):
 
 
 def speculator(kind, layers, **options):
-    import speculators
-
     layers._attn_implementation = "eager"
     verifier = speculators.VerifierConfig(name_or_path=None, architectures=[])
     proposal = speculators.proposals.GreedyTokenProposalConfig(speculative_tokens=1)
@@ -111,8 +114,6 @@ def chained(step, target, tokens, drafts):
 
 
 def qwen_mtp(folder, _):
-    from speculators.convert.mtp import converter
-
     config = transformers.AutoConfig.from_pretrained(folder)
     drafter = speculator("mtp", config)
     stored = {}
