@@ -7,14 +7,14 @@
 
 namespace kjit::models {
 
-/// The time of a model's pass, by a roofline that is fitted to an H100. With a clock instead, runs would not
-/// repeat, nor ranks agree.
+/// The time of a model's pass, by a roofline that is roughly fitted to an H100. With a clock instead, runs
+/// would not repeat, nor ranks agree.
 class PassCost {
  public:
   PassCost(const ModelConfig& config, DType cache_dtype)
       : layers_{static_cast<double>(config.layers.size())},
         hidden_{static_cast<double>(config.hidden)},
-        dense_bytes_{static_cast<double>(config.projection_bytes() + config.head.weight->bytes())},
+        dense_bytes_{static_cast<double>(config.projection_bytes() + head_bytes(config))},
         slot_bytes_{static_cast<double>(DeviceStorage::slot_bytes(config))} {
     for (const Weight& matrix : config.matrices()) {
       const bool is_fp8 = matrix->packing && matrix->packing->inputs;
@@ -35,16 +35,22 @@ class PassCost {
 
   /// For so many tokens of sequences that have so many `keys` in all.
   double microseconds(int tokens, double keys = 0) const {
-    constexpr double bytes_each = 3e6;
-    constexpr double products_each = 3e8;
+    constexpr double bandwidth = 3e6;  // both for a microsecond
+    constexpr double arithmetic = 3e8;
     const int width = megakernel_width(std::clamp<int>(tokens, 1, device::megakernel::max_tokens));
     const double exchanges = layers_ * (7 + (1.5 + hidden_ / 1000) * std::log2(width));
     const double weights = dense_bytes_ + expert_bytes_ * (1 - std::pow(1 - chosen_, tokens));
-    return exchanges + std::hypot(weights / bytes_each, tokens * products_ / products_each) +
-           (keys * key_bytes_ + tokens * slot_bytes_) / bytes_each;
+    return exchanges + std::hypot(weights / bandwidth, tokens * products_ / arithmetic) +
+           (keys * key_bytes_ + tokens * slot_bytes_) / bandwidth;
   }
 
  private:
+  /// The same for all ranks, though their shares of the vocabulary may differ.
+  static std::int64_t head_bytes(const ModelConfig& config) {
+    return config.ranks ? std::int64_t{2} * config.vocabulary * config.hidden / config.ranks->count()
+                        : config.head.weight->bytes();
+  }
+
   double layers_;
   double hidden_;
   double dense_bytes_;

@@ -121,7 +121,7 @@ Projection DrafterBlueprint::join(const Gather& states) {
 }
 
 void DrafterBlueprint::finish() {
-  // Of training.
+  // These concern only training.
   top().pass_over_words(
       "num_anchors ttt_length step_loss_decay trim_loss_positions draft_num_hidden_layers "
       "target_model_name_or_path "
