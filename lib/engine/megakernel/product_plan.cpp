@@ -85,7 +85,10 @@ void plan_gathered(ProductPlan& plan, const Source& matrix, int width) {
 /// ahead.
 void plan_published(ProductPlan& plan, const Source& matrix, int width) {
   const int plain_strips = plan.gated || width <= 8 ? 4 : 3;
-  const int strips = choose_bands(plan, matrix.packing ? 6 : plain_strips, width);
+  // An INT4 head would spill with six.
+  const bool is_long_int4 =
+      matrix.packing && matrix.packing->format.bits == 4 && plan.outputs_per_block > 512;
+  const int strips = choose_bands(plan, is_long_int4 ? 4 : matrix.packing ? 6 : plain_strips, width);
   plan.held = divisor_of(strips, 42 / slice_registers(matrix));
   plan.stage_strips = stage_strips_for(matrix, plan.held);
   const int token_tiles = ceil_div(width, 8);
