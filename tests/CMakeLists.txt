@@ -20,6 +20,7 @@ file(COPY fixtures DESTINATION ${PROJECT_BINARY_DIR})
 
 if(KJIT_INSTALL)
   add_test(NAME "installed package" COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/packaging/installed ${PROJECT_BINARY_DIR})
+  set_tests_properties("installed package" PROPERTIES DEPENDS "${KJIT_QUIET_TESTS}")
 endif()
 
 # A test for each file. One that runs nothing counts as skipped if it needs a GPU, and as failed otherwise.
