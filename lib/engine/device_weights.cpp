@@ -21,8 +21,6 @@ ops::PackedShape packed_shape_of(const Source& source) {
   });
 }
 
-Program rounding_program() { return jit::embedded_program("kjit/models/round.cuh"); }
-
 DeviceWeights::DeviceWeights(const Compiler& its_compiler, const std::vector<Weight>& weights,
                              const DeviceWeights* lender)
     : compiler{its_compiler}, arena_{context_of(compiler, "a model")} {
@@ -193,7 +191,7 @@ void DeviceWeights::round(const void* plain, const Weight& weight, int in_stack,
   const std::int64_t rows = weight->shape[0] / weight->stack;
   Buffer<std::byte> numbers = arena_.buffer(rows * shape.inputs, "a rounded matrix");
   auto scales = context().pool().allocate<float>(arena_.stream, {rows * shape.groups()});
-  compiler.compile(rounding_program())
+  compiler.compile(jit::embedded_program("kjit/models/round.cuh"))
       .kernel("round_groups")
       .launch(arena_.stream, {.grid = ceil_div(rows * shape.groups(), 8), .block = 8 * ops::warp_size}, plain,
               rows, shape.groups(), shape.inputs / shape.groups(), is_transposed, shape.layout.type,

@@ -13,8 +13,6 @@ namespace kjit::models {
 /// Of one matrix of a stack. Throws, naming the weight, unless `quant_linear` takes it.
 ops::PackedShape packed_shape_of(const Source& source);
 
-Program rounding_program();
-
 /// Weights on the GPU. Any stream may use them once they have been filled.
 class DeviceWeights {
  public:
