@@ -67,12 +67,12 @@ struct Choose : ChoiceOperands {
 };
 
 /// An expert's weight goes on its inner values, so that the second layer is one plain sum.
-template <class Spec>
-struct WeightedOutputs {
+template <class Spec, class Outputs>
+struct Weighted : Outputs {
   auto prepare(Block& block, const OwnOutputs& own) const {
     const float weight =
         own.wanted ? block.shared.picks[own.token][own.first / Spec::matrix_outputs].weight : 0;
-    return [weight, pass_on = SentOutputs<Spec>{}.prepare(block, own)](const Array<float, 4>& outputs) {
+    return [weight, pass_on = Outputs::prepare(block, own)](const Array<float, 4>& outputs) {
       pass_on({weight * outputs[0], weight * outputs[1], weight * outputs[2], weight * outputs[3]});
     };
   }

@@ -38,7 +38,7 @@ class Inputs {
     return x;
   }
 
-  void fetch_next(int /*turn*/, int /*piece*/, bool /*last_pass*/) const {}
+  void fetch_next(int /*turn*/, int /*piece*/, Pass<Spec> /*pass*/) const {}
 
  private:
   Rows& rows_;
@@ -52,12 +52,15 @@ template <class Spec, class Place>
 class Inputs<Spec, Place, true> {
   KJIT_CONSTANT int pieces = Pass<Spec>::pieces;
 
+  /// Inputs that are loaded again for each token's turn are that token's alone.
+  KJIT_CONSTANT bool follows = Pass<Spec>::in_turns && pieces > Spec::depth;
+
  public:
   /// Past the last token, that one stands in.
   Inputs(const Block& block, int lane) : warp_{block.warp} {
 #pragma unroll
     for (int tile = 0; tile < token_tiles; ++tile) {
-      own_[tile] = Place::row(block, min(8 * tile + lane / 4, block.token_count() - 1)) +
+      own_[tile] = Place::row(block, follows ? 0 : min(8 * tile + lane / 4, block.token_count() - 1)) +
                    block.warp * slice_inputs + lane % 4 * 8;
       asm volatile("" : "+l"(own_[tile]));  // or each fetch would work it out again
     }
@@ -66,26 +69,28 @@ class Inputs<Spec, Place, true> {
   void await(const Block& block, const Place& /*place*/) {
     Place::await(block);
 #pragma unroll
-    for (int turn = 0; turn < Spec::depth; ++turn) fetch(turn, turn);
+    for (int turn = 0; turn < Spec::depth; ++turn) fetch(turn, turn, 0);
   }
 
   const InputSlice& slice(int turn, int /*piece*/) const { return ahead_[turn]; }
 
   /// Once that piece is done with.
-  void fetch_next(int turn, int piece, bool last_pass) {
+  void fetch_next(int turn, int piece, Pass<Spec> pass) {
     const bool in_pass = piece + Spec::depth < pieces;
-    if (pieces > Spec::depth && (in_pass || !last_pass)) fetch(turn, in_pass ? piece + Spec::depth : turn);
+    if (pieces > Spec::depth && (in_pass || !pass.last))
+      fetch(turn, in_pass ? piece + Spec::depth : turn, in_pass ? pass.token : pass.next_token);
   }
 
  private:
-  void fetch(int turn, int piece) {
+  void fetch(int turn, int piece, int token) {
+    const int first = (follows ? token * padded_inputs<Spec> : 0) + Pass<Spec>::first_input(piece);
     if (!Pass<Spec>::has_slice(piece, warp_)) return;
 #pragma unroll
     for (int i = 0; i < slice_runs * token_tiles; ++i) {
       Array<u32, 4>& x = ahead_[turn][i % slice_runs][i / slice_runs];
       asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
-                   : "l"(own_[i / slice_runs] + Pass<Spec>::first_input(piece) + i % slice_runs * run_inputs)
+                   : "l"(own_[i / slice_runs] + first + i % slice_runs * run_inputs)
                    : "memory");
     }
   }

@@ -8,13 +8,15 @@ namespace kjit::device::megakernel {
 
 template <class Spec, class Weights>
 void load_matrix(Block& block, const Weights weights) {
-  Pass<Spec>::for_each(block, [&](Pass<Spec> pass) {
+  Pass<Spec>::for_each([&](Pass<Spec> whole) {
+    whole.for_each_turn(block, [&](Pass<Spec> pass) {
 #pragma unroll 1
-    for (int piece = 0; piece < pass.pieces; ++piece) {
+      for (int piece = 0; piece < pass.pieces; ++piece) {
 #pragma unroll 1
-      for (int strip = 0; strip < pass.strips && pass.has_strip(strip); strip += Spec::stage_strips)
-        weights.load(block, pass, strip, piece);
-    }
+        for (int strip = 0; strip < pass.strips && pass.has_strip(strip); strip += Spec::stage_strips)
+          weights.load(block, pass, strip, piece);
+      }
+    });
   });
 }
 
@@ -29,11 +31,11 @@ class SharedSums {
  public:
   explicit SharedSums(const Block& block) : sums_{block.scratch<All, Spec::sums_offset>()} {}
 
-  void store(const Array<StripSums, strips>& own, int warp, int lane) const {
+  void store(const Array<StripSums, strips>& own, Pass<Spec> pass, int warp, int lane) const {
 #pragma unroll
     for (int i = 0; i < 4 * token_tiles; ++i) {
       const int token = i / 4 * 8 + lane % 4 * 2 + i % 2;
-      if (token >= Config::width) continue;
+      if (pass.in_turns ? token != pass.token : token >= Config::width) continue;
 #pragma unroll
       for (int strip = 0; strip < strips; ++strip)
         sums_[warp][token][strip * strip_rows + lane / 4 + i % 4 / 2 * 8] = own[strip][i / 4][i % 4];
@@ -81,13 +83,13 @@ class Product {
   template <class Prepare>
   void run(const Prepare& prepare) {
     OwnInputs inputs{block_, lane_};
-    OwnPass::for_each(block_, [&](OwnPass pass) {
-      OwnOutputs own{block_, pass.outputs};
-      if (Spec::routed) own.wanted &= own.token == pass.token;
+    OwnPass::for_each([&](OwnPass pass) {
+      const OwnOutputs own{block_, pass.outputs};
       auto finish = prepare(own);
       const Biases biases = biases_of(own);
       const SharedSums<Spec> shared{block_};
-      shared.store(multiply(pass, inputs), block_.warp, lane_);
+      pass.for_each_turn(
+          block_, [&](OwnPass turn) { shared.store(multiply(turn, inputs), turn, block_.warp, lane_); });
       sync_workers();
       if (OwnOutputs::any_in(block_.warp, pass.outputs)) finish(outputs_of(shared, own, biases));
       sync_workers();
@@ -125,7 +127,7 @@ class Product {
 #pragma unroll
         for (int i = batch; i < batch + Spec::held; ++i) {
           if (i % strips == strips - 1 && exists(i / strips))
-            inputs.fetch_next(i / strips, first + i / strips, pass.last);
+            inputs.fetch_next(i / strips, first + i / strips, pass);
         }
       }
     }

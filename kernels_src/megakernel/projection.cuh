@@ -43,7 +43,7 @@ struct Project : Weights, Source, Outputs {
   void work(Block& block) const {
     Product<Spec, Weights, Source>{block, *this, *this}.run(
         [&](const OwnOutputs& own) { return Outputs::prepare(block, own); });
-    if constexpr (same_type<Outputs, PublishedOutputs<Spec>>) Outputs::announce(block);
+    if constexpr (requires(Outputs own) { own.announce(block); }) Outputs::announce(block);
   }
 };
 

@@ -4,7 +4,8 @@
 // two. A piece is 1,024 inputs of a strip, and each worker multiplies one slice of it.
 //
 // A token's chosen experts make one matrix: the first layer's one below the other, and the second's as
-// `parts` side by side, each with pieces of its own. Such a matrix is `routed`, and the tokens take turns.
+// `parts` side by side, each with pieces of its own. Such a matrix is `routed`. The tokens take turns in each
+// pass, and each keeps its own column of the sums.
 #pragma once
 
 #include "../common/chunk.cuh"
@@ -45,21 +46,11 @@ struct Pass {
   KJIT_CONSTANT int part_inputs = Spec::inputs / Spec::parts;
   KJIT_CONSTANT int part_pieces = ceil_div(part_inputs, piece_inputs);
   KJIT_CONSTANT int pieces = Spec::parts * part_pieces;  // of a strip
+  KJIT_CONSTANT bool in_turns = Spec::routed && !lone_token;
 
   /// Calls `visit` with each of this block's.
   template <class Visit>
-  static void for_each(const Block& block, const Visit& visit) {
-    if constexpr (Spec::routed && !lone_token) {
-#pragma unroll 1
-      for (int token = 0; token < block.token_count(); ++token)
-        for_each_of(token, block.token_count(), visit);
-    } else {
-      for_each_of(0, 1, visit);
-    }
-  }
-
-  template <class Visit>
-  static void for_each_of(int token, int tokens, const Visit& visit) {
+  static void for_each(const Visit& visit) {
     const int taker = block_index() - Spec::first_block;
     if (Spec::first_block > 0 && taker < 0) return;
     const Share share = Share::of(Spec::outputs, Spec::outputs_per_block, taker);
@@ -67,9 +58,22 @@ struct Pass {
     for (int done = 0; done < Spec::outputs_per_block && done < share.count; done += most_outputs) {
       const int left = share.count - done;
       visit(Pass{{share.first + done, min(left, most_outputs)},
-                 done == 0 && token == 0,
-                 (Spec::outputs_per_block <= most_outputs || left <= most_outputs) && token == tokens - 1,
-                 token});
+                 done == 0,
+                 Spec::outputs_per_block <= most_outputs || left <= most_outputs});
+    }
+  }
+
+  /// Calls `visit` with this one, for each token if they take turns.
+  template <class Visit>
+  void for_each_turn(const Block& block, const Visit& visit) const {
+    if constexpr (in_turns) {
+#pragma unroll 1
+      for (int own = 0; own < block.token_count(); ++own) {
+        const bool ends = own == block.token_count() - 1;
+        visit(Pass{outputs, first && own == 0, last && ends, own, ends ? 0 : own + 1});
+      }
+    } else {
+      visit(*this);
     }
   }
 
@@ -110,7 +114,8 @@ struct Pass {
   Share outputs;
   bool first;
   bool last;
-  int token;  // whose experts these are
+  int token = 0;  // whose experts these are
+  int next_token = 0;
 };
 
 /// The four outputs of one token that a thread finishes. Neighbouring threads have the tokens of one four.

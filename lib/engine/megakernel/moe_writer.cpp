@@ -24,44 +24,55 @@ class MoeWriter {
   }
 
   void write() {
-    project(step_.router, Phase::route, {}, "SentLogits", [&](Entry& /*entry*/, const ProductPlan& plan) {
+    project(step_.router, Phase::route, {}, [&](Entry& /*entry*/, const ProductPlan& plan) {
       list_.need_packets(mega::routed_channel, plan.first_output + plan.outputs);
+      return "SentLogits<Config>";
     });
-    if (step_.shared) send(step_.shared->expand, Phase::none, {}, mega::inner_channel, inner_);
+    if (step_.shared) {
+      project(step_.shared->expand, Phase::none, {}, [&](Entry& entry, const ProductPlan& plan) {
+        return send(entry, plan, mega::inner_channel, inner_);
+      });
+    }
     ++list_.made.phases;
 
-    if (step_.shared) send(step_.shared->contract, Phase::mlp_in, {.inner = inner_}, mega::shared_channel, 0);
+    if (step_.shared) {
+      project(
+          step_.shared->contract, Phase::mlp_in, {.inner = inner_},
+          [&](Entry& entry, const ProductPlan& plan) { return send(entry, plan, mega::shared_channel, 0); });
+    }
     choose(step_.shared ? Phase::none : Phase::mlp_in);
-    send(gate_up_, Phase::none, {.routed = true, .age = 2}, mega::inner_channel, 0, "WeightedOutputs");
+    project(gate_up_, Phase::none, {.routed = true, .age = 2}, [&](Entry& entry, const ProductPlan& plan) {
+      return fmt::format("Weighted<Config, {}>", projections_.hands_over(gate_up_, down_)
+                                                     ? projections_.hand_over(entry, plan, down_)
+                                                     : send(entry, plan, mega::inner_channel, 0));
+    });
     ++list_.made.phases;
 
     project(down_, Phase::mlp_out, {.routed = true, .inner = 0},
-            step_.shared ? "AddedWithShared" : "AddedOutputs",
             [&](Entry& entry, const ProductPlan& /*plan*/) {
               projections_.add_residual(entry);
               entry.spec.set("experts", step_.routing.experts)
                   .set("shared_gated", step_.shared && step_.shared->gated);
+              return step_.shared ? "AddedWithShared<Config>" : "AddedOutputs<Config>";
             });
     projections_.end_step();
   }
 
  private:
+  /// `add_outputs(entry, plan)` gives the type of the outputs that it has added.
   void project(const Projection& step, Phase name, const ProjectionWriter::Wiring& wiring,
-               std::string_view outputs, const auto& describe) {
+               const auto& add_outputs) {
     projections_.project(step, name, wiring,
                          [&](Entry& entry, const ProductPlan& plan, const std::string& product) {
-                           describe(entry, plan);
-                           return fmt::format("Project<{}, {}<Config>>", product, outputs);
+                           return fmt::format("Project<{}, {}>", product, add_outputs(entry, plan));
                          });
   }
 
   /// Into a channel, from its element `first` on.
-  void send(const Projection& step, Phase name, const ProjectionWriter::Wiring& wiring, int channel,
-            int first, std::string_view outputs = "SentOutputs") {
-    project(step, name, wiring, outputs, [&](Entry& entry, const ProductPlan& plan) {
-      entry.spec.set("to", channel).set("first_output", first + plan.first_output);
-      list_.need_packets(channel, (first + plan.first_output + plan.outputs) / 2);
-    });
+  std::string send(Entry& entry, const ProductPlan& plan, int channel, int first) {
+    entry.spec.set("to", channel).set("first_output", first + plan.first_output);
+    list_.need_packets(channel, (first + plan.first_output + plan.outputs) / 2);
+    return "SentOutputs<Config>";
   }
 
   ProductPlan plan_of(const Projection& step, bool routed) const {

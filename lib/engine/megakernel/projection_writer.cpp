@@ -149,13 +149,8 @@ std::string ProjectionWriter::add_outputs(Entry& entry, const Projection& step, 
     add_residual(entry);
     return "AddedOutputs<Config>";
   }
-  if (hands_over(step)) {
-    describe_form(entry.spec, form_of(*list_.reader<Projection>()->slabs[0]), "next_");
-    senders_ = plan.takers();
-    list_.need_packets(mega::handed_channel, list_.shape.width * plan.outputs / 4);
-    list_.need_packets(mega::block_flags_channel, list_.shape.blocks);
-    return "PublishedOutputs<Config>";
-  }
+  if (const auto* next = list_.reader<Projection>(); next != nullptr && hands_over(step, *next))
+    return hand_over(entry, plan, *next);
   const int channel = feeds_mixer()                     ? mega::projected_channel
                       : list_.reader<Norm>() != nullptr ? mega::hidden_channel
                                                         : mega::inner_channel;
@@ -168,11 +163,18 @@ std::string ProjectionWriter::add_outputs(Entry& entry, const Projection& step, 
   return "ConvolvedOutputs<Config>";
 }
 
-bool ProjectionWriter::hands_over(const Projection& step) const {
-  const auto* next = list_.reader<Projection>();
-  if (next == nullptr || !step.applies_gate() || step.outputs % mega::slice_inputs != 0) return false;
-  const InputForm form = form_of(*next->slabs[0]);
-  return are_published(next->inputs, list_.shape.width) && form.order.empty() && !form.rounding;
+bool ProjectionWriter::hands_over(const Projection& step, const Projection& next) const {
+  if (!step.applies_gate() || step.outputs % mega::slice_inputs != 0) return false;
+  const InputForm form = form_of(*next.slabs[0]);
+  return are_published(next.inputs, list_.shape.width) && form.order.empty() && !form.rounding;
+}
+
+std::string ProjectionWriter::hand_over(Entry& entry, const ProductPlan& plan, const Projection& next) {
+  describe_form(entry.spec, form_of(*next.slabs[0]), "next_");
+  senders_ = plan.takers();
+  list_.need_packets(mega::handed_channel, list_.shape.width * plan.outputs / 4);
+  list_.need_packets(mega::block_flags_channel, list_.shape.blocks);
+  return "PublishedOutputs<Config>";
 }
 
 bool ProjectionWriter::reads_mixer() const {
@@ -191,11 +193,6 @@ void ProjectionWriter::project(const Projection& step, Phase name, const Wiring&
   const int senders = std::exchange(senders_, 0);
   std::vector<InputForm> forms;
   const int form_inputs = list_.shape.width * round_up<int>(step.inputs, mega::slice_inputs);
-  if (wiring.routed && wiring.inner) {
-    // The next step may publish one token's forms, up to four, while this still reads another's inputs.
-    published_inputs_ =
-        std::max(published_inputs_, 4 * list_.shape.width * round_up<int>(step.outputs, mega::slice_inputs));
-  }
   const auto place_form = [&](Entry& entry, int form) {
     entry.spec.set("form", published_forms_ + form)
         .set("first_published", published_inputs_ + form * form_inputs);

@@ -35,6 +35,12 @@ class ProjectionWriter {
   /// For an entry that adds to the hidden state.
   void add_residual(Entry& entry) const;
 
+  /// Whether the next projection can multiply this one's outputs as they are, and they are many.
+  bool hands_over(const Projection& step, const Projection& next) const;
+
+  /// Gives the type of an entry's outputs that do so.
+  std::string hand_over(Entry& entry, const ProductPlan& plan, const Projection& next);
+
   /// Ends a step's last phase.
   void end_step();
 
@@ -46,9 +52,6 @@ class ProjectionWriter {
   std::string add_plain_source(Entry& entry, const Wiring& wiring, bool leads);
   std::string add_norm(Entry& entry, const Norm& norm, bool leads);
   std::string add_outputs(Entry& entry, const Projection& step, const ProductPlan& plan);
-
-  /// Whether the next projection can multiply this one's outputs as they are, and they are many.
-  bool hands_over(const Projection& step) const;
 
   void write_head(const Projection& step);
   bool reads_mixer() const;
