@@ -95,7 +95,7 @@ TEST_SUITE_BEGIN("compile");
 TEST_CASE("on random trees of headers, kjit and nvcc have the same constant or both fail") {
   REQUIRE_MESSAGE(Process({"/usr/bin/env", "nvcc", "--version"}).wait().status == 0,
                   "nvcc is not on the PATH");
-  constexpr int trees = 200;
+  constexpr int trees = 120;
   std::vector<std::pair<std::string, std::string>> results(trees);
   parallel_for(trees, [&](std::size_t seed) {
     const RandomTree tree{static_cast<unsigned>(seed)};

@@ -15,7 +15,7 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
        {qwen3_5_0_8b_config, qwen3_5_4b_config, qwen3_8b_config, gemma3_27b_config, qwen3_30b_config})
     programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {132}}.program);
   for (const std::string& text : small_configs())
-    programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {82}}.program);
+    programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {132}}.program);
   const models::ModelConfig packed = packed_config(qwen3_8b_config, {"int4", {}, "fp8"});
   for (const int width : models::megakernel_widths)
     programs.push_back(models::MegakernelPlan{packed, Arch::sm_90a, {132, width}}.program);

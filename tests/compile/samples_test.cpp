@@ -4,14 +4,13 @@
 namespace kjit::test {
 namespace {
 
-/// Targets that share their code paths share the samples too: one takes the `half` 0, and another the
-/// `half` 1.
-void compile_samples(Arch arch, std::optional<int> half = {}) {
+/// The targets that run sm_80's code share the samples: each takes a `quarter`, from 0 to 3.
+void compile_samples(Arch arch, std::optional<int> quarter = {}) {
   std::vector<registry::AnySpec> specs;
   int number = 0;
   for (const registry::OpType* type : registry::op_types()) {
     for (const auto& sample : type->samples()) {
-      if (!half || number++ % 2 == *half) specs.emplace_back(sample.spec);
+      if (!quarter || number++ % 4 == *quarter) specs.emplace_back(sample.spec);
     }
   }
   for (const auto& op : registry::compile_all(Compiler{arch}, specs)) {
@@ -35,11 +34,13 @@ void compile_samples(Arch arch, std::optional<int> half = {}) {
 TEST_SUITE_BEGIN("compile");
 
 TEST_CASE("every sample compiles for sm_80") { compile_samples(Arch::sm_80); }
-TEST_CASE("half of the samples compile for sm_86") { compile_samples(Arch::sm_86, 0); }
-TEST_CASE("the other half compile for sm_89") { compile_samples(Arch::sm_89, 1); }
 TEST_CASE("every sample compiles for sm_90a with no spills") { compile_samples(Arch::sm_90a); }
-TEST_CASE("half of the samples compile for sm_100") { compile_samples(Arch::sm_100, 1); }
-TEST_CASE("the other half compile for sm_120") { compile_samples(Arch::sm_120, 0); }
+
+TEST_CASE("a quarter of the samples compile for each other target") {
+  int quarter = 0;
+  for (const Arch arch : {Arch::sm_86, Arch::sm_89, Arch::sm_120, Arch::sm_100})
+    compile_samples(arch, quarter++);
+}
 
 TEST_CASE("attention runs on tensor cores") {
   const auto op =

@@ -238,10 +238,11 @@ TEST_CASE_FIXTURE(Passes, "a quantised model of full size repeats itself to the 
   }
 }
 
-TEST_CASE_FIXTURE(Passes, "a few passes of each width equal single steps") {  // short, for the sanitizers
-  const std::vector<std::string> configs = quantizable_configs();
-  const std::vector<Trial> trials{
-      {configs[0], {{"int4", {}, "fp8"}}, 5}, {configs[3], {}, 5}, {expert_configs()[0], {}, 5}};
+// Short, for the sanitizers. The cases above have compiled its kernels.
+TEST_CASE_FIXTURE(Passes, "a few passes of each width equal single steps") {
+  const std::vector<Trial> trials{{quantizable_configs()[5], {{"int6", 32}}, 7},
+                                  {small_configs()[2], {}, 10},
+                                  {expert_configs()[2], {}, 10}};
   for (const Trial& trial : trials) {
     const Subject subject{compiler, trial, context.device().multiprocessors};
     const std::vector<float> steps = subject.run(megakernel, {0}, 1, 10);
