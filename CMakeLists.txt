@@ -48,6 +48,7 @@ target_link_libraries(kjit_objects PUBLIC fmt::fmt OpenSSL::Crypto Threads::Thre
 target_include_directories(kjit_objects SYSTEM PRIVATE ${KJIT_PCRE2_INCLUDE_DIR})
 target_precompile_headers(kjit_objects PRIVATE lib/core/precompiled.hpp)
 # With CMAKE_UNITY_BUILD, a folder is one unit, unless its files give their own helpers the same names.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set_target_properties(kjit_objects PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS library_sources)
   file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/lib ${source})
