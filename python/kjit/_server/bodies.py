@@ -4,6 +4,7 @@ import itertools
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
+import pydantic_core
 from pydantic import BeforeValidator, Field
 
 from kjit._sampling import Draw
@@ -49,7 +50,13 @@ def _as_parts(value: Any) -> Any:
 
 def _prompts(value: Any) -> list[str | list[int]]:
     def is_one(each: Any) -> bool:
-        ids = isinstance(each, list) and all(type(token) is int and 0 <= token < 1 << 31 for token in each)
+        # A loop in Python would make other requests wait for the GIL at each of their system calls.
+        ids = (
+            isinstance(each, list)
+            and set(map(type, each)) == {int}
+            and min(each) >= 0
+            and max(each) < 1 << 31
+        )
         return bool(each) and (ids or isinstance(each, str))
 
     if is_one(value):
@@ -238,14 +245,17 @@ def parse(kind: type[Kind], data: bytearray) -> Kind:
     if len(data) > _BLOCK:
         _require_few_values(data)
     try:
-        return validated(kind, data.decode("utf-8-sig"))
+        given = pydantic_core.from_json(data.decode("utf-8-sig"))  # apart, it holds the GIL for half as long
     except UnicodeDecodeError as error:
         raise Refusal(f"the body is not UTF-8: {error.reason}") from None
+    except ValueError as error:
+        raise Refusal(f"the body: Invalid JSON: {error}") from None
+    return validated(kind, given)
 
 
-def validated(kind: type[Kind], given: str | dict[str, Any]) -> Kind:
+def validated(kind: type[Kind], given: object) -> Kind:
     try:
-        return kind.model_validate_json(given) if isinstance(given, str) else kind.model_validate(given)
+        return kind.model_validate(given)
     except pydantic.ValidationError as failure:
         first = failure.errors(include_url=False, include_input=False)[0]
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part:.100}" for part in first["loc"])[
