@@ -99,8 +99,9 @@ def test_a_quantised_real_model_chats_on_the_megakernel_and_drafts_for_the_plain
 
     question = ["--prompt", f"Repeat this text exactly: {models.PASSAGE}", "--max-tokens", 100]
     plain = run_kjit("generate", real_model, *question)
-    for flag in ("--drafts=7", f"--draft-model={tmp_path}"):
-        drafted = run_kjit("generate", real_model, *question, flag)
+    # A drafter of the model's own size never pays, so the loop would not ask it.
+    for flags in (["--drafts=7"], [f"--draft-model={tmp_path}", "--always-draft"]):
+        drafted = run_kjit("generate", real_model, *question, *flags)
         print(drafted.stderr)
         assert drafted.stdout == plain.stdout
         accepted, checked = map(int, re.findall(r"(\d+) of (\d+) drafts", drafted.stderr)[0])
