@@ -90,6 +90,13 @@ void LayerTiling::for_each_tile(int rows, const Visit& visit) const {
 }
 
 LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
+  const std::scoped_lock lock{latest.mutex};
+  if (latest.sizes != std::pair{rows, multiprocessors}) latest.choice = search(rows, multiprocessors);
+  latest.sizes = {rows, multiprocessors};
+  return latest.choice;
+}
+
+LayerTiling::Choice LayerTiling::search(int rows, int multiprocessors) const {
   const int room = shared_bytes_for_each(1, arch);
   Schedule best{};
   double best_time = std::numeric_limits<double>::infinity();

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include <kjit/ops/linear.hpp>
@@ -61,6 +64,7 @@ struct LayerTiling {
   };
 
   Choice choose(int rows, int multiprocessors) const;
+  Choice search(int rows, int multiprocessors) const;
 
   device::Schedule schedule_for(int rows, int groups, int width) const;
 
@@ -76,6 +80,22 @@ struct LayerTiling {
   int weight_rows;
   int inputs;
   LayerKernels kernels;
+
+  /// A model's layers ask for the same rows in turn, and the search is most of what a launch costs the host.
+  struct Latest {
+    Latest() = default;
+    Latest(const Latest& /*other*/) {}
+    Latest& operator=(const Latest& /*other*/) {  // NOLINT(cert-oop54-cpp): forgetting is always right
+      sizes.reset();
+      return *this;
+    }
+    ~Latest() = default;
+
+    std::mutex mutex;
+    std::optional<std::pair<int, int>> sizes;
+    Choice choice{};
+  };
+  mutable Latest latest{};
 };
 
 }  // namespace kjit::ops
