@@ -267,6 +267,11 @@ typedef struct kjit_request {
   void* user;
 
   const char* cache_salt; /* only requests with the same one share prefixes */
+
+  int64_t min_tokens;
+  const int32_t* bias_tokens; /* each one's logit gets the bias beside it */
+  const double* biases;
+  size_t bias_count;
 } kjit_request;
 
 enum { KJIT_RUNNING = 0, KJIT_END_TOKEN = 1, KJIT_MAX_TOKENS = 2, KJIT_CANCELLED = 3 };

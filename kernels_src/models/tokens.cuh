@@ -58,6 +58,22 @@ extern "C" __global__ void count_tokens(const History* histories, const int* tok
   for_each(own.generated, end, [&](int i) { atomicAdd(&counts[generated(i)], 1); });
 }
 
+/// A block for each row. The host's rows start with a word that says whether the rest counts.
+extern "C" __global__ void take_masks(const u32* of_host, u32* masks, int words) {
+  const u32* own = of_host + i64{blockIdx.x} * (1 + words);
+  const bool is_masked = own[0] != 0;
+  for (int i = threadIdx.x; i < words; i += blockDim.x)
+    masks[i64{blockIdx.x} * words + i] = is_masked ? own[1 + i] : ~0U;
+}
+
+/// No two name the same logit.
+extern "C" __global__ void bias_logits(Bias* biases, int count, float* logits, i64 pitch, bool undo) {
+  if (thread_in_grid() >= count) return;
+  Bias& bias = biases[thread_in_grid()];
+  float& logit = logits[bias.row * pitch + bias.token];
+  logit = undo ? bias.before : (bias.before = logit) + bias.value;
+}
+
 /// Numbers tokens or experts from a rank's first, so that the others' are out of range.
 extern "C" __global__ void count_from(int* ids, int count, int first) {
   if (const int index = thread_in_grid(); index < count) ids[index] -= first;

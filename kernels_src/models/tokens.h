@@ -38,6 +38,15 @@ struct SampledRow {
   int earlier = 0;  // rows of the same sequence
   int draft = -1;   // the token of that sequence's next row, if it has one
   int slot = 0;     // with the recurrent state after this row's token
+  int forced = -1;  // the prompt's next token, if the row only scores that
+};
+
+/// What is added to one logit for the length of a draw.
+struct Bias {
+  int row;
+  int token;
+  float value;
+  float before = 0;
 };
 
 /// Accepts a sequence's drafts for as long as each is what was drawn in its place. `report` gets the tokens,

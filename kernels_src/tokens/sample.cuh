@@ -67,7 +67,10 @@ extern "C" __global__ void __launch_bounds__(cutoff_threads)
   const OwnGroups own{p.groups};
   const RowDraw draw{p, blockIdx.x};
   int token = no_token;
-  if (!Config::random || draw.is_greedy()) {
+  if (const i64 forced = Config::random && p.forced.data != nullptr ? p.forced[blockIdx.x] : -1;
+      forced >= 0 && forced < Config::vocabulary) {
+    token = forced;
+  } else if (!Config::random || draw.is_greedy()) {
     token = token_of(across_block(own.standing_below(~0ULL), Larger{}));
   } else if (const float highest = across_block(own.best(), Larger{}); highest > impossible()) {
     __shared__ RankSearch::Shared shared;

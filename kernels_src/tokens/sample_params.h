@@ -59,6 +59,7 @@ struct SampleParams {
   RowFloats min_ps;
   Indices seeds;
   long long seed;
+  Indices forced;
 
   InputRows mask;
   InputRows counts;

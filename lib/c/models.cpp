@@ -73,6 +73,10 @@ Request request_from(const kjit_request& given, const std::shared_ptr<Hearer>& h
   if (given.end_tokens != nullptr || given.end_token_count != 0)
     request.end_tokens = tokens_from(given.end_tokens, given.end_token_count, "end_tokens");
   if (given.cache_salt != nullptr) request.cache_salt = given.cache_salt;
+  request.min_tokens = static_cast<int>(std::clamp<std::int64_t>(given.min_tokens, INT32_MIN, INT32_MAX));
+  const double* bias = need_array(given.biases, given.bias_count, "biases").data();
+  for (const int token : need_array(given.bias_tokens, given.bias_count, "bias_tokens"))
+    request.logit_bias[token] += *bias++;
   if (given.log_probs != 0) request.log_probs = 0;
   if (given.mask != nullptr) {
     request.mask = [given, hearer](std::optional<int> latest, std::span<std::uint32_t> allowed) {

@@ -90,6 +90,7 @@ struct Options {
   std::optional<std::string> requests;
 
   std::optional<std::string> cache_tokens;
+  std::optional<double> gpu_memory_utilization;
   std::optional<std::string> chunk;
   bool batch_invariant = false;
   bool no_prefix_reuse = false;
@@ -98,6 +99,8 @@ struct Options {
   std::string port = "8000";
   std::optional<std::string> api_key;
   std::optional<std::string> served_name;
+  std::optional<std::string> revision;
+  std::optional<std::string> chat_template;
   std::string max_queue = "1024";
   bool allow_special_tokens = false;
   bool report_cached_tokens = false;

@@ -68,7 +68,8 @@ SchedulerOptions chosen_scheduling(const Options& options) {
           .batch_invariant = options.batch_invariant,
           .reuse_prefixes = !options.no_prefix_reuse,
           .dtype = models::parse_cache_dtype(options.cache_dtype),
-          .engine = options.engine ? std::optional{models::parse_engine(*options.engine)} : std::nullopt};
+          .engine = options.engine ? std::optional{models::parse_engine(*options.engine)} : std::nullopt,
+          .gpu_memory_utilization = options.gpu_memory_utilization};
 }
 
 fs::path chosen_model(const std::string& name) {

@@ -9,6 +9,7 @@
 #include <kjit/models/decoder.hpp>
 
 #include "cli/commands.hpp"
+#include "cli/vllm_flags.hpp"
 #include "core/fail.hpp"
 
 namespace kjit::cli {
@@ -192,11 +193,19 @@ class Grammar {
     setting("--max-context", options_.max_context, "N",
             "Of a request; by default the model's limit, if that fits");
     setting("--cache-dtype", options_.cache_dtype, "NAME", "bf16, the default, or e4m3");
+    setting("--gpu-memory-utilization", options_.gpu_memory_utilization, "SHARE",
+            "Of the GPU's whole memory, for the weights and the cache; by default most of what is free");
+    setting("--revision", options_.revision, "NAME", "Of a hub name: a branch, a tag or a commit");
+    setting("--chat-template", options_.chat_template, "FILE", "In Jinja, in place of the model's own");
     allow_special_tokens(command);
     command->add_flag("--report-cached-tokens", options_.report_cached_tokens,
                       "Tell requests with no cache_salt or user how much of their prompt was cached");
     scheduling(command);
     drafts(command);
+    for (const auto& [theirs, ours] : vllm_flags) {
+      const auto refuse = [advice = std::string{ours}](const std::string& /*value*/) { return advice; };
+      command->add_option(std::string{theirs})->expected(0, 1)->default_str("x")->group("")->check(refuse);
+    }
   }
 
   std::vector<CLI::Option*> drafts(

@@ -47,4 +47,48 @@ void parallel_for(std::size_t count, const std::function<void(std::size_t)>& bod
   }
 }
 
+ThreadPool::~ThreadPool() {
+  const std::scoped_lock lock{mutex_};
+  ending_ = true;
+  posted_.notify_all();
+}
+
+void ThreadPool::run(std::span<const std::function<void()>> jobs, const std::function<void()>& own) {
+  if (jobs.empty()) return own();
+  static const std::size_t most_helpers = std::min<std::size_t>(usable_cores() * 3 / 4, 24);
+  while (helpers_.size() < std::min(jobs.size() - 1, most_helpers)) helpers_.emplace_back([this] { help(); });
+  std::unique_lock lock{mutex_};
+  jobs_ = jobs;
+  next_ = 0;
+  lock.unlock();
+  if (jobs.size() > 1) posted_.notify_all();
+  std::exception_ptr error;
+  try {
+    own();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  work(jobs);
+  lock.lock();
+  done_.wait(lock, [&] { return working_ == 0; });
+  if (error) std::rethrow_exception(error);
+}
+
+void ThreadPool::help() {
+  for (std::unique_lock lock{mutex_};;) {
+    posted_.wait(lock, [&] { return ending_ || next_ < jobs_.size(); });
+    if (ending_) return;
+    const std::span jobs = jobs_;
+    ++working_;
+    lock.unlock();
+    work(jobs);
+    lock.lock();
+    if (--working_ == 0) done_.notify_one();
+  }
+}
+
+void ThreadPool::work(std::span<const std::function<void()>> jobs) {
+  for (std::size_t i = next_++; i < jobs.size(); i = next_++) jobs[i]();
+}
+
 }  // namespace kjit

@@ -15,6 +15,7 @@ struct ModelState {
   std::optional<models::DeviceWeights> on_gpu{};
   models::HostWeights on_cpu{};
   std::optional<models::DrafterSource> drafter{};
+  std::shared_ptr<void> runners = std::make_shared<char>();  // each has a share, so that they can be counted
 };
 
 }  // namespace kjit::detail
@@ -72,6 +73,7 @@ class Runner {
 
   std::shared_ptr<Engine> usual_;  // the composed engine or the reference, which take any pass
   std::set<std::string> refusals_;
+  std::shared_ptr<void> counted_ = model->runners;
 };
 
 }  // namespace kjit::models

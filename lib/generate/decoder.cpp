@@ -28,9 +28,12 @@ std::shared_ptr<models::Task> task_for(const GenerateOptions& options, const mod
                   .seed = options.seed,
                   .end_tokens = options.end_tokens,
                   .log_probs = options.log_probs,
-                  .mask = options.mask};
-  std::string all = fmt::format("{} {}", options.max_tokens,
+                  .mask = options.mask,
+                  .min_tokens = options.min_tokens,
+                  .logit_bias = options.logit_bias};
+  std::string all = fmt::format("{} {} {}", options.max_tokens, options.min_tokens,
                                 fmt::join(options.end_tokens.value_or(config.end_tokens), ","));
+  for (const auto& [token, bias] : options.logit_bias) all += fmt::format(" {}:{}", token, bias);
   models::for_each_sampling_option([&](const char* /*name*/, const char* /*help*/, const auto& from,
                                        auto& to) { all += fmt::format(" {}", to = from); },
                                    options, request);

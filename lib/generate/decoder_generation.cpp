@@ -98,7 +98,7 @@ class Generation {
   bool stays_on_device() const {
     const models::Task& task = *task_;
     const bool is_plain = task.draw.inverse_temperature == 0 && task.penalties == ops::Penalties{} &&
-                          !task.mask && !task.log_probs;
+                          !task.mask && !task.log_probs && task.biases(emitted_).empty();
     return decoder_.engine() == DecoderEngine::megakernel && is_plain && loop_.draft_runner() == nullptr &&
            task.drafts.empty() && !drafts_are_due() && blocks_.can_step(decoder_.sequence);
   }

@@ -13,7 +13,8 @@ class GpuSampler final : public BatchSampler {
   GpuSampler(const Runner& runner, const CacheLayout& layout, int vocabulary, bool only_drafts)
       : BatchSampler{runner, vocabulary},
         gpu_{*runner.gpu},
-        op_{Sampler::compile(gpu_.weights.compiler, {DType::f32, vocabulary})} {
+        op_{Sampler::compile(gpu_.weights.compiler, {DType::f32, vocabulary})},
+        host_masks_{context_, only_drafts ? 0 : std::size_t{1} * pitch() * (1 + mask_words())} {
     const TensorView& logits = gpu_.step.logits;
     const Sampler::Args largest{.logits = logits.slice(1, 0, vocabulary),
                                 .tokens = shaped(drawn_, {pitch()}),
@@ -23,7 +24,11 @@ class GpuSampler final : public BatchSampler {
     arena_.add(histories_, DType::u8, {pitch(), sizeof(device::History)});
     arena_.add(history_tokens_, DType::i32, {std::max(layout.max_context, 1 << 18)});
     if (!only_drafts) arena_.add(counts_, DType::i32, {pitch(), vocabulary});
-    arena_.add(masks_, DType::i32, {pitch(), ceil_div(vocabulary, 32)});
+    if (!only_drafts)
+      arena_.add(device_biases_, DType::u8,
+                 {pitch(), std::min(vocabulary, most_biases), sizeof(device::Bias)});
+    arena_.add(masks_, DType::i32, {pitch(), mask_words()});
+    arena_.add(scored_tokens_, DType::i32, {pitch()});
     arena_.add(scores_, DType::f32, {host_scores_.size()});
     arena_.add(top_tokens_, DType::i32, {host_top_tokens_.size()});
     arena_.allocate(fmt::format("the sampler's {} rows", pitch()));
@@ -38,6 +43,7 @@ class GpuSampler final : public BatchSampler {
 
  private:
   int rows() const { return static_cast<int>(rows_.size()); }
+  int mask_words() const { return ceil_div(vocabulary_, 32); }
   LaunchConfig thread_for_each_row(bool dependent) const {
     return {.grid = ceil_div(rows(), 128), .block = 128, .dependent = dependent};
   }
@@ -63,6 +69,9 @@ class GpuSampler final : public BatchSampler {
     if (std::ranges::any_of(rows_, device::is_drawn, &SampledRow::shift))
       shift_rows_.launch(stream_, thread_for_each_row(false), settings_.data, rows(), drawn());
     if (!whole) return;
+    if (!biases_.empty())
+      stream_.copy(device_biases_.data, biases_.data(), biases_.size() * sizeof(device::Bias));
+    args_.forced = column(&SampledRow::forced, rows());
     add_counts();
     add_log_probs();
   }
@@ -83,7 +92,7 @@ class GpuSampler final : public BatchSampler {
     };
     for (int row = 0; row < rows(); ++row) {
       const Task& task = *owners_[row];
-      if (task.penalties == ops::Penalties{}) continue;
+      if (task.penalties == ops::Penalties{} || rows_[row].forced >= 0) continue;
       if (rows_[row].earlier > 0) {
         histories.emplace_back(histories.back()).row = row;
         continue;
@@ -106,7 +115,7 @@ class GpuSampler final : public BatchSampler {
 
   void add_log_probs() {
     std::optional<int> most;
-    for (const Task* task : owners_) most = std::max(most, task->log_probs);
+    for (int row = 0; row < rows(); ++row) most = std::max(most, likeliest_of(row));
     top_count_ = most.value_or(0);
     if (most) args_.log_probs = scores_.slice(0, 0, rows());
     if (top_count_ == 0) return;
@@ -114,12 +123,14 @@ class GpuSampler final : public BatchSampler {
     args_.top_log_probs = shaped(scores_.slice(0, rows(), scores_.shape[0]), {rows(), top_count_});
   }
 
-  void set_mask(int row, std::span<const std::uint32_t> allowed) override {
-    if (!args_.mask) {
-      args_.mask = masks_.slice(0, 0, rows());
-      stream_.fill(masks_.data, std::byte{0xff}, bytes_of(masks_.slice(0, 0, rows())));
-    }
-    stream_.copy(masks_.slice(0, row, row + 1).data, allowed.data(), allowed.size_bytes());
+  std::span<std::uint32_t> add_mask(int row) override {
+    const auto host_row = [&](int index) {
+      return &host_masks_[std::size_t{1} * index * (1 + mask_words())];
+    };
+    for (int each = 0; !args_.mask && each < rows(); ++each) *host_row(each) = 0;
+    args_.mask = masks_.slice(0, 0, rows());
+    *host_row(row) = 1;
+    return {host_row(row) + 1, static_cast<std::size_t>(mask_words())};
   }
 
   void sample(const ConstTensorView& logits, const TensorView& tokens, int later) override {
@@ -133,7 +144,30 @@ class GpuSampler final : public BatchSampler {
     args_.temperatures = column(&SampledRow::temperature, count);
     args_.top_ps = column(&SampledRow::top_p, count);
     args_.min_ps = column(&SampledRow::min_p, count);
-    op_.execute(stream_, args_);
+    if (args_.mask)
+      take_masks_.launch(stream_, {.grid = rows(), .block = 1024}, host_masks_.data(), masks_.data,
+                         mask_words());
+    biases_.empty() ? op_.execute(stream_, args_) : sample_with_biases();
+  }
+
+  /// They go into the logits and out again, since log-probabilities and a Decoder's caller see those as they
+  /// came.
+  void sample_with_biases() const {
+    const auto bias = [&](bool undo) {
+      const auto count = static_cast<int>(biases_.size());
+      bias_logits_.launch(stream_, {.grid = ceil_div(count, 128), .block = 128}, device_biases_.data, count,
+                          args_.logits.data, args_.logits.strides[0], undo);
+    };
+    Sampler::Args draws = args_;
+    draws.log_probs = draws.top_tokens = draws.top_log_probs = {};
+    bias(false);
+    op_.execute(stream_, draws);
+    bias(true);
+    if (!args_.log_probs) return;
+    Sampler::Args scores = args_;
+    scores.forced = args_.tokens;
+    scores.tokens = scored_tokens_.slice(0, 0, rows());
+    op_.execute(stream_, scores);
   }
 
   /// The kernel writes to the host's memory itself, which is quicker than a copy.
@@ -160,6 +194,8 @@ class GpuSampler final : public BatchSampler {
   const Kernel shift_rows_ = kernels_.kernel("shift_rows");
   const Kernel count_tokens_ = kernels_.kernel("count_tokens");
   const Kernel verify_drafts_ = kernels_.kernel("verify_drafts");
+  const Kernel take_masks_ = kernels_.kernel("take_masks");
+  const Kernel bias_logits_ = kernels_.kernel("bias_logits");
   Sampler::Args args_;
   int top_count_ = 0;
 
@@ -168,9 +204,12 @@ class GpuSampler final : public BatchSampler {
   TensorView histories_;
   TensorView history_tokens_;  // of some rows at a time
   TensorView counts_;
+  TensorView device_biases_;
   TensorView masks_;
+  TensorView scored_tokens_;
   TensorView scores_;  // of the drawn tokens, and then of the likeliest
   TensorView top_tokens_;
+  PinnedBuffer<std::uint32_t> host_masks_;
   PinnedBuffer<int> report_{context_, std::size_t{2} * pitch()};
   PinnedBuffer<float> host_scores_{context_, std::size_t{1 + device::max_top_count} * pitch()};
   PinnedBuffer<int> host_top_tokens_{context_, std::size_t{device::max_top_count} * pitch()};

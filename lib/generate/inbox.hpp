@@ -27,9 +27,17 @@ class Inbox {
   void close(const std::exception_ptr& error = {});
   bool is_closed() const { return closed_; }
 
+  /// Waits until the tasks posted so far have ended, and holds later ones back while `use` has the loop.
+  /// There is none while the scheduler sleeps.
+  void borrow_loop(const std::function<void(std::unique_ptr<Loop>&)>& use);
+
   // For the scheduler's thread.
   Mail take(std::chrono::milliseconds patience = {});
+
+  /// Of an idle loop: if a borrower's turn has come, this waits until it is over.
+  void lend(std::unique_ptr<Loop>& loop);
   void publish(const Policy& policy);
+  void count_refusal();  // of a task that it has taken
 
  private:
   void require_open() const;
@@ -37,6 +45,8 @@ class Inbox {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   Mail mail_;
+  std::optional<Mail> held_;               // that has come since a borrower did
+  std::unique_ptr<Loop>* lent_ = nullptr;  // to that one
   std::uint64_t posted_ = 0;
   SchedulerCounts counts_;
   DraftCounts drafts_;

@@ -3,7 +3,9 @@
 namespace kjit::models {
 
 Loop::Loop(const Model& model, const Settings& settings, std::unique_ptr<Drafter> own_drafter)
-    : drafter_weights{settings.trained ? load_drafter(*settings.trained, state_of(model)) : nullptr},
+    : drafter_weights{settings.trained && !settings.trained_weights
+                          ? load_drafter(*settings.trained, state_of(model))
+                          : settings.trained_weights},
       cache{model, settings.cache, settings.extras},
       drafter{own_drafter ? std::move(own_drafter) : drafter_for(settings)},
       policy{cache.config, cache.layout, cache.blocks, settings.rules, drafter.get()} {}
@@ -45,13 +47,16 @@ void Loop::step() {
   run_step(cache, step, drafter.get());
   const std::vector<Policy::News> news = receive();
   policy.close(step);
-  announce(news);
-  sampler->start(cache.logits, policy.drawing());
+  sampler->start(cache.logits, policy.drawing(), [&] { announce(news); });
 }
 
 std::vector<Policy::News> Loop::receive() {
   const Verdicts verdicts = sampler->wait();
   cache.runner.require_sound();
+  for (const std::shared_ptr<Task>& task : policy.drawing()) {
+    for (int i = 0; i < task->scoring; ++i)
+      task->prompt_scores.push_back(sampler->log_probs(task->scoring_row + i, *task->prompt_log_probs));
+  }
   std::vector<Policy::News> all = policy.accept(verdicts);
   for (const auto& [task, row, tokens] : all) {
     for (int i = 0; task->log_probs && i < tokens; ++i)

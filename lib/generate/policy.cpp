@@ -65,6 +65,7 @@ StepPlan Policy::open() {
   parts_.clear();
   needed_pages_ = claimed_pages_ = 0;
   spare_tokens_ = layout_.chunk - static_cast<int>(running_.size());
+  spare_rows_ = layout_.rows - static_cast<int>(running_.size());
   if (continue_running()) admit_waiting();
   if (drafter_ != nullptr) add_drafts();
   return gather();
@@ -74,7 +75,7 @@ bool Policy::continue_running() {
   bool all_got_on = true;
   for (auto next = running_.begin(); next != running_.end();) {
     const std::shared_ptr<Task> task = next->second;
-    const int count = count_for(*task, 1 + spare_tokens_);
+    const int count = count_for(*task, 1 + spare_tokens_, 1 + spare_rows_);
     // Longrope turns every key anew once a sequence is long.
     const bool restarts = config_.reach_of(task->length()) != blocks_.reach(*task->sequence);
     const bool fits = needed_pages_ + missing_pages(*task, count) <= free_pages();
@@ -85,6 +86,7 @@ bool Policy::continue_running() {
       continue;
     }
     ++spare_tokens_;
+    ++spare_rows_;
     if (count > 0) give(task, count);
     ++next;
   }
@@ -95,9 +97,11 @@ void Policy::admit_waiting() {
   int passed_over = 0;
   for (auto next = waiting_.begin(); next != waiting_.end() && passed_over < most_passed_over;) {
     const std::shared_ptr<Task> task = next->second;
-    if (spare_tokens_ == 0 || std::ssize(running_) == rules_.sequences || task->row) return;
+    if (spare_tokens_ == 0 || spare_rows_ == 0 || std::ssize(running_) == rules_.sequences || task->row)
+      return;
     // The last token is computed in any case, for its logits.
-    const int reusable = std::min(task->length() - 1, shareable(*task));
+    const int reusable =
+        std::min(task->scores_prompt() ? task->scored : task->length() - 1, shareable(*task));
     PrefixCache::Match match = prefixes_.find(
         {std::span{task->tokens}.first(reusable), task->scope, config_.reach_of(task->length())});
     if (const int more = match.length + page_tokens; more <= reusable && is_being_computed(*task, more)) {
@@ -129,7 +133,7 @@ bool Policy::admit(const std::shared_ptr<Task>& task, PrefixCache::Match match) 
   if (match.slot) blocks_.slots().release(*match.slot);
   task->junction = match.keys;
 
-  const int count = count_for(*task, spare_tokens_);
+  const int count = count_for(*task, spare_tokens_, spare_rows_);
   if (count == 0 || claimed_pages_ + claim(*task, match.length) > free_pages()) {
     release(*task);
     return false;
@@ -150,7 +154,10 @@ void Policy::give(const std::shared_ptr<Task>& task, int count) {
       parts_.emplace_back(StepPlan::Part{task, count, fed(*task) + count == task->length()});
   if (count == 1 && part.draws)
     part.ids = {task->row ? layout_.drawn_id(device::Drawn::next_token, *task->row) : task->tokens.back()};
+  if (task->scores_prompt())
+    part.scoring = std::max(std::min(fed(*task) + count, task->prompt_size - 1) - task->scored, 0);
   spare_tokens_ -= count;
+  spare_rows_ -= part.scoring + (part.draws ? 1 : 0);
   needed_pages_ += missing_pages(*task, count);
   claimed_pages_ += std::max(claim(*task, fed(*task)), missing_pages(*task, count));
 }
@@ -168,9 +175,7 @@ void Policy::add_drafts() {
     claiming.push_back(&part);
   }
   budget->count_tokens(claims.size());
-  budget->share(
-      claims, load_of(parts_),
-      std::min<int>(spare_tokens_, layout_.rows - std::ranges::count(parts_, true, &StepPlan::Part::draws)));
+  budget->share(claims, load_of(parts_), std::min(spare_tokens_, spare_rows_));
   for (std::size_t i = 0; i < claims.size(); ++i) {
     const auto& [task, most, chances, count] = claims[i];
     if (count == 0) continue;
@@ -226,9 +231,10 @@ int Policy::shareable(const Task& task) const {
   return layout_.recurrent && layout_.batch_invariant ? task.prompt_size : task.most_fed();
 }
 
-int Policy::count_for(const Task& task, int most) const {
+int Policy::count_for(const Task& task, int most, int rows) const {
   const int begin = fed(task);
   int end = std::min(task.length(), begin + most);
+  if (task.scores_prompt()) end = std::min(end, task.scored + rows);
   if (saves_states()) {
     // A state can be saved only where a step ends, and found only at the end of a page.
     if (end < task.length() && round_down(end, page_tokens) > begin) end = round_down(end, page_tokens);
@@ -261,7 +267,7 @@ StepPlan Policy::gather() {
     Piece& piece =
         blocks_.open_piece(step.passes.back(), *task.sequence, part.count + part.drafts(), slack(task));
     piece.tokens = part.ids.empty() ? &task.tokens[piece.position] : part.ids.data();
-    piece.wanted = part.draws ? 1 + part.drafts() : 0;
+    piece.wanted = part.scoring + (part.draws ? 1 + part.drafts() : 0);
     piece.first_row = part.row = std::exchange(step.rows, step.rows + piece.wanted);
     part.shifted = piece.slack > 0;
     if (part.shifted || part.drafts() > 0) piece.first_snapshot = blocks_.first_slot(*task.sequence);
@@ -275,6 +281,8 @@ StepPlan Policy::gather() {
 std::vector<Policy::News> Policy::accept(const Verdicts& verdicts) {
   std::vector<News> all;
   for (const std::shared_ptr<Task>& task : std::exchange(drawing_, {})) {
+    task->scoring = 0;
+    if (!task->row) continue;
     const int row = *std::exchange(task->row, {});
     const int drafts = static_cast<int>(std::exchange(task->drafts, {}).size());
     if (task->has_ended()) continue;
@@ -297,11 +305,13 @@ std::vector<Policy::News> Policy::accept(const Verdicts& verdicts) {
 void Policy::close(StepPlan& step) {
   for (StepPlan::Part& part : step.parts) {
     Task& task = *part.task;
+    task.scoring_row = part.row;
+    task.scored += task.scoring = part.scoring;
+    if (part.draws || part.scoring > 0) drawing_.push_back(part.task);
     if (part.draws) {
-      task.row = part.row;
+      task.row = part.row + part.scoring;
       task.drafts.assign(part.ids.end() - part.drafts(), part.ids.end());
       task.first_snapshot = blocks_.first_slot(*task.sequence);
-      drawing_.push_back(part.task);
     }
     if (task.error || (task.finish && part.shifted)) continue;  // it may have ended among its drafts
     if (part.shifted || part.drafts() > 0) blocks_.use_snapshot(*task.sequence, 0);

@@ -55,6 +55,13 @@ class Policy {
   SchedulerCounts counts() const;
   DraftCounts draft_counts() const { return draft_counts_; }
   const PrefixCache& prefixes() const { return prefixes_; }
+  void forget_prefixes() { prefixes_.clear(); }
+
+  /// Goes on from an earlier one's counts.
+  void count_from(const SchedulerCounts& counts, const DraftCounts& drafts) {
+    counts_ = counts;
+    draft_counts_ = drafts;
+  }
 
   bool drafts_are_due(const Task& task) const { return budget && budget->is_due(task, layout_.drafts); }
   std::optional<DraftBudget> budget;  // with a drafter
@@ -78,8 +85,8 @@ class Policy {
   /// How many drafts may follow a task's next token, wherever the drafts before that leave it.
   int room_for_drafts(const Task& task) const;
 
-  /// How many tokens to feed next, of at most `most`.
-  int count_for(const Task& task, int most) const;
+  /// How many tokens to feed next, of at most `most`, with at most so many rows of logits.
+  int count_for(const Task& task, int most, int rows) const;
 
   /// The pages that a task will soon need, beyond those of its first `fed` tokens.
   static int claim(const Task& task, int fed);
@@ -116,6 +123,7 @@ class Policy {
   // Of the open step.
   std::vector<StepPlan::Part> parts_;
   int spare_tokens_ = 0;
+  int spare_rows_ = 0;
   int needed_pages_ = 0;
   int claimed_pages_ = 0;
 };

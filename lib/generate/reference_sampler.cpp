@@ -17,8 +17,9 @@ class ReferenceSampler final : public BatchSampler {
     log_probs_.assign(rows_.size(), {});
   }
 
-  void set_mask(int row, std::span<const std::uint32_t> allowed) override {
-    masks_[row].assign(allowed.begin(), allowed.end());
+  std::span<std::uint32_t> add_mask(int row) override {
+    masks_[row].resize(ceil_div(vocabulary_, 32));
+    return masks_[row];
   }
 
   void sample(const ConstTensorView& logits, const TensorView& tokens, int later) override {
@@ -28,11 +29,12 @@ class ReferenceSampler final : public BatchSampler {
                           static_cast<std::size_t>(vocabulary_)};
       const int position = rows_[row].position + device::resolved(rows_[row].shift, drawn()) + later;
       const int token = static_cast<int*>(tokens.data)[row] =
-          task.draw.choose(whole_ ? adjusted(raw, row) : raw, position, 0);
-      if (!whole_ || !task.log_probs || token == ops::no_token) continue;
+          rows_[row].forced >= 0 ? rows_[row].forced
+                                 : task.draw.choose(whole_ ? adjusted(raw, row) : raw, position, 0);
+      if (!whole_ || !likeliest_of(row) || token == ops::no_token) continue;
       const ops::LogProbs all{raw};
       log_probs_[row] = {static_cast<float>(all.of(token))};
-      for (const int other : all.likeliest(*task.log_probs)) {
+      for (const int other : all.likeliest(*likeliest_of(row))) {
         if (other != ops::no_token) log_probs_[row].likeliest.emplace_back(other, all.of(other));
       }
     }
@@ -46,10 +48,11 @@ class ReferenceSampler final : public BatchSampler {
     std::ranges::for_each(task.generated, count);
     for (int i = 0; i < rows_[row].earlier; ++i)
       count(std::max(device::resolved(task.drafts[i], drawn()), 0));
-    adjusted_.assign(vocabulary_, -HUGE_VALF);
+    adjusted_.assign(raw.begin(), raw.end());
+    for (const device::Bias& bias : biases_) adjusted_[bias.token] += bias.row == row ? bias.value : 0;
     for (int token = 0; token < vocabulary_; ++token) {
-      if (masks_[row].empty() || (masks_[row][token / 32] >> token % 32 & 1U) != 0)
-        adjusted_[token] = task.penalties.applied(raw[token], counts[token]);
+      const bool allowed = masks_[row].empty() || (masks_[row][token / 32] >> token % 32 & 1U) != 0;
+      adjusted_[token] = allowed ? task.penalties.applied(adjusted_[token], counts[token]) : -HUGE_VALF;
     }
     return adjusted_;
   }

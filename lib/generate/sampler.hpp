@@ -2,6 +2,7 @@
 // draw depends on the seed, the position and the logits alone, so drafts change no token.
 #pragma once
 
+#include "core/parallel.hpp"
 #include "engine/runner.hpp"
 #include "generate/task.hpp"
 
@@ -21,8 +22,10 @@ class BatchSampler {
 
   virtual ~BatchSampler() = default;
 
-  /// Each task has a row, and one for each of its drafts. They must last until `wait`.
-  void start(const ConstTensorView& logits, const Tasks& tasks);
+  /// Each task has the rows that score its prompt, and if it draws, one for that and one for each draft. They
+  /// must last until `wait`. `meanwhile` runs beside any parallel masks, and before any others.
+  void start(
+      const ConstTensorView& logits, const Tasks& tasks, const std::function<void()>& meanwhile = [] {});
 
   /// Whether the verdicts on the device are final only after `wait`.
   bool needs_host() const { return !masked_.empty(); }
@@ -48,9 +51,11 @@ class BatchSampler {
   BatchSampler(const Runner& runner, int vocabulary)
       : drawn_{runner.buffers->drawn}, vocabulary_{vocabulary} {}
 
-  /// Takes in new rows, with no mask. `whole` adds their penalties and log-probabilities.
+  /// Takes in new rows, with no mask. `whole` adds their biases, penalties and log-probabilities.
   virtual void prepare(bool whole) = 0;
-  virtual void set_mask(int row, std::span<const std::uint32_t> allowed) = 0;
+
+  /// Gives a row a mask, to be written there before the next `sample`.
+  virtual std::span<std::uint32_t> add_mask(int row) = 0;
   virtual void sample(const ConstTensorView& logits, const TensorView& tokens, int later) = 0;
   virtual void verify() = 0;
 
@@ -59,6 +64,11 @@ class BatchSampler {
 
   int pitch() const { return static_cast<int>(drawn_.shape[1]); }
   int* drawn() const { return static_cast<int*>(drawn_.data); }
+
+  /// How many of the likeliest tokens a row is to give, if it asks for log-probabilities.
+  std::optional<int> likeliest_of(int row) const {
+    return rows_[row].forced >= 0 ? owners_[row]->prompt_log_probs : owners_[row]->log_probs;
+  }
 
   /// The tokens before a task's generated ones.
   static std::span<const int> prompt_of(const Task& task) {
@@ -70,6 +80,7 @@ class BatchSampler {
   const int vocabulary_;
   std::vector<device::SampledRow> rows_;
   std::vector<const Task*> owners_;
+  std::vector<device::Bias> biases_;  // in the order of their rows
 
  private:
   /// A mask cannot be taken back. So a draft's row gets one only once that draft is accepted, and is then
@@ -77,15 +88,19 @@ class BatchSampler {
   struct Masked {
     Task* task;
     int row;
-    int known = 1;  // rows that have theirs
+    std::optional<int> latest;  // the token before the next row
+    int known = 0;              // rows that have theirs
   };
 
   device::SampledRow& add(const Row& row);
+  void add_draws(Task& task);
+  void mask_next_rows(const std::function<void()>& meanwhile);
   void draw();
   TensorView place_of(device::Drawn what, int first, std::int64_t count) const;
 
   ConstTensorView logits_;
   std::vector<Masked> masked_;
+  ThreadPool mask_threads_;
 };
 
 std::unique_ptr<BatchSampler> gpu_sampler(const Runner& runner, const CacheLayout& layout, int vocabulary,

@@ -6,6 +6,7 @@
 
 #include "core/fail.hpp"
 #include "core/log.hpp"
+#include "engine/weight_update.hpp"
 #include "generate/inbox.hpp"
 #include "ops/spec_checks.hpp"
 
@@ -15,13 +16,14 @@ class detail::SchedulerState {
  public:
   SchedulerState(const Model& model, const models::Settings& settings)
       : config{state_of(model).config}, sequences{settings.rules.sequences}, cache{settings.cache} {
-    auto loop = std::make_unique<models::Loop>(model, settings);
-    loop->cache.runner.remedy = "make a new scheduler";
-    if (loop->cache.runner.gpu != nullptr)  // no request is to wait for a compile, or for memory
-      engine = loop->prepare_megakernel(settings.pass_sizes(config)) ? DecoderEngine::megakernel
-                                                                     : DecoderEngine::composed;
+    auto loop = make_loop({model, settings}, engine);
     inbox->publish(loop->policy);
-    thread_ = std::thread{models::serve, std::move(loop), inbox};
+    // The thread has the weights, so that closing it lets go of them, asleep or not.
+    auto source = std::make_shared<Source>(Source{model, settings});
+    source->settings.trained_weights = loop->drafter_weights;
+    source_ = source;
+    thread_ = std::thread{
+        [source, loop = std::move(loop), own = inbox]() mutable { models::serve(std::move(loop), own); }};
     worker_ = thread_.get_id();
   }
 
@@ -40,6 +42,39 @@ class detail::SchedulerState {
     if (std::this_thread::get_id() != worker_) std::call_once(joined_, [&] { thread_.join(); });
   }
 
+  void borrow_loop(std::string_view what, const std::function<void(std::unique_ptr<models::Loop>&)>& use) {
+    if (std::this_thread::get_id() == worker_)
+      fail("{}: a request's callback cannot wait for that request", what);
+    inbox->borrow_loop(use);
+  }
+
+  void require_whole(std::string_view what) const {
+    if (config.ranks) fail("{}: it is not served for a model that is split among ranks", what);
+  }
+
+  void update_weights(const std::map<std::string, ConstTensorView>& tensors) {
+    const models::WeightUpdate update{config, tensors};
+    borrow_loop("update_weights", [&](std::unique_ptr<models::Loop>& loop) {
+      const ModelState& model = state_of(source_.lock()->model);
+      const models::Runner* drafts = loop ? loop->draft_runner() : nullptr;
+      if (model.runners.use_count() - 1 >
+          (loop ? 1 : 0) + (drafts != nullptr && drafts->model.get() == &model ? 1 : 0))
+        fail("update_weights: another Cache, Decoder or Scheduler has this model, and would keep old keys");
+      if (loop && model.on_gpu) loop->cache.runner.gpu->arena.stream.synchronize();
+      update.write(model);
+      if (loop) loop->policy.forget_prefixes();
+    });
+  }
+
+  void wake_up() {
+    borrow_loop("wake_up", [&](std::unique_ptr<models::Loop>& loop) {
+      if (loop) return;
+      DecoderEngine same = engine;
+      loop = make_loop(*source_.lock(), same);
+      loop->policy.count_from(inbox->counts(), inbox->draft_counts());
+    });
+  }
+
   bool is_forked() const { return ::getpid() != process_; }
 
   const models::ModelConfig config;  // a copy, so that closing it lets go of the weights
@@ -49,6 +84,22 @@ class detail::SchedulerState {
   const std::shared_ptr<models::Inbox> inbox = std::make_shared<models::Inbox>();
 
  private:
+  struct Source {
+    Model model;
+    models::Settings settings;
+  };
+
+  static std::unique_ptr<models::Loop> make_loop(const Source& source, DecoderEngine& chosen) {
+    auto loop = std::make_unique<models::Loop>(source.model, source.settings);
+    loop->cache.runner.remedy = "make a new scheduler";
+    if (loop->cache.runner.gpu != nullptr)  // no request is to wait for a compile, or for memory
+      chosen = loop->prepare_megakernel(source.settings.pass_sizes(loop->cache.config))
+                   ? DecoderEngine::megakernel
+                   : DecoderEngine::composed;
+    return loop;
+  }
+
+  std::weak_ptr<const Source> source_;
   const pid_t process_ = ::getpid();
   std::thread thread_;
   std::thread::id worker_;
@@ -132,6 +183,24 @@ Reply Scheduler::submit(Request request) {
   state().inbox->post(task);
   return detail::Access::make<Reply>(reply);
 }
+
+void Scheduler::update_weights(const std::map<std::string, ConstTensorView>& tensors) {
+  state().require_whole("update_weights");
+  state().update_weights(tensors);
+}
+
+void Scheduler::reset_prefix_cache() {
+  state().borrow_loop("reset_prefix_cache", [](std::unique_ptr<models::Loop>& loop) {
+    if (loop) loop->policy.forget_prefixes();
+  });
+}
+
+void Scheduler::sleep() {
+  state().require_whole("sleep");
+  state().borrow_loop("sleep", [](std::unique_ptr<models::Loop>& loop) { loop.reset(); });
+}
+
+void Scheduler::wake_up() { state().wake_up(); }
 
 void Scheduler::close() {
   if (state_) state_->close();

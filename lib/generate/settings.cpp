@@ -41,9 +41,10 @@ class Needs {
   Needs(const ModelConfig& config, const CacheExtras& extras, bool all_draft)
       : config_{config}, extras_{extras}, all_draft_{all_draft} {}
 
-  /// Its logits, their counts, and the sampler's mask and workspace.
+  /// Its logits, their counts, and the sampler's mask, workspace and biases.
   std::int64_t row() const {
-    return of_both([](const ModelConfig& each) { return std::int64_t{9} * each.vocabulary; });
+    return of_both([](const ModelConfig& each) { return std::int64_t{9} * each.vocabulary; }) +
+           std::int64_t{sizeof(device::Bias)} * std::min(config_.vocabulary, most_biases);
   }
   std::int64_t token() const {
     return of_both(scratch_bytes) + 14 * std::ssize(extras_.taps) * config_.hidden;
@@ -196,7 +197,10 @@ Settings::Settings(const ModelConfig& config, const SchedulerOptions& options,
                    std::optional<std::int64_t> its_room)
     : room{its_room}, takes_prompts_{true} {
   take(config, options, room.has_value());
+  if (const auto share = options.gpu_memory_utilization; share && !(*share > 0 && *share <= 1))
+    fail("gpu_memory_utilization: expected more than 0 and at most 1, got {}", *share);
   cache.tokens = options.tokens;
+  extras.scoring_rows = 2 * device::delta_chunk;
   if (room && trained) *room -= std::min(*room, trained->bytes());
   const Needs needs{config, extras, options.always_draft};
   const std::int64_t spare = room ? spare_room(needs, options, config.max_positions, *room) : 0;
@@ -235,7 +239,16 @@ Settings Settings::of(const detail::ModelState& model, const SchedulerOptions& o
   if (!model.on_gpu) return {model.config, options, {}};
   const Context& gpu = model.on_gpu->context();
   gpu.pool().trim();
-  const auto room = [&] { return std::min<std::int64_t>(state_of(gpu).free_bytes() / 10 * 9, most_room); };
+  const auto room = [&] {
+    const auto free = static_cast<double>(state_of(gpu).free_bytes());
+    const std::optional<double> share = options.gpu_memory_utilization;
+    const double left =
+        std::clamp(share.value_or(1), 0.0, 1.0) * static_cast<double>(gpu.device().memory_bytes) -
+        static_cast<double>(model.on_gpu->bytes());
+    // Graphs and kernels take some too.
+    return std::min(static_cast<std::int64_t>(std::min((share ? 0.97 : 0.9) * free, std::fmax(left, 0))),
+                    most_room);
+  };
   if (!model.config.ranks) return {model.config, options, room()};
   // All have the least that any has, once all have loaded. Some may share a GPU.
   detail::RanksState& ranks = state_of(*model.config.ranks);

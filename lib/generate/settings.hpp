@@ -37,7 +37,8 @@ struct Settings {
   CacheOptions cache;
   CacheExtras extras;
   std::optional<Model> draft_model;
-  std::shared_ptr<const DrafterCheckpoint> trained;  // from that, or the model's own MTP head
+  std::shared_ptr<const DrafterCheckpoint> trained;           // from that, or the model's own MTP head
+  std::shared_ptr<const detail::ModelState> trained_weights;  // if an earlier loop has loaded them
   Policy::Rules rules{};
 
  private:

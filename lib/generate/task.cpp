@@ -6,7 +6,6 @@
 
 #include "core/fail.hpp"
 #include "core/hash.hpp"
-#include "core/math.hpp"
 #include "ops/spec_checks.hpp"
 
 namespace kjit::models {
@@ -36,11 +35,27 @@ Task::Task(Request request, const ModelConfig& config)
                 checked_penalty("presence_penalty", request.presence_penalty, -1000),
                 checked_penalty("frequency_penalty", request.frequency_penalty, -1000)},
       log_probs{request.log_probs},
+      prompt_log_probs{request.prompt_log_probs},
       mask{std::move(request.mask)},
+      parallel_mask{request.parallel_mask},
       on_news{std::move(request.on_news)},
-      scope{request.cache_salt.empty() ? "" : Hasher{}.add(request.cache_salt).hex()} {
+      scope{request.cache_salt.empty() ? "" : Hasher{}.add(request.cache_salt).hex()},
+      min_tokens_{request.min_tokens},
+      biases_{std::move(request.logit_bias)} {
   ops::require_range("log_probs", log_probs.value_or(0), 0, device::max_top_count);
+  ops::require_range("prompt_log_probs", prompt_log_probs.value_or(0), 0, device::max_top_count);
+  ops::require_range("min_tokens", min_tokens_, 0, std::max(max_tokens, 0), "max_tokens");
   std::ranges::sort(end_tokens);
+  for (const auto& [token, value] : biases_) {
+    blaming("logit_bias", [&, token = token] { config.require_tokens({&token, 1}); });
+    if (!(value <= 1e6)) fail("logit_bias: expected values up to 1e6, got {}", value);
+  }
+  if (min_tokens_ > 0) early_biases_ = biases_;
+  for (const int token : end_tokens) {
+    if (min_tokens_ > 0 && token >= 0 && token < config.vocabulary) early_biases_[token] = -HUGE_VAL;
+  }
+  if (biases(0).size() > most_biases)
+    fail("logit_bias: it may have {} tokens, with the end tokens if there is a min_tokens", most_biases);
 }
 
 void Task::take(int token) {
@@ -56,16 +71,17 @@ void Task::take(int token) {
   if (is_end(token)) finish = Finish::end_token;
 }
 
-std::span<const std::uint32_t> Task::allowed(int count, std::optional<int> latest, int vocabulary) {
-  if (std::exchange(allowed_after_, count) == count) return allowed_;  // a Decoder may begin a draw again
-  allowed_.assign(ceil_div(vocabulary, 32), ~0U);
-  try {
-    mask(latest, allowed_);
-  } catch (...) {
-    mask_error_ = std::current_exception();
-    std::ranges::fill(allowed_, 0);
+void Task::allow(int count, std::optional<int> latest, std::span<std::uint32_t> words) {
+  if (std::exchange(allowed_after_, count) != count) {  // a Decoder may begin a draw again
+    allowed_.assign(words.size(), ~0U);
+    try {
+      mask(latest, allowed_);
+    } catch (...) {
+      mask_error_ = std::current_exception();
+      std::ranges::fill(allowed_, 0);
+    }
   }
-  return allowed_;
+  std::ranges::copy(allowed_, words.begin());
 }
 
 }  // namespace kjit::models

@@ -43,7 +43,8 @@ CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options,
   tokens = options.tokens.value_or(at_most_all(std::int64_t{sequences} * pages_per_sequence() * page_tokens));
   ops::require_range("tokens", tokens, 1, max_model_positions);
   tokens = round_up(tokens, page_tokens);
-  rows = padded_batch(std::min(sequences + std::min(sequences * drafts, most_drafts_in_step), chunk));
+  const int spare_rows = std::max(std::min(sequences * drafts, most_drafts_in_step), extras.scoring_rows);
+  rows = padded_batch(std::min(sequences + spare_rows, chunk));
   for (const int layer : taps) ops::require_range("taps", layer, -1, std::ssize(config.layers) - 1);
   add(config);
   if (extras.draft_config != nullptr) add(*extras.draft_config);

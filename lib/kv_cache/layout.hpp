@@ -20,6 +20,7 @@ struct CacheExtras {
       nullptr;                   // of a model that has the same pages and slots, in memory of its own
   bool batch_invariant = false;  // of the composed engine's ops
   std::vector<int> taps{};       // the layers after which a pass keeps the hidden state; -1 is the embedding
+  int scoring_rows = 0;          // of logits, that a full batch leaves for prompts' log-probabilities
 };
 
 DType parse_cache_dtype(std::string_view name);

@@ -36,6 +36,7 @@ class PrefixCache {
   /// Nothing from that page on is found again.
   void forget(const Prefix& prefix, int first_page);
 
+  void clear() { nodes_.clear(); }
   std::size_t size() const { return nodes_.size(); }
 
  private:

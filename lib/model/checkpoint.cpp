@@ -42,7 +42,16 @@ Region region_of(const Source::Part& part, bool fused) {
   return {(fused ? part.first : 0) + row * stride + column, part.shape.elements() / rows, stride, rows};
 }
 
-/// Those of images and of multi-token prediction, what the config says again, and an FP8 cache's scales.
+/// Older writers store a bias or a zero point of zeros where there is none.
+bool adds_nothing(const Shards& files, const std::string& name) {
+  const StoredTensor& tensor = files.tensor(name);
+  if (!name.ends_with(".bias") && !(name.ends_with("_zero_point") && tensor.dtype != "I32")) return false;
+  return std::ranges::all_of(files.read_all<std::uint8_t>(name, {0, tensor.bytes()}),
+                             [](int byte) { return byte == 0; });
+}
+
+}  // namespace
+
 bool is_of_no_use(std::string_view name, const ModelConfig& config) {
   if (name.starts_with(text_prefix)) name.remove_prefix(text_prefix.size());
   constexpr std::array others{"mtp.", "visual.", "vision_tower.", "multi_modal_projector."};
@@ -56,16 +65,6 @@ bool is_of_no_use(std::string_view name, const ModelConfig& config) {
          std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); }) ||
          scales_cache || (past_last >= 0 && past_last < config.prediction_layers);
 }
-
-/// Older writers store a bias or a zero point of zeros where there is none.
-bool adds_nothing(const Shards& files, const std::string& name) {
-  const StoredTensor& tensor = files.tensor(name);
-  if (!name.ends_with(".bias") && !(name.ends_with("_zero_point") && tensor.dtype != "I32")) return false;
-  return std::ranges::all_of(files.read_all<std::uint8_t>(name, {0, tensor.bytes()}),
-                             [](int byte) { return byte == 0; });
-}
-
-}  // namespace
 
 Checkpoint::Checkpoint(const fs::path& folder)
     : config_{ModelConfig::load(folder)}, files_{std::make_shared<Shards>(without_adapter(folder))} {

@@ -6,6 +6,10 @@
 
 namespace kjit::models {
 
+/// Whether a tensor is of images or of multi-token prediction, says again what the config does, or has an FP8
+/// cache's scales.
+bool is_of_no_use(std::string_view name, const ModelConfig& config);
+
 class Checkpoint {
  public:
   /// Reads little but the headers, and checks every tensor that the model takes.

@@ -56,7 +56,10 @@ void check_invariance(const Model& model, int count) {
     const auto [again, counts] = answers(options, ++seed);
     int different = 0;
     for (int i = 0; i < count; ++i)
-      different += again[i].tokens != first[i].tokens || again[i].log_probs != first[i].log_probs ? 1 : 0;
+      different += again[i].tokens != first[i].tokens || again[i].log_probs != first[i].log_probs ||
+                           again[i].prompt_log_probs != first[i].prompt_log_probs
+                       ? 1
+                       : 0;
     CHECK_MESSAGE(different == 0, "order ", seed);
     cached += counts.cached_tokens;
     set_aside += counts.set_aside;
@@ -194,7 +197,8 @@ TEST_CASE_FIXTURE(GpuModels, "each row is drawn with its own settings, penalties
   const std::vector<Request> requests = random_requests(400, 200, 3);
   const std::vector<ReplyPart> replies = answer_shuffled(scheduler, requests, 0);
   for (std::size_t i = 0; i < requests.size(); ++i) {
-    const auto& [tokens, log_probs, finish, cached] = replies[i];
+    const std::vector<int>& tokens = replies[i].tokens;
+    const std::vector<TokenLogProbs>& log_probs = replies[i].log_probs;
     const auto rows = logits_alone(alone, requests[i], tokens);
     for (std::size_t step = 0; step < rows.size(); ++step) {
       REQUIRE(tokens[step] == expected_token(requests[i], std::span{tokens}.first(step), rows[step]));

@@ -72,6 +72,9 @@ class Simulation {
     std::ranges::copy(tokens, drawn_.begin());
     std::vector<device::SampledRow> rows(step.rows);
     for (const std::shared_ptr<Task>& task : policy.drawing()) {
+      std::copy_n(tokens.begin() + task->scoring_row, task->scoring,
+                  std::back_inserter(scored_[task->number]));
+      if (!task->row) continue;
       for (int i = 0; i <= std::ssize(task->drafts); ++i)
         rows[*task->row + i] = {.draft = i < std::ssize(task->drafts) ? task->drafts[i] : -1,
                                 .slot = task->first_snapshot + i};
@@ -88,15 +91,17 @@ class Simulation {
   bool is_right(const Task& task) const {
     std::array<std::vector<Hash>, 2> keys{{{0}, {0}}};
     Hash state = 0;
+    const bool is_scored = task.prompt_log_probs && !task.generated.empty();
+    if (is_scored && std::ssize(scored_.at(task.number)) != task.prompt_size - 1) return false;
     for (int length = 1; length < std::ssize(task.tokens); ++length) {
       const int token = task.tokens[length - 1];
       for (const int reach : {0, 1}) keys.at(reach).push_back(joined(keys.at(reach).back(), token, reach));
       state = joined(state, token,
                      length <= device::chunked_tokens(task.prompt_size, true) && layout.batch_invariant);
-      const auto& own = keys.at(static_cast<int>(config_.reach_of(length)));
-      if (length >= task.prompt_size &&
-          task.tokens[length] !=
-              token_after(length, state, [&](int /*group*/, int position) { return own[position + 1]; }))
+      const auto& own = keys.at(static_cast<int>(config_.reach_of(std::max(length, task.prompt_size))));
+      if (length < task.prompt_size && !is_scored) continue;
+      if ((length < task.prompt_size ? scored_.at(task.number)[length - 1] : task.tokens[length]) !=
+          token_after(length, state, [&](int /*group*/, int position) { return own[position + 1]; }))
         return false;
     }
     return true;
@@ -148,6 +153,7 @@ class Simulation {
   std::vector<Hash> states_ = std::vector<Hash>(layout.slots());
   std::vector<int> drawn_ = std::vector<int>(static_cast<std::size_t>(device::Drawn::count) * layout.rows);
   std::vector<int> report_ = drawn_;
+  std::map<std::uint64_t, std::vector<int>> scored_;  // what each task's scoring rows held, by its number
   std::uint64_t submitted_ = 0;
 };
 

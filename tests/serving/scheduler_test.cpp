@@ -1,5 +1,8 @@
 // On the reference, whose bits never depend on the batch.
 
+#include <atomic>
+#include <thread>
+
 #include "ops/tokens/sample.hpp"
 #include "support/random_model.hpp"
 #include "support/traffic.hpp"
@@ -63,6 +66,26 @@ TEST_CASE_FIXTURE(Served, "each request gets what a decoder gives it alone") {
 TEST_CASE_FIXTURE(Served, "threads submit, cancel and leave, and each request ends once") {
   Scheduler scheduler{load(), {.max_context = 160, .tokens = 1024}};
   storm(scheduler, 240, 1);
+  check_idle(scheduler);
+}
+
+TEST_CASE_FIXTURE(Served, "it sleeps, wakes and forgets its prefixes between other threads' requests") {
+  Scheduler scheduler{load(), {.max_context = 160, .tokens = 1024}};
+  std::atomic<bool> done = false;
+  std::jthread other{[&] {
+    while (!done) scheduler.reset_prefix_cache();
+  }};
+  storm(scheduler, 80, 2);
+  const Request request{.prompt = {4, 5}, .max_tokens = 30, .end_tokens = std::vector<int>{}};
+  Reply before = scheduler.submit(request);
+  scheduler.sleep();
+  const ReplyPart whole = before.poll();
+  CHECK(whole.finish == Finish::max_tokens);
+  Reply asleep = scheduler.submit(request);
+  CHECK_ERROR(InvalidArgument, "asleep", asleep.read());
+  scheduler.wake_up();
+  CHECK(scheduler.submit(request).read_all().tokens == whole.tokens);
+  done = true;
   check_idle(scheduler);
 }
 

@@ -40,7 +40,9 @@ ReplyPart answer_alone(Decoder& decoder, const Request& request) {
                           .seed = request.seed,
                           .end_tokens = request.end_tokens,
                           .log_probs = request.log_probs,
-                          .mask = request.mask};
+                          .mask = request.mask,
+                          .min_tokens = request.min_tokens,
+                          .logit_bias = request.logit_bias};
   models::for_each_sampling_option(
       [](const char* /*name*/, const char* /*help*/, auto from, auto& to) { to = from; }, request, options);
   decoder.reset();

@@ -28,6 +28,14 @@ void choose_settings(Request& request, Random& random) {
   request.end_tokens = random_tokens(random.between(0, 2), random.between(1, 1000));
   request.log_probs = random.one_of<std::optional<int>>({{}, 0, 3, 7});
   if (random.between(0, 7) == 0) request.mask = forbid_some;
+  const std::int64_t seed = *request.seed;
+  request.parallel_mask = seed % 2 == 0;
+  if (seed % 5 == 0) request.logit_bias = {{request.prompt[0], 3}, {static_cast<int>(seed % 100), -2.5}};
+  if (seed % 7 == 0) request.prompt_log_probs = static_cast<int>(seed % 4);
+  if (seed % 9 == 0 && !request.end_tokens->empty()) {  // it would end at once
+    request.min_tokens = (request.max_tokens + 1) / 2;
+    request.logit_bias[request.end_tokens->front()] = 50;
+  }
 }
 
 /// One of a storm's.
@@ -50,6 +58,8 @@ void check_end(Order& order) {
                                               : order.cancelled));
   }
   CHECK(whole.log_probs.size() == (order.request.log_probs ? whole.tokens.size() : 0));
+  const bool is_scored = order.request.prompt_log_probs && !whole.tokens.empty();
+  CHECK(whole.prompt_log_probs.size() == (is_scored ? order.request.prompt.size() - 1 : 0));
 
   // The scheduler lets go of the callback when it is done with the request, and has then said all that it
   // will.
@@ -163,7 +173,10 @@ int expected_token(const Request& request, std::span<const int> generated, std::
   for (int token = 0; token < std::ssize(logits); ++token) {
     if ((allowed[token / 32] >> token % 32 & 1U) == 0) continue;
     const auto times = static_cast<int>(std::ranges::count(generated, token));
+    if (std::ssize(generated) < request.min_tokens && std::ranges::count(*request.end_tokens, token) > 0)
+      continue;
     float& logit = adjusted[token] = logits[token];
+    if (request.logit_bias.contains(token)) logit += static_cast<float>(request.logit_bias.at(token));
     // As transformers defines the first penalty, and OpenAI the others.
     if (times > 0 || std::ranges::count(request.prompt, token) > 0)
       logit = logit < 0 ? logit * repetition : logit / repetition;

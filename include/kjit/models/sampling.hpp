@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <utility>
@@ -45,4 +46,6 @@ struct DraftCounts {
   double frequency_penalty = 0;                                                                      \
   std::optional<std::vector<int>> end_tokens{}; /* by default the model's */                         \
   std::optional<int> log_probs{}; /* asks for each token's, and those of 0 to 32 of the likeliest */ \
-  ::kjit::TokenMask mask {}
+  ::kjit::TokenMask mask{};                                                                          \
+  int min_tokens = 0;                 /* no end token is drawn before so many others */              \
+  std::map<int, double> logit_bias {} /* by token; it is added before the penalties */

@@ -60,6 +60,9 @@ struct KJIT_API SampleSpec {
     TensorView log_probs{};      ///< [rows] of f32, of the tokens drawn.
     TensorView top_tokens{};     ///< [rows, up to 32] of i32, likeliest first; -1 past the possible ones.
     TensorView top_log_probs{};  ///< Theirs, in f32.
+
+    /// Optional: [rows] of i32 or i64. A row takes this token, to score it, unless that is out of range.
+    ConstTensorView forced{};
   };
 
   DType dtype = DType::f32;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -47,6 +48,9 @@ struct SchedulerOptions {
   std::optional<Model> draft_model{};
   std::optional<std::string> draft_format{};
   bool always_draft = false;
+
+  /// The share of the GPU's whole memory that the weights and the cache may take, if so much is free.
+  std::optional<double> gpu_memory_utilization{};
 };
 
 struct Request {
@@ -58,16 +62,25 @@ struct Request {
 
   /// Only requests with the same one share prefixes, so that none can tell from the cache what others sent.
   std::string cache_salt{};
+
+  /// Asks for the log-probability of each of the prompt's tokens but the first, and those of 0 to 32 of the
+  /// likeliest in its place. The prompt is then computed whole, whatever is cached.
+  std::optional<int> prompt_log_probs{};
+
+  /// Lets any of the scheduler's threads call the mask, while others call those of other requests.
+  bool parallel_mask = false;
 };
 
 enum class Finish { end_token, max_tokens, cancelled };
 
 /// What a request has produced since the last read.
 struct ReplyPart {
-  std::vector<int> tokens{};               ///< An end token is included.
-  std::vector<TokenLogProbs> log_probs{};  ///< One for each, if the request asked.
-  std::optional<Finish> finish{};          ///< Set once no more tokens will come.
-  int cached_tokens = 0;                   ///< Of the prompt, that did not need computing.
+  std::vector<int> tokens{};                      ///< An end token is included.
+  std::vector<TokenLogProbs> log_probs{};         ///< One for each, if the request asked.
+  std::optional<Finish> finish{};                 ///< Set once no more tokens will come.
+  int cached_tokens = 0;                          ///< Of the prompt, that did not need computing.
+  std::vector<TokenLogProbs> prompt_log_probs{};  ///< All of them, in the part with the first token.
+  double queued_seconds = 0;                      ///< That it waited for room, once it has begun.
 };
 
 /// A request's tokens. They gather here, so a slow reader holds nothing up. Any thread may use it, and
@@ -135,6 +148,20 @@ class KJIT_API Scheduler {
   /// Throws InvalidArgument, naming the field, for a request that cannot be served. It does not wait, and no
   /// request is refused for want of room.
   Reply submit(Request request);
+
+  // These four wait until the requests submitted before them have ended, and later ones wait for them.
+
+  /// Writes tensors over the model's weights of those names, which are transformers', and forgets every
+  /// prefix. They may be any of the weights, in bf16, f16 or f32, dense, and ready to be read. If it throws
+  /// InvalidArgument, nothing has changed.
+  void update_weights(const std::map<std::string, ConstTensorView>& tensors);
+  void reset_prefix_cache();
+
+  /// Gives back the memory of the cache, and keeps the weights. Requests fail until `wake_up`.
+  void sleep();
+
+  /// If that memory is not free, it throws OutOfMemory and stays asleep.
+  void wake_up();
 
   /// Cancels every request and frees the cache, as destroying it does.
   void close();

@@ -39,7 +39,7 @@ class ModelDrafter final : public SamplingDrafter {
     const std::optional<DecoderEngine> engine = target_.usual_engine;
     Pass plain{pass.pieces, pass.copies, pass.reach};
     plain.slot_copies = pass.slot_copies;
-    std::erase_if(plain.pieces, [](const Piece& piece) { return piece.wanted > 1; });
+    std::erase_if(plain.pieces, [](const Piece& piece) { return piece.wanted > 1 && piece.first_snapshot; });
     take(std::move(plain), engine);
 
     // A guess's last draft goes with the others' next tokens.

@@ -60,6 +60,7 @@ void bind_draws(const SampleSpec::Args& args, const TensorChecker& check, std::i
   params.min_ps = check.row_floats("min_ps", args.min_ps, rows, draw.min_p);
   params.seeds = check.indices("seeds", args.seeds, rows);
   params.seed = draw.seed;
+  params.forced = check.indices("forced", args.forced, rows);
 }
 
 /// `words` checks tensors of i32.

@@ -118,7 +118,7 @@ struct Definition<SampleSpec> : TokenChoice<SampleSpec> {
 
   KJIT_ARGUMENTS(logits, tokens, temperature, top_k, top_p, seed, positions, start_position, workspace, min_p,
                  temperatures, top_ks, top_ps, min_ps, seeds, counts, repetition_penalties,
-                 presence_penalties, frequency_penalties, mask, log_probs, top_tokens, top_log_probs);
+                 presence_penalties, frequency_penalties, mask, log_probs, top_tokens, top_log_probs, forced);
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);

@@ -1,0 +1,152 @@
+#include "engine/weight_update.hpp"
+
+#include <cstring>
+
+#include "core/fail.hpp"
+#include "core/text.hpp"
+#include "jit/embedded.hpp"
+#include "kernels_src/models/convert.h"
+#include "model/formats/scheme.hpp"
+#include "ops/element.hpp"
+#include "ops/spec_checks.hpp"
+
+namespace kjit::models {
+namespace {
+
+constexpr std::string_view head_name = "lm_head.weight";
+
+/// As transformers names it in memory, in a model for text alone.
+std::string plain_name(const std::string& name) {
+  constexpr std::string_view nested = "model.language_model.";
+  const std::string own = formats::names_of(name)[0];
+  return own.starts_with(nested) ? "model." + own.substr(nested.size()) : own;
+}
+
+void require_dense(const ConstTensorView& tensor, const Dims& shape) {
+  ops::require_dtype("dtype", tensor.dtype);
+  if (tensor.shape != shape) fail("expected the shape {}, got {}", to_string(shape), to_string(tensor.shape));
+  if (tensor.data == nullptr) fail("it has no data");
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    if (shape[axis] > 1 && tensor.strides[axis] != shape.dense_strides()[axis]) fail("it must be contiguous");
+  }
+}
+
+std::size_t size_in_bytes(const ConstTensorView& tensor) {
+  return tensor.shape.elements() * size_of(tensor.dtype);
+}
+
+/// With no stream, both are in host memory.
+bool are_equal(const ConstTensorView& a, const ConstTensorView& b, const Stream* stream) {
+  if (a.dtype != b.dtype || a.data == b.data) return a.dtype == b.dtype;
+  if (stream == nullptr) return std::memcmp(a.data, b.data, size_in_bytes(a)) == 0;
+  constexpr std::size_t most = 1 << 24;
+  for (std::size_t first = 0; first < size_in_bytes(a); first += most) {
+    const auto piece_of = [&](const ConstTensorView& tensor) {
+      std::vector<std::byte> piece(std::min(most, size_in_bytes(a) - first));
+      stream->copy(piece.data(), static_cast<const std::byte*>(tensor.data) + first, piece.size());
+      stream->synchronize();
+      return piece;
+    };
+    if (piece_of(a) != piece_of(b)) return false;
+  }
+  return true;
+}
+
+device::WeightCopy describe(const Source& weight, std::int64_t first, const ConstTensorView& from) {
+  return {first, from.shape[0], weight.transposed ? weight.shape[0] : 0,
+          weight.transposed ? weight.shape[1] : 0};
+}
+
+}  // namespace
+
+WeightUpdate::WeightUpdate(const ModelConfig& config, const std::map<std::string, ConstTensorView>& tensors) {
+  std::map<std::string, ConstTensorView, std::less<>> given;
+  for (const auto& [name, tensor] : tensors) {
+    if (!given.emplace(plain_name(name), tensor).second) fail("{} is given under two names", quote(name));
+  }
+  if (const auto head = given.find(head_name); config.is_tied() && head != given.end()) {
+    const Source::Part& table = config.lookup.table->parts[0];
+    blaming(quote(head_name), [&] { require_dense(head->second, table.shape); });
+    tied_.emplace(head->second, given.emplace(plain_name(table.name), head->second).first->second);
+    given.erase(head);
+  }
+
+  std::set<std::string> taken;
+  for (const Weight& weight : config.weights()) {
+    std::int64_t first = 0;
+    for (const Source::Part& part : weight->parts) {
+      const std::int64_t count = part.shape.elements();
+      const Source::Part& holder = part.fused && !given.contains(plain_name(part.name)) ? *part.fused : part;
+      if (const auto found = given.find(plain_name(holder.name)); found != given.end()) {
+        const ConstTensorView& tensor = found->second;
+        if (weight->packing) fail("{} is quantised, so it cannot be updated in place", quote(holder.name));
+        blaming(quote(holder.name), [&] { require_dense(tensor, holder.shape); });
+        const ConstTensorView flat{tensor.data, tensor.dtype, tensor.device, {tensor.shape.elements()}};
+        const std::int64_t start = &holder == &part ? 0 : part.first;
+        copies_.push_back({weight, first, flat.slice(0, start, start + count)});
+        taken.insert(found->first);
+      }
+      first += count;
+    }
+  }
+  for (const auto& [name, tensor] : given) {
+    if (!taken.contains(name) && !is_of_no_use(name, config)) fail("the model has no weight {}", quote(name));
+  }
+}
+
+void WeightUpdate::write(const detail::ModelState& model) const {
+  const auto is_on_gpu = [](const Copy& copy) { return copy.from.device != host_device; };
+  if (!model.on_gpu &&
+      (std::ranges::any_of(copies_, is_on_gpu) || (tied_ && tied_->first.device != host_device)))
+    fail("the reference takes tensors in host memory");
+  const auto stream = model.on_gpu ? std::optional{Stream{model.on_gpu->context()}} : std::nullopt;
+  if (tied_ && !are_equal(tied_->first, tied_->second, stream ? &*stream : nullptr))
+    fail("{} differs from the embeddings, to which this model ties it", quote(head_name));
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): a Model is const to all else
+  model.on_gpu ? write_on_gpu(*model.on_gpu, *stream) : write_on_cpu(const_cast<HostWeights&>(model.on_cpu));
+}
+
+void WeightUpdate::write_on_cpu(HostWeights& weights) const {
+  for (const auto& [weight, first, from] : copies_) {
+    const device::WeightCopy copy = describe(*weight, first, from);
+    std::vector<float>& values = weights.at(weight);
+    for (std::int64_t i = 0; i < copy.count; ++i)
+      values[copy.place_of(i)] = static_cast<float>(
+          ops::read_element(from.dtype, static_cast<const std::byte*>(from.data) + i * size_of(from.dtype)));
+  }
+}
+
+void WeightUpdate::write_on_gpu(const DeviceWeights& weights, const Stream& stream) const {
+  const int own = weights.context().device().ordinal;
+  const auto is_plain = [](const Copy& copy) {
+    return copy.from.dtype == copy.weight->dtype && !copy.weight->transposed;
+  };
+  std::optional<Kernel> convert;
+  if (!std::ranges::all_of(copies_, is_plain))
+    convert =
+        weights.compiler.compile(jit::embedded_program("kjit/models/convert.cuh")).kernel("convert_weight");
+  // What must be converted and is elsewhere comes in pieces, so that a full GPU fails before any write.
+  constexpr std::int64_t piece = 1 << 22;
+  const bool stages = std::ranges::any_of(
+      copies_, [&](const Copy& copy) { return !is_plain(copy) && copy.from.device != own; });
+  auto staged = weights.context().pool().allocate<float>(stream, {stages ? piece : 0});
+  for (const Copy& copy : copies_) {
+    const TensorView to = weights[copy.weight];
+    if (is_plain(copy)) {
+      stream.copy(static_cast<std::byte*>(to.data) + copy.first * size_of(to.dtype), copy.from.data,
+                  size_in_bytes(copy.from));
+      continue;
+    }
+    for (std::int64_t start = 0; start < copy.from.shape[0]; start += piece) {
+      const ConstTensorView from = copy.from.slice(0, start, std::min(start + piece, copy.from.shape[0]));
+      if (from.device != own) stream.copy(staged.data(), from.data, size_in_bytes(from));
+      convert->launch(stream, {.grid = ceil_div(from.shape[0], 1024), .block = 256},
+                      describe(*copy.weight, copy.first + start, from),
+                      from.device != own ? staged.data() : from.data, static_cast<int>(size_of(from.dtype)),
+                      from.dtype == DType::f16, to.data, to.dtype == DType::f32);
+    }
+  }
+  stream.synchronize();
+}
+
+}  // namespace kjit::models
