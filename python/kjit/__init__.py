@@ -19,6 +19,7 @@ from kjit._core import (
 from kjit._decoder import Decoder
 from kjit._gptq import gptq
 from kjit._gram import GramAccumulator
+from kjit._llm import LLM, Answer
 from kjit._model import Cache, Model
 from kjit._op import Op, list_ops
 from kjit._packed import PackedWeights
@@ -28,6 +29,8 @@ from kjit._scheduler import Reply, Scheduler
 
 __version__ = _core.version()
 __all__ = [
+    "LLM",
+    "Answer",
     "Cache",
     "CompileError",
     "Compiler",

@@ -8,7 +8,7 @@ from typing import Any
 
 from kjit._core import InvalidArgument
 
-Turn = dict[str, str]
+Turn = dict[str, Any]
 
 _PROBE = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
 
@@ -17,9 +17,9 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-def _control_tokens(tokenizer: Any) -> dict[str, int]:
+def _control_tokens(tokenizer: Any, more_marks: Iterable[str]) -> dict[str, int]:
     """The special ones, and those that mark turns without being called so, as DeepSeek's do."""
-    written = ""
+    written = "".join(more_marks)
     for turns in (_PROBE, _PROBE[1:]):
         with contextlib.suppress(Exception):  # a template may refuse a system turn, in any way
             written += tokenizer.apply_chat_template(turns, tokenize=False)
@@ -32,9 +32,11 @@ def _control_tokens(tokenizer: Any) -> dict[str, int]:
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Any, allow_special_tokens: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Any, allow_special_tokens: bool = False, more_marks: Iterable[str] = ()
+    ) -> None:
         self._tokenizer = tokenizer
-        self._controls = {} if allow_special_tokens else _control_tokens(tokenizer)
+        self._controls = {} if allow_special_tokens else _control_tokens(tokenizer, more_marks)
         self._control_ids = set(self._controls.values())
         self._spellings = _any_of(self._controls)
         self._openings = _any_of({text[0] for text in self._controls})
@@ -66,41 +68,37 @@ class ChatEncoder:
         return f"<{self._secret}:{self._controls[control]}>"
 
     def encode(
-        self, turns: list[Turn], admit: Callable[[str], None] = lambda _: None, **options: Any
+        self, turns: list[Turn], admit: Callable[[str], None] = lambda _: None, /, **options: Any
     ) -> list[int]:
-        """Up to where the assistant answers. `admit` may refuse the text before it is tokenised."""
+        """By default up to where the assistant answers. `admit` may refuse the text first."""
+        given = {"conversation": turns, "add_generation_prompt": True} | options
 
-        def render(shown: list[Turn]) -> str:
-            text: str = self._tokenizer.apply_chat_template(
-                shown, tokenize=False, add_generation_prompt=True, **options
-            )
-            return text
+        def render(shown: dict[str, Any]) -> str:
+            return str(self._tokenizer.apply_chat_template(**shown, tokenize=False))
 
-        text = render(turns)
+        text = render(given)
         admit(text)
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if not self._controls:
             return tokens
         # With no character left that could begin one, the control tokens are the template's own.
-        blunt = self._masked(turns, self._openings)
-        blunt_text = text if blunt == turns else render(blunt)
+        blunt = self._masked(given, self._openings)
+        blunt_text = text if blunt == given else render(blunt)
         own = [self._controls[each] for each in self._spellings.findall(blunt_text)]
         if self._has_only(own, tokens):
             return tokens
         # A template may look for other tags in a message, so those stay if they can.
-        for masked in (render(self._masked(turns, self._spellings)), blunt_text) if self._plain else ():
+        for masked in (render(self._masked(given, self._spellings)), blunt_text) if self._plain else ():
             if self._has_only(own, tokens := self._encode_masked(masked)):
                 return tokens
         raise InvalidArgument("a message spells a special token, and this tokenizer cannot take that as text")
 
-    def _masked(self, turns: list[Turn], pattern: re.Pattern[str]) -> list[Turn]:
-        def mask(found: re.Match[str]) -> str:
-            return f"{self._secret}{ord(found[0][0])}x{found[0][1:]}"
-
-        return [
-            {key: text if key == "role" else pattern.sub(mask, text) for key, text in turn.items()}
-            for turn in turns
-        ]
+    def _masked(self, value: Any, pattern: re.Pattern[str]) -> Any:
+        if isinstance(value, str):
+            return pattern.sub(lambda found: f"{self._secret}{ord(found[0][0])}x{found[0][1:]}", value)
+        if isinstance(value, dict):
+            return {self._masked(key, pattern): self._masked(each, pattern) for key, each in value.items()}
+        return [self._masked(each, pattern) for each in value] if isinstance(value, list) else value
 
     def _encode_masked(self, text: str) -> list[int]:
         text = self._spellings.sub(lambda found: self._secret_name(found[0]), text)

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Container
 from functools import cache, partial
 from typing import Any
 
@@ -31,7 +32,15 @@ class Pieces:
     def _of(self, token: int, opens_text: bool = False) -> bytes:
         """Some tokenizers put a space before a text, and drop it from the token that `opens_text`."""
         lead = [] if opens_text else self._lead
-        text: str = self._decode([*lead, token])[len(self._decode(lead)) :]
+        return self._bytes(token, self._decode([*lead, token])[len(self._decode(lead)) :])
+
+    def first(self, count: int) -> list[bytes]:
+        """Of all tokens below `count`, each within a text."""
+        lead, known = len(self._decode(self._lead)), range(min(count, len(self._tokenizer)))
+        pieces = [self._bytes(token, self._decode([*self._lead, token])[lead:]) for token in known]
+        return pieces + [b""] * (count - len(pieces))
+
+    def _bytes(self, token: int, text: str) -> bytes:
         if _BROKEN not in text:
             return text.encode()
         name = self._tokenizer.convert_ids_to_tokens(token)
@@ -41,10 +50,11 @@ class Pieces:
 
 
 class Detokenizer:
-    """The text that each token adds to a prompt, which is empty for a chat. A special one adds none."""
+    """The text that each token adds to a prompt, which is empty for a chat. A `hidden` one adds none."""
 
     def __init__(self, pieces: Pieces, prompt: list[int]) -> None:
         self._pieces = pieces
+        self.hidden: Container[int] = pieces.special
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.opens_text = all(token in pieces.special for token in prompt)
         self.length = 0
@@ -54,14 +64,14 @@ class Detokenizer:
     def offset_of(self, token: int) -> int:
         """Of the character in which it would begin, if it came next."""
         unfinished = self._decoder.getstate()[0]
-        if not unfinished or token in self._pieces.special:
+        if not unfinished or token in self.hidden:
             return self.length
         trial = codecs.getincrementaldecoder("utf-8")("replace")
         text = trial.decode(unfinished + self._pieces.of(token)[:1])
         return self.length + len(text) - (bool(text) and not trial.getstate()[0])
 
     def add(self, token: int) -> str:
-        if token in self._pieces.special:
+        if token in self.hidden:
             return ""
         text = self._decoder.decode(self._pieces.of(token, self.opens_text))
         self.opens_text = False

@@ -34,7 +34,7 @@ def require(module: str) -> ModuleType:
         ) from error
 
 
-def download(name: str, whole: bool = True) -> Path:
+def download(name: str, whole: bool = True, revision: str | None = None) -> Path:
     """The weights come only once the config is known to be served."""
     hub = require("huggingface_hub")
 
@@ -42,7 +42,10 @@ def download(name: str, whole: bool = True) -> Path:
         try:
             return Path(
                 hub.snapshot_download(
-                    name, allow_patterns=list(patterns), ignore_patterns=[] if nested else ["*/*"]
+                    name,
+                    revision=revision,
+                    allow_patterns=list(patterns),
+                    ignore_patterns=[] if nested else ["*/*"],
                 )
             )
         except Exception as error:  # the hub's errors have no common base
@@ -65,12 +68,19 @@ def _shards_in(index: Path) -> list[str]:
         raise InvalidArgument(f"{str(index)!r} has no weight_map that can be read: {error!r}") from None
 
 
-def model_folder(model: str | os.PathLike[str], whole: bool = True) -> str | os.PathLike[str]:
-    return download(model, whole) if isinstance(model, str) and not os.path.isdir(model) else model
+def model_folder(
+    model: str | os.PathLike[str], whole: bool = True, revision: str | None = None
+) -> str | os.PathLike[str]:
+    if isinstance(model, str) and not os.path.isdir(model):
+        return download(model, whole, revision)
+    if revision is not None:
+        raise InvalidArgument(f"revision: it goes with a hub name, and {str(model)!r} is a folder")
+    return model
 
 
 def resolve_names(options: Options) -> None:
     """Puts a folder in the place of each hub name on a command line."""
     for flag in ("model", "against", "draft_model"):
         if name := getattr(options, flag):
-            setattr(options, flag, model_folder(name, whole=not options.random_weights))
+            revision = options.revision if flag == "model" else None
+            setattr(options, flag, model_folder(name, not options.random_weights, revision))

@@ -36,6 +36,8 @@ class Sampling(Draw, total=False):
     """
 
     max_tokens: int | None
+    min_tokens: int | None
+    logit_bias: dict[int, float] | None
     seed: int | None
     end_tokens: Tokens | None
     stop_token_ids: Tokens | None

@@ -1,5 +1,5 @@
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kjit import _core, _hub, _interop
@@ -28,12 +28,14 @@ class Reply:
 
     One thread at a time may read it, and any may cancel it. The attributes grow as it is read. `finish` is
     then None, "end_token", "max_tokens" or "cancelled", and `cached_tokens` of the prompt were reused.
+    Any `prompt_log_probs` come with the first token, and are of each of the prompt's tokens but its first.
     """
 
     def __init__(self, native: _core.Reply, scheduler: "Scheduler") -> None:
         self._native, self._scheduler = native, scheduler
         self.tokens: list[int] = []
         self.log_probs: list[LogProbs] = []
+        self.prompt_log_probs: list[LogProbs] = []
         self.finish: str | None = None
         self.cached_tokens = 0
 
@@ -56,7 +58,8 @@ class Reply:
         self._native.cancel()
 
     def _take(self, part: "_core._Part") -> None:
-        tokens, log_probs, self.finish, self.cached_tokens = part
+        tokens, log_probs, self.finish, self.cached_tokens, prompt_log_probs = part
+        self.prompt_log_probs += map(LogProbs._make, prompt_log_probs)
         self.tokens += tokens
         self.log_probs += map(LogProbs._make, log_probs)
 
@@ -65,7 +68,8 @@ class Scheduler:
     """Runs many requests on one model, in batches that they join and leave. Any thread may use it.
 
     The model is as for `Decoder`. Up to `sequences` run at once, each of up to `max_context` tokens, in a
-    cache of `tokens`; by default what nine tenths of the free memory allow. A step takes up to `chunk`.
+    cache of `tokens`; by default what nine tenths of the free memory allow, or what the weights leave of the
+    share `gpu_memory_utilization` of all. A step takes up to `chunk`.
     With `batch_invariant`, a request's tokens and log-probabilities never depend on the others.
     `dtype`, `engine` and `max_blocks` are as for `Cache`, and the options of drafts as for `Decoder`.
     """
@@ -77,6 +81,7 @@ class Scheduler:
         sequences: int | None = None,
         max_context: int | None = None,
         tokens: int | None = None,
+        gpu_memory_utilization: float | None = None,
         chunk: int | None = None,
         batch_invariant: bool = False,
         reuse_prefixes: bool = True,
@@ -96,6 +101,7 @@ class Scheduler:
             sequences=sequences,
             max_context=max_context,
             tokens=tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
             chunk=chunk,
             batch_invariant=batch_invariant,
             reuse_prefixes=reuse_prefixes,
@@ -131,15 +137,21 @@ class Scheduler:
         _core.Scheduler.follow(model._native, filled(native, **options))
 
     def submit(
-        self, prompt: Tokens, *, cache_salt: str | None = None, **settings: "Unpack[Sampling]"
+        self,
+        prompt: Tokens,
+        *,
+        cache_salt: str | None = None,
+        prompt_log_probs: int | None = None,
+        **settings: "Unpack[Sampling]",
     ) -> Reply:
         """Queues a request, and does not wait. By default it is greedy, and a draw has a random seed.
 
         The scheduler's thread calls any `mask`. Only requests with the same `cache_salt` share prefixes.
+        `prompt_log_probs` is as `log_probs`, for the prompt.
         """
         request = with_sampling(_core.Request(), dict(settings), self.end_tokens)
         filled(request, prompt=token_ids(prompt), cache_salt="" if cache_salt is None else cache_salt)
-        return Reply(self._native.submit(request), self)
+        return Reply(self._native.submit(filled(request, prompt_log_probs=prompt_log_probs)), self)
 
     def generate(self, prompts: Iterable[Tokens], **settings: Any) -> list[list[int]]:
         """Each prompt's tokens, an end token included. The settings are `submit`'s."""
@@ -154,6 +166,24 @@ class Scheduler:
         finally:
             for reply in replies:
                 reply.cancel()
+
+    def update_weights(self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Writes tensors over the weights of those names, which are transformers', and forgets every prefix.
+
+        Like the next three, it waits for the requests submitted before it, and later ones wait for it.
+        """
+        tensors = {name: _interop.export(name, tensor, 0, False) for name, tensor in dict(weights).items()}
+        self._native.update_weights(tensors)
+
+    def reset_prefix_cache(self) -> None:
+        self._native.reset_prefix_cache()
+
+    def sleep(self) -> None:
+        """Gives back the memory of the cache, and keeps the weights. Requests fail until `wake_up`."""
+        self._native.sleep()
+
+    def wake_up(self) -> None:
+        self._native.wake_up()
 
     def close(self) -> None:
         """Cancels every request and frees the cache. So does leaving a `with`, or letting go of it."""

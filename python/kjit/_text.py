@@ -30,6 +30,19 @@ def require_tokenizer(folder: Path, remedy: str = "") -> Any:
     return tokenizer
 
 
+def use_chat_template(tokenizer: Any, source: str | None) -> Any:
+    """In place of its own. Compiling it now shows a fault before any chat does."""
+    if source is not None:
+        try:
+            tokenizer.apply_chat_template(
+                [{"role": "user", "content": "a"}], chat_template=source, tokenize=False
+            )
+        except Exception as error:  # a template fails in any way
+            raise InvalidArgument(f"the chat template cannot render a chat: {error}") from None
+        tokenizer.chat_template = source
+    return tokenizer
+
+
 @contextmanager
 def opened(file: Path) -> Iterator[TextIO]:
     try:

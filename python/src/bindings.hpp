@@ -26,6 +26,7 @@ using Stoppable = nb::call_guard<Interruptible>;
 
 void bind_commands(nb::module_& module);
 void bind_decoder(nb::module_& module);
+void bind_grammar(nb::module_& module);
 void bind_gram(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_ops(nb::module_& module);

@@ -37,7 +37,8 @@ void bind_options(nb::module_& module) {
       KJIT_WORD(system);
   KJIT_WORD(trace), KJIT_WORD(text), KJIT_WORD(window), KJIT_WORD(calibration), KJIT_WORD(calibration_tokens),
       KJIT_WORD(steps);
-  KJIT_WORD(host), KJIT_WORD(port), KJIT_WORD(api_key), KJIT_WORD(served_name), KJIT_WORD(max_queue);
+  KJIT_WORD(host), KJIT_WORD(port), KJIT_WORD(api_key), KJIT_WORD(served_name), KJIT_WORD(max_queue),
+      KJIT_WORD(revision), KJIT_WORD(chat_template);
   KJIT_VALUE(cpu), KJIT_VALUE(device), KJIT_VALUE(json), KJIT_VALUE(raw), KJIT_VALUE(random_weights),
       KJIT_VALUE(transformers);
   KJIT_VALUE(allow_special_tokens), KJIT_VALUE(report_cached_tokens), KJIT_VALUE(ranks),

@@ -1,6 +1,7 @@
 // Structs that Python fills by name, so that a wrong type can be blamed on one member.
 #pragma once
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 
 #include <cstring>
@@ -84,6 +85,8 @@ class Fields : public nb::class_<Struct> {
         },
         usual);
     add("max_tokens", &Struct::max_tokens, a_count);
+    add("min_tokens", &Struct::min_tokens, a_count);
+    add("logit_bias", &Struct::logit_bias, "numbers by token id");
     add("seed", &Struct::seed, "an integer of 64 bits");
     add("end_tokens", &Struct::end_tokens, "token ids");
     add("log_probs", &Struct::log_probs, a_count);

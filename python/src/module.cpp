@@ -111,6 +111,7 @@ NB_MODULE(_core, module) {
   bind_ranks(module);
   bind_model(module);
   bind_decoder(module);
+  bind_grammar(module);
   bind_scheduler(module);
   bind_drafts(module);
   bind_commands(module);

@@ -1,12 +1,14 @@
 #include <nanobind/stl/filesystem.h>
 
 #include <algorithm>
+#include <set>
 
 #include <kjit/serving/scheduler.hpp>
 
 #include "bell.hpp"
 #include "core/files.hpp"
 #include "fields.hpp"
+#include "grammar.hpp"
 
 namespace kjit::python {
 namespace {
@@ -21,6 +23,14 @@ void bind_request(nb::module_& module) {
       .add_sampling_settings()
       .add("prompt", &Request::prompt, "token ids")
       .add("cache_salt", &Request::cache_salt, "some text")
+      .add("prompt_log_probs", &Request::prompt_log_probs, a_count)
+      .def(
+          "follow",
+          [](Request& self, const Matcher& first) {
+            self.mask = [own = std::make_shared<Matcher>(first)](auto... arguments) { (*own)(arguments...); };
+            self.parallel_mask = true;
+          },
+          WithoutGil{})
       .def("ring", [](Request& self, Bell& own, std::int64_t tag) {
         self.on_news = [bell = own.shared_from_this(), tag] { bell->ring(tag); };
       });
@@ -32,21 +42,39 @@ nb::object name_of(std::optional<Finish> finish) {
 }
 
 nb::tuple tuple_of(const ReplyPart& part) {
-  return nb::make_tuple(part.tokens, list_of(part.log_probs), name_of(part.finish), part.cached_tokens);
+  return nb::make_tuple(part.tokens, list_of(part.log_probs), name_of(part.finish), part.cached_tokens,
+                        list_of(part.prompt_log_probs));
 }
 
-/// For a server, which may hold millions of log-probabilities: each token's own and then `likeliest` more, as
-/// pairs of an i32 and an f32. Where there are fewer, the token is -1.
+/// For a server, which may hold millions of log-probabilities: first any of the prompt. Each token has its
+/// own and then `likeliest` more, as pairs of an i32 and an f32. Only those of the likeliest have a token,
+/// which is -1 where there are fewer.
 nb::tuple poll_packed(Reply& reply, std::size_t likeliest) {
   ReplyPart part = reply.poll();
   std::vector<std::pair<int, float>> pairs;
-  for (std::size_t i = 0; i < part.log_probs.size(); ++i) {
-    pairs.emplace_back(part.tokens[i], part.log_probs[i].log_prob);
-    part.log_probs[i].likeliest.resize(likeliest, {-1, 0.0F});
-    std::ranges::copy(part.log_probs[i].likeliest, std::back_inserter(pairs));
+  for (std::vector<TokenLogProbs>* all : {&part.prompt_log_probs, &part.log_probs}) {
+    for (TokenLogProbs& scores : *all) {
+      pairs.emplace_back(-1, scores.log_prob);
+      scores.likeliest.resize(likeliest, {-1, 0.0F});
+      std::ranges::copy(scores.likeliest, std::back_inserter(pairs));
+    }
   }
   return nb::make_tuple(part.tokens, nb::bytes{pairs.data(), pairs.size() * sizeof(pairs[0])},
-                        name_of(part.finish), part.cached_tokens);
+                        name_of(part.finish), part.cached_tokens, part.queued_seconds);
+}
+
+/// The default stream of each one's GPU has been made to wait for it.
+void update_weights(Scheduler& self, const nb::dict& given) {
+  std::map<std::string, ConstTensorView> tensors;
+  std::set<int> devices;
+  for (const auto& [key, value] : given) {
+    const auto name = scalar_from<std::string>(key, "a weight's name");
+    devices.insert((tensors[name] = tensor_from(name, value, false)).device);
+  }
+  devices.erase(host_device);
+  const Interruptible call;
+  for (const int device : devices) stream_on(device).synchronize();
+  self.update_weights(tensors);
 }
 
 template <ReplyPart (Reply::*Read)()>
@@ -64,6 +92,7 @@ void bind_scheduler(nb::module_& module) {
       .add_loop_options()
       .add("sequences", &SchedulerOptions::sequences, a_count)
       .add("tokens", &SchedulerOptions::tokens, a_count)
+      .add("gpu_memory_utilization", &SchedulerOptions::gpu_memory_utilization, "a number")
       .add("reuse_prefixes", &SchedulerOptions::reuse_prefixes, "True or False");
   bind_request(module);
   nb::class_<Reply>(module, "Reply")
@@ -85,6 +114,10 @@ void bind_scheduler(nb::module_& module) {
           nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}, Stoppable{})
       .def_static("follow", Scheduler::follow, Stoppable{})
       .def("submit", &Scheduler::submit)
+      .def("update_weights", update_weights)
+      .def("reset_prefix_cache", &Scheduler::reset_prefix_cache, Stoppable{})
+      .def("sleep", &Scheduler::sleep, Stoppable{})
+      .def("wake_up", &Scheduler::wake_up, Stoppable{})
       .def("close", &Scheduler::close, WithoutGil{})
       .def("counts",
            [](const Scheduler& self) {

@@ -55,7 +55,7 @@ def drafter_packages(transformers):
 
 @pytest.fixture(scope="session")
 def openai():
-    for name in ("aiohttp", "llguidance", "prometheus_client", "openai", "jsonschema"):
+    for name in ("aiohttp", "llguidance", "prometheus_client", "openai", "anthropic", "jsonschema"):
         if importlib.util.find_spec(name) is None:
             _lacks(f"{name} is not installed")
     return importlib.import_module("openai")

@@ -96,6 +96,13 @@ def test_it_drives_a_model_and_a_scheduler(c):
     assert engine.value == b"reference"
     assert answer(c, scheduler, cache_salt=b"mine") == answer(c, scheduler)
     assert answer(c, scheduler, mask=MASK(allow_only_2)) == [2] * 5
+    biases = {
+        "bias_tokens": array(ctypes.c_int32, 2, 3),
+        "biases": array(ctypes.c_double, 99, 50),
+        "bias_count": 2,
+    }
+    ends = {"end_tokens": array(ctypes.c_int32, 2), "end_token_count": 1}
+    assert answer(c, scheduler, min_tokens=2, **biases, **ends) == [3, 3, 2]
     with pytest.raises(Failure, match=r"^ERROR: the request's mask failed"):
         answer(c, scheduler, mask=MASK(lambda *_: 1))
     with pytest.raises(Failure, match="INVALID_ARGUMENT: top_p"):

@@ -17,6 +17,15 @@ pytestmark = pytest.mark.quiet_host
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+LISTS = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 15_000})}}
+
+
+def many_properties(name):
+    return {
+        "type": "function",
+        "function": {"name": name, "strict": True, "parameters": optional_properties(55)},
+    }
+
 
 LARGE = {
     "a first schema": (COMPLETE, {"prompt": "a", "response_format": following({"enum": [1, 2]})}, 200),
@@ -30,6 +39,9 @@ LARGE = {
     "as many as may be": (CHAT, {"messages": [{"role": "user", "content": "a b c d e"}] * 16_384}, 400),
     "text": (COMPLETE, {"prompt": "a b, " * 1_670_000}, 400),
     "one word": (CHAT, {"messages": [{"role": "user", "content": "qz" * 4_190_000}]}, 400),
+    "tools": (CHAT, {"messages": HELLO, "tools": [many_properties(f"f{i}") for i in range(1000)]}, 400),
+    "arguments": (CHAT, {"messages": [{"role": "assistant", "tool_calls": [LISTS] * 120}]}, 400),
+    "a grammar": (COMPLETE, {"prompt": "a", "structured_outputs": {"grammar": "\n" * 400_000}}, 400),
     "token ids": (COMPLETE, {"prompt": [300] * 1_000_000}, 400),
     "empty lists": (COMPLETE, {"prompt": "a", "stop": [[]] * 2_000_000}, 400),
     "unknown keys": (COMPLETE, {"prompt": "a"} | {f"k{i}": 0 for i in range(130_000)}, 400),

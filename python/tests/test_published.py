@@ -140,7 +140,10 @@ def test_a_download_follows_the_index(folder, tmp_path, monkeypatch):
         (folder / name).touch()
     names = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
 
-    def download(_name, **patterns):
+    revisions = set()
+
+    def download(_name, revision, **patterns):
+        revisions.add(revision)
         for name in filter_repo_objects(names, **patterns):
             (tmp_path / "copy" / name).parent.mkdir(exist_ok=True)
             shutil.copy(folder / name, tmp_path / "copy" / name)
@@ -150,6 +153,10 @@ def test_a_download_follows_the_index(folder, tmp_path, monkeypatch):
     assert kjit.Model("some/name", reference=True).vocabulary == 1003
     left = {name for name in names if not (tmp_path / "copy" / name).exists()}
     assert left == {"consolidated.safetensors", "original/config.json"}
+    assert revisions == {None}
+    revisions.clear()
+    kjit._hub.resolve_names(kjit._core.parse(["serve", "some/name", "--revision=v2"]))
+    assert revisions == {"v2"}
 
 
 def test_generate_takes_the_spellings_of_transformers_and_vllm(folder):

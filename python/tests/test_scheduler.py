@@ -32,6 +32,44 @@ def test_it_generates_what_transformers_does(transformers, tmp_path, family):
     assert scheduler.counts.free_tokens == scheduler.tokens
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma3", "phi3"])
+def test_a_prompts_log_probabilities_are_transformers(transformers, tmp_path, family):
+    import torch
+
+    folder = models.save_random(family, tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    scheduler = kjit.Scheduler(folder, reference=True, sequences=2, chunk=200)
+    long = random_tokens(300, scheduler)
+    prompts = [long, [5], long[:200]]
+    for prompt, reply in [
+        (each, scheduler.submit(each, max_tokens=2, prompt_log_probs=2)) for each in prompts
+    ]:
+        reply.result()
+        expected = theirs(torch.tensor([prompt])).logits[0, :-1].log_softmax(1)
+        own = [row[token].item() for row, token in zip(expected, prompt[1:], strict=True)]
+        assert [each.log_prob for each in reply.prompt_log_probs] == pytest.approx(own, abs=2e-4)
+        likeliest = [value for each in reply.prompt_log_probs for _, value in each.likeliest]
+        assert likeliest == pytest.approx(expected.topk(2).values.flatten().tolist(), abs=2e-4)
+
+
+def test_a_bias_moves_draws_and_not_log_probabilities(model):
+    for generate in (
+        kjit.Decoder(model).generate,
+        lambda *a, **k: kjit.Scheduler(model).submit(*a, **k).result(),
+    ):
+        assert generate([1], max_tokens=9, logit_bias={7: 100, 8: 50}, end_tokens=[7], min_tokens=3) == [
+            8,
+            8,
+            8,
+            7,
+        ]
+    scheduler = kjit.Scheduler(model)
+    biased = scheduler.submit([1], max_tokens=1, logit_bias={7: 100}, log_probs=0)
+    scored = scheduler.submit([1, 7], max_tokens=1, prompt_log_probs=0)
+    assert (biased.result(), len(scored.result())) == ([7], 1)
+    assert biased.log_probs == scored.prompt_log_probs
+
+
 def test_threads_stream_their_own_replies(model):
     scheduler = kjit.Scheduler(model)
     streamed = {}
@@ -103,7 +141,16 @@ def test_a_reply_is_cancelled_by_a_call_or_by_letting_go(model):
 
 def test_wrong_arguments_are_named(model):
     scheduler = kjit.Scheduler(model)
-    for name, value in {"max_tokens": "9", "top_p": 0, "seed": 1 << 70, "log_probs": 40, "mask": 3}.items():
+    for name, value in {
+        "max_tokens": "9",
+        "top_p": 0,
+        "seed": 1 << 70,
+        "log_probs": 40,
+        "mask": 3,
+        "min_tokens": -1,
+        "logit_bias": {1003: 1},
+        "prompt_log_probs": 33,
+    }.items():
         with pytest.raises(ValueError, match=name):
             scheduler.submit([1], **{name: value})
     with pytest.raises(ValueError, match="request 1: prompt"):
@@ -143,3 +190,26 @@ def test_on_the_gpu_one_request_gets_a_decoders_tokens(torch, small_model):
     prompt, settings = random_tokens(100, model), {"max_tokens": 200, "temperature": 0.8, "seed": 5}
     expected = kjit.Decoder(model).generate(prompt, **settings)
     assert kjit.Scheduler(model, sequences=4).generate([prompt], **settings) == [expected]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_on_the_gpu_a_prompt_is_scored_as_its_logits_say(torch, transformers, tmp_path, family):
+    model = kjit.Model(models.save_random(family, tmp_path))
+    exact = kjit.Scheduler(tmp_path, reference=True)
+    scheduler = kjit.Scheduler(model, sequences=4)
+    for size in (2, 5, 700):  # the megakernel takes the short ones
+        prompt, scores = random_tokens(size, model), []
+        for each in (scheduler, exact):
+            (reply := each.submit(prompt, max_tokens=1, prompt_log_probs=1)).result()
+            scores.append(np.array([[own, likeliest[0][1]] for own, likeliest in reply.prompt_log_probs]))
+        print(size, np.abs(scores[0] - scores[1]).mean(), scores[1].std())
+        assert np.abs(scores[0] - scores[1]).mean() < 0.05 * scores[1].std()
+
+
+def test_on_the_gpu_a_row_takes_a_forced_token(torch):
+    logits, forced = torch.randn(3, 1003, device="cuda"), torch.tensor([5, -1, 1003], device="cuda")
+    tokens, log_probs = torch.empty_like(forced).int(), torch.empty(3, device="cuda")
+    op = kjit.compile({"op": "sample", "vocabulary": 1003})
+    op(logits=logits, forced=forced, tokens=tokens, log_probs=log_probs, temperature=0)
+    assert tokens.tolist() == [5, *logits[1:].argmax(1).tolist()]
+    torch.testing.assert_close(log_probs, logits.log_softmax(1)[range(3), tokens.long()])

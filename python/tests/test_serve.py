@@ -1,6 +1,8 @@
 """With the real `openai` client: on the CPU with SmolLM2's tokenizer, and on the GPU with all of SmolLM2."""
 
+import itertools
 import json
+import re
 import shutil
 import signal
 import socket
@@ -26,6 +28,10 @@ CITY = {
     "required": ["city", "rank"],
     "additionalProperties": False,
 }
+
+
+def tool(name, **more):
+    return {"type": "function", "function": {"name": name} | more}
 
 
 @pytest.fixture(scope="module")
@@ -173,6 +179,151 @@ def test_answers_follow_a_schema(server):
     assert anything.choices[0].message.content.startswith("{")
 
 
+def test_an_echo_scores_the_prompt_as_transformers_does(server, folder, tokenizer, transformers):
+    import torch
+
+    text = "<|im_start|>Zürich 长 " + "is a city. " * 80
+    prompt = tokenizer.encode(text)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    expected = (
+        theirs(torch.tensor([prompt])).logits[0].log_softmax(1)[range(len(prompt) - 1), prompt[1:]].tolist()
+    )
+    settings = {"model": "m", "prompt": text, "echo": True, "logprobs": 1}
+    [alone] = server.client.completions.create(**settings, max_tokens=0).choices
+    assert (alone.text, alone.logprobs.token_logprobs[0], alone.logprobs.top_logprobs[0]) == (
+        text,
+        None,
+        None,
+    )
+    assert alone.logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-4)
+    assert text[alone.logprobs.text_offset[-2] :].startswith(alone.logprobs.tokens[-2])
+    # A harness drops the last score, so an end token has one too.
+    chunks = list(
+        server.client.completions.create(**settings, max_tokens=1, logit_bias={2: 100}, stream=True)
+    )
+    scores = [each for chunk in chunks for each in chunk.choices[0].logprobs.token_logprobs]
+    assert (scores[:-1], chunks[-1].choices[0].finish_reason) == (alone.logprobs.token_logprobs, "stop")
+    assert (
+        server.client.completions.create(model="m", prompt=prompt, echo=True, max_tokens=0).choices[0].text
+        == text
+    )
+
+
+def test_vllms_options_for_rollouts(server, tokenizer):
+    def ask(**more):
+        body = {"prompt": [5], "logit_bias": {"2": 100, "1": 50}, "min_tokens": 2, "return_token_ids": True}
+        return server.ask("/v1/completions", body | more)[1]["choices"][0]
+
+    plain = ask(logprobs=0, return_tokens_as_token_ids=True)
+    assert (plain["text"], plain["prompt_token_ids"], plain["token_ids"]) == ("", [5], [1, 1, 2])
+    assert plain["logprobs"]["tokens"] == ["token_id:1", "token_id:1", "token_id:2"]
+    assert ask(skip_special_tokens=False, stop="<|im_start|>")["text"] == "<|im_start|>" * 2
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = server.client.chat.completions.create(
+        model="m",
+        messages=HELLO,
+        max_tokens=50,
+        stream=True,
+        stream_options=options,
+        extra_body={"return_token_ids": True},
+    )
+    counts = itertools.accumulate(len(chunk.choices[0].token_ids) for chunk in chunks)
+    assert [chunk.usage.completion_tokens for chunk in chunks] == list(counts)
+    assert len(chunks[0].choices[0].prompt_token_ids) == last.usage.prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("wanted", "pattern"),
+    [
+        ({"choice": ["yes", 'say "no" / <|im_end|>', "长"]}, r'yes|say "no" / <\|im_end\|>|长'),
+        ({"regex": r"[0-9]{3}/[a-c]\n"}, r"[0-9]{3}/[a-c]\n"),
+        ({"grammar": 'root ::= "(" digit ")"\r\ndigit ::= [0-9]'}, r"\([0-9]\)"),
+        ({"grammar": 'start: "a" B\nB: /b{1,3}/'}, "ab{1,3}"),
+        ({"json": '{"enum": [1, 2]}'}, "[12]"),
+    ],
+)
+def test_answers_follow_vllms_structured_outputs(server, wanted, pattern):
+    for choice in server.ask(
+        "/v1/completions", {"prompt": "a", "n": 6, "max_tokens": 40, "structured_outputs": wanted}
+    )[1]["choices"]:
+        assert re.fullmatch(pattern, choice["text"]), choice
+
+
+def test_fields_that_ask_for_nothing_pass(server):
+    parsed = server.client.chat.completions.parse(
+        model="m", messages=HELLO, response_format=following(CITY), seed=1
+    )
+    message = parsed.choices[0].message
+    plain = {
+        "messages": [*HELLO, {"role": "assistant", "content": message.content}, *HELLO],
+        "seed": 1,
+        "max_tokens": 4,
+    }
+    neutral = {
+        "messages": [*HELLO, message.model_dump() | {"parsed": {"city": "Paris"}}, *HELLO],
+        "metadata": {"run": "7"},
+        "service_tier": "auto",
+        "prompt_cache_key": "k",
+        "store": True,
+        "parallel_tool_calls": False,
+        "tool_choice": "auto",
+        "modalities": ["text"],
+        "add_generation_prompt": True,
+        "min_tokens": 0,
+    }
+    answers = [server.ask("/v1/chat/completions", body)[1]["choices"] for body in (plain, plain | neutral)]
+    assert answers[0] == answers[1]
+
+
+def test_it_tokenizes_as_transformers_does(server, tokenizer):
+    text = "Zürich <|im_end|> 长"
+    answer = server.ask("/tokenize", {"prompt": text, "return_token_strs": True})[1]
+    tokens = tokenizer.encode(text)
+    assert answer == {
+        "count": len(tokens),
+        "max_model_len": 4096,
+        "tokens": tokens,
+        "token_strs": tokenizer.tokenize(text),
+    }
+    assert server.ask("/detokenize", {"tokens": tokens})[1] == {"prompt": text}
+    chat = server.ask("/tokenize", {"messages": HELLO, "add_generation_prompt": False})[1]
+    assert chat["tokens"] == tokenizer.apply_chat_template(HELLO, return_dict=False)
+    for path, body in [
+        ("/tokenize", {}),
+        ("/detokenize", {"tokens": [49152]}),
+        ("/detokenize", {"tokens": [-1]}),
+    ]:
+        assert server.ask(path, body)[0] == 400
+
+
+def test_each_request_has_a_line_and_counts_in_the_histograms(folder, tmp_path):
+    (template := tmp_path / "own.jinja").write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\nA:")
+    with Server(folder, "--cpu", f"--chat-template={template}") as server:
+        secret = [{"role": "user", "content": "secret"}]
+        response = server.send("/v1/chat/completions", {"messages": secret, "max_tokens": 3}).getresponse()
+        name = response.headers["X-Request-Id"]
+        assert json.loads(response.read())["id"] == f"chatcmpl-{name}"
+        times = r"[\d.]+ s, first token [\d.]+ s"
+        line = f"kjit: request {name}: /v1/chat/completions 200, 4 tokens in and 3 out, {times}, length\n"
+        assert re.fullmatch(line, server.process.stderr.readline())
+        server.ask("/v1/secret%0Aforged", {})
+        assert re.fullmatch(r"kjit: request \w+: no route 404\n", server.process.stderr.readline())
+        times = [
+            server.metric(f"kjit_request_{each}_time_seconds_sum") for each in ("queue", "prefill", "decode")
+        ]
+        assert min(times) > 0
+        assert sum(times) == pytest.approx(server.metric("kjit_e2e_request_latency_seconds_sum"))
+        assert [server.metric(f"kjit_request_{each}_tokens_sum") for each in ("prompt", "generation")] == [
+            4,
+            3,
+        ]
+        assert server.metric('kjit_request_success_total{finished_reason="length"}') == 1
+        for _ in range(1500):  # more lines than a pipe holds, which nobody reads
+            server.ask("/v1/models")
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+
+
 def cached_tokens(server, **scope):
     body = {"prompt": list(range(300)), "max_tokens": 1} | scope
     return server.ask("/v1/completions", body)[1]["usage"]["prompt_tokens_details"].get("cached_tokens")
@@ -247,7 +398,16 @@ def test_the_ends_of_openais_ranges_are_served(server):
     [
         ({"messages": []}, "messages"),
         ({"messages": None}, "messages"),
-        ({"messages": [{"role": "tool", "content": ""}]}, "messages[0].role"),
+        ({"messages": [{"role": "function", "content": ""}]}, "messages[0].role"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        (
+            {
+                "messages": [
+                    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+                ]
+            },
+            "messages",
+        ),
         ({"messages": [{"role": "user", "content": "a " * 5000}]}, "messages"),
         ({"messages": [{"role": "user", "content": "a" * 8_000_000}]}, "messages"),
         ({"temperature": -1}, "temperature"),
@@ -261,8 +421,20 @@ def test_the_ends_of_openais_ranges_are_served(server):
         ({"stop": [""]}, "stop[0]"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"stream_options": {}}, "stream_options"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
-        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"logit_bias": {"49160": 5}}, "logit_bias"),
+        ({"logit_bias": {"1": 101}}, "logit_bias[1]"),
+        ({"min_tokens": 6, "max_tokens": 5}, "min_tokens"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"tools": [tool('a"b')]}, "tools[0].function.name"),
+        ({"tools": [tool("f"), tool("f")]}, "tools"),
+        ({"tools": [tool("f")], "tool_choice": tool("g")}, "tool_choice"),
+        ({"tools": [tool("f", strict=True, parameters={"type": "wrong"})]}, "tools"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex"),
+        ({"structured_outputs": {"grammar": "root ::= nothing"}}, "structured_outputs.grammar"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs.choice"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"chat_template_kwargs": {"a": [1]}}, "chat_template_kwargs.a"),
+        ({"chat_template_kwargs": {"eos_token": "x"}}, "chat_template_kwargs.eos_token"),
         ({"best_guess": 1}, "best_guess"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
@@ -384,12 +556,20 @@ def test_sigterm_reads_a_body_that_is_arriving_and_gives_up_on_one_that_is_not(f
         assert stalled.getresponse().status == 503
 
 
-def test_a_wrong_start_is_named(folder, small_model, server):
+def test_a_wrong_start_is_named(folder, small_model, server, tmp_path):
+    (broken := tmp_path / "broken.jinja").write_text("{% if", encoding="utf-8")
     cases = {
         "--port": [folder, "--port=70000"],
         "--api-key": [folder, "--api-key", " "],
         "cannot listen": [folder, f"--port={server.port}"],
         "max_context": [folder, "--max-context=5000"],
+        "--chat-template": [folder, "--chat-template=nowhere"],
+        "cannot render": [folder, "--port=0", f"--chat-template={broken}"],
+        "revision": [folder, "--revision=main"],
+        "gpu_memory_utilization": [folder, "--gpu-memory-utilization=90"],
+        "kjit calls this --max-context": [folder, "--max-model-len", "8k"],
+        "torchrun": [folder, "-tp", "2"],
+        "finds the dialect": [folder, "--enable-auto-tool-choice"],
         "has no tokenizer": [small_model, "--port=0"],
     }
     for part, arguments in cases.items():

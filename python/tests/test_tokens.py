@@ -128,7 +128,9 @@ def test_a_stop_string_may_be_a_special_token(llama_2, stream):
 
 @pytest.mark.parametrize("end", ["max_tokens", kjit.Error("no token is possible")], ids=str)
 def test_an_end_that_comes_during_a_backlog_needs_no_second_ring(openai, end):
-    from kjit._server.choices import Choice, StopStrings
+    from kjit._server.choices import Choice, Decoding
+    from kjit._server.query import Query
+    from kjit._server.stops import StopStrings
 
     tokenizer = kinds.byte_level()
     pieces, tokens, finish = Pieces(tokenizer), tokenizer.encode("a") * 100, None
@@ -137,17 +139,17 @@ def test_an_end_that_comes_during_a_backlog_needs_no_second_ring(openai, end):
         taken, tokens[:] = tokens[:], []
         if isinstance(finish, Exception) and not taken:
             raise finish
-        return taken, b"", finish if isinstance(finish, str) else None, 0
+        return taken, b"", finish if isinstance(finish, str) else None, 0, 0
 
     reply = SimpleNamespace(poll_packed=poll_packed)
-    choice = Choice(0, reply, Detokenizer(pieces, []), StopStrings([], pieces.special), None, None)
-    text, ending = choice.poll().text, None
+    choice = Choice(0, Query([[5]], "prompt"), [5], reply, Decoding(pieces, {}, StopStrings([], {}), 0))
+    text, ending = choice.poll().text(), None
     assert choice.has_unread()
     tokens[:], finish = tokenizer.encode("b"), end
     try:
         while choice.has_unread():
             news = choice.poll()
-            text, ending = text + news.text, news.finish_reason
+            text, ending = text + news.text(), news.finish_reason
     except kjit.Error as error:
         ending = error
     assert (text, ending) == ("a" * 100 + "b", "length" if end == "max_tokens" else end)

@@ -34,10 +34,21 @@ def _key(options: _core.Options) -> str | None:
     return key
 
 
+def _chat_template(options: _core.Options) -> str | None:
+    if options.chat_template is None:
+        return None
+    try:
+        with _text.opened(Path(options.chat_template)) as file:
+            return file.read()
+    except OSError as error:
+        raise _core.InvalidArgument(f"--chat-template: {error}") from None
+
+
 def run(options: _core.Options) -> int:
     name = os.fsencode(options.model if options.served_name is None else options.served_name)
     key, port = _key(options), _core.count_of("--port", options.port, 0, 65535, "")
     max_queue = _core.count_of("--max-queue", options.max_queue, 0, 1 << 20, "")
+    chat_template = _chat_template(options)
     _hub.resolve_names(options)
     options.check_scheduling()
     if options.follows():
@@ -66,7 +77,8 @@ def run(options: _core.Options) -> int:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         from kjit._server import app, vocabulary  # seconds of work, which the load hides
 
-        words = vocabulary.Vocabulary(_text.require_tokenizer(settings.folder), settings)
+        tokenizer = _text.use_chat_template(_text.require_tokenizer(settings.folder), chat_template)
+        words = vocabulary.Vocabulary(tokenizer, settings)
         scheduler = loading.result()
         try:
             asyncio.run(app.serve(settings, scheduler, words, listener))

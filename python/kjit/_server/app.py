@@ -9,19 +9,24 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Awaitable, Callable
-from typing import Any
+import uuid
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
 import prometheus_client
 from aiohttp import web
 
 from kjit import _core
-from kjit._server import PATIENCE, Settings, answers, bodies
-from kjit._server.bodies import ChatBody, CompletionBody, Refusal
-from kjit._server.choices import News
-from kjit._server.jobs import Job, Jobs, log
-from kjit._server.vocabulary import Vocabulary
+from kjit._server import PATIENCE, Json, Refusal, Settings, answers, bodies
+from kjit._server.jobs import Jobs, gathered, log
+from kjit._server.log import Handler as LogHandler
+from kjit._server.metrics import Metrics, Timer
+from kjit._server.routes import chat, completions, messages, responses, tokens
+from kjit._server.vocabulary import Prepared, Vocabulary
 
+T = TypeVar("T")
+Kind = TypeVar("Kind", bound=bodies.Addressed)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _CLIENT_LEFT = 499
@@ -32,8 +37,39 @@ _LAST_BODY = 5
 _LAST_TOKEN = 20
 
 
-def _event(data: answers.Json) -> bytes:
-    return b"data: %s\n\n" % answers.dumps(data).encode()
+_GENERATING: dict[str, tuple[type[bodies.Body], type[answers.Form[Any]]]] = {
+    "/v1/completions": (completions.CompletionBody, completions.CompletionForm),
+    "/v1/chat/completions": (chat.ChatBody, chat.ChatForm),
+    "/v1/responses": (responses.ResponsesBody, responses.ResponsesForm),
+    "/v1/messages": (messages.MessagesBody, messages.MessagesForm),
+}
+Tokenizing = messages.CountBody | tokens.TokenizeBody | tokens.DetokenizeBody
+_TOKENIZING: dict[str, type[Tokenizing]] = {
+    "/v1/messages/count_tokens": messages.CountBody,
+    "/tokenize": tokens.TokenizeBody,
+    "/detokenize": tokens.DetokenizeBody,
+}
+
+
+class _Record:
+    """What a request's line in the log is made of."""
+
+    def __init__(self) -> None:
+        self.id = uuid.uuid4().hex
+        self.timer: Timer | None = None
+        self.status: int | None = None  # of an error that came within a stream
+
+
+_RECORD = "kjit.record"
+
+
+def _events(events: Iterable[Json]) -> bytes:
+    """With none it is a comment, so that a client hears something while a long call is held back."""
+    lines = (
+        (f"event: {event['type']}\n" if "type" in event else "") + f"data: {answers.dumps(event)}\n\n"
+        for event in events
+    )
+    return "".join(lines).encode() or b":\n"
 
 
 def _refusal_for(error: Exception) -> Refusal:
@@ -48,10 +84,6 @@ def _refusal_for(error: Exception) -> Refusal:
         return Refusal(f"the body cannot be read: {error}")
     log.error("a request failed: %s", error, exc_info=not isinstance(error, _core.Error))
     return Refusal(str(error) if isinstance(error, _core.Error) else "the server failed", status=500)
-
-
-def _usage(job: Job) -> answers.Json:
-    return {"usage": answers.usage(job.prompts, job.choices, job.reports_cached)}
 
 
 def _stopping() -> Refusal:
@@ -70,6 +102,7 @@ async def _read(request: web.Request) -> bytearray:
 class Routes:
     def __init__(self, settings: Settings, jobs: Jobs) -> None:
         self._name, self._key, self._jobs = settings.name, settings.api_key, jobs
+        self._metrics = Metrics(jobs.scheduler)
         self._is_stopping = False
         self._too_late: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._model = {
@@ -83,11 +116,14 @@ class Routes:
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
         app.router.add_get("/health", self._health)
-        app.router.add_get("/metrics", self._metrics)
+        app.router.add_get("/metrics", self._show_metrics)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._one_model)
-        app.router.add_post("/v1/completions", self._complete)
-        app.router.add_post("/v1/chat/completions", self._chat)
+        for path, (body, form) in _GENERATING.items():
+            app.router.add_post(path, partial(self._generate, body, form))
+        for path, kind in _TOKENIZING.items():
+            app.router.add_post(path, partial(self._tokenize, kind))
+        app.on_response_prepare.append(self._name_request)
         return app
 
     async def drain(self, most_seconds: float | None) -> None:
@@ -103,11 +139,12 @@ class Routes:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        is_open = request.match_info.handler in (self._health, self._metrics)
+        is_open = request.match_info.handler in (self._health, self._show_metrics)
         status = _CLIENT_LEFT
+        request[_RECORD] = _Record()
         try:
             if not is_open:
-                self._require_key(request.headers.get("Authorization", ""))
+                self._require_key(request)
             if self._is_stopping:
                 raise _stopping()
             response = await handler(request)
@@ -118,16 +155,32 @@ class Routes:
             refusal = _refusal_for(error)
             status = refusal.status
             headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status)
-            response = web.json_response(refusal.body, status=status, headers=headers)
+            error_of = messages.error_of if request.path.startswith("/v1/messages") else answers.error_of
+            response = web.json_response(error_of(refusal), status=status, headers=headers)
         finally:
             if not is_open:
-                self._jobs.metrics.answers.labels(status).inc()
+                self._count(request, status)
         return response
 
-    def _require_key(self, header: str) -> None:
-        scheme, _, given = header.partition(" ")
-        if self._key is None or (
-            scheme.lower() == "bearer" and given.isascii() and hmac.compare_digest(given.strip(), self._key)
+    def _count(self, request: web.Request, status: int) -> None:
+        """The line has nothing that the client wrote."""
+        record, resource = request[_RECORD], request.match_info.route.resource
+        self._metrics.answers.labels(status := record.status or status).inc()
+        told = record.timer.stop() if record.timer else ""
+        log.info(
+            "request %s: %s %d%s", record.id, resource.canonical if resource else "no route", status, told
+        )
+
+    @staticmethod
+    async def _name_request(request: web.Request, response: web.StreamResponse) -> None:
+        if record := request.get(_RECORD):
+            response.headers["X-Request-Id"] = response.headers["Request-Id"] = record.id
+
+    def _require_key(self, request: web.Request) -> None:
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        given = [request.headers.get("X-Api-Key", ""), bearer if scheme.lower() == "bearer" else ""]
+        if self._key is None or any(
+            each.isascii() and hmac.compare_digest(each.strip(), self._key) for each in given
         ):
             return
         raise Refusal("the API key is missing or wrong", status=401, code="invalid_api_key")
@@ -139,8 +192,8 @@ class Routes:
             raise Refusal(str(error), status=503) from None
         return web.json_response({"status": "ok"})
 
-    async def _metrics(self, _: web.Request) -> web.Response:
-        text = prometheus_client.generate_latest(self._jobs.metrics.registry)
+    async def _show_metrics(self, _: web.Request) -> web.Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _models(self, _: web.Request) -> web.Response:
@@ -150,22 +203,39 @@ class Routes:
         self._jobs.require_model(request.match_info["name"])
         return web.json_response(self._model)
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, CompletionBody, answers.CompletionForm)
+    async def _with_body(self, request: web.Request, kind: type[Kind], work: Callable[[Kind], T]) -> T:
+        data = await self._read_in_time(request)
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._answer(request, ChatBody, answers.ChatForm)
+        def parse_and_work() -> T:
+            body = bodies.parse(kind, data)
+            data.clear()
+            self._jobs.require_model(body.model)
+            return work(body)
 
-    async def _answer(
-        self, request: web.Request, kind: type[ChatBody | CompletionBody], form_kind: type[answers.Form]
+        return await self._jobs.off_the_loop(len(data), parse_and_work)
+
+    async def _tokenize(self, kind: type[Tokenizing], request: web.Request) -> web.StreamResponse:
+        def answer(body: Tokenizing) -> Json:
+            return body.answer(self._jobs.vocabulary, self._jobs.scheduler.max_context)
+
+        with self._jobs.open():
+            return await self._write(request, await self._with_body(request, kind, answer))
+
+    async def _generate(
+        self, kind: type[bodies.Body], form_kind: type[answers.Form[Any]], request: web.Request
     ) -> web.StreamResponse:
+        def prepare(body: bodies.Body) -> tuple[bodies.Body, Prepared]:
+            return body, self._jobs.prepare(body.query())
+
         with self._jobs.open() as job:
-            body = await self._jobs.start(job, kind, await self._read_in_time(request))
-            form = form_kind(self._name)
-            if not body.stream:
-                return await self._write(request, await self._gather(job, form))
-            return await self._stream(
-                request, job, form, bool(body.stream_options and body.stream_options.include_usage)
+            timer = request[_RECORD].timer = Timer(self._metrics, job)
+            body, prepared = await self._with_body(request, kind, prepare)
+            await self._jobs.start(job, prepared)
+            form = form_kind(job, body, request[_RECORD].id)
+            if body.stream:
+                return await self._stream(request, form, timer)
+            return await self._write(
+                request, form.whole(await gathered(job, self._jobs.follow(job, timer.tick)))
             )
 
     async def _read_in_time(self, request: web.Request) -> bytearray:
@@ -185,18 +255,7 @@ class Routes:
             else Refusal(f"the body did not come within {PATIENCE} s", status=408)
         )
 
-    async def _gather(self, job: Job, form: answers.Form) -> answers.Json:
-        wholes = [News(choice) for choice in job.choices]
-        texts: list[list[str]] = [[] for _ in wholes]
-        async for news in self._jobs.follow(job):
-            texts[news.choice.index].append(news.text)
-            whole = wholes[news.choice.index]
-            whole.scored, whole.finish_reason = range(news.scored.stop), news.finish_reason
-        for whole, text in zip(wholes, texts, strict=True):
-            whole.text = "".join(text)
-        return form.whole(wholes) | _usage(job)
-
-    async def _write(self, request: web.Request, answer: answers.Json) -> web.StreamResponse:
+    async def _write(self, request: web.Request, answer: Json) -> web.StreamResponse:
         """With log-probabilities it may have many megabytes, so it is written as it is made."""
         response = web.StreamResponse(headers={"Content-Type": "application/json; charset=utf-8"})
         text = ""
@@ -213,22 +272,24 @@ class Routes:
         return response
 
     async def _stream(
-        self, request: web.Request, job: Job, form: answers.Form, with_usage: bool
+        self, request: web.Request, form: answers.Form[Any], timer: Timer
     ) -> web.StreamResponse:
         response = web.StreamResponse(
             headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
         )
         await response.prepare(request)
         try:
-            async for news in self._jobs.follow(job):
-                await response.write(_event(form.chunk(news)))
-            if with_usage:
-                await response.write(_event(form.chunk() | _usage(job)))
+            if opening := form.opening():
+                await response.write(_events(opening))
+            async for news in self._jobs.follow(form.job, timer.tick):
+                await response.write(_events(form.events(news)))
+            last = list(form.closing())
         except ConnectionError:
             raise
         except Exception as error:
-            await response.write(_event(_refusal_for(error).body))
-        await response.write_eof(b"data: [DONE]\n\n")
+            refusal = _refusal_for(error)
+            request[_RECORD].status, last = refusal.status, [form.failure(refusal)]
+        await response.write_eof((_events(last) if last else b"") + form.after_events)
         return response
 
 
@@ -249,7 +310,7 @@ async def serve(
     vocabulary: Vocabulary,
     listener: socket.socket,
 ) -> None:
-    logging.basicConfig(format="kjit: %(message)s")
+    logging.basicConfig(format="%(message)s", handlers=[LogHandler()])
     log.setLevel(logging.INFO)
     routes = Routes(settings, Jobs(settings, scheduler, vocabulary))
     gc.freeze()  # or a collection would stop every stream to walk the tokenizer

@@ -1,4 +1,4 @@
-"""What a request may say. Anything else is refused by name."""
+"""What the bodies of all routes share. Anything that a body does not name is refused by name."""
 
 import itertools
 from typing import Annotated, Any, Literal, TypeVar
@@ -8,32 +8,17 @@ import pydantic_core
 from pydantic import BeforeValidator, Field
 
 from kjit._sampling import Draw
+from kjit._server import Json, Refusal
+from kjit._server.query import Call, Chat, Format, Query
 
 MOST_BYTES = 8 << 20
-MOST_PROMPTS = 1024
 MOST_MESSAGES = 1 << 14
+MOST_TOOLS = 1024
+_MOST_KEYS = 96  # of an object: more cannot all be known, and each costs an error
 
 # Parsing holds the GIL, and takes memory for each value.
 _MOST_MARKS = {b"{[": ("objects and lists", 1 << 16), b":": ("keys", 1 << 17), b",": ("values", 1 << 20)}
 _BLOCK = 1 << 16
-
-
-class Refusal(Exception):
-    """An answer in OpenAI's form of error."""
-
-    def __init__(
-        self, message: str, field: str | None = None, status: int = 400, code: str | None = None
-    ) -> None:
-        super().__init__(f"{field}: {message}" if field else message)
-        self.status = status
-        kind = (
-            "server_error"
-            if status >= 500
-            else "rate_limit_error"
-            if status == 429
-            else "invalid_request_error"
-        )
-        self.body = {"error": {"message": str(self), "type": kind, "param": field, "code": code}}
 
 
 def _whole(value: Any) -> Any:
@@ -44,29 +29,28 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _as_parts(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+def as_parts(kind: str = "text") -> BeforeValidator:
+    return BeforeValidator(lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value)
 
 
-def _prompts(value: Any) -> list[str | list[int]]:
-    def is_one(each: Any) -> bool:
-        # A loop in Python would make other requests wait for the GIL at each of their system calls.
-        ids = (
-            isinstance(each, list)
-            and set(map(type, each)) == {int}
-            and min(each) >= 0
-            and max(each) < 1 << 31
-        )
-        return bool(each) and (ids or isinstance(each, str))
-
-    if is_one(value):
-        return [value]
-    if isinstance(value, list) and 0 < len(value) <= MOST_PROMPTS and all(map(is_one, value)):
-        return value
-    raise ValueError(f"expected some text, some token ids, or a list of up to {MOST_PROMPTS} of either")
+def from_json(text: str) -> Any:
+    return pydantic_core.from_json(text, allow_inf_nan=False)
 
 
-def _only(*neutral: object) -> pydantic.PlainValidator:
+def _schema(value: Any) -> Any:
+    return from_json(value) if isinstance(value, str) else value
+
+
+def _by_token(value: Any) -> Any:
+    """JSON's keys are text."""
+    if not isinstance(value, dict) or len(value) > 1024:
+        raise ValueError("expected an object of up to 1024 numbers, by token id")
+    return {
+        int(key) if isinstance(key, str) and key.isdecimal() else key: bias for key, bias in value.items()
+    }
+
+
+def only(*neutral: object) -> pydantic.PlainValidator:
     """For an option that is not served, but that clients send at a value which asks for nothing."""
 
     def check(value: Any) -> None:
@@ -78,6 +62,22 @@ def _only(*neutral: object) -> pydantic.PlainValidator:
 
 Integer = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Integer, Field(ge=1, lt=1 << 31)]
+Natural = Annotated[Integer, Field(ge=0, lt=1 << 31)]
+Likeliest = Annotated[Integer, Field(ge=0, le=20)]
+Stop = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]],
+    Field(max_length=16, fail_fast=True),
+    BeforeValidator(_listed),
+]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Variables = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,99}$")], pydantic.JsonValue],
+    Field(max_length=64),
+]
+Ignored = Any  # whatever it says, the answer is the same
+MANY = Field(max_length=MOST_MESSAGES, fail_fast=True)
+TOOLS = Field(max_length=MOST_TOOLS, fail_fast=True)
 
 
 class Object(pydantic.BaseModel):
@@ -89,145 +89,121 @@ class Object(pydantic.BaseModel):
         if not isinstance(given, dict):
             raise ValueError("expected an object")
         kept = {key: value for key, value in given.items() if value is not None}
-        return dict(itertools.islice(kept.items(), 64))  # more cannot all be known, and each costs an error
+        return dict(itertools.islice(kept.items(), _MOST_KEYS))
 
 
-class StreamOptions(Object):
-    include_usage: bool = False
-    include_obfuscation: Annotated[None, _only(False)] = None
+class StructuredOutputs(Object):
+    json_schema: Annotated[Json, BeforeValidator(_schema)] | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    grammar: str | None = None
+
+    def formats(self) -> list[Format]:
+        given = [
+            Format("structured_outputs.json", "json", self.json_schema),
+            Format(
+                "structured_outputs.json_object", "json", {"type": "object"} if self.json_object else None
+            ),
+            Format("structured_outputs.regex", "regex", self.regex),
+            Format("structured_outputs.choice", "choice", self.choice),
+            Format("structured_outputs.grammar", "grammar", self.grammar),
+        ]
+        return [each for each in given if each.value is not None]
 
 
-class JsonSchema(Object):
-    name: str = ""
-    description: str = ""
-    strict: bool = True  # every schema is followed strictly
-    definition: dict[str, Any] = Field(alias="schema")
-
-
-class ResponseFormat(Object):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    def schema_to_follow(self) -> dict[str, Any] | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise Refusal(
-                "it goes with the type json_schema, and with no other", "response_format.json_schema"
-            )
-        if self.json_schema:
-            return self.json_schema.definition
-        return {"type": "object"} if self.type == "json_object" else None
-
-
-class Body(Object):
-    """What both kinds of completion take."""
-
+class Addressed(Object):
     model: str | None = None
-    max_tokens: Count | None = None
-    n: Annotated[Integer, Field(ge=1, le=128)] = 1
+
+
+class Body(Addressed):
+    """What every route that generates takes. Where its API has none of its own, an option is vLLM's."""
+
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=256)]],
-        Field(max_length=16, fail_fast=True),
-        BeforeValidator(_listed),
-    ] = []
     seed: Annotated[Integer, Field(ge=-(1 << 63), lt=1 << 63)] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
-    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
-    response_format: ResponseFormat | None = None
-    user: str = ""
-    safety_identifier: str = ""
-    logit_bias: Annotated[None, _only({})] = None
-
-    # As in vLLM.
     top_k: Annotated[Integer, Field(ge=-1, lt=1 << 31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0
     repetition_penalty: Annotated[float, Field(ge=1e-3, le=1000)] = 1
-    stop_token_ids: Annotated[
-        list[Annotated[Integer, Field(ge=0, lt=1 << 31)]], Field(max_length=1024, fail_fast=True)
-    ] = []
+    logit_bias: Annotated[
+        dict[Natural, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_by_token)
+    ] = {}
+    min_tokens: Natural = 0
+    stop_token_ids: Annotated[list[Natural], Field(max_length=1024, fail_fast=True)] = []
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputs | None = None
+
     cache_salt: str = ""
+    safety_identifier: str = ""
+    user: str = ""
+
+    metadata: Ignored = None
+    service_tier: Ignored = None
+    store: Ignored = None
+    prompt_cache_key: Ignored = None
+    prompt_cache_retention: Ignored = None
+    prompt_cache_options: Ignored = None
+
+    def query(self) -> Query:
+        raise NotImplementedError
 
     def draw(self) -> dict[str, float]:
         """The settings of a draw that it has."""
         return {name: getattr(self, name) for name in self.model_fields_set & Draw.__optional_keys__}
 
-    def scope(self) -> str:
-        """Within which its prefixes are shared. A user's name is no secret, so it never equals a salt."""
-        named = (
-            f"{key} {value}"
-            for key in ("cache_salt", "safety_identifier", "user")
-            if (value := getattr(self, key))
+    def _query(
+        self,
+        source: list[str | list[int]] | Chat,
+        field: str,
+        own_format: Format | None,
+        user: str = "",
+        **own: Any,
+    ) -> Query:
+        formats = [own_format] if own_format else []
+        formats += self.structured_outputs.formats() if self.structured_outputs else []
+        if len(formats) > 1:
+            raise Refusal(f"it cannot go with {formats[0].field}", formats[1].field)
+        # A user's name is no secret, so it never equals a salt.
+        scopes = {
+            "cache_salt": self.cache_salt,
+            "safety_identifier": self.safety_identifier,
+            "user": self.user or user,
+        }
+        return Query(
+            source,
+            field,
+            format=next(iter(formats), None),
+            scope=next((f"{key} {value}" for key, value in scopes.items() if value), ""),
+            draw=self.draw(),
+            seed=self.seed,
+            logit_bias=self.logit_bias,
+            min_tokens=self.min_tokens,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            **own,
         )
-        return next(named, "")
-
-    def require_consistent(self) -> None:
-        if self.stream_options and not self.stream:
-            raise Refusal("it needs stream to be true", "stream_options")
 
 
-class CompletionBody(Body):
-    prompt: Annotated[list[str | list[int]], pydantic.PlainValidator(_prompts)]
-    max_tokens: Annotated[Integer, Field(ge=0, lt=1 << 31)] | None = None
-    logprobs: Annotated[Integer, Field(ge=0, le=20)] | None = None
-    echo: Annotated[None, _only(False)] = None
-    best_of: Annotated[None, _only(1)] = None
-    suffix: Annotated[None, _only("")] = None
-
-    def likeliest_wanted(self) -> int | None:
-        return self.logprobs
+class Limited(Body):
+    max_tokens: Count | None = None
 
 
-class TextPart(Object):
-    type: Literal["text"]
-    text: str
+def scalars(variables: Json) -> Json:
+    for name, value in variables.items():
+        if isinstance(value, dict | list):
+            raise Refusal("expected some text, a number, true or false", f"chat_template_kwargs.{name}")
+    return {name: value for name, value in variables.items() if value is not None}
 
 
-class Message(Object):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)]
-    name: str | None = None
-    tool_calls: Annotated[None, _only([])] = None
-    annotations: Annotated[None, _only([])] = None
-
-    def turn(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        turn = {"role": role, "content": "\n".join(part.text for part in self.content)}
-        return turn | ({"name": self.name} if self.name else {})
+Kind = TypeVar("Kind", bound=Object)
 
 
-class TemplateOptions(Object):
-    enable_thinking: bool | None = None
-
-
-class ChatBody(Body):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: Annotated[Integer, Field(ge=0, le=20)] = 0
-    chat_template_kwargs: TemplateOptions | None = None
-    tools: Annotated[None, _only([])] = None
-    tool_choice: Annotated[None, _only("none")] = None
-    store: Annotated[None, _only(False)] = None
-
-    def likeliest_wanted(self) -> int | None:
-        return self.top_logprobs if self.logprobs else None
-
-    def require_consistent(self) -> None:
-        super().require_consistent()
-        if self.top_logprobs and not self.logprobs:
-            raise Refusal("it needs logprobs to be true", "top_logprobs")
-        if self.max_completion_tokens and self.max_tokens not in (None, self.max_completion_tokens):
-            raise Refusal("it differs from max_completion_tokens", "max_tokens")
-
-
-Kind = TypeVar("Kind", bound=Body)
-
-
-def _require_few_values(data: bytearray) -> None:
+def _require_few_values(data: bytes | bytearray) -> None:
     """Counts the punctuation outside strings, in blocks, so that other threads get their turn."""
     counts, inside, escape = dict.fromkeys(_MOST_MARKS, 0), 0, b""
     for start in range(0, len(data), _BLOCK):
@@ -239,6 +215,20 @@ def _require_few_values(data: bytearray) -> None:
             counts[marks] += sum(map(structure.count, marks))
             if counts[marks] > most:
                 raise Refusal(f"the body may have {most} {what}")
+
+
+def arguments_of(calls: list[Call]) -> list[Json]:
+    """Of the calls in a chat, whose JSON came within strings, and so has not been counted."""
+    _require_few_values("".join(call.arguments for call in calls).encode())
+    all_values = []
+    for call in calls:
+        try:
+            all_values.append(from_json(call.arguments or "{}"))
+        except ValueError as error:
+            raise Refusal(f"the arguments of {call.id!r:.100} are no JSON: {error}") from None
+        if not isinstance(all_values[-1], dict):
+            raise Refusal(f"the arguments of {call.id!r:.100} are no JSON object")
+    return all_values
 
 
 def parse(kind: type[Kind], data: bytearray) -> Kind:
@@ -262,5 +252,5 @@ def validated(kind: type[Kind], given: object) -> Kind:
             1:
         ]
         message = "this option is not served" if first["type"] == "extra_forbidden" else first["msg"]
-        message = message.removeprefix("Value error, ")
+        message = message.removeprefix("Value error, ")[:1000]
         raise Refusal(message if field else f"the body: {message}", field or None) from None

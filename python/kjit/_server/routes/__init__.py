@@ -1,0 +1,1 @@
+"""Each route's body, and its form of an answer."""
