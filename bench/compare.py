@@ -9,6 +9,7 @@ from pathlib import Path
 from random import sample
 from typing import Any
 
+import agents
 import attention_cases
 import batch_cases
 import cycles
@@ -130,7 +131,8 @@ def measure_ops(chosen: list[str] | None) -> dict[str, Any]:
 def measure_models(real_model: Path) -> dict[str, Any]:
     return {
         "models_gpu": torch.cuda.get_device_name(),
-        "serving": loads.measure() | served.measure(),  # first, while this process holds no memory
+        # First, while this process holds no memory.
+        "serving": loads.measure() | served.measure() | agents.measure(real_model),
         "decoder": decoder.measure_random_models(),
         "formats": formats.measure(real_model),
         "drafts": drafts.measure(real_model),

@@ -147,6 +147,13 @@ def serving_tables(serving: Row) -> list[str]:
         rates = f"{row['http']:,.0f} | {row['library']:,.0f} | {row['http'] / row['library']:.2f}"
         return f"| {row['clients']} | {rates} | {' | '.join(map(str, row['first'] + row['between']))} |"
 
+    def structured_row(row: Row) -> str:
+        cells = (
+            f"{plain:,} | {other:,} | {other / plain:.2f}" for plain, other in (row["all"], row["others"])
+        )
+        return f"| {'Streamed' if row['stream'] else 'Whole'} | {' | '.join(cells)} |"
+
+    weights = serving["weights"]
     first, (cold, warm) = serving["loads"][0], serving["start"]
     peer = f" vLLM {first['vllm_version']} takes {first['vllm_start']} s to start." if "vllm" in first else ""
     return [
@@ -170,6 +177,16 @@ def serving_tables(serving: Row) -> list[str]:
         "| Between tokens: median | 99th percentile |",
         "|" + " --: |" * 8,
         *map(http_row, serving["http"]),
+        "",
+        "Structured output at Llama-3.2-1B's shape, with SmolLM2's tokenizer:",
+        "",
+        "| Answers | 128 plain clients | All with a schema | Ratio | 112 of the plain ones "
+        "| Beside 16 with a schema | Ratio |",
+        "| --- |" + " --: |" * 6,
+        *map(structured_row, serving["structured"]),
+        "",
+        f"At Qwen3-8B's shape, a `Scheduler` takes new weights from the GPU in {weights['update']} s. "
+        f"It sleeps in {weights['sleep']} s, and wakes in {weights['wake_up']} s.",
     ]
 
 

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import kjit
@@ -27,20 +28,27 @@ CLIENTS, TURNS, PROMPT, GENERATED = 64, 4, 128, 128
 VOCABULARY = 151936
 
 
-def write_model(folder: Path) -> None:
-    """Random weights, and a tokenizer whose tokens are a space and up to four letters."""
-    config = transformers.AutoConfig.for_model(**QWEN3_8B)
-    config.save_pretrained(folder)
+def random_weights(config: Any) -> dict[str, torch.Tensor]:
     with torch.device("meta"):
-        shapes = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+        shapes = dict(transformers.AutoModelForCausalLM.from_config(config).named_parameters())
 
     def made(shape: torch.Size) -> torch.Tensor:
         values = torch.empty(shape, dtype=torch.bfloat16, device="cuda")
-        return (values.normal_(0, shape[1] ** -0.5) if len(shape) > 1 else values.fill_(1)).cpu()
+        return values.normal_(0, shape[1] ** -0.5) if len(shape) > 1 else values.fill_(1)
 
-    save_file({name: made(tensor.shape) for name, tensor in shapes.items()}, folder / "model.safetensors")
+    return {name: made(tensor.shape) for name, tensor in shapes.items()}
+
+
+def write_weights(folder: Path, shape: Row, weights: dict[str, torch.Tensor] | None = None) -> None:
+    config = transformers.AutoConfig.for_model(**shape)
+    config.save_pretrained(folder)
+    save_file(weights or random_weights(config), folder / "model.safetensors")
     torch.cuda.empty_cache()
 
+
+def write_model(folder: Path) -> None:
+    """Random weights, and a tokenizer whose tokens are a space and up to four letters."""
+    write_weights(folder, QWEN3_8B)
     letters = "abcdefghijklmnopqrstuvwxyz"
     words = ("Ġ" + "".join(word) for size in range(1, 5) for word in itertools.product(letters, repeat=size))
     pieces = list(itertools.islice(itertools.chain(pre_tokenizers.ByteLevel.alphabet(), words), VOCABULARY))
