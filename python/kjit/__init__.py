@@ -4,6 +4,9 @@ norm = kjit.compile({"op": "rms_norm", "hidden": 4096})
 norm(x=x, weight=weight, y=y)
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from kjit import _core, _toolkit
 from kjit._compiler import Compiler
 from kjit._compiler import default_compiler as _default
@@ -19,13 +22,23 @@ from kjit._core import (
 from kjit._decoder import Decoder
 from kjit._gptq import gptq
 from kjit._gram import GramAccumulator
-from kjit._llm import LLM, Answer
 from kjit._model import Cache, Model
 from kjit._op import Op, list_ops
 from kjit._packed import PackedWeights
 from kjit._program import Kernel, Module, Program, TunedProgram
 from kjit._quantize import QuantizeSummary, quantize
 from kjit._scheduler import Reply, Scheduler
+
+if _typing.TYPE_CHECKING:
+    from kjit._llm import LLM, Answer
+else:
+
+    def __getattr__(name: str) -> object:
+        """These two bring asyncio, which would add a third to the time of an import."""
+        if name not in ("LLM", "Answer"):
+            raise AttributeError(f"module 'kjit' has no attribute {name!r}")
+        return getattr(_importlib.import_module("kjit._llm"), name)
+
 
 __version__ = _core.version()
 __all__ = [

@@ -3,7 +3,12 @@
 #include <dlfcn.h>
 #include <nanobind/stl/filesystem.h>
 
+#include <algorithm>
+#include <array>
+
 #include "bindings.hpp"
+#include "core/fail.hpp"
+#include "core/files.hpp"
 
 namespace kjit::python {
 
