@@ -100,6 +100,31 @@ def test_the_reference_has_the_logits_of_the_drafters_package(drafters, kind, tm
     np.testing.assert_allclose(found_of(cycles)[1], chances, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["MTP", "EAGLE-3", "DFlash"])
+def test_a_drafter_changes_no_score_and_drafts_again_after_a_sleep(drafters, kind, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    target, draft_model, _ = drafters.make(kind, tmp_path)
+    tokens = np.random.default_rng(0).integers(1000, size=150).tolist()
+    settings = {"max_tokens": 20, "temperature": 3, "seed": 1, "prompt_log_probs": 1, "logit_bias": {5: 2}}
+
+    def answers(scheduler):
+        replies = [scheduler.submit(prompt, **settings) for prompt in (tokens[:3], tokens, tokens[:70])]
+        return [(reply.result(), reply.prompt_log_probs) for reply in replies]
+
+    options = {"reference": True, "sequences": 3, "max_context": 256}
+    expected = answers(kjit.Scheduler(target, drafts=0, **options))
+    scheduler = kjit.Scheduler(target, drafts=DRAFTS, draft_model=draft_model, always_draft=True, **options)
+    assert answers(scheduler) == expected
+    checked, accepted = scheduler.draft_counts
+    scheduler.sleep()
+    scheduler.wake_up()
+    scheduler.update_weights(AutoModelForCausalLM.from_pretrained(target).state_dict())
+    assert answers(scheduler) == expected
+    assert scheduler.draft_counts[1] > accepted > 0
+    assert scheduler.draft_counts[0] > checked
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_both_engines_are_within_twice_the_error_of_that_package(
     hopper, torch, drafters, kind, tmp_path, capfd, record_property

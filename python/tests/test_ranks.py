@@ -135,6 +135,24 @@ def test_a_chat_under_torchrun_is_one_processs(talker):
     )
 
 
+def test_two_ranks_score_a_prompt_as_one_does(talker, openai):
+    body = {
+        "prompt": list(range(200)),
+        "echo": True,
+        "logprobs": 0,
+        "max_tokens": 2,
+        "logit_bias": {"7": 100},
+    }
+    scores = []
+    for launcher in ([sys.executable], torchrun(2)):
+        with Server(talker, "--cpu", launcher=launcher) as server:
+            scores.append(
+                server.ask("/v1/completions", body)[1]["choices"][0]["logprobs"]["token_logprobs"][1:]
+            )
+    assert len(scores[0]) == 201
+    assert scores[1] == pytest.approx(scores[0], abs=1e-3)
+
+
 def test_sigterm_under_torchrun_ends_every_request_before_sigkill_comes(talker, openai):
     with Server(talker, "--cpu", launcher=torchrun(2)) as server:
         endless = {"prompt": [5], "n": 16, "max_tokens": 4000, "ignore_eos": True}
