@@ -176,8 +176,7 @@ class Grammar {
   }
 
   void add_serve() {
-    CLI::App* command =
-        model(add(app_, "serve", "Serve a model with OpenAI's API; needs the Python package", serve));
+    CLI::App* command = model(add(app_, "serve", "Serve a model over HTTP; needs the Python package", serve));
     const auto setting = [&](const std::string& flag, auto& value, const std::string& type,
                              const std::string& help) {
       return command->add_option(flag, value, help)->type_name(type);

@@ -3,9 +3,33 @@
 import http.client
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
+
+import models
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CITY = {
+    "type": "object",
+    "properties": {
+        "city": {"enum": ["Paris", "Zürich"]},
+        "rank": {"type": "integer", "minimum": 1, "maximum": 9},
+    },
+    "required": ["city", "rank"],
+    "additionalProperties": False,
+}
+
+
+def save_small_model(real_model, path):
+    """Random weights, with SmolLM2's tokenizer."""
+    models.save_random(
+        "qwen3_5", path, vocab_size=49160, hidden_size=32, intermediate_size=32, eos_token_id=2
+    )
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(real_model / name, path)
+    return path
 
 
 def following(schema):
