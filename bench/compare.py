@@ -4,7 +4,6 @@ import argparse
 import json
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from random import sample
 from typing import Any
@@ -24,36 +23,14 @@ import product_cases
 import quant_cases
 import render
 import served
+import snippet_cases
 import torch
 from case import Case, Tensors, random
 from kjit._hub import model_folder
+from kjit.testing import _copies_for, _timer
 
-ROTATED_BYTES = 400e6
-LEAST_CALLS = 16
 REPLAYS = 11
 AGREEMENT = 2**-7  # relative to the norm of an output: two roundings to bf16
-
-
-def capture(calls: list[Callable[[], Tensors]]) -> Callable[[], float]:
-    """Gives a function that times one call, from a graph that holds each in turn."""
-    for call in calls[:2]:
-        call()
-    calls = calls * -(-LEAST_CALLS // len(calls))
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-
-    def microseconds() -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end) * 1e3 / len(calls))
-
-    return microseconds
 
 
 def require_agreement(case: Case, inputs: Tensors) -> None:
@@ -66,12 +43,11 @@ def require_agreement(case: Case, inputs: Tensors) -> None:
 
 
 def measure(case: Case) -> dict[str, Any]:
-    copies = min(max(int(ROTATED_BYTES / case.bytes_moved) + 1, 2), 256)
-    input_sets = [case.make_inputs() for _ in range(copies)]
+    input_sets = [case.make_inputs() for _ in range(_copies_for(case.bytes_moved))]
     if case.comparable:
         require_agreement(case, input_sets[0])
     contenders = {"kjit": case.kjit} | case.variants | case.peers
-    timers = {name: capture([make(inputs) for inputs in input_sets]) for name, make in contenders.items()}
+    timers = {name: _timer([make(inputs) for inputs in input_sets]) for name, make in contenders.items()}
     # The card lowers its clock under load, so any one order would favour someone.
     orders = [sample(list(timers), len(timers)) for _ in range(REPLAYS)]
     rounds = [{name: timers[name]() for name in order} for order in orders]
@@ -112,7 +88,15 @@ def gram_read_seconds() -> float:
 
 def measure_ops(chosen: list[str] | None) -> dict[str, Any]:
     versions = torch.version.cuda, torch.__version__, torch.backends.cudnn.version()
-    modules = norm_cases, attention_cases, batch_cases, product_cases, quant_cases, expert_cases
+    modules = (
+        norm_cases,
+        attention_cases,
+        batch_cases,
+        product_cases,
+        quant_cases,
+        expert_cases,
+        snippet_cases,
+    )
     return {
         "gpu": torch.cuda.get_device_name(),
         "software": "CUDA {}, PyTorch {}, cuDNN {}".format(*versions),

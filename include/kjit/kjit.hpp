@@ -25,14 +25,17 @@
 #include <kjit/ops/rope.hpp>
 #include <kjit/ops/rope_scaling.hpp>
 #include <kjit/ops/route_experts.hpp>
+#include <kjit/ops/rowwise.hpp>
 #include <kjit/ops/sample.hpp>
 #include <kjit/quant/gptq.hpp>
 #include <kjit/quant/quantize.hpp>
 #include <kjit/registry/bundle.hpp>
 #include <kjit/registry/json_op.hpp>
+#include <kjit/registry/testing.hpp>
 #include <kjit/registry/tune.hpp>
 #include <kjit/runtime/compiler.hpp>
 #include <kjit/runtime/context.hpp>
 #include <kjit/runtime/event.hpp>
 #include <kjit/runtime/graph.hpp>
+#include <kjit/runtime/tensor_map.hpp>
 #include <kjit/serving/scheduler.hpp>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../common/snippet_inputs.h"
 #include "../common/views.h"
 
 namespace kjit::device {
@@ -13,6 +14,7 @@ struct CachedKeys {
   long long page_table_stride;
   Scales key_scale;
   Scales value_scale;
+  const float* sinks;
   int batch;
   int capacity;  // the most keys that a sequence can have
   unsigned last_page;

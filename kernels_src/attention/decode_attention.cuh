@@ -47,7 +47,8 @@ class DecodeAttention {
         p_.cluster > 0 ? Share<Config>::of_sequence(p_, worker >> log_cluster(), rank(), p_.cluster)
                        : Share<Config>::of_batch(p_, worker);
     Cursor<Config> at{p_, share.sequence, share.count > 0 ? share.begin - share.sequence_begin : 0};
-    KeyRing<Config> ring{p_, at, share.count, kv_head(), warp, shared_address(shared_.rings[warp])};
+    KeyRing<Config> ring{
+        p_, at, share.count, kv_head(), own_heads(), warp, shared_address(shared_.rings[warp])};
     const T* queries = p_.query.row<const T>(0, first_head() + quad());
     if (share.count <= 0) return wait_for_previous_kernel();
 
@@ -77,6 +78,7 @@ class DecodeAttention {
   static int first_in_group() { return blockIdx.x % blocks_per_group * Config::heads_per_block; }
   static int first_head() { return kv_head() * group + first_in_group(); }
   static int heads() { return min(Config::heads_per_block, group - first_in_group()); }
+  static Range own_heads() { return {first_head(), first_head() + heads()}; }
   static int items() { return heads() * items_per_head; }
   static int head_of(int item) { return first_head() + item / items_per_head; }
   static int first_dim_of(int item) { return item % items_per_head * 4; }
@@ -95,19 +97,29 @@ class DecodeAttention {
     const float key_scale = same_type<typename Config::Cached, e4m3> ? p_.key_scale[kv_head()] : 1;
     Attention attention{queries, p_.query.inner_stride, heads(), Config::scale * key_scale,
                         shared_.records[warp]};
-#pragma unroll 1
-    for (const int stop = at.step + steps; at.step < stop; ++at.step) {
-      const int first = at.tile(warp);
-      const u32 keys = ring.next_keys();
-      if (first < at.end_key)
-        attention.add_tile(
-            keys, [&](int row, int /*head*/) { return at.attends(first + row); },
-            [&] { return ring.values(); });
-    }
+    add_tiles(attention, at, steps, warp, ring);
     allow_next_kernel();
     if (!Attention::parks_queries && records_in_use) __syncthreads();
     attention.store();
     __syncthreads();
+  }
+
+  void add_tiles(WarpAttention<Config>& attention, Cursor<Config> at, int steps, int warp,
+                 KeyRing<Config>& ring) const {
+    const DecodeSnippets<Config> snippets{p_, at, own_heads()};
+#pragma unroll 1
+    for (const int stop = at.step + steps; at.step < stop; ++at.step) {
+      const int first = at.tile(warp);
+      const u32 keys = ring.next_keys();
+      if (first >= at.end_key || ring.sight() == Sight::none) continue;
+      attention.add_tile(
+          keys,
+          [&](int row, int head) {
+            return (ring.sight() == Sight::all || snippets.sees(head, first + row)) & at.attends(first + row);
+          },
+          [&](float score, int row, int head) { return snippets.score(score, head, first + row); },
+          [&] { return ring.values(); });
+    }
   }
 
   /// Calls `use(item, total)` for each of the block's items.

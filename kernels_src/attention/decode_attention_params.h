@@ -13,6 +13,7 @@ struct DecodeAttentionParams : CachedKeys {
   int jobs;  // to merge: one for each sequence if there are this many, and otherwise one for each worker
   int least_units;  // that a sequence counts as, since even a short one has a cost
   int cluster;  // blocks that share each sequence and merge it themselves, or 0 if workers share the batch
+  SnippetInputs inputs;
 };
 
 }  // namespace kjit::device

@@ -2,7 +2,7 @@
 // ahead from one sequence into the next, so memory stays busy while a sequence's result is merged.
 #pragma once
 
-#include "schedule.cuh"
+#include "decode_snippets.cuh"
 
 namespace kjit::device {
 
@@ -18,8 +18,8 @@ class KeyRing {
   KJIT_CONSTANT int bytes = Config::stages * 2 * tile_bytes;
 
   /// For `steps` steps from `start`. Keys that are not attended to are not read, and become zeros.
-  KeyRing(const DecodeAttentionParams& p, const Cursor<Config>& start, int steps, int head, int warp,
-          u32 shared)
+  KeyRing(const DecodeAttentionParams& p, const Cursor<Config>& start, int steps, int head, Range query_heads,
+          int warp, u32 shared)
       : p_{p},
         ahead_{start},
         steps_left_{steps},
@@ -27,7 +27,8 @@ class KeyRing {
         shared_{shared},
         keys_{p.keys.row<const Cached>(0, head, 0) + Copier::own_dim()},
         values_{p.values.row<const Cached>(0, head, 0) + Copier::own_dim()},
-        page_{find_page()} {}
+        page_{find_page()},
+        sights_{query_heads} {}
 
   /// The address of the next tile of keys, once it has arrived. It gives up the tiles before.
   u32 next_keys() {
@@ -38,6 +39,11 @@ class KeyRing {
     wait_for_copies<2 * Config::stages - 1>();
     __syncwarp();
     return stage_address();
+  }
+
+  /// Of those keys. A tile that the mask hides was not copied.
+  Sight sight() const {
+    return Config::masks ? Sight(fetched_sights_ >> 2 * (Config::stages - 1) & 3) : Sight::all;
   }
 
   /// Their values, which may arrive while the keys are in use.
@@ -63,7 +69,10 @@ class KeyRing {
   void fetch() {
     const Cursor<Config> at = ahead_;
     const int page = min(static_cast<u32>(page_), p_.last_page);
-    const bool wanted = steps_left_ > 0 && at.tile(warp_) < at.end_key;
+    const Sight sight =
+        steps_left_ > 0 && at.tile(warp_) < at.end_key ? sights_.of(p_, at, warp_) : Sight::none;
+    const bool wanted = sight != Sight::none;
+    fetched_sights_ = fetched_sights_ << 2 | static_cast<u32>(sight);
     // The next page is looked up first, since a load returns only after the copies that went before it.
     if (--steps_left_ > 0) {
       ahead_.advance(p_);
@@ -101,6 +110,8 @@ class KeyRing {
   const Cached* keys_;  // this thread's piece of the head's first row
   const Cached* values_;
   int page_;
+  TileSights<Config> sights_;
+  u32 fetched_sights_ = 0;  // the latest in the lowest two bits
   Copier copier_;
   int stage_ = 0;
   int vacant_ = Config::stages;

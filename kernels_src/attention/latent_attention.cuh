@@ -77,8 +77,11 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       block_.tiles_.fronts.release(front.index);
       if (tile == tiles_ - 1) block_.queries_.release();
 
-      Softmax::prepare(scores.fragments, 1);
-      if (!clear_.holds(tile)) rows_.hide_unseen(scores, tile);
+      if (clear_.holds(tile)) {
+        rows_.template adjust<false>(scores, {tile}, Config::scale);
+      } else {
+        rows_.template adjust<true>(scores, {tile}, Config::scale);
+      }
       const Softmax::Fading fading = softmax_.weigh(scores.fragments);
       weighed_ = {Back::round(scores), fading.needed ? fading.factors : Softmax::PerRow{1, 1}};
       if (Overlaps || !staggered) fading.apply(outputs_.fragments);

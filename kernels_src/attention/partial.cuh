@@ -15,14 +15,6 @@ inline float hidden_score() { return -__int_as_float(0x7f800000); }
 template <class Config>
 KJIT_CONSTANT bool hides_early_keys = Config::window > 0 || Config::first_key > 0;
 
-/// A score, scaled and capped, in powers of two.
-template <class Config>
-float logit_of(float score, float scale) {
-  if constexpr (Config::soft_cap > 0)
-    return Config::soft_cap * log2_e * tanhf(score * (scale / Config::soft_cap));
-  return __fmul_rn(score, scale * log2_e);
-}
-
 /// Four of a head's dims. With each key weighted by 2^(score - level): the sum of the values, and of the
 /// weights.
 struct Partial {
@@ -56,6 +48,8 @@ struct Partial {
     raise(fmaxf(level, other.level));
     add(other);
   }
+
+  void add_sink(float score) { merge({{}, score * log2_e, 1}); }
 
   /// The result, which is zero for no keys.
   template <class T>

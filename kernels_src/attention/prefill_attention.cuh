@@ -35,7 +35,12 @@ template <int Groups, class Block = PrefillBlock<Groups, Groups * group_rows, Ke
 class PrefillAttention : public Block {
   /// With small heads the softmax takes long, and two groups overlap best if their products take turns.
   KJIT_CONSTANT bool takes_turns = hopper && Groups == 2 && Config::value_dim <= 128;
-  KJIT_CONSTANT bool holds_queries = hopper && panels_of(Side::keys) + panels_of(Side::values) <= 5;
+  /// Snippets take some of the registers that this needs.
+  KJIT_CONSTANT int spare_panels = Config::masks || (Config::scores_by_key && Groups == 1) ? 2
+                                   : Config::scores_by_key                                 ? 4
+                                                                                           : 5;
+  KJIT_CONSTANT bool holds_queries =
+      hopper && panels_of(Side::keys) + panels_of(Side::values) <= spare_panels;
 
   using Products =
       GroupProducts<Config, Groups * group_rows, Config::head_dim, Config::value_dim, holds_queries>;
@@ -96,16 +101,20 @@ class PrefillAttention : public Block {
     const typename Products::OwnQueries queries{query_address + group_ * group_rows * panel_row_bytes};
     const JobRows<Outputs, Config::value_dim> rows{p_, job, group_ * group_rows};
     const Range clear = rows.clear_tiles();
-    const float key_scale =
-        same_type<Config::Cached, e4m3> ? p_.key_scale[kv_head_of(first_head_of(job))] : 1;
+    const float scale =
+        Config::scale * (same_type<Config::Cached, e4m3> ? p_.key_scale[kv_head_of(first_head_of(job))] : 1);
     Scores scores;
     Outputs outputs{};
     Softmax softmax;
-    const auto weigh = [&](int tile, TakenStage keys) {
+    const auto weigh = [&](JobTile tile, TakenStage keys, bool is_first) {
       scores.settle();
       tiles_.release(keys.index);
-      Softmax::prepare(scores.fragments, key_scale);
-      if (!clear.holds(tile)) rows.hide_unseen(scores, tile);
+      // The first is mostly at an edge if the order is backwards, and one copy fewer compiles sooner.
+      if ((Config::scores_by_key && is_first) || tile.masked || !clear.holds(tile.index)) {
+        rows.template adjust<true>(scores, tile, scale);
+      } else {
+        rows.template adjust<false>(scores, tile, scale);
+      }
       const auto fading = softmax.weigh(scores.fragments);
       scores.settle();
       return fading;
@@ -116,25 +125,27 @@ class PrefillAttention : public Block {
       tiles_.release(values.index);
     };
 
+    const JobTile first = rows.tile(0);
     const TakenStage first_keys = take_tile();
     wait_for_turn();
     Products::score(scores, queries, first_keys.address);
     pass_turn();
     finish_products<0>();
     if (holds_queries) queries_.release();
-    weigh(0, first_keys);
+    weigh(first, first_keys, true);
     TakenStage next = take_tile();
     auto weights = Products::round(scores);
     outputs.settle();
 #pragma unroll 1
-    for (int tile = 1; tile < tiles; ++tile) {
+    for (int turn = 1; turn < tiles; ++turn) {
+      const JobTile tile = rows.tile(turn);
       wait_for_turn();
       Products::score(scores, queries, next.address);
       const TakenStage values = take_tile();
       Products::add_values(outputs, weights, values.address);
       pass_turn();
       finish_products<1>();
-      const auto fading = weigh(tile, next);
+      const auto fading = weigh(tile, next, false);
       next = take_tile();  // here, its loop keeps ptxas from waiting for the product before the softmax
       finish(values);
       scores.settle();

@@ -9,6 +9,7 @@ enum : int {
   prefill_header_bytes = 1024,  // of shared memory; the queries follow, and then the stages
   prefill_plan_threads = 1024,  // at most
   prefill_merge_threads = 256,
+  prefill_mask_threads = 512,
   unsplit = -1,
 };
 
@@ -21,6 +22,7 @@ struct alignas(16) PrefillJob {
   int sequence;
   int slot;        // in the workspace, for a part of the keys; or `unsplit`
   int head_block;  // which run of the query heads
+  int tile_list;   // with a mask, which list `tiles` counts the entries of
   bool alone;      // no other tokens read its keys
 };
 
@@ -42,6 +44,8 @@ struct PrefillList {
   PrefillJob* jobs;
   PrefillSplit* splits;
   float* records;  // [slots, slot_tokens, query heads, a record]
+  int* tiles;      // with a mask, lists of the tiles that it leaves, each after its count
+  int tiles_pitch;
   int most_jobs;
   int shares;  // no job has more than one in so many of all the tiles; 0 for no limit
   int slot_tokens;
@@ -59,6 +63,7 @@ struct PrefillAttentionParams : CachedKeys {
   PrefillList list;
   int tile_tokens;
   bool whole_tiles;  // one copy takes a tile, since every key up to the cache's end may be read
+  SnippetInputs inputs;
 };
 
 }  // namespace kjit::device

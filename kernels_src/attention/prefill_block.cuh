@@ -73,26 +73,27 @@ class PrefillBlock {
   void load() {
     JobQueue<Copies::threads> queue{p_, header().tickets};
     Copies copies{p_};
-    if (p_.ragged.offsets.data != nullptr) wait_for_previous_kernel();
+    if (Config::masks || p_.ragged.offsets.data != nullptr) wait_for_previous_kernel();
     PrefillJob job = queue.take();
     wait_for_previous_kernel();
     int number = 0;
 #pragma unroll 1
     for (; job.tiles.size() > 0; job = queue.take()) {
-      u32 page = copies.look_up(job, job.tiles.begin);
-      u32 next_page = copies.look_up(job, job.tiles.begin + 1);
+      const auto tile = [&](int turn) { return tile_at(p_, job, turn).index; };
+      u32 page = copies.look_up(job, tile(job.tiles.begin));
+      u32 next_page = copies.look_up(job, tile(job.tiles.begin + 1));
       tiles_.begin_job(copies, job);
-      tiles_.copy_keys(copies, job, job.tiles.begin, page);
+      tiles_.copy_keys(copies, job, tile(job.tiles.begin), page);
       copies.template copy_queries<Tiles::stored_queries>(announce(job, number++), job);
 #pragma unroll 1
-      for (int tile = job.tiles.begin; tile < job.tiles.end; ++tile) {
-        const u32 later_page = copies.look_up(job, tile + 2);
-        if (tile + 1 < job.tiles.end) {
-          tiles_.copy_keys(copies, job, tile + 1, next_page);
+      for (int turn = job.tiles.begin; turn < job.tiles.end; ++turn) {
+        const u32 later_page = copies.look_up(job, tile(turn + 2));
+        if (turn + 1 < job.tiles.end) {
+          tiles_.copy_keys(copies, job, tile(turn + 1), next_page);
         } else {
           queue.ask_for_next();
         }
-        tiles_.copy_values(copies, job, tile, page);
+        tiles_.copy_values(copies, job, tile(turn), page);
         page = next_page;
         next_page = later_page;
       }

@@ -24,6 +24,34 @@ inline Range seen_from(int position, int length) {
 
 inline int first_head_of(const PrefillJob& job) { return job.head_block * Config::heads_per_block; }
 
+/// A tile of keys, and whether the mask hides any of them.
+struct JobTile {
+  static JobTile listed(int entry) { return {entry >> 1, (entry & 1) != 0}; }
+  int entry() const { return 2 * index + masked; }
+
+  int index;
+  bool masked;
+};
+
+/// A bias such as ALiBi's favours near keys. If they come first, the softmax seldom has to fade its sums.
+inline int in_order_taken(Range tiles, int turn) {
+  return Config::scores_by_key ? tiles.begin + tiles.end - 1 - turn : turn;
+}
+
+inline int tile_list_of(int job, int head_block) {
+  return Config::masks_by_head ? job * head_blocks + head_block : job;
+}
+inline int* tile_list(const PrefillList& list, int number) {
+  return list.tiles + i64{number} * list.tiles_pitch;
+}
+
+/// `turn` is among the job's `tiles`, or a little past them.
+inline JobTile tile_at(const PrefillAttentionParams& p, const PrefillJob& job, int turn) {
+  if constexpr (Config::masks)
+    return JobTile::listed(tile_list(p.list, job.tile_list)[1 + min(turn, job.tiles.end - 1)]);
+  return {in_order_taken(job.tiles, turn), false};
+}
+
 struct PrefillSequence {
   static PrefillSequence of(const PrefillAttentionParams& p, int index) {
     if (index >= p.batch) return {};
@@ -40,10 +68,15 @@ struct PrefillSequence {
     const int end = max(seen_from(position_of(own.end - 1), length).end, begin + 1);
     const Range readable{max(begin & -Config::piece_keys, seen_from(position_of(tokens.begin), length).begin),
                          min(round_up(end, Config::piece_keys), length)};
-    return {own,      {begin / Config::tile_keys, ceil_div(end, Config::tile_keys)},
-            readable, position_of(own.begin),
-            index,    unsplit,
-            0,        tokens.size() <= tile_tokens};
+    return {own,
+            {begin / Config::tile_keys, ceil_div(end, Config::tile_keys)},
+            readable,
+            position_of(own.begin),
+            index,
+            unsplit,
+            0,
+            0,
+            tokens.size() <= tile_tokens};
   }
 
   Range tokens;
@@ -90,7 +123,7 @@ class JobQueue {
   }
 
  private:
-  bool listed() const { return p_.list.counts != nullptr; }
+  bool listed() const { return Config::masks || p_.list.counts != nullptr; }
 
   static bool draws() { return threadIdx.x % Threads == 0 && rank_in_pair() == 0; }
 
@@ -115,8 +148,13 @@ class JobQueue {
 
   PrefillJob listed_job(u32 ticket) const {
     const u32 index = ticket / head_blocks;
-    PrefillJob job = p_.list.jobs[min(index, p_.list.most_jobs - 1U)];
+    const int place = min(index, p_.list.most_jobs - 1U);
+    PrefillJob job = p_.list.jobs[place];
     job.head_block = ticket % head_blocks;
+    if constexpr (Config::masks) {
+      job.tile_list = tile_list_of(place, job.head_block);
+      job.tiles = {0, *tile_list(p_.list, job.tile_list)};
+    }
     return index < p_.list.counts->jobs ? job : PrefillJob{};
   }
 

@@ -124,12 +124,12 @@ inline void merge_prefill_parts(const PrefillAttentionParams& p, u32 splits) {
     const int token = item / items_per_head / Config::query_heads;
     const int head = item / items_per_head % Config::query_heads;
     const int first_dim = item % items_per_head * 4;
-    const Partial total =
-        merge_partials<4>(item < items ? split.slots.size() : 0, 1 << log_lanes, [&](int part) {
-          return Partial::load<Config::value_dim>(record_of(p.list, split.slots.begin + part, token, head),
-                                                  first_dim);
-        });
+    Partial total = merge_partials<4>(item < items ? split.slots.size() : 0, 1 << log_lanes, [&](int part) {
+      return Partial::load<Config::value_dim>(record_of(p.list, split.slots.begin + part, token, head),
+                                              first_dim);
+    });
     if (item >= items || threadIdx.x % (1 << log_lanes) != 0) continue;
+    if constexpr (Config::sinks) total.add_sink(p.sinks[head]);
     total.store_output(p.output.row<Config::Element>(split.tokens.begin + token, head) + first_dim,
                        p.value_scale[kv_head_of(head)]);
     if (first_dim == 0 && p.lse.data != nullptr)

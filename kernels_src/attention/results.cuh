@@ -16,7 +16,8 @@ class AttentionResults {
  public:
   explicit AttentionResults(const DecodeAttentionParams& p) : p_{p} {}
 
-  void finish(const Partial& total, int sequence, int head, int first_dim) const {
+  void finish(Partial total, int sequence, int head, int first_dim) const {
+    if constexpr (Config::sinks) total.add_sink(p_.sinks[head]);
     constexpr int group = Config::query_heads / Config::kv_heads;
     const float scale = same_type<typename Config::Cached, e4m3> ? p_.value_scale[head / group] : 1;
     total.store_output(p_.output.row<typename Config::Element>(sequence, head) + first_dim, scale);

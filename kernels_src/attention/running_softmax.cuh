@@ -27,16 +27,6 @@ class RunningSoftmax {
     PerRow factors;
   };
 
-  /// Scales the scores now, unless a positive constant can do so along with the exponential.
-  template <class Fragments>
-  static void prepare(Fragments& scores, float key_scale) {
-    if constexpr (Config::scales_early) {
-#pragma unroll
-      for (int i = 0; i < 4 * scores.size; ++i)
-        scores[i / 4][i % 4] = logit_of<Config>(scores[i / 4][i % 4], Config::scale * key_scale);
-    }
-  }
-
   template <class Fragments>
   static void hide_all_but(Fragments& scores, int row, Range seen) {
     const Range own{seen.begin - 2 * quad_lane(), seen.end - 2 * quad_lane()};

@@ -44,10 +44,10 @@ class WarpAttention {
     }
   }
 
-  /// Takes in the rows of a tile for which `attends(row, head)`. `values()` gives their address, and may wait
-  /// for them.
-  template <class Attends, class Values>
-  void add_tile(u32 keys, const Attends& attends, const Values& values) {
+  /// Takes in the rows of a tile for which `attends(row, head)`, each with `change(score, row, head)` for its
+  /// score. `values()` gives their address, and may wait for them.
+  template <class Attends, class Change, class Values>
+  void add_tile(u32 keys, const Attends& attends, const Change& change, const Values& values) {
     MatrixC scores[head_tiles][2] = {};  // two chains of products, which overlap
     for_each_matrix<false>(keys, [&](int d, const MatrixA& key) {
 #pragma unroll
@@ -61,8 +61,12 @@ class WarpAttention {
       MatrixC logits;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const bool present = attends(quad() + i / 2 * 8, 8 * h + 2 * quad_lane() + i % 2);
-        logits[i] = present ? logit_of<Config>(scores[h][0][i] + scores[h][1][i], scale_) : hidden_score();
+        const int row = quad() + i / 2 * 8;
+        const int head = 8 * h + 2 * quad_lane() + i % 2;
+        const float score = scores[h][0][i] + scores[h][1][i];
+        const float logit = Config::changes_scores ? __fmul_rn(change(score * scale_, row, head), log2_e)
+                                                   : __fmul_rn(score, scale_ * log2_e);
+        logits[i] = attends(row, head) ? logit : hidden_score();
       }
       keep_level_near(h, logits);
       weights[h] = weigh(h, logits);

@@ -14,12 +14,14 @@ namespace kjit::device {
 
 using i8 = signed char;
 using u8 = unsigned char;
+using i16 = short;
 using u16 = unsigned short;
 using i32 = int;
 using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
 using f32 = float;
+using f64 = double;
 
 struct bf16 {
   u16 bits;

@@ -67,9 +67,10 @@ class ExpertLayer {
     jobs.for_each([&](const ExpertJob& own) {
       const ExpertJob job = own.as_uniform();
       const int group = pipeline_.group();
-      const Writer writer{p_.output, (job.down * Groups + group) * Writer::features, job.rows};
-      const auto scales = Weights{p_, job}.late_scales(
-          group, [&](int column) { return p_.x_scales[Rows::x_row(p_.picks, job, column)]; });
+      const Writer writer{p_.output, (job.down * Groups + group) * Writer::features, job.rows, job.expert};
+      const auto x_row = [&](int column) { return Rows::x_row(p_.picks, job, column); };
+      const auto scales =
+          Weights{p_, job}.late_scales(group, [&](int column) { return p_.x_scales[x_row(column)]; });
       typename Weights::TileSums sums{};
       Weights::settle(sums);
       with_width(Choices{}, ListedWidth{Choices{}, job.rows.size()}.columns, [&](auto width) {
@@ -78,8 +79,9 @@ class ExpertLayer {
         Weights::multiply(sums, pipeline_.ring(), steps, group, width);
       });
       Weights::settle(sums);
-      pipeline_.drain(sums, {0, ceil_div(job.rows.size(), fragment_columns)},
-                      [&](const Pass& pass) { writer.write(pass, scales); });
+      pipeline_.template drain<Config::has_snippet>(
+          sums, {0, ceil_div(job.rows.size(), fragment_columns)},
+          [&](const Pass& pass) { writer.write(pass, scales, x_row); });
     });
   }
 

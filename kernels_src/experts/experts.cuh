@@ -6,6 +6,8 @@
 namespace kjit::device {
 
 struct GatedConfig : Config {
+  using Epilogue = Gate;
+  KJIT_CONSTANT bool has_snippet = gate_has_snippet;
   KJIT_CONSTANT bool gated = true;
   KJIT_CONSTANT int inputs = Config::hidden;
 };

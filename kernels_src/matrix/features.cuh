@@ -1,8 +1,8 @@
-// The end of a linear layer: bias, gate and residual in f32, and then the one rounding.
+// The end of a linear layer: bias, epilogue and residual in f32, and then the one rounding.
 #pragma once
 
-#include "../common/activation.cuh"
 #include "../common/four.cuh"
+#include "../common/snippet.cuh"
 #include "layer.h"
 #include "pipeline.cuh"
 
@@ -14,6 +14,7 @@ template <class Config, bool Ragged = false>
 class FeatureWriter {
   using T = typename Config::Element;
   using Output = typename Config::Output;
+  using Epilogue = typename Config::Epilogue;
 
  public:
   /// With a gate, the lower half of a group's rows are the up rows that go with the gate rows above them.
@@ -24,11 +25,14 @@ class FeatureWriter {
   static int column() { return threadIdx.x % group_threads / (features / 4); }
 
   /// Made before the product, which then hides the loading of the bias and the making of addresses.
-  FeatureWriter(const LayerOutput& p, int first_feature, Range tokens)
-      : y_step_{p.y_stride * tokens_at_once},
+  FeatureWriter(const LayerOutput& p, int first_feature, Range tokens, int expert = 0)
+      : tensors_{Epilogue{}, p.inputs},
+        first_token_{tokens.begin},
+        expert_{expert},
+        y_step_{p.y_stride * tokens_at_once},
         residual_step_{p.residual_stride * tokens_at_once},
         narrow_residual_{!same_type<T, Output> && !p.wide_residual} {
-    const int feature = first_feature + row();
+    const int feature = feature_ = first_feature + row();
     const int token = tokens.begin + column();
     rows_ = p.features - feature;
     columns_ = rows_ > 0 ? tokens.size() : 0;
@@ -47,9 +51,9 @@ class FeatureWriter {
   }
 
   /// `scale(four sums, turn, half of the group)` comes first. A thread's tokens are numbered by their turn,
-  /// from 0.
-  template <class Scale>
-  void write(const Pass& pass, const Scale& scale) const {
+  /// from 0. `row_of(a column of the tile)` is what the epilogue takes for its row.
+  template <class Scale, class RowOf>
+  void write(const Pass& pass, const Scale& scale, const RowOf& row_of) const {
     constexpr int rounds = pass_columns / tokens_at_once;
     const Range own{pass.own.begin - column(), min(pass.own.end, columns_) - column()};
     const int first = pass.first / tokens_at_once;
@@ -68,11 +72,20 @@ class FeatureWriter {
         return scale(Four<float>::at(sums, half * features + row()), first + i, half);
       };
       const Four<float> upper = scaled(0);
-      y[i] = Four<Output>::round(finish(upper, Config::gated ? scaled(1) : upper, residual[i]));
+      const Four<float> lower = Config::gated ? scaled(1) : upper;
+      // A snippet gets no index outside y.
+      if (!Config::has_snippet || columns_ > 0)
+        y[i] = Four<Output>::round(finish(
+            upper, lower, residual[i], row_of(min(column() + (first + i) * tokens_at_once, columns_ - 1))));
     }
 #pragma unroll
     for (int i = 0; i < rounds; ++i)
       store_if(own.holds((first + i) * tokens_at_once), y[i], y_ + (first + i) * y_step_);
+  }
+
+  template <class Scale>
+  void write(const Pass& pass, const Scale& scale) const {
+    write(pass, scale, [&](int tile_column) { return first_token_ + tile_column; });
   }
 
   void write(const Pass& pass) const {
@@ -94,19 +107,23 @@ class FeatureWriter {
     }
   }
 
-  Array<float, 4> finish(const Four<float>& own, const Four<float>& up, const Four<Output>& residual) const {
+  Array<float, 4> finish(const Four<float>& own, const Four<float>& up, const Four<Output>& residual,
+                         int y_row) const {
     Array<float, 4> values;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      values[i] = Config::bias ? own[i] + bias_[i] : own[i];
-      if constexpr (Config::gated)
-        values[i] = (Config::gelu ? gelu_tanh(values[i]) : silu(values[i])) *
-                    (Config::bias ? up[i] + up_bias_[i] : up[i]);
+      values[i] = Epilogue::apply(tensors_, Config::bias ? own[i] + bias_[i] : own[i],
+                                  Config::bias ? up[i] + up_bias_[i] : up[i], y_row,
+                                  feature_ + (Ragged ? min(i, rows_ - 1) : i), expert_);
       if constexpr (Config::residual) values[i] += residual[i];
     }
     return values;
   }
 
+  SnippetTensors tensors_;
+  int first_token_;
+  int expert_;
+  int feature_;
   Output* y_;
   const u8* residual_;
   i64 y_step_;

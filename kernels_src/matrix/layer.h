@@ -1,6 +1,7 @@
 // What the linear layers share, for both the host compiler and NVRTC.
 #pragma once
 
+#include "../common/snippet_inputs.h"
 #include "schedule.h"
 
 namespace kjit::device {
@@ -25,6 +26,7 @@ struct LayerOutput {
   void* y;
   long long y_stride;
   bool wide_residual;  // it has y's f32, and not the layer's dtype
+  SnippetInputs inputs;
 };
 
 }  // namespace kjit::device

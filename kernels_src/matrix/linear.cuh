@@ -73,7 +73,7 @@ class Linear {
         Products::multiply(sums, pipeline_.ring(), pipeline_.steps().size(), pipeline_.group(), width);
       });
       sums.settle();
-      pipeline_.drain(sums, [&](const Pass& pass) { writer.write(pass); });
+      pipeline_.template drain<Config::has_snippet>(sums, [&](const Pass& pass) { writer.write(pass); });
     });
   }
 

@@ -70,29 +70,49 @@ class Pipeline {
   bool is_last(int job) const { return job + clusters() >= schedule_.jobs(); }
 
   /// Calls `store(Pass)` in each thread of the group, for the tile's columns that are this block's to store.
-  template <class TileSums, class Store>
+  /// If `Rolled`, there is one copy of its code for all passes.
+  template <bool Rolled = false, class TileSums, class Store>
   void drain(TileSums& sums, const Store& store) {
-    drain(sums, own_fragments(), store);
+    drain<Rolled>(sums, own_fragments(), store);
   }
 
   /// The same for a tile that is narrower than the schedule's.
-  template <class TileSums, class Store>
+  template <bool Rolled = false, class TileSums, class Store>
   void drain(TileSums& sums, Range own, const Store& store) {
     const bool split = hopper && schedule_.splits > 1;
     if constexpr (hopper) {
       if (split) exchange(sums);
     }
     float* values = pass_memory();
-#pragma unroll
-    for (int first = 0; first < sums.count; first += pass_fragments) {
-      if (first >= own.end) break;
-      if (split && first + pass_fragments <= own.begin) continue;
+    const auto put_out = [&](int first) {
       if (split) add_received(sums, first, own);
       synchronize_group();
       write_pass(sums, first, values);
+    };
+    const auto is_another = [&](int first) { return split && first + pass_fragments <= own.begin; };
+    const auto hand_over = [&](int first) {
       synchronize_group();
       store(
           Pass{values, first * fragment_columns, {own.begin * fragment_columns, own.end * fragment_columns}});
+    };
+    if constexpr (Rolled) {
+#pragma unroll 1
+      for (int first = 0; first < own.end; first += pass_fragments) {
+        if (is_another(first)) continue;
+#pragma unroll
+        for (int fixed = 0; fixed < sums.count; fixed += pass_fragments) {
+          if (fixed == first) put_out(fixed);
+        }
+        hand_over(first);
+      }
+    } else {
+#pragma unroll
+      for (int first = 0; first < sums.count; first += pass_fragments) {
+        if (first >= own.end) break;
+        if (is_another(first)) continue;
+        put_out(first);
+        hand_over(first);
+      }
     }
   }
 

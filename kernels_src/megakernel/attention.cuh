@@ -199,7 +199,10 @@ class RunAttention {
                  (Spec::window == 0 || abs(own - row) < Spec::window) &&
                  (Spec::first_key == 0 || row >= min(Spec::first_key - start, own));
         };
-        attention.add_tile(keys, attends, [&] { return keys + Shape::tile_bytes; });
+        const auto change = [](float score, int /*row*/, int /*head*/) {
+          return Spec::Score::apply({}, score);
+        };
+        attention.add_tile(keys, attends, change, [&] { return keys + Shape::tile_bytes; });
       }
       block_.ring.release(stage);
     }

@@ -20,7 +20,7 @@ struct Head : Weights, Source {
         if (row == unwanted) return;
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-          logits[e] = soft_capped(logits[e], Spec::soft_cap);
+          logits[e] = Spec::Score::apply({}, logits[e]);
           if (first + e < Spec::vocabulary) best = max(best, standing(logits[e], first + e));
         }
         Four<float>::round(logits).store_if(true, block.p.logits + i64{row} * Spec::logits_pitch + first);

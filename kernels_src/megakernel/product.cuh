@@ -1,7 +1,7 @@
 // A block's share of a matrix times the tokens' inputs.
 #pragma once
 
-#include "../common/activation.cuh"
+#include "../common/snippet.cuh"
 #include "inputs.cuh"
 
 namespace kjit::device::megakernel {
@@ -161,7 +161,10 @@ class Product {
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const float sum = Spec::biased ? sums[e] + biases[half][e] : sums[e];
-        outputs[e] = half == 0 ? sum : gate_of<Spec::gelu>(outputs[e]) * sum;
+        if (half == 0) outputs[e] = sum;
+        if constexpr (Biases::size == 2) {
+          if (half == 1) outputs[e] = Spec::Gate::apply({}, outputs[e], sum);
+        }
       }
     }
     return outputs;

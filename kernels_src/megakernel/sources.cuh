@@ -2,8 +2,8 @@
 // shared memory.
 #pragma once
 
-#include "../common/activation.cuh"
 #include "../common/norm.cuh"
+#include "../common/snippet.cuh"
 #include "team.cuh"
 
 namespace kjit::device::megakernel {
@@ -32,7 +32,7 @@ struct ReceivedUngated {
       auto fours = part.receive_from(Spec::from, 1, Spec::inputs);
 #pragma unroll
       for (int i = 0; i < fours.size; ++i)
-        fours[i] = four_of([&](int e) { return gate_of<Spec::from_gelu>(gates[i][e]) * fours[i][e]; });
+        fours[i] = four_of([&](int e) { return Spec::EarlierGate::apply({}, gates[i][e], fours[i][e]); });
       part.store(inputs, fours);
     });
   }

@@ -1,6 +1,5 @@
 // Work on a model's rows of logits, which are padded to a multiple of 8.
 
-#include "../common/activation.cuh"
 #include "../common/dependent_launch.cuh"
 #include "../common/four.cuh"
 #include "../common/standing.cuh"
@@ -69,7 +68,7 @@ extern "C" __global__ void cap_logits(float* logits) {
   wait_for_previous_kernel();
   float* row = logits + i64{blockIdx.x} * Config::row_pitch;
   for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < Config::vocabulary; i += gridDim.y * blockDim.x)
-    row[i] = soft_capped(row[i], Config::soft_cap);
+    row[i] = Config::Score::apply({}, row[i]);
 }
 
 extern "C" __global__ void __launch_bounds__(kjit::device::score_threads)

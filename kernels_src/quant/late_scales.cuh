@@ -33,7 +33,9 @@ class LateScales {
   Four<float> operator()(Four<float> sums, int turn, int half) const {
     if constexpr (Config::group_size == 0) {
       const float token =
-          Config::rounded ? __shfl_sync(all_lanes, tokens_[turn / sharing], turn, sharing) : 1;
+          Config::rounded
+              ? __shfl_sync(all_lanes, tokens_[turn < sharing ? 0 : tokens_.size - 1], turn, sharing)
+              : 1;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         sums.elements[i] = (Config::integer ? __float_as_int(sums[i]) : sums[i]) * token *
@@ -45,6 +47,7 @@ class LateScales {
  private:
   Array<Four<Scale>, group_rows / Writer::features> features_;
   Array<float, ceil_div(MaxWidth, group_threads)> tokens_;
+  static_assert(Config::group_size != 0 || MaxWidth <= 2 * group_threads);
 };
 
 }  // namespace kjit::device

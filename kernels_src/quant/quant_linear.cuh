@@ -90,7 +90,8 @@ class QuantLinear {
         Products::multiply(sums, pipeline_.ring(), pipeline_.steps().size(), pipeline_.group(), width);
       });
       Products::settle(sums);
-      pipeline_.drain(sums, [&](const Pass& pass) { writer.write(pass, scales); });
+      pipeline_.template drain<Config::has_snippet>(sums,
+                                                    [&](const Pass& pass) { writer.write(pass, scales); });
     });
   }
 

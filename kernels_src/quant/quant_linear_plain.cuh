@@ -1,6 +1,5 @@
 // The quantised layer on CUDA cores, written to be plainly right. A warp takes one feature of a few tokens.
 
-#include "../common/activation.cuh"
 #include "../common/reduce.cuh"
 #include "quant_linear_params.h"
 #include "unpack.cuh"
@@ -10,6 +9,7 @@ namespace kjit::device {
 template <class Config>
 class PlainQuantLinear {
   using T = typename Config::Element;
+  using Epilogue = typename Config::Epilogue;
   using Results = Array<float, plain_tokens>;
 
  public:
@@ -27,7 +27,7 @@ class PlainQuantLinear {
     for (int t = 0; t < plain_tokens; ++t) {
       const i64 token = first_token_ + t;
       if (token >= p_.x.rows || lane_index() != 0) break;
-      float y = !Config::gated ? own[t] : (Config::gelu ? gelu_tanh(own[t]) : silu(own[t])) * up[t];
+      float y = Epilogue::apply({Epilogue{}, out.inputs}, own[t], up[t], token, feature_, 0);
       if constexpr (Config::residual) {
         const i64 place = token * out.residual_stride + feature_;
         y += out.wide_residual ? static_cast<const float*>(out.residual)[place]

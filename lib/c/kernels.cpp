@@ -43,7 +43,7 @@ NamedArgument argument_from(const kjit_argument& given) {
 }
 
 registry::NamedArguments arguments_for(const kjit_op* op, const kjit_argument* arguments, std::size_t count) {
-  registry::NamedArguments all{need(op, "op").op->type()};
+  registry::NamedArguments all{*need(op, "op").op};
   for_each_struct(arguments, count, "arguments",
                   [&](const kjit_argument& one) { all.add(argument_from(one)); });
   return all;

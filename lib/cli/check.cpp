@@ -31,7 +31,7 @@ Status check(const Options& options) {
       fmt::print("{}  {}  {}: {}\n", parity.passed() ? "ok  " : "FAIL", specs[i].label(),
                  registry::to_string(sizes),
                  parity.passed() ? fmt::format("worst error {:.2f} of the tolerance", parity.worst)
-                                 : parity.failure);
+                                 : parity.report());
     }
   }
   fmt::print("{} passed, {} failed on {}\n", passes, failures, gpu.device().name);

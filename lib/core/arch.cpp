@@ -17,8 +17,12 @@ std::string_view to_string(Arch arch) noexcept {
       return "sm_90a";
     case Arch::sm_100:
       return "sm_100";
+    case Arch::sm_100a:
+      return "sm_100a";
     case Arch::sm_120:
       return "sm_120";
+    case Arch::sm_120a:
+      return "sm_120a";
   }
   return "unknown";
 }
@@ -29,9 +33,11 @@ Arch parse_arch(std::string_view text) {
   std::erase_if(bare, [](char c) { return c == '_' || c == '.'; });
 
   std::vector<std::string_view> names;
-  for (const Arch arch : all_archs) {
+  std::vector<Arch> targets{all_archs.begin(), all_archs.end()};
+  targets.insert(targets.end(), {Arch::sm_100a, Arch::sm_120a});
+  for (const Arch arch : targets) {
     names.push_back(to_string(arch));
-    if (bare == names.back().substr(3) || bare == std::to_string(static_cast<int>(arch))) return arch;
+    if (bare == names.back().substr(3) || bare == std::to_string(compute_capability(arch))) return arch;
   }
   fail("unknown target {}; expected one of {}", quote(text), join(names));
 }

@@ -1,29 +1,33 @@
-#include <kjit/core/dtype.hpp>
+#include "core/dtype.hpp"
 
+#include <algorithm>
+
+#include "core/fail.hpp"
 #include "core/small_float.hpp"
+#include "core/text.hpp"
 
 namespace kjit {
 
 std::string_view to_string(DType dtype) noexcept {
-  switch (dtype) {
-    case DType::bf16:
-      return "bf16";
-    case DType::f16:
-      return "f16";
-    case DType::f32:
-      return "f32";
-    case DType::i32:
-      return "i32";
-    case DType::i64:
-      return "i64";
-    case DType::u8:
-      return "u8";
-    case DType::e4m3:
-      return "e4m3";
-    case DType::i8:
-      return "i8";
+  return static_cast<std::size_t>(dtype) < dtype_table.size() ? info_of(dtype).name : "unknown";
+}
+
+std::optional<DType> find_dtype(std::string_view name) {
+  const std::string text = lowercase(trim(name));
+  for (const DTypeInfo& info : dtype_table) {
+    if (text == info.name || std::ranges::count(split(info.aliases, ' '), text) > 0) return info.dtype;
   }
-  return "unknown";
+  return std::nullopt;
+}
+
+DType parse_dtype(std::string_view name, std::span<const DType> allowed) {
+  const std::optional<DType> found = find_dtype(name);
+  if (found && (allowed.empty() || std::ranges::count(allowed, *found) > 0)) return *found;
+  std::vector<std::string_view> names;
+  for (const DTypeInfo& info : dtype_table) {
+    if (allowed.empty() || std::ranges::count(allowed, info.dtype) > 0) names.push_back(info.name);
+  }
+  fail("expected one of {}; got {}", join(names), quote(name));
 }
 
 bf16::bf16(double value) noexcept : bits{SmallFloat<8, 7>::encode(value)} {}

@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cctype>
 #include <cmath>
 #include <limits>
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "jit/snippet.hpp"
+#include "jit/tokens.hpp"
 
 namespace kjit {
 namespace {
@@ -20,10 +21,7 @@ constexpr std::array scalar_types{"bool",  "int",   "unsigned", "long long", "un
                                   "float", "double"};
 
 std::string checked_name(std::string_view name) {
-  const auto is_word = [](unsigned char c) { return c < 0x80 && (std::isalnum(c) != 0 || c == '_'); };
-  if (name.empty() || !std::ranges::all_of(name, is_word) || (name[0] >= '0' && name[0] <= '9')) {
-    fail("config: the name {} is not a C++ identifier", quote(name));
-  }
+  if (!jit::is_identifier(name)) fail("config: the name {} is not a C++ identifier", quote(name));
   return std::string{name};
 }
 
@@ -58,23 +56,34 @@ Config& Config::define(std::string_view name, const std::vector<Scalar>& values,
   }
 
   const std::string_view type = scalar_types[values[0].index()];
-  state_[checked_name(name)] = array
-                                   ? fmt::format("KJIT_CONSTANT kjit::device::Array<{}, {}> {} = {{{{{}}}}};",
-                                                 type, values.size(), name, literals)
-                                   : fmt::format("KJIT_CONSTANT {} {} = {};", type, name, literals);
+  state_[checked_name(name)] = {
+      array ? fmt::format("KJIT_CONSTANT kjit::device::Array<{}, {}> {} = {{{{{}}}}};", type, values.size(),
+                          name, literals)
+            : fmt::format("KJIT_CONSTANT {} {} = {};", type, name, literals)};
   return *this;
 }
 
 Config& Config::set(std::string_view name, DType dtype) {
-  state_[checked_name(name)] = fmt::format("using {} = kjit::device::{};", name, to_string(dtype));
+  state_[checked_name(name)] = {fmt::format("using {} = {};", name, jit::device_type(dtype))};
   return *this;
+}
+
+std::string_view Config::take_name(std::string_view& names) {
+  const std::string_view name = names.substr(0, names.find(','));
+  names.remove_prefix(std::min(name.size() + 1, names.size()));
+  return trim(name);
 }
 
 std::string Config::header() const {
   if (state_.empty()) return {};
-  std::string text = "#pragma once\n\n#include <kjit/common/types.cuh>\n\nstruct Config {\n";
-  for (const auto& [name, declaration] : state_) text.append("  ").append(declaration).append("\n");
-  return text + "};\n";
+  std::string ahead;
+  std::string members;
+  for (const auto& [name, member] : state_) {
+    ahead += member.ahead;
+    members.append("  ").append(member.declaration).append("\n");
+  }
+  return fmt::format("#pragma once\n\n#include <kjit/common/{}.cuh>\n\n{}struct Config {{\n{}}};\n",
+                     ahead.empty() ? "types" : "snippet", ahead, members);
 }
 
 }  // namespace kjit

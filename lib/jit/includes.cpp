@@ -76,7 +76,7 @@ struct Visit {
 class Gatherer {
  public:
   Gatherer(Unit& unit, FindHeader standard) : unit_{unit}, standard_{standard} {
-    definitions_.push_back(fmt::format("__CUDA_ARCH__ {}0", static_cast<int>(unit.arch)));
+    definitions_.push_back(fmt::format("__CUDA_ARCH__ {}0", compute_capability(unit.arch)));
     std::ranges::transform(unit.options, std::back_inserter(definitions_), definition_in);
     for (const std::string& definition : definitions_) macros_.define(definition);
     for (SourceFile& file : std::exchange(unit.files, {})) add(std::move(file));

@@ -18,6 +18,23 @@ bool same_but_for_spaces(std::string_view a, std::string_view b) {
   return join(split(a, ' '), "") == join(split(b, ' '), "");
 }
 
+/// The name, and what is between the brackets after it.
+std::pair<std::string, std::string> demangled(const std::string& symbol) {
+  const std::unique_ptr<char, void (*)(void*)> signature{
+      symbol.starts_with("_Z") ? abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr) : nullptr,
+      std::free};
+  if (!signature) return {symbol, ""};
+  std::string_view whole = signature.get();
+  if (whole.starts_with("void ")) whole.remove_prefix(whole.find(' ') + 1);
+  std::string_view name = whole;
+  for (int depth = 0; name.ends_with(')') || depth > 0;) {
+    depth += name.ends_with(')') ? 1 : name.ends_with('(') ? -1 : 0;
+    name.remove_suffix(1);
+  }
+  const std::string_view brackets = whole.substr(name.size());
+  return {std::string{name}, std::string{brackets.empty() ? "" : brackets.substr(1, brackets.size() - 2)}};
+}
+
 }  // namespace
 
 void require_kernel_name(std::string_view name) {
@@ -29,19 +46,8 @@ void require_kernel_name(std::string_view name) {
     fail("expected a kernel's name, such as reduce<float, 256>, got {}", quote(name));
 }
 
-std::string readable_name(const std::string& symbol) {
-  const std::unique_ptr<char, void (*)(void*)> signature{
-      symbol.starts_with("_Z") ? abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr) : nullptr,
-      std::free};
-  if (!signature) return symbol;
-  std::string_view name = signature.get();
-  if (name.starts_with("void ")) name.remove_prefix(name.find(' ') + 1);
-  for (int depth = 0; name.ends_with(')') || depth > 0;) {  // the parameters
-    depth += name.ends_with(')') ? 1 : name.ends_with('(') ? -1 : 0;
-    name.remove_suffix(1);
-  }
-  return std::string{name};
-}
+std::string readable_name(const std::string& symbol) { return demangled(symbol).first; }
+std::string readable_parameters(const std::string& symbol) { return demangled(symbol).second; }
 
 std::optional<std::string> find_symbol(const Entry& entry, std::string_view name) {
   if (std::ranges::count(entry.kernels, name, &KernelResources::name) > 0) return std::string{name};

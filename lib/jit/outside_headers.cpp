@@ -68,7 +68,7 @@ CompletedUnit CompletedUnit::with_prelude() const {
     file.paths = {file.name};
   };
   add("kjit/prelude.h", include_of(integers) + include_of(maths));
-  more.unit.options.emplace_back("--pre-include=kjit/prelude.h");
+  more.unit.options.emplace(more.unit.options.begin(), "--pre-include=kjit/prelude.h");  // ahead of snippets
   for (const std::string_view name : {integers, maths}) add(name, find_embedded(name)->text);
   return more;
 }

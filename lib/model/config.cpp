@@ -13,7 +13,7 @@ namespace kjit::models {
 namespace {
 
 /// Neighbouring parts that are packed alike stay together.
-std::vector<Weight> slabs_of(const Source& whole, Gate gate, const auto& packing_of) {
+std::vector<Weight> slabs_of(const Source& whole, const Gate& gate, const auto& packing_of) {
   std::vector<Source> slabs;
   for (const Source::Part& part : whole.parts) {
     std::optional<Packing> packing = packing_of(part);
@@ -25,7 +25,7 @@ std::vector<Weight> slabs_of(const Source& whole, Gate gate, const auto& packing
     slabs.back().shape = {padded_rows(slabs.back().rows()), whole.shape[1]};
   }
   if (slabs.size() == 1 && slabs[0].packing)
-    slabs[0].packing->format.gated = gate != Gate::none && whole.rows() % (2 * device::strip_rows) == 0;
+    slabs[0].packing->format.gated = gate && whole.rows() % (2 * device::strip_rows) == 0;
   std::vector<Weight> weights;
   weights.reserve(slabs.size());
   for (Source& slab : slabs) weights.push_back(std::make_shared<Source>(std::move(slab)));
@@ -87,12 +87,12 @@ void ModelConfig::pack(const std::function<std::optional<Packing>(const Source::
       for_each_projection(
           step, [&](Projection& own) { own.slabs = slabs_of(*own.slabs[0], own.gate, packing_of); });
       if (auto* mla = std::get_if<Mla>(&step.op))
-        mla->expansion = slabs_of(*mla->expansion, Gate::none, packing_of)[0];
+        mla->expansion = slabs_of(*mla->expansion, {}, packing_of)[0];
       if (auto* moe = std::get_if<Moe>(&step.op)) pack_experts(*moe, packing_of);
     }
   }
   if (head.weight && !is_tied() && !head.weight->origin)
-    head.weight = slabs_of(*head.weight, Gate::none, packing_of)[0];
+    head.weight = slabs_of(*head.weight, {}, packing_of)[0];
 }
 
 void ModelConfig::pack_as_declared() {

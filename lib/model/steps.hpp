@@ -10,6 +10,7 @@
 #include <kjit/ops/route_experts.hpp>
 
 #include "kernels_src/models/tokens.h"
+#include "model/formulas.hpp"
 #include "model/weight.hpp"
 
 namespace kjit::models {
@@ -40,8 +41,6 @@ struct Norm {
   double epsilon = 0;
 };
 
-enum class Gate { none, silu, gelu_tanh };
-
 /// How ranks share a projection.
 enum class Split {
   none,
@@ -53,14 +52,14 @@ enum class Split {
 struct Projection {
   /// Whether its product can, which needs each gate row beside its up row.
   bool applies_gate() const {
-    return gate != Gate::none && slabs.size() == 1 && (!slabs[0]->packing || slabs[0]->packing->format.gated);
+    return gate && slabs.size() == 1 && (!slabs[0]->packing || slabs[0]->packing->format.gated);
   }
 
   std::vector<Weight> slabs;  // of W's rows: one, unless its parts differ in format
   Weight bias;
   int inputs = 0;
   int outputs = 0;
-  Gate gate = Gate::none;
+  Gate gate{};
   Split split = Split::none;
 };
 
@@ -105,6 +104,7 @@ struct Attention {
   Weight key_norm;  // as the queries' but for the weight
   Sight sight = Sight::causal;
   int first_key = 0;  // earlier ones are hidden from all but their own token
+  ScoreChange score{};
 };
 
 /// DeepSeek's multi-head latent attention. To the cache it has one KV head, whose key is a latent and then a
@@ -141,7 +141,7 @@ struct Moe {
   Projection router;
   Weight bias;    // of the routing
   int width = 0;  // of an expert
-  Gate gate = Gate::silu;
+  Gate gate = Gate::silu();
   Weight gate_up;  // a stack, as is `down`
   Weight down;
   std::optional<Shared> shared{};
@@ -261,11 +261,11 @@ inline Attention* attention_of(Step& step) {
 /// Its weights that a checkpoint may quantise.
 std::vector<Weight> matrices_of(const Step& step);
 
-/// logits = W norm(hidden), and then soft_cap * tanh(logits / soft_cap) unless that is 0.
+/// logits = cap(W norm(hidden))
 struct Head {
   Norm norm;  // if it has a weight
   Weight weight;
-  double soft_cap = 0;
+  ScoreChange cap{};
 };
 
 }  // namespace kjit::models

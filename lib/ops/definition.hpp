@@ -57,7 +57,7 @@ inline constexpr int chunk_bytes = 16;
 /// The most shared memory that each of `blocks` may have, for all to fit on one multiprocessor.
 constexpr int shared_bytes_for_each(int blocks, Arch arch) {
   constexpr int reserved = 1024;
-  const int kib = arch == Arch::sm_80 ? 164 : arch == Arch::sm_90a || arch == Arch::sm_100 ? 228 : 100;
+  const int kib = arch == Arch::sm_80 ? 164 : arch >= Arch::sm_90a && arch < Arch::sm_120 ? 228 : 100;
   return kib * 1024 / blocks - reserved;
 }
 

@@ -24,6 +24,17 @@ auto with_element_type(DType dtype, const Visit& visit) {
       return visit(e4m3{});
     case DType::i8:
       return visit(std::int8_t{});
+    case DType::i16:
+      return visit(std::int16_t{});
+    case DType::u16:
+      return visit(std::uint16_t{});
+    case DType::u32:
+      return visit(std::uint32_t{});
+    case DType::u64:
+      return visit(std::uint64_t{});
+    case DType::f64:
+      return visit(double{});
+    case DType::boolean:  // as a byte, since a guard band has all its bits set
     case DType::u8:
       break;
   }

@@ -96,6 +96,8 @@ double round_to(DType dtype, double value) {
       return static_cast<float>(e4m3{value});
     case DType::f32:
       return static_cast<float>(value);
+    case DType::f64:
+      return value;
     default:
       return std::nearbyint(value);
   }
@@ -113,6 +115,8 @@ double half_ulp(DType dtype, double magnitude) {
       return std::max(binade, 0x1p-6) * 0x1p-4;
     case DType::f32:
       return std::max(binade, 0x1p-126) * f32_roundoff;
+    case DType::f64:
+      return binade * 0x1p-53;
     default:
       return 0;
   }

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include <kjit/core/tensor.hpp>
+#include <kjit/core/operand.hpp>
 
 namespace kjit::ops {
 
@@ -25,18 +25,7 @@ struct Sample {
   Sizes sizes;
 };
 
-/// One tensor argument.
-struct Operand {
-  /// Makes an input's element from its row-major index and a standard normal deviate.
-  using Generator = std::function<double(std::int64_t index, double noise)>;
-
-  std::string name;
-  DType dtype;
-  Dims shape;
-  Generator generate{};  // empty for an output
-  bool updated = false;  // an input that is an output too
-  bool dense = false;    // in every layout, since the op takes its leading axes as one
-};
+using kjit::Operand;
 
 /// Normal values, with a few that are 30 times larger.
 double activation(std::int64_t index, double noise);
@@ -77,8 +66,16 @@ struct Problem {
   bool aligned_only = false;  // the op refuses rows that do not start on 16 bytes
 };
 
+/// Gives the value of a Config's snippet, such as "Score", for `each` arguments at a time.
+using RunSnippet =
+    std::function<std::vector<double>(std::string_view snippet, std::span<const double> arguments, int each)>;
+
 /// The inputs as rounded to their dtypes, dense and by name. A scalar has one element.
-using Inputs = std::map<std::string, std::vector<double>>;
+struct Inputs : Values {
+  using Values::Values;
+
+  RunSnippet run_snippet;
+};
 
 /// A float64 result, and how far f32 arithmetic may stray from it before the final rounding.
 struct Expected {

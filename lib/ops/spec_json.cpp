@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "core/dtype.hpp"
 #include "core/hash.hpp"
 
 namespace kjit::ops {
@@ -23,28 +24,13 @@ constexpr std::array<Name<Activation>, 4> activations{{{"float", Activation::flo
                                                        {"int4", Activation::int4},
                                                        {"fp8", Activation::fp8}}};
 
-constexpr std::array<Name<DType>, 13> dtypes{{{"bf16", DType::bf16},
-                                              {"f16", DType::f16},
-                                              {"f32", DType::f32},
-                                              {"e4m3", DType::e4m3},
-                                              {"fp8", DType::e4m3},
-                                              {"float8_e4m3fn", DType::e4m3},
-                                              {"bfloat16", DType::bf16},
-                                              {"float16", DType::f16},
-                                              {"float32", DType::f32},
-                                              {"fp16", DType::f16},
-                                              {"fp32", DType::f32},
-                                              {"half", DType::f16},
-                                              {"float", DType::f32}}};
-
-/// Later names for the same value are aliases, which the error leaves out.
 template <class Enum, std::size_t Count>
 Enum read_enum(const Json& json, const std::array<Name<Enum>, Count>& names) {
   const std::string wanted = lowercase(trim(json.string()));
   std::vector<std::string_view> choices;
   for (const auto& [name, value] : names) {
     if (name == wanted) return value;
-    if (std::ranges::find(names, value, &Name<Enum>::second)->first == name) choices.push_back(name);
+    choices.push_back(name);
   }
   fail("expected one of {}; got {}", join(choices), quote(json.string()));
 }
@@ -66,12 +52,27 @@ Json field_json(const std::vector<double>& values) {
   return values.empty() ? Json{} : Json{Json::Array(values.begin(), values.end())};
 }
 
+Json field_json(const TensorTypes& types) {
+  Json::Object members;
+  for (const auto& [name, dtype] : types) members.emplace_back(name, to_string(dtype));
+  return members.empty() ? Json{} : Json{std::move(members)};
+}
+
 void read_field(const Json& json, bool& value) { value = json.boolean(); }
 void read_field(const Json& json, double& value) { value = json.number(); }
-void read_field(const Json& json, DType& value) { value = read_enum(json, dtypes); }
+void read_field(const Json& json, std::string& value) { value = json.string(); }
 void read_field(const Json& json, NormWeight& value) { value = read_enum(json, norm_weights); }
 void read_field(const Json& json, Sparsity& value) { value = read_enum(json, sparsities); }
 void read_field(const Json& json, Activation& value) { value = read_enum(json, activations); }
+
+void read_field(const Json& json, DType& value) {
+  value = parse_dtype(json.string(), std::array{DType::bf16, DType::f16, DType::f32, DType::e4m3});
+}
+
+void read_field(const Json& json, TensorTypes& types) {
+  for (const auto& member : json.object())
+    types[member.first] = blaming(quote(member.first), [&] { return parse_dtype(member.second.string()); });
+}
 
 void read_field(const Json& json, int& value) {
   const std::int64_t wide = json.integer();

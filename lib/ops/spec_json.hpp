@@ -19,6 +19,8 @@ inline Json field_json(bool value) { return value; }
 inline Json field_json(int value) { return value; }
 inline Json field_json(double value) { return value; }
 inline Json field_json(DType value) { return to_string(value); }
+inline Json field_json(const std::string& value) { return value.empty() ? Json{} : Json{value}; }
+Json field_json(const TensorTypes& types);
 Json field_json(NormWeight value);
 Json field_json(Sparsity value);
 Json field_json(Activation value);
@@ -28,6 +30,8 @@ void read_field(const Json& json, bool& value);
 void read_field(const Json& json, int& value);
 void read_field(const Json& json, double& value);
 void read_field(const Json& json, DType& value);
+void read_field(const Json& json, std::string& value);
+void read_field(const Json& json, TensorTypes& types);
 void read_field(const Json& json, NormWeight& value);
 void read_field(const Json& json, Sparsity& value);
 void read_field(const Json& json, Activation& value);

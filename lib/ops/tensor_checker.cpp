@@ -79,6 +79,13 @@ void TensorChecker::check_distinct(std::string_view name, const TensorView& view
   }
 }
 
+void TensorChecker::dense(std::string_view name, const ConstTensorView& view) const {
+  check(name, view, view.shape, dtype_);
+  if (!view.is_dense())
+    fail("{}: expected a contiguous tensor, got shape {} with strides {}", name, to_string(view.shape),
+         to_string(view.strides));
+}
+
 int TensorChecker::count(std::string_view name, const ConstTensorView& view, int axis, int most) {
   if (extent(name, view, axis) > most)
     fail("{}: axis {} may be {} long, got {}", name, axis, most, to_string(view.shape));

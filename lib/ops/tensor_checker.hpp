@@ -16,6 +16,8 @@ class TensorChecker {
   /// `dtype` is what tensors hold unless a check says otherwise.
   TensorChecker(int device, DType dtype) noexcept : device_{device}, dtype_{dtype} {}
 
+  TensorChecker with_dtype(DType dtype) const noexcept { return {device_, dtype}; }
+
   /// Whether every row checked so far starts on 16 bytes.
   bool aligned() const noexcept { return address_bits_ % 16 == 0; }
 
@@ -42,6 +44,9 @@ class TensorChecker {
   Void* require(std::string_view name, const BasicTensorView<Void>& view, const Dims& shape) {
     return require(name, view, shape, dtype_);
   }
+
+  /// A tensor of any shape, in row-major order and with no gaps.
+  void dense(std::string_view name, const ConstTensorView& view) const;
 
   /// [tokens, heads, dim] or [tokens, heads * dim].
   template <class Void>

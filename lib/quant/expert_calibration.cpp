@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "jit/embedded.hpp"
+#include "ops/matrix/epilogue.hpp"
 
 namespace kjit::quant {
 namespace {
@@ -64,11 +65,9 @@ class ExpertCalibration {
     rounder_.add_other_ranks(of_x);
     rounder_.round(mlp.expand.values, mlp.expand.parts, of_x);
 
-    const auto expand = Linear::compile(rounder_.compiler, {.in_features = hidden_,
-                                                            .out_features = width,
-                                                            .bias = static_cast<bool>(mlp.bias),
-                                                            .swiglu = step_.gate == models::Gate::silu,
-                                                            .geglu = step_.gate == models::Gate::gelu_tanh});
+    LinearSpec spec{.in_features = hidden_, .out_features = width, .bias = static_cast<bool>(mlp.bias)};
+    ops::set_gate(spec, step_.gate.snippet);
+    const auto expand = Linear::compile(rounder_.compiler, spec);
     GramAccumulator of_inner{rounder_.compiler, stream_, width};
     for_each_batch(tokens, [&](const TensorView& x) {
       const TensorView inner = models::shaped(inner_, {x.shape[0], width});

@@ -94,7 +94,7 @@ std::size_t registry::write_model_bundle(const fs::path& folder, const BundleCon
     for (const Module& module : compiler.compile_all(contents.programs)) add(module.binary());
     if (!configs.empty()) add(compiler.compile(models::tokens_program()).binary()).spec = megakernel_item;
     for (const models::ModelConfig& config : configs) {
-      if (config.head.soft_cap > 0)
+      if (config.head.cap)
         add(compiler.compile(models::logits_program(config)).binary()).spec = megakernel_item;
       if (const auto latents = config.ops_of<models::Mla>(); !latents.empty())
         add(compiler.compile(models::latent_program(*latents[0])).binary()).spec = megakernel_item;

@@ -5,7 +5,9 @@
 #include <cmath>
 #include <utility>
 
-#include "ops/spec_json.hpp"
+#include "core/dtype.hpp"
+#include "core/fail.hpp"
+#include "core/text.hpp"
 
 namespace kjit::registry {
 namespace {
@@ -55,23 +57,12 @@ Json typed_value(std::string_view text) {
 
 }  // namespace
 
-DType parse_element_type(std::string_view name) {
-  const std::string text = lowercase(trim(name));
-  if (text == "int") return DType::i32;
-  for (const DType dtype : {DType::i8, DType::u8, DType::i32, DType::i64}) {
-    if (text == to_string(dtype)) return dtype;
-  }
-  DType dtype{};
-  ops::read_field(text, dtype);
-  return dtype;
-}
-
 void set_value(Config& config, std::string_view name, const Json& value) {
   blaming(quote(name), [&] {
     if (value == true || value == false) {
       config.set(name, value.boolean());
     } else if (value.is_string()) {
-      config.set(name, parse_element_type(value.string()));
+      config.set(name, parse_dtype(value.string()));
     } else {
       set_numbers(config, name, value.is_array() ? value.array() : Json::Array{value}, value.is_array());
     }

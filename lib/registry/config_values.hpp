@@ -7,9 +7,6 @@
 
 namespace kjit::registry {
 
-/// Any of DType's names, or one of a spec's other spellings.
-DType parse_element_type(std::string_view name);
-
 /// A bool; an integer, as int if it fits; any other number, as float; a list of one of those; or a dtype's
 /// name.
 void set_value(Config& config, std::string_view name, const Json& value);

@@ -68,8 +68,11 @@ Evidence gather_evidence(const AnySpec& spec, Arch arch, const CompilerOptions& 
                          const std::optional<Context>& gpu, const ops::Sizes& sizes) {
   Evidence evidence{spec.plan(arch), arch, sizes};
   if (gpu) evidence.gpu = gpu->device();
-  const bool runnable = gpu && gpu->device().arch() == arch;
-  const Compiler compiler = runnable ? Compiler{*gpu, options} : Compiler{arch, options};
+  const bool runnable =
+      gpu && (gpu->device().arch() == arch || gpu->device().compute_capability == compute_capability(arch));
+  CompilerOptions for_gpu = options;
+  for_gpu.arch = arch;
+  const Compiler compiler = runnable ? Compiler{*gpu, for_gpu} : Compiler{arch, options};
 
   SharedOp op;
   evidence.why_no_binary = failure_of([&] { op = spec.compile(compiler); });

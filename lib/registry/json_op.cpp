@@ -7,7 +7,7 @@ namespace kjit {
 namespace {
 
 registry::NamedArguments sorted(const registry::AnyOp& op, std::span<const NamedArgument> arguments) {
-  registry::NamedArguments all{op.type()};
+  registry::NamedArguments all{op};
   for (const NamedArgument& argument : arguments) all.add(argument);
   return all;
 }

@@ -7,22 +7,23 @@
 
 namespace kjit::registry {
 
-std::size_t argument_index(const OpType& type, std::string_view name) {
-  const auto found = std::ranges::find(type.arguments, name, &ArgumentInfo::name);
-  if (found != type.arguments.end()) return static_cast<std::size_t>(found - type.arguments.begin());
+std::size_t argument_index(const AnyOp& op, std::string_view name) {
+  const std::span<const ArgumentInfo> all = op.arguments();
+  const auto found = std::ranges::find(all, name, &ArgumentInfo::name);
+  if (found != all.end()) return static_cast<std::size_t>(found - all.begin());
   std::vector<std::string_view> names;
-  names.reserve(type.arguments.size());
-  for (const ArgumentInfo& info : type.arguments) names.push_back(info.name);
-  fail("{}: unknown argument {}; the arguments are {}", type.name, quote(name), join(names));
+  names.reserve(all.size());
+  for (const ArgumentInfo& info : all) names.push_back(info.name);
+  fail("{}: unknown argument {}; the arguments are {}", op.type().name, quote(name), join(names));
 }
 
 void NamedArguments::add(const NamedArgument& argument) {
   using enum ArgumentInfo::Kind;
   const auto& [name, value] = argument;
-  const std::size_t index = argument_index(type_, name);
-  const ArgumentInfo::Kind kind = type_.arguments[index].kind;
+  const std::size_t index = argument_index(op_, name);
+  const ArgumentInfo::Kind kind = op_.arguments()[index].kind;
   Argument& place = arguments_.at(index);
-  if (place.index() != 0) fail("{}: {} is given twice", type_.name, name);
+  if (place.index() != 0) fail("{}: {} is given twice", op_.type().name, name);
 
   if (const auto* tensor = std::get_if<TensorView>(&value); tensor && (kind == input || kind == output)) {
     place = *tensor;
@@ -35,7 +36,7 @@ void NamedArguments::add(const NamedArgument& argument) {
     place = *real;
   } else {
     constexpr std::array expected{"a tensor", "a tensor that may be written", "an integer", "a number"};
-    fail("{}: {}: expected {}", type_.name, name, expected.at(static_cast<std::size_t>(kind)));
+    fail("{}: {}: expected {}", op_.type().name, name, expected.at(static_cast<std::size_t>(kind)));
   }
 }
 

@@ -40,12 +40,18 @@ class AnyOp {
   virtual Json spec() const = 0;
   virtual std::string spec_id() const = 0;
   virtual const Binary& binary() const = 0;
+
+  /// Its type's, and then the tensors that its spec declares.
+  virtual std::span<const ArgumentInfo> arguments() const = 0;
   virtual void execute(const Stream& stream, std::span<const Argument> arguments) const = 0;
   virtual std::size_t workspace_bytes(std::span<const Argument> arguments) const = 0;
 
   /// `with_options` uses the op's optional arguments.
   virtual ops::Problem problem(const ops::Sizes& sizes, bool with_options) const = 0;
   virtual ops::Outputs reference(const ops::Inputs& inputs) const = 0;
+
+  /// For that, on a call's own arguments. Empty if the op takes no snippets.
+  virtual ops::RunSnippet plain_snippets(const Stream& stream, std::span<const Argument> arguments) const = 0;
 
   /// The same op as a plain kernel, or null if it has none.
   virtual Json plain_spec() const = 0;

@@ -32,10 +32,10 @@ std::vector<double> generate(const ops::Operand& operand, std::uint64_t seed, st
   return values;
 }
 
-std::vector<Argument> arguments_for(const OpType& type, const std::map<std::string, TensorView>& tensors,
+std::vector<Argument> arguments_for(const AnyOp& op, const Tensors& tensors,
                                     const std::map<std::string, double>& scalars) {
   std::vector<Argument> arguments;
-  for (const auto& [name, kind] : type.arguments) {
+  for (const auto& [name, kind] : op.arguments()) {
     Argument& argument = arguments.emplace_back();
     if (const auto tensor = tensors.find(std::string{name}); tensor != tensors.end())
       argument = tensor->second;

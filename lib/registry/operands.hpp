@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include <kjit/registry/testing.hpp>
+
 #include "ops/element.hpp"
 #include "registry/op_type.hpp"
 
@@ -19,7 +21,7 @@ double noise_at(std::uint64_t seed, std::int64_t index);
 std::vector<double> generate(const ops::Operand& operand, std::uint64_t seed, std::int64_t count);
 
 /// One call's arguments, in the op's order.
-std::vector<Argument> arguments_for(const OpType& type, const std::map<std::string, TensorView>& tensors,
+std::vector<Argument> arguments_for(const AnyOp& op, const Tensors& tensors,
                                     const std::map<std::string, double>& scalars);
 
 }  // namespace kjit::registry

@@ -3,8 +3,10 @@
 
 #include <kjit/ops/op.hpp>
 
+#include "ops/op_state.hpp"
 #include "ops/spec_json.hpp"
 #include "registry/op_type.hpp"
+#include "registry/plain_snippets.hpp"
 
 namespace kjit::registry {
 
@@ -25,17 +27,32 @@ template <> struct ArgumentTraits<std::int64_t> : TraitsOf<ArgumentInfo::Kind::i
 template <> struct ArgumentTraits<double> : TraitsOf<ArgumentInfo::Kind::number, double> {};
 // clang-format on
 
+/// Whether a member of an Args holds the tensors that the spec declares.
+template <class Member>
+constexpr bool is_declared = std::same_as<Member, NamedInputs> || std::same_as<Member, NamedOutputs>;
+
 template <class Spec>
 class RegisteredOp final : public AnyOp {
   using Definition = ops::Definition<Spec>;
 
  public:
-  RegisteredOp(const OpType& type, Op<Spec> op) : type_{type}, op_{std::move(op)} {}
+  RegisteredOp(const OpType& type, Compiler compiler, const Spec& spec)
+      : type_{type},
+        compiler_{std::move(compiler)},
+        op_{Op<Spec>::compile(compiler_, spec)},
+        arguments_{type.arguments} {
+    const auto declare = [&](const TensorTypes& tensors, ArgumentInfo::Kind kind) {
+      for (const auto& tensor : tensors) arguments_.push_back({tensor.first, kind});
+    };
+    if constexpr (requires { spec.inputs; }) declare(op_.spec().inputs, ArgumentInfo::Kind::input);
+    if constexpr (requires { spec.outputs; }) declare(op_.spec().outputs, ArgumentInfo::Kind::output);
+  }
 
   const OpType& type() const override { return type_; }
   Json spec() const override { return ops::spec_to_json(op_.spec()); }
   std::string spec_id() const override { return ops::spec_id(op_.spec()); }
   const Binary& binary() const override { return op_.binary(); }
+  std::span<const ArgumentInfo> arguments() const override { return arguments_; }
 
   void execute(const Stream& stream, std::span<const Argument> arguments) const override {
     op_.execute(stream, args_from(arguments));
@@ -53,6 +70,17 @@ class RegisteredOp final : public AnyOp {
     return Definition::reference(op_.spec(), inputs);
   }
 
+  ops::RunSnippet plain_snippets([[maybe_unused]] const Stream& stream,
+                                 [[maybe_unused]] std::span<const Argument> arguments) const override {
+    if constexpr (requires { op_.spec().inputs; }) {
+      const auto& plan = state_of(op_).plan;
+      return plain_runner(compiler_, Definition::program(plan).config, plan.binder,
+                          args_from(arguments).inputs, stream);
+    } else {
+      return {};
+    }
+  }
+
   Json plain_spec() const override {
     if constexpr (requires { Definition::plain(op_.spec()); }) {
       return ops::spec_to_json(Definition::plain(op_.spec()));
@@ -62,11 +90,19 @@ class RegisteredOp final : public AnyOp {
   }
 
  private:
-  static typename Spec::Args args_from(std::span<const Argument> arguments) {
+  typename Spec::Args args_from(std::span<const Argument> arguments) const {
     typename Spec::Args args;
-    auto fill = [next = arguments.begin()]<class Member>(std::string_view /*name*/, Member& member) mutable {
-      const Argument& argument = *next++;
-      if (!std::holds_alternative<std::monostate>(argument)) {
+    auto fill = [&, next = arguments.begin()]<class Member>(std::string_view /*name*/,
+                                                            Member& member) mutable {
+      if constexpr (is_declared<Member>) {
+        const auto kind =
+            std::same_as<Member, NamedInputs> ? ArgumentInfo::Kind::input : ArgumentInfo::Kind::output;
+        for (std::size_t i = type_.arguments.size(); i < arguments.size(); ++i) {
+          const auto* tensor = std::get_if<TensorView>(&arguments[i]);
+          if (tensor != nullptr && arguments_[i].kind == kind)
+            member.push_back({std::string{arguments_[i].name}, *tensor});
+        }
+      } else if (const Argument& argument = *next++; !std::holds_alternative<std::monostate>(argument)) {
         member = std::get<typename ArgumentTraits<Member>::Source>(argument);
       }
     };
@@ -75,7 +111,9 @@ class RegisteredOp final : public AnyOp {
   }
 
   const OpType& type_;
+  Compiler compiler_;
   Op<Spec> op_;
+  std::vector<ArgumentInfo> arguments_;
 };
 
 template <class Spec>
@@ -96,7 +134,7 @@ class Registered final : public OpType {
   }
 
   SharedOp compile(const Compiler& compiler, const Json& spec) const override {
-    return std::make_shared<RegisteredOp<Spec>>(*this, Op<Spec>::compile(compiler, parse(spec)));
+    return std::make_shared<RegisteredOp<Spec>>(*this, compiler, parse(spec));
   }
 
   std::vector<Json> candidates() const override {
@@ -131,7 +169,7 @@ class Registered final : public OpType {
 
     const typename Spec::Args args;
     const auto describe_argument = [this]<class Member>(std::string_view argument, const Member& /*member*/) {
-      arguments.push_back({argument, ArgumentTraits<Member>::kind});
+      if constexpr (!is_declared<Member>) arguments.push_back({argument, ArgumentTraits<Member>::kind});
     };
     Definition::arguments(args, describe_argument);
   }

@@ -15,6 +15,7 @@
 #include "ops/recurrent/delta_rule.hpp"
 #include "ops/rotary/qkv_postprocess.hpp"
 #include "ops/rotary/rope.hpp"
+#include "ops/rowwise/rowwise.hpp"
 #include "ops/tokens/embedding.hpp"
 #include "ops/tokens/sample.hpp"
 #include "registry/registered.hpp"
@@ -31,7 +32,7 @@ std::span<const OpType* const> op_types() {
   return table_of<RmsNormSpec, RopeSpec, QkvPostprocessSpec, DecodeAttentionSpec, MergeAttentionSpec,
                   GramSpec, LinearSpec, QuantLinearSpec, PrefillAttentionSpec, CausalConvSpec, DeltaRuleSpec,
                   GatedNormSpec, EmbeddingSpec, ArgmaxSpec, SampleSpec, RouteExpertsSpec, ExpertsSpec,
-                  LatentAttentionSpec>();
+                  LatentAttentionSpec, RowwiseSpec>();
 }
 
 }  // namespace kjit::registry

@@ -62,11 +62,8 @@ void fill_repeating(const Stream& stream, Buffer<std::byte>& buffer, const ops::
 
 }  // namespace
 
-Workload::Workload(const Context& context, const AnyOp& op, const ops::Sizes& sizes)
-    : context_{context}, stream_{context} {
-  const ops::Problem problem = op.problem(sizes, false);
-  work_ = problem.work;
-  scalars_ = problem.scalars;
+Workload::Workload(const Context& context, const ops::Problem& problem)
+    : context_{context}, stream_{context}, work_{problem.work}, scalars_{problem.scalars} {
   const auto copies =
       static_cast<std::size_t>(std::clamp(rotated_bytes / std::max(work_.bytes, 1.0) + 1, 2.0, 256.0));
   for (std::size_t copy = 0; copy < copies; ++copy) {
@@ -85,13 +82,22 @@ Workload::Workload(const Context& context, const AnyOp& op, const ops::Sizes& si
 }
 
 double Workload::microseconds(const AnyOp& op) const {
-  const std::size_t workspace_bytes = op.workspace_bytes(arguments_for(op.type(), copies_[0], scalars_));
+  const std::size_t workspace_bytes = op.workspace_bytes(arguments_for(op, copies_[0], scalars_));
   auto workspace = context_.pool().allocate<std::uint8_t>(stream_, workspace_bytes);
   return time_in_graph(context_, stream_, copies_.size(), [&](std::size_t copy) {
     auto views = copies_[copy];
     views["workspace"] = workspace;
-    op.execute(stream_, arguments_for(op.type(), views, scalars_));
+    op.execute(stream_, arguments_for(op, views, scalars_));
   });
+}
+
+double Workload::microseconds(const Launcher& launch) const {
+  launch(stream_, copies_[0]);  // which may compile
+  const std::size_t calls = round_up(least_calls, copies_.size());
+  const Graph graph = Graph::capture(stream_, [&] {
+    for (std::size_t i = 0; i < calls; ++i) launch(stream_, copies_[i % copies_.size()]);
+  });
+  return time_graph(context_, stream_, graph, calls);
 }
 
 double time_captured(const Context& context, const Stream& stream, const std::function<void()>& work) {

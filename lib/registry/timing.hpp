@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <kjit/registry/testing.hpp>
+
 #include "registry/op_type.hpp"
 
 namespace kjit::registry {
@@ -13,19 +15,22 @@ namespace kjit::registry {
 class Workload {
  public:
   /// Any op of the same spec may then be timed, whatever its tuning.
-  Workload(const Context& context, const AnyOp& op, const ops::Sizes& sizes);
+  Workload(const Context& context, const AnyOp& op, const ops::Sizes& sizes)
+      : Workload{context, op.problem(sizes, false)} {}
+  Workload(const Context& context, const ops::Problem& problem);
 
   const ops::Work& work() const noexcept { return work_; }
 
   /// The median time of one call.
   double microseconds(const AnyOp& op) const;
+  double microseconds(const Launcher& launch) const;
 
  private:
   Context context_;
   Stream stream_;
   ops::Work work_;
   std::vector<Buffer<std::byte>> buffers_;
-  std::vector<std::map<std::string, TensorView>> copies_;
+  std::vector<Tensors> copies_;
   std::map<std::string, double> scalars_;
 };
 

@@ -27,6 +27,15 @@ jit::StoreSettings store_settings(Arch arch, bool has_gpu, const CompilerOptions
           .line_info = options.line_info ? *options.line_info : environment_flag("KJIT_LINE_INFO")};
 }
 
+Arch target_for(const Device& device, const CompilerOptions& options) {
+  const std::optional<std::string> named = environment("KJIT_ARCH");
+  if (!options.arch && !named) return device.arch();
+  const Arch arch = options.arch ? *options.arch : blaming("KJIT_ARCH", [&] { return parse_arch(*named); });
+  if (arch != device.arch() && compute_capability(arch) != device.compute_capability)
+    fail("arch: {} does not run {}, but {}", device.name, to_string(arch), to_string(device.arch()));
+  return arch;
+}
+
 }  // namespace
 
 std::vector<fs::path> default_bundles() {
@@ -60,8 +69,8 @@ std::optional<Json> CompilerState::tuning_for(const std::string& spec_id) const 
 }  // namespace detail
 
 Compiler::Compiler(const Context& context, const CompilerOptions& options)
-    : state_{std::make_shared<detail::CompilerState>(context.device().arch(), detail::Access::state(context),
-                                                     options)} {}
+    : state_{std::make_shared<detail::CompilerState>(detail::target_for(context.device(), options),
+                                                     detail::Access::state(context), options)} {}
 
 Compiler::Compiler(Arch arch, const CompilerOptions& options)
     : state_{std::make_shared<detail::CompilerState>(arch, nullptr, options)} {}

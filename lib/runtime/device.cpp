@@ -21,7 +21,7 @@ Arch Device::arch() const {
   // A cubin runs on later minor versions of its major one, but Tegra chips take only their own.
   const bool tegra = compute_capability == 87 || compute_capability == 88 || compute_capability == 101;
   for (auto arch = all_archs.rbegin(); !tegra && arch != all_archs.rend(); ++arch) {
-    const int capability = static_cast<int>(*arch);
+    const int capability = kjit::compute_capability(*arch);
     if (capability / 10 == compute_capability / 10 && capability <= compute_capability) return *arch;
   }
   fail<Unavailable>("{} has compute capability {}.{}; kjit supports 8.0, 8.6, 8.9, 9.0, 10.0, 10.3 and 12.x",

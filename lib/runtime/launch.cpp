@@ -2,6 +2,7 @@
 #include <array>
 #include <limits>
 
+#include "core/dtype.hpp"
 #include "core/fail.hpp"
 #include "runtime/kernel_chain.hpp"
 #include "runtime/kernel_state.hpp"
@@ -22,6 +23,15 @@ void check_argument(const KernelState& kernel, std::size_t index, const KernelAr
   const jit::Parameter& parameter = kernel.parameters[index];
   if (argument.size != parameter.size) {
     fail("{}: parameter {} takes {} bytes, got {}", kernel.name, index + 1, parameter.size, argument.size);
+  }
+  if (argument.element && !kernel.declared.empty()) {
+    const std::optional<DType> wanted = kernel.declared[index].dtype;
+    if (argument.kind == KernelArgument::Kind::integer) {
+      kernel.require_points_to(index, argument.element, kjit::to_string(*argument.element));
+    } else if (wanted && is_floating(*wanted) && wanted != argument.element) {
+      fail("{}: parameter {} is {}, got {}", kernel.name, index + 1, kjit::to_string(*wanted),
+           kjit::to_string(*argument.element));
+    }
   }
   if (parameter.kind == jit::Parameter::Kind::floating && argument.kind == KernelArgument::Kind::integer) {
     fail("{}: parameter {} is floating-point, got an integer or a pointer", kernel.name, index + 1);
@@ -63,12 +73,42 @@ void KernelState::require_count(std::size_t arguments) const {
   if (arguments > max_arguments) fail("{}: a launch takes at most {} arguments", name, max_arguments);
 }
 
+void KernelState::require_points_to(std::size_t index, std::optional<DType> dtype,
+                                    std::string_view dtype_name) const {
+  if (declared.empty()) return;
+  const auto& [pointer, to_const, wanted] = declared[index];
+  if (pointer == false && wanted != DType::u64)
+    fail("{}: parameter {} is a number, got a tensor or a pointer", name, index + 1);
+  // Bytes may hold anything, and unsigned words the bits of anything.
+  if (!wanted || dtype == wanted || dtype == DType::u8) return;
+  const bool as_bits = info_of(*wanted).code == DTypeCode::unsigned_integer || wanted == DType::i8;
+  const bool same_integers =
+      dtype && !is_floating(*dtype) && !is_floating(*wanted) && size_of(*dtype) == size_of(*wanted);
+  if (!as_bits && !same_integers)
+    fail("{}: parameter {} points to {}, got {}", name, index + 1, kjit::to_string(*wanted), dtype_name);
+}
+
+void KernelState::require_tensor(std::size_t index, const ConstTensorView& view,
+                                 const LaunchConfig& config) const {
+  if (view.device != context->device().ordinal)
+    fail("{}: parameter {}: expected a tensor on GPU {}", name, index + 1, context->device().ordinal);
+  if (!config.strided && !view.is_dense()) {
+    fail(
+        "{}: parameter {}: the tensor of shape {} has strides {}, and the kernel gets its address alone. "
+        "Make it contiguous, "
+        "or launch with `strided` if the kernel knows them",
+        name, index + 1, kjit::to_string(view.shape), kjit::to_string(view.strides));
+  }
+}
+
 void KernelState::launch(const Stream& stream, const LaunchConfig& config,
                          std::span<const KernelArgument> arguments) const {
   context->require_same(*state_of(stream).context, "kernel");
   require_count(arguments.size());
   std::array<void*, max_arguments> pointers;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].view != nullptr) require_tensor(i, *arguments[i].view, config);
+    if (arguments[i].output != nullptr) require_tensor(i, *arguments[i].output, config);
     check_argument(*this, i, arguments[i]);
     pointers[i] = const_cast<void*>(arguments[i].data);
   }

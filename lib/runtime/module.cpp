@@ -30,6 +30,8 @@ Kernel Module::kernel(std::string_view name) const {
     fail<Unavailable>("{} was compiled for a target alone; to run it, give the Compiler a Context", name);
   kernel->context = state_;
   kernel->parameters = jit::parse_parameters(binary.ptx(), *symbol).value();
+  if (instantiate_)
+    kernel->declared = jit::declared_parameters(binary.source(), *symbol, kernel->parameters.size());
   kernel->hopper_or_newer = binary.arch() >= Arch::sm_90a;
 
   const auto cuda = state_->enter();

@@ -25,7 +25,7 @@ from kjit._gram import GramAccumulator
 from kjit._model import Cache, Model
 from kjit._op import Op, list_ops
 from kjit._packed import PackedWeights
-from kjit._program import Kernel, Module, Program, TunedProgram
+from kjit._program import Kernel, Module, Program, TunedProgram, tensor_map
 from kjit._quantize import QuantizeSummary, quantize
 from kjit._scheduler import Reply, Scheduler
 
@@ -69,6 +69,7 @@ __all__ = [
     "gptq",
     "list_ops",
     "quantize",
+    "tensor_map",
     "tune",
     "tune_program",
     "write_bundle",

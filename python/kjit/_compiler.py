@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from kjit import _core, _interop
 from kjit._op import Op
-from kjit._program import Module, Program, TunedProgram
+from kjit._program import Module, Program, TunedProgram, config_items
 
 Spec = Mapping[str, Any] | str
 Path = str | PathLike[str]
@@ -17,8 +17,8 @@ def _plain(value: Any) -> object:
     """What JSON has no form for: an array or a scalar of a tensor library, or PyTorch's name for a dtype."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    if type(value).__name__ == "dtype":
-        return str(value).removeprefix("torch.")
+    if name := _interop.dtype_name(value):
+        return name
     raise TypeError(f"it cannot hold {value!r}")
 
 
@@ -43,6 +43,7 @@ class Compiler:
         tuning_dir: Path | None = None,
         gpu_model: str | None = None,
         line_info: bool | None = None,
+        arch: str | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self" and value is not None}
         options = _core.CompilerOptions()
@@ -52,6 +53,7 @@ class Compiler:
             except TypeError:
                 raise _core.InvalidArgument(f"{name} cannot be {value!r}") from None
         self._compilers = _core.Compilers(options)
+        self._arch = arch
 
     @overload
     def compile(self, what: Spec, *, device: int | None = None, arch: str | None = None) -> Op: ...
@@ -66,7 +68,7 @@ class Compiler:
         With `arch` it only compiles, and touches no driver. So it does with no GPU, for sm_90a.
         """
         if arch is None and device is None and _core.device_count() == 0:
-            arch = "sm_90a"
+            arch = self._arch or "sm_90a"
         device = _interop.current_device() if device is None else device
         if isinstance(what, Program):
             return Module(self._compilers, what, arch, device)
@@ -92,7 +94,7 @@ class Compiler:
     def tune_program(
         self,
         program: Program,
-        configs: Iterable[Mapping[str, object]],
+        configs: Iterable[object],
         launch: Callable[[Module, Mapping[str, Any], int], object],
         check: Callable[[Callable[[], None]], object],
         *,
@@ -107,11 +109,11 @@ class Compiler:
         configs and `problem` takes the stored result, unless told to time them `again`.
         """
         gpu = _interop.current_device() if device is None else device
-        candidates = [dict(config) for config in configs]
+        candidates = [config_items(config) for config in configs]
 
         @functools.cache
         def module(index: int) -> Module:
-            config = {**program.config, **candidates[index]}
+            config = config_items(program.config) | candidates[index]
             return self.compile(dataclasses.replace(program, config=config), device=gpu)
 
         best, results = _core.tune_program(

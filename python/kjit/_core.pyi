@@ -82,12 +82,14 @@ class LaunchConfig:
         cluster: _Extents,
         cooperative: bool,
         dependent: bool,
+        strided: bool,
         /,
     ) -> None: ...
 
 class Kernel:
     def __init__(self, compilers: Compilers, program: Program, name: str, /) -> None: ...
     def load(self, device: int, /) -> None: ...
+    def parameter_kinds(self, device: int, /) -> list[str]: ...
     def launch(
         self,
         arguments: list[object],
@@ -96,6 +98,27 @@ class Kernel:
         stream: int | None,
         exported: bool,
     ) -> bool: ...
+
+def tensor_map(tensor: object, box: list[int], swizzle: int, l2_promotion: int, /) -> bytes: ...
+
+class Parity:
+    passed: bool
+    failure: str
+    worst: float
+    largest_error: float
+    wrong: int
+    compared: int
+    def __bool__(self) -> bool: ...
+
+def check(
+    device: int,
+    operands: Sequence[tuple[str, str, list[int], object, bool]],
+    kernel: Callable[[dict[str, object]], None],
+    expected: dict[str, object],
+    composed: Callable[[dict[str, object]], None] | None,
+    tolerance: float | None,
+    strided: bool,
+) -> Parity: ...
 
 class PackedWeights:
     @staticmethod

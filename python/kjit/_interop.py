@@ -16,6 +16,12 @@ def _library_of(value: object) -> str:
     return next((name for name in ("torch", "cupy", "jax", "jaxlib") if name in roots), "")
 
 
+def dtype_name(value: object) -> str | None:
+    """Of a library's dtype."""
+    is_dtype = any(base.__name__ == "dtype" for base in type(value).__mro__)
+    return str(value).removeprefix("torch.") if is_dtype else None
+
+
 def current_device() -> int:
     torch = sys.modules.get("torch")
     return int(torch.cuda.current_device()) if torch is not None and torch.cuda.is_initialized() else 0

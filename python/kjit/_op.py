@@ -42,6 +42,7 @@ class Op(Compiled):
         self._native = native
         self._spec_json = native.spec
         self._name: str = self.spec["op"]
+        self._inputs, self._outputs = (tuple(self.spec.get(field, ())) for field in ("inputs", "outputs"))
         ops_by_spec[self._spec_json] = self
 
     @property
@@ -55,7 +56,7 @@ class Op(Compiled):
         if _is_traced():
             from kjit import _torch
 
-            return _torch.call(self._name, self._spec_json, stream, arguments)
+            return _torch.call(self._name, self._spec_json, stream, arguments, self._inputs, self._outputs)
         self._execute(stream, arguments)
 
     def workspace_bytes(self, **arguments: object) -> int:
@@ -74,7 +75,7 @@ class Op(Compiled):
             self._native.call(self._export(arguments, handle), handle, True)
 
     def _export(self, arguments: dict[str, object], stream: int) -> dict[str, object]:
-        kinds = _ARGUMENT_KINDS[self._name]
+        kinds = _ARGUMENT_KINDS[self._name] | dict.fromkeys(self._outputs, "output")
         return {
             name: _interop.export(f"{self._name}: {name}", value, stream, kinds.get(name) == "output")
             for name, value in arguments.items()

@@ -1,7 +1,7 @@
 """Users' own kernels."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
 from os import PathLike
 from typing import Any
 
@@ -11,16 +11,31 @@ from kjit._compiled import Compiled
 Extents = int | Sequence[int]
 
 
+def config_items(config: object) -> dict[str, object]:
+    """Of a mapping or a dataclass, with a library's dtypes by their names."""
+    if is_dataclass(config) and not isinstance(config, type):
+        config = {member.name: getattr(config, member.name) for member in fields(config)}
+    if not isinstance(config, Mapping):
+        raise _core.InvalidArgument(f"config: expected a mapping or a dataclass, got {config!r}")
+    return {name: _interop.dtype_name(value) or value for name, value in config.items()}
+
+
+def tensor_map(tensor: object, box: Sequence[int], *, swizzle: int = 0, l2_promotion: int = 0) -> bytes:
+    """A CUtensorMap, to pass to a kernel. `box` is what one copy takes, in the order of the tensor's axes."""
+    exported = _interop.export("tensor map", tensor, _interop.current_stream([tensor]), False)
+    return _core.tensor_map(exported, list(box), swizzle, l2_promotion)
+
+
 @dataclass(frozen=True)
 class Program:
     """CUDA C++. `kernels` names templates to instantiate, such as "reduce<float, 256>".
 
-    Each item of `config` becomes a member of `struct Config`: a bool, an int, a float (as f32) or a list of
-    them as a constant, and a dtype's name as a type.
+    Each item of `config`, a mapping or a dataclass, becomes a member of `struct Config`: a bool, an int, a
+    float (as f32) or a list of them as a constant, and a dtype or its name as a type.
     """
 
     source: str
-    config: Mapping[str, object] = field(default_factory=dict)
+    config: object = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
     include_dirs: Sequence[str | PathLike[str]] = ()
     options: Sequence[str] = ()
@@ -31,7 +46,7 @@ class Program:
         return _core.Program(
             self.name,
             self.source,
-            dict(self.config),
+            config_items(self.config),
             dict(self.headers),
             self.include_dirs,
             self.options,
@@ -61,6 +76,7 @@ class Kernel:
         cluster: Extents = 1,
         cooperative: bool = False,
         dependent: bool = False,
+        strided: bool = False,
         stream: object = None,
     ) -> None:
         """Launches it. A tensor is passed as its address, None as a null pointer, and bytes as a struct."""
@@ -71,6 +87,7 @@ class Kernel:
             _three("cluster", cluster),
             cooperative,
             dependent,
+            strided,
         )
         handle = None if stream is None else _interop.stream_handle(stream)
         if not self._native.launch(list(arguments), config, self._device, handle, False):
@@ -80,6 +97,15 @@ class Kernel:
                 for number, value in enumerate(arguments, 1)
             ]
             self._native.launch(exported, config, self._device, handle, True)
+
+    def torch_op(self, name: str, **launch: object) -> Callable[..., None]:
+        """Registers it as a PyTorch custom op, "library::name", which takes the kernel's arguments.
+
+        `launch` has `grid`, `block` and the like. Each may be a function of those arguments.
+        """
+        from kjit import _torch
+
+        return _torch.kernel_op(name, self, self._native.parameter_kinds(self._device), launch)
 
 
 class Module(Compiled):

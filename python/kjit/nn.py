@@ -24,6 +24,13 @@ def _describe(numbers: list[int]) -> str:
     return f"{kind} with group_size {group_size}, {'f16' if half else 'bf16'} scales and {inputs} inputs"
 
 
+def register_attention(name: str = "kjit") -> None:
+    """Lets transformers' models take `attn_implementation=name`, for inference."""
+    from kjit import _attention
+
+    _attention.register(name)
+
+
 class QuantLinear(torch.nn.Module):  # type: ignore[misc]
     """Stands in for a `torch.nn.Linear`, for inference. It keeps its own copy of the weights, in buffers."""
 

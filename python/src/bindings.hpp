@@ -35,6 +35,7 @@ void bind_quant(nb::module_& module);
 void bind_ranks(nb::module_& module);
 void bind_scheduler(nb::module_& module);
 void bind_drafts(nb::module_& module);
+void bind_testing(nb::module_& module);
 
 /// For an object that threads of kjit's use, and let go of, without the GIL.
 inline std::shared_ptr<nb::object> share_with_threads(nb::object object) {

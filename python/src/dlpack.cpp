@@ -1,8 +1,9 @@
 #include "dlpack.hpp"
 
 #include <unordered_map>
+#include <vector>
 
-#include "core/dlpack.hpp"
+#include "core/dtype.hpp"
 #include "core/fail.hpp"
 
 namespace kjit::python {
@@ -73,7 +74,7 @@ bool TensorReader::can_read(nb::handle value) {
   return PyCapsule_CheckExact(value.ptr()) || api_of(value) != nullptr;
 }
 
-TensorView TensorReader::read(nb::handle value, bool written) {
+Tensor TensorReader::read_any(nb::handle value, bool written) {
   Tensor tensor{};
   if (const ExchangeApi* api = api_of(value)) {
     if (api->view(value.ptr(), &tensor) != 0) fail("{}", nb::str(nb::python_error{}.value()).c_str());
@@ -81,9 +82,8 @@ TensorView TensorReader::read(nb::handle value, bool written) {
   } else {
     tensor = from_capsule(value, written);
   }
-  const TensorView view = view_of(tensor);
-  if (!device_ && view.device != host_device) device_ = view.device;
-  return view;
+  if (const int device = device_of(tensor); !device_ && device != host_device) device_ = device;
+  return tensor;
 }
 
 void* TensorReader::current_stream() const {
@@ -91,6 +91,20 @@ void* TensorReader::current_stream() const {
   if (api_ != nullptr && device_ && api_->current_stream(KJIT_CUDA, *device_, &stream) != 0)
     throw nb::python_error{};
   return stream;
+}
+
+nb::ndarray<> share(const ConstTensorView& view, nb::handle owner) {
+  const std::vector<std::size_t> shape{view.shape.begin(), view.shape.end()};
+  const bool on_host = view.device == host_device;
+  return {const_cast<void*>(view.data),
+          shape.size(),
+          shape.data(),
+          owner,
+          view.strides.begin(),
+          {static_cast<std::uint8_t>(info_of(view.dtype).code),
+           static_cast<std::uint8_t>(8 * size_of(view.dtype)), 1},
+          on_host ? nb::device::cpu::value : nb::device::cuda::value,
+          on_host ? 0 : view.device};
 }
 
 }  // namespace kjit::python

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 
 #include <optional>
 
-#include <kjit/core/tensor.hpp>
+#include "core/dlpack.hpp"
 
 namespace kjit::python {
 
@@ -19,7 +20,10 @@ class TensorReader {
   /// Whether `value` is a capsule, or has DLPack's C interface. Others must be exported in Python first.
   static bool can_read(nb::handle value);
 
-  TensorView read(nb::handle value, bool written);
+  TensorView read(nb::handle value, bool written) { return view_of(read_any(value, written)); }
+
+  /// Of any dtype.
+  kjit_tensor read_any(nb::handle value, bool written);
 
   /// The GPU of the first tensor that is on one.
   std::optional<int> device() const noexcept { return device_; }
@@ -31,5 +35,8 @@ class TensorReader {
   const ExchangeApi* api_ = nullptr;
   std::optional<int> device_;
 };
+
+/// For another library to read in place. It keeps `owner` alive.
+nb::ndarray<> share(const ConstTensorView& view, nb::handle owner);
 
 }  // namespace kjit::python

@@ -81,7 +81,10 @@ void bind_compilers(nb::module_& module) {
       .def_rw("record", &CompilerOptions::record)
       .def_rw("tuning_dir", &CompilerOptions::tuning_dir)
       .def_rw("gpu_model", &CompilerOptions::gpu_model)
-      .def_rw("line_info", &CompilerOptions::line_info);
+      .def_rw("line_info", &CompilerOptions::line_info)
+      .def_prop_rw(
+          "arch", [](const CompilerOptions& options) { return options.arch ? to_string(*options.arch) : ""; },
+          [](CompilerOptions& options, std::string_view name) { options.arch = parse_arch(name); });
   nb::class_<Compilers>(module, "Compilers").def(nb::init<CompilerOptions>());
 }
 
@@ -119,6 +122,7 @@ NB_MODULE(_core, module) {
   bind_ops(module);
   bind_programs(module);
   bind_quant(module);
+  bind_testing(module);
   module.def("version", version);
   module.def("add_toolkit", jit::add_toolkit);
   module.def(

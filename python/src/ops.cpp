@@ -57,11 +57,11 @@ class NativeOp {
   std::optional<std::vector<Argument>> read(const nb::dict& given, TensorReader& tensors,
                                             bool exported) const {
     const registry::OpType& type = spec_.type();
-    std::vector<Argument> arguments(type.arguments.size());
+    std::vector<Argument> arguments(first_->arguments().size());
     for (const auto [key, value] : given) {
       if (!exported && !is_plain_scalar(value) && !TensorReader::can_read(value)) return std::nullopt;
-      const std::size_t index = registry::argument_index(type, nb::cast<const char*>(key));
-      const ArgumentInfo& info = type.arguments[index];
+      const std::size_t index = registry::argument_index(*first_, nb::cast<const char*>(key));
+      const ArgumentInfo& info = first_->arguments()[index];
       try {
         arguments[index] = argument_from(value, info.kind, tensors);
       } catch (const InvalidArgument& error) {
@@ -76,7 +76,8 @@ class NativeOp {
     const registry::OpType& type = spec_.type();
     for (std::size_t i = 0; i < arguments.size(); ++i) {
       if (!std::holds_alternative<TensorView>(arguments[i])) continue;
-      fail("{}: {}: expected a tensor on a GPU, got one in host memory", type.name, type.arguments[i].name);
+      fail("{}: {}: expected a tensor on a GPU, got one in host memory", type.name,
+           first_->arguments()[i].name);
     }
     fail("{}: {} is missing", type.name, type.arguments[0].name);
   }

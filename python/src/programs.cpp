@@ -4,9 +4,12 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 
+#include <kjit/runtime/tensor_map.hpp>
+
 #include "bindings.hpp"
+#include "core/dtype.hpp"
 #include "core/text.hpp"
-#include "registry/config_values.hpp"
+#include "ops/element.hpp"
 #include "registry/tuner.hpp"
 #include "runtime/kernel_state.hpp"
 
@@ -24,7 +27,7 @@ void with_number(nb::handle value, const Set& set) {
 void set_config(Config& config, const std::string& name, nb::handle value) {
   constexpr std::string_view expected = "a bool, an integer, a float, a list of them or a dtype's name";
   if (nb::isinstance<nb::str>(value)) {
-    config.set(name, registry::parse_element_type(nb::cast<std::string>(value)));
+    config.set(name, parse_dtype(nb::cast<std::string>(value)));
   } else if (std::vector<int> narrow; nb::try_cast(value, narrow, false)) {
     config.set(name, narrow);
   } else if (std::vector<std::int64_t> wide; nb::try_cast(value, wide, false)) {
@@ -94,19 +97,58 @@ std::string integer_bytes(nb::handle value, std::size_t size) {
   return bytes_of(number).substr(0, size);
 }
 
-std::string argument_bytes(nb::handle value, const jit::Parameter& parameter, int device) {
+std::string scalar_bytes(nb::handle value, const jit::Parameter& parameter,
+                         const jit::DeclaredParameter& declared) {
   using Kind = jit::Parameter::Kind;
   if (PyBytes_Check(value.ptr())) return {PyBytes_AsString(value.ptr()), nb::len(value)};
-  if (parameter.kind == Kind::bytes) fail("expected the {} bytes of a struct", parameter.size);
   if (parameter.kind == Kind::floating) {
     const auto number = scalar_from<double>(value, "a number");
     return parameter.size == sizeof(float) ? bytes_of(static_cast<float>(number)) : bytes_of(number);
   }
-  if (value.is_none()) return bytes_of<void*>(nullptr);
-  if (!TensorReader::can_read(value)) return integer_bytes(value, parameter.size);
-  const TensorView tensor = TensorReader{}.read(value, false);
-  if (tensor.device != device) fail("expected a tensor on GPU {}", device);
-  return bytes_of(tensor.data);
+  if (declared.pointer == false && declared.dtype &&
+      is_floating(*declared.dtype)) {  // a half or an FP8, which is a struct
+    std::string bytes(size_of(*declared.dtype), '\0');
+    ops::write_element(*declared.dtype, scalar_from<double>(value, "a number"),
+                       reinterpret_cast<std::byte*>(bytes.data()));
+    return bytes;
+  }
+  if (parameter.kind == Kind::bytes) fail("expected the {} bytes of a struct", parameter.size);
+  return value.is_none() ? bytes_of<void*>(nullptr) : integer_bytes(value, parameter.size);
+}
+
+std::string argument_bytes(nb::handle value, const detail::KernelState& kernel, std::size_t index,
+                           const LaunchConfig& config) {
+  if (!TensorReader::can_read(value)) {
+    try {
+      return scalar_bytes(value, kernel.parameters[index], kernel.declared[index]);
+    } catch (const InvalidArgument& error) {
+      fail("{}: parameter {}: {}", kernel.name, index + 1, error.what());
+    }
+  }
+  const kjit_tensor tensor = TensorReader{}.read_any(value, false);
+  const TensorView view = blaming(kernel.name, [&] { return view_as(tensor, DType::u8); });
+  if (kernel.parameters[index].kind != jit::Parameter::Kind::integer)
+    fail("{}: parameter {} is no pointer, got a tensor", kernel.name, index + 1);
+  kernel.require_tensor(index, view, config);
+  kernel.require_points_to(index, dtype_of_tensor(tensor), dtype_name_of(tensor));
+  return bytes_of(view.data);
+}
+
+std::string_view kind_of(const jit::Parameter& parameter, const jit::DeclaredParameter& declared) {
+  if (declared.pointer == true) return declared.to_const ? "input" : "output";
+  if (parameter.kind == jit::Parameter::Kind::floating || (declared.dtype && is_floating(*declared.dtype)))
+    return "number";
+  if (declared.dtype == DType::boolean) return "flag";
+  return parameter.kind == jit::Parameter::Kind::integer && (declared.dtype || parameter.size < sizeof(void*))
+             ? "integer"
+             : "unknown";
+}
+
+nb::bytes tensor_map(nb::handle tensor, const std::vector<std::int64_t>& box, int swizzle, int l2_promotion) {
+  const TensorView view = tensor_from("tensor map", tensor, false);
+  if (view.device == host_device) fail("tensor map: expected a tensor on a GPU");
+  const TensorMap map = TensorMap::of(context_of(view.device), view, Dims{box}, {swizzle, l2_promotion});
+  return nb::bytes{map.bytes.data(), map.bytes.size()};
 }
 
 class NativeKernel {
@@ -116,13 +158,20 @@ class NativeKernel {
 
   void load(int device) { on(device); }
 
+  std::vector<std::string> parameter_kinds(int device) {
+    const detail::KernelState& kernel = state_of(on(device));
+    std::vector<std::string> kinds(kernel.parameters.size());
+    std::ranges::transform(kernel.parameters, kernel.declared, kinds.begin(), kind_of);
+    return kinds;
+  }
+
   /// False, with nothing done, if a tensor must first be `exported` in Python.
   bool launch(const nb::list& values, const LaunchConfig& config, int default_device,
               std::optional<std::uintptr_t> stream, bool exported) {
     TensorReader tensors;
     for (const nb::handle value : values) {
       if (TensorReader::can_read(value)) {
-        blaming(name_, [&] { tensors.read(value, false); });
+        blaming(name_, [&] { tensors.read_any(value, false); });
       } else if (!exported && !is_plain_scalar(value)) {
         return false;
       }
@@ -133,11 +182,7 @@ class NativeKernel {
     std::vector<std::string> bytes(values.size());
     std::vector<detail::KernelArgument> arguments;
     for (std::size_t i = 0; i < bytes.size(); ++i) {
-      try {
-        bytes[i] = argument_bytes(values[i], kernel.parameters[i], device);
-      } catch (const InvalidArgument& error) {
-        fail("{}: parameter {}: {}", name_, i + 1, error.what());
-      }
+      bytes[i] = argument_bytes(values[i], kernel, i, config);
       arguments.push_back({bytes[i].data(), bytes[i].size(), detail::KernelArgument::Kind::other});
     }
     kernel.launch(stream_for(device, stream, tensors), config, arguments);
@@ -183,16 +228,18 @@ void bind_programs(nb::module_& module) {
       "compilers"_a, "program"_a, "arch"_a.none(), "device"_a, WithoutGil{});
 
   module.def("tune_program", tune_program);
+  module.def("tensor_map", tensor_map);
   nb::class_<LaunchConfig>(module, "LaunchConfig")
       .def("__init__", [](LaunchConfig* self, Extents grid, Extents block, std::size_t shared_bytes,
-                          Extents cluster, bool cooperative, bool dependent) {
-        new (self) LaunchConfig{dim3_from(grid),    dim3_from(block), shared_bytes,
-                                dim3_from(cluster), cooperative,      dependent};
+                          Extents cluster, bool cooperative, bool dependent, bool strided) {
+        new (self) LaunchConfig{dim3_from(grid), dim3_from(block), shared_bytes, dim3_from(cluster),
+                                cooperative,     dependent,        strided};
       });
 
   nb::class_<NativeKernel>(module, "Kernel")
       .def(nb::init<std::shared_ptr<Compilers>, Program, std::string>())
       .def("load", &NativeKernel::load)
+      .def("parameter_kinds", &NativeKernel::parameter_kinds)
       .def("launch", &NativeKernel::launch, "arguments"_a, "config"_a, "default_device"_a, "stream"_a.none(),
            "exported"_a);
 }

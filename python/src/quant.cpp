@@ -17,24 +17,6 @@ WeightFormat format_from(const std::string& text) {
   return ops::format_of(ops::spec_from_json<QuantLinearSpec>(Json::parse(text)));
 }
 
-/// A DLPack capsule that keeps the weights alive.
-nb::ndarray<> share(const PackedWeights& weights, const ConstTensorView& view) {
-  using Code = nb::dlpack::dtype_code;
-  const Code code = view.dtype == DType::i32 || view.dtype == DType::i8 ? Code::Int
-                    : view.dtype == DType::bf16                         ? Code::Bfloat
-                                                                        : Code::Float;
-  const nb::dlpack::dtype dtype{static_cast<std::uint8_t>(code),
-                                static_cast<std::uint8_t>(8 * size_of(view.dtype)), 1};
-  const bool on_host = view.device == host_device;
-  return {const_cast<void*>(view.data),
-          {static_cast<std::size_t>(view.shape[0]), static_cast<std::size_t>(view.shape[1])},
-          nb::cast(weights, nb::rv_policy::copy),
-          {},
-          dtype,
-          on_host ? nb::device::cpu::value : nb::device::cuda::value,
-          on_host ? 0 : view.device};
-}
-
 template <class T>
 nb::object numpy_rows(const PackedWeights& weights, std::vector<T>& values) {
   const auto rows = static_cast<std::size_t>(ops::PackedShape{weights.spec()}.rows());
@@ -119,9 +101,9 @@ void bind_quant(nb::module_& module) {
            })
       .def("spec", [](Self self) { return to_json(self.spec()); })
       .def("device", [](Self self) { return self.weight().device; })
-      .def("weight", [](Self self) { return share(self, self.weight()); })
-      .def("scales", [](Self self) { return share(self, self.scales()); })
-      .def("zeros", [](Self self) { return share(self, self.zeros()); });
+      .def("weight", [](Self self) { return share(self.weight(), nb::cast(self, nb::rv_policy::copy)); })
+      .def("scales", [](Self self) { return share(self.scales(), nb::cast(self, nb::rv_policy::copy)); })
+      .def("zeros", [](Self self) { return share(self.zeros(), nb::cast(self, nb::rv_policy::copy)); });
 
   const nb::arg given;
   module.def("quantize", quantize, given, given, given, given, given, nb::arg{}.none(), nb::arg{}.none(),

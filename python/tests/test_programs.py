@@ -99,3 +99,76 @@ def test_tuning_takes_the_fastest_that_passes_and_stores_it(torch, tmp_path):
         tune(configs=configs[1:4])
     with pytest.raises(ZeroDivisionError):
         tune(check=lambda run: 1 / 0, again=True)
+
+
+FILL = """
+#include <cuda_fp16.h>
+
+extern "C" __global__ void fill(float* y, const int* counts, __half first, kjit::device::bf16 second) {
+  y[threadIdx.x] = Config::factor * counts[threadIdx.x] + __half2float(first);
+  y[threadIdx.x] += kjit::device::to_float(second);
+}
+
+extern "C" __global__ void set_byte(void* any) { *static_cast<char*>(any) = 1; }
+"""
+
+COPY_BOX = r"""
+#include <cuda.h>
+
+extern "C" __global__ void copy_box(const __grid_constant__ CUtensorMap map, float* y) {
+  __shared__ alignas(128) float box[4 * 8];
+  __shared__ alignas(8) unsigned long long barrier;
+  const unsigned to = __cvta_generic_to_shared(box), done = __cvta_generic_to_shared(&barrier);
+  asm volatile(
+      "mbarrier.init.shared.b64 [%1], 1; fence.proxy.async;"
+      "mbarrier.arrive.expect_tx.shared.b64 _, [%1], 128;"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%2, {16, 3}], [%1];"
+      "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%1], 0; @!p bra again; }"
+      :: "r"(to), "r"(done), "l"(&map) : "memory");
+  for (int i = 0; i < 32; ++i) y[i] = box[i];
+}"""
+
+
+@dataclasses.dataclass
+class Filling:
+    factor: int = 2
+
+
+def test_arguments_are_converted_or_refused(torch):
+    module = kjit.compile(kjit.Program(FILL, Filling()))
+    fill, y = module.kernel("fill"), torch.zeros(4, device="cuda")
+    counts = torch.arange(8, device="cuda", dtype=torch.int32)
+    fill(y, counts, 0.5, 0.25, grid=1, block=4)
+    assert y.tolist() == [0.75, 2.75, 4.75, 6.75]
+    fill(y, counts[::2], 0, 0, grid=1, block=4, strided=True)
+    for arguments, why in [
+        ((y.half(), counts, 0, 0), "parameter 1 points to f32, got f16"),
+        ((y, counts.long(), 0, 0), "parameter 2 points to i32, got i64"),
+        ((y, counts[::2], 0, 0), "parameter 2: the tensor of shape"),
+        ((y, counts, y, 0), "parameter 3 is no pointer"),
+    ]:
+        with pytest.raises(kjit.InvalidArgument, match=why):
+            fill(*arguments, grid=1, block=4)
+    for dtype in (torch.bool, torch.float64, torch.int16, torch.uint32, torch.complex64, torch.float8_e5m2):
+        memory = torch.zeros(8, device="cuda", dtype=torch.uint8)
+        module.kernel("set_byte")(memory.view(dtype), grid=1, block=1)
+        assert memory[0] == 1
+
+
+def test_a_kernel_becomes_a_custom_op(torch):
+    kernel = kjit.compile(kjit.Program(FILL, Filling(3))).kernel("fill")
+    fill = kernel.torch_op("tests::fill", grid=1, block=lambda y, *_: y.numel())
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def filled(counts):
+        y = torch.empty_like(counts, dtype=torch.float32)
+        fill(y, counts + 1, 0.5, 0.0)
+        return y + 1
+
+    assert filled(torch.arange(3, device="cuda", dtype=torch.int32)).tolist() == [4.5, 7.5, 10.5]
+
+
+def test_a_tensor_map_copies_its_box(torch, hopper):
+    x, y = torch.randn(16, 64, device="cuda")[:, :20], torch.empty(4, 8, device="cuda")
+    kjit.compile(kjit.Program(COPY_BOX)).kernel("copy_box")(kjit.tensor_map(x, (4, 8)), y, grid=1, block=1)
+    assert torch.equal(y[:, :4], x[3:7, 16:]) and not y[:, 4:].any()

@@ -79,7 +79,9 @@ struct Layer {
   Experts::Args args(const TensorView& y) const {
     Experts::Args all{.y = y};
     const auto fill = [&](const std::string& name, auto& view) {
-      if (name != "y") view = (*this)[name];
+      if constexpr (requires { view.shape; }) {
+        if (name != "y") view = (*this)[name];
+      }
     };
     ops::Definition<ExpertsSpec>::arguments(all, fill);
     return all;

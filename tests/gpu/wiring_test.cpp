@@ -38,6 +38,18 @@ TEST_CASE_FIXTURE(GpuModels, "the composed engine runs a side branch") {
   CHECK(error() < 3 * plain);  // the MLPs weigh twice as much
 }
 
+TEST_CASE_FIXTURE(GpuModels, "both engines run the snippets that steps carry") {
+  const Model model = load(cache_configs()[0]);
+  const Model exact = Model::load_reference(folder.path());
+  const std::vector<float> before = hidden_states(exact, DecoderEngine::reference, {1}, random_tokens(5));
+  add_own_formulas(model);
+  add_own_formulas(exact);
+  const std::vector<float> expected = hidden_states(exact, DecoderEngine::reference, {1}, random_tokens(5));
+  for (const DecoderEngine engine : {DecoderEngine::composed, usual_engine()})
+    CHECK(mean_difference(hidden_states(model, engine, {1}, random_tokens(5)), expected) <
+          mean_difference(before, expected) / 20);
+}
+
 TEST_SUITE_END();
 
 }  // namespace kjit::test

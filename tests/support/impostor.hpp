@@ -18,6 +18,11 @@ class Impostor final : public registry::AnyOp {
     return claimed_->problem(sizes, options);
   }
   ops::Outputs reference(const ops::Inputs& inputs) const override { return claimed_->reference(inputs); }
+  std::span<const registry::ArgumentInfo> arguments() const override { return claimed_->arguments(); }
+  ops::RunSnippet plain_snippets(const Stream& stream,
+                                 std::span<const registry::Argument> arguments) const override {
+    return claimed_->plain_snippets(stream, arguments);
+  }
   Json plain_spec() const override { return claimed_->plain_spec(); }
   void execute(const Stream& stream, std::span<const registry::Argument> arguments) const override {
     run_->execute(stream, arguments);

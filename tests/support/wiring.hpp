@@ -16,6 +16,21 @@ inline void add_side_branches(const Model& model) {
   }
 }
 
+/// Likewise. Its gates and its scores get snippets that no family has.
+inline void add_own_formulas(const Model& model) {
+  const models::Gate gate{"fmaxf(gate, 0.F) * (up + 1)",
+                          [](float own, float up) { return std::max(own, 0.0F) * (up + 1); }};
+  for (models::Layer& layer : const_cast<models::ModelConfig&>(state_of(model).config).layers) {
+    for (models::Step& step : layer) {
+      models::for_each_projection(step,
+                                  [&](models::Projection& own) { own.gate = own.gate ? gate : own.gate; });
+      if (auto* moe = std::get_if<models::Moe>(&step.op)) moe->gate = gate;
+      if (auto* attention = std::get_if<models::Attention>(&step.op))
+        attention->score = {"-2 * score", [](float score) { return -2 * score; }};
+    }
+  }
+}
+
 /// [taps, tokens, hidden], of one pass.
 inline std::vector<float> hidden_states(const Model& model, DecoderEngine engine, std::vector<int> taps,
                                         std::span<const int> tokens) {

@@ -9,21 +9,27 @@
 
 namespace kjit {
 
-enum class DType : std::uint8_t { bf16, f16, f32, i32, i64, u8, e4m3, i8 };
+enum class DType : std::uint8_t { bf16, f16, f32, i32, i64, u8, e4m3, i8, boolean, i16, u16, u32, u64, f64 };
 
 constexpr std::size_t size_of(DType dtype) noexcept {
   switch (dtype) {
     case DType::i8:
     case DType::u8:
     case DType::e4m3:
+    case DType::boolean:
       return 1;
     case DType::bf16:
     case DType::f16:
+    case DType::i16:
+    case DType::u16:
       return 2;
     case DType::f32:
     case DType::i32:
+    case DType::u32:
       return 4;
     case DType::i64:
+    case DType::u64:
+    case DType::f64:
       return 8;
   }
   return 0;
@@ -61,7 +67,7 @@ struct KJIT_API e4m3 {
 
 namespace detail {
 template <class T>
-struct DTypeOf;
+struct DTypeOf {};
 template <DType Value>
 using DTypeConstant = std::integral_constant<DType, Value>;
 // clang-format off
@@ -73,6 +79,12 @@ template <> struct DTypeOf<std::int64_t> : DTypeConstant<DType::i64> {};
 template <> struct DTypeOf<std::uint8_t> : DTypeConstant<DType::u8> {};
 template <> struct DTypeOf<e4m3> : DTypeConstant<DType::e4m3> {};
 template <> struct DTypeOf<std::int8_t> : DTypeConstant<DType::i8> {};
+template <> struct DTypeOf<bool> : DTypeConstant<DType::boolean> {};
+template <> struct DTypeOf<std::int16_t> : DTypeConstant<DType::i16> {};
+template <> struct DTypeOf<std::uint16_t> : DTypeConstant<DType::u16> {};
+template <> struct DTypeOf<std::uint32_t> : DTypeConstant<DType::u32> {};
+template <> struct DTypeOf<std::uint64_t> : DTypeConstant<DType::u64> {};
+template <> struct DTypeOf<double> : DTypeConstant<DType::f64> {};
 // clang-format on
 }  // namespace detail
 

@@ -68,6 +68,17 @@ struct KJIT_API BasicTensorView {
 
   explicit operator bool() const noexcept { return data != nullptr || shape.rank() > 0; }
 
+  /// Whether its elements lie in row-major order, with no gaps.
+  bool is_dense() const noexcept {
+    const Dims dense = shape.dense_strides();
+    bool in_order = true;
+    for (int axis = 0; axis < shape.rank(); ++axis) {
+      if (shape[axis] == 0) return true;
+      in_order = in_order && (shape[axis] == 1 || strides[axis] == dense[axis]);
+    }
+    return in_order;
+  }
+
   /// Indices [begin, end) of one axis.
   BasicTensorView slice(int axis, std::int64_t begin, std::int64_t end) const;
 

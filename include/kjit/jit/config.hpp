@@ -35,6 +35,21 @@ class KJIT_API Config {
   /// `using name = kjit::device::bf16;`, and so on.
   Config& set(std::string_view name, DType dtype);
 
+  /// An enum, as its number.
+  template <class T>
+  Config& set(std::string_view name, T value) requires std::is_enum_v<T> {
+    return set(name, static_cast<std::underlying_type_t<T>>(value));
+  }
+
+  /// Each value, under its name in a list with commas.
+  Config& set_all(std::string_view names, const auto&... values) {
+    (set(take_name(names), values), ...);
+    return *this;
+  }
+
+  /// Of a struct that has a KJIT_CONFIG.
+  static Config of(const auto& spec) { return spec.kjit_config(); }
+
   /// The generated header; empty if nothing is set.
   std::string header() const;
 
@@ -52,9 +67,20 @@ class KJIT_API Config {
     }
   }
 
+  static std::string_view take_name(std::string_view& names);
   Config& define(std::string_view name, const std::vector<Scalar>& values, bool array);
 
-  std::map<std::string, std::string, std::less<>> state_;  // declarations, by name
+  struct Member {
+    std::string declaration;
+    std::string ahead{};  // what it needs before the struct
+  };
+
+  std::map<std::string, Member, std::less<>> state_;
 };
+
+/// In a struct, names the members that `Config::of` takes.
+#define KJIT_CONFIG(...)                                                                             \
+  ::kjit::Config kjit_config() const { return ::kjit::Config{}.set_all(#__VA_ARGS__, __VA_ARGS__); } \
+  static_assert(true)
 
 }  // namespace kjit

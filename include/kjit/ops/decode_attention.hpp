@@ -3,6 +3,7 @@
 #include <optional>
 
 #include <kjit/ops/op.hpp>
+#include <kjit/ops/snippet.hpp>
 
 namespace kjit {
 
@@ -30,6 +31,8 @@ struct KJIT_API DecodeAttentionSpec {
     TensorView workspace{};       ///< `workspace_bytes` of u8. Without it, `execute` takes one from the pool.
     ConstTensorView key_scale{};  ///< Optional for FP8: f32, one or [kv_heads]. Multiplies what is stored.
     ConstTensorView value_scale{};  ///< Likewise.
+    ConstTensorView sinks{};        ///< [query_heads] of f32, if the spec has `sinks`.
+    NamedInputs inputs{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -44,6 +47,15 @@ struct KJIT_API DecodeAttentionSpec {
   bool batch_invariant = false;        ///< A sequence gets the same bits whatever shares its batch.
   Tuning tuning{};
   int first_key = 0;  ///< Earlier keys are hidden from all but their own token.
+
+  bool sinks =
+      false;  ///< Each head has one more score, of no key, which only takes its share of the softmax.
+
+  // The snippets see `inputs`, and the ints `sequence`, `head`, `query` and `key`. The last two are
+  // positions.
+  TensorTypes inputs{};
+  std::string score{};  ///< Gives what takes the place of `score`, which is scaled and capped.
+  std::string mask{};   ///< Gives false to hide a key, on top of those that the other fields hide.
 };
 
 using DecodeAttention = Op<DecodeAttentionSpec>;

@@ -31,6 +31,7 @@ struct KJIT_API ExpertsSpec {
     ConstTensorView down_scales{};
     ConstTensorView gate_up_zeros{};  ///< If the spec has `zero_points`.
     ConstTensorView down_zeros{};
+    NamedInputs inputs{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -48,6 +49,10 @@ struct KJIT_API ExpertsSpec {
   bool fp8 = false;
   std::optional<DType> scale_dtype{};
   Tuning tuning{};
+
+  TensorTypes inputs{};
+  std::string
+      epilogue{};  ///< Of the gated layer, as in LinearSpec. `row` is the token, and it also sees `expert`.
 };
 
 using Experts = Op<ExpertsSpec>;

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include <kjit/ops/op.hpp>
+#include <kjit/ops/snippet.hpp>
 
 namespace kjit {
 
@@ -14,8 +15,8 @@ struct TileTuning {
   std::optional<int> stages{};         ///< The most that shared memory holds: 2 to 24.
 };
 
-/// y = x Wᵀ + bias, then a gate, then + residual: all in f32, and rounded once. The same call gives the same
-/// bits on every run.
+/// y = x Wᵀ + bias, then a gate or an epilogue, then + residual: all in f32, and rounded once. The same call
+/// gives the same bits on every run.
 struct KJIT_API LinearSpec {
   using Tuning = TileTuning;
 
@@ -26,6 +27,7 @@ struct KJIT_API LinearSpec {
     TensorView y{};              ///< [..., out_features], in `output_dtype`.
     ConstTensorView bias{};      ///< One for each row of the weight, if the spec has `bias`.
     ConstTensorView residual{};  ///< If the spec has `residual`: as y, or in `dtype`. It may be y itself.
+    NamedInputs inputs{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -39,6 +41,12 @@ struct KJIT_API LinearSpec {
 
   bool geglu = false;            ///< In place of `swiglu`: gelu(gate) * up, with GELU's tanh form.
   bool batch_invariant = false;  ///< A row gets the same bits whatever other rows there are.
+
+  TensorTypes inputs{};
+  /// A snippet for what takes the place of `value`, which has had its bias and any gate. It sees `inputs`,
+  /// the ints `row` and `column`, and with a gate `gate` and `up`. One that uses just those two implies a
+  /// gate.
+  std::string epilogue{};
 };
 
 using Linear = Op<LinearSpec>;

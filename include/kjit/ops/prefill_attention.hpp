@@ -3,6 +3,7 @@
 #include <optional>
 
 #include <kjit/ops/op.hpp>
+#include <kjit/ops/snippet.hpp>
 
 namespace kjit {
 
@@ -29,9 +30,11 @@ struct KJIT_API PrefillAttentionSpec {
     ConstTensorView lengths{};
     ConstTensorView page_table{};  ///< [batch, pages a sequence] of i32 or i64, for a paged cache.
     TensorView lse{};              ///< Optional: [tokens, query_heads] of f32, the log of each softmax's sum.
-    TensorView workspace{};        ///< For a batch. Without it, `execute` takes one from the pool.
+    TensorView workspace{};        ///< For a batch or a mask. Without it, it comes from the pool.
     ConstTensorView key_scale{};   ///< As for DecodeAttentionSpec.
     ConstTensorView value_scale{};
+    ConstTensorView sinks{};
+    NamedInputs inputs{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -49,7 +52,13 @@ struct KJIT_API PrefillAttentionSpec {
   bool batch_invariant = false;
   bool causal = true;              ///< If not, a token also attends to later keys.
   std::optional<int> value_dim{};  ///< Of the values and the output, if it is less than `head_dim`.
-  int first_key = 0;               ///< As for DecodeAttentionSpec.
+
+  // As for DecodeAttentionSpec.
+  int first_key = 0;
+  bool sinks = false;
+  TensorTypes inputs{};
+  std::string score{};
+  std::string mask{};
 };
 
 using PrefillAttention = Op<PrefillAttentionSpec>;

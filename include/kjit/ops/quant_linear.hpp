@@ -33,6 +33,7 @@ struct KJIT_API QuantLinearSpec {
     ConstTensorView order{};  ///< If the spec is `reordered`: [in_features] of i32, each weight's place in x.
     ConstTensorView x_scales{};     ///< If x is e4m3: [groups, rows rounded up to 4] of f32.
     ConstTensorView input_scale{};  ///< [1] of f32, on which to round all of x, in place of each row's own.
+    NamedInputs inputs{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -58,6 +59,9 @@ struct KJIT_API QuantLinearSpec {
   bool fp8 = false;          ///< Dense e4m3 weights. A group is 128 inputs of 16 rows, with a scale in f32.
   std::optional<DType> scale_dtype{};  ///< `dtype`, or another that is used whole: bf16, f16 or f32.
   bool reordered = false;  ///< The weights' inputs are not in x's order. It needs floating activations.
+
+  TensorTypes inputs{};
+  std::string epilogue{};  ///< As in LinearSpec, after the scales.
 };
 
 using QuantLinear = Op<QuantLinearSpec>;

@@ -40,6 +40,10 @@ struct CompilerOptions {
 
   /// KJIT_LINE_INFO. Lets Nsight and compute-sanitizer show source lines.
   std::optional<bool> line_info{};
+
+  /// KJIT_ARCH. The target of a Compiler that has a Context, such as sm_100a, in place of its GPU's usual
+  /// one.
+  std::optional<Arch> arch{};
 };
 
 /// Gives each program from memory, a bundle, the disk cache or NVRTC, in that order. Any number of threads

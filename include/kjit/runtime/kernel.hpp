@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <type_traits>
 
+#include <kjit/core/tensor.hpp>
 #include <kjit/jit/binary.hpp>
 #include <kjit/runtime/stream.hpp>
 
@@ -33,6 +35,7 @@ struct LaunchConfig {
   /// On sm_90a and newer, may start before the previous kernel ends. The kernel must then call
   /// kjit::device::wait_for_previous_kernel() before it touches global memory.
   bool dependent = false;
+  bool strided = false;  ///< The kernel knows its tensors' strides, so they need not be contiguous.
 };
 
 namespace detail {
@@ -46,17 +49,30 @@ struct KernelArgument {
   const void* data;
   std::size_t size;
   Kind kind;
+  std::optional<DType> element{};  // that it points to, or that it is if that is a class
+  const ConstTensorView* view = nullptr;
+  const TensorView* output = nullptr;
+
+  static KernelArgument of(const ConstTensorView& tensor) noexcept {
+    return {&tensor.data, sizeof(void*), Kind::integer, tensor.dtype, &tensor};
+  }
+
+  static KernelArgument of(const TensorView& tensor) noexcept {
+    return {&tensor.data, sizeof(void*), Kind::integer, tensor.dtype, nullptr, &tensor};
+  }
 
   template <class T>
   static KernelArgument of(const T& value) noexcept {
     static_assert(std::is_trivially_copyable_v<T>,
                   "kernel arguments are copied as bytes; pass buffer.data()");
     constexpr bool integer = std::is_integral_v<T> || std::is_pointer_v<T>;
-    // NOLINTNEXTLINE(bugprone-sizeof-expression): a pointer is passed as itself
-    return {&value, sizeof(T),
-            integer                       ? Kind::integer
-            : std::is_floating_point_v<T> ? Kind::floating
-                                          : Kind::other};
+    const Kind kind = integer ? Kind::integer : std::is_floating_point_v<T> ? Kind::floating : Kind::other;
+    KernelArgument argument{&value, sizeof(T),
+                            kind};  // NOLINT(bugprone-sizeof-expression): a pointer is passed as itself
+    using Element = std::remove_cv_t<std::remove_pointer_t<T>>;
+    if constexpr (!std::is_arithmetic_v<T> && requires { DTypeOf<Element>::value; })
+      argument.element = dtype_of<Element>;
+    return argument;
   }
 };
 
@@ -66,7 +82,8 @@ struct KernelArgument {
 class KJIT_API Kernel {
  public:
   /// Throws InvalidArgument unless the arguments match the kernel's parameters in number, in size, and in
-  /// being floating-point or not.
+  /// being floating-point or not. A TensorView is passed as its address. It and a pointer must have the
+  /// parameter's dtype, where that is known.
   template <class... Arguments>
   void launch(const Stream& stream, const LaunchConfig& config, const Arguments&... arguments) const {
     const std::array<detail::KernelArgument, sizeof...(Arguments)> list{

@@ -163,7 +163,7 @@ void OpChain::project_logits(const TensorView& features, const TensorView& logit
     multiply(parts_.plan.head, {.x = features.slice(0, first, end), .y = own.slice(0, first, end)});
   }
   if (config.ranks) state_of(*config.ranks).sum(logits, &stream_);
-  if (config.head.soft_cap > 0 && count > 0)
+  if (config.head.cap && count > 0)
     launch("cap_logits", {.grid = {count, 64}, .block = 256, .dependent = true}, logits.data);
 }
 
@@ -210,9 +210,9 @@ void OpChain::project(const ComposedPlan::Project& how, const Held& x, const Ten
     first = end;
   }
   if (how.gate)
-    execute(how.gate, {.x = products.slice(1, step.outputs, 2 * step.outputs),
-                       .gate = products.slice(1, 0, step.outputs),
-                       .y = y});
+    execute(how.gate, {y,
+                       {{"gate", products.slice(1, 0, step.outputs)},
+                        {"up", products.slice(1, step.outputs, 2 * step.outputs)}}});
 }
 
 void OpChain::call(const ComposedPlan::Project& how) {

@@ -133,6 +133,7 @@ ComposedPlan::Product ComposedPlan::product_of(const Weight& weight, LinearSpec 
   spec.residual = epilogue.residual;
   spec.swiglu = epilogue.swiglu;
   spec.geglu = epilogue.geglu;
+  spec.epilogue = epilogue.epilogue;
   spec.output_dtype = epilogue.output_dtype;
   if (weight->packing->inputs && spec.activation == Activation::floating) unrounded = weight->parts[0].name;
   return {weight, {}, want(spec)};
@@ -141,6 +142,8 @@ ComposedPlan::Product ComposedPlan::product_of(const Weight& weight, LinearSpec 
 ComposedPlan::Project ComposedPlan::lower(const Projection& step, bool adds,
                                           std::optional<DType> output_dtype) {
   const bool gates_itself = step.applies_gate();
+  LinearSpec epilogue{.bias = step.bias != nullptr, .residual = adds, .output_dtype = output_dtype};
+  if (gates_itself) ops::set_gate(epilogue, step.gate.snippet);
   Project call{step};
   int rows = 0;
   for (const Weight& slab : step.slabs) {
@@ -148,19 +151,11 @@ ComposedPlan::Project ComposedPlan::lower(const Projection& step, bool adds,
       fail("{} differs in format from the rows before it, so those must be a multiple of 8; got {}",
            quote(slab->parts[0].name), rows);
     rows += slab->rows();
-    call.products.push_back(product_of(slab, {.bias = step.bias != nullptr,
-                                              .residual = adds,
-                                              .swiglu = gates_itself && step.gate == Gate::silu,
-                                              .output_dtype = output_dtype,
-                                              .geglu = gates_itself && step.gate == Gate::gelu_tanh}));
+    call.products.push_back(product_of(slab, epilogue));
   }
-  if (step.gate != Gate::none && !gates_itself) {
-    const int piece = std::gcd(step.outputs, 256);
-    call.gate = want(GatedNormSpec{.heads = step.outputs / piece,
-                                   .head_dim = piece,
-                                   .normalize = false,
-                                   .gelu = step.gate == Gate::gelu_tanh});
-  }
+  if (step.gate && !gates_itself)
+    call.gate =
+        want(RowwiseSpec{dtype, step.outputs, {{"gate", dtype}, {"up", dtype}}, {}, step.gate.snippet});
   widest = std::max(widest, padded_rows(step.outputs));
   if (call.gate) widest_ungated = std::max(widest_ungated, rows);
   return call;
@@ -174,6 +169,7 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
     spec.window = step.window;
     spec.cache_dtype = cached;
     spec.first_key = step.first_key;
+    spec.score = step.score.snippet;
     return want(spec);
   };
   Attend call{step};
@@ -211,6 +207,7 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
 ComposedPlan::AttendToLatents ComposedPlan::lower(const Mla& step, bool /*adds*/) {
   ops::require_multiple("qk_nope_head_dim", step.plain_dim, 32);
   ops::require_multiple("v_head_dim", step.value_dim, 32);
+  if (step.score) fail("latent attention takes no change to its scores");
   AttendToLatents call{step};
   if (step.sight != Sight::none)
     call.attend = want(LatentAttentionSpec{.heads = step.query_heads,
@@ -230,8 +227,8 @@ ComposedPlan::AttendToLatents ComposedPlan::lower(const Mla& step, bool /*adds*/
 }
 
 ComposedPlan::Mix ComposedPlan::lower(const Moe& step, bool /*adds*/) {
-  ExpertsSpec experts{dtype,   step.down->stack, step.routing.top_k,
-                      hidden_, step.width,       step.gate == Gate::gelu_tanh};
+  ExpertsSpec experts{dtype, step.down->stack, step.routing.top_k, hidden_, step.width};
+  ops::set_gate(experts, step.gate.snippet);
   if (const std::optional<Packing>& packing = step.down->packing) {
     const WeightFormat format = packed_shape_of(*step.down).format;
     ops::set_type(experts, ops::type_of(format));
@@ -276,7 +273,7 @@ void ComposedPlan::compile(const Compiler& compiler) {
   add(tokens_program(), {"take_drawn", "count_from", "copy_chunks", "gather_rows"});
   if (const auto latents = config_.ops_of<Mla>(); !latents.empty())
     add(latent_program(*latents[0]), {"prepare_latents", "absorb_queries", "expand_outputs"});
-  if (config_.head.soft_cap > 0) add(logits_program(config_), {"cap_logits"});
+  if (config_.head.cap) add(logits_program(config_), {"cap_logits"});
 }
 
 std::vector<std::string> ComposedPlan::specs() const {
@@ -320,11 +317,9 @@ Program latent_program(const Mla& step) {
 }
 
 Program logits_program(const ModelConfig& config) {
-  return jit::embedded_program("kjit/models/logits.cuh",
-                               Config{}
-                                   .set("vocabulary", config.vocabulary)
-                                   .set("row_pitch", padded_rows(config.vocabulary))
-                                   .set("soft_cap", static_cast<float>(config.head.soft_cap)));
+  Config spec =
+      Config{}.set("vocabulary", config.vocabulary).set("row_pitch", padded_rows(config.vocabulary));
+  return jit::embedded_program("kjit/models/logits.cuh", config.head.cap.add_to(spec));
 }
 
 }  // namespace kjit::models

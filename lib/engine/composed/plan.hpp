@@ -57,7 +57,7 @@ class ComposedPlan {
   struct Project {
     const Projection& step;
     std::vector<Product> products;
-    Shared<GatedNormSpec> gate;  // if it is not the product's own
+    Shared<RowwiseSpec> gate;  // if it is not the product's own
   };
 
   struct Attend {

@@ -104,7 +104,8 @@ void write(ListWriter& list, const Attention& step) {
                        .scale = step.rotation.scale}}
       .configure(entry.spec);
   describe(entry.spec, step.query_norm);
-  entry.spec.set("Element", DType::bf16)
+  step.score.add_to(entry.spec)
+      .set("Element", DType::bf16)
       .set("Cached", DType::bf16)
       .set("kv_heads", step.kv_heads)
       .set("heads_per_block", group)
@@ -116,7 +117,6 @@ void write(ListWriter& list, const Attention& step) {
       .set("gated", step.gated)
       .set("head_norms", step.query_norm.weight != nullptr)
       .set("attention_scale", static_cast<float>(step.scale))
-      .set("soft_cap", 0.0F)
       .set("padded_dim", layout.padded_dim)
       .set("row_pitch", layout.row_pitch)
       .set("record_floats", layout.record_floats);

@@ -56,9 +56,8 @@ std::string ProjectionWriter::add_weights(Entry& entry, const Projection& step, 
   if (bias != nullptr) bias += plan.first_output;
   plan.configure(entry.spec);
   describe_form(entry.spec, form_of(*slab));
-  entry.spec.set("inputs", step.inputs)
-      .set("biased", step.bias != nullptr)
-      .set("gelu", step.gate == Gate::gelu_tanh);
+  entry.spec.set("inputs", step.inputs).set("biased", step.bias != nullptr);
+  step.gate.add_to(entry.spec, "Gate");
   list_.need_scratch(plan.scratch_bytes);
   if (!slab->packing) {
     entry.spec.set("sparse", false);
@@ -118,8 +117,8 @@ std::string ProjectionWriter::add_plain_source(Entry& entry, const Wiring& wirin
   }
   const auto* before = list_.writer<Projection>();
   entry.spec.set("from", int{reads_mixer() ? mega::mixed_channel : mega::inner_channel});
-  if (before == nullptr || before->gate == Gate::none || before->applies_gate()) return "Received<Config>";
-  entry.spec.set("from_gelu", before->gate == Gate::gelu_tanh);
+  if (before == nullptr || !before->gate || before->applies_gate()) return "Received<Config>";
+  before->gate.add_to(entry.spec, "EarlierGate");
   return "ReceivedUngated<Config>";
 }
 
@@ -251,9 +250,9 @@ void ProjectionWriter::write(const Projection& step) {
 
 void ProjectionWriter::write_head(const Projection& step) {
   project(step, Phase::head, {}, [&](Entry& entry, const ProductPlan& /*plan*/, const std::string& product) {
-    entry.spec.set("vocabulary", list_.config.vocabulary)
-        .set("logits_pitch", padded_rows(list_.config.vocabulary))
-        .set("soft_cap", static_cast<float>(list_.config.head.soft_cap));
+    list_.config.head.cap.add_to(entry.spec)
+        .set("vocabulary", list_.config.vocabulary)
+        .set("logits_pitch", padded_rows(list_.config.vocabulary));
     return fmt::format("Head<{}>", product);
   });
   end_step();

@@ -25,10 +25,6 @@ float dot(const float* a, const float* b, std::size_t size) {
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 float silu(float x) { return x * sigmoid(x); }
 
-float gelu_tanh(float x) {
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x)));
-}
-
 void set_length(float* x, int size, float length) {
   const float factor = length / std::sqrt(dot(x, x, size) + 1e-6F);
   std::for_each(x, x + size, [&](float& element) { element *= factor; });
@@ -100,10 +96,9 @@ Rows ReferenceSteps::multiply(const Weight& weight, Rows x, int in_stack) const 
   return y;
 }
 
-void ReferenceSteps::apply_gate(Gate gate, Vector& x) {
+void ReferenceSteps::apply_gate(const Gate& gate, Vector& x) {
   const std::size_t half = x.size() / 2;
-  for (std::size_t i = 0; i < half; ++i)
-    x[i] = (gate == Gate::silu ? silu(x[i]) : gelu_tanh(x[i])) * x[half + i];
+  for (std::size_t i = 0; i < half; ++i) x[i] = gate.reference(x[i], x[half + i]);
   x.resize(half);
 }
 
@@ -116,17 +111,15 @@ Rows ReferenceSteps::project(const Projection& step, const Rows& x) const {
   for (Vector& row : y) {
     if (step.bias)
       std::transform(row.begin(), row.end(), weights_.at(step.bias).begin(), row.begin(), std::plus{});
-    if (step.gate != Gate::none) apply_gate(step.gate, row);
+    if (step.gate) apply_gate(step.gate, row);
   }
   return y;
 }
 
 Rows ReferenceSteps::logits(const Head& step, const Rows& hidden) const {
   Rows y = multiply(step.weight, normalized(step.norm, hidden));
-  const auto cap = static_cast<float>(step.soft_cap);
-  if (cap == 0) return y;
-  for (Vector& row : y)
-    std::ranges::transform(row, row.begin(), [&](float logit) { return cap * std::tanh(logit / cap); });
+  if (!step.cap) return y;
+  for (Vector& row : y) std::ranges::transform(row, row.begin(), step.cap);
   return y;
 }
 
@@ -156,7 +149,7 @@ Vector ReferenceSteps::attend(const Attention& step, const Vector& x, const std:
     float* output = &outputs[head * dim];
     const std::size_t key = head / (step.query_heads / step.kv_heads) * dim;
     std::ranges::transform(seen, scores.begin(), [&](const float* row) {
-      return dot(query, row + key, dim) * static_cast<float>(step.scale);
+      return step.score(dot(query, row + key, dim) * static_cast<float>(step.scale));
     });
     const float highest = std::ranges::max(scores);
     float total = 0;

@@ -45,7 +45,7 @@ class ReferenceSteps {
  private:
   void normalize(const Norm& step, float* x) const;
   Rows multiply(const Weight& weight, Rows x, int in_stack = 0) const;
-  static void apply_gate(Gate gate, Vector& x);
+  static void apply_gate(const Gate& gate, Vector& x);
   Vector convolve(const DeltaNet& step, const Vector& x, Recurrence& memory) const;
 
   const HostWeights& weights_;

@@ -54,7 +54,8 @@ void read_block(DrafterBlueprint& own, bool from_anchor) {
   config.lookup.scale = own.get<double>("input_embedding_scale", 1);
   drafter.logit_scale = own.get<double>("output_multiplier", 1);
   ops::require_positive("output_multiplier", drafter.logit_scale);
-  config.head.soft_cap = std::max(own.get<double>("final_logit_softcapping", 0), 0.0) / drafter.logit_scale;
+  config.head.cap = ScoreChange::soft_cap(std::max(own.get<double>("final_logit_softcapping", 0), 0.0) /
+                                          drafter.logit_scale);
 }
 
 /// Spread evenly, as z-lab's code does for a config that names none.

@@ -29,7 +29,7 @@ Wire LayerBlueprint::norm(std::string_view name) {
 }
 
 Projection LayerBlueprint::projection(int inputs, std::span<const Module> modules, bool bias,
-                                      Gate gate) const {
+                                      const Gate& gate) const {
   Source weights;
   Source biases;
   int rows = 0;
@@ -40,11 +40,11 @@ Projection LayerBlueprint::projection(int inputs, std::span<const Module> module
   }
   weights.shape = {padded_rows(rows), inputs};
   biases.shape = {padded_rows(rows)};
-  const int outputs = gate == Gate::none ? rows : rows / 2;
+  const int outputs = gate ? rows / 2 : rows;
   return {{weight_of(weights)}, bias ? weight_of(biases) : nullptr, inputs, outputs, gate};
 }
 
-Wire LayerBlueprint::project(Wire x, std::initializer_list<Module> modules, bool bias, Gate gate) {
+Wire LayerBlueprint::project(Wire x, std::initializer_list<Module> modules, bool bias, const Gate& gate) {
   Projection op = projection(x.width, modules, bias, gate);
   op.split = Split::by_outputs;
   return append({op, x.value}, op.outputs);
@@ -116,10 +116,9 @@ LayerBlueprint Blueprint::mtp(const std::string& prefix, const std::array<std::s
 void Blueprint::read_gate() {
   const std::string_view key = keys.has_default("hidden_activation") ? "hidden_activation" : "hidden_act";
   const std::string name = keys.word(key, "silu");
-  if (name == "silu" || name == "swish") gate = Gate::silu;
-  if (name == "gelu_pytorch_tanh" || name == "gelu_new") gate = Gate::gelu_tanh;
-  if (gate == Gate::none)
-    fail("the {} {} is not supported; silu and gelu_pytorch_tanh are", key, quote(name));
+  if (name == "silu" || name == "swish") gate = Gate::silu();
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new") gate = Gate::gelu_tanh();
+  if (!gate) fail("the {} {} is not supported; silu and gelu_pytorch_tanh are", key, quote(name));
 }
 
 Norm Blueprint::norm(const std::string& name, int width) const {

@@ -46,7 +46,7 @@ class LayerBlueprint {
   Wire norm(std::string_view name);
 
   /// Modules that read the same x, as one projection.
-  Wire project(Wire x, std::initializer_list<Module> modules, bool bias = false, Gate gate = Gate::none);
+  Wire project(Wire x, std::initializer_list<Module> modules, bool bias = false, const Gate& gate = {});
 
   /// Projects x, and adds that to the hidden state: after a norm, if one is named.
   void add(Wire x, std::string_view name, bool bias = false, std::string_view post_norm = {});
@@ -68,7 +68,7 @@ class LayerBlueprint {
 
   /// A projection that is part of another step.
   Projection projection(int inputs, std::span<const Module> modules, bool bias = false,
-                        Gate gate = Gate::none) const;
+                        const Gate& gate = {}) const;
 
   /// In place of `mlp`.
   void experts(const ExpertsBlueprint& experts);
@@ -126,7 +126,7 @@ class Blueprint {
   bool nested;
   ModelConfig config;
   int intermediate = 0;
-  Gate gate = Gate::none;
+  Gate gate{};
   std::vector<std::string_view> longrope_spellings;
 
  private:

@@ -54,7 +54,7 @@ void families::gemma3(Blueprint& model) {
   model.config.lookup.scale = std::sqrt(model.config.hidden);
   if (const auto cap = keys.maybe<double>("final_logit_softcapping")) {
     ops::require_positive("final_logit_softcapping", *cap);
-    model.config.head.soft_cap = *cap;
+    model.config.head.cap = ScoreChange::soft_cap(*cap);
   }
 
   Attention attention = model.read_attention(false);

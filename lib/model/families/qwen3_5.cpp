@@ -28,7 +28,8 @@ void recur(Blueprint& model, LayerBlueprint& layer) {
 }
 
 void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts = {}) {
-  if (model.gate != Gate::silu) fail("hidden_act: this model_type's convolution is served with silu alone");
+  if (model.gate.snippet != Gate::silu().snippet)
+    fail("hidden_act: this model_type's convolution is served with silu alone");
   Attention attention = model.read_attention();
   attention.gated = true;
   if (model.keys.get<bool>("use_sliding_window", false)) model.refuse_windows();

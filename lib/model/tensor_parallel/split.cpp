@@ -40,7 +40,7 @@ Weight rows_of(const Weight& whole, const Spans& spans, bool padded = true) {
 void take_rows(Projection& step, const Spans& spans) {
   step.slabs[0] = rows_of(step.slabs[0], spans);
   step.bias = rows_of(step.bias, spans);
-  step.outputs = step.slabs[0]->rows() / (step.gate == Gate::none ? 1 : 2);
+  step.outputs = step.slabs[0]->rows() / (step.gate ? 2 : 1);
 }
 
 class Splitter {

@@ -6,6 +6,7 @@
 
 #include "core/fail.hpp"
 #include "kernels_src/attention/cached_keys.h"
+#include "ops/attention/scores.hpp"
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
@@ -26,6 +27,10 @@ void attention_fields(auto& spec, auto& visit) {
   visit("cache_dtype", spec.cache_dtype, "dtype, or e4m3");
   visit("batch_invariant", spec.batch_invariant, "a sequence gets the same bits whatever shares its batch");
   visit("first_key", spec.first_key, "earlier keys are hidden from all but their own token");
+  visit("sinks", spec.sinks, "each head has one more score, which only takes its share of the softmax");
+  visit("inputs", spec.inputs, inputs_meaning);
+  visit("score", spec.score, "C++ for a new score, from score, sequence, head, query and key");
+  visit("mask", spec.mask, "C++ that is false for a hidden key, from sequence, head, query and key");
 }
 
 DType cached_dtype(const auto& spec) { return spec.cache_dtype.value_or(spec.dtype); }
@@ -36,7 +41,8 @@ int value_dim_of(const auto& spec) {
 }
 
 /// Checks those fields, and fills in the scale.
-void resolve_attention_fields(auto& spec) {
+template <class Spec>
+void resolve_attention_fields(Spec& spec) {
   require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
   require_dtype("cache_dtype", cached_dtype(spec), {spec.dtype, DType::e4m3});
   require_groups("query_heads", spec.query_heads, "kv_heads", spec.kv_heads);
@@ -48,6 +54,10 @@ void resolve_attention_fields(auto& spec) {
   require_range("window", spec.window, 0, max_keys);
   require_range("first_key", spec.first_key, 0, max_keys);
   require_not_negative("soft_cap", spec.soft_cap);
+  spec.score = jit::checked_snippet("score", spec.score);
+  spec.mask = jit::checked_snippet("mask", spec.mask);
+  require_names<Spec>("inputs", spec.inputs, {"score", "sequence", "head", "key"});
+  require_used("inputs", spec.inputs, {spec.score, spec.mask});
 }
 
 /// As TMA needs.
@@ -93,7 +103,21 @@ device::CachedKeys bind_cache(const auto& spec, const auto& args, TensorChecker 
   cached.lengths = check.indices("lengths", args.lengths, batch);
   cached.key_scale = check.scales("key_scale", args.key_scale, spec.kv_heads, dtype == DType::e4m3);
   cached.value_scale = check.scales("value_scale", args.value_scale, spec.kv_heads, dtype == DType::e4m3);
+  cached.sinks = static_cast<const float*>(
+      check.with_dtype(DType::f32)
+          .weight("sinks", args.sinks, spec.query_heads, spec.sinks, "the spec's sinks is false"));
   return cached;
+}
+
+/// Without lengths, a call's positions go to the end of its cache.
+device::SnippetInputs bind_inputs(const auto& plan, const auto& args, const device::CachedKeys& cached,
+                                  std::int64_t tokens, int device) {
+  const int positions = args.lengths ? 1 : cached.capacity;
+  return plan.binder.bind(args.inputs, device,
+                          {{"sequence", tokens > 0 ? cached.batch : 0},
+                           {"head", plan.spec.query_heads},
+                           {"query", positions},
+                           {"key", positions}});
 }
 
 }  // namespace kjit::ops

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "core/math.hpp"
+#include "ops/snippet_reference.hpp"
 
 namespace kjit::ops {
 namespace {
@@ -73,66 +74,36 @@ void add_cache(Problem& problem, const AttentionFields& fields, const std::vecto
     operands.push_back({"key_scale", DType::f32, {fields.kv_heads}, cache_scale});
     operands.push_back({"value_scale", DType::f32, {1}, cache_scale});
   }
+  if (fields.sinks)
+    operands.push_back({"sinks", DType::f32, {fields.query_heads}, [](std::int64_t /*head*/, double noise) {
+                          return 3 + 3 * noise;
+                        }});
+  add_snippet_inputs(problem, fields.snippets.inputs, std::max(capacity, batch),
+                     with_options && batch % 2 == 1);
 }
 
 CachedHead::CachedHead(const AttentionFields& fields, const Inputs& inputs, std::size_t sequence, int head)
-    : fields_{fields}, keys_{inputs.at("key_cache")}, values_{inputs.at("value_cache")}, head_{head} {
+    : fields_{fields},
+      keys_{inputs.at("key_cache")},
+      values_{inputs.at("value_cache")},
+      head_{head},
+      sequence_{sequence} {
   const std::size_t batch = inputs.contains("lengths") ? inputs.at("lengths").size() : 1;
   rows_ = fields.page_size > 0
               ? fields.page_size
               : static_cast<std::int64_t>(keys_.size() / batch) / fields.kv_heads / fields.head_dim;
   length_ =
       inputs.contains("lengths") ? static_cast<int>(inputs.at("lengths")[sequence]) : static_cast<int>(rows_);
-  if (inputs.contains("key_scale")) key_scale_ = inputs.at("key_scale")[head];
-  if (inputs.contains("value_scale")) value_scale_ = inputs.at("value_scale")[0];
-  if (fields.page_size == 0) {
-    pages_ = {static_cast<double>(sequence)};
-  } else {
-    const std::vector<double>& table = inputs.at("page_table");
-    const std::size_t each = table.size() / batch;
-    pages_.assign(table.data() + sequence * each, table.data() + (sequence + 1) * each);
-  }
+  if (inputs.contains("key_scale")) key_scale = inputs.at("key_scale")[head];
+  if (inputs.contains("value_scale")) value_scale = inputs.at("value_scale")[0];
+  if (fields.page_size > 0)
+    pages_ = inputs.at("page_table").data() + sequence * (inputs.at("page_table").size() / batch);
 }
 
 std::int64_t CachedHead::row_of(std::int64_t key) const {
-  return (static_cast<std::int64_t>(pages_[key / rows_]) * fields_.kv_heads + head_) * rows_ + key % rows_;
-}
-
-Expected CachedHead::attend(const double* query, device::Range keys, const Slack& slack,
-                            Expected* output) const {
-  if (keys.size() <= 0) return {-HUGE_VAL, 0};
-  const double scale = fields_.scale * key_scale_;
-  const double cap = fields_.soft_cap;
-  std::vector<double> scores;
-  double largest_terms = 0;
-  for (int key = keys.begin; key < keys.end; ++key) {
-    double score = 0;
-    double terms = 0;
-    const double* row = &keys_[row_of(key) * fields_.head_dim];
-    for (int i = 0; i < fields_.head_dim; ++i) {
-      score += query[i] * row[i] * scale;
-      terms += std::abs(query[i] * row[i] * scale);
-    }
-    scores.push_back(cap > 0 ? cap * std::tanh(score / cap) : score);
-    largest_terms = std::max(largest_terms, terms);
-  }
-
-  const double highest = std::ranges::max(scores);
-  double total = 0;
-  for (double& score : scores) total += score = std::exp(score - highest);
-  const double relative = 2 * slack.of_score * largest_terms + slack.of_weight;
-  for (int key = keys.begin; key < keys.end; ++key) {
-    const double weight = scores[key - keys.begin];
-    const double* row = &values_[row_of(key) * fields_.value_dim];
-    for (int i = 0; i < fields_.value_dim; ++i) {
-      const double value = row[i] * value_scale_ / total;
-      output[i].value += weight * value;
-      output[i].slack += std::abs(value) * (weight * relative + slack.smallest_weight);
-    }
-  }
-  // Weights are summed before they are rounded.
-  const double sum_slack = 0x1p-16 + static_cast<double>(scores.size()) / 4 * f32_roundoff;
-  return {highest + std::log(total), 2 * slack.of_score * largest_terms + sum_slack};
+  const auto page = pages_ != nullptr ? static_cast<std::int64_t>(pages_[key / rows_])
+                                      : static_cast<std::int64_t>(sequence_);
+  return (page * fields_.kv_heads + head_) * rows_ + key % rows_;
 }
 
 }  // namespace kjit::ops

@@ -9,21 +9,23 @@ namespace kjit::ops {
 
 struct AttentionFields {
   static AttentionFields of(const auto& spec) {
-    return {cached_dtype(spec), spec.kv_heads, spec.head_dim,     spec.page_size,
-            *spec.scale,        spec.soft_cap, value_dim_of(spec)};
+    return {cached_dtype(spec), spec.query_heads,   spec.kv_heads, spec.head_dim,          spec.page_size,
+            *spec.scale,        value_dim_of(spec), spec.sinks,    ScoreSnippets::of(spec)};
   }
 
   DType cached;
+  int query_heads;
   int kv_heads;
   int head_dim;
   int page_size;
   double scale;
-  double soft_cap;
   int value_dim;
+  bool sinks;
+  ScoreSnippets snippets;
 };
 
-/// Adds a batch's caches and lengths, and any page table and scales. `attended` has each sequence's keys that
-/// may be read, up to its length; `with_options` makes all others NaN.
+/// Adds a batch's caches and lengths, and any page table, scales, sinks and snippets' tensors. `attended` has
+/// each sequence's keys that may be read, up to its length; `with_options` makes all others NaN.
 void add_cache(Problem& problem, const AttentionFields& fields, const std::vector<device::Range>& attended,
                std::int64_t capacity, bool with_options);
 
@@ -34,28 +36,38 @@ class CachedHead {
 
   int length() const { return length_; }
 
-  /// The errors that an op's arithmetic is allowed.
-  struct Slack {
-    double of_score;   // for each unit of the magnitudes of its terms
-    double of_weight;  // relative
-    double smallest_weight = 0;
-  };
+  // As stored.
+  const double* key(int position) const { return &keys_[row_of(position) * fields_.head_dim]; }
+  const double* value(int position) const { return &values_[row_of(position) * fields_.value_dim]; }
 
-  /// Fills one head's `output`, and returns its log-sum-exp.
-  Expected attend(const double* query, device::Range keys, const Slack& slack, Expected* output) const;
+  double key_scale = 1;
+  double value_scale = 1;
 
  private:
   std::int64_t row_of(std::int64_t key) const;
 
-  AttentionFields fields_;
+  const AttentionFields& fields_;
   const std::vector<double>& keys_;
   const std::vector<double>& values_;
   int head_;
   int length_;
   std::int64_t rows_;
-  std::vector<double> pages_;
-  double key_scale_ = 1;
-  double value_scale_ = 1;
+  std::size_t sequence_;
+  const double* pages_ = nullptr;
 };
+
+/// A query, and the errors that the op's arithmetic is allowed in its weights.
+struct AttendingToken {
+  std::size_t token;
+  int sequence;
+  int position;
+  device::Range keys;
+  double weight_slack;  // relative
+  double smallest_weight = 0;
+};
+
+/// The output and the lse. Other tokens' are unwritten.
+Outputs attend_tokens(const AttentionFields& fields, const Inputs& inputs,
+                      std::span<const AttendingToken> tokens);
 
 }  // namespace kjit::ops

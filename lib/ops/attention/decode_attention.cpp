@@ -129,6 +129,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   const Spec& spec = plan.spec;
   TensorChecker check{device.ordinal, spec.dtype};
   Params params = bind_tensors(spec, args, check);
+  params.inputs = bind_inputs(plan, args, params, params.batch, device.ordinal);
   const Division division{plan, params, static_cast<bool>(args.lengths), device};
   params.workspace = check.workspace(args.workspace, division.workspace_bytes());
   params.cluster = division.cluster();

@@ -28,7 +28,7 @@ struct Definition<DecodeAttentionSpec> {
   }
 
   KJIT_ARGUMENTS(query, key_cache, value_cache, output, lengths, page_table, lse, workspace, key_scale,
-                 value_scale);
+                 value_scale, sinks, inputs);
 
   struct Plan {
     Spec spec;
@@ -42,6 +42,7 @@ struct Definition<DecodeAttentionSpec> {
     int shared_bytes;
     int spread_shared_bytes;  // enough that no multiprocessor takes more than its share of blocks
     int most_in_cluster;      // the tuning's, or fewer if the GPU cannot place so many
+    InputBinder binder;
   };
 
   static constexpr int tile_keys = 16;

@@ -19,7 +19,8 @@ Self::Plan lay_out(const Self::Spec& spec) {
   const int element_bytes = static_cast<int>(size_of(*spec.cache_dtype));
   Self::Plan plan{.spec = spec,
                   .padded_dim = round_up(spec.head_dim, 32 / element_bytes),
-                  .record_floats = spec.head_dim + 4};
+                  .record_floats = spec.head_dim + 4,
+                  .binder = {spec.inputs, {spec.score, spec.mask}}};
   const int row_bytes = plan.padded_dim * element_bytes;
   plan.row_pitch = row_bytes % 128 == 0 ? row_bytes : row_bytes + chunk_bytes;
 
@@ -96,8 +97,10 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 }
 
 Program Self::program(const Plan& plan) {
+  Config config;
   return program_of(plan.spec, "attention/decode_attention.cuh",
-                    Config{}
+                    ScoreSnippets::of(plan.spec)
+                        .configure(config)
                         .set("Cached", *plan.spec.cache_dtype)
                         .set("clusters", *plan.spec.tuning.cluster > 1)
                         .set("padded_dim", plan.padded_dim)

@@ -1,4 +1,3 @@
-#include "core/parallel.hpp"
 #include "ops/attention/cache_reference.hpp"
 #include "ops/attention/decode_attention.hpp"
 
@@ -34,7 +33,16 @@ std::vector<Sample<DecodeAttentionSpec>> Self::samples() {
             .cache_dtype = e4m3,
             .batch_invariant = true},
            sizes(5, 900)},
-          {{.dtype = f16, .query_heads = 3, .kv_heads = 3, .head_dim = 8}, sizes(2, 17)}};
+          {{.dtype = f16, .query_heads = 3, .kv_heads = 3, .head_dim = 8}, sizes(2, 17)},
+          {{.query_heads = 8,
+            .kv_heads = 2,
+            .head_dim = 128,
+            .page_size = 16,
+            .sinks = true,
+            .inputs = {{"document", i32}, {"slope", f32}},
+            .score = "score - slope[head] * (query - key)",
+            .mask = "document[query] == document[key]"},
+           sizes(4, 900)}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
@@ -59,18 +67,15 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
 }
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
-  const std::vector<double>& query = inputs.at("query");
-  std::vector<Expected> output(query.size());
-  std::vector<Expected> lse(query.size() / spec.head_dim);
-  parallel_for(lse.size(), [&](std::size_t row) {
-    const int kv_head = static_cast<int>(row % spec.query_heads) / (spec.query_heads / spec.kv_heads);
-    const CachedHead cache{AttentionFields::of(spec), inputs, row / spec.query_heads, kv_head};
-    const device::Range keys = attended_of(spec, cache.length());
+  const AttentionFields fields = AttentionFields::of(spec);
+  std::vector<AttendingToken> tokens;
+  for (std::size_t i = 0; i < inputs.at("query").size() / spec.query_heads / spec.head_dim; ++i) {
+    const device::Range keys = attended_of(spec, CachedHead{fields, inputs, i, 0}.length());
     // Weights have 16 bits, and tensor cores cut off up to two roundings' worth twice for every 16 keys.
-    const CachedHead::Slack slack{8 * f32_roundoff, 0x1p-16 + keys.size() / 4.0 * f32_roundoff};
-    lse[row] = cache.attend(&query[row * spec.head_dim], keys, slack, &output[row * spec.head_dim]);
-  });
-  return {{"output", std::move(output)}, {"lse", std::move(lse)}};
+    tokens.push_back(
+        {i, static_cast<int>(i), keys.end - 1, keys, 0x1p-16 + keys.size() / 4.0 * f32_roundoff});
+  }
+  return attend_tokens(fields, inputs, tokens);
 }
 
 }  // namespace kjit::ops

@@ -11,7 +11,7 @@ namespace {
 using Self = Definition<PrefillAttentionSpec>;
 using Params = device::PrefillAttentionParams;
 
-enum KernelIndex : std::size_t { plan_kernel, merge_kernel, kernel_for_64_rows };
+enum KernelIndex : std::size_t { plan_kernel, merge_kernel, kernel_for_64_rows, mask_kernel = 4 };
 
 /// The most heads of a group that leave few of a block's rows empty.
 int heads_per_block(int group) {
@@ -70,17 +70,28 @@ int plan_threads(const Params& params) {
   return warp_size * std::clamp<int>(warps, 4, device::prefill_plan_threads / warp_size);
 }
 
+/// Of the tiles that a mask leaves.
+int lists_for_each_job(const Self::Plan& plan) { return plan.masks_by_head ? plan.head_blocks() : 1; }
+
+int most_tiles_of_job(const Self::Plan& plan, const Params& params) {
+  const std::int64_t reach =
+      plan.spec.window > 0 ? 2 * std::int64_t{plan.spec.window} + params.tile_tokens : max_keys;
+  return ceil_div(static_cast<int>(std::min<std::int64_t>(params.capacity, reach)), plan.tile_keys) + 1;
+}
+
 /// A job of more than a share is cut into parts of over half of one, so there are at most two slots a share.
 struct ListLayout {
-  ListLayout(const Self::Spec& spec, const device::PrefillList& list)
+  ListLayout(const Self::Plan& plan, const device::PrefillList& list)
       : jobs{splits + list.shares * sizeof(device::PrefillSplit)},
         records{jobs + list.most_jobs * sizeof(device::PrefillJob)},
-        end{records + sizeof(float) * 2 * list.shares * list.slot_tokens * spec.query_heads *
-                          (value_dim_of(spec) + 4)} {}
+        tiles{records + sizeof(float) * 2 * list.shares * list.slot_tokens * plan.spec.query_heads *
+                            (value_dim_of(plan.spec) + 4)},
+        end{tiles + sizeof(int) * list.most_jobs * lists_for_each_job(plan) * list.tiles_pitch} {}
 
   std::size_t splits = sizeof(device::PrefillCounts);
   std::size_t jobs;
   std::size_t records;
+  std::size_t tiles;
   std::size_t end;
 };
 
@@ -135,7 +146,9 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
             .tile_keys = (hopper ? 64 : 32) * (small ? 2 : 1),
             .piece_keys = piece_keys,
             .copy_engine = hopper && !spec.cache_dtype && piece_keys >= 8,
-            .stages = 6};
+            .stages = 6,
+            .masks_by_head = ScoreSnippets::of(spec).masks_by_head(),
+            .binder = {spec.inputs, {spec.score, spec.mask}}};
   while (plan.shared_bytes(most_groups) > shared_bytes_for_each(1, arch)) --plan.stages;
   return plan;
 }
@@ -144,20 +157,31 @@ Program Self::program(const Plan& plan) {
   Spec spec = plan.spec;
   spec.value_dim = value_dim_of(spec);
   const auto log2_scale = static_cast<float>(*spec.scale * std::numbers::log2e);
-  const bool scales_early = spec.cache_dtype || spec.soft_cap > 0 || !std::isnormal(log2_scale);
-  return program_of(spec, plan.latent ? "attention/latent_attention.cuh" : "attention/prefill_attention.cuh",
-                    Config{}
-                        .set("latent", plan.latent)
-                        .set("paired", plan.paired())
-                        .set("Cached", cached_dtype(spec))
-                        .set("scales_early", scales_early)
-                        .set("log2_scale", scales_early ? 1 : log2_scale)
-                        .set("heads_per_block", plan.heads_per_block)
-                        .set("most_groups", plan.most_groups)
-                        .set("tile_keys", plan.tile_keys)
-                        .set("piece_keys", plan.piece_keys)
-                        .set("copy_engine", plan.copy_engine)
-                        .set("stages", plan.stages));
+  const ScoreSnippets snippets = ScoreSnippets::of(spec);
+  const bool scales_early = spec.cache_dtype || snippets.changes_scores() || !std::isnormal(log2_scale);
+  Config config;
+  Program program =
+      program_of(spec, plan.latent ? "attention/latent_attention.cuh" : "attention/prefill_attention.cuh",
+                 snippets.configure(config)
+                     .set("latent", plan.latent)
+                     .set("paired", plan.paired())
+                     .set("Cached", cached_dtype(spec))
+                     .set("scales_early", scales_early)
+                     .set("log2_scale", scales_early ? std::numbers::log2e_v<float> : log2_scale)
+                     .set("heads_per_block", plan.heads_per_block)
+                     .set("most_groups", plan.most_groups)
+                     .set("tile_keys", plan.tile_keys)
+                     .set("piece_keys", plan.piece_keys)
+                     .set("copy_engine", plan.copy_engine)
+                     .set("stages", plan.stages));
+  if (!spec.mask.empty()) program.source += "#include \"prefill_mask.cuh\"\n";
+  return program;
+}
+
+std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
+  std::vector<std::string_view> names{kernels.begin(), kernels.end()};
+  if (!plan.spec.mask.empty()) names.emplace_back("prefill_attention_mask");
+  return names;
 }
 
 Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
@@ -166,17 +190,20 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   Params& params = call.params;
   device::PrefillList& list = params.list;
   const int tokens = params.ragged.tokens;
+  params.inputs = bind_inputs(plan, args, params, tokens, device.ordinal);
   call.groups = groups_for(plan, params, device.multiprocessors);
   params.tile_tokens = plan.block_rows(call.groups) / plan.heads_per_block;
   list.most_jobs = ceil_div(tokens, params.tile_tokens);
-  if (may_be_cut(plan, params) &&
-      !fills_chip_alone(params, std::int64_t{list.most_jobs} * plan.head_blocks(), device.multiprocessors)) {
-    list.shares = plan.spec.batch_invariant
-                      ? 0
-                      : static_cast<int>(plan.shares * device.multiprocessors) / plan.head_blocks();
+  const bool cuts =
+      may_be_cut(plan, params) &&
+      !fills_chip_alone(params, std::int64_t{list.most_jobs} * plan.head_blocks(), device.multiprocessors);
+  if (cuts || !plan.spec.mask.empty()) {
+    if (cuts && !plan.spec.batch_invariant)
+      list.shares = static_cast<int>(plan.shares * device.multiprocessors) / plan.head_blocks();
     list.most_jobs += std::min(params.batch, tokens) + 2 * list.shares;
     list.slot_tokens = std::min(params.tile_tokens, tokens);
-    call.workspace_bytes = ListLayout{plan.spec, list}.end;
+    list.tiles_pitch = plan.spec.mask.empty() ? 0 : 1 + most_tiles_of_job(plan, params);
+    call.workspace_bytes = ListLayout{plan, list}.end;
   }
   const std::int64_t jobs = std::int64_t{list.most_jobs} * plan.head_blocks();
   if (jobs > 1 << 30)
@@ -194,12 +221,19 @@ void Self::Call::enqueue(Queue& queue) {
   if (auto* memory = workspace_bytes > 0
                          ? static_cast<std::byte*>(queue.workspace(workspace, workspace_bytes))
                          : nullptr) {
-    const ListLayout layout{plan.spec, list};
+    const ListLayout layout{plan, list};
     list.counts = reinterpret_cast<device::PrefillCounts*>(memory);
     list.splits = reinterpret_cast<device::PrefillSplit*>(memory + layout.splits);
     list.jobs = reinterpret_cast<device::PrefillJob*>(memory + layout.jobs);
     list.records = reinterpret_cast<float*>(memory + layout.records);
+    list.tiles = reinterpret_cast<int*>(memory + layout.tiles);
     queue.launch(plan_kernel, {.block = plan_threads(params), .dependent = true}, params);
+    if (list.tiles_pitch > 0)
+      queue.launch(mask_kernel,
+                   {.grid = {list.most_jobs, lists_for_each_job(plan)},
+                    .block = device::prefill_mask_threads,
+                    .dependent = true},
+                   params);
   }
   const int loaders = plan.copy_engine && groups == 1 ? warp_size : device::group_threads;
   queue.launch(kernel_for_64_rows + plan.block_rows(groups) / device::group_rows - 1,

@@ -30,7 +30,7 @@ struct Definition<PrefillAttentionSpec> {
   }
 
   KJIT_ARGUMENTS(query, key_cache, value_cache, output, offsets, lengths, page_table, lse, workspace,
-                 key_scale, value_scale);
+                 key_scale, value_scale, sinks, inputs);
 
   struct Plan {
     int shared_bytes(int groups) const;
@@ -49,6 +49,8 @@ struct Definition<PrefillAttentionSpec> {
     int stages;
     bool latent = false;  // the values are the start of the keys, and two groups share each row
     double shares = 2;    // of a batch's keys, for each multiprocessor
+    bool masks_by_head = false;
+    InputBinder binder{};
   };
 
   struct Call {
@@ -59,11 +61,12 @@ struct Definition<PrefillAttentionSpec> {
     int groups;
     int blocks;
     void* workspace = nullptr;
-    std::size_t workspace_bytes = 0;  // none for one sequence
+    std::size_t workspace_bytes = 0;  // none for one sequence with no mask
   };
 
   static Plan plan(Spec spec, Arch arch);
   static Program program(const Plan& plan);
+  static std::vector<std::string_view> kernels_of(const Plan& plan);
   static Call bind(const Plan& plan, const Spec::Args& args, const Device& device);
   static std::vector<Spec::Tuning> candidates() { return {{0}, {64}, {128}}; }
 

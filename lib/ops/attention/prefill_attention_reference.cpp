@@ -1,4 +1,3 @@
-#include "core/parallel.hpp"
 #include "ops/attention/cache_reference.hpp"
 #include "ops/attention/prefill_attention.hpp"
 #include "ops/matrix/dot.hpp"
@@ -38,7 +37,15 @@ std::vector<Sample<PrefillAttentionSpec>> Self::samples() {
             .soft_cap = 3,
             .cache_dtype = e4m3,
             .causal = false},
-           sizes(200, 300, 4)}};
+           sizes(200, 300, 4)},
+          {{.query_heads = 8,
+            .kv_heads = 2,
+            .head_dim = 128,
+            .sinks = true,
+            .inputs = {{"document", i32}, {"slope", f32}},
+            .score = "score - slope[head] * (query - key)",
+            .mask = "document[query] == document[key]"},
+           sizes(300, 400)}};
 }
 
 /// For a check, a batch goes from a prompt of `tokens` to a single token after `cached` keys, and has an
@@ -80,31 +87,23 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
 }
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
-  const std::vector<double>& query = inputs.at("query");
-  std::vector<Expected> lse(query.size() / spec.head_dim);
-  std::vector<Expected> output(lse.size() * value_dim_of(spec));
-  const std::size_t tokens = lse.size() / spec.query_heads;
+  const AttentionFields fields = AttentionFields::of(spec);
+  const std::size_t count = inputs.at("query").size() / spec.query_heads / spec.head_dim;
   const std::vector<double> offsets =
-      inputs.contains("offsets") ? inputs.at("offsets") : std::vector{0.0, static_cast<double>(tokens)};
-  parallel_for(lse.size(), [&](std::size_t row) {
-    const auto token = static_cast<std::int64_t>(row / spec.query_heads);
-    Expected* own = &output[row * value_dim_of(spec)];
-    const auto end = std::ranges::upper_bound(offsets, static_cast<double>(token));
-    if (end == offsets.end()) {
-      std::fill_n(own, value_dim_of(spec), lse[row] = unwritten);
-      return;
+      inputs.contains("offsets") ? inputs.at("offsets") : std::vector{0.0, static_cast<double>(count)};
+  std::vector<AttendingToken> tokens;
+  for (std::size_t sequence = 0; sequence + 1 < offsets.size(); ++sequence) {
+    const int length = CachedHead{fields, inputs, sequence, 0}.length();
+    const auto end = static_cast<int>(offsets[sequence + 1]);
+    for (auto token = static_cast<int>(offsets[sequence]); token < end; ++token) {
+      const int position = length - (end - token);
+      tokens.push_back({static_cast<std::size_t>(token), static_cast<int>(sequence), position,
+                        seen_from(spec, position, length),
+                        half_ulp(spec.dtype, 1) + tensor_core_roundings(length) * f32_roundoff,
+                        half_ulp(spec.dtype, 0)});
     }
-    const int kv_head = static_cast<int>(row % spec.query_heads) / (spec.query_heads / spec.kv_heads);
-    const CachedHead cache{AttentionFields::of(spec), inputs,
-                           static_cast<std::size_t>(end - offsets.begin() - 1), kv_head};
-    const CachedHead::Slack slack{
-        8 * f32_roundoff, half_ulp(spec.dtype, 1) + tensor_core_roundings(cache.length()) * f32_roundoff,
-        half_ulp(spec.dtype, 0)};
-    const std::int64_t position = cache.length() - (static_cast<std::int64_t>(*end) - token);
-    lse[row] =
-        cache.attend(&query[row * spec.head_dim], seen_from(spec, position, cache.length()), slack, own);
-  });
-  return {{"output", std::move(output)}, {"lse", std::move(lse)}};
+  }
+  return attend_tokens(fields, inputs, tokens);
 }
 
 }  // namespace kjit::ops

@@ -165,7 +165,8 @@ ExpertLayer::ExpertLayer(const ExpertsSpec& spec, bool has_gate)
             .out_features = has_gate ? spec.intermediate : spec.hidden,
             .swiglu = has_gate && !spec.geglu,
             .geglu = has_gate && spec.geglu,
-            .batch_invariant = true} {
+            .batch_invariant = true,
+            .epilogue = has_gate ? spec.epilogue : ""} {
   if (!spec.bits) return;
   packed = {.dtype = spec.dtype,
             .in_features = plain.in_features,
@@ -179,11 +180,13 @@ ExpertLayer::ExpertLayer(const ExpertsSpec& spec, bool has_gate)
             .geglu = plain.geglu,
             .zero_points = spec.zero_points,
             .fp8 = spec.fp8,
-            .scale_dtype = spec.scale_dtype};
+            .scale_dtype = spec.scale_dtype,
+            .epilogue = plain.epilogue};
   packed->scale_dtype = shape.emplace(*packed).format.scale_dtype;
 }
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
+  resolve_snippet(spec);
   require_range("experts", spec.experts, 1, device::max_experts);
   require_range("top_k", spec.top_k, 1, warp_size);  // some picks may be of experts that are elsewhere
   for (const auto& [field, size] : {std::pair{"hidden", spec.hidden}, {"intermediate", spec.intermediate}}) {
@@ -213,8 +216,10 @@ Program Self::program(const Plan& plan) {
   const ExpertLayer& down = plan.layers[1];
   Config config = down.packed ? packed_config(*down.packed, plan.tiling.arch)
                               : epilogue_config(down.plain).set("rounded", false);
-  config.set("packed", spec.bits.has_value())
-      .set("gelu", spec.geglu)
+  Epilogue{Epilogue::of(plan.layers[0].plain).gate, spec.epilogue, spec.inputs, true}
+      .add_to(config, "Gate")
+      .set("gate_has_snippet", !spec.epilogue.empty())
+      .set("packed", spec.bits.has_value())
       .set("experts", spec.experts)
       .set("top_k", spec.top_k)
       .set("hidden", spec.hidden)
@@ -245,6 +250,9 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
     fail("x: its rows must lie within 64 GiB, got a stride of {}", args.x.strides[0]);
 
   device::Picks& picks = call.sum.picks;
+  call.layers[0].output.inputs =
+      plan.binder.bind(args.inputs, device.ordinal,
+                       {{"row", picks.tokens}, {"column", spec.intermediate}, {"expert", spec.experts}});
   const int count = picks.tokens * spec.top_k;
   const device::Schedule tiles = tiles_for(plan, picks.tokens);
   call.sorts = picks.tokens > 1;  // a lone token's picks are already apart
@@ -291,7 +299,8 @@ void Self::Call::enqueue(Queue& queue) {
     const int features = plan.layers[i].plain.out_features;
     device::ExpertLayerParams& params = layers[i];
     params.picks = picks;
-    params.output = {.features = features, .y = memory + layout.results[i], .y_stride = features};
+    params.output.y_stride = params.output.features = features;
+    params.output.y = memory + layout.results[i];
     if (rounds_x(spec)) round_rows(queue, params, memory + layout.rounded);
     if (!spec.bits) queue.map(params.plain);
     const bool gathers = i == 0 && sorts;

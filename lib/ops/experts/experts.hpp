@@ -45,17 +45,19 @@ struct Definition<ExpertsSpec> {
     visit("zero_points", spec.zero_points, "each group of dense integers has one");
     visit("fp8", spec.fp8, "the weights are dense e4m3, of 8 bits");
     visit("scale_dtype", spec.scale_dtype, "dtype (the default), bf16, f16 or f32");
+    epilogue_fields(spec, visit, "C++ for the gated value, from gate, up, value, row, column and expert");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
 
   KJIT_ARGUMENTS(x, chosen, weights, gate_up, down, y, workspace, residual, shared, shared_gate,
-                 gate_up_scales, down_scales, gate_up_zeros, down_zeros);
+                 gate_up_scales, down_scales, gate_up_zeros, down_zeros, inputs);
 
   struct Plan {
     Spec spec;
     std::array<ExpertLayer, 2> layers;
     LayerTiling tiling;  // for its kernels' widths and stages
+    InputBinder binder{spec.inputs, {spec.epilogue}};
   };
 
   struct Call {

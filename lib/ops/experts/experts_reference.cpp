@@ -7,6 +7,7 @@
 #include "ops/experts/experts.hpp"
 #include "ops/matrix/dot.hpp"
 #include "ops/matrix/linear.hpp"
+#include "ops/snippet_reference.hpp"
 
 namespace kjit::ops {
 namespace {
@@ -99,7 +100,17 @@ std::vector<Expected> outputs_of(const ExpertsSpec& spec, const Inputs& inputs) 
       std::copy_n(&inputs.at("x")[pick / spec.top_k * hidden], hidden, std::back_inserter(x));
     }
     if (picks.empty()) continue;
-    const std::vector<Expected> inner = apply(gate_up, inputs_of(gate_up, inputs, expert, std::move(x)), {});
+    Inputs first = inputs_of(gate_up, inputs, expert, std::move(x));
+    first.run_snippet = [&](std::string_view /*epilogue*/, std::span<const double> given, int each) {
+      std::vector<double> arguments{given.begin(), given.end()};
+      for (std::size_t i = 0; i < arguments.size(); i += each) {
+        const std::size_t token = picks[static_cast<std::size_t>(given[i + 2])] / spec.top_k;
+        arguments[i + 2] = static_cast<double>(token);
+        arguments[i + 4] = expert;
+      }
+      return inputs.run_snippet("Gate", arguments, each);
+    };
+    const std::vector<Expected> inner = apply(gate_up, first, {});
     std::vector<double> values(inner.size());
     std::ranges::transform(inner, values.begin(), &Expected::value);
     const Inputs own = inputs_of(down, inputs, expert, std::move(values));
@@ -119,7 +130,14 @@ std::vector<Sample<ExpertsSpec>> Self::samples() {
           {{f16, 5, 2, 136, 72, true}, {{"tokens", 300}}},
           {{bf16, 12, 3, 256, 160, false, 4, none, 32, Activation::floating, true}, {{"tokens", 30}}},
           {{bf16, 4, 2, 288, 160, false, 8, none, 128, Activation::fp8, false, true}, {{"tokens", 90}}},
-          {{f16, 4, 2, 128, 96, false, 8, none, 0, Activation::fp8, false, true}, {{"tokens", 40}}}};
+          {{f16, 4, 2, 128, 96, false, 8, none, 0, Activation::fp8, false, true}, {{"tokens", 40}}},
+          {{.experts = 6,
+            .top_k = 2,
+            .hidden = 64,
+            .intermediate = 72,
+            .inputs = {{"shift", f32}},
+            .epilogue = "silu(gate + shift(expert, column)) * (up + shift[row])"},
+           {{"tokens", 30}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
@@ -153,6 +171,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
       problem.work.bytes += used * bytes_of({*array});
     }
   }
+  add_snippet_inputs(problem, spec.inputs, std::max<std::int64_t>(tokens, spec.intermediate), true);
   return problem;
 }
 

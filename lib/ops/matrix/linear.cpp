@@ -25,6 +25,7 @@ LayerKernels layer_kernels(Arch arch) {
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
   require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
+  resolve_snippet(spec);
   resolve_epilogue(spec);
   require_range("in_features", spec.in_features, 8, max_features);
   require_multiple("in_features", spec.in_features, 8);
@@ -51,7 +52,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   device::LinearParams params{};
   params.x = require_matrix(check, "x", args.x, with_width("x", args.x, spec.in_features));
   params.weight = require_matrix(check, "weight", args.weight, {plan.tiling.weight_rows, spec.in_features});
-  params.output = require_output(check, spec, args);
+  params.output = require_output(check, plan, args);
 
   const auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
   params.schedule = schedule;

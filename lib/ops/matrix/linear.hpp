@@ -13,7 +13,8 @@ struct Definition<LinearSpec> {
   using Spec = LinearSpec;
 
   static constexpr std::string_view name = "linear";
-  static constexpr std::string_view summary = "y = x W^T, with bias, SwiGLU or GeGLU, and residual";
+  static constexpr std::string_view summary =
+      "y = x W^T, with bias, SwiGLU, GeGLU or your own epilogue, and residual";
 
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "bf16 or f16");
@@ -25,15 +26,17 @@ struct Definition<LinearSpec> {
     visit("output_dtype", spec.output_dtype, "dtype (the default) or f32");
     visit("geglu", spec.geglu, "as swiglu, with the tanh form of GELU");
     visit("batch_invariant", spec.batch_invariant, "a row gets the same bits whatever other rows there are");
+    epilogue_fields(spec, visit, epilogue_meaning);
   }
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
 
-  KJIT_ARGUMENTS(x, weight, y, bias, residual);
+  KJIT_ARGUMENTS(x, weight, y, bias, residual, inputs);
 
   struct Plan {
     Spec spec;
     LayerTiling tiling;
+    InputBinder binder{spec.inputs, {spec.epilogue}};
   };
 
   struct Call {

@@ -17,7 +17,14 @@ std::vector<Sample<LinearSpec>> Self::samples() {
       {{.in_features = 1032, .out_features = 104, .bias = true, .swiglu = true, .output_dtype = f32},
        {{"rows", 77}}},
       {{.in_features = 520, .out_features = 72, .output_dtype = f32, .geglu = true, .batch_invariant = true},
-       {{"rows", 40}}}};
+       {{"rows", 40}}},
+      {{.in_features = 136,
+        .out_features = 200,
+        .bias = true,
+        .residual = true,
+        .inputs = {{"share", bf16}, {"shift", f32}},
+        .epilogue = "gelu(value - shift[column]) * share[row]"},
+       {{"rows", 300}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*/) {
@@ -32,6 +39,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*
   add_epilogue_operands(problem, spec, rows);
   problem.work = {bytes_of(problem.operands),
                   2.0 * static_cast<double>(rows) * weight_rows * spec.in_features};
+  add_snippet_inputs(problem, spec.inputs, std::max<std::int64_t>(rows, spec.out_features), true);
   return problem;
 }
 

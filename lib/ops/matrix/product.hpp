@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "kernels_src/matrix/layer.h"
 #include "ops/definition.hpp"
+#include "ops/matrix/epilogue.hpp"
 #include "ops/spec_checks.hpp"
 #include "ops/tensor_checker.hpp"
 
@@ -31,8 +32,6 @@ Dims with_width(std::string_view name, const ConstTensorView& view, int width);
 device::Matrix require_matrix(TensorChecker& check, std::string_view name, const ConstTensorView& view,
                               const Dims& shape);
 
-constexpr bool is_gated(const auto& spec) { return spec.swiglu || spec.geglu; }
-
 /// Checks what follows a layer's product, and leaves `output_dtype` unset if it is the usual one.
 void resolve_epilogue(auto& spec) {
   if (spec.output_dtype == spec.dtype) spec.output_dtype.reset();
@@ -42,18 +41,20 @@ void resolve_epilogue(auto& spec) {
 
 /// What FeatureWriter needs.
 Config epilogue_config(const auto& spec) {
-  return Config{}
+  Config config;
+  return Epilogue::of(spec)
+      .add_to(config)
       .set("Element", spec.dtype)
       .set("Output", spec.output_dtype.value_or(spec.dtype))
       .set("bias", spec.bias)
       .set("residual", spec.residual)
       .set("gated", is_gated(spec))
-      .set("gelu", spec.geglu);
+      .set("has_snippet", !spec.epilogue.empty());
 }
 
-/// A layer's y, bias and residual. Unless its features are a multiple of 8, they need no alignment.
-template <class Spec>
-device::LayerOutput require_output(TensorChecker check, const Spec& spec, const typename Spec::Args& args) {
+/// A layer's y, bias, residual and inputs. Unless its features are a multiple of 8, they need no alignment.
+device::LayerOutput require_output(TensorChecker check, const auto& plan, const auto& args) {
+  const auto& spec = plan.spec;
   const std::size_t alignment = spec.out_features % 8 == 0 ? chunk_bytes : 1;
   device::LayerOutput output{spec.out_features};
   output.y = check.require("y", args.y, with_width("x", args.x, spec.out_features),
@@ -72,6 +73,8 @@ device::LayerOutput require_output(TensorChecker check, const Spec& spec, const 
   } else {
     TensorChecker::forbid("residual", args.residual, "the spec's residual is false");
   }
+  output.inputs = plan.binder.bind(args.inputs, args.y.device,
+                                   {{"row", flatten_rows("y", args.y).count}, {"column", spec.out_features}});
   return output;
 }
 

@@ -174,6 +174,7 @@ std::size_t preparation_bytes(const QuantLinearSpec& spec, std::int64_t rows) {
 }
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
+  resolve_snippet(spec);
   const PackedShape shape{spec};
   spec.scale_dtype = shape.format.scale_dtype;
   require_activation(spec);
@@ -223,7 +224,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   device::QuantLinearParams& params = call.params;
   bind_x(call, args, device.ordinal);
   params.weight = require_packed(check, plan.shape, {args.weight, args.scales, args.zeros});
-  params.output = require_output(check, spec, args);
+  params.output = require_output(check, plan, args);
 
   if (!spec.tensor_cores) {
     call.config = {.grid = std::int64_t{ceil_div<int>(spec.out_features, device::plain_warps)} *

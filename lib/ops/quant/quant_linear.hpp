@@ -68,6 +68,7 @@ struct Definition<QuantLinearSpec> {
     visit("fp8", spec.fp8, "the weights are dense e4m3, of 8 bits");
     visit("scale_dtype", spec.scale_dtype, "dtype (the default), bf16, f16 or f32");
     visit("reordered", spec.reordered, "order gives each weight's place in x");
+    epilogue_fields(spec, visit, epilogue_meaning);
   }
 
   /// Stored tuning's ids leave out a sparsity of 2:4.
@@ -75,12 +76,14 @@ struct Definition<QuantLinearSpec> {
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
 
-  KJIT_ARGUMENTS(x, weight, scales, y, bias, workspace, residual, zeros, order, x_scales, input_scale);
+  KJIT_ARGUMENTS(x, weight, scales, y, bias, workspace, residual, zeros, order, x_scales, input_scale,
+                 inputs);
 
   struct Plan {
     Spec spec;
     PackedShape shape;
     LayerTiling tiling;
+    InputBinder binder{spec.inputs, {spec.epilogue}};
   };
 
   struct Call {

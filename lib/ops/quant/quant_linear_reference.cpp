@@ -147,7 +147,13 @@ std::vector<Sample<QuantLinearSpec>> Self::samples() {
         .reordered = true},
        {{"rows", 40}}},
       {{.in_features = 672, .out_features = 136, .bits = 8, .activation = fp8, .residual = true, .fp8 = true},
-       {{"rows", 201}}}};
+       {{"rows", 201}}},
+      {{.in_features = 256,
+        .out_features = 48,
+        .bits = 4,
+        .inputs = {{"limit", f32}},
+        .epilogue = "fminf(gate, limit[column]) * (up + row)"},
+       {{"rows", 70}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
@@ -186,6 +192,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   const double dense = 2.0 * static_cast<double>(rows) * shape.rows() * spec.in_features;
   problem.work = {bytes_of(problem.operands), shape.layout.sparse ? dense / 2 : dense,
                   shape.layout.sparse ? dense / 2 : 0};
+  add_snippet_inputs(problem, spec.inputs, std::max<std::int64_t>(rows, spec.out_features), true);
   return problem;
 }
 
