@@ -4,6 +4,7 @@ project(kjit VERSION 0.1.0 DESCRIPTION "GPU kernels for LLM inference, compiled 
 option(KJIT_BUILD_CLI "Build the kjit command" ${PROJECT_IS_TOP_LEVEL})
 option(KJIT_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(KJIT_BUILD_PYTHON "Build the Python module" OFF)
+option(KJIT_SELF_CONTAINED "Link all but the C library statically, as a wheel does" OFF)
 option(KJIT_INSTALL "Install the C++ package" ${PROJECT_IS_TOP_LEVEL})
 option(KJIT_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 
@@ -43,7 +44,7 @@ file(GLOB library_sources CONFIGURE_DEPENDS
 add_library(kjit_objects OBJECT ${library_sources} embedded_files.cpp)
 target_include_directories(kjit_objects PUBLIC include lib .)
 target_include_directories(kjit_objects SYSTEM PUBLIC ${KJIT_CUDA_INCLUDE_DIR})
-target_link_libraries(kjit_objects PUBLIC fmt::fmt OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS} ${KJIT_PCRE2_LIBRARY}
+target_link_libraries(kjit_objects PUBLIC ${KJIT_FMT} OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS} ${KJIT_PCRE2_LIBRARY}
                       PRIVATE nlohmann_json::nlohmann_json)
 target_include_directories(kjit_objects SYSTEM PRIVATE ${KJIT_PCRE2_INCLUDE_DIR})
 target_precompile_headers(kjit_objects PRIVATE lib/core/precompiled.hpp)

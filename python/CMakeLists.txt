@@ -20,6 +20,10 @@ endforeach()
 
 if(SKBUILD)
   install(TARGETS kjit_python DESTINATION kjit)
+  # The licences of what is linked in, where the system has them.
+  foreach(package fmt pcre2 ssl)
+    install(FILES /usr/share/doc/lib${package}-dev/copyright DESTINATION kjit/licences RENAME ${package} OPTIONAL)
+  endforeach()
 endif()
 if(KJIT_BUILD_TESTS)
   function(add_pytest name)

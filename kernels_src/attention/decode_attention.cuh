@@ -41,6 +41,7 @@ class DecodeAttention {
       if (p_.cluster > 1)
         shared_.mailbox.open(owned_items() * p_.cluster * (sizeof(float4) + sizeof(float2)));
     }
+    prefetch_inputs<typename Config::Score>(p_.inputs);
     // What needs no tensor is worked out while the previous kernel ends.
     if (p_.lengths.data != nullptr || Config::page_size > 0) wait_for_previous_kernel();
     const Share<Config> share =
@@ -117,7 +118,7 @@ class DecodeAttention {
           [&](int row, int head) {
             return (ring.sight() == Sight::all || snippets.sees(head, first + row)) & at.attends(first + row);
           },
-          [&](float score, int row, int head) { return snippets.score(score, head, first + row); },
+          [&](float score, int row, int own) { return snippets.score(score, own, first + row); },
           [&] { return ring.values(); });
     }
   }

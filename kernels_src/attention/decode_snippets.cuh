@@ -3,7 +3,7 @@
 
 #include "../common/mma.cuh"
 #include "../common/ragged.h"
-#include "../common/snippet.cuh"
+#include "affine_bias.cuh"
 #include "schedule.cuh"
 
 namespace kjit::device {
@@ -22,10 +22,18 @@ class DecodeSnippets {
         for_mask_{Mask{}, p.inputs},
         heads_{heads},
         sequence_{at.sequence},
-        query_{at.end_key - 1} {}
+        query_{max(at.end_key - 1, 0)} {
+    // Now, since a load among the tiles would wait for all the copies before it.
+#pragma unroll
+    for (int own = 0; own < biases_.size; ++own)
+      biases_[own] = bias_at<Config>(for_score_, sequence_, own_head(own), query_, query_);
+  }
 
-  float score(float scaled, int head, int key) const {
-    return Score::apply(for_score_, scaled, sequence_, head_at(head), query_, min(key, query_));
+  /// For the thread's `own`th head.
+  float score(float scaled, int own, int key) const {
+    if constexpr (is_tilted<Config>)
+      return scaled + fmaf(biases_[own].slope, key - query_, biases_[own].value);
+    return Score::apply(for_score_, scaled, sequence_, own_head(own), query_, min(key, query_));
   }
 
   bool sees(int head, int key) const {
@@ -49,12 +57,14 @@ class DecodeSnippets {
 
  private:
   int head_at(int head) const { return min(heads_.begin + head, heads_.end - 1); }
+  int own_head(int own) const { return head_at(own / 2 * 8 + 2 * quad_lane() + own % 2); }
 
   SnippetTensors for_score_;
   SnippetTensors for_mask_;
   Range heads_;
   int sequence_;
   int query_;
+  Array<Bias, 2 * ceil_div(Config::heads_per_block, 8)> biases_;
 };
 
 /// What the mask leaves of a warp's tiles. Each lane looks at one, for the next 32 steps.
@@ -69,7 +79,7 @@ class TileSights {
     if (at.sequence != sequence_ || at.step >= first_step_ + warp_size) {
       sequence_ = at.sequence;
       first_step_ = at.step;
-      own_ = DecodeSnippets<Config>{p, at, heads_}.sight_of(at.tile(warp + lane_index() * Config::warps));
+      own_ = DecodeSnippets<Config>{p, at, heads_}.sight_of(at.tile(warp, lane_index()));
     }
     return Sight{__shfl_sync(all_lanes, static_cast<int>(own_), at.step - first_step_)};
   }

@@ -73,11 +73,17 @@ struct GroupProducts {
     return weights;
   }
 
-  /// outputs += weights V
-  static void add_values(Outputs& outputs, const Weights& weights, u32 values) {
+  /// outputs += weights V. On Hopper the whole group may know that they are `all_zero`.
+  static void add_values(Outputs& outputs, const Weights& weights, u32 values,
+                         [[maybe_unused]] bool all_zero = false) {
 #if KJIT_HOPPER
     constexpr int width = smaller(8 * Outputs::count, widest_product);
     constexpr int rest = 8 * Outputs::count - width;
+    if (all_zero) {
+      // Spelt apart from the other: merged into one, they would make two batches of the products.
+      asm volatile("wgmma.commit_group.sync.aligned; // of nothing" ::: "memory");
+      return;
+    }
     begin_products();
 #pragma unroll
     for (int s = 0; s < weights.size; ++s) {

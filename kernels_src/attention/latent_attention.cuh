@@ -6,6 +6,7 @@
 #include "latent_tiles.cuh"
 #include "prefill_block.cuh"
 #include "prefill_rows.cuh"
+#include "prefill_scores.cuh"
 
 namespace kjit::device {
 
@@ -14,8 +15,8 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
 
   using Front = GroupProducts<Config, group_rows, front_dims, front_dims, staggered>;
   using Back = GroupProducts<Config, group_rows, dims_of(Side::back), back_values, false>;
-  using Softmax = RunningSoftmax<Config, 8, false>;  // fading so many outputs holds both groups up
-  using Totals = Array<float2, 2>;                   // each row's level and weight
+  using Softmax = RunningSoftmax<Scoring, 8, false>;  // fading so many outputs holds both groups up
+  using Totals = Array<float2, 2>;                    // each row's level and weight
 
   struct Weighed {
     Front::Weights weights;
@@ -28,6 +29,7 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
     Leader(LatentAttention& block, const PrefillJob& job, int tiles, u32 queries)
         : block_{block},
           rows_{block.p_, job, 0, front_dims},
+          scoring_{block.p_, job, 0},
           tiles_{tiles},
           held_stage_{staggered ? block.tiles_.fronts.take() : TakenStage{queries}},
           back_queries_{queries + query_bytes - bytes_of(Side::back, group_rows)} {}
@@ -77,12 +79,8 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
       block_.tiles_.fronts.release(front.index);
       if (tile == tiles_ - 1) block_.queries_.release();
 
-      if (clear_.holds(tile)) {
-        rows_.template adjust<false>(scores, {tile}, Config::scale);
-      } else {
-        rows_.template adjust<true>(scores, {tile}, Config::scale);
-      }
-      const Softmax::Fading fading = softmax_.weigh(scores.fragments);
+      const Softmax::Fading fading =
+          softmax_.weigh(scores.fragments, scoring_.adjust(scores, scoring_.look_at(tile)));
       weighed_ = {Back::round(scores), fading.needed ? fading.factors : Softmax::PerRow{1, 1}};
       if (Overlaps || !staggered) fading.apply(outputs_.fragments);
       outputs_.settle();
@@ -110,11 +108,11 @@ class LatentAttention : public PrefillBlock<2, group_rows, LatentTiles> {
 
     LatentAttention& block_;
     JobRows<Back::Outputs, back_values> rows_;
+    JobScores<Front::Scores> scoring_;
     int tiles_;
     TakenStage held_stage_;
     Front::OwnQueries front_queries_{held_stage_.address};
     Back::OwnQueries back_queries_;
-    Range clear_ = rows_.clear_tiles();
     Back::Outputs outputs_{};
     Softmax softmax_;
     Weighed weighed_;  // of the latest tile

@@ -5,6 +5,7 @@
 #include "group_products.cuh"
 #include "prefill_block.cuh"
 #include "prefill_rows.cuh"
+#include "prefill_scores.cuh"
 
 namespace kjit::device {
 
@@ -36,15 +37,15 @@ class PrefillAttention : public Block {
   /// With small heads the softmax takes long, and two groups overlap best if their products take turns.
   KJIT_CONSTANT bool takes_turns = hopper && Groups == 2 && Config::value_dim <= 128;
   /// Snippets take some of the registers that this needs.
-  KJIT_CONSTANT int spare_panels = Config::masks || (Config::scores_by_key && Groups == 1) ? 2
-                                   : Config::scores_by_key                                 ? 4
-                                                                                           : 5;
+  KJIT_CONSTANT int spare_panels = Config::scores_by_key && !Scoring::tilted ? 2
+                                   : Config::masks || Config::changes_scores ? 4
+                                                                             : 5;
   KJIT_CONSTANT bool holds_queries =
       hopper && panels_of(Side::keys) + panels_of(Side::values) <= spare_panels;
 
   using Products =
       GroupProducts<Config, Groups * group_rows, Config::head_dim, Config::value_dim, holds_queries>;
-  using Softmax = RunningSoftmax<Config>;
+  using Softmax = RunningSoftmax<Scoring>;
   using Scores = typename Products::Scores;
   using Outputs = typename Products::Outputs;
 
@@ -81,6 +82,15 @@ class PrefillAttention : public Block {
       asm volatile("bar.arrive %0, %1;" ::"r"(2 - group_), "n"(2 * group_threads) : "memory");
   }
 
+  bool in_whole_group(bool holds) const {
+    int all;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.and.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
+        : "=r"(all)
+        : "r"(int{holds}), "r"(4 + group_), "n"(int{group_threads}));
+    return uniform(all) != 0;
+  }
+
   TakenStage take_tile() { return take_copied(tiles_); }
 
   /// For a group that has none of the job's rows.
@@ -100,22 +110,14 @@ class PrefillAttention : public Block {
   void attend(const PrefillJob& job, int tiles, u32 query_address) {
     const typename Products::OwnQueries queries{query_address + group_ * group_rows * panel_row_bytes};
     const JobRows<Outputs, Config::value_dim> rows{p_, job, group_ * group_rows};
-    const Range clear = rows.clear_tiles();
-    const float scale =
-        Config::scale * (same_type<Config::Cached, e4m3> ? p_.key_scale[kv_head_of(first_head_of(job))] : 1);
+    const JobScores<Scores> scoring{p_, job, group_ * group_rows};
     Scores scores;
     Outputs outputs{};
     Softmax softmax;
-    const auto weigh = [&](JobTile tile, TakenStage keys, bool is_first) {
+    const auto weigh = [&](const auto& tile, TakenStage keys) {
       scores.settle();
       tiles_.release(keys.index);
-      // The first is mostly at an edge if the order is backwards, and one copy fewer compiles sooner.
-      if ((Config::scores_by_key && is_first) || tile.masked || !clear.holds(tile.index)) {
-        rows.template adjust<true>(scores, tile, scale);
-      } else {
-        rows.template adjust<false>(scores, tile, scale);
-      }
-      const auto fading = softmax.weigh(scores.fragments);
+      const auto fading = softmax.weigh(scores.fragments, scoring.adjust(scores, tile));
       scores.settle();
       return fading;
     };
@@ -125,32 +127,36 @@ class PrefillAttention : public Block {
       tiles_.release(values.index);
     };
 
-    const JobTile first = rows.tile(0);
     const TakenStage first_keys = take_tile();
     wait_for_turn();
     Products::score(scores, queries, first_keys.address);
     pass_turn();
+    const auto first_seen =
+        scoring.look_at(0, !Config::scores_by_key);  // going backwards, it seldom is clear
     finish_products<0>();
     if (holds_queries) queries_.release();
-    weigh(first, first_keys, true);
+    weigh(first_seen, first_keys);
     TakenStage next = take_tile();
     auto weights = Products::round(scores);
     outputs.settle();
+    bool vanished = false;
 #pragma unroll 1
     for (int turn = 1; turn < tiles; ++turn) {
-      const JobTile tile = rows.tile(turn);
       wait_for_turn();
       Products::score(scores, queries, next.address);
       const TakenStage values = take_tile();
-      Products::add_values(outputs, weights, values.address);
+      Products::add_values(outputs, weights, values.address,
+                           Config::scores_by_key && hopper && in_whole_group(vanished));
       pass_turn();
+      const auto seen = scoring.look_at(turn);
       finish_products<1>();
-      const auto fading = weigh(tile, next, false);
+      const auto fading = weigh(seen, next);
       next = take_tile();  // here, its loop keeps ptxas from waiting for the product before the softmax
       finish(values);
       scores.settle();
       weights = Products::round(scores);
       fading.apply(outputs.fragments);
+      vanished = fading.vanished;
       outputs.settle();
     }
     if (!holds_queries) queries_.release();

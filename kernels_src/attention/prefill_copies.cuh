@@ -45,8 +45,10 @@ class EngineCopies {
   KJIT_CONSTANT int piece = Config::piece_keys;
   KJIT_CONSTANT int nowhere = -1;  // a page that reads as zeros
   KJIT_CONSTANT int own_keys = Config::tile_keys / job_sharers;
-  // Each unrolled copy takes registers, and latent attention's loader has few.
-  KJIT_CONSTANT int unrolled_pieces = Config::latent ? 1 : own_keys / piece;
+  // Each unrolled copy takes registers, and latent attention's loader has few. It also slows each new
+  // snippet's compile.
+  KJIT_CONSTANT int unrolled_pieces =
+      Config::latent || Config::masks || Config::scores_by_key ? 1 : own_keys / piece;
   KJIT_CONSTANT int unrolled_panels = Config::latent ? 2 : panels_of(Side::keys);
 
  public:

@@ -111,7 +111,8 @@ class JobQueue {
                                                        : p_.list.most_jobs;
     if (ticket >= jobs * head_blocks) return {};
     PrefillJob job = sequence.job(jobs - 1 - ticket / head_blocks, p_.tile_tokens);
-    job.head_block = ticket % head_blocks;
+    // Under a bias some heads are quicker than others, so no block keeps to the same ones.
+    job.head_block = (ticket + (Config::scores_by_key ? ticket / head_blocks : 0)) % head_blocks;
     return job;
   }
 

@@ -1,9 +1,8 @@
-// A thread's two rows of a job: which keys they see, what becomes of their scores, and where their results
-// go.
+// Where the results go of a thread's two rows of a job.
 #pragma once
 
+#include "../common/mma.cuh"
 #include "prefill_plan.cuh"
-#include "running_softmax.cuh"
 
 namespace kjit::device {
 
@@ -15,48 +14,6 @@ class JobRows {
  public:
   JobRows(const PrefillAttentionParams& p, const PrefillJob& job, int first_row, int first_dim = 0)
       : p_{p}, job_{job}, first_row_{first_row}, first_dim_{first_dim} {}
-
-  /// The tiles whose keys every row sees, but for the mask.
-  Range clear_tiles() const {
-    const int begin = seen_from(job_.position + job_.tokens.size() - 1, job_.keys.end).begin;
-    const int end = max(seen_from(job_.position, job_.keys.end).end, 0);
-    return {hides_early_keys<Config> ? uniform(ceil_div(begin, Config::tile_keys) - origin()) : 0,
-            uniform(end / Config::tile_keys - origin())};
-  }
-
-  /// For a turn that counts from 0. Its index counts as those of `clear_tiles` do.
-  JobTile tile(int turn) const {
-    if constexpr (!Config::masks && !Config::scores_by_key) return {turn, false};
-    return tile_at(p_, job_, job_.tiles.begin + turn);
-  }
-
-  /// Scales the scores now, unless a positive constant can do so along with the exponential. A tile at an
-  /// `Edge` may have keys to hide, and places past the last key.
-  template <bool Edge, class Scores>
-  void adjust(Scores& scores, JobTile tile, float scale) const {
-    const int first = (origin() + tile.index) * Config::tile_keys;
-    const auto for_each_score = [&](const auto& visit) {
-#pragma unroll
-      for (int i = 0; i < 4 * scores.count; ++i) {
-        const int key = first + 2 * quad_lane() + i / 4 * 8 + i % 2;
-        visit(scores.fragments[i / 4][i % 4], places_[i / 2 % 2],
-              Edge ? min(key, max(job_.keys.end - 1, 0)) : key);
-      }
-    };
-    if constexpr (Config::scales_early)
-      for_each_score([&](float& score, Place place, int key) { score = changed(score * scale, place, key); });
-    if constexpr (!Edge) return;
-    if (tile.masked) {
-      for_each_score([&](float& score, Place place, int key) {
-        if (!Config::Mask::apply(for_mask_, sequence_, place.head, place.query, key)) score = hidden_score();
-      });
-    }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const Range seen = seen_from(job_.position + own_row(row) / Config::heads_per_block, job_.keys.end);
-      RunningSoftmax<Config>::hide_all_but(scores.fragments, row, {seen.begin - first, seen.end - first});
-    }
-  }
 
   /// `total_of(row)` gives its level and weight.
   template <class TotalOf>
@@ -76,24 +33,6 @@ class JobRows {
   }
 
  private:
-  struct Place {
-    int head;
-    int query;
-  };
-
-  /// Tiles that are taken in order count from the job's first, which spares a register.
-  int origin() const { return Config::masks || Config::scores_by_key ? 0 : job_.tiles.begin; }
-
-  /// A row past the job's last token repeats that.
-  Place place_of(int which) const {
-    const int token = min(own_row(which) / Config::heads_per_block, job_.tokens.size() - 1);
-    return {first_head_of(job_) + own_row(which) % Config::heads_per_block, max(job_.position + token, 0)};
-  }
-
-  float changed(float score, Place place, int key) const {
-    return Config::Score::apply(for_score_, score, sequence_, place.head, place.query, key);
-  }
-
   int own_row(int which) const { return first_row_ + Outputs::row_of(0) + which * 8 + quad(); }
 
   void store_output(const Outputs& outputs, int row, Partial total, int token, int head, bool present) const {
@@ -132,10 +71,6 @@ class JobRows {
   const PrefillJob& job_;
   int first_row_;
   int first_dim_;
-  SnippetTensors for_score_{Config::Score{}, p_.inputs};
-  SnippetTensors for_mask_{Config::Mask{}, p_.inputs};
-  int sequence_ = job_.sequence;
-  Place places_[2] = {place_of(0), place_of(1)};
 };
 
 }  // namespace kjit::device

@@ -8,6 +8,15 @@
 
 namespace kjit::device {
 
+/// A store that never happens. Without it, ptxas puts work off until it has waited for the product that the
+/// work should overlap.
+inline void compute_by_now(float not_negative) {
+  asm volatile(
+      "{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p st.volatile.shared.f32 [%1], %0; }" ::"f"(not_negative),
+      "r"(0)
+      : "memory");
+}
+
 /// Weights may grow to 2^Headroom before their anchor follows, so that it seldom does.
 /// It is `Overlapped` if its own group has a product under way.
 template <class Config, int Headroom = 3, bool Overlapped = true>
@@ -25,6 +34,7 @@ class RunningSoftmax {
 
     bool needed;
     PerRow factors;
+    bool vanished = false;  // all the warp's weights are zero
   };
 
   template <class Fragments>
@@ -38,9 +48,10 @@ class RunningSoftmax {
     }
   }
 
-  /// Turns scores into weights. Gives what that does to earlier ones.
+  /// Turns scores into weights. Gives what that does to earlier ones. If the Config is `tilted`, each of the
+  /// thread's scores lacks its row's offset.
   template <class Fragments>
-  Fading weigh(Fragments& scores) {
+  Fading weigh(Fragments& scores, const PerRow& offsets) {
     PerRow highest;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -48,6 +59,13 @@ class RunningSoftmax {
 #pragma unroll
       for (int i = 1; i < 2 * scores.size; ++i)
         highest[row] = fmaxf(highest[row], scores[i / 2][2 * row + i % 2]);
+      if constexpr (Config::tilted) highest[row] += offsets[row];
+    }
+    if (Config::scores_by_key && __all_sync(all_lanes, vanishes(highest[0], 0) & vanishes(highest[1], 1))) {
+#pragma unroll
+      for (int i = 0; i < 4 * scores.size; ++i)
+        asm volatile("mov.f32 %0, 0.0;" : "+f"(scores[i / 4][i % 4]));  // in place
+      return {false, {}, true};
     }
     const bool far = is_far(0) | is_far(1);
     Fading fading{__any_sync(all_lanes, far | outgrows(highest[0], 0) | outgrows(highest[1], 1)) != 0};
@@ -55,8 +73,11 @@ class RunningSoftmax {
     if (fading.needed) {
       fading.factors = raise_anchors(highest);
       levels = {is_far(0) ? 0 : level(0), is_far(1) ? 0 : level(1)};
-      if (__any_sync(all_lanes, is_far(0) | is_far(1))) subtract_far_anchors(scores);
+      if (!Config::tilted && __any_sync(all_lanes, is_far(0) | is_far(1))) subtract_far_anchors(scores);
     }
+#pragma unroll
+    for (int row = 0; Config::tilted && row < 2; ++row)
+      levels[row] = fmaxf((anchors_[row] - offsets[row]) * Config::log2_scale, lowest_level);
 #pragma unroll
     for (int i = 0; i < 4 * scores.size; ++i) {
       float& score = scores[i / 4][i % 4];
@@ -73,22 +94,16 @@ class RunningSoftmax {
   }
 
  private:
-  /// A store that never happens. Without it, ptxas puts the exponentials off until it has waited for the
-  /// product that they should overlap.
-  static void compute_by_now(float not_negative) {
-    asm volatile(
-        "{ .reg .pred p; setp.lt.f32 p, %0, 0.0; @p st.volatile.shared.f32 [%1], %0; }" ::"f"(not_negative),
-        "r"(0)
-        : "memory");
-  }
-
   float level(int row) const { return __fmul_rn(anchors_[row], Config::log2_scale); }
   bool outgrows(float score, int row) const {
     return (score - anchors_[row]) * Config::log2_scale > Headroom;
   }
 
+  /// Its weight would be exactly zero, as most are far down a bias's slope.
+  bool vanishes(float score, int row) const { return (score - anchors_[row]) * Config::log2_scale < -128; }
+
   /// The level's own rounding would then show in the weights, so the anchor is subtracted before the scaling.
-  bool is_far(int row) const { return fabsf(level(row)) > 256; }
+  bool is_far(int row) const { return !Config::tilted && fabsf(level(row)) > 256; }
 
   template <class Fragments>
   void subtract_far_anchors(Fragments& scores) const {

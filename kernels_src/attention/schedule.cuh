@@ -30,8 +30,13 @@ class Cursor {
   }
   bool attends(int key) const { return (!hides_early_keys<Config> || key >= begin_key()) && key < end_key; }
 
-  /// The first key of a warp's tile.
-  int tile(int warp) const { return origin() + step * step_keys + warp * tile_keys; }
+  /// The first key of a warp's tile, so many steps `ahead`. Under a bias by key, near keys come first, so
+  /// that the softmax seldom has to fade its sums.
+  int tile(int warp, int ahead = 0) const {
+    const int own = step + ahead;
+    return origin() + (Config::scores_by_key && own < steps ? steps - 1 - own : own) * step_keys +
+           warp * tile_keys;
+  }
 
   void advance(const DecodeAttentionParams& p) {
     if (++step == steps) enter_next(p);

@@ -44,8 +44,8 @@ class WarpAttention {
     }
   }
 
-  /// Takes in the rows of a tile for which `attends(row, head)`, each with `change(score, row, head)` for its
-  /// score. `values()` gives their address, and may wait for them.
+  /// Takes in the rows of a tile for which `attends(row, head)`. `change(score, row, which of the thread's
+  /// heads)` gives their scores. `values()` gives their address, and may wait for them.
   template <class Attends, class Change, class Values>
   void add_tile(u32 keys, const Attends& attends, const Change& change, const Values& values) {
     MatrixC scores[head_tiles][2] = {};  // two chains of products, which overlap
@@ -64,8 +64,9 @@ class WarpAttention {
         const int row = quad() + i / 2 * 8;
         const int head = 8 * h + 2 * quad_lane() + i % 2;
         const float score = scores[h][0][i] + scores[h][1][i];
-        const float logit = Config::changes_scores ? __fmul_rn(change(score * scale_, row, head), log2_e)
-                                                   : __fmul_rn(score, scale_ * log2_e);
+        const float logit = Config::changes_scores
+                                ? __fmul_rn(change(score * scale_, row, 2 * h + i % 2), log2_e)
+                                : __fmul_rn(score, scale_ * log2_e);
         logits[i] = attends(row, head) ? logit : hidden_score();
       }
       keep_level_near(h, logits);

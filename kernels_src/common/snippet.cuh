@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activation.cuh"
+#include "dependent_launch.cuh"
 #include "snippet_inputs.h"
 #include "types.cuh"
 
@@ -17,12 +18,21 @@ struct SnippetTensors {
 
   template <class Snippet>
   SnippetTensors(Snippet /*reader*/, const SnippetInputs& inputs) : all{&inputs} {
-    if constexpr (Snippet::reads) asm volatile("mov.u64 %0, 0;" : "=l"(zero));
+    if constexpr (Snippet::reads != 0) asm volatile("mov.u64 %0, 0;" : "=l"(zero));
   }
 
   const SnippetInputs* all = nullptr;
   u64 zero = 0;
 };
+
+/// Ahead of that wait, this saves a short kernel two trips to memory.
+template <class Snippet>
+void prefetch_inputs(const SnippetInputs& inputs) {
+#pragma unroll
+  for (int place = 0; place < max_snippet_inputs; ++place) {
+    if (Snippet::reads >> place & 1) prefetch_into_l2(inputs.of[place].data);
+  }
+}
 
 template <class T>
 class Input {
@@ -32,7 +42,7 @@ class Input {
 
   /// In row-major order. An index outside the tensor gives its last element, and so touches no other memory.
   template <class Index>
-  auto operator[](Index index) const {
+  auto operator[](Index index) const requires(!__is_class(Index)) {
     static_assert(
         requires { index % 2; }, "a tensor's index must be an integer");
     if constexpr (sizeof(Index) == 8) {

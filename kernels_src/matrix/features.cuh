@@ -27,12 +27,13 @@ class FeatureWriter {
   /// Made before the product, which then hides the loading of the bias and the making of addresses.
   FeatureWriter(const LayerOutput& p, int first_feature, Range tokens, int expert = 0)
       : tensors_{Epilogue{}, p.inputs},
-        first_token_{tokens.begin},
+        tokens_{tokens},
         expert_{expert},
         y_step_{p.y_stride * tokens_at_once},
         residual_step_{p.residual_stride * tokens_at_once},
         narrow_residual_{!same_type<T, Output> && !p.wide_residual} {
-    const int feature = feature_ = first_feature + row();
+    const int feature = first_feature + row();
+    feature_ = min(feature, p.features - (Ragged ? 1 : 4));
     const int token = tokens.begin + column();
     rows_ = p.features - feature;
     columns_ = rows_ > 0 ? tokens.size() : 0;
@@ -54,6 +55,7 @@ class FeatureWriter {
   /// from 0. `row_of(a column of the tile)` is what the epilogue takes for its row.
   template <class Scale, class RowOf>
   void write(const Pass& pass, const Scale& scale, const RowOf& row_of) const {
+    if (Config::has_snippet && tokens_.size() == 0) return;
     constexpr int rounds = pass_columns / tokens_at_once;
     const Range own{pass.own.begin - column(), min(pass.own.end, columns_) - column()};
     const int first = pass.first / tokens_at_once;
@@ -73,19 +75,20 @@ class FeatureWriter {
       };
       const Four<float> upper = scaled(0);
       const Four<float> lower = Config::gated ? scaled(1) : upper;
-      // A snippet gets no index outside y.
-      if (!Config::has_snippet || columns_ > 0)
-        y[i] = Four<Output>::round(finish(
-            upper, lower, residual[i], row_of(min(column() + (first + i) * tokens_at_once, columns_ - 1))));
+      y[i] = Four<Output>::round(
+          finish(upper, lower, residual[i],
+                 row_of(min(column() + (first + i) * tokens_at_once, tokens_.size() - 1))));
     }
+    Output* place = y_ + first * y_step_;
 #pragma unroll
-    for (int i = 0; i < rounds; ++i)
-      store_if(own.holds((first + i) * tokens_at_once), y[i], y_ + (first + i) * y_step_);
+    for (int i = 0; i < rounds; ++i, place += y_step_)
+      store_if(own.holds((first + i) * tokens_at_once), y[i],
+               Config::has_snippet ? place : y_ + (first + i) * y_step_);
   }
 
   template <class Scale>
   void write(const Pass& pass, const Scale& scale) const {
-    write(pass, scale, [&](int tile_column) { return first_token_ + tile_column; });
+    write(pass, scale, [&](int tile_column) { return tokens_.begin + tile_column; });
   }
 
   void write(const Pass& pass) const {
@@ -114,16 +117,16 @@ class FeatureWriter {
     for (int i = 0; i < 4; ++i) {
       values[i] = Epilogue::apply(tensors_, Config::bias ? own[i] + bias_[i] : own[i],
                                   Config::bias ? up[i] + up_bias_[i] : up[i], y_row,
-                                  feature_ + (Ragged ? min(i, rows_ - 1) : i), expert_);
+                                  feature_ + (Ragged ? max(min(i, rows_ - 1), 0) : i), expert_);
       if constexpr (Config::residual) values[i] += residual[i];
     }
     return values;
   }
 
   SnippetTensors tensors_;
-  int first_token_;
+  Range tokens_;
   int expert_;
-  int feature_;
+  int feature_;  // as a snippet gets it, which is never outside y
   Output* y_;
   const u8* residual_;
   i64 y_step_;

@@ -5,9 +5,10 @@
 
 namespace kjit::device {
 
-template <class Config, int Groups, class Choices, int MaxWidth>
+template <class Config, int Groups, class Choices, int MaxWidth, class AnyRing = Ring>
 class Linear {
-  using Products = PlainTile<Config, Groups>;
+  KJIT_CONSTANT int tile_groups = AnyRing::takes_turns ? 1 : Groups;
+  using Products = PlainTile<Config, tile_groups>;
 
   KJIT_CONSTANT int group_features = FeatureWriter<Config>::features;
 
@@ -21,7 +22,9 @@ class Linear {
 
  private:
   Tile tile_of(int job) const { return p_.schedule.tile(job, pipeline_.rank()); }
-  static int first_feature(Tile tile, int group) { return (tile.down * Groups + group) * group_features; }
+  static int first_feature(Tile tile, int group) {
+    return (tile.down * tile_groups + group) * group_features;
+  }
 
   template <class Visit>
   void for_each_part(Tile tile, const Visit& visit) const {
@@ -64,21 +67,27 @@ class Linear {
   void multiply() {
     wait_for_previous_kernel();
     pipeline_.for_each_job([&](int job) {
+      if constexpr (AnyRing::takes_turns) {
+        if (!pipeline_.ring().begin_job(pipeline_.group(), pipeline_.is_last(job))) return;
+      }
+      const int group = AnyRing::takes_turns ? 0 : pipeline_.group();
       const Tile tile = tile_of(job);
-      const FeatureWriter<Config> writer{p_.output, first_feature(tile, pipeline_.group()),
+      const FeatureWriter<Config> writer{p_.output, first_feature(tile, group),
                                          p_.schedule.tokens_of(tile, p_.x.rows)};
       Sums<MaxWidth> sums{};
       sums.settle();
       with_width(Choices{}, p_.schedule.width, [&](auto width) {
-        Products::multiply(sums, pipeline_.ring(), pipeline_.steps().size(), pipeline_.group(), width);
+        Products::multiply(sums, pipeline_.ring(), pipeline_.steps().size(), group, width);
       });
       sums.settle();
-      pipeline_.template drain<Config::has_snippet>(sums, [&](const Pass& pass) { writer.write(pass); });
+      // One copy of a snippet compiles sooner, but beside products every instruction counts.
+      pipeline_.template drain<Config::has_snippet && !AnyRing::takes_turns>(
+          sums, [&](const Pass& pass) { writer.write(pass); });
     });
   }
 
   const LinearParams& p_;
-  Pipeline<Groups> pipeline_;
+  Pipeline<Groups, loading_threads, AnyRing> pipeline_;
 };
 
 }  // namespace kjit::device

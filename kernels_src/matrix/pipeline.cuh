@@ -32,7 +32,7 @@ class Pipeline {
         steps_{schedule.steps_of(rank_)},
         ring_{schedule, base_address() + 16, base_address() + Schedule::ring_offset(Groups), rank_} {
     if (warp_index() == 4 * Groups && elected()) (prefetch_tensor_map(operands.tensor_map), ...);
-    ring_.initialize(4 * Groups, Loaders + (Loaders > loading_threads ? 1 : 0));
+    ring_.initialize(AnyRing::takes_turns ? 4 : 4 * Groups, Loaders + (Loaders > loading_threads ? 1 : 0));
     if constexpr (hopper) {
       publish_barriers();
       if (schedule.cluster() > 1) mailbox().open(schedule.inbox_bytes(own_fragments().size()));
@@ -79,16 +79,11 @@ class Pipeline {
   /// The same for a tile that is narrower than the schedule's.
   template <bool Rolled = false, class TileSums, class Store>
   void drain(TileSums& sums, Range own, const Store& store) {
-    const bool split = hopper && schedule_.splits > 1;
+    const bool split = hopper && !AnyRing::takes_turns && schedule_.splits > 1;
     if constexpr (hopper) {
       if (split) exchange(sums);
     }
     float* values = pass_memory();
-    const auto put_out = [&](int first) {
-      if (split) add_received(sums, first, own);
-      synchronize_group();
-      write_pass(sums, first, values);
-    };
     const auto is_another = [&](int first) { return split && first + pass_fragments <= own.begin; };
     const auto hand_over = [&](int first) {
       synchronize_group();
@@ -96,12 +91,14 @@ class Pipeline {
           Pass{values, first * fragment_columns, {own.begin * fragment_columns, own.end * fragment_columns}});
     };
     if constexpr (Rolled) {
+      if (split) add_received<TileSums::count>(sums, 0, own);
 #pragma unroll 1
       for (int first = 0; first < own.end; first += pass_fragments) {
         if (is_another(first)) continue;
+        synchronize_group();
 #pragma unroll
         for (int fixed = 0; fixed < sums.count; fixed += pass_fragments) {
-          if (fixed == first) put_out(fixed);
+          if (fixed == first) write_pass(sums, fixed, values);
         }
         hand_over(first);
       }
@@ -110,7 +107,9 @@ class Pipeline {
       for (int first = 0; first < sums.count; first += pass_fragments) {
         if (first >= own.end) break;
         if (is_another(first)) continue;
-        put_out(first);
+        if (split) add_received<pass_fragments>(sums, first, own);
+        synchronize_group();
+        write_pass(sums, first, values);
         hand_over(first);
       }
     }
@@ -184,14 +183,14 @@ class Pipeline {
     mailbox().wait();
   }
 
-  /// For one pass, in a fixed order.
-  template <class TileSums>
+  /// For `Count` fragments, in a fixed order.
+  template <int Count, class TileSums>
   void add_received(TileSums& sums, int first, Range own) const {
 #pragma unroll 1
     for (int sender = 0; sender < schedule_.splits - 1; ++sender) {
       const float4* place = inbox() + (sender * schedule_.share() - own.begin) * fragment_size;
 #pragma unroll
-      for (int f = first; f < first + pass_fragments; ++f)
+      for (int f = first; f < first + Count; ++f)
         sums.add_bits(f, own.holds(f) ? place[f * fragment_size] : float4{});
     }
   }

@@ -14,6 +14,8 @@ struct TakenStage {
 template <class Shape, class Signal = Barrier>
 class BasicRing {
  public:
+  KJIT_CONSTANT bool takes_turns = false;
+
   BasicRing(Shape shape, u32 barriers, u32 stages, int rank = 0)
       : shape_{shape}, barriers_{barriers}, stages_{stages}, rank_{rank} {}
 
@@ -95,6 +97,41 @@ class BasicRing {
 };
 
 using Ring = BasicRing<const Schedule&>;
+
+/// For two groups that take its jobs in turn, each with all of a job's stages. One's epilogue then runs
+/// beside the other's products.
+class AlternatingRing : public Ring {
+ public:
+  KJIT_CONSTANT bool takes_turns = true;
+
+  using Ring::Ring;
+
+  /// Says whether the block's next job is this group's, and if so waits until the other has all its stages.
+  /// Sooner than that, a stage's barrier could be more than a phase behind.
+  bool begin_job(int group, bool is_last) {
+    const int number = jobs_++;
+    if (number % 2 != group) {
+      const int ahead = index_ + shape_.steps;
+      index_ = ahead % shape_.stages;
+      parity_ ^= ahead / shape_.stages % 2;
+      return false;
+    }
+    if (number > 0) asm volatile("bar.sync %0, %1;" ::"r"(3 + group), "n"(2 * group_threads) : "memory");
+    steps_left_ = is_last ? 0 : shape_.steps;
+    return true;
+  }
+
+  TakenStage take() {
+    const TakenStage stage = Ring::take();
+    if (--steps_left_ == 0)
+      asm volatile("bar.arrive %0, %1;" ::"r"(3 + jobs_ % 2), "n"(2 * group_threads) : "memory");
+    return stage;
+  }
+
+ private:
+  int jobs_ = 0;
+  int steps_left_ = 0;  // until the other group's turn
+};
 
 template <int Stages, int Bytes, bool Paired = false>
 struct FixedRingShape {

@@ -199,7 +199,7 @@ class RunAttention {
                  (Spec::window == 0 || abs(own - row) < Spec::window) &&
                  (Spec::first_key == 0 || row >= min(Spec::first_key - start, own));
         };
-        const auto change = [](float score, int /*row*/, int /*head*/) {
+        const auto change = [](float score, int /*row*/, int /*own*/) {
           return Spec::Score::apply({}, score);
         };
         attention.add_tile(keys, attends, change, [&] { return keys + Shape::tile_bytes; });

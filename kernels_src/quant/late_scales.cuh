@@ -32,10 +32,10 @@ class LateScales {
 
   Four<float> operator()(Four<float> sums, int turn, int half) const {
     if constexpr (Config::group_size == 0) {
+      const float earlier = tokens_[0];
+      const float later = tokens_[tokens_.size - 1];
       const float token =
-          Config::rounded
-              ? __shfl_sync(all_lanes, tokens_[turn < sharing ? 0 : tokens_.size - 1], turn, sharing)
-              : 1;
+          Config::rounded ? __shfl_sync(all_lanes, turn < sharing ? earlier : later, turn, sharing) : 1;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         sums.elements[i] = (Config::integer ? __float_as_int(sums[i]) : sums[i]) * token *

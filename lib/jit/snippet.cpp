@@ -5,6 +5,7 @@
 #include "core/access.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "jit/directives.hpp"
 #include "jit/tokens.hpp"
 
 namespace kjit::jit {
@@ -44,6 +45,20 @@ bool is_statements(std::span<const std::string_view> tokens) {
   return false;
 }
 
+/// It calls nothing but its tensors, so on other types it either compiles or plainly does not.
+bool is_arithmetic(std::string_view snippet, const TensorTypes& inputs) {
+  const std::vector<std::string_view> tokens = tokens_of(snippet);
+  for (std::size_t i = 0; i < tokens.size(); ++i) {
+    const bool is_called = i + 1 < tokens.size() && tokens[i + 1] == "(";
+    const bool fits = word_at(tokens[i]).empty()
+                          ? std::string_view{"+-*/()[],"}.find(tokens[i]) != std::string_view::npos
+                      : is_called ? inputs.contains(std::string{tokens[i]})
+                                  : tokens[i] != "return" && tokens[i] != "sizeof";
+    if (!fits) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 std::string checked_snippet(std::string_view field, std::string_view text) {
@@ -63,41 +78,52 @@ bool mentions(std::string_view snippet, std::string_view name) {
 }
 
 void SnippetFunction::add_to(Config& config) const {
-  std::string tensors;
+  std::string tensors = "    using namespace kjit::device::for_snippets;\n#line 1 \"inputs\"\n";
+  int reads = 0;
   for (int place = 0; const auto& [input, dtype] : inputs) {
-    if (mentions(snippet, input))
+    if (mentions(snippet, input)) {
       tensors += fmt::format("    const kjit::device::Input<{}> {}{{kjit_tensors, {}}};\n",
                              device_type(dtype), input, place);
+      reads |= 1 << place;
+    }
     ++place;
   }
+  // What follows counts as its last line, since a snippet that is cut short fails there.
+  const std::string marked = fmt::format("\n#line 1 \"{0}\"\n{1}\n\n#line {2} \"{0}\"\n", field, snippet,
+                                         line_at(snippet, snippet.data() + snippet.size()));
+  std::string on_other_types = "return 0;";
+  if (is_arithmetic(snippet, inputs) && before.empty())
+    on_other_types = fmt::format("if constexpr (requires {{ ({0}); }}) return ({0}); else return 0;", marked);
+
   // The snippet has a lambda to itself, so its names may hide any others.
-  const std::string mark =
-      fmt::format("\n\n#line {} \"{}\"\n", line_at(snippet, snippet.data() + snippet.size()), field);
-  const std::string body = fmt::format(
-      "{}\n#line 1 \"{}\"\n{}{};", is_statements(tokens_of(snippet)) ? "" : " return", field, snippet, mark);
   detail::Access::state_to_change(config)[std::string{name}] = {
       fmt::format("using {0} = {0}Snippet;", name),
-      fmt::format(R"(struct {name}Snippet {{
-  KJIT_CONSTANT bool reads = {reads};
+      fmt::format(
+          R"(struct {name}Snippet {{
+  KJIT_CONSTANT int reads = {reads};
 
   static __forceinline__ {result} apply(const kjit::device::SnippetTensors& kjit_tensors, {parameters}) {{
-    using namespace kjit::device::for_snippets;
-#line 1 "inputs"
 {tensors}    {before}
 #pragma nv_diagnostic push
 #pragma nv_diag_error implicit_return_from_non_void_function, no_value_returned_in_non_void_function
-    const {result} kjit_result = [&]() __attribute__((always_inline)) -> {result} {{{body} }}();
+    const {result} kjit_result = [&]() __attribute__((always_inline)) -> {result} {{ {start}{marked}; }}();
 #pragma nv_diagnostic pop
 #line 1 "after {field}"
     {after}
   }}
-}};
+{generic}}};
 
 )",
-                  fmt::arg("name", name), fmt::arg("reads", !tensors.empty()), fmt::arg("result", result),
-                  fmt::arg("parameters", parameters), fmt::arg("tensors", tensors),
-                  fmt::arg("before", before), fmt::arg("body", body), fmt::arg("field", field),
-                  fmt::arg("after", after))};
+          fmt::arg("name", name), fmt::arg("reads", reads), fmt::arg("result", result),
+          fmt::arg("parameters", parameters), fmt::arg("tensors", tensors), fmt::arg("before", before),
+          fmt::arg("start", is_statements(tokens_of(snippet)) ? "" : "return"), fmt::arg("marked", marked),
+          fmt::arg("field", field), fmt::arg("after", after),
+          fmt::arg("generic",
+                   generic_parameters.empty()
+                       ? ""
+                       : fmt::format("\n  static auto apply_generic(const kjit::device::SnippetTensors& "
+                                     "kjit_tensors, {}) {{\n{}    {}\n  }}\n",
+                                     generic_parameters, tensors, on_other_types)))};
 }
 
 std::string device_type(DType dtype) {

@@ -33,6 +33,10 @@ struct SnippetFunction {
 
   /// Statements that return, given the snippet's value as `kjit_result`.
   std::string after = "return kjit_result;";
+
+  /// If given, `apply_generic` takes these. It gives 0 unless the snippet is arithmetic that compiles on
+  /// them.
+  std::string generic_parameters{};
 };
 
 std::string device_type(DType dtype);

@@ -117,6 +117,16 @@ def test_an_epilogue_on_a_gates_pair(torch, testing):
     assert testing.check(op, inputs, {"y": random(torch, 9, 64)}, reference=exact, strided=True)
 
 
+@pytest.mark.parametrize(("name", "form"), [("gelu", "none"), ("gelu_tanh", "tanh")])
+def test_gelu_is_as_close_as_f32_allows(torch, name, form):
+    x = torch.cat([torch.linspace(-14, 14, 99997), torch.tensor([-1e30, 1e30, torch.nan])]).cuda()
+    y = torch.empty_like(x)
+    spec = {"op": "rowwise", "dtype": "f32", "width": len(x), "inputs": {"x": "f32"}, "body": f"{name}(x)"}
+    kjit.compile(spec)(x=x, y=y)
+    exact = torch.nn.functional.gelu(x.double(), approximate=form)
+    assert y[-1].isnan() and ((y - exact).abs() <= 4e-7 * x.abs())[:-1].all()
+
+
 def test_layer_norm_shares_its_weights_among_rows(torch, testing):
     body = "x -= row_mean(x); return x * rsqrtf(row_mean(x * x) + 1e-5f) * weight + shift;"
     op = kjit.compile(

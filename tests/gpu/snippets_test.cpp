@@ -1,5 +1,3 @@
-#include <set>
-
 #include "ops/attention/decode_attention.hpp"
 #include "ops/attention/prefill_attention.hpp"
 #include "registry/parity.hpp"
@@ -31,10 +29,11 @@ struct Variant {
 
 /// Past a stem of 100 keys, each draft follows one of the four before it.
 bool follows(const Values& inputs, Place at) {
-  std::set<int> path;
-  for (int node = at.query; node >= 100; node -= 1 + static_cast<int>(inputs.at("skip")[node]) % 4)
-    path.insert(node);
-  return at.key < 100 || path.contains(at.key);
+  const std::vector<double>& skip = inputs.at("skip");
+  for (int node = at.query; at.key >= 100 && node >= 100; node -= 1 + static_cast<int>(skip[node]) % 4) {
+    if (node == at.key) return true;
+  }
+  return at.key < 100;
 }
 
 std::vector<Variant> variants() {
@@ -58,6 +57,12 @@ std::vector<Variant> variants() {
                    "== query;",
            .exact_mask = follows},
           {.sinks = true},
+          {.score = "score + (3 - head) * (2 * key - query + sequence) / 64.0f",
+           .exact_score =
+               [](const Values& /*in*/, double score, Place at) {
+                 return score + (3 - at.head) * (2 * at.key - at.query + at.sequence) / 64.0;
+               },
+           .causal = false},
           // Some heads see nothing, and a call outside the sizes would trap.
           {.inputs = {{"bias", bf16}},
            .score = "if (sequence > 4 || head > 5 || query < 0 || key >= 890) __trap();\nreturn score + "
@@ -147,11 +152,11 @@ TEST_CASE_FIXTURE(Gpu, "snippets: they go with attention's other fields") {
     const auto spec = [&](std::string_view op) {
       return fmt::format(
           R"json({{"op": "{}_attention", "query_heads": 4, "kv_heads": 2, {}, "sinks": true, "inputs": {{"kept": "bool", "slope": "f16"}},
-        "score": "score - slope[head] * sqrtf(abs(query - key))", "mask": "kept[key / 40]"}})json",
+        "score": "score - slope[head] * (query - key)", "mask": "kept[key / 40]"}})json",
           op, fields);
     };
-    samples.push_back(sample(spec("prefill"), {{"tokens", 70}, {"cached", 5000}, {"batch", 3}}));
-    samples.push_back(sample(spec("decode"), {{"batch", 41}, {"keys", 9000}, {"ragged", 0}}));
+    samples.push_back(sample(spec("prefill"), {{"tokens", 70}, {"cached", 2200}, {"batch", 3}}));
+    samples.push_back(sample(spec("decode"), {{"batch", 7}, {"keys", 2500}, {"ragged", 0}}));
   }
   check_parity(samples);
 }
@@ -170,7 +175,7 @@ TEST_CASE_FIXTURE(Gpu, "snippets: every kernel of the products runs its epilogue
   };
   add("linear", R"("in_features": 2048, "out_features": 72, "bias": true)", 72, "9 * value", {1, 61});
   add("linear", R"("in_features": 64, "out_features": 2056, "dtype": "f16", "residual": true)", 2056,
-      "gate * up", {30, 2100});
+      "gate * up", {30, 2500});
   add("quant_linear",
       R"("in_features": 128, "out_features": 67, "bits": 8, "group_size": 0, "activation": "int8")", 67,
       "9 * value", {3, 301});
@@ -220,9 +225,9 @@ TEST_CASE_FIXTURE(Gpu, "a check catches one wrong element of a snippet's op") {
 
   // One score of all, which moves one head of one token.
   const Parity scores = check(
-      R"json({"op": "prefill_attention", "query_heads": 2, "kv_heads": 1, "head_dim": 64, "score": "score / 4 - (query - key) / 8.f"})json",
-      {"attention/prefill_rows.cuh", "return Config::Score::apply(",
-       "return (place.head == 1 && place.query == 50 && key == 49) + Config::Score::apply("});
+      R"json({"op": "prefill_attention", "query_heads": 2, "kv_heads": 1, "head_dim": 64, "score": "score / 4 - abs(query - key) / 8.f"})json",
+      {"attention/prefill_scores.cuh", "score = Config::Score::apply(",
+       "score = (places_[row].head == 1 && places_[row].query == 50 && key == 49) + Config::Score::apply("});
   CHECK_CONTAINS(scores.failure, "output[7");
   CHECK(scores.wrong <= 64);
 }

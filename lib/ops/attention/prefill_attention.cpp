@@ -157,17 +157,17 @@ Program Self::program(const Plan& plan) {
   Spec spec = plan.spec;
   spec.value_dim = value_dim_of(spec);
   const auto log2_scale = static_cast<float>(*spec.scale * std::numbers::log2e);
-  const ScoreSnippets snippets = ScoreSnippets::of(spec);
-  const bool scales_early = spec.cache_dtype || snippets.changes_scores() || !std::isnormal(log2_scale);
+  const bool scales_early = spec.cache_dtype || !(log2_scale > 0x1p-20F && log2_scale < 0x1p20F);
   Config config;
   Program program =
       program_of(spec, plan.latent ? "attention/latent_attention.cuh" : "attention/prefill_attention.cuh",
-                 snippets.configure(config)
+                 ScoreSnippets::of(spec)
+                     .configure(config)
                      .set("latent", plan.latent)
                      .set("paired", plan.paired())
                      .set("Cached", cached_dtype(spec))
                      .set("scales_early", scales_early)
-                     .set("log2_scale", scales_early ? std::numbers::log2e_v<float> : log2_scale)
+                     .set("log2_scale", log2_scale)
                      .set("heads_per_block", plan.heads_per_block)
                      .set("most_groups", plan.most_groups)
                      .set("tile_keys", plan.tile_keys)

@@ -18,11 +18,12 @@ Config& ScoreSnippets::configure(Config& config) const {
                        .parameters = fmt::format("float score, {}", indices),
                        .snippet = score.empty() ? "score" : score,
                        .inputs = inputs,
-                       .before = soft_cap > 0 ? fmt::format("score = {};", soft_cap_snippet(soft_cap)) : ""}
+                       .before = soft_cap > 0 ? fmt::format("score = {};", soft_cap_snippet(soft_cap)) : "",
+                       .generic_parameters = "auto score, int sequence, int head, int query, auto key"}
       .add_to(config);
   jit::SnippetFunction{"Mask", "mask", "bool", std::string{indices}, mask.empty() ? "true" : mask, inputs}
       .add_to(config);
-  return config.set("changes_scores", changes_scores())
+  return config.set("changes_scores", soft_cap > 0 || !score.empty())
       .set("scores_by_key", jit::mentions(score, "key"))
       .set("masks", !mask.empty())
       .set("masks_by_head", masks_by_head());

@@ -14,7 +14,6 @@ struct ScoreSnippets {
   /// `Score` and `Mask`, and what the kernels know of them.
   Config& configure(Config& config) const;
 
-  bool changes_scores() const { return soft_cap > 0 || !score.empty(); }
   bool masks_by_head() const { return jit::mentions(mask, "head"); }
 
   double soft_cap = 0;

@@ -1,5 +1,6 @@
 #include "ops/matrix/linear.hpp"
 
+#include "core/math.hpp"
 #include "jit/embedded.hpp"
 #include "ops/op_impl.hpp"
 #include "ops/spec_checks.hpp"
@@ -21,6 +22,22 @@ LayerKernels layer_kernels(Arch arch) {
           .refill_nanoseconds = 1300};
 }
 
+bool may_alternate(const Self::Plan& plan) {
+  constexpr int most_inputs =
+      1536;  // with more, the epilogue is too short to pay for reading x twice as often
+  return plan.tiling.arch == Arch::sm_90a && !plan.spec.epilogue.empty() &&
+         plan.spec.in_features <= most_inputs;
+}
+
+/// Each group gets tiles of its own, which are half as high.
+device::Schedule alternating(const LayerTiling& tiling, device::Schedule schedule) {
+  schedule.stage_bytes = round_up(tiling.kernels.stage(schedule.width).bytes(1, schedule.width), 1024);
+  schedule.down = ceil_div<int>(tiling.weight_rows, device::group_rows << schedule.paired);
+  fit_stages(schedule, shared_bytes_for_each(1, tiling.arch),
+             *tiling.tuning.stages != 0 ? *tiling.tuning.stages : 8);
+  return schedule;
+}
+
 }  // namespace
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
@@ -38,10 +55,13 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 }
 
 Program Self::program(const Plan& plan) {
-  return jit::embedded_program("kjit/matrix/linear.cuh", epilogue_config(plan.spec));
+  Program program = jit::embedded_program("kjit/matrix/linear.cuh", epilogue_config(plan.spec));
+  if (may_alternate(plan)) program.source += "\nKJIT_PART\n#include \"linear_alternating.cuh\"\n";
+  return program;
 }
 
 std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
+  if (may_alternate(plan)) return {name, "linear_wide", "linear_widest", "linear_alternating"};
   if (plan.tiling.arch == Arch::sm_90a) return {name, "linear_wide", "linear_widest"};
   return {name, "linear_wide"};
 }
@@ -54,20 +74,27 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   params.weight = require_matrix(check, "weight", args.weight, {plan.tiling.weight_rows, spec.in_features});
   params.output = require_output(check, plan, args);
 
-  const auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
+  auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
+  const bool alternates = may_alternate(plan) && schedule.width > 128 && schedule.splits == 1 &&
+                          schedule.blocks() > device.multiprocessors;
+  if (alternates) {
+    schedule = alternating(plan.tiling, schedule);
+    config = launch_config(schedule, device.multiprocessors, plan.tiling.arch);
+  }
   params.schedule = schedule;
   const bool waits_for_weights = schedule.across.tiles <= 2 && schedule.width <= 128;
   params.early_panels = !waits_for_weights ? 0 : schedule.width <= 32 ? 8 : 4;
   params.x.panel_rows = schedule.span;
-  params.weight.panel_rows = is_gated(spec) ? device::group_rows / 2 : schedule.groups * device::group_rows;
-  return {config, params};
+  params.weight.panel_rows =
+      is_gated(spec) ? device::group_rows / 2 : (alternates ? 1 : schedule.groups) * device::group_rows;
+  return {alternates ? 3U : schedule.groups == 1 ? 0U : schedule.width <= 128 ? 1U : 2U, config, params};
 }
 
 void Self::Call::enqueue(Queue& queue) {
   if (params.x.rows == 0) return;
   queue.map(params.weight);
   queue.map(params.x);
-  queue.launch(params.schedule.groups == 1 ? 0 : params.schedule.width <= 128 ? 1 : 2, config, params);
+  queue.launch(kernel, config, params);
 }
 
 }  // namespace kjit::ops

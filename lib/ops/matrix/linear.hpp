@@ -42,6 +42,7 @@ struct Definition<LinearSpec> {
   struct Call {
     void enqueue(Queue& queue);
 
+    std::size_t kernel;
     LaunchConfig config;
     device::LinearParams params;
   };
