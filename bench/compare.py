@@ -101,6 +101,7 @@ def measure_ops(chosen: list[str] | None) -> dict[str, Any]:
         "gpu": torch.cuda.get_device_name(),
         "software": "CUDA {}, PyTorch {}, cuDNN {}".format(*versions),
         "python_call_microseconds": python_call_microseconds(),
+        "snippet_compile_seconds": snippet_cases.compile_seconds(),
         "gram_read_seconds": gram_read_seconds(),
         "gptq_seconds": {inputs: quant_cases.gptq_seconds(inputs) for inputs in (4096, 14336)},
         "cases": [

@@ -233,6 +233,8 @@ def section(results: Row) -> str:
     )
     gptq = (f"{time:.3f} s with {int(inputs):,} inputs" for inputs, time in results["gptq_seconds"].items())
     lines.append(f"GPTQ on a layer of 4,096 outputs takes {', and '.join(gptq)}.")
+    compiles = (f"{time:.2f} s in `{op}`" for op, time in results["snippet_compile_seconds"].items())
+    lines.append(f"A changed snippet is compiled and loaded in {', '.join(compiles)}.")
     return "\n".join(lines)
 
 

@@ -1,5 +1,8 @@
 """Ops with snippets, beside FlexAttention, cuBLASLt's fused GELU and torch.compile."""
 
+import statistics
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +17,12 @@ DOCUMENTS = (310, 2050, 777, 1500, 129, 1826, 1100, 500)
 HEADS = {"query_heads": QUERY_HEADS, "kv_heads": KV_HEADS, "head_dim": DIM}
 ALIBI = {"inputs": {"slope": "f32"}, "score": "score - slope[head] * (query - key)"}
 SAME_DOCUMENT = {"inputs": {"document": "i32"}, "mask": "document[query] == document[key]"}
+FUSED_NORM = {
+    "op": "rowwise",
+    "width": HIDDEN,
+    "inputs": {"gate": "bf16", "up": "bf16", "weight": "bf16"},
+    "body": "float x = silu(gate) * up; return x * rsqrtf(row_mean(x * x) + 1e-6f) * weight;",
+}
 
 
 def slopes() -> torch.Tensor:
@@ -114,14 +123,7 @@ def gelu_case(function: str) -> Case:
 
 
 def fused_norm_case(rows: int) -> Case:
-    op = kjit.compile(
-        {
-            "op": "rowwise",
-            "width": HIDDEN,
-            "inputs": {"gate": "bf16", "up": "bf16", "weight": "bf16"},
-            "body": "float x = silu(gate) * up; return x * rsqrtf(row_mean(x * x) + 1e-6f) * weight;",
-        }
-    )
+    op = kjit.compile(FUSED_NORM)
     return Case(
         "rowwise (SiLU-mul and RMSNorm)",
         f"{rows} x {HIDDEN}",
@@ -132,6 +134,33 @@ def fused_norm_case(rows: int) -> Case:
         ),
         eager_and_compiled(lambda gate, up, weight: [rms_norm(silu(gate) * up, (HIDDEN,), weight, 1e-6)]),
     )
+
+
+def compile_seconds() -> dict[str, float]:
+    """From a spec whose snippet is new to a loaded op."""
+    layer = {"in_features": 1024, "out_features": 4096, "epilogue": "gelu(value)"}
+    specs: dict[str, dict[str, Any]] = {
+        "rowwise": FUSED_NORM,
+        "decode_attention": HEADS | ALIBI,
+        "prefill_attention": HEADS | ALIBI,
+        "linear": layer,
+        "quant_linear": layer | {"bits": 4},
+        "experts": {
+            "experts": 8,
+            "top_k": 2,
+            "hidden": 1024,
+            "intermediate": 512,
+            "epilogue": "gelu(gate) * up",
+        },
+    }
+
+    def seconds(name: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            compiler, start = kjit.Compiler(cache_dir=folder), time.perf_counter()
+            compiler.compile(specs[name] | {"op": name})
+            return time.perf_counter() - start
+
+    return {name: round(statistics.median(seconds(name) for _ in range(3)), 2) for name in specs}
 
 
 def cases() -> Iterator[Case]:
