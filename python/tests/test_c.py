@@ -205,7 +205,7 @@ def test_each_error_has_its_status_and_its_threads_message(c, tmp_path):
             "op_execute",
             op,
             None,
-            *arguments_of(x=Tensor(ndim=1)),
+            *arguments_of(x=Tensor(ndim=1, dtype=x.dtype)),
         ),
         (
             "INVALID_ARGUMENT: config_json",

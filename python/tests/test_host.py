@@ -51,7 +51,7 @@ def test_a_bad_spec_names_the_cause(change, cause):
     ("arguments", "cause"),
     [
         ({"x": np.ones((1, 64), np.float32)}, "rms_norm: x: expected a tensor on a GPU"),
-        ({"weight": np.ones(64)}, "weight: its dtype, float64"),
+        ({"weight": np.ones(64, np.complex128)}, "weight: its dtype, complex128"),
         ({"y": np.broadcast_to(np.float32(0), (1, 64))}, "y: .*read-?only"),
         ({"x": [1, 2]}, "x: expected a tensor, got list"),
         ({"x": 3}, "x: expected a tensor, got int"),
