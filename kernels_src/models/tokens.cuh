@@ -16,6 +16,7 @@ extern "C" __global__ void take_drawn(const PassInputs p, const int* drawn) {
   const int first = p.offsets[sequence];
   const int shift = resolved(p.shifts[sequence], drawn);
   p.lengths[sequence] += shift;
+  if (p.own_lengths != nullptr) p.own_lengths[sequence] += shift;
   p.slots[sequence] = resolved(p.slots[sequence], drawn);
   for (int i = first; i < min(p.offsets[sequence + 1], first + max_drawn_tokens); ++i) {
     p.tokens[i] = resolved(p.tokens[i], drawn);

@@ -81,6 +81,7 @@ struct PassInputs {
   int* slots;
   int* places;  // the first group's, as is the table
   const int* table;
+  int* own_lengths;  // without the keys that are shared, or null
 };
 
 enum class RowSource : int {

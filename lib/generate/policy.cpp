@@ -1,10 +1,12 @@
 #include "generate/policy.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "core/math.hpp"
 #include "kernels_src/recurrent/delta_rule_params.h"
+#include "kv_cache/shared_keys.hpp"
 
 namespace kjit::models {
 namespace {
@@ -66,9 +68,29 @@ StepPlan Policy::open() {
   needed_pages_ = claimed_pages_ = 0;
   spare_tokens_ = layout_.chunk - static_cast<int>(running_.size());
   spare_rows_ = layout_.rows - static_cast<int>(running_.size());
+  const int held_back = std::max(spare_tokens_ - paced_tokens(), 0);
+  spare_tokens_ -= held_back;
   if (continue_running()) admit_waiting();
+  spare_tokens_ += held_back;
   if (drafter_ != nullptr) add_drafts();
   return gather();
+}
+
+int Policy::paced_tokens() {
+  Pace::Load load{};
+  const auto add_prompt = [&](const Task& task, int tokens) {
+    if (load.prompts++ == 0) load.oldest = task.number;
+    load.newest = task.number;
+    load.backlog += tokens;
+  };
+  for (const auto& [number, task] : running_) {
+    if (const int left = task->length() - fed(*task); left > 1) add_prompt(*task, left);
+  }
+  const auto running = static_cast<int>(running_.size());
+  load.streams = running - load.prompts;
+  for (const auto& [number, task] : waiting_ | std::views::take(rules_.sequences - running))
+    add_prompt(*task, task->length());
+  return std::max(pace_.step_tokens(load) - running, 0);
 }
 
 bool Policy::continue_running() {
@@ -132,6 +154,7 @@ bool Policy::admit(const std::shared_ptr<Task>& task, PrefixCache::Match match) 
                                   config_.reach_of(task->length()));
   if (match.slot) blocks_.slots().release(*match.slot);
   task->junction = match.keys;
+  blocks_.set_junctions(*task->sequence, {task->junction, task->prompt_size});
 
   const int count = count_for(*task, spare_tokens_, spare_rows_);
   if (count == 0 || claimed_pages_ + claim(*task, match.length) > free_pages()) {
@@ -251,13 +274,39 @@ int Policy::count_for(const Task& task, int most, int rows) const {
   return end - begin;
 }
 
-/// A pass has one reach, and its single tokens come first.
+std::span<const int> Policy::shared_pages(const Task& task) const {
+  if (!layout_.shares_keys()) return {};
+  const int group = layout_.group_of(0);
+  const std::vector<int>& pages = blocks_.tables(*task.sequence)[group].pages;
+  return {pages.begin(),
+          std::ranges::find_if(pages, [&](int page) { return blocks_.pages(group).holders(page) == 1; })};
+}
+
+/// A pass has one reach. Its single tokens come first, and sequences that share pages are neighbours.
+void Policy::sort(std::vector<StepPlan::Part>& parts) const {
+  struct Key {
+    std::pair<Reach, bool> kind;
+    std::span<const int> pages;
+    StepPlan::Part part;
+  };
+  std::vector<Key> keys;
+  keys.reserve(parts.size());
+  for (StepPlan::Part& part : parts) {
+    const Task& task = *part.task;
+    keys.push_back({{blocks_.reach(*task.sequence), part.count + part.drafts() > 1},
+                    shared_pages(task),
+                    std::move(part)});
+  }
+  std::ranges::stable_sort(keys, [](const Key& a, const Key& b) {
+    return a.kind != b.kind ? a.kind < b.kind : std::ranges::lexicographical_compare(a.pages, b.pages);
+  });
+  std::ranges::transform(keys, parts.begin(), [](Key& key) { return std::move(key.part); });
+}
+
 StepPlan Policy::gather() {
   const auto reach_of = [&](const StepPlan::Part& part) { return blocks_.reach(*part.task->sequence); };
   StepPlan step{.parts = std::exchange(parts_, {})};
-  std::ranges::stable_sort(step.parts, {}, [&](const StepPlan::Part& part) {
-    return std::pair{reach_of(part), part.count + part.drafts() > 1};
-  });
+  sort(step.parts);
   for (StepPlan::Part& part : step.parts) {
     const Task& task = *part.task;
     if (step.passes.empty() || step.passes.back().reach != reach_of(part))
@@ -275,6 +324,7 @@ StepPlan Policy::gather() {
     piece.shift = layout_.drawn_id(device::Drawn::accepted, *task.row);
     piece.slot = layout_.drawn_id(device::Drawn::slot, *task.row);
   }
+  for (Pass& pass : step.passes) pass.shared = find_shared_keys(pass, layout_);
   return step;
 }
 

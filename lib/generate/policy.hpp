@@ -4,6 +4,7 @@
 // The oldest task comes first for everything. It therefore always gets on, and every other one in its turn.
 #pragma once
 
+#include "generate/pace.hpp"
 #include "generate/sampler.hpp"
 #include "generate/speculative/budget.hpp"
 #include "kv_cache/prefix_cache.hpp"
@@ -69,6 +70,9 @@ class Policy {
  private:
   using Queue = std::map<std::uint64_t, std::shared_ptr<Task>>;
 
+  /// How many the step may have beyond one for each task that runs.
+  int paced_tokens();
+
   /// Says whether each got on.
   bool continue_running();
   void admit_waiting();
@@ -81,6 +85,10 @@ class Policy {
   void add_drafts();
   static DraftBudget::Load load_of(const std::vector<StepPlan::Part>& parts);
   StepPlan gather();
+  void sort(std::vector<StepPlan::Part>& parts) const;
+
+  /// Its first pages, as far as others hold them too.
+  std::span<const int> shared_pages(const Task& task) const;
 
   /// How many drafts may follow a task's next token, wherever the drafts before that leave it.
   int room_for_drafts(const Task& task) const;
@@ -112,6 +120,7 @@ class Policy {
   BlockManager& blocks_;
   const Rules rules_;
   const Drafter* drafter_;
+  Pace pace_{config_, layout_.dtype};
   PrefixCache prefixes_{blocks_, layout_};
   Queue waiting_;
   Queue running_;

@@ -47,6 +47,7 @@ struct Message {
       carry_each(pass.copies, [&](PageCopy& copy) { carry(copy.group, copy.from, copy.to); });
       carry_each(pass.slot_copies, [&](SlotCopy& copy) { carry(copy.from, copy.to); });
       carry_each(pass.pieces, [&](Piece& piece) { carry_piece(piece); });
+      carry_each(pass.shared, [&](SharedKeys& run) { carry(run.first, run.count, run.pages); });
     });
   }
 

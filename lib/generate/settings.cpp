@@ -200,6 +200,7 @@ Settings::Settings(const ModelConfig& config, const SchedulerOptions& options,
   if (const auto share = options.gpu_memory_utilization; share && !(*share > 0 && *share <= 1))
     fail("gpu_memory_utilization: expected more than 0 and at most 1, got {}", *share);
   cache.tokens = options.tokens;
+  extras.reuses_prefixes = options.reuse_prefixes;
   extras.scoring_rows = 2 * device::delta_chunk;
   if (room && trained) *room -= std::min(*room, trained->bytes());
   const Needs needs{config, extras, options.always_draft};

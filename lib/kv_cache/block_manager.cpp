@@ -240,8 +240,15 @@ void BlockManager::advance(Sequence& sequence, int count) {
   sequence.computed += count;
   for (std::size_t group = 0; group < pools_.size(); ++group) {
     PageTable& table = sequence.tables[group];
-    const int kept = first_seen_page(sequence.computed - page_tokens, layout_.groups[group].window);
-    while (table.first_held < kept) pools_[group].release(table.pages[table.first_held++]);
+    const auto first_needed = [&](int length) {
+      return first_seen_page(length - page_tokens, layout_.groups[group].window);
+    };
+    for (int& page = table.first_held; page < first_needed(sequence.computed); ++page) {
+      const auto is_near = [&](int length) {
+        return first_needed(length) <= page && page < length / page_tokens;
+      };
+      pools_[group].release(table.pages[page], std::ranges::none_of(sequence.junctions, is_near));
+    }
   }
 }
 

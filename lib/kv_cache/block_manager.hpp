@@ -44,6 +44,9 @@ class BlockManager {
   /// Gives a sequence the reach of this length from the start, which spares computing it twice.
   void expect(SequenceId id, int length) { at(id).expected = length; }
 
+  /// Lengths near which later sequences may go on from this one. Its windows there are kept the longest.
+  void set_junctions(SequenceId id, std::array<int, 2> lengths) { at(id).junctions = lengths; }
+
   /// Throws unless the batch can be fed. Gives its rows of logits.
   int check(std::span<const Feed> batch) const;
 
@@ -76,6 +79,7 @@ class BlockManager {
     Reach reach = Reach::near;
     int expected = 0;
     int snapshot = 0;
+    std::array<int, 2> junctions{};
   };
 
   const Sequence& at(SequenceId id) const;

@@ -13,6 +13,9 @@ namespace {
 /// Past some hundreds of tokens a step is bound by arithmetic, and drafts gain nothing.
 constexpr int most_drafts_in_step = 512;
 
+/// Reading a layer's shared keys apart takes four more kernels, in whose time so much could be read.
+constexpr int least_spared_bytes = 32 << 20;
+
 int at_most_all(std::int64_t tokens) {
   return static_cast<int>(std::min<std::int64_t>(tokens, max_model_positions));
 }
@@ -46,12 +49,17 @@ CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options,
   const int spare_rows = std::max(std::min(sequences * drafts, most_drafts_in_step), extras.scoring_rows);
   rows = padded_batch(std::min(sequences + spare_rows, chunk));
   for (const int layer : taps) ops::require_range("taps", layer, -1, std::ssize(config.layers) - 1);
-  add(config);
-  if (extras.draft_config != nullptr) add(*extras.draft_config);
+  add(config, extras.reuses_prefixes);
+  if (extras.draft_config != nullptr) add(*extras.draft_config, extras.reuses_prefixes);
+  for (const Attention* step : config.ops_of<Attention>()) {
+    if (extras.reuses_prefixes && !batch_invariant && sequences > 1 && step->sees_all_before())
+      least_spared_pages = static_cast<int>(ceil_div<std::int64_t>(
+          least_spared_bytes, std::int64_t{2} * page_tokens * step->key_rows() * size_of(dtype)));
+  }
   drafting = recurrent && drafts > 0 ? std::min(extras.drafting, sequences) : sequences;
 }
 
-void CacheLayout::add(const ModelConfig& config) {
+void CacheLayout::add(const ModelConfig& config, bool reuses_prefixes) {
   if (dtype != DType::bf16 && !config.ops_of<Mla>().empty())
     fail("dtype: a cache for latent attention must be bf16");
   if (dtype != DType::bf16 && config.scheme && config.scheme->scales_cache)
@@ -65,7 +73,11 @@ void CacheLayout::add(const ModelConfig& config) {
     const std::int64_t most =
         std::int64_t{sequences} * (ceil_div(window, page_tokens) + 3) + ceil_div(chunk, page_tokens);
     const bool roomy = window > 0 && most <= tokens / page_tokens;
-    groups.push_back({window, roomy ? static_cast<int>(most) : tokens / page_tokens, roomy});
+    // The windows of earlier requests wait there for their next turn, in up to a quarter of the cache.
+    const std::int64_t wanted =
+        reuses_prefixes ? std::min<std::int64_t>(4 * most, tokens / page_tokens / 4) : 0;
+    groups.push_back(
+        {window, roomy ? static_cast<int>(std::max(most, wanted)) : tokens / page_tokens, roomy});
   }
 }
 

@@ -21,6 +21,7 @@ struct CacheExtras {
   bool batch_invariant = false;  // of the composed engine's ops
   std::vector<int> taps{};       // the layers after which a pass keeps the hidden state; -1 is the embedding
   int scoring_rows = 0;          // of logits, that a full batch leaves for prompts' log-probabilities
+  bool reuses_prefixes = false;
 };
 
 DType parse_cache_dtype(std::string_view name);
@@ -40,6 +41,7 @@ struct CacheLayout {
   };
 
   int group_of(int window) const;
+  bool shares_keys() const { return least_spared_pages > 0; }
   int pages_per_sequence() const { return ceil_div(max_context, page_tokens); }
 
   /// A sequence has a slot of recurrent state, and each of the first that are `drafting` one for each draft.
@@ -62,9 +64,10 @@ struct CacheLayout {
   std::vector<int> taps;
   bool recurrent = false;
   std::vector<Group> groups;
+  int least_spared_pages = 0;  // for which a pass reads shared keys once, or 0 if none does
 
  private:
-  void add(const ModelConfig& config);
+  void add(const ModelConfig& config, bool reuses_prefixes);
 };
 
 }  // namespace kjit::models

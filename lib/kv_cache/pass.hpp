@@ -52,7 +52,28 @@ struct PageCopy {
   int to;
 };
 
+/// Neighbouring pieces whose first pages without a window are the same, so that those can be read once.
+struct SharedKeys {
+  int spared_pages() const { return (count - 1) * pages; }
+
+  int first;
+  int count;
+  int pages;
+};
+
 struct Pass {
+  /// So many of the first pieces have one token.
+  int singles() const {
+    return static_cast<int>(std::ranges::find_if(pieces, [](const Piece& piece) { return piece.count > 1; }) -
+                            pieces.begin());
+  }
+
+  /// Whether each piece is one token, or that and its drafts.
+  bool decodes() const {
+    return std::ranges::all_of(pieces,
+                               [](const Piece& piece) { return piece.count == 1 || piece.first_snapshot; });
+  }
+
   bool has_drawn_ids() const {
     return std::ranges::any_of(pieces, [](const Piece& piece) {
       return std::any_of(piece.tokens, piece.tokens + std::min<int>(piece.count, device::max_drawn_tokens),
@@ -67,6 +88,7 @@ struct Pass {
   bool first = true;  // of its batch's passes
   bool last = true;
   std::vector<SlotCopy> slot_copies{};  // that come first, in this order
+  std::vector<SharedKeys> shared{};     // in the order of the pieces; an engine may pass them over
 };
 
 }  // namespace kjit::models

@@ -25,13 +25,15 @@ PrefixCache::Match PrefixCache::find(const Prefix& prefix) const {
     parent = node.id;
     const int length = (page + 1) * page_tokens;
     bool has_keys = true;
+    bool has_history = true;
     for (int group = 0; group < groups; ++group) {
       match.tables[group].pages.push_back(node.pages[group].page);
       if (!blocks_.pages(group).has(node.pages[group])) last_lost[group] = page;
       has_keys &= last_lost[group] < first_seen(group, length);
+      has_history &= layout_.groups[group].window > 0 || last_lost[group] < 0;
     }
+    if (has_history) match.keys = length;
     if (!has_keys) continue;
-    match.keys = length;
     if (layout_.recurrent && !blocks_.slots().has(node.slot)) continue;
     match.length = length;
     if (layout_.recurrent) match.slot = node.slot.page;

@@ -25,7 +25,7 @@ class PrefixCache {
     int length = 0;  // that a sequence can go on from
     std::vector<PageTable> tables;
     std::optional<int> slot{};
-    int keys = 0;  // the length that it could go on from, had a state been saved there
+    int keys = 0;  // the length that it could go on from, had a state and the windows been kept there
   };
 
   Match find(const Prefix& prefix) const;

@@ -90,6 +90,7 @@ struct Attention {
   int key_rows() const { return kv_heads * head_dim; }
   int inputs() const { return query_rows() + 2 * key_rows(); }
   int outputs() const { return query_heads * head_dim; }
+  bool sees_all_before() const { return sight == Sight::causal && window == 0 && first_key == 0; }
   State state() const { return {{Dims{kv_heads, head_dim}, Dims{kv_heads, head_dim}}, window}; }
   std::vector<Weight> weights() const { return {query_norm.weight, key_norm}; }
 

@@ -58,7 +58,7 @@ void Block::begin(const Samples::Batch& batch, const TensorView& hidden, const s
   feeds.reserve(batch.sequences.size());
   for (const std::span<const int> tokens : batch.sequences) feeds.push_back({blocks_.add(), tokens, 0});
   blocks_.feed(feeds, [&](const models::Pass& pass) {
-    const models::DeviceBatch on_device = inputs.view(inputs.shape_of(pass, 0));
+    const models::DeviceBatch on_device = inputs.view(inputs.shape_of(pass));
     storage.prepare(pass);
     inputs.upload(pass, on_device.shape);
     chain.begin(on_device, hidden);

@@ -81,8 +81,10 @@ std::size_t registry::write_model_bundle(const fs::path& folder, const BundleCon
     const Compiler compiler = compiler_for(arch, options);
     std::vector<std::string> texts = contents.specs;
     for (const models::ModelConfig& config : configs)
-      std::ranges::copy(models::ComposedPlan{config, arch, DType::bf16, config.max_positions}.specs(),
-                        std::back_inserter(texts));
+      std::ranges::copy(
+          models::ComposedPlan{config, arch, DType::bf16, config.max_positions, {.shares_keys = true}}
+              .specs(),
+          std::back_inserter(texts));
     const auto specs = distinct_specs(texts);
     const auto compiled = registry::compile_all(compiler, specs);
     for (std::size_t i = 0; i < specs.size(); ++i) {

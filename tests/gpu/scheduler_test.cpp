@@ -3,6 +3,7 @@
 #include <fstream>
 
 #include "engine/model_state.hpp"
+#include "generate/loop.hpp"
 #include "ops/tokens/sample.hpp"
 #include "runtime/compiler_state.hpp"
 #include "support/drafts.hpp"
@@ -121,6 +122,73 @@ TEST_CASE("a request is as near the reference under load as alone, with drafts a
       CHECK(largest_difference(served, expected) <= 2 * largest_difference(lone, expected));
       check_idle(scheduler);
       if (draft_model) CHECK(scheduler.draft_counts().accepted > 0);
+    }
+  });
+}
+
+TEST_CASE("requests that read their common keys once are as near the reference as they are alone") {
+  check_together<GpuModels>(std::array{cache_configs()[0], cache_configs()[1]}, [](GpuModels& own,
+                                                                                   const std::string& small) {
+    // Keys must be large for it to pay.
+    const std::string config =
+        replaced(small, R"("num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16)",
+                 R"("num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128)");
+    INFO(config);
+    const Model model = own.load(config);
+    detail::CacheState alone{model, {.sequences = 1}};
+    detail::CacheState exact{Model::load_reference(own.folder.path()), {.sequences = 1}};
+    for (const std::optional<Model>& draft_model : {std::optional<Model>{}, {model}}) {
+      const SchedulerOptions options{.sequences = 100,
+                                     .max_context = 600,
+                                     .chunk = 500,
+                                     .drafts = draft_model ? 2 : 0,
+                                     .draft_model = draft_model,
+                                     .always_draft = true};
+      models::Loop loop{model, models::Settings::of(state_of(model), options)};
+      std::set<std::pair<bool, bool>> kinds;  // of the passes that shared: with no prompt, and with no drafts
+      loop.on_plan = [&](const models::StepPlan& step) {
+        for (const models::Pass& pass : step.passes) {
+          if (!pass.shared.empty()) kinds.emplace(pass.decodes(), pass.singles() == std::ssize(pass.pieces));
+        }
+      };
+      std::vector<Request> requests;
+      models::Tasks tasks;
+      for (unsigned i = 0; i < 90; ++i) {  // on two documents, but for every ninth
+        std::vector<int> prompt =
+            random_tokens(i % 9 == 4 ? 20 : 256 + 130 * static_cast<int>(i % 2), 2 + i % 2);
+        std::ranges::copy(random_tokens(1 + static_cast<int>(i % 50), 9 + i), std::back_inserter(prompt));
+        requests.push_back(
+            {.prompt = prompt, .max_tokens = 30, .end_tokens = std::vector<int>{}, .log_probs = 0});
+        tasks.push_back(std::make_shared<models::Task>(requests.back(), loop.cache.config));
+        tasks.back()->number = i + 1;
+        loop.policy.add(tasks.back());
+      }
+      while (!loop.policy.is_idle()) loop.step();
+      CHECK(kinds.contains({true, !draft_model}));
+      CHECK((draft_model || kinds.contains({false, false})));
+
+      std::vector<float> served;
+      std::vector<float> lone;
+      std::vector<float> checked;
+      std::vector<float> expected;
+      for (std::size_t i = 0; i < tasks.size(); ++i) {
+        const auto add = [&](std::vector<float>& all, detail::CacheState& cache) {
+          auto token = tasks[i]->generated.begin();
+          for (const std::vector<float>& row : logits_alone(cache, requests[i], tasks[i]->generated))
+            all.push_back(static_cast<float>(ops::LogProbs{row}.of(*token++)));
+        };
+        for (const TokenLogProbs& score : tasks[i]->scores) served.push_back(score.log_prob);
+        add(lone, alone);
+        if (i >= 5) continue;  // the reference is slow
+        add(checked, alone);
+        add(expected, exact);
+      }
+      const double error = mean_difference({served.begin(), served.begin() + std::ssize(expected)}, expected);
+      MESSAGE("mean error served: ", error, "; alone: ", mean_difference(checked, expected),
+              "; largest from alone ", largest_difference(served, lone), " and ",
+              largest_difference(checked, expected));
+      CHECK(error <= 1.25 * mean_difference(checked, expected));
+      CHECK(largest_difference(served, lone) <= 3 * largest_difference(checked, expected));
     }
   });
 }

@@ -5,6 +5,7 @@
 
 #include "generate/settings.hpp"
 #include "kernels_src/recurrent/delta_rule_params.h"
+#include "kv_cache/shared_keys.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 #include "support/stories.hpp"
@@ -60,6 +61,7 @@ class Simulation {
     for (const models::Pass& pass : step.passes) {
       for (const auto& [from, to] : pass.slot_copies) states_[to] = states_[from];
       for (const models::Piece& piece : pass.pieces) compute(piece, pass.reach, tokens);
+      check_shared_keys(pass);
       count += pass.tokens;
       REQUIRE(pass.copies.empty());
     }
@@ -107,7 +109,32 @@ class Simulation {
     return true;
   }
 
+  std::int64_t spared_pages = 0;
+
  private:
+  /// It shares keys however few they are.
+  models::CacheLayout eager_layout() const {
+    models::CacheLayout own{config_, settings_.cache, settings_.extras};
+    own.least_spared_pages = std::min(own.least_spared_pages, 1);
+    return own;
+  }
+
+  void check_shared_keys(const models::Pass& pass) {
+    int end = 0;
+    for (const models::SharedKeys& run : pass.shared) {
+      REQUIRE(std::exchange(end, run.first + run.count) <= run.first);
+      const auto pages = [&](const models::Piece& piece) {
+        return std::span{piece.tables[layout.group_of(0)].pages}.first(run.pages);
+      };
+      for (const models::Piece& piece : std::span{pass.pieces}.subspan(run.first, run.count)) {
+        REQUIRE(piece.position >= run.pages * page_tokens);
+        REQUIRE(std::ranges::equal(pages(piece), pages(pass.pieces[run.first])));
+      }
+      spared_pages += run.spared_pages();
+    }
+    REQUIRE(end <= models::sharing_pieces(pass, layout));
+  }
+
   int token_after(int length, Hash state, const auto& key_at) const {
     Hash sum = layout.recurrent ? state : 0;
     for (int group = 0; group < std::ssize(layout.groups); ++group) {
@@ -144,7 +171,7 @@ class Simulation {
   const GuessingDrafter drafter_;
 
  public:
-  const models::CacheLayout layout{config_, settings_.cache, settings_.extras};
+  const models::CacheLayout layout = eager_layout();
   models::BlockManager blocks{config_, layout};
   models::Policy policy{config_, layout, blocks, settings_.rules, &drafter_};
 
@@ -190,6 +217,7 @@ void check_traffic(const std::string& config, const SchedulerOptions& options, i
                             [&](const auto& task) { return task->finish && simulation.is_right(*task); }));
   const SchedulerCounts counts = simulation.policy.counts();
   CHECK(counts.cached_tokens > 0);
+  CHECK((simulation.spared_pages > 0) == simulation.layout.shares_keys());
   for (int i = 0; i < simulation.layout.sequences; ++i) CHECK_NOTHROW(simulation.blocks.add());
   for (int group = 0; group < std::ssize(simulation.layout.groups); ++group)
     CHECK(simulation.blocks.pages(group).free_count() == simulation.layout.groups[group].pages);
@@ -304,6 +332,61 @@ TEST_CASE("requests that come together compute their common prefix once, or twic
       simulation.submit(plain(random_tokens(512) + random_tokens(200, i + 2), 3));
     simulation.finish();
     CHECK(simulation.policy.counts().cached_tokens == (simulation.layout.recurrent ? 8 : 9) * 512);
+  }
+}
+
+TEST_CASE("requests read their common keys once, whatever order they came in") {
+  const auto spared_in_a_step = [](int system, int documents, const SchedulerOptions& options = {}) {
+    Simulation simulation{cache_configs()[1], options};
+    for (unsigned i = 0; i < 12; ++i)
+      simulation.submit(plain(random_tokens(system * page_tokens) +
+                                  random_tokens(documents * page_tokens, 2 + i % 3) + random_tokens(5, 9 + i),
+                              100));
+    while (simulation.policy.drawing().size() < 12) simulation.step();
+    return models::spared_pages(simulation.step().passes.at(0).shared);
+  };
+  CHECK(spared_in_a_step(0, 3) == 3 * 3 * 3);
+  CHECK(spared_in_a_step(1, 2) == 3 * 3 * 3);  // each document's four, with the system prompt
+  CHECK(spared_in_a_step(6, 1) == 11 * 6);     // all, as far as that goes
+  CHECK(spared_in_a_step(0, 0) == 0);
+  CHECK(spared_in_a_step(2, 2, {.batch_invariant = true}) == 0);
+}
+
+TEST_CASE("prompts are paced while more requests decode than wait") {
+  Simulation simulation{std::string{qwen3_8b_config}, {.sequences = 128, .chunk = 8192}};
+  unsigned seed = 1;
+  const auto step_with = [&](int requests, int tokens) {
+    for (int i = 0; i < requests; ++i) simulation.submit(plain(random_tokens(tokens, ++seed), 100));
+    return simulation.step().passes.at(0).tokens;
+  };
+  CHECK(step_with(20, 300) == 6000);
+  CHECK(step_with(1, 600) == 384);
+  CHECK(step_with(0, 0) == 20 + 600 - 364);
+  CHECK(step_with(1, 20000) == 1280);
+  CHECK(step_with(30, 100) == 8192);
+  CHECK(step_with(0, 0) == 8192);
+  CHECK(step_with(0, 0) > 5000);  // few of the burst are left
+  CHECK(step_with(1, 20000) == 1280);
+}
+
+TEST_CASE("chats that take turns keep their windows") {
+  const std::string config =
+      replaced(cache_configs()[1], R"("sliding_window": 20)", R"("sliding_window": 512)");
+  for (const int chats : {8, 18}) {
+    Simulation simulation{config, {.sequences = 16, .tokens = 1 << 17, .chunk = 512}};
+    REQUIRE(simulation.layout.groups[simulation.layout.group_of(512)].roomy);
+    std::vector<std::vector<int>> prompts(chats);
+    for (unsigned turn = 0, seed = 1; turn < 3; ++turn) {
+      for (std::vector<int>& prompt : prompts) {
+        // Without the answer, as a template leaves out the reasoning.
+        const auto known = static_cast<int>(prompt.size());
+        prompt = prompt + random_tokens(turn == 0 ? 1400 : 700, ++seed);
+        const auto task = simulation.submit(plain(prompt, 300));
+        simulation.finish();
+        CHECK(simulation.is_right(*task));
+        CHECK(task->cached_tokens == known / page_tokens * page_tokens);
+      }
+    }
   }
 }
 

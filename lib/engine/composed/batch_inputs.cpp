@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/math.hpp"
+#include "kv_cache/shared_keys.hpp"
 
 namespace kjit::models {
 namespace {
@@ -30,30 +31,42 @@ device::PassInputs DeviceBatch::as_params(int group) const {
           at(lengths),
           at(slots),
           at(first.places),
-          at(first.table)};
+          at(first.table),
+          at(shared.own_lengths)};
 }
 
 BatchInputs::BatchInputs(Arena& arena, const CacheLayout& layout) : stream_{arena.stream}, layout_{layout} {
   std::int64_t size = 0;
-  for (const BatchShape& shape : largest()) size = std::max(size, lay_out(shape, {}).size);
+  for (BatchShape shape : largest()) {
+    shape.sharing = layout.shares_keys() ? 1 : 0;
+    size = std::max(size, lay_out(shape, {}).size);
+  }
   arena.add(memory_, DType::i32, {size});
 }
 
-BatchShape BatchInputs::shape_of(const Pass& pass, int singles) const {
+BatchShape BatchInputs::shape_of(const Pass& pass) const {
   const int pages = ceil_div(std::ranges::max_element(pass.pieces, {}, &Piece::end)->end(), page_tokens);
   const bool snapshots =
       std::ranges::any_of(pass.pieces, [](const Piece& piece) { return piece.first_snapshot.has_value(); });
-  return {pass.tokens, static_cast<int>(pass.pieces.size()), pages, singles,
-          pass.reach,  snapshots && layout_.recurrent};
+  const auto sequences = static_cast<int>(pass.pieces.size());
+  const int sharing = pass.shared.empty() ? 0 : sharing_pieces(pass, layout_);
+  return {pass.tokens,
+          sequences,
+          pages,
+          pass.singles(),
+          pass.reach,
+          snapshots && layout_.recurrent,
+          sharing == sequences ? pass.tokens : sharing};
 }
 
 BatchShape BatchInputs::padded_shape_of(const Pass& pass) const {
-  BatchShape shape = shape_of(pass, 0);
+  BatchShape shape = shape_of(pass);
   const bool all_single = shape.tokens == shape.sequences;
   shape.tokens = padded_batch(shape.tokens);
   shape.sequences = padded_batch(shape.sequences);
   shape.pages = std::min(std::max(ceil_pow2(shape.pages), least_graph_pages), layout_.pages_per_sequence());
   shape.singles = all_single ? shape.sequences : 0;
+  if (shape.sharing > 0) shape.sharing = shape.tokens;
   return shape;
 }
 
@@ -62,10 +75,11 @@ std::array<BatchShape, 3> BatchInputs::largest() const {
   const int padded = padded_batch(sequences);
   const int pages = layout_.pages_per_sequence();
   const bool snapshots = layout_.recurrent && layout_.drafts > 0;
+  const int shares = layout_.shares_keys() ? 1 : 0;
   // A lone sequence may need no workspace where a shorter one does.
   return {{{layout_.chunk, std::max(sequences, 2), pages, 0, Reach::near, snapshots},
-           {padded, padded, pages, padded, Reach::near, snapshots},
-           {layout_.rows, std::max(padded, 2), pages, 0, Reach::near, snapshots}}};
+           {padded, padded, pages, padded, Reach::near, snapshots, shares * padded},
+           {layout_.rows, std::max(padded, 2), pages, 0, Reach::near, snapshots, shares * layout_.rows}}};
 }
 
 DeviceBatch BatchInputs::lay_out(const BatchShape& shape, const TensorView& block) const {
@@ -87,6 +101,9 @@ DeviceBatch BatchInputs::lay_out(const BatchShape& shape, const TensorView& bloc
   }
   for (std::size_t group = 0; group < layout_.groups.size(); ++group)
     batch.groups.push_back({next({shape.tokens}), next({shape.sequences, shape.pages})});
+  if (shape.sharing > 0)
+    batch.shared = {next({shape.sequences + 1}), next({shape.sequences}), next({shape.sequences}),
+                    next({shape.sequences, shape.pages})};
   return batch;
 }
 
@@ -119,7 +136,33 @@ void BatchInputs::upload(const Pass& pass, const BatchShape& shape) {
                   &elements(batch.groups[group].table)[i * shape.pages]);
     }
   }
+  if (shape.sharing > 0) fill_shared(pass, batch);
   stream_.copy(memory_.data, host_.data(), host_.size() * sizeof(int));
+}
+
+/// What lies between two runs is one more, with no keys, since the merge reads a result for every token.
+void BatchInputs::fill_shared(const Pass& pass, const DeviceBatch& batch) const {
+  const auto& [offsets, lengths, own_lengths, own_table] = batch.shared;
+  const BatchShape& shape = batch.shape;
+  const auto bring_together = [&](int first, int end, int pages) {
+    if (first == end) return;
+    const int last = end < shape.sequences ? elements(batch.offsets)[end] : shape.tokens;
+    std::ranges::fill(elements(offsets).subspan(first + 1, end - first), std::min(last, shape.sharing));
+    for (int i = first; i < end; ++i) {
+      elements(lengths)[i] = pages * page_tokens;
+      elements(own_lengths)[i] = elements(batch.lengths)[i] - pages * page_tokens;
+      std::copy_n(&elements(batch.groups[layout_.group_of(0)].table)[i * shape.pages + pages],
+                  shape.pages - pages, &elements(own_table)[i * shape.pages]);
+    }
+  };
+  elements(offsets)[0] = 0;
+  int done = 0;
+  for (const SharedKeys& run : pass.shared) {
+    bring_together(done, run.first, 0);
+    done = run.first + run.count;
+    bring_together(run.first, done, run.pages);
+  }
+  bring_together(done, shape.sequences, 0);
 }
 
 }  // namespace kjit::models

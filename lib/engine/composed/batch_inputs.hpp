@@ -19,12 +19,21 @@ struct BatchShape {
   int singles;  // so many of the first sequences have one token each, and may attend as such
   Reach reach = Reach::near;
   bool snapshots = false;  // some sequence keeps its recurrent state after each token
+  int sharing = 0;  // so many of the first tokens attend to shared keys apart: the singles, all, or none
 };
 
 struct DeviceBatch {
   struct Group {
     TensorView places;  // of each token's key: page * page_tokens + row
     TensorView table;
+  };
+
+  /// The first sequence of a run brings the tokens of all to their common keys, and the others bring none.
+  struct Shared {
+    TensorView offsets;
+    TensorView lengths;
+    TensorView own_lengths;  // this and the next: of the keys that follow those
+    TensorView own_table;
   };
 
   device::PassInputs as_params(int group = 0) const;
@@ -39,6 +48,7 @@ struct DeviceBatch {
   TensorView keep;  // this and the next, if the shape has snapshots
   TensorView snapshots;
   std::vector<Group> groups;
+  Shared shared;  // if the shape has any sharing
   std::int64_t size = 0;
 };
 
@@ -47,7 +57,7 @@ class BatchInputs {
   /// The arena is yet to allocate it.
   BatchInputs(Arena& arena, const CacheLayout& layout);
 
-  BatchShape shape_of(const Pass& pass, int singles) const;
+  BatchShape shape_of(const Pass& pass) const;
 
   /// For a step of decoding, so that a few graphs serve all.
   BatchShape padded_shape_of(const Pass& pass) const;
@@ -61,6 +71,7 @@ class BatchInputs {
 
  private:
   DeviceBatch lay_out(const BatchShape& shape, const TensorView& block) const;
+  void fill_shared(const Pass& pass, const DeviceBatch& batch) const;
 
   const Stream& stream_;
   const CacheLayout& layout_;

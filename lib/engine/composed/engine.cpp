@@ -28,15 +28,10 @@ void ComposedEngine::run(const Pass& pass) {
   const DeviceBuffers::Rows& rows = buffers_.batch;
   const bool whole = pass.first && pass.last;
   const bool all_wanted = whole && (rows.logits.shape[0] == pass.tokens || !config_.head.weight);
-  const auto singles =
-      static_cast<int>(std::ranges::find_if(pass.pieces, [](const Piece& piece) { return piece.count > 1; }) -
-                       pass.pieces.begin());
-  const bool decodes = std::ranges::all_of(
-      pass.pieces, [](const Piece& piece) { return piece.count == 1 || piece.first_snapshot; });
-  if (all_wanted && decodes && pass.tokens <= std::min(most_in_graph, layout_.rows))
+  if (all_wanted && pass.decodes() && pass.tokens <= std::min(most_in_graph, layout_.rows))
     return decode(upload(pass, inputs_.padded_shape_of(pass)));
 
-  const DeviceBatch batch = upload(pass, inputs_.shape_of(pass, singles));
+  const DeviceBatch batch = upload(pass, inputs_.shape_of(pass));
   const TensorView features = chain_.run(batch);
   if (all_wanted || (whole && pass.pieces.size() == 1))
     return chain_.project_logits(features.slice(0, pass.tokens - rows.logits.shape[0], pass.tokens),

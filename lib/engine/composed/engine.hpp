@@ -26,8 +26,7 @@ class ComposedEngine final : public Engine {
                      buffers_.weights.compiler.arch(),
                      layout_.dtype,
                      layout_.max_context,
-                     layout_.batch_invariant,
-                     layout_.taps};
+                     {layout_.batch_invariant, layout_.shares_keys(), layout_.taps}};
   Arena arena_{buffers_.arena.context, stream_};
   BatchInputs inputs_{arena_, layout_};
   OpChain chain_{

@@ -30,6 +30,16 @@ OpChain::OpChain(Arena& arena, const Parts& parts, int tokens)
     arena.add(chosen_, DType::i32, {tokens, step.routing.top_k});
     arena.add(chosen_weights_, DType::f32, chosen_.shape);
   }
+  if (parts.layout.shares_keys()) {
+    int heads = 0;
+    int outputs = 0;
+    for (const Attention* step : parts.config.ops_of<Attention>()) {
+      heads = std::max(heads, step->query_heads);
+      outputs = std::max(outputs, step->outputs());
+    }
+    arena.add(halves_, DType::bf16, {2, parts.layout.rows, outputs});
+    arena.add(half_lse_, DType::f32, {2, parts.layout.rows, heads});
+  }
   arena.add(own_hidden_, DType::bf16, {tokens, parts.config.hidden});
   arena.add(prepared_, DType::bf16, {tokens, prepared});
   for (Held& buffer : buffers_) {
@@ -340,17 +350,46 @@ void OpChain::call(const ComposedPlan::Attend& how) {
            .value_cache = values,
            .slots = batch.groups[group].places});
   if (!how.many) return;
-  const TensorView& table = batch.groups[group].table;
-  const int singles = how.one ? batch.shape.singles : 0;
-  const auto first = [&](const TensorView& all) { return all.slice(0, 0, singles); };
-  const auto rest = [&](const TensorView& all) { return all.slice(0, singles, all.shape[0]); };
-  if (singles > 0)
-    execute(how.one,
-            {first(query), keys, values, first(y), first(batch.lengths), first(table), {}, workspace_});
-  if (singles < batch.shape.sequences)
-    execute(how.many,
-            {query, keys, values, y, rest(batch.offsets), rest(batch.lengths), rest(table), {}, workspace_});
+  attend(how, query, y);
   if (step.gated) execute(how.gate, {.x = y, .gate = heads.slice(2, step.head_dim, heads.shape[2]), .y = y});
+}
+
+/// A token that may share keys attends to those and to its own apart, and the two results are merged.
+void OpChain::attend(const ComposedPlan::Attend& how, const TensorView& query, const TensorView& y) {
+  const Attention& step = how.step;
+  const DeviceBatch& batch = *batch_;
+  const auto& [group, pages, no_slots] = parts_.storage.of(&step);
+  const auto& [keys, values] = std::tie(pages[0], pages[1]);
+  const int singles = how.one ? batch.shape.singles : 0;
+  const int sharing = how.shared ? batch.shape.sharing : 0;
+  const TensorView halves = shaped(halves_, {2, sharing, step.query_heads, step.head_dim});
+  const TensorView half_lse = shaped(half_lse_, {2, sharing, step.query_heads});
+  const auto half = [](const TensorView& both, int index) {
+    return both.slice(0, index, index + 1).reshape(Dims{std::span{both.shape}.subspan(1)});
+  };
+  const auto first = [](const TensorView& all, int count) { return all ? all.slice(0, 0, count) : all; };
+  const auto rest = [&](const TensorView& all) { return all.slice(0, singles, all.shape[0]); };
+  const TensorView& table = batch.groups[group].table;
+  const auto way_for = [&](int tokens) {
+    return tokens <= sharing ? std::tuple{half(halves, 1), half(half_lse, 1), batch.shared.own_lengths,
+                                          batch.shared.own_table}
+                             : std::tuple{y, TensorView{}, batch.lengths, table};
+  };
+
+  if (sharing > 0)
+    execute(how.shared, {first(query, sharing), keys, values, half(halves, 0), batch.shared.offsets,
+                         batch.shared.lengths, table, half(half_lse, 0), workspace_});
+  if (singles > 0) {
+    const auto [out, lse, lengths, its_table] = way_for(singles);
+    execute(how.one, {first(query, singles), keys, values, first(out, singles), first(lengths, singles),
+                      first(its_table, singles), first(lse, singles), workspace_});
+  }
+  if (singles < batch.shape.sequences) {
+    const auto [out, lse, lengths, its_table] = way_for(batch.shape.tokens);
+    execute(how.many,
+            {query, keys, values, out, rest(batch.offsets), rest(lengths), rest(its_table), lse, workspace_});
+  }
+  if (sharing > 0) execute(how.merge, {halves, half_lse, first(y, sharing)});
 }
 
 void OpChain::call(const ComposedPlan::Recur& how) {

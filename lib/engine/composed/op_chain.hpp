@@ -67,6 +67,7 @@ class OpChain {
   void call(const ComposedPlan::Mix& how);
   void call(const ComposedPlan::Tap& how);
   void call(const ComposedPlan::Collect& how);
+  void attend(const ComposedPlan::Attend& how, const TensorView& query, const TensorView& y);
   device::GatheredPart part_of(const Gather::Part& part) const;
   void all_reduce(const TensorView& terms) const;
 
@@ -105,6 +106,8 @@ class OpChain {
   std::size_t next_ = 0;
   TensorView prepared_;  // rotated queries, convolved channels, ungated products or a shared expert's outputs
   TensorView latents_;   // a latent attention's queries, and then its outputs
+  TensorView halves_;    // attention to shared keys, and to the others
+  TensorView half_lse_;
   TensorView router_logits_;
   TensorView chosen_;
   TensorView chosen_weights_;

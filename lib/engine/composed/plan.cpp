@@ -33,14 +33,16 @@ ComposedPlan::Shared<Spec> ComposedPlan::want(Spec spec) {
 }
 
 ComposedPlan::ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dtype, int max_context,
-                           bool batch_invariant, std::span<const int> taps)
+                           const Options& options)
     : widest{config.hidden},
       config_{config},
       arch_{arch},
       hidden_{config.hidden},
       cache_dtype_{cache_dtype},
-      batch_invariant_{batch_invariant},
+      batch_invariant_{options.batch_invariant},
+      shares_keys_{options.shares_keys},
       reaches_{config.reaches(max_context)} {
+  const std::span taps = options.taps;
   const auto tap_after = [&](int layer) {
     if (const auto tap = std::ranges::find(taps, layer); tap != taps.end()) {
       add_term();
@@ -173,11 +175,17 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
     return want(spec);
   };
   Attend call{step};
-  if (step.sight != Sight::none)
-    call.many = attention(PrefillAttentionSpec{.query_heads = step.query_heads,
-                                               .kv_heads = step.kv_heads,
-                                               .head_dim = step.head_dim,
-                                               .causal = step.sight == Sight::causal});
+  const auto prefill = [&](bool causal) {
+    return attention(PrefillAttentionSpec{.query_heads = step.query_heads,
+                                          .kv_heads = step.kv_heads,
+                                          .head_dim = step.head_dim,
+                                          .causal = causal});
+  };
+  if (step.sight != Sight::none) call.many = prefill(step.sight == Sight::causal);
+  if (shares_keys_ && step.sees_all_before()) {
+    call.shared = prefill(false);
+    call.merge = want(MergeAttentionSpec{dtype, step.query_heads, step.head_dim});
+  }
   if (call.many && !batch_invariant_)
     call.one = attention(DecodeAttentionSpec{dtype, step.query_heads, step.kv_heads, step.head_dim});
   const bool head_norms = step.query_norm.weight != nullptr;

@@ -12,9 +12,16 @@ namespace kjit::models {
 
 class ComposedPlan {
  public:
+  /// As in a CacheLayout.
+  struct Options {
+    bool batch_invariant;
+    bool shares_keys;
+    std::span<const int> taps;
+  };
+
   /// The config must outlive it.
   ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dtype, int max_context,
-               bool batch_invariant = false, std::span<const int> taps = {});
+               const Options& options = {});
 
   /// On all cores. Until then it has the ops' specs alone.
   void compile(const Compiler& compiler);
@@ -64,7 +71,9 @@ class ComposedPlan {
     const Attention& step;
     std::map<Reach, Shared<QkvPostprocessSpec>> rotate_and_cache;
     Shared<PrefillAttentionSpec> many;
-    Shared<DecodeAttentionSpec> one;  // its bits are not the other's, so a batch_invariant plan has none
+    Shared<DecodeAttentionSpec> one;      // its bits are not the other's, so a batch_invariant plan has none
+    Shared<PrefillAttentionSpec> shared;  // this and the next, if it can read shared keys once
+    Shared<MergeAttentionSpec> merge;
     Shared<GatedNormSpec> gate;
   };
 
@@ -147,6 +156,7 @@ class ComposedPlan {
   int hidden_;
   DType cache_dtype_;
   bool batch_invariant_;
+  bool shares_keys_;
   std::vector<Reach> reaches_;
   std::map<Value, int> live_{
       {Value::hidden, hidden_state}};  // the values that are still to be read, and their buffers

@@ -35,8 +35,6 @@ class PassCost {
 
   /// For so many tokens of sequences that have so many `keys` in all.
   double microseconds(int tokens, double keys = 0) const {
-    constexpr double bandwidth = 3e6;  // both for a microsecond
-    constexpr double arithmetic = 3e8;
     const int width = megakernel_width(std::clamp<int>(tokens, 1, device::megakernel::max_tokens));
     const double exchanges = layers_ * (7 + (1.5 + hidden_ / 1000) * std::log2(width));
     const double weights = dense_bytes_ + expert_bytes_ * (1 - std::pow(1 - chosen_, tokens));
@@ -44,7 +42,16 @@ class PassCost {
            (keys * key_bytes_ + tokens * slot_bytes_) / bandwidth;
   }
 
+  /// Whose products take so long.
+  double tokens_in(double microseconds) const { return microseconds * arithmetic / products_; }
+
+  /// The tokens whose products take as long as reading all the weights.
+  double ridge() const { return tokens_in((dense_bytes_ + expert_bytes_) / bandwidth); }
+
  private:
+  static constexpr double bandwidth = 3e6;  // both for a microsecond
+  static constexpr double arithmetic = 3e8;
+
   /// The same for all ranks, though their shares of the vocabulary may differ.
   static std::int64_t head_bytes(const ModelConfig& config) {
     return config.ranks ? std::int64_t{2} * config.vocabulary * config.hidden / config.ranks->count()

@@ -6,6 +6,7 @@ namespace {
 CacheLayout layout_of_stage(CacheLayout layout, int chunk, std::vector<int> taps) {
   layout.chunk = chunk;
   layout.taps = std::move(taps);
+  layout.least_spared_pages = 0;
   return layout;
 }
 
@@ -18,6 +19,7 @@ Stage::Stage(std::shared_ptr<const detail::ModelState> weights, const detail::Ca
 
 ConstTensorView Stage::compute(Pass pass, std::optional<DecoderEngine> engine) {
   pass.reach = std::min(pass.reach, runner.config.reach_of(layout.max_context));
+  pass.shared.clear();
   int rows = 0;
   for (Piece& piece : pass.pieces) {
     pass.tokens += piece.count;
