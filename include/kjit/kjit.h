@@ -240,6 +240,7 @@ typedef struct kjit_scheduler_options {
   const kjit_model* draft_model;
   const char* draft_format;
   int64_t always_draft;
+  int64_t host_cache_bytes;
 } kjit_scheduler_options;
 
 typedef struct kjit_request {

@@ -218,6 +218,7 @@ kjit_status kjit_scheduler_create(const kjit_model* model, const kjit_scheduler_
     if (given.draft_model != nullptr) how.draft_model = given.draft_model->model;
     if (given.draft_format != nullptr) how.draft_format = given.draft_format;
     how.always_draft = given.always_draft != 0;
+    how.host_cache_bytes = given.host_cache_bytes;
     return Scheduler{need(model, "model").model, how};
   });
 }

@@ -91,6 +91,7 @@ struct Options {
 
   std::optional<std::string> cache_tokens;
   std::optional<double> gpu_memory_utilization;
+  std::optional<std::string> host_cache;
   std::optional<std::string> chunk;
   bool batch_invariant = false;
   bool no_prefix_reuse = false;

@@ -69,7 +69,10 @@ SchedulerOptions chosen_scheduling(const Options& options) {
           .reuse_prefixes = !options.no_prefix_reuse,
           .dtype = models::parse_cache_dtype(options.cache_dtype),
           .engine = options.engine ? std::optional{models::parse_engine(*options.engine)} : std::nullopt,
-          .gpu_memory_utilization = options.gpu_memory_utilization};
+          .gpu_memory_utilization = options.gpu_memory_utilization,
+          .host_cache_bytes = blaming("--host-cache", [&] {
+            return static_cast<std::int64_t>(parse_bytes(options.host_cache.value_or("0")));
+          })};
 }
 
 fs::path chosen_model(const std::string& name) {

@@ -194,6 +194,8 @@ class Grammar {
     setting("--cache-dtype", options_.cache_dtype, "NAME", "bf16, the default, or e4m3");
     setting("--gpu-memory-utilization", options_.gpu_memory_utilization, "SHARE",
             "Of the GPU's whole memory, for the weights and the cache; by default most of what is free");
+    setting("--host-cache", options_.host_cache, "SIZE",
+            "Of host memory for prefixes that the GPU evicts, such as 64G");
     setting("--revision", options_.revision, "NAME", "Of a hub name: a branch, a tag or a commit");
     setting("--chat-template", options_.chat_template, "FILE", "In Jinja, in place of the model's own");
     allow_special_tokens(command);

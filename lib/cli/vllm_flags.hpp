@@ -14,6 +14,7 @@ inline constexpr auto vllm_flags = std::to_array<std::pair<std::string_view, std
     {"--max-num-batched-tokens", "kjit calls this --chunk"},
     {"--kv-cache-dtype", "kjit calls this --cache-dtype"},
     {"--kv-cache-memory-bytes,--num-gpu-blocks-override", "give --cache-tokens or --gpu-memory-utilization"},
+    {"--kv-offloading-size,--swap-space", "give --host-cache"},
     {"--no-enable-prefix-caching", "kjit calls this --no-prefix-reuse"},
     {"--enable-prompt-tokens-details", "kjit calls this --report-cached-tokens"},
     {"--speculative-config", "give --drafts, and any --draft-model"},

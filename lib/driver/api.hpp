@@ -49,6 +49,7 @@
   X(MemFreeAsync, 11020)                     \
   X(MemHostAlloc, 2020)                      \
   X(MemFreeHost, 2000)                       \
+  X(Memcpy2DAsync, 3020)                     \
   X(MemcpyAsync, 4000)                       \
   X(MemsetD8Async, 3020)                     \
   X(GraphCreate, 10000)                      \

@@ -41,6 +41,7 @@ void Loop::step() {
   if (sampler->needs_host() || drafts_from_latest_tokens()) collect();
   StepPlan step = policy.open();
   cache.logits = {};
+  if (const Runner* own = draft_runner()) own->buffers->prepare({.copies = step.moves});
   if (drafter) drafter->run(step);
   policy.trim(step);
   if (on_plan) on_plan(step);
@@ -81,6 +82,7 @@ void Loop::forward(std::span<const Feed> batch, std::optional<DecoderEngine> cho
 void run_step(detail::CacheState& cache, const StepPlan& step, Drafter* drafter) {
   const ConstTensorView logits = cache.runner.buffers->begin_batch(step.rows);
   cache.logits = {};
+  cache.runner.buffers->prepare({.copies = step.moves});
   for (const Pass& pass : step.passes) {
     cache.runner.run(pass, cache.usual_engine);
     if (drafter != nullptr) drafter->follow(pass, true);

@@ -157,11 +157,13 @@ bool Policy::admit(const std::shared_ptr<Task>& task, PrefixCache::Match match) 
   blocks_.set_junctions(*task->sequence, {task->junction, task->prompt_size});
 
   const int count = count_for(*task, spare_tokens_, spare_rows_);
-  if (count == 0 || claimed_pages_ + claim(*task, match.length) > free_pages()) {
+  if (count == 0 ||
+      claimed_pages_ + claim(*task, match.length) + blocks_.pages_on_host(*task->sequence) > free_pages()) {
     release(*task);
     return false;
   }
-  if (match.slot) copies_.push_back({layout_.first_slot(*match.slot), blocks_.slot(*task->sequence)});
+  blocks_.bring_back(*task->sequence);
+  if (match.slot) slot_copies().push_back({layout_.first_slot(*match.slot), blocks_.slot(*task->sequence)});
   if (!task->cached_tokens) {
     task->cached_tokens = match.length;
     counts_.cached_tokens += match.length;
@@ -274,6 +276,12 @@ int Policy::count_for(const Task& task, int most, int rows) const {
   return end - begin;
 }
 
+std::vector<SlotCopy>& Policy::slot_copies() {
+  for (const auto& [from, to] : blocks_.slots().take_moves())
+    copies_.push_back({layout_.first_slot(from), layout_.first_slot(to)});
+  return copies_;
+}
+
 std::span<const int> Policy::shared_pages(const Task& task) const {
   if (!layout_.shares_keys()) return {};
   const int group = layout_.group_of(0);
@@ -312,7 +320,7 @@ StepPlan Policy::gather() {
     if (step.passes.empty() || step.passes.back().reach != reach_of(part))
       step.passes.push_back({.first = step.passes.empty(),
                              .last = reach_of(part) == reach_of(step.parts.back()),
-                             .slot_copies = std::exchange(copies_, {})});
+                             .slot_copies = std::exchange(slot_copies(), {})});
     Piece& piece =
         blocks_.open_piece(step.passes.back(), *task.sequence, part.count + part.drafts(), slack(task));
     piece.tokens = part.ids.empty() ? &task.tokens[piece.position] : part.ids.data();
@@ -325,6 +333,7 @@ StepPlan Policy::gather() {
     piece.slot = layout_.drawn_id(device::Drawn::slot, *task.row);
   }
   for (Pass& pass : step.passes) pass.shared = find_shared_keys(pass, layout_);
+  step.moves = blocks_.take_moves();
   return step;
 }
 
@@ -378,7 +387,7 @@ void Policy::advance(const Task& task, int count) {
       length > first_page * page_tokens) {
     const std::optional<int> saved =
         saves_states() && end == length ? std::optional{blocks_.slots().take()} : std::nullopt;
-    if (saved) copies_.push_back({blocks_.slot(*task.sequence), layout_.first_slot(*saved)});
+    if (saved) slot_copies().push_back({blocks_.slot(*task.sequence), layout_.first_slot(*saved)});
     prefixes_.add(*task.sequence,
                   {std::span{task.tokens}.first(length), task.scope, blocks_.reach(*task.sequence)},
                   first_page, saved);

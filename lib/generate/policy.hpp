@@ -87,6 +87,9 @@ class Policy {
   StepPlan gather();
   void sort(std::vector<StepPlan::Part>& parts) const;
 
+  /// Those that are due before the next pass, with the states that have moved to the host meanwhile.
+  std::vector<SlotCopy>& slot_copies();
+
   /// Its first pages, as far as others hold them too.
   std::span<const int> shared_pages(const Task& task) const;
 

@@ -41,10 +41,12 @@ struct Message {
   }
 
   void carry_step(StepPlan& step) {
+    const auto carry_copy = [&](PageCopy& copy) { carry(copy.group, copy.from, copy.to); };
     carry(step.rows);
+    carry_each(step.moves, carry_copy);
     carry_each(step.passes, [&](Pass& pass) {
       carry(pass.reach, pass.tokens, pass.first, pass.last);
-      carry_each(pass.copies, [&](PageCopy& copy) { carry(copy.group, copy.from, copy.to); });
+      carry_each(pass.copies, carry_copy);
       carry_each(pass.slot_copies, [&](SlotCopy& copy) { carry(copy.from, copy.to); });
       carry_each(pass.pieces, [&](Piece& piece) { carry_piece(piece); });
       carry_each(pass.shared, [&](SharedKeys& run) { carry(run.first, run.count, run.pages); });

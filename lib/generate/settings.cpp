@@ -117,6 +117,21 @@ int usual_tokens(const Needs& needs, CacheOptions options, int max_positions, st
   return fitting * page_tokens;
 }
 
+/// The pool in host memory has the same mix of pages and states as the cache.
+double host_share(const Needs& needs, const CacheOptions& cache, const SchedulerOptions& options) {
+  const std::int64_t bytes = options.host_cache_bytes;
+  if (bytes == 0) return 0;
+  if (!options.reuse_prefixes) fail("host_cache_bytes: it keeps prefixes, and reuse_prefixes is off");
+  const CacheLayout layout = needs.layout(cache);
+  int fewest = layout.recurrent ? layout.sequences : INT32_MAX;
+  for (const CacheLayout::Group& group : layout.groups) fewest = std::min(fewest, group.pages);
+  const std::int64_t all = needs.storage(layout);
+  if (bytes <= all / fewest || bytes > host_memory_bytes())
+    fail("host_cache_bytes: expected more than one page's {}, and at most this machine's {}; got {}",
+         format_bytes(all / fewest), format_bytes(host_memory_bytes()), bytes);
+  return static_cast<double>(bytes) / static_cast<double>(all);
+}
+
 void require_fit_to_draft(const ModelConfig& config, const detail::ModelState& draft, bool on_gpu) {
   constexpr int most_padding = 1024;
   if (std::abs(config.vocabulary - draft.config.vocabulary) > most_padding)
@@ -226,7 +241,10 @@ Settings::Settings(const ModelConfig& config, const SchedulerOptions& options,
   cache.tokens = tokens;
   cache.max_context =
       options.max_context.value_or(std::min(config.max_positions, std::max<int>(tokens, page_tokens)));
-  if (*cache.max_context <= tokens) return;
+  if (*cache.max_context <= tokens) {
+    extras.host_share = host_share(needs, cache, options);
+    return;
+  }
   if (options.tokens)
     fail("max_context: a request of {} tokens would not fit a cache of {}", *cache.max_context, tokens);
   throw OutOfMemory{

@@ -24,10 +24,10 @@ int first_seen_page(int position, int window) {
 BlockManager::BlockManager(const ModelConfig& config, const CacheLayout& layout)
     : config_{config},
       layout_{layout},
-      slots_{layout.sequences},
+      slots_{layout.sequences, layout.host_slots},
       reserved_{layout.drafting < layout.sequences ? layout.drafting : 0} {
   while (std::ssize(free_reserved_) < reserved_) free_reserved_.push_back(slots_.take());
-  for (const CacheLayout::Group& group : layout.groups) pools_.emplace_back(group.pages);
+  for (const CacheLayout::Group& group : layout.groups) pools_.emplace_back(group.pages, group.host_pages);
 }
 
 const BlockManager::Sequence& BlockManager::at(SequenceId id) const {
@@ -59,6 +59,36 @@ SequenceId BlockManager::resume(std::span<const int> tokens, std::vector<PageTab
             static_cast<int>(tokens.size()),
             reach};
   return id;
+}
+
+int BlockManager::pages_on_host(SequenceId id) const {
+  std::int64_t most = 0;
+  for (std::size_t group = 0; group < pools_.size(); ++group) {
+    const auto is_on_host = [&](int page) { return pools_[group].is_on_host(page); };
+    if (!layout_.groups[group].roomy)
+      most = std::max(most, std::ranges::count_if(held(at(id).tables[group]), is_on_host));
+  }
+  return static_cast<int>(most);
+}
+
+/// The host's pages are let go last, or each copy would have to wait for one the other way.
+void BlockManager::bring_back(SequenceId id) {
+  for (std::size_t group = 0; group < pools_.size(); ++group) {
+    PageTable& table = at(id).tables[group];
+    std::vector<int> left;
+    for (int& page : std::span{table.pages}.subspan(table.first_held)) {
+      if (pools_[group].is_on_host(page)) page = pools_[group].bring_back(left.emplace_back(page));
+    }
+    for (const int page : left) pools_[group].release(page);
+  }
+}
+
+std::vector<PageCopy> BlockManager::take_moves() {
+  std::vector<PageCopy> moves;
+  for (int group = 0; group < std::ssize(pools_); ++group) {
+    for (const auto& [from, to] : pools_[group].take_moves()) moves.push_back({group, from, to});
+  }
+  return moves;
 }
 
 SequenceId BlockManager::fork(SequenceId id) {

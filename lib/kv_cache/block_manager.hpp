@@ -41,6 +41,13 @@ class BlockManager {
   /// A sequence whose tokens are computed already, in these pages. The caller brings its recurrent state.
   SequenceId resume(std::span<const int> tokens, std::vector<PageTable> tables, Reach reach);
 
+  // Some of those pages may be the host's. They must come back before it goes on, into pages that are free.
+  int pages_on_host(SequenceId id) const;
+  void bring_back(SequenceId id);
+
+  /// To and from the host, in their order.
+  std::vector<PageCopy> take_moves();
+
   /// Gives a sequence the reach of this length from the start, which spares computing it twice.
   void expect(SequenceId id, int length) { at(id).expected = length; }
 

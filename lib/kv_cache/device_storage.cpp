@@ -5,6 +5,8 @@
 namespace kjit::models {
 namespace {
 
+constexpr int slot_group = -1;
+
 TensorView one_of(const TensorView& all, int index) { return all.slice(0, index, index + 1); }
 
 std::int64_t room_in_slot(const State::Part& part) {
@@ -38,7 +40,7 @@ std::int64_t DeviceStorage::bytes(const ModelConfig& config, const CacheLayout& 
 
 DeviceStorage::DeviceStorage(Arena& arena, const ModelConfig& config, const CacheLayout& layout,
                              const DeviceStorage* owner)
-    : stream_{arena.stream} {
+    : stream_{arena.stream}, layout_{layout} {
   for (const auto& [op, state] : config.states()) {
     Kept& kept = kept_[op] = owner != nullptr ? owner->of(owner->ops_.at(ops_.size()))
                                               : Kept{layout.group_of(state.window),
@@ -63,6 +65,19 @@ DeviceStorage::DeviceStorage(Arena& arena, const ModelConfig& config, const Cach
       next += room_in_slot(part);
     }
   }
+  if (owner == nullptr) add_host_pages(arena.context);
+}
+
+void DeviceStorage::add_host_pages(const Context& context) {
+  std::map<int, std::vector<TensorView>> groups;
+  for (const void* op : ops_) {
+    for (const TensorView& pages : of(op).pages) groups[of(op).group].push_back(pages);
+  }
+  if (slots_) groups[slot_group] = {slots_};
+  for (const auto& [group, tensors] : groups) {
+    if (const int pages = group == slot_group ? layout_.host_slots : layout_.groups[group].host_pages)
+      on_host_.try_emplace(group, context, stream_, tensors, pages);
+  }
 }
 
 void DeviceStorage::copy(const TensorView& all, int from, int to) const {
@@ -70,11 +85,25 @@ void DeviceStorage::copy(const TensorView& all, int from, int to) const {
 }
 
 void DeviceStorage::prepare(const Pass& pass) const {
-  for (const auto& [from, to] : pass.slot_copies) copy(slots_, from, to);
+  for (const auto& [from, to] : pass.slot_copies) {
+    if (std::max(from, to) < layout_.slots()) {
+      copy(slots_, from, to);
+    } else if (slots_) {
+      on_host_.at(slot_group).move(std::array{PageCopy{slot_group, from, to}});
+    }
+  }
+  std::map<int, std::vector<PageCopy>> moves;
   for (const auto& [group, from, to] : pass.copies) {
+    if (std::max(from, to) >= layout_.groups[group].pages) {
+      moves[group].push_back({group, from, to});
+      continue;
+    }
     for (const auto& [op, kept] : kept_) {
       for (const TensorView& pages : kept.pages) copy(kept.group == group ? pages : TensorView{}, from, to);
     }
+  }
+  for (const auto& [group, pages] : on_host_) {
+    if (moves.contains(group)) pages.move(moves[group]);
   }
   for (const Piece& piece : pass.pieces) {
     if (slots_ && piece.position == 0)

@@ -2,8 +2,7 @@
 
 #include <map>
 
-#include "kv_cache/layout.hpp"
-#include "kv_cache/pass.hpp"
+#include "kv_cache/host_pages.hpp"
 #include "model/arena.hpp"
 
 namespace kjit::models {
@@ -36,10 +35,14 @@ class DeviceStorage {
  private:
   void copy(const TensorView& all, int from, int to) const;
 
+  void add_host_pages(const Context& context);
+
   const Stream& stream_;
+  const CacheLayout& layout_;
   std::vector<const void*> ops_;
   std::map<const void*, Kept> kept_;
-  TensorView slots_;  // a row of bytes for each, so that one call clears or copies it
+  TensorView slots_;                  // a row of bytes for each, so that one call clears or copies it
+  std::map<int, HostPages> on_host_;  // by group, and at -1 the slots
 };
 
 }  // namespace kjit::models

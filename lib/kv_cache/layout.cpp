@@ -56,6 +56,11 @@ CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options,
       least_spared_pages = static_cast<int>(ceil_div<std::int64_t>(
           least_spared_bytes, std::int64_t{2} * page_tokens * step->key_rows() * size_of(dtype)));
   }
+  const auto on_host = [&](int count) {
+    return at_most_all(static_cast<std::int64_t>(extras.host_share * count));
+  };
+  for (Group& group : groups) group.host_pages = on_host(group.pages);
+  if (recurrent) host_slots = on_host(sequences);
   drafting = recurrent && drafts > 0 ? std::min(extras.drafting, sequences) : sequences;
 }
 

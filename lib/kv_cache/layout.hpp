@@ -22,6 +22,7 @@ struct CacheExtras {
   std::vector<int> taps{};       // the layers after which a pass keeps the hidden state; -1 is the embedding
   int scoring_rows = 0;          // of logits, that a full batch leaves for prompts' log-probabilities
   bool reuses_prefixes = false;
+  double host_share = 0;  // of the pages and slots, that host memory has too
 };
 
 DType parse_cache_dtype(std::string_view name);
@@ -38,6 +39,7 @@ struct CacheLayout {
     int window;
     int pages;
     bool roomy;  // it has all that its windows can ever hold
+    int host_pages = 0;
   };
 
   int group_of(int window) const;
@@ -64,6 +66,7 @@ struct CacheLayout {
   std::vector<int> taps;
   bool recurrent = false;
   std::vector<Group> groups;
+  int host_slots = 0;          // whose numbers follow the others, as those of a group's host pages do
   int least_spared_pages = 0;  // for which a pass reads shared keys once, or 0 if none does
 
  private:

@@ -27,20 +27,23 @@ PrefixCache::Match PrefixCache::find(const Prefix& prefix) const {
     bool has_keys = true;
     bool has_history = true;
     for (int group = 0; group < groups; ++group) {
-      match.tables[group].pages.push_back(node.pages[group].page);
-      if (!blocks_.pages(group).has(node.pages[group])) last_lost[group] = page;
+      const std::optional<int> place = blocks_.pages(group).find(node.pages[group]);
+      match.tables[group].pages.push_back(place.value_or(0));
+      if (!place) last_lost[group] = page;
       has_keys &= last_lost[group] < first_seen(group, length);
       has_history &= layout_.groups[group].window > 0 || last_lost[group] < 0;
     }
     if (has_history) match.keys = length;
     if (!has_keys) continue;
-    if (layout_.recurrent && !blocks_.slots().has(node.slot)) continue;
+    const std::optional<int> slot = blocks_.slots().find(node.slot);
+    if (layout_.recurrent && !slot) continue;
     match.length = length;
-    if (layout_.recurrent) match.slot = node.slot.page;
+    match.slot = slot;
   }
   for (int group = 0; group < groups; ++group) {
     match.tables[group].pages.resize(match.length / page_tokens);
     match.tables[group].first_held = first_seen(group, match.length);
+    std::fill_n(match.tables[group].pages.begin(), match.tables[group].first_held, 0);  // not the host's
   }
   return match;
 }
@@ -73,10 +76,10 @@ void PrefixCache::forget(const Prefix& prefix, int first_page) {
 
 bool PrefixCache::is_useful(const Node& node) const {
   for (int group = 0; group < std::ssize(node.pages); ++group) {
-    if (blocks_.pages(group).has(node.pages[group])) return true;
+    if (blocks_.pages(group).find(node.pages[group])) return true;
   }
   const auto child = nodes_.lower_bound({node.id});
-  return blocks_.slots().has(node.slot) || (child != nodes_.end() && child->first.parent == node.id);
+  return blocks_.slots().find(node.slot) || (child != nodes_.end() && child->first.parent == node.id);
 }
 
 /// From the back, where children come before their parents.

@@ -70,6 +70,7 @@ class Scheduler:
     The model is as for `Decoder`. Up to `sequences` run at once, each of up to `max_context` tokens, in a
     cache of `tokens`; by default what nine tenths of the free memory allow, or what the weights leave of the
     share `gpu_memory_utilization` of all. A step takes up to `chunk`.
+    Prefixes that the cache evicts stay in up to `host_cache_bytes` of host memory.
     With `batch_invariant`, a request's tokens and log-probabilities never depend on the others.
     `dtype`, `engine` and `max_blocks` are as for `Cache`, and the options of drafts as for `Decoder`.
     """
@@ -85,6 +86,7 @@ class Scheduler:
         chunk: int | None = None,
         batch_invariant: bool = False,
         reuse_prefixes: bool = True,
+        host_cache_bytes: int = 0,
         dtype: str = "bf16",
         engine: str | None = None,
         max_blocks: int | None = None,
@@ -105,6 +107,7 @@ class Scheduler:
             chunk=chunk,
             batch_invariant=batch_invariant,
             reuse_prefixes=reuse_prefixes,
+            host_cache_bytes=host_cache_bytes,
             dtype=dtype,
             engine=engine,
             max_blocks=max_blocks,

@@ -93,6 +93,7 @@ void bind_scheduler(nb::module_& module) {
       .add("sequences", &SchedulerOptions::sequences, a_count)
       .add("tokens", &SchedulerOptions::tokens, a_count)
       .add("gpu_memory_utilization", &SchedulerOptions::gpu_memory_utilization, "a number")
+      .add("host_cache_bytes", &SchedulerOptions::host_cache_bytes, a_count)
       .add("reuse_prefixes", &SchedulerOptions::reuse_prefixes, "True or False");
   bind_request(module);
   nb::class_<Reply>(module, "Reply")

@@ -185,6 +185,27 @@ def test_a_trained_drafter_changes_no_token(drafters, kind, tmp_path):
     assert decoder.generate([0] * 50, max_tokens=100, temperature=4, seed=0) == expected[0]
 
 
+@pytest.mark.parametrize("kind", ["MTP", "EAGLE-3", "DFlash"])
+def test_a_drafters_pages_come_back_from_host_memory_too(drafters, kind, tmp_path):
+    target, draft_model, _ = drafters.make(kind, tmp_path)
+
+    def twice_over(**options):
+        options |= {"reference": True, "sequences": 1, "tokens": 256, "always_draft": True}
+        with kjit.Scheduler(target, drafts=4, draft_model=draft_model, **options) as scheduler:
+            replies = [
+                scheduler.submit([i % 3, 5] * 70, max_tokens=60, temperature=4, seed=1) for i in range(6)
+            ]
+            return (
+                [reply.result() for reply in replies],
+                scheduler.draft_counts,
+                scheduler.counts.cached_tokens,
+            )
+
+    answers, drafts, cached = twice_over()
+    assert cached == 0
+    assert twice_over(host_cache_bytes=1 << 23) == (answers, drafts, 3 * 128)
+
+
 def test_the_command_takes_the_mtp_head_by_default(drafters, tmp_path, capfd):
     target, *_ = drafters.make("MTP", tmp_path)
 

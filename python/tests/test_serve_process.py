@@ -139,6 +139,7 @@ def test_a_wrong_start_is_named(folder, small_model, server, tmp_path):
         "--chat-template": [folder, "--chat-template=nowhere"],
         "cannot render": [folder, "--port=0", f"--chat-template={broken}"],
         "revision": [folder, "--revision=main"],
+        "--host-cache": [folder, "--host-cache=plenty"],
         "gpu_memory_utilization": [folder, "--gpu-memory-utilization=90"],
         "kjit calls this --max-context": [folder, "--max-model-len", "8k"],
         "torchrun": [folder, "-tp", "2"],

@@ -219,6 +219,15 @@ TEST_CASE_FIXTURE(GpuModels,
   CHECK_CONTAINS(log.text, "planted");
 }
 
+TEST_CASE("evicted prefixes come back from host memory with their bits") {
+  std::vector<std::string> configs = serving_configs();
+  configs.emplace_back(latent_configs()[1]);
+  check_together<GpuModels>(configs, [](GpuModels& own, const std::string& config) {
+    INFO(config);
+    check_host_cache(own.load(config));
+  });
+}
+
 TEST_CASE("a NaN reaches no earlier token, and no other request") {
   constexpr int poison = 5;
   std::vector<int> healthy = random_tokens(200);
@@ -319,7 +328,8 @@ TEST_CASE("batch_invariant holds with windows, longrope and quantised weights") 
 
 TEST_CASE_FIXTURE(GpuModels, "20,000 requests with cancellations leave every page free and memory flat") {
   // The storm keeps 160 requests open, which want over ten times this cache.
-  Scheduler scheduler{load(serving_configs()[0]), {.max_context = 400, .tokens = 4096}};
+  Scheduler scheduler{load(serving_configs()[0]),
+                      {.max_context = 400, .tokens = 4096, .host_cache_bytes = 4 << 20}};
   std::vector<std::int64_t> host;
   std::vector<std::size_t> device;
   for (unsigned round = 1; round <= 10; ++round) {

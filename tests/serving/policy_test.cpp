@@ -58,8 +58,15 @@ class Simulation {
     policy.trim(step);
     std::vector<int> tokens(step.rows);
     int count = 0;
+    for (const auto& [group, from, to] : step.moves) {
+      const auto page = [&, &own = keys_[group]](int number) {
+        return &own.at(std::size_t{page_tokens} * number);
+      };
+      std::copy_n(page(from), page_tokens, page(to));
+      brought_back += from > to ? 1 : 0;
+    }
     for (const models::Pass& pass : step.passes) {
-      for (const auto& [from, to] : pass.slot_copies) states_[to] = states_[from];
+      for (const auto& [from, to] : pass.slot_copies) states_.at(to) = states_.at(from);
       for (const models::Piece& piece : pass.pieces) compute(piece, pass.reach, tokens);
       check_shared_keys(pass);
       count += pass.tokens;
@@ -110,6 +117,7 @@ class Simulation {
   }
 
   std::int64_t spared_pages = 0;
+  int brought_back = 0;
 
  private:
   /// It shares keys however few they are.
@@ -149,8 +157,9 @@ class Simulation {
 
   void compute(const models::Piece& piece, models::Reach reach, std::vector<int>& next) {
     const auto key_at = [&](int group, int position) -> Hash& {
-      return keys_[group][piece.tables[group].pages.at(position / page_tokens) * page_tokens +
-                          position % page_tokens];
+      const int page = piece.tables[group].pages.at(position / page_tokens);
+      if (page >= layout.groups[group].pages) FAIL("a page is still on the host");
+      return keys_[group][page * page_tokens + position % page_tokens];
     };
     const auto resolved = [&](int id) { return device::resolved(id, drawn_.data()); };
     Hash state = piece.position == 0 ? 0 : states_[resolved(piece.slot)];
@@ -176,8 +185,10 @@ class Simulation {
   models::Policy policy{config_, layout, blocks, settings_.rules, &drafter_};
 
  private:
-  std::vector<std::vector<Hash>> keys_{layout.groups.size(), std::vector<Hash>(layout.tokens)};
-  std::vector<Hash> states_ = std::vector<Hash>(layout.slots());
+  std::vector<std::vector<Hash>> keys_{
+      layout.groups.size(),
+      std::vector<Hash>(static_cast<std::size_t>(layout.tokens*(1 + settings_.extras.host_share)))};
+  std::vector<Hash> states_ = std::vector<Hash>(layout.slots() + layout.host_slots);
   std::vector<int> drawn_ = std::vector<int>(static_cast<std::size_t>(device::Drawn::count) * layout.rows);
   std::vector<int> report_ = drawn_;
   std::map<std::uint64_t, std::vector<int>> scored_;  // what each task's scoring rows held, by its number
@@ -221,7 +232,9 @@ void check_traffic(const std::string& config, const SchedulerOptions& options, i
   for (int i = 0; i < simulation.layout.sequences; ++i) CHECK_NOTHROW(simulation.blocks.add());
   for (int group = 0; group < std::ssize(simulation.layout.groups); ++group)
     CHECK(simulation.blocks.pages(group).free_count() == simulation.layout.groups[group].pages);
-  const int kept = 2 * simulation.layout.tokens / page_tokens + simulation.layout.sequences;
+  CHECK((simulation.brought_back > 0) == (options.host_cache_bytes > 0));
+  int kept = simulation.layout.sequences + simulation.layout.host_slots;
+  for (const auto& group : simulation.layout.groups) kept += group.pages + group.host_pages;
   CHECK(std::cmp_less_equal(simulation.policy.prefixes().size(),
                             2 * kept * simulation.layout.pages_per_sequence()));
   if (options.drafts) CHECK(simulation.policy.draft_counts().accepted > count);
@@ -260,6 +273,25 @@ TEST_CASE("so they do with drafts, which are planned before the last ones are ch
                    .always_draft = true},
                   700, ++seed);
   }
+}
+
+TEST_CASE("and with a pool in host memory, which is too small as well") {
+  unsigned seed = 200;
+  for (const std::string& config : serving_configs()) {
+    SchedulerOptions options{
+        .sequences = 16, .max_context = 700, .tokens = 2048, .chunk = 300, .host_cache_bytes = 1 << 20};
+    check_traffic(config, options, 3000, ++seed);
+    options.drafts = 3;
+    options.batch_invariant = true;
+    options.host_cache_bytes /= 4;
+    check_traffic(config, options, 2000, ++seed);
+  }
+  const models::ModelConfig config = parse_config(qwen3_8b_config);
+  for (const std::int64_t bytes : {std::int64_t{-1}, std::int64_t{64}, INT64_MAX})
+    CHECK_ERROR(InvalidArgument, "host_cache_bytes: expected",
+                models::Settings{config, {.host_cache_bytes = bytes}, {}});
+  CHECK_ERROR(InvalidArgument, "reuse_prefixes",
+              models::Settings{config, {.reuse_prefixes = false, .host_cache_bytes = 1 << 30}, {}});
 }
 
 TEST_CASE("a prompt goes in chunks, and every step has a token of each request that decodes") {

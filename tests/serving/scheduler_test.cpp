@@ -164,6 +164,13 @@ TEST_CASE_FIXTURE(Served, "prefixes are shared only under one salt, and a failed
   CHECK(cached_under("c") == 256);  // which it did not compute
 }
 
+TEST_CASE_FIXTURE(Served, "evicted prefixes come back from host memory") {
+  for (const std::string& config : serving_configs()) {
+    INFO(config);
+    check_host_cache(load(config));
+  }
+}
+
 TEST_CASE_FIXTURE(Served, "closing cancels every request, and replies outlive the scheduler") {
   std::vector<Reply> replies;
   {

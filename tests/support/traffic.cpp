@@ -186,6 +186,37 @@ int expected_token(const Request& request, std::span<const int> generated, std::
       adjusted, std::ssize(request.prompt) + std::ssize(generated), 0);
 }
 
+void check_host_cache(const Model& model) {
+  for (const std::optional<Model>& draft_model : {std::optional<Model>{}, {model}}) {
+    for (const std::int64_t bytes : {0, 32 << 20}) {
+      Scheduler scheduler{model,
+                          {.sequences = 2,
+                           .max_context = 500,
+                           .tokens = 512,
+                           .batch_invariant = true,
+                           .draft_model = draft_model,
+                           .always_draft = true,
+                           .host_cache_bytes = bytes}};
+      const auto answer = [&](unsigned seed) {
+        return scheduler
+            .submit({.prompt = random_tokens(400, seed),
+                     .max_tokens = 12,
+                     .end_tokens = std::vector<int>{},
+                     .log_probs = 2})
+            .read_all();
+      };
+      std::vector<ReplyPart> first;
+      for (unsigned seed = 0; seed < 5; ++seed) first.push_back(answer(seed));
+      check_idle(scheduler);
+      const auto accepted = scheduler.draft_counts().accepted;
+      for (unsigned seed = 0; seed < 5; ++seed) CHECK((answer(seed).log_probs == first[seed].log_probs));
+      check_idle(scheduler);
+      CHECK(scheduler.counts().cached_tokens == (bytes > 0 ? 5 * 384 : 0));
+      CHECK(scheduler.draft_counts().accepted == 2 * accepted);
+    }
+  }
+}
+
 std::vector<std::string> serving_configs() {
   std::vector<std::string> configs = cache_configs();
   configs.push_back(

@@ -19,6 +19,10 @@ void storm(Scheduler& scheduler, int count, unsigned seed);
 /// Waits for a scheduler that has been left alone, and checks that every page is back.
 void check_idle(const Scheduler& scheduler);
 
+/// That prompts which others have evicted come back from host memory with the bits that they had, and so do a
+/// draft model's.
+void check_host_cache(const Model& model);
+
 /// What a request draws from logits, by the rules of the `sample` op.
 int expected_token(const Request& request, std::span<const int> generated, std::span<const float> logits);
 

@@ -51,6 +51,8 @@ struct SchedulerOptions {
 
   /// The share of the GPU's whole memory that the weights and the cache may take, if so much is free.
   std::optional<double> gpu_memory_utilization{};
+  /// Of pinned host memory, for the prefixes that the cache evicts. Each rank takes so much.
+  std::int64_t host_cache_bytes = 0;
 };
 
 struct Request {

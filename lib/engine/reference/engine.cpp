@@ -1,7 +1,5 @@
 #include "engine/reference/engine.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <deque>
 
@@ -11,13 +9,14 @@
 #include "core/text.hpp"
 #include "driver/api.hpp"
 #include "engine/reference/steps.hpp"
+#include "kv_cache/host_pages.hpp"
 #include "model/tensor_parallel/ranks_state.hpp"
 
 namespace kjit::models {
 namespace {
 
 void require_host_room(std::string_view what, std::uint64_t bytes) {
-  const auto all = static_cast<std::uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
+  const auto all = static_cast<std::uint64_t>(host_memory_bytes());
   if (bytes <= all) return;
   throw OutOfMemory{CUDA_ERROR_OUT_OF_MEMORY,
                     fmt::format("there is no room for {}: they take {} in f32, and this machine has {}", what,
