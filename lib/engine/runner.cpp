@@ -4,7 +4,6 @@
 #include "core/log.hpp"
 #include "core/text.hpp"
 #include "engine/composed/engine.hpp"
-#include "kv_cache/shared_keys.hpp"
 #include "model/tensor_parallel/ranks_state.hpp"
 #include "ops/spec_checks.hpp"
 
@@ -73,10 +72,9 @@ Engine& Runner::engine_for(const Pass& pass, std::optional<DecoderEngine> choice
   if (gpu == nullptr) return *usual_;
   const int size = megakernel_size(config, pass);
   const bool fits = pass.first && pass.last && size <= device::megakernel::max_tokens;
-  // The megakernel reads each sequence's keys, so it gives way once that costs more than its lead.
-  const bool shares_much = spared_pages(pass.shared) > 3 * gpu->layout.least_spared_pages;
+  // The megakernel would read shared keys for each sequence.
   const bool wanted = fits && (choice ? choice == DecoderEngine::megakernel
-                                      : !shares_much && megakernel_is_faster(config, size));
+                                      : pass.shared.empty() && megakernel_is_faster(config, size));
   latest_engine = wanted && megakernel_serves(size, pass.reach) ? DecoderEngine::megakernel : composed;
   if (latest_engine == composed) return *usual_;
   require_sound();

@@ -13,8 +13,8 @@ namespace {
 /// Past some hundreds of tokens a step is bound by arithmetic, and drafts gain nothing.
 constexpr int most_drafts_in_step = 512;
 
-/// Reading a layer's shared keys apart takes four more kernels, in whose time so much could be read.
-constexpr int least_spared_bytes = 32 << 20;
+/// Reading a layer's shared keys apart takes four more kernels, and L2 would have served some of the repeats.
+constexpr int least_spared_bytes = 96 << 20;
 
 int at_most_all(std::int64_t tokens) {
   return static_cast<int>(std::min<std::int64_t>(tokens, max_model_positions));

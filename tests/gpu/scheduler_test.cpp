@@ -139,7 +139,7 @@ TEST_CASE("requests that read their common keys once are as near the reference a
     detail::CacheState exact{Model::load_reference(own.folder.path()), {.sequences = 1}};
     for (const std::optional<Model>& draft_model : {std::optional<Model>{}, {model}}) {
       const SchedulerOptions options{.sequences = 100,
-                                     .max_context = 600,
+                                     .max_context = 800,
                                      .chunk = 500,
                                      .drafts = draft_model ? 2 : 0,
                                      .draft_model = draft_model,
@@ -155,7 +155,7 @@ TEST_CASE("requests that read their common keys once are as near the reference a
       models::Tasks tasks;
       for (unsigned i = 0; i < 90; ++i) {  // on two documents, but for every ninth
         std::vector<int> prompt =
-            random_tokens(i % 9 == 4 ? 20 : 256 + 130 * static_cast<int>(i % 2), 2 + i % 2);
+            random_tokens(i % 9 == 4 ? 20 : 512 + 130 * static_cast<int>(i % 2), 2 + i % 2);
         std::ranges::copy(random_tokens(1 + static_cast<int>(i % 50), 9 + i), std::back_inserter(prompt));
         requests.push_back(
             {.prompt = prompt, .max_tokens = 30, .end_tokens = std::vector<int>{}, .log_probs = 0});
