@@ -1,6 +1,6 @@
 #pragma once
 
-#include "generate/speculative/pass_cost.hpp"
+#include "generate/pass_cost.hpp"
 
 namespace kjit::models {
 

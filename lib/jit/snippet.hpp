@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include <kjit/core/named_tensors.hpp>
 #include <kjit/jit/config.hpp>
-#include <kjit/ops/snippet.hpp>
 
 namespace kjit::jit {
 

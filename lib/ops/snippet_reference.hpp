@@ -1,7 +1,7 @@
 // A reference cannot run a snippet, so it asks a plain kernel for the snippet's values.
 #pragma once
 
-#include <kjit/ops/snippet.hpp>
+#include <kjit/core/named_tensors.hpp>
 
 #include "kernels_src/common/ragged.h"
 #include "ops/problem.hpp"

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include <kjit/core/named_tensors.hpp>
 #include <kjit/ops/op.hpp>
-#include <kjit/ops/snippet.hpp>
 
 namespace kjit {
 

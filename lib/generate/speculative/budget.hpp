@@ -1,7 +1,7 @@
 #pragma once
 
+#include "generate/pass_cost.hpp"
 #include "generate/speculative/drafter.hpp"
-#include "generate/speculative/pass_cost.hpp"
 
 namespace kjit::models {
 

@@ -1,6 +1,6 @@
 // A draft model takes every token that the target does.
 
-#include "generate/speculative/pass_cost.hpp"
+#include "generate/pass_cost.hpp"
 #include "generate/speculative/stage.hpp"
 
 namespace kjit::models {

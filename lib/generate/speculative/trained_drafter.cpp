@@ -1,7 +1,7 @@
 // After each of the target's passes, one stage caches what the drafter makes of its hidden states. Drafts
 // write only past those, in the places that the next such pass writes again.
 
-#include "generate/speculative/pass_cost.hpp"
+#include "generate/pass_cost.hpp"
 #include "generate/speculative/spreader.hpp"
 #include "generate/speculative/stage.hpp"
 

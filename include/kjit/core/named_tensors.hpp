@@ -1,4 +1,4 @@
-// A snippet is your own C++ inside an op's kernel: an expression, or statements that return.
+// The tensors that a snippet sees. That is your own C++ inside an op's kernel.
 #pragma once
 
 #include <map>
