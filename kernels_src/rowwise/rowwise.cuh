@@ -21,7 +21,8 @@ class Rowwise {
   KJIT_CONSTANT int turns = ceil_div(pieces, threads);
 
   /// If not, each pass reads the row again.
-  KJIT_CONSTANT bool holds_row = turns * size * Config::operands <= (threads == 1024 ? 48 : 128) && turns * size <= 32;
+  KJIT_CONSTANT bool holds_row =
+      turns * size * Config::operands <= (threads == 1024 ? 48 : 128) && turns * size <= 32;
 
   using Piece = Array<float, size>;
   using Operands = Array<Piece, larger(Config::operands, 1)>;
@@ -71,7 +72,8 @@ class Rowwise {
     } else {
 #pragma unroll
       for (int i = 0; i < size; i += Chunk<T>::size)
-        store_whole(row + first + i, Chunk<T>::round(reinterpret_cast<const typename Chunk<T>::Floats&>(values[i])));
+        store_whole(row + first + i,
+                    Chunk<T>::round(reinterpret_cast<const typename Chunk<T>::Floats&>(values[i])));
     }
   }
 
@@ -92,7 +94,8 @@ class Rowwise {
     for (int i = 0; i < size; ++i) {
       Known known = known_;
 #pragma unroll
-      for (int place = 0; place < Config::operands; ++place) known[Config::reductions + place] = operands[place][i];
+      for (int place = 0; place < Config::operands; ++place)
+        known[Config::reductions + place] = operands[place][i];
       values[i] = Config::Body::apply(tensors_, wanted, row_, first + i, known);
     }
     return values;
@@ -102,7 +105,9 @@ class Rowwise {
   __forceinline__ void reduce_from() {
     if constexpr (Number < Config::reductions) {
       constexpr Reduction kind{Config::reduction_kinds >> 2 * Number & 3};
-      const auto combine = [](float a, float b) { return kind == Reduction::max ? fmaxf(a, b) : kind == Reduction::min ? fminf(a, b) : a + b; };
+      const auto combine = [](float a, float b) {
+        return kind == Reduction::max ? fmaxf(a, b) : kind == Reduction::min ? fminf(a, b) : a + b;
+      };
       const float neutral = kind == Reduction::max || kind == Reduction::min ? __int_as_float(0x7fffffff) : 0;
       float total = neutral;
       for_each_piece([&](const Operands& operands, int first) {
@@ -118,7 +123,8 @@ class Rowwise {
         __shared__ float of_warps[Config::threads / warp_size];
         if (lane_index() == 0) of_warps[threadIdx.x / warp_size] = total;
         __syncthreads();
-        total = across_lanes<1, warps>(of_warps[threadIdx.x / threads * warps + lane_index() % warps], combine);
+        total =
+            across_lanes<1, warps>(of_warps[threadIdx.x / threads * warps + lane_index() % warps], combine);
       }
       known_[Number] = kind == Reduction::mean ? total * (1.0F / Config::width) : total;
       reduce_from<Number + 1>();

@@ -205,11 +205,11 @@ void check_host_cache(const Model& model) {
                      .log_probs = 2})
             .read_all();
       };
-      std::vector<ReplyPart> first;
-      for (unsigned seed = 0; seed < 5; ++seed) first.push_back(answer(seed));
+      std::array<ReplyPart, 5> first;
+      for (unsigned seed = 0; seed < 5; ++seed) first.at(seed) = answer(seed);
       check_idle(scheduler);
       const auto accepted = scheduler.draft_counts().accepted;
-      for (unsigned seed = 0; seed < 5; ++seed) CHECK((answer(seed).log_probs == first[seed].log_probs));
+      for (unsigned seed = 0; seed < 5; ++seed) CHECK((answer(seed).log_probs == first.at(seed).log_probs));
       check_idle(scheduler);
       CHECK(scheduler.counts().cached_tokens == (bytes > 0 ? 5 * 384 : 0));
       CHECK(scheduler.draft_counts().accepted == 2 * accepted);

@@ -21,6 +21,7 @@ struct RowBody {
   std::string numbered;                       // the text, with each reduction given its number
 };
 
-inline constexpr auto reduction_names = std::to_array<std::string_view>({"row_sum", "row_mean", "row_max", "row_min"});
+inline constexpr auto reduction_names =
+    std::to_array<std::string_view>({"row_sum", "row_mean", "row_max", "row_min"});
 
 }  // namespace kjit::ops

@@ -41,10 +41,12 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   if (spec.body.empty()) fail("body is missing");
   require_variables(spec);
   RowBody body{spec};
-  for (const auto& [name, dtype] : body.operands) require_dtype(fmt::format("inputs: {}, which is not indexed,", name), dtype);
+  for (const auto& [name, dtype] : body.operands)
+    require_dtype(fmt::format("inputs: {}, which is not indexed,", name), dtype);
 
   std::optional<int>& threads = spec.tuning.threads_per_row;
-  threads = threads.value_or(std::min(ceil_pow2(ceil_div(spec.width, 2 * device::piece_size(spec.width))), max_threads));
+  threads = threads.value_or(
+      std::min(ceil_pow2(ceil_div(spec.width, 2 * device::piece_size(spec.width))), max_threads));
   require_pow2("tuning.threads_per_row", *threads, 1, max_threads);
   return {spec, std::move(body), std::max(*threads, 4 * warp_size)};
 }
@@ -56,7 +58,8 @@ Program Self::program(const Plan& plan) {
   jit::set_types(config, "Operands", dtypes_of(body.operands));
   jit::set_types(config, "Results", dtypes_of(plan.spec.outputs, {plan.spec.dtype}));
   int kinds = 0;
-  for (int shift = 0; const device::Reduction kind : body.reductions) kinds |= static_cast<int>(kind) << std::exchange(shift, shift + 2);
+  for (int shift = 0; const device::Reduction kind : body.reductions)
+    kinds |= static_cast<int>(kind) << std::exchange(shift, shift + 2);
   return program_of(plan.spec, "rowwise/rowwise.cuh",
                     config.set("operands", static_cast<int>(body.operands.size()))
                         .set("reductions", static_cast<int>(body.reductions.size()))
@@ -67,7 +70,8 @@ Program Self::program(const Plan& plan) {
 Launch<device::RowwiseParams> Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
   const Spec& spec = plan.spec;
   const Dims shape = with_width("y", args.y, spec.width);
-  const auto rows = [&]<class Void>(std::string_view argument, const BasicTensorView<Void>& view, DType dtype, const Dims& own) {
+  const auto rows = [&]<class Void>(std::string_view argument, const BasicTensorView<Void>& view, DType dtype,
+                                    const Dims& own) {
     TensorChecker check{device.ordinal, dtype};
     check.require(argument, view, own);
     if (device::piece_size(spec.width) > 1 && own[own.rank() - 1] > 1) check.require_aligned(argument);
@@ -76,7 +80,8 @@ Launch<device::RowwiseParams> Self::bind(const Plan& plan, const Spec::Args& arg
   };
   device::RowwiseParams params{.results = {rows("y", args.y, spec.dtype, shape)}};
   params.rows = flatten_rows("y", args.y).count;
-  if (params.rows > std::numeric_limits<int>::max()) fail("y: expected fewer than 2^31 rows, got {}", params.rows);
+  if (params.rows > std::numeric_limits<int>::max())
+    fail("y: expected fewer than 2^31 rows, got {}", params.rows);
 
   NamedInputs tables;
   const auto inputs = in_declared_order(spec.inputs, args.inputs);
@@ -98,7 +103,10 @@ Launch<device::RowwiseParams> Self::bind(const Plan& plan, const Spec::Args& arg
     if (view.shape == Dims{std::span{shape.begin(), shape.end() - 1}}) view = view.reshape(one_each);
     params.results[i] = rows(output, view, dtype, view.shape == one_each ? one_each : shape);
   }
-  return {{.grid = ceil_div(params.rows * *spec.tuning.threads_per_row, plan.threads), .block = plan.threads, .dependent = true}, params};
+  return {{.grid = ceil_div(params.rows * *spec.tuning.threads_per_row, plan.threads),
+           .block = plan.threads,
+           .dependent = true},
+          params};
 }
 
 }  // namespace kjit::ops

@@ -12,14 +12,16 @@ struct Definition<RowwiseSpec> {
   using Spec = RowwiseSpec;
 
   static constexpr std::string_view name = "rowwise";
-  static constexpr std::string_view summary = "your own C++ for each element of rows, with sums and maxima along them";
+  static constexpr std::string_view summary =
+      "your own C++ for each element of rows, with sums and maxima along them";
 
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "of y: bf16, f16 or f32");
     visit("width", spec.width, "1 to 16777216");
     visit("inputs", spec.inputs, inputs_meaning);
     visit("outputs", spec.outputs, "further results, which the body assigns to: each name and its dtype");
-    visit("body", spec.body, "C++ for y, from the inputs, row, column, row_sum, row_mean, row_max and row_min");
+    visit("body", spec.body,
+          "C++ for y, from the inputs, row, column, row_sum, row_mean, row_max and row_min");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) {
