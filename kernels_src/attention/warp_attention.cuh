@@ -63,11 +63,12 @@ class WarpAttention {
       for (int i = 0; i < 4; ++i) {
         const int row = quad() + i / 2 * 8;
         const int head = 8 * h + 2 * quad_lane() + i % 2;
-        const float score = scores[h][0][i] + scores[h][1][i];
-        const float logit = Config::changes_scores
-                                ? __fmul_rn(change(score * scale_, row, 2 * h + i % 2), log2_e)
-                                : __fmul_rn(score, scale_ * log2_e);
-        logits[i] = attends(row, head) ? logit : hidden_score();
+        const auto logit = [&] {  // computed for a hidden key too, it would make the megakernel spill
+          const float score = scores[h][0][i] + scores[h][1][i];
+          return Config::changes_scores ? __fmul_rn(change(score * scale_, row, 2 * h + i % 2), log2_e)
+                                        : __fmul_rn(score, scale_ * log2_e);
+        };
+        logits[i] = attends(row, head) ? logit() : hidden_score();
       }
       keep_level_near(h, logits);
       weights[h] = weigh(h, logits);

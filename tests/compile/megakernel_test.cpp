@@ -58,7 +58,7 @@ TEST_CASE("a model's bundle serves both engines") {
     return models::MegakernelPlan{parse_config(text), Arch::sm_90a, {blocks}}.compile(server);
   };
   const models::ModelConfig config = parse_config(text);
-  models::ComposedPlan ops{config, Arch::sm_90a, DType::bf16, 100};
+  models::ComposedPlan ops{config, Arch::sm_90a, DType::bf16, 100, {.shares_keys = true}};
   ops.compile(server);
   CHECK((*ops.head.plain).binary().origin() == Origin::bundle);
   CHECK(megakernel(82).binary().origin() == Origin::bundle);
