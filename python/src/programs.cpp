@@ -4,6 +4,8 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 
+#include <algorithm>
+
 #include <kjit/runtime/tensor_map.hpp>
 
 #include "bindings.hpp"

@@ -1,6 +1,8 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/tuple.h>
 
+#include <algorithm>
+
 #include <kjit/registry/testing.hpp>
 
 #include "bindings.hpp"
