@@ -16,6 +16,7 @@ import decoder
 import drafts
 import expert_cases
 import formats
+import http_loads
 import kjit
 import loads
 import norm_cases
@@ -117,7 +118,7 @@ def measure_models(real_model: Path) -> dict[str, Any]:
     return {
         "models_gpu": torch.cuda.get_device_name(),
         # First, while this process holds no memory.
-        "serving": loads.measure() | served.measure() | agents.measure(real_model),
+        "serving": http_loads.measure() | loads.measure() | served.measure() | agents.measure(real_model),
         "decoder": decoder.measure_random_models(),
         "formats": formats.measure(real_model),
         "drafts": drafts.measure(real_model),

@@ -13,7 +13,6 @@ OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 _E4M3 = {"num_bits": 8, "type": "float", "symmetric": True}
 FP8 = {
@@ -32,7 +31,7 @@ FP8 = {
 
 
 def main(folder: str, weights: str, loads: str, out: str) -> None:
-    os.environ.update(OFFLINE)
+    os.environ.update(OFFLINE, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     file = Path(folder) / "config.json"
     config = json.loads(file.read_bytes()) | {"architectures": ["Qwen3ForCausalLM"], "dtype": "bfloat16"}
     file.write_text(

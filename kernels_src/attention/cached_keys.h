@@ -18,6 +18,9 @@ struct CachedKeys {
   int batch;
   int capacity;  // the most keys that a sequence can have
   unsigned last_page;
+  bool side_by_side;  // a model's `prefill_attention` and the `decode_attention` after it each have some of
+                      // the chip
+  Cache<const void> row_scales;  // whose strides count words
 };
 
 }  // namespace kjit::device

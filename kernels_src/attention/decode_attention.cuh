@@ -34,7 +34,19 @@ class DecodeAttention {
 
   DecodeAttention(const DecodeAttentionParams& p, Shared& shared) : p_{p}, shared_{shared}, results_{p} {}
 
+  /// Beside another kernel, it starts once that one has waited for the inputs of both, and ends after it.
   void run() const {
+    if (p_.side_by_side) __threadfence();
+    attend_to_share();
+    if (p_.side_by_side && blockIdx.x + blockIdx.y == 0) wait_for_previous_kernel();
+  }
+
+ private:
+  void wait_for_inputs() const {
+    if (!p_.side_by_side) wait_for_previous_kernel();
+  }
+
+  void attend_to_share() const {
     const int worker = blockIdx.y;
     const int warp = warp_index();
     if constexpr (Config::clusters) {
@@ -43,7 +55,7 @@ class DecodeAttention {
     }
     prefetch_inputs<typename Config::Score>(p_.inputs);
     // What needs no tensor is worked out while the previous kernel ends.
-    if (p_.lengths.data != nullptr || Config::page_size > 0) wait_for_previous_kernel();
+    if (p_.lengths.data != nullptr || Config::page_size > 0) wait_for_inputs();
     const Share<Config> share =
         p_.cluster > 0 ? Share<Config>::of_sequence(p_, worker >> log_cluster(), rank(), p_.cluster)
                        : Share<Config>::of_batch(p_, worker);
@@ -51,7 +63,7 @@ class DecodeAttention {
     KeyRing<Config> ring{
         p_, at, share.count, kv_head(), own_heads(), warp, shared_address(shared_.rings[warp])};
     const T* queries = p_.query.row<const T>(0, first_head() + quad());
-    if (share.count <= 0) return wait_for_previous_kernel();
+    if (share.count <= 0) return wait_for_inputs();
 
 #pragma unroll 1
     for (int done = 0; done < share.count;) {
@@ -74,7 +86,6 @@ class DecodeAttention {
     }
   }
 
- private:
   static int kv_head() { return blockIdx.x / blocks_per_group; }
   static int first_in_group() { return blockIdx.x % blocks_per_group * Config::heads_per_block; }
   static int first_head() { return kv_head() * group + first_in_group(); }
@@ -90,7 +101,7 @@ class DecodeAttention {
     using Attention = WarpAttention<Config>;
     if (Attention::parks_queries && records_in_use) __syncthreads();
     queries += at.sequence * p_.query.outer_stride;
-    wait_for_previous_kernel();
+    wait_for_inputs();
     // The merge kernel reads the lengths as soon as it starts, so it must not start before now. A cluster
     // puts the next kernel off for longer, or that kernel's blocks would be crowded onto the multiprocessors
     // left idle.
@@ -114,7 +125,7 @@ class DecodeAttention {
       const u32 keys = ring.next_keys();
       if (first >= at.end_key || ring.sight() == Sight::none) continue;
       attention.add_tile(
-          keys,
+          keys, ring.row_scales(),
           [&](int row, int head) {
             return (ring.sight() == Sight::all || snippets.sees(head, first + row)) & at.attends(first + row);
           },

@@ -15,7 +15,7 @@ class KeyRing {
   KJIT_CONSTANT bool small_pages = paged && Config::page_size < tile_keys;
 
  public:
-  KJIT_CONSTANT int bytes = Config::stages * 2 * tile_bytes;
+  KJIT_CONSTANT int bytes = Config::stages * 2 * tile_bytes + row_scale_bytes<Config>(Config::stages);
 
   /// For `steps` steps from `start`. Keys that are not attended to are not read, and become zeros.
   KeyRing(const DecodeAttentionParams& p, const Cursor<Config>& start, int steps, int head, Range query_heads,
@@ -27,6 +27,7 @@ class KeyRing {
         shared_{shared},
         keys_{p.keys.row<const Cached>(0, head, 0) + Copier::own_dim()},
         values_{p.values.row<const Cached>(0, head, 0) + Copier::own_dim()},
+        row_scales_{p.row_scales.row<const u32>(0, head, 0)},
         page_{find_page()},
         sights_{query_heads} {}
 
@@ -53,7 +54,11 @@ class KeyRing {
     return stage_address() + tile_bytes;
   }
 
+  /// Theirs, which came with the keys.
+  u32 row_scales() const { return scales_address() + stage_ * tile_keys * 4; }
+
  private:
+  u32 scales_address() const { return shared_ + Config::stages * 2 * tile_bytes; }
   u32 stage_address() const { return shared_ + stage_ * 2 * tile_bytes; }
 
   /// The page of the whole tile or, if pages are smaller than tiles, of the row with this thread's number.
@@ -79,25 +84,32 @@ class KeyRing {
       page_ = find_page();
     }
     if (wanted) copy_tile(at, keys_, p_.keys, page, stage_address());
+    if (Config::row_scales && wanted) {
+      const int key = at.tile(warp_) + threadIdx.x % tile_keys;
+      copy_row_scales(scales_address(), stage_, place_of(row_scales_, p_.row_scales, page, key),
+                      at.attends(key));
+    }
     commit_copies();
     if (wanted) copy_tile(at, values_, p_.values, page, stage_address() + tile_bytes);
     commit_copies();
     stage_ = stage_ + 1 == Config::stages ? 0 : stage_ + 1;
   }
 
+  template <class T>
+  static const T* place_of(const T* first, const Cache<const void>& cache, int page, int key) {
+    return first + page * cache.page_stride +
+           (paged ? key & (Config::page_size - 1) : key) * cache.row_stride;
+  }
+
   void copy_tile(const Cursor<Config>& at, const Cached* own_piece, const Cache<const void>& cache, int page,
                  u32 tile) const {
     const int key = at.tile(warp_) + Copier::own_row();
-    const auto source = [&](int its_page, int its_key) {
-      return own_piece + its_page * cache.page_stride +
-             (paged ? its_key & (Config::page_size - 1) : its_key) * cache.row_stride;
-    };
-    const Cached* from = source(page, key);
+    const Cached* from = place_of(own_piece, cache, page, key);
 #pragma unroll(small_pages ? 2 : tile_keys)
     for (int row = 0; row < tile_keys;
          row += Copier::rows_at_once, from += Copier::rows_at_once * cache.row_stride) {
       if constexpr (small_pages)
-        from = source(__shfl_sync(all_lanes, page, Copier::own_row() + row), key + row);
+        from = place_of(own_piece, cache, __shfl_sync(all_lanes, page, Copier::own_row() + row), key + row);
       copier_.copy(tile, row, from, at.attends(key + row));
     }
   }
@@ -109,6 +121,7 @@ class KeyRing {
   u32 shared_;
   const Cached* keys_;  // this thread's piece of the head's first row
   const Cached* values_;
+  const u32* row_scales_;
   int page_;
   TileSights<Config> sights_;
   u32 fetched_sights_ = 0;  // the latest in the lowest two bits

@@ -7,6 +7,17 @@ namespace kjit::device {
 
 KJIT_CONSTANT int tile_keys = 16;
 
+/// Of the rows of so many tiles, in whole cache lines.
+template <class Config>
+constexpr int row_scale_bytes(int tiles) {
+  return Config::row_scales ? round_up(tiles * tile_keys * 4, 128) : 0;
+}
+
+/// By a warp, each of whose first threads has the word of one row. Unless `present`, it writes zeros.
+inline void copy_row_scales(u32 all, int tile, const u32* own, bool present) {
+  if (lane_index() < tile_keys) copy_async<4>(all + 4 * (tile * tile_keys + lane_index()), own, present);
+}
+
 /// A place in a tile, laid out so that a column of 8 rows lies in different banks. Rows of whole cache lines
 /// are swizzled, since a copy is fastest between aligned lines. Others are padded.
 template <class Config>

@@ -167,12 +167,16 @@ class ThreadCopies {
       const u32 page = min(__shfl_sync(all_lanes, own_page, row % warp_keys), p_.last_page);
       copy_row<Config::tile_keys, Which>(stage, row, cache.row<const Cached>(page, head, row_in_page(key)),
                                          job.keys.holds(key));
+      if constexpr (Config::row_scales)
+        copy_async<4>(stage.address + swizzled(row, chunk()) + 8,
+                      p_.row_scales.row<const u32>(page, head, row_in_page(key)), job.keys.holds(key));
     });
     if constexpr (!widens) return stage.full.arrive_after_copies();
     commit_copies();
     wait_for_copies<1>();
     widen_earlier();
     earlier_ = stage;
+    earlier_side_ = Which;
   }
 
   void finish() {
@@ -201,18 +205,19 @@ class ThreadCopies {
     }
   }
 
-  /// FP8 lands in the first half of each chunk. The thread that copied it widens it there, while the next
-  /// tile is on its way.
+  /// FP8 lands in the first half of each chunk, and any row's scales after that in the first panel. The
+  /// thread that copied it widens it there, while the next tile is on its way.
   void widen_earlier() const {
     if (earlier_.address == 0) return;
     for_each_row<Config::tile_keys>([&](int row) {
+      auto* place = const_cast<u8*>(shared_pointer(earlier_.address + swizzled(row, chunk())));
+      const u32 scales = Config::row_scales ? reinterpret_cast<const u32*>(place)[2] : 0;
 #pragma unroll
-      for (int panel = 0; panel < panels_of(Side::keys); ++panel) {
-        auto* place = const_cast<u8*>(
-            shared_pointer(earlier_.address + panel * key_panel_bytes + swizzled(row, chunk())));
+      for (int panel = 0; panel < panels_of(Side::keys); ++panel, place += key_panel_bytes) {
         const uint2 bytes = *reinterpret_cast<const uint2*>(place);
-        *reinterpret_cast<uint4*>(place) = {widen_low_bytes<T>(bytes.x), widen_low_bytes<T>(bytes.x >> 16),
-                                            widen_low_bytes<T>(bytes.y), widen_low_bytes<T>(bytes.y >> 16)};
+        *reinterpret_cast<uint4*>(place) = Config::row_scales
+                                               ? widen_row(bytes, scales, earlier_side_ == Side::values)
+                                               : widen_eight<T>(bytes);
       }
     });
     order_for_products();
@@ -221,6 +226,7 @@ class ThreadCopies {
 
   const PrefillAttentionParams& p_;
   Stage earlier_{};
+  Side earlier_side_{};
 };
 
 }  // namespace kjit::device

@@ -10,8 +10,10 @@ extern "C" __global__ void __launch_bounds__(prefill_plan_threads)
     prefill_attention_plan(const __grid_constant__ PrefillAttentionParams params) {
   __shared__ PrefillPlanner::Shared shared;
   allow_next_kernel();
-  wait_for_previous_kernel();
+  if (!params.side_by_side)
+    wait_for_previous_kernel();  // a model's lengths are there from its first layer on
   PrefillPlanner{params, shared}.run();
+  wait_for_previous_kernel();
 }
 
 extern "C" __global__ void __launch_bounds__(prefill_merge_threads)

@@ -1,12 +1,13 @@
 // One warp's running softmax over tiles of keys, for the query heads that share them.
 //
 // The products are transposed: scores are K * Qᵀ, and sums are Vᵀ * P. Heads then fall on the tensor core's
-// short side of 8, so a small group wastes little.
+// short side of 8, so a small group wastes little. FP8 is multiplied as f16, which it widens to fastest.
 #pragma once
 
 #include "../common/fp8.cuh"
 #include "../common/mma.cuh"
 #include "../common/reduce.cuh"
+#include "../common/row_scale.h"
 #include "key_tile.cuh"
 #include "partial.cuh"
 
@@ -15,9 +16,11 @@ namespace kjit::device {
 /// `Frugal` is for a kernel that has few registers to spare. A head's bits then depend on no other head.
 template <class Config, bool Frugal = false>
 class WarpAttention {
-  using T = typename Config::Element;
-  using Record = float[Config::record_floats];
   KJIT_CONSTANT bool fp8 = sizeof(typename Config::Cached) == 1;
+  using Query = typename Config::Element;
+  using T = Either<fp8, f16, Query>;
+  using Record = float[Config::record_floats];
+  using PerRow = Array<float, 2>;  // of this thread's two keys
   KJIT_CONSTANT int head_tiles = ceil_div(Config::heads_per_block, 8);
   KJIT_CONSTANT int dim_tiles = Config::padded_dim / 16;
   KJIT_CONSTANT int tiles_per_load = fp8 ? 2 : 1;
@@ -32,7 +35,7 @@ class WarpAttention {
   KJIT_CONSTANT bool parks_queries = head_tiles * dim_tiles > 24;
 
   /// `query` is head `quad()` of `heads`, and `scale` multiplies each of their scores.
-  WarpAttention(const T* query, i64 head_stride, int heads, float scale, Record* records)
+  WarpAttention(const Query* query, i64 head_stride, int heads, float scale, Record* records)
       : scale_{scale}, records_{records} {
 #pragma unroll
     for (int h = 0; h < head_tiles; ++h) {
@@ -42,12 +45,15 @@ class WarpAttention {
         query_at(h, d) = 8 * h + quad() < heads ? load_query(query + 8 * h * head_stride, 16 * d) : MatrixB{};
       }
     }
+    if constexpr (!same_type<T, Query>) narrow_queries();
   }
 
   /// Takes in the rows of a tile for which `attends(row, head)`. `change(score, row, which of the thread's
   /// heads)` gives their scores. `values()` gives their address, and may wait for them.
   template <class Attends, class Change, class Values>
-  void add_tile(u32 keys, const Attends& attends, const Change& change, const Values& values) {
+  void add_tile(u32 keys, u32 row_scales, const Attends& attends, const Change& change,
+                const Values& values) {
+    const auto [key_scales, value_scales] = load_scales(row_scales);
     MatrixC scores[head_tiles][2] = {};  // two chains of products, which overlap
     for_each_matrix<false>(keys, [&](int d, const MatrixA& key) {
 #pragma unroll
@@ -64,14 +70,14 @@ class WarpAttention {
         const int row = quad() + i / 2 * 8;
         const int head = 8 * h + 2 * quad_lane() + i % 2;
         const auto logit = [&] {  // computed for a hidden key too, it would make the megakernel spill
-          const float score = scores[h][0][i] + scores[h][1][i];
+          const float score = (scores[h][0][i] + scores[h][1][i]) * key_scales[i / 2];
           return Config::changes_scores ? __fmul_rn(change(score * scale_, row, 2 * h + i % 2), log2_e)
                                         : __fmul_rn(score, scale_ * log2_e);
         };
         logits[i] = attends(row, head) ? logit() : hidden_score();
       }
-      keep_level_near(h, logits);
-      weights[h] = weigh(h, logits);
+      keep_level_near(h, logits, value_scales);
+      weights[h] = weigh(h, logits, value_scales);
     }
 
     for_each_matrix<true>(values(), [&](int d, const MatrixA& value) {
@@ -117,8 +123,8 @@ class WarpAttention {
     return reinterpret_cast<Parked*>(records_)[(h * dim_tiles + d) * warp_size + lane_index()];
   }
 
-  /// FP8 keys come with even dims before odd ones, so their queries do too.
-  static MatrixB load_query(const T* head, int first_dim) {
+  /// A thread has four neighbouring dims of an FP8 key, so it has those of the query too.
+  static MatrixB load_query(const Query* head, int first_dim) {
     const auto pair_at = [&](int offset) {
       const int dim = first_dim + offset;
       return Config::padded_dim == Config::head_dim || dim < Config::head_dim
@@ -126,9 +132,40 @@ class WarpAttention {
                  : 0;
     };
     if constexpr (!fp8) return {pair_at(2 * quad_lane()), pair_at(2 * quad_lane() + 8)};
-    const u32 low = pair_at(4 * quad_lane());
-    const u32 high = pair_at(4 * quad_lane() + 2);
-    return {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
+    return {pair_at(4 * quad_lane()), pair_at(4 * quad_lane() + 2)};
+  }
+
+  /// From bf16, by a power of two that puts the largest at the top of f16's range. That is exact down to
+  /// 2^-31 of it.
+  void narrow_queries() {
+    const auto for_each_pair = [&](const auto& visit) {
+#pragma unroll
+      for (int i = 0; i < 2 * head_tiles * dim_tiles; ++i) {
+        u32& pair = query_at(i / 2 / dim_tiles, i / 2 % dim_tiles)[i % 2];
+        visit(pair, unpack_pair(pair));
+      }
+    };
+    float top = 0;
+    for_each_pair([&](u32& /*pair*/, float2 wide) { top = fmaxf(top, fmaxf(fabsf(wide.x), fabsf(wide.y))); });
+    // An infinity wraps to zero, and so spoils no other head.
+    const u32 exponent =
+        max(__reduce_max_sync(all_lanes, ((__float_as_uint(top) >> 23) + 1) & 255), 16U) - 15;
+    const float factor = __uint_as_float((254 - exponent) << 23);
+    for_each_pair([&](u32& pair, float2 wide) { pair = pack_pair<f16>(wide.x * factor, wide.y * factor); });
+    scale_ *= __uint_as_float(exponent << 23);
+  }
+
+  struct TileScales {
+    PerRow keys;
+    PerRow values;
+  };
+
+  static TileScales load_scales(u32 address) {
+    if constexpr (!Config::row_scales) return {{1, 1}, {1, 1}};
+    const auto* words = reinterpret_cast<const u32*>(shared_pointer(address));
+    const float2 top = unpack_pair(words[quad()]);
+    const float2 bottom = unpack_pair(words[quad() + 8]);
+    return {{top.x, bottom.x}, {top.y, bottom.y}};
   }
 
   /// Calls `use(d, matrix)` for each 16 dims of a tile: keys by dims, or dims by keys if `Transposed`.
@@ -146,17 +183,22 @@ class WarpAttention {
       const auto blocks = load_blocks<Transposed>(place.in(tile, 0, d / tiles_per_load * 32));
 #pragma unroll
       for (int i = 0; i < tiles_per_load; ++i) {
-        const u32 top = blocks[2 * i];
-        const u32 bottom = blocks[2 * i + 1];
-        const MatrixA m = fp8 ? MatrixA{widen_even_bytes<T>(top), widen_even_bytes<T>(bottom),
-                                        widen_odd_bytes<T>(top), widen_odd_bytes<T>(bottom)}
-                              : blocks;
+        const auto widen = [](u32 word) {
+          return widen_to_f16(Transposed ? __byte_perm(word, 0, 0x3120) : word);
+        };
+        const auto top = widen(blocks[2 * i]);
+        const auto bottom = widen(blocks[2 * i + 1]);
+        const MatrixA m = fp8 ? MatrixA{top[0], bottom[0], top[1], bottom[1]} : blocks;
         use(d + i, Transposed && !swapped ? MatrixA{m[0], m[2], m[1], m[3]} : m);
       }
     }
   }
 
-  void keep_level_near(int h, const MatrixC& logits) {
+  /// What must stay in range is a weight times its value's scale.
+  void keep_level_near(int h, MatrixC logits, const PerRow& value_scales) {
+#pragma unroll
+    for (int i = 0; Config::row_scales && i < 4; ++i)
+      logits[i] += fast_log2(fmaxf(fabsf(value_scales[i / 2]), least_row_scale()));
     const Array<float, 2> highest{fmaxf(logits[0], logits[2]), fmaxf(logits[1], logits[3])};
     if (!__any_sync(all_lanes, fmaxf(highest[0] - levels_[h][0], highest[1] - levels_[h][1]) > most_top))
       return;
@@ -176,14 +218,16 @@ class WarpAttention {
     }
   }
 
-  Weights weigh(int h, const MatrixC& logits) {
+  Weights weigh(int h, const MatrixC& logits, const PerRow& value_scales) {
     Weights weights;
 #pragma unroll
     for (int block = 0; block < 2; ++block) {
-      const float left = fast_exp2(logits[2 * block] - levels_[h][0]);
-      const float right = fast_exp2(logits[2 * block + 1] - levels_[h][1]);
+      float left = fast_exp2(logits[2 * block] - levels_[h][0]);
+      float right = fast_exp2(logits[2 * block + 1] - levels_[h][1]);
       weights_[h][0] += left;
       weights_[h][1] += right;
+      left *= value_scales[block];
+      right *= value_scales[block];
       const u32 rounded = pack_pair<T>(left, right);
       const u32 rest = pack_pair<T>(left - to_float(T{static_cast<u16>(rounded)}),
                                     right - to_float(T{static_cast<u16>(rounded >> 16)}));

@@ -31,6 +31,38 @@ u32 widen_low_bytes(u32 word) {
   return widen_odd_bytes<T>(__byte_perm(word, 0, 0x1100));
 }
 
+/// Bytes 0 and 1, and bytes 2 and 3, as pairs of f16. From sm_89 on each takes one instruction, and keeps
+/// NaN.
+inline Array<u32, 2> widen_to_f16(u32 word) {
+#if __CUDA_ARCH__ >= 890
+  Array<u32, 2> pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs[0]), "=r"(pairs[1])
+      : "r"(word));
+  return pairs;
+#else
+  return {widen_low_bytes<f16>(word), widen_low_bytes<f16>(word >> 16)};
+#endif
+}
+
+template <class T>
+uint4 widen_eight(uint2 bytes) {
+  return {widen_low_bytes<T>(bytes.x), widen_low_bytes<T>(bytes.x >> 16), widen_low_bytes<T>(bytes.y),
+          widen_low_bytes<T>(bytes.y >> 16)};
+}
+
+/// A cached token has a word for each head: its key's scale in bf16, and then its value's.
+inline uint4 widen_row(uint2 bytes, u32 row_scales, bool is_value) {
+  const u32 scale = __byte_perm(row_scales, 0, is_value ? 0x3232 : 0x1010);
+  const auto scaled = [scale](u32 pair) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(scale), "r"(0x80008000));
+    return pair;
+  };
+  const uint4 wide = widen_eight<bf16>(bytes);
+  return {scaled(wide.x), scaled(wide.y), scaled(wide.z), scaled(wide.w)};
+}
+
 /// NaN becomes 480.
 inline float e4m3_value(u32 byte) { return unpack_pair(widen_even_bytes<bf16>(byte & 0xff)).x; }
 

@@ -6,6 +6,7 @@
 #include "fp8.cuh"
 #include "norm.cuh"
 #include "rotary.cuh"
+#include "row_scale.h"
 #include "views.h"
 
 namespace kjit::device {
@@ -45,14 +46,22 @@ class HeadTile {
     }
   }
 
-  /// Stores each head over its scale, as token 0. Heads must be whole chunks, and start on 8 bytes.
-  void store_fp8(const OutputRows& to, const Scales& scales) const {
+  /// Stores each head over its scale, as token 0. Heads must be whole chunks, and start on 8 bytes. With
+  /// `RowScales`, it finds the scales itself, and gives them to `scales` in the same way.
+  template <bool RowScales>
+  void store_fp8(const OutputRows& to, const auto& scales) const {
     constexpr int size = Chunk<T>::size;
     struct alignas(size) Bytes : Array<u32, size / 4> {};
 #pragma unroll
     for (int d = 0; d < Depth; ++d) {
+      float scale = RowScales ? row_scale_for(largest_in(slices_[d])) : 0;
       if (head(d) >= total_) continue;
-      const float factor = 1 / scales[head(d)];
+      if constexpr (RowScales) {
+        if (lane() == 0) *scales.template row<bf16>(0, head(d)) = from_float<bf16>(scale);
+      } else {
+        scale = scales[head(d)];
+      }
+      const float factor = 1 / scale;
 #pragma unroll
       for (int c = 0; c < Slice::count; ++c) {
         Bytes bytes{};
@@ -144,6 +153,15 @@ class HeadTile {
  private:
   static int column() { return threadIdx.x % warp_size / lanes; }
   int head(int depth) const { return first_ + depth * side_by_side; }
+
+  /// Compared as integers, so that NaN wins.
+  static float largest_in(const Slice& slice) {
+    u32 bits = 0;
+#pragma unroll
+    for (int i = 0; i < Slice::count * Chunk<T>::size; ++i)
+      bits = max(bits, __float_as_uint(slice.chunks[i / Chunk<T>::size][i % Chunk<T>::size]) & 0x7fffffff);
+    return __uint_as_float(across_lanes<1, lanes>(bits, Larger{}));
+  }
 
   template <class Config>
   void turn_chunks(const ChunkRotator<Config>& rotator, int c, const Exchange& exchange) {

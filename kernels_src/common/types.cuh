@@ -40,6 +40,17 @@ KJIT_CONSTANT bool same_type = false;
 template <class A>
 KJIT_CONSTANT bool same_type<A, A> = true;
 
+template <bool First, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool First, class A, class B>
+using Either = typename Choice<First, A, B>::Type;
+
 template <class T, int N>
 struct Array {
   KJIT_CONSTANT int size = N;

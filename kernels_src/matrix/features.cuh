@@ -8,6 +8,10 @@
 
 namespace kjit::device {
 
+struct Unscaled {
+  Four<float> operator()(const Four<float>& sums, int /*turn*/, int /*half*/) const { return sums; }
+};
+
 /// Each thread of a group keeps to four features, and takes every few tokens. If `Ragged`, the count of
 /// features may be any, and so they are read and written one by one.
 template <class Config, bool Ragged = false>
@@ -20,6 +24,14 @@ class FeatureWriter {
   /// With a gate, the lower half of a group's rows are the up rows that go with the gate rows above them.
   KJIT_CONSTANT int features = Config::gated ? group_rows / 2 : group_rows;
   KJIT_CONSTANT int tokens_at_once = group_threads / (features / 4);
+
+  /// As a Four, each element would get a register of its own.
+  struct alignas(Four<Output>) Words : Array<u32, sizeof(Output)> {
+    Four<Output> four() const { return reinterpret_cast<const Four<Output>&>(*this); }
+  };
+
+  /// A thread's part of a pass.
+  using Residual = Array<Words, pass_columns / tokens_at_once>;
 
   static int row() { return threadIdx.x % (features / 4) * 4; }
   static int column() { return threadIdx.x % group_threads / (features / 4); }
@@ -51,22 +63,42 @@ class FeatureWriter {
     if constexpr (Config::gated) up_bias_ = Four<T>::at(p.bias, p.features + feature);
   }
 
+  auto token_of() const {
+    return [this](int tile_column) { return tokens_.begin + tile_column; };
+  }
+
+  /// For the pass from the tile's column `from` on. The block has these `columns`.
+  Residual residual_of(int from, Range columns) const {
+    const int first = from / tokens_at_once;
+    Residual residual{};  // or those not loaded would stay alive from tile to tile
+#pragma unroll
+    for (int i = 0; i < residual.size; ++i) {
+      if (Config::residual && own_of(columns).holds((first + i) * tokens_at_once))
+        residual[i] = residual_at((first + i) * residual_step_);
+    }
+    return residual;
+  }
+
+  /// Brings the group's into L2, with a thread for each token.
+  template <int MaxWidth>
+  void prefetch_residual(const LayerOutput& p, Range columns) const {
+#pragma unroll
+    for (int i = 0; i < ceil_div(MaxWidth, group_threads); ++i) {
+      const int own = i * group_threads + threadIdx.x % group_threads;
+      if (own < columns_ && columns.holds(own))
+        prefetch_into_l2(residual_ + (own - column()) * p.residual_stride * sizeof(T));
+    }
+  }
+
   /// `scale(four sums, turn, half of the group)` comes first. A thread's tokens are numbered by their turn,
   /// from 0. `row_of(a column of the tile)` is what the epilogue takes for its row.
   template <class Scale, class RowOf>
-  void write(const Pass& pass, const Scale& scale, const RowOf& row_of) const {
+  void write(const Pass& pass, const Scale& scale, const RowOf& row_of, const Residual& residual) const {
     if (Config::has_snippet && tokens_.size() == 0) return;
-    constexpr int rounds = pass_columns / tokens_at_once;
-    const Range own{pass.own.begin - column(), min(pass.own.end, columns_) - column()};
+    constexpr int rounds = Residual::size;
+    const Range own = own_of(pass.own);
     const int first = pass.first / tokens_at_once;
-    // All loads come first, since y may be the residual and no load can then pass a store.
-    Array<Four<Output>, rounds> residual{};  // or those not loaded would stay alive from tile to tile
     Array<Four<Output>, rounds> y;
-#pragma unroll
-    for (int i = 0; i < rounds; ++i) {
-      if (Config::residual && own.holds((first + i) * tokens_at_once))
-        residual[i] = residual_at((first + i) * residual_step_);
-    }
 #pragma unroll
     for (int i = 0; i < rounds; ++i) {
       const float* sums = pass.column(column() + i * tokens_at_once);
@@ -76,7 +108,7 @@ class FeatureWriter {
       const Four<float> upper = scaled(0);
       const Four<float> lower = Config::gated ? scaled(1) : upper;
       y[i] = Four<Output>::round(
-          finish(upper, lower, residual[i],
+          finish(upper, lower, residual[i].four(),
                  row_of(min(column() + (first + i) * tokens_at_once, tokens_.size() - 1))));
     }
     Output* place = y_ + first * y_step_;
@@ -86,20 +118,27 @@ class FeatureWriter {
                Config::has_snippet ? place : y_ + (first + i) * y_step_);
   }
 
-  template <class Scale>
-  void write(const Pass& pass, const Scale& scale) const {
-    write(pass, scale, [&](int tile_column) { return tokens_.begin + tile_column; });
+  /// All loads come first, since y may be the residual and no load can then pass a store.
+  template <class Scale, class RowOf>
+  void write(const Pass& pass, const Scale& scale, const RowOf& row_of) const {
+    write(pass, scale, row_of, residual_of(pass.first, pass.own));
   }
 
-  void write(const Pass& pass) const {
-    write(pass, [](const Four<float>& sums, int /*turn*/, int /*half*/) { return sums; });
+  template <class Scale = Unscaled>
+  void write(const Pass& pass, const Scale& scale = {}) const {
+    write(pass, scale, token_of());
   }
 
  private:
-  Four<Output> residual_at(i64 index) const {
-    if (!narrow_residual_) return Four<Output>::at(residual_, index);
+  Range own_of(Range columns) const {
+    return {columns.begin - column(), min(columns.end, columns_) - column()};
+  }
+
+  Words residual_at(i64 index) const {
+    if (!narrow_residual_) return *reinterpret_cast<const Words*>(residual_ + index * sizeof(Output));
     const auto four = Four<T>::at(residual_, index);
-    return Four<Output>::round({four[0], four[1], four[2], four[3]});
+    const auto wide = Four<Output>::round({four[0], four[1], four[2], four[3]});
+    return reinterpret_cast<const Words&>(wide);
   }
 
   void store_if(bool wanted, const Four<Output>& y, Output* place) const {

@@ -1,7 +1,7 @@
 // yᵀ = W xᵀ. With the weights as the product's rows, a tile can be as narrow as the batch.
 
-#include "features.cuh"
 #include "plain_tile.cuh"
+#include "tile_drain.cuh"
 
 namespace kjit::device {
 
@@ -43,7 +43,7 @@ class Linear {
     const Range steps = pipeline_.steps();
     const int depth = Products::depth_of(p_.schedule.width);
     const Tile first = tile_of(pipeline_.first_job());
-    const Eviction eviction{p_.schedule.across.tiles <= Bands::size};
+    const Eviction eviction{p_.schedule.reads_weights_once(2LL * p_.weight.rows * p_.weight.columns)};
     for (int panel = 0; panel < min(p_.early_panels, steps.size() * depth); ++panel) {
       const int column = (steps.begin * depth + panel) * panel_columns;
       for_each_part(first, [&](int /*offset*/, int row) { prefetch_panel(p_.weight, row, column); });
@@ -74,6 +74,8 @@ class Linear {
       const Tile tile = tile_of(job);
       const FeatureWriter<Config> writer{p_.output, first_feature(tile, group),
                                          p_.schedule.tokens_of(tile, p_.x.rows)};
+      TileDrain<Config, FeatureWriter<Config>, MaxWidth, true> drain{p_.output, writer,
+                                                                     pipeline_.own_columns()};
       Sums<MaxWidth> sums{};
       sums.settle();
       with_width(Choices{}, p_.schedule.width, [&](auto width) {
@@ -81,8 +83,7 @@ class Linear {
       });
       sums.settle();
       // One copy of a snippet compiles sooner, but beside products every instruction counts.
-      pipeline_.template drain<Config::has_snippet && !AnyRing::takes_turns>(
-          sums, [&](const Pass& pass) { writer.write(pass); });
+      drain.template run<Config::has_snippet && !AnyRing::takes_turns>(pipeline_, sums, Unscaled{});
     });
   }
 

@@ -57,6 +57,9 @@ class Pipeline {
   int group() const { return group_; }
   int rank() const { return rank_; }
   Range steps() const { return steps_; }
+  Range own_columns() const {
+    return {own_fragments().begin * fragment_columns, own_fragments().end * fragment_columns};
+  }
 
   /// Calls `visit(job)` for each of this block's jobs.
   template <class Visit>
@@ -156,7 +159,8 @@ class Pipeline {
 
   void synchronize_group() const {
     if (Groups == 1 || group_ == 0) return sync_threads_at<1, group_threads>();
-    sync_threads_at<2, group_threads>();
+    if (Groups == 2 || group_ == 1) return sync_threads_at<2, group_threads>();
+    sync_threads_at<3, group_threads>();
   }
 
   float4* inbox() const {

@@ -30,7 +30,8 @@ struct Roles {
     if (group == Groups) {
       be_loader<kept>(load);
     } else {
-      if constexpr (lends_registers) take_registers<(504 - kept) / 2>();
+      if constexpr (lends_registers)
+        take_registers<(512 / (Groups + 1) / 8 * 8 * (Groups + 1) - kept) / Groups / 8 * 8>();
       multiply();
     }
   }

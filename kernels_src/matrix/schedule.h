@@ -79,6 +79,11 @@ struct Schedule {
   constexpr int jobs() const { return down * across.tiles; }
   constexpr int blocks() const { return jobs() * cluster(); }  // if all jobs ran at once
 
+  /// As far as L2 can tell: large ones would be gone by the next band, and only push x out.
+  constexpr bool reads_weights_once(long long bytes) const {
+    return across.tiles <= Bands::size || bytes > 24 << 20;
+  }
+
   constexpr Tile tile(int job, int rank) const {
     const int first = job / Bands::size / down * Bands::size;
     const int within = job - first * down;

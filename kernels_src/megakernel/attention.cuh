@@ -15,6 +15,8 @@ class RunAttention {
   using Heads = typename Shape::Heads;
   using Exchange = typename Heads::Exchange;
   KJIT_CONSTANT int dim = Spec::head_dim;
+  KJIT_CONSTANT bool fp8 = same_type<typename Spec::Cached, e4m3>;
+  KJIT_CONSTANT int row_chunks = dim * sizeof(typename Spec::Cached) / 16;
   KJIT_CONSTANT int exchange_pitch = sizeof(Exchange) / sizeof(bf16);
   KJIT_CONSTANT int head_pitch = exchange_pitch / Heads::heads;
   KJIT_CONSTANT int teams = Together ? attention_teams : 1;
@@ -127,6 +129,31 @@ class RunAttention {
       __syncwarp();
       quarantine(behind);
     }
+    if (fp8 && !is_query) narrow(behind);
+  }
+
+  /// The checkpoint's, of the keys and then of the values.
+  Scales head_scales() const {
+    return {fp8 && !Spec::row_scales ? static_cast<const float*>(layer_.scales) + run_.head : nullptr,
+            Spec::kv_heads};
+  }
+
+  /// In the room that its key's narrowing leaves.
+  u32& fresh_scales(int behind) const { return reinterpret_cast<u32*>(scratch().fresh[behind][0])[dim / 4]; }
+
+  /// Rounds a fresh key and value to FP8, in place.
+  void narrow(int behind) const {
+    bf16* key = elements(scratch().fresh[behind][0]);
+    __syncwarp();
+    HeadTile<bf16, dim, ceil_div(2, Heads::heads)> both{0, 2};
+    both.load({key, 0, exchange_pitch}, 0, true);
+    __syncwarp();
+    const OutputRows to{key, 0, sizeof(Exchange)};
+    if constexpr (Spec::row_scales) {
+      both.template store_fp8<true>(to, OutputRows{&fresh_scales(behind), 0, 1});
+    } else {
+      both.template store_fp8<false>(to, head_scales());
+    }
   }
 
   /// By the last warps, which have the least to send.
@@ -137,8 +164,9 @@ class RunAttention {
     if (own >= tokens_ || tile >= run_.tiles.count) return;
     const i64 row = Shape::row_of(block_, layer_, run_.token, run_.head, position_ - behind);
     copy_fresh(behind, [&](int half) {
-      return static_cast<uint4*>(half == 0 ? layer_.keys : layer_.values) + row * (dim / 8) + lane_index();
+      return static_cast<uint4*>(half == 0 ? layer_.keys : layer_.values) + row * row_chunks + lane_index();
     });
+    if (Spec::row_scales && lane_index() == 0) static_cast<u32*>(layer_.scales)[row] = fresh_scales(behind);
   }
 
   /// A thread's 16 bytes of the key and of the value go to `place(0)` and `place(1)`.
@@ -146,20 +174,22 @@ class RunAttention {
   void copy_fresh(int behind, const Place& place) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (lane_index() < dim / 8)
+      if (lane_index() < row_chunks)
         *place(half) = reinterpret_cast<const uint4*>(scratch().fresh[behind][half])[lane_index()];
     }
   }
 
   /// Fills the rows that the loader left empty. The last fresh key is `latest` rows past the tile's first.
   /// Both teams write the same.
-  void insert_fresh(u32 keys, int latest) const {
+  void insert_fresh(u32 keys, u32 scales, int latest) const {
 #pragma unroll 1
     for (int row = max(latest - earlier_, 0); row <= min(latest, tile_keys - 1); ++row) {
       const u32 place = keys + TilePlace<Spec>{row, 16 * lane_index()}.in(0, 0, 0);
       copy_fresh(latest - row, [&](int half) {
         return static_cast<uint4*>(__cvta_shared_to_generic(place + half * Shape::tile_bytes));
       });
+      if (Spec::row_scales && lane_index() == 0)
+        static_cast<u32*>(__cvta_shared_to_generic(scales))[row] = fresh_scales(latest - row);
     }
     __syncwarp();
   }
@@ -181,7 +211,7 @@ class RunAttention {
     const int first = team() * share_;
     const int heads = (min(share_, tokens_ - first) - 1) * token_pitch + Shape::group;
     Attention attention{elements(scratch().queries[first * Shape::query_tiles]) + quad() * head_pitch,
-                        head_pitch, is_active() ? heads : 0, Spec::attention_scale,
+                        head_pitch, is_active() ? heads : 0, Spec::attention_scale * head_scales()[0],
                         scratch().records[team()][block_.warp % attention_warps]};
 #pragma unroll 1
     for (int done = 0; done < run_.tiles.count; done += Shape::stage_tiles) {
@@ -190,9 +220,10 @@ class RunAttention {
 #pragma unroll 1
       for (int i = (block_.warp - done) & (attention_warps - 1); i < end; i += attention_warps) {
         const u32 keys = stage.address + i * 2 * Shape::tile_bytes;
+        const u32 scales = stage.address + Shape::first_scale + i * tile_keys * 4;
         const int start = (run_.tiles.first + done + i) * tile_keys;
         const int latest = position_ - start;
-        if (latest - earlier_ < tile_keys) insert_fresh(keys, latest);
+        if (latest - earlier_ < tile_keys) insert_fresh(keys, scales, latest);
         const auto attends = [&](int row, int head) {
           const int own = position_of(first_token() + first + (Together ? head / token_pitch : 0)) - start;
           return row <= (Spec::causal ? own : latest) &&
@@ -202,7 +233,7 @@ class RunAttention {
         const auto change = [](float score, int /*row*/, int /*own*/) {
           return Spec::Score::apply({}, score);
         };
-        attention.add_tile(keys, attends, change, [&] { return keys + Shape::tile_bytes; });
+        attention.add_tile(keys, scales, attends, change, [&] { return keys + Shape::tile_bytes; });
       }
       block_.ring.release(stage);
     }
@@ -226,10 +257,12 @@ class RunAttention {
       const int head = run_.head * Shape::group + item / (dim / 4);
       const int first_dim = item % (dim / 4) * 4;
       auto outputs = mixed_outputs<Spec>(block_, token, head * dim + first_dim, whole, block_.phase + 1);
-      const Partial total =
+      Partial total =
           merge_partials<attention_warps>(min(run_.tiles.count, attention_warps), 1, [&](int warp) {
             return Partial::load<dim>(scratch().records[team()][warp][item / (dim / 4)], first_dim);
           });
+      if (const float scale = head_scales()[1]; fp8 && !Spec::row_scales)
+        total.sum = {total.sum.x * scale, total.sum.y * scale, total.sum.z * scale, total.sum.w * scale};
       if (whole) {
         outputs(total);
       } else {
@@ -279,24 +312,27 @@ struct Attend : AttentionOperands {
       block.filler.fill<Shape::stage_bytes>([&](const Stage& stage) {
 #pragma unroll 1
         for (int i = 0; i < min(run.tiles.count - done, Shape::stage_tiles); ++i)
-          load_tile(block, run, run.tiles.first + done + i, stage.address + 2 * i * Shape::tile_bytes);
+          load_tile(block, run, run.tiles.first + done + i, stage.address, i);
         stage.full.arrive_after_copies();
       });
     }
   }
 
   /// The pass's own keys are still to be made. They and the rest of their tiles become zeros.
-  void load_tile(const Block& block, const KeyRun& run, int tile, u32 address) const {
+  void load_tile(const Block& block, const KeyRun& run, int tile, u32 stage, int index) const {
     const Copier copier;
-    const int key = tile * tile_keys + Copier::own_row();
-    const int cached = block.position_of(run.token) - block.earlier_than(run.token);
-    const i64 first =
-        Shape::row_of(block, *this, run.token, run.head, key) * Spec::head_dim + Copier::own_dim();
+    const int cached = block.position_of(run.token) - block.earlier_than(run.token) - tile * tile_keys;
+    const i64 row = Shape::row_of(block, *this, run.token, run.head, tile * tile_keys);
+    const i64 first = (row + Copier::own_row()) * Spec::head_dim + Copier::own_dim();
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
-      copier.copy_once(address + half * Shape::tile_bytes,
-                       static_cast<const bf16*>(half == 0 ? keys : values) + first, cached - key);
+      copier.copy_once(stage + (2 * index + half) * Shape::tile_bytes,
+                       static_cast<const typename Spec::Cached*>(half == 0 ? keys : values) + first,
+                       cached - Copier::own_row());
     }
+    if constexpr (Spec::row_scales)
+      copy_row_scales(stage + Shape::first_scale, index, static_cast<const u32*>(scales) + row + lane_index(),
+                      lane_index() < cached);
   }
 };
 

@@ -18,10 +18,11 @@ struct AttentionShape {
   KJIT_CONSTANT int key_to_value = Spec::kv_heads * Spec::head_dim;
   KJIT_CONSTANT int query_tiles = ceil_div(group, Heads::heads);
 
-  // A stage holds tiles of keys, each followed by its values.
+  // A stage holds tiles of keys, each followed by its values, and then any scales of their rows.
   KJIT_CONSTANT int tile_bytes = TileCopier<Spec>::tile_bytes;
   KJIT_CONSTANT int stage_tiles = larger(16384 / (2 * tile_bytes), 1);
-  KJIT_CONSTANT int stage_bytes = 2 * stage_tiles * tile_bytes;
+  KJIT_CONSTANT int first_scale = 2 * stage_tiles * tile_bytes;
+  KJIT_CONSTANT int stage_bytes = first_scale + row_scale_bytes<Spec>(stage_tiles);
 
   /// The last of the pass's tokens that one sees.
   static int last_seen(const Block& block, int token) {

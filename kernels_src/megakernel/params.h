@@ -80,6 +80,8 @@ struct AttentionOperands {
   const void* key_norm;
   void* keys;
   void* values;
+  void*
+      scales;  // for FP8: pages of the rows' own, or else floats for each head's keys and then for its values
   const int* page_table;  // the first sequence's
 };
 

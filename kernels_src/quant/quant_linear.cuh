@@ -1,5 +1,6 @@
 // yᵀ = W xᵀ, with W unpacked in registers on its way into the tensor cores.
 
+#include "../matrix/tile_drain.cuh"
 #include "late_scales.cuh"
 #include "packed_tile.cuh"
 
@@ -67,7 +68,7 @@ class QuantLinear {
 #pragma unroll
     for (int group = 0; group < Groups; ++group)
       stream_of(tile_of(pipeline_.first_job()), group).prefetch(first, p_.early_inputs);
-    const Eviction eviction{p_.schedule.across.tiles <= Bands::size};
+    const Eviction eviction{p_.schedule.reads_weights_once(p_.weight.tiles * p_.weight.words_stride)};
     wait_for_previous_kernel();
     with_width(Choices{}, p_.schedule.width, [&](auto width) {
       pipeline_.for_each_job([&](int job) { load_tile(width, tile_of(job), eviction); });
@@ -84,14 +85,14 @@ class QuantLinear {
       const LateScales<Config, MaxWidth> scales{
           p_.weight, weight_tile(tile, pipeline_.group()),
           [&](int column) { return p_.x_scales[min(tokens.begin + column, p_.x.rows - 1)]; }};
+      TileDrain<Config, Writer, MaxWidth, false> drain{p_.output, writer, pipeline_.own_columns()};
       typename Products::TileSums sums{};
       Products::settle(sums);
       with_width(Choices{}, p_.schedule.width, [&](auto width) {
         Products::multiply(sums, pipeline_.ring(), pipeline_.steps().size(), pipeline_.group(), width);
       });
       Products::settle(sums);
-      pipeline_.template drain<Config::has_snippet>(sums,
-                                                    [&](const Pass& pass) { writer.write(pass, scales); });
+      drain.template run<Config::has_snippet>(pipeline_, sums, scales);
     });
   }
 

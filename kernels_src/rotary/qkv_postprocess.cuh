@@ -68,8 +68,7 @@ class QkvPostprocess {
     const i64 slot = job.cached ? p.slots[token] : 0;
     tile.load(job.part.from, token, p.aligned);
     Array<bool, Config::heads_per_thread> flaws{};
-    if constexpr (Config::write_cache &&
-                  !same_type<typename Config::Cached, e4m3>) {  // FP8 is never read as NaN
+    if constexpr (Config::write_cache) {
       if (job.cached) flaws = tile.template flaws_in<Config::value_head_dim>(p.value.from, token, p.aligned);
     }
     if (job.normalize) {
@@ -91,10 +90,15 @@ class QkvPostprocess {
   static void store_in_cache(const Params& p, const Params::Part& part, i64 slot, const auto& tile) {
     using Cached = typename Config::Cached;
     if (slot < 0 || slot >= p.slot_count) return;
-    const OutputRows heads{part.cache.row<Cached>(slot / p.rows_per_page, 0, slot % p.rows_per_page), 0,
-                           part.cache.head_stride};
-    if constexpr (same_type<Cached, e4m3>) {
-      tile.store_fp8(heads, part.scale);
+    const auto heads_in = [&]<class Unit>(const Cache<void>& cache, Unit /*of_strides*/, int elements) {
+      return OutputRows{cache.row<Unit>(slot / p.rows_per_page, 0, slot % p.rows_per_page), 0,
+                        elements * cache.head_stride};
+    };
+    const OutputRows heads = heads_in(part.cache, Cached{}, 1);
+    if constexpr (Config::row_scales) {
+      tile.template store_fp8<true>(heads, heads_in(part.row_scales, Array<bf16, 2>{}, 2));
+    } else if constexpr (same_type<Cached, e4m3>) {
+      tile.template store_fp8<false>(heads, part.scale);
     } else {
       tile.store(heads, 0, p.aligned);
     }

@@ -11,6 +11,7 @@ struct QkvPostprocessParams {
     const void* weight;
     Cache<void> cache;
     Scales scale;
+    Cache<void> row_scales;  // whose strides count pairs
   };
 
   Part query;

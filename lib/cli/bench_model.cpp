@@ -25,10 +25,8 @@ models::Workload chosen_workload(const Options& options) {
   if (options.engine) workload.engine = models::parse_engine(*options.engine);
   constexpr int most = device::megakernel::max_tokens;
   const int tokens = workload.batch * (1 + chosen_drafts(options).value_or(0));
-  if (workload.engine == DecoderEngine::megakernel && !options.requests &&
-      (tokens > most || workload.cache_dtype != DType::bf16))
-    fail("--engine: the megakernel takes a batch of up to {} with a cache in bf16, got {} in {}", most,
-         tokens, to_string(workload.cache_dtype));
+  if (workload.engine == DecoderEngine::megakernel && !options.requests && tokens > most)
+    fail("--engine: the megakernel takes a batch of up to {}, got {}", most, tokens);
   return workload;
 }
 

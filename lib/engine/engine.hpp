@@ -12,7 +12,7 @@ class Buffers {
   /// Gives the place of the batch's logits. If it throws, the last batch's are still there.
   virtual ConstTensorView begin_batch(int logit_rows) = 0;
 
-  /// Makes a pass's copies of pages and slots.
+  /// Makes a pass's copies of pages and slots. One with no pieces also ends those that were made ahead.
   virtual void prepare(const Pass& pass) = 0;
 
   TensorView drawn;          // [device::Drawn::count, the layout's rows]

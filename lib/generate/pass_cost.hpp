@@ -29,7 +29,9 @@ class PassCost {
       products_ *= (dense_bytes_ + expert_bytes_ * chosen_) / (dense_bytes_ + expert_bytes_);
     for (const auto& [op, state] : config.states()) {
       for (const Dims& part : state.of_token)
-        key_bytes_ += state.window == 0 ? static_cast<double>(part.elements() * size_of(cache_dtype)) : 0;
+        key_bytes_ += state.window == 0
+                          ? static_cast<double>(part.elements() * size_of(state.format.dtype(cache_dtype)))
+                          : 0;
     }
   }
 

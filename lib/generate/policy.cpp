@@ -121,9 +121,7 @@ void Policy::admit_waiting() {
     const std::shared_ptr<Task> task = next->second;
     if (spare_tokens_ == 0 || spare_rows_ == 0 || std::ssize(running_) == rules_.sequences || task->row)
       return;
-    // The last token is computed in any case, for its logits.
-    const int reusable =
-        std::min(task->scores_prompt() ? task->scored : task->length() - 1, shareable(*task));
+    const int reusable = this->reusable(*task);
     PrefixCache::Match match = prefixes_.find(
         {std::span{task->tokens}.first(reusable), task->scope, config_.reach_of(task->length())});
     if (const int more = match.length + page_tokens; more <= reusable && is_being_computed(*task, more)) {
@@ -156,22 +154,43 @@ bool Policy::admit(const std::shared_ptr<Task>& task, PrefixCache::Match match) 
   task->junction = match.keys;
   blocks_.set_junctions(*task->sequence, {task->junction, task->prompt_size});
 
-  const int count = count_for(*task, spare_tokens_, spare_rows_);
-  if (count == 0 ||
+  if (count_for(*task, spare_tokens_, spare_rows_) == 0 ||
       claimed_pages_ + claim(*task, match.length) + blocks_.pages_on_host(*task->sequence) > free_pages()) {
     release(*task);
     return false;
   }
   blocks_.bring_back(*task->sequence);
+  if (!layout_.recurrent) reuse_part_of_page(*task);
   if (match.slot) slot_copies().push_back({layout_.first_slot(*match.slot), blocks_.slot(*task->sequence)});
   if (!task->cached_tokens) {
-    task->cached_tokens = match.length;
-    counts_.cached_tokens += match.length;
+    task->cached_tokens = fed(*task);
+    counts_.cached_tokens += fed(*task);
     counts_.prompt_tokens += task->prompt_size;
   }
   running_.emplace(task->number, task);
-  give(task, count);
+  give(task, count_for(*task, spare_tokens_, spare_rows_));
   return true;
+}
+
+/// Many requests that part within one page would each compute its start. They reuse it in steps, so that
+/// nobody can guess another's prompt token by token.
+void Policy::reuse_part_of_page(const Task& task) {
+  constexpr int step = 32;
+  const int begin = fed(task);
+  const auto own = std::span{task.tokens}.subspan(begin, std::min(reusable(task) - begin, page_tokens - 1));
+  int most = 0;
+  const Task* best = nullptr;
+  for (const auto& [number, other] : running_) {
+    if (begin == 0 || most + step > std::ssize(own)) break;
+    if (other->error || std::ssize(other->tokens) <= begin || other->tokens[begin] != own[0]) continue;
+    const auto theirs = blocks_.tokens(*other->sequence).subspan(std::min(begin, fed(*other)));
+    const int common =
+        round_down(static_cast<int>(std::ranges::mismatch(own, theirs).in1 - own.begin()), step);
+    if (common <= most || !blocks_.branches_from(*task.sequence, *other->sequence)) continue;
+    most = common;
+    best = other.get();
+  }
+  if (best != nullptr) blocks_.copy_tokens(*task.sequence, *best->sequence, most);
 }
 
 void Policy::give(const std::shared_ptr<Task>& task, int count) {
@@ -251,6 +270,11 @@ int Policy::claim(const Task& task, int fed) {
   return pages_for(std::min(task.length() + claimed_tokens, task.most_fed())) - pages_for(fed);
 }
 
+/// The last token is computed in any case, for its logits.
+int Policy::reusable(const Task& task) const {
+  return std::min(task.scores_prompt() ? task.scored : task.length() - 1, shareable(task));
+}
+
 int Policy::shareable(const Task& task) const {
   if (!rules_.reuse_prefixes) return 0;
   return layout_.recurrent && layout_.batch_invariant ? task.prompt_size : task.most_fed();
@@ -277,7 +301,7 @@ int Policy::count_for(const Task& task, int most, int rows) const {
 }
 
 std::vector<SlotCopy>& Policy::slot_copies() {
-  for (const auto& [from, to] : blocks_.slots().take_moves())
+  for (const auto& [from, to, ahead] : blocks_.slots().take_moves())
     copies_.push_back({layout_.first_slot(from), layout_.first_slot(to)});
   return copies_;
 }
@@ -333,7 +357,7 @@ StepPlan Policy::gather() {
     piece.slot = layout_.drawn_id(device::Drawn::slot, *task.row);
   }
   for (Pass& pass : step.passes) pass.shared = find_shared_keys(pass, layout_);
-  step.moves = blocks_.take_moves();
+  step.moves = blocks_.take_moves(load_of(step.parts).tokens);
   return step;
 }
 

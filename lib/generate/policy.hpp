@@ -77,6 +77,7 @@ class Policy {
   bool continue_running();
   void admit_waiting();
   bool admit(const std::shared_ptr<Task>& task, PrefixCache::Match match);
+  void reuse_part_of_page(const Task& task);
 
   /// Whether an older task is about to compute so many of this one's first tokens.
   bool is_being_computed(const Task& task, int length) const;
@@ -112,6 +113,7 @@ class Policy {
 
   /// So many of its first tokens are computed as any other task's would be.
   int shareable(const Task& task) const;
+  int reusable(const Task& task) const;
 
   /// Takes so many more of its tokens as computed, and publishes the pages that they fill.
   void advance(const Task& task, int count);

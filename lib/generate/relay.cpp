@@ -41,7 +41,7 @@ struct Message {
   }
 
   void carry_step(StepPlan& step) {
-    const auto carry_copy = [&](PageCopy& copy) { carry(copy.group, copy.from, copy.to); };
+    const auto carry_copy = [&](PageCopy& copy) { carry(copy.group, copy.from, copy.to, copy.ahead); };
     carry(step.rows);
     carry_each(step.moves, carry_copy);
     carry_each(step.passes, [&](Pass& pass) {

@@ -201,9 +201,7 @@ Settings Settings::of_decoder(const ModelConfig& config, const DecoderOptions& o
   CacheOptions& cache = settings.cache;
   cache.sequences = 1;
   cache.chunk = options.chunk - (options.batch_invariant ? options.chunk % device::delta_chunk : 0);
-  cache.engine = cache.engine.value_or(!on_gpu                                      ? reference
-                                       : config.ranks || cache.dtype != DType::bf16 ? composed
-                                                                                    : megakernel);
+  cache.engine = cache.engine.value_or(!on_gpu ? reference : config.ranks ? composed : megakernel);
   cache.max_context = CacheLayout{config, cache, settings.extras}.max_context;
   return settings;
 }

@@ -115,7 +115,7 @@ struct StepPlan {
     bool shifted = false;  // it follows drafts that were still being checked
   };
 
-  std::vector<PageCopy> moves;  // to and from the host, before anything else
+  std::vector<PageCopy> moves;  // of pages, before anything else
   std::vector<Pass> passes;
   std::vector<Part> parts;  // in the order of the passes' pieces
   int rows = 0;             // of logits

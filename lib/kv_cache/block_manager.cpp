@@ -79,14 +79,38 @@ void BlockManager::bring_back(SequenceId id) {
     for (int& page : std::span{table.pages}.subspan(table.first_held)) {
       if (pools_[group].is_on_host(page)) page = pools_[group].bring_back(left.emplace_back(page));
     }
-    for (const int page : left) pools_[group].release(page);
+    for (const int page : left) pools_[group].release(page, true);
   }
 }
 
-std::vector<PageCopy> BlockManager::take_moves() {
+bool BlockManager::branches_from(SequenceId id, SequenceId other) const {
+  const int last = length(id) / page_tokens - 1;
+  bool is_shared = false;
+  for (std::size_t group = 0; group < pools_.size(); ++group) {
+    const PageTable& own = at(id).tables[group];
+    const PageTable& theirs = at(other).tables[group];
+    if (theirs.first_held > last + 1 || std::ssize(theirs.pages) <= last + 1) return false;
+    is_shared |= std::max(own.first_held, theirs.first_held) <= last && own.pages[last] == theirs.pages[last];
+  }
+  return is_shared;
+}
+
+void BlockManager::copy_tokens(SequenceId id, SequenceId other, int count) {
+  for (std::size_t group = 0; group < pools_.size(); ++group) {
+    std::vector<int>& pages = at(id).tables[group].pages;
+    pages.push_back(pools_[group].duplicate(at(other).tables[group].pages[pages.size()]));
+  }
+  close_piece(id, tokens(other).subspan(length(id), count));
+}
+
+std::vector<PageCopy> BlockManager::take_moves(int step_tokens) {
   std::vector<PageCopy> moves;
   for (int group = 0; group < std::ssize(pools_); ++group) {
-    for (const auto& [from, to] : pools_[group].take_moves()) moves.push_back({group, from, to});
+    // A little faster than steps fill pages, so that room for the longest context builds up.
+    pools_[group].write_ahead(layout_.pages_per_sequence(), 4 + step_tokens / page_tokens,
+                              layout_.groups[group].window == 0);
+    for (const auto& [from, to, ahead] : pools_[group].take_moves())
+      moves.push_back({group, from, to, ahead});
   }
   return moves;
 }

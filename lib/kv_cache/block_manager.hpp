@@ -45,8 +45,14 @@ class BlockManager {
   int pages_on_host(SequenceId id) const;
   void bring_back(SequenceId id);
 
-  /// To and from the host, in their order.
-  std::vector<PageCopy> take_moves();
+  /// For one that has just been resumed: whether the other has its pages and the next.
+  bool branches_from(SequenceId id, SequenceId other) const;
+
+  /// It then goes on with so many of the other's tokens, in a copy of that page.
+  void copy_tokens(SequenceId id, SequenceId other, int count);
+
+  /// Those copies and the host's, in their order, once a step of so many tokens has all its pages.
+  std::vector<PageCopy> take_moves(int step_tokens);
 
   /// Gives a sequence the reach of this length from the start, which spares computing it twice.
   void expect(SequenceId id, int length) { at(id).expected = length; }

@@ -4,7 +4,7 @@
 
 #include "core/fail.hpp"
 #include "core/math.hpp"
-#include "model/formats/scheme.hpp"
+#include "core/text.hpp"
 #include "ops/spec_checks.hpp"
 
 namespace kjit::models {
@@ -56,6 +56,8 @@ CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options,
       least_spared_pages = static_cast<int>(ceil_div<std::int64_t>(
           least_spared_bytes, std::int64_t{2} * page_tokens * step->key_rows() * size_of(dtype)));
   }
+  if (dtype == DType::e4m3 && !batch_invariant)  // widened keys give other bits
+    wide_pages = std::min(pages_per_sequence() + chunk / page_tokens, tokens / page_tokens);
   const auto on_host = [&](int count) {
     return at_most_all(static_cast<std::int64_t>(extras.host_share * count));
   };
@@ -67,8 +69,6 @@ CacheLayout::CacheLayout(const ModelConfig& config, const CacheOptions& options,
 void CacheLayout::add(const ModelConfig& config, bool reuses_prefixes) {
   if (dtype != DType::bf16 && !config.ops_of<Mla>().empty())
     fail("dtype: a cache for latent attention must be bf16");
-  if (dtype != DType::bf16 && config.scheme && config.scheme->scales_cache)
-    fail("dtype: the checkpoint's kv_cache_scheme has scales that an FP8 cache would not apply; use bf16");
   recurrent |= config.is_recurrent();
   for (const auto& [op, state] : config.states()) {
     const int window = state.window;

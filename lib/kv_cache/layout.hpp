@@ -68,6 +68,7 @@ struct CacheLayout {
   std::vector<Group> groups;
   int host_slots = 0;          // whose numbers follow the others, as those of a group's host pages do
   int least_spared_pages = 0;  // for which a pass reads shared keys once, or 0 if none does
+  int wide_pages = 0;          // of one layer, in bf16, into which a cache in FP8 is widened for prompts
 
  private:
   void add(const ModelConfig& config, bool reuses_prefixes);

@@ -16,15 +16,40 @@ int PagePool::take() {
   }
   const int page = std::ranges::find(free_, false, &std::list<int>::empty)->front();
   share(page);
-  const bool moves = pages_[page].worth == wanted && host_ && host_->free_count_ > 0;
-  const KeptPage contents = clear(page);
-  if (moves) {
-    const int place = host_->take();
-    host_->name(place, contents);
-    host_->release(place);
-    moves_.emplace_back(page, capacity_ + place);
-  }
+  if (pages_[page].worth == wanted && host_) keep_on_host(page, false);
+  clear(page);
   return page;
+}
+
+bool PagePool::keep_on_host(int page, bool ahead) {
+  const std::optional<int> known = host_->find(pages_[page].contents);
+  if (!known && host_->free_count_ == 0) return false;
+  const int place = known ? *known : host_->take();
+  known ? host_->share(place) : host_->name(place, pages_[page].contents);
+  host_->release(place);  // as the most recently used
+  if (!known) moves_.push_back({page, capacity_ + place, ahead});
+  return !known;
+}
+
+int PagePool::duplicate(int page) {
+  const int place = take();
+  moves_.push_back({page, place});
+  return place;
+}
+
+void PagePool::write_ahead(int reserve, int most, bool held_too) {
+  if (!host_) return;
+  // What both have is room that the host has not for others.
+  int left = std::min(reserve, host_->capacity_ / 4) - (free_count_ - static_cast<int>(free_[wanted].size()));
+  const auto write = [&](int page) {
+    --left;
+    most -= keep_on_host(page, true) ? 1 : 0;
+  };
+  for (auto page = free_[wanted].begin(); page != free_[wanted].end() && left > 0 && most > 0; ++page)
+    write(*page);
+  for (int page = 0; held_too && page < std::ssize(pages_) && left > 0 && most > 0; ++page) {
+    if (pages_[page].holders > 0 && pages_[page].worth != empty) write(page);
+  }
 }
 
 void PagePool::share(int page) {
@@ -35,7 +60,7 @@ void PagePool::share(int page) {
 }
 
 void PagePool::release(int page, bool is_passed) {
-  if (is_on_host(page)) return host_->release(page - capacity_);
+  if (is_on_host(page)) return host_->release(page - capacity_, is_passed);
   Page& own = pages_[page];
   if (own.worth == passed && !is_passed) own.worth = wanted;
   if (--own.holders > 0) return;
@@ -57,8 +82,10 @@ std::optional<int> PagePool::find(KeptPage kept) const {
 
 int PagePool::bring_back(int page) {
   const int place = take();
-  name(place, host_->clear(page - capacity_));
-  moves_.emplace_back(page, place);
+  Page& copy = host_->pages_[page - capacity_];
+  name(place, copy.contents);
+  copy.worth = passed;
+  moves_.push_back({page, place});
   return place;
 }
 
@@ -67,10 +94,10 @@ void PagePool::name(int page, KeptPage contents) {
   kept_.emplace(pages_[page].contents = contents, page);
 }
 
-KeptPage PagePool::clear(int page) {
+void PagePool::clear(int page) {
   pages_[page].worth = empty;
   kept_.erase(pages_[page].contents);
-  return std::exchange(pages_[page].contents, KeptPage::none);
+  pages_[page].contents = KeptPage::none;
 }
 
 }  // namespace kjit::models

@@ -39,11 +39,25 @@ class PagePool {
   KeptPage keep(int page);
   std::optional<int> find(KeptPage kept) const;
 
-  /// Takes a page for the contents of a held one of the host's, which is then empty and still held.
+  /// Takes a page for the contents of a held one of the host's. If that is released as passed, it is the
+  /// first to go, and until then spares a copy the other way.
   int bring_back(int page);
 
-  /// The copies that are due, from and to, in their order.
-  std::vector<std::pair<int, int>> take_moves() { return std::exchange(moves_, {}); }
+  /// Takes a page for a copy of a held one.
+  int duplicate(int page);
+
+  /// Copies up to `most` kept pages to the host, so that `reserve` can be taken with no copy. Held ones count
+  /// if `held_too`. It comes last in a step.
+  void write_ahead(int reserve, int most, bool held_too);
+
+  struct Move {
+    int from;
+    int to;
+    bool ahead = false;
+  };
+
+  /// The copies that are due, in their order.
+  std::vector<Move> take_moves() { return std::exchange(moves_, {}); }
 
  private:
   enum Worth : std::uint8_t { empty, passed, wanted };
@@ -57,7 +71,10 @@ class PagePool {
 
   // Of a held page.
   void name(int page, KeptPage contents);
-  KeptPage clear(int page);
+  void clear(int page);
+
+  /// Says whether that takes a copy.
+  bool keep_on_host(int page, bool ahead);
 
   int capacity_;
   int free_count_;
@@ -66,7 +83,7 @@ class PagePool {
   std::unordered_map<KeptPage, int> kept_;
   std::uint64_t names_ = 0;
   std::unique_ptr<PagePool> host_;
-  std::vector<std::pair<int, int>> moves_;
+  std::vector<Move> moves_;
 };
 
 }  // namespace kjit::models

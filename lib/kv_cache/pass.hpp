@@ -50,6 +50,7 @@ struct PageCopy {
   int group;
   int from;
   int to;
+  bool ahead = false;  // to the host, of a page that this step leaves alone, so it need not wait
 };
 
 /// Neighbouring pieces whose first pages without a window are the same, so that those can be read once.

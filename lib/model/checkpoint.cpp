@@ -12,6 +12,7 @@
 #include "core/math.hpp"
 #include "core/parallel.hpp"
 #include "core/text.hpp"
+#include "model/cache_format.hpp"
 #include "model/formats/scheme.hpp"
 #include "model/tensor_parallel/split.hpp"
 
@@ -69,6 +70,7 @@ bool is_of_no_use(std::string_view name, const ModelConfig& config) {
 Checkpoint::Checkpoint(const fs::path& folder)
     : config_{ModelConfig::load(folder)}, files_{std::make_shared<Shards>(without_adapter(folder))} {
   choose_names();
+  choose_cache_formats();
   unpacked_ = config_;
   config_.pack([&](const Source::Part& part) { return find_packing(part); });
   require(config_.weights());
@@ -127,6 +129,18 @@ void Checkpoint::choose_names() {
     table_name_ = head_name_;
   } else if (!same_tensors(head_name_, table_name_)) {
     config_.tie(false);
+  }
+}
+
+void Checkpoint::choose_cache_formats() {
+  for (Layer& layer : config_.layers) {
+    for (Step& step : layer) {
+      auto* attention = std::get_if<Attention>(&step.op);
+      if (attention == nullptr) continue;
+      const Projection& heads = *writer_of(layer, step.input)->as<Projection>();
+      if (heads.bias) require({heads.bias});
+      attention->cache_format = cache_format_of(*this, *attention, heads);
+    }
   }
 }
 

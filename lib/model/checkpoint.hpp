@@ -55,6 +55,7 @@ class Checkpoint {
 
  private:
   void choose_names();
+  void choose_cache_formats();
 
   /// Throws for one of a quantised module.
   void find_unused();

@@ -161,7 +161,8 @@ std::vector<std::pair<const void*, State>> ModelConfig::states() const {
   for_each_op([&](const auto& op) {
     if constexpr (requires { op.state(); }) all.emplace_back(&op, op.state());
   });
-  if (kept_width > 0) all.emplace_back(nullptr, State{{Dims{1, kept_width}}, all[0].second.window, {}, true});
+  if (kept_width > 0)
+    all.emplace_back(nullptr, State{{Dims{1, kept_width}}, all[0].second.window, {}, {.exact = true}});
   return all;
 }
 

@@ -15,6 +15,16 @@
 
 namespace kjit::models {
 
+/// How an op's pages are kept in a cache in FP8.
+struct CacheFormat {
+  DType dtype(DType of_cache) const { return exact ? DType::bf16 : of_cache; }
+  bool has_row_scales(DType of_cache) const { return dtype(of_cache) == DType::e4m3 && key_scales.empty(); }
+
+  bool exact = false;               // they stay in bf16
+  std::vector<float> key_scales{};  // this and the next: of each head, if the checkpoint has them
+  std::vector<float> value_scales{};
+};
+
 /// What an op keeps from one pass to the next.
 struct State {
   struct Part {
@@ -25,7 +35,7 @@ struct State {
   std::vector<Dims> of_token{};     // in the KV cache's pages, each [heads, dim]
   int window = 0;                   // of those tokens; 0 for all
   std::vector<Part> of_sequence{};  // in a slot
-  bool exact = false;               // its pages are in bf16, whatever the cache's dtype
+  CacheFormat format{};
 };
 
 /// hidden = table[token] * scale
@@ -91,7 +101,9 @@ struct Attention {
   int inputs() const { return query_rows() + 2 * key_rows(); }
   int outputs() const { return query_heads * head_dim; }
   bool sees_all_before() const { return sight == Sight::causal && window == 0 && first_key == 0; }
-  State state() const { return {{Dims{kv_heads, head_dim}, Dims{kv_heads, head_dim}}, window}; }
+  State state() const {
+    return {{Dims{kv_heads, head_dim}, Dims{kv_heads, head_dim}}, window, {}, cache_format};
+  }
   std::vector<Weight> weights() const { return {query_norm.weight, key_norm}; }
 
   int query_heads = 0;
@@ -106,6 +118,7 @@ struct Attention {
   Sight sight = Sight::causal;
   int first_key = 0;  // earlier ones are hidden from all but their own token
   ScoreChange score{};
+  CacheFormat cache_format{};
 };
 
 /// DeepSeek's multi-head latent attention. To the cache it has one KV head, whose key is a latent and then a

@@ -59,8 +59,7 @@ Op<Spec> Op<Spec>::compile(const Compiler& compiler, const Spec& spec) {
 template <class Spec>
 void Op<Spec>::execute(const Stream& stream, const Args& args) const {
   auto call = state_->bind(args, &stream);
-  ops::Queue queue{ops::Definition<Spec>::name, stream, state_->kernels, *state_->pool,
-                   state_->binary.arch()};
+  ops::Queue queue = state_->queue(stream);
   call.enqueue(queue);
 }
 

@@ -6,6 +6,8 @@
 
 #include <kjit/core/dtype.hpp>
 
+#include "core/fail.hpp"
+
 namespace kjit::ops {
 
 inline constexpr int max_heads = 65536;
@@ -25,5 +27,10 @@ void require_not_negative(std::string_view field, double value);
 
 void require_dtype(std::string_view field, DType value,
                    std::initializer_list<DType> allowed = {DType::bf16, DType::f16, DType::f32});
+
+void require_row_scales(const auto& spec) {
+  if (spec.row_scales && (spec.dtype != DType::bf16 || spec.cache_dtype != DType::e4m3))
+    fail("row_scales needs a dtype of bf16 and a cache_dtype of e4m3");
+}
 
 }  // namespace kjit::ops

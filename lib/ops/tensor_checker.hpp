@@ -97,6 +97,22 @@ class TensorChecker {
   /// An optional f32 for all heads or for each, which only an FP8 cache may have.
   device::Scales scales(std::string_view name, const ConstTensorView& view, int count, bool fp8) const;
 
+  /// The pairs of bf16 that an FP8 cache's rows have if they are `wanted`, with strides that count pairs.
+  template <class Void>
+  device::Cache<Void> row_scales(const BasicTensorView<Void>& view, const Dims& shape, bool wanted,
+                                 bool one_page = false) const {
+    constexpr std::string_view name = "row_scales";
+    if (!wanted) {
+      forbid(name, view, "the spec's row_scales is false");
+      return {};
+    }
+    TensorChecker own{device_, DType::bf16};
+    Void* data = own.require(name, view, Dims{std::span{shape}.subspan(one_page ? 1 : 0)});
+    own.require_aligned(name, 4);
+    const auto stride = [&](int axis) { return view.strides[axis - (one_page ? 1 : 0)] / 2; };
+    return {data, one_page ? 0 : stride(0), stride(1), stride(2)};
+  }
+
   /// An optional [rows] of f32, with any stride, in place of `all`.
   device::RowFloats row_floats(std::string_view name, const ConstTensorView& view, std::int64_t rows,
                                float all) const;

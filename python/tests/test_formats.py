@@ -218,6 +218,3 @@ def test_what_needs_no_other_arithmetic_loads_in_silence(change, tmp_path, capfd
     whole, changed = (kjit.Model(each, reference=True) for each in (folder, _changed(folder, change)))
     assert np.array_equal(all_logits(whole, SEQUENCES[:, :3]), all_logits(changed, SEQUENCES[:, :3]))
     assert capfd.readouterr().err == ""
-    if change is _scale_the_cache:
-        with pytest.raises(kjit.InvalidArgument, match="kv_cache_scheme"):
-            kjit.Cache(changed, dtype="e4m3")

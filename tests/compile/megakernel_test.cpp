@@ -19,6 +19,10 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
   const models::ModelConfig packed = packed_config(qwen3_8b_config, {"int4", {}, "fp8"});
   for (const int width : models::megakernel_widths)
     programs.push_back(models::MegakernelPlan{packed, Arch::sm_90a, {132, width}}.program);
+  for (const int width : {1, 8})
+    programs.push_back(models::MegakernelPlan{
+        packed, Arch::sm_90a, {.blocks = 132, .width = width, .cache_dtype = DType::e4m3}}
+                           .program);
   programs.push_back(
       models::MegakernelPlan{packed_config(expert_configs()[2], {"fp8"}), Arch::sm_90a, {132, 8}}.program);
   const models::ModelConfig hybrid = parse_config(qwen3_5_0_8b_config);

@@ -86,6 +86,7 @@ TEST_CASE_FIXTURE(Gpu, "random attention specs match float64") {
     if (random.coin()) spec.window = random.between(1, 400);
     if (random.between(0, 2) == 0) spec.soft_cap = random.between(2, 50);
     if (random.between(0, 2) == 0) spec.cache_dtype = DType::e4m3;
+    spec.row_scales = spec.cache_dtype && spec.dtype == DType::bf16 && trial % 4 != 0;
     spec.batch_invariant = random.between(0, 3) == 0;
     if (random.coin()) spec.tuning = {.warps = random.one_of({1, 2}), .cluster = 1};
     const int batch = random.one_of({1, 2, 3, 9, 40, 333});

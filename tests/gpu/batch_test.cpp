@@ -15,17 +15,18 @@ Samples random_attention(unsigned seed, int count) {
   std::vector<Json> specs;
   for (int trial = 0; trial < count; ++trial) {
     const int kv_heads = random.between(1, 2);
-    const PrefillAttentionSpec spec{.dtype = random.one_of({DType::bf16, DType::f16}),
-                                    .query_heads = kv_heads * random.one_of({1, 2, 3, 4, 7, 8}),
-                                    .kv_heads = kv_heads,
-                                    .head_dim = random.one_of({8, 40, 64, 128, 136, 256}),
-                                    .scale = trial == 3 ? std::optional{0.0} : std::nullopt,
-                                    .page_size = random.one_of({0, 0, 1, 4, 8, 16, 16, 256}),
-                                    .window = random.one_of({0, 0, 1, 5, 200}),
-                                    .soft_cap = random.one_of({0.0, 0.0, 4.0}),
-                                    .cache_dtype = trial % 4 == 1 ? std::optional{DType::e4m3} : std::nullopt,
-                                    .batch_invariant = trial % 5 == 2,
-                                    .causal = trial % 3 != 2};
+    PrefillAttentionSpec spec{.dtype = random.one_of({DType::bf16, DType::f16}),
+                              .query_heads = kv_heads * random.one_of({1, 2, 3, 4, 7, 8}),
+                              .kv_heads = kv_heads,
+                              .head_dim = random.one_of({8, 40, 64, 128, 136, 256}),
+                              .scale = trial == 3 ? std::optional{0.0} : std::nullopt,
+                              .page_size = random.one_of({0, 0, 1, 4, 8, 16, 16, 256}),
+                              .window = random.one_of({0, 0, 1, 5, 200}),
+                              .soft_cap = random.one_of({0.0, 0.0, 4.0}),
+                              .cache_dtype = trial % 4 == 1 ? std::optional{DType::e4m3} : std::nullopt,
+                              .batch_invariant = trial % 5 == 2,
+                              .causal = trial % 3 != 2};
+    spec.row_scales = spec.cache_dtype && spec.dtype == DType::bf16;
     specs.push_back(ops::spec_to_json(spec));
   }
   Samples samples;

@@ -39,13 +39,15 @@ TEST_CASE_FIXTURE(Gpu, "linear's sm_80 code matches float64") {
 TEST_CASE_FIXTURE(Gpu, "linear matches float64 in every tile width and split") {
   Random random{3};
   Samples samples;
-  for (const int features : {64, 128}) {
-    for (const int rows : {8, 16, 32, 64, 96, 128, 136, 176, 208, 256}) {
+  for (const int features : {64, 128, 192}) {
+    for (const int rows : {8, 16, 32, 64, 96, 128, 136, 176, 192, 208, 256}) {
+      if (features == 192 && (rows < 96 || compiler.arch() != Arch::sm_90a)) continue;
       const int splits = compiler.arch() == Arch::sm_90a ? random.between(2, 8) : 1;
       for (const int count : {1, splits}) {
         const LinearSpec spec{.in_features = 584,
                               .out_features = 200,
                               .bias = true,
+                              .residual = true,
                               .swiglu = true,
                               .tuning = {features, rows, count}};
         samples.push_back({ops::spec_to_json(spec), {{"rows", 2 * rows - 3}}});
@@ -57,7 +59,16 @@ TEST_CASE_FIXTURE(Gpu, "linear matches float64 in every tile width and split") {
 
 TEST_CASE_FIXTURE(Gpu, "linear matches float64 when a block takes many tiles") {
   const LinearSpec spec{.in_features = 72, .out_features = 2696};
+  const LinearSpec deep{
+      .in_features = 392, .out_features = 2696, .bias = true, .residual = true, .tuning = {128, 256, 1}};
   check_parity({{ops::spec_to_json(spec), {{"rows", 2500}}},
+                {ops::spec_to_json(deep), {{"rows", 1650}}},
+                {ops::spec_to_json(LinearSpec{.in_features = 72,
+                                              .out_features = 2696,
+                                              .residual = true,
+                                              .swiglu = true,
+                                              .tuning = {128, 176, 1}}),
+                 {{"rows", 700}}},
                 {ops::spec_to_json(LinearSpec{.in_features = 72, .out_features = 50008}), {{"rows", 5}}}});
 }
 

@@ -9,6 +9,7 @@
 #include "support/gpu.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"
+#include "support/stories.hpp"
 
 namespace kjit::test {
 namespace {
@@ -22,12 +23,13 @@ struct Trial {
   std::string config;
   std::optional<quant::QuantizeOptions> format;
   int blocks;
+  DType cache_dtype = DType::bf16;
 };
 
 /// A trial's model, with all that it needs compiled.
 struct Subject {
   Subject(const Compiler& compiler, const Trial& trial, int multiprocessors)
-      : blocks{std::min(trial.blocks, multiprocessors)} {
+      : blocks{std::min(trial.blocks, multiprocessors)}, cache_dtype{trial.cache_dtype} {
     const TempDir plain;
     write_random_model(plain, trial.config);
     const TempDir root;
@@ -37,8 +39,9 @@ struct Subject {
     std::vector<Program> programs;
     for (const models::Reach reach : checkpoint.config().reaches(longest)) {
       for (const int width : models::megakernel_widths)
-        programs.push_back(
-            models::MegakernelPlan{checkpoint.config(), compiler.arch(), {blocks, width, reach}}.program);
+        programs.push_back(models::MegakernelPlan{
+            checkpoint.config(), compiler.arch(), {blocks, width, reach, false, {}, cache_dtype}}
+                               .program);
     }
     compiler.compile_all(programs);
     model = Model::load(compiler, folder);
@@ -52,7 +55,11 @@ struct Subject {
     int tokens = 0;
     for (const int length : prompts) tokens += length + each * passes + models::page_tokens;
     Cache cache{own,
-                {.max_context = longest + 100, .tokens = tokens, .engine = engine, .max_blocks = blocks}};
+                {.max_context = longest + 100,
+                 .tokens = tokens,
+                 .dtype = cache_dtype,
+                 .engine = engine,
+                 .max_blocks = blocks}};
     std::vector<Feed> batch;
     std::vector<std::vector<int>> texts;
     for (const int length : prompts) {
@@ -124,6 +131,7 @@ struct Subject {
   }
 
   int blocks;
+  DType cache_dtype;
   std::optional<Model> model;
   std::optional<Model> exact;
 };
@@ -165,6 +173,25 @@ TEST_CASE_FIXTURE(Passes, "the megakernel serves each family at 1 to 16 tokens")
   for (const std::string& config : small_configs())
     trials.push_back({config, {}, std::array{1000, 82, 10}[trials.size() % 3]});
   check(trials);
+}
+
+TEST_CASE_FIXTURE(Passes, "the megakernel serves a cache in FP8 at 1 to 16 tokens") {
+  std::vector<std::string> configs = cache_configs();
+  for (std::string& config : configs) config = replaced(config, "4096", "40000");
+  parallel_for(2, [&](std::size_t i) {
+    const Trial trial{i == 0 ? configs[1] : replaced(configs[0], R"("head_dim": 16)", R"("head_dim": 128)"),
+                      {},
+                      1000,
+                      DType::e4m3};
+    const Subject subject{compiler, trial, context.device().multiprocessors};
+    subject.check_one_sequence();
+    subject.check_short_batches();
+    const auto error_of = [&](DecoderEngine engine, const std::vector<float>& expected) {
+      return mean_difference(subject.run(engine, {900, 300, 127}, 4, 4), expected);
+    };
+    const std::vector<float> expected = subject.run(reference, {900, 300, 127}, 4, 4);
+    CHECK(error_of(megakernel, expected) <= 1.25 * error_of(composed, expected));
+  });
 }
 
 TEST_CASE_FIXTURE(Passes, "the megakernel serves each format at 1 to 16 tokens") {

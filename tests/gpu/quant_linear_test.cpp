@@ -176,6 +176,10 @@ TEST_CASE_FIXTURE(Gpu, "quant_linear matches float64 at large sizes") {
           layer(sparse, Activation::int8, inputs, outputs), fp8_layer(128, inputs, outputs)})
       samples.push_back({ops::spec_to_json(spec), {{"rows", rows}}});
   }
+  QuantLinearSpec many_tiles = fp8_layer(0, 672, 2696);
+  many_tiles.residual = true;
+  many_tiles.tuning = {128, 256, 1};
+  samples.push_back({ops::spec_to_json(many_tiles), {{"rows", 1650}}});
   check_parity(samples);
 }
 

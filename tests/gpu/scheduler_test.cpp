@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "engine/composed/side_by_side.hpp"
 #include "engine/model_state.hpp"
 #include "generate/loop.hpp"
 #include "ops/tokens/sample.hpp"
@@ -146,8 +147,12 @@ TEST_CASE("requests that read their common keys once are as near the reference a
                                      .always_draft = true};
       models::Loop loop{model, models::Settings::of(state_of(model), options)};
       std::set<std::pair<bool, bool>> kinds;  // of the passes that shared: with no prompt, and with no drafts
+      std::set<bool> side_by_side;            // with no prompt
       loop.on_plan = [&](const models::StepPlan& step) {
         for (const models::Pass& pass : step.passes) {
+          if (models::multiprocessors_aside(pass, *loop.cache.config.ops_of<models::Attention>().back(),
+                                            loop.cache.layout, own.context.device().multiprocessors) > 0)
+            side_by_side.insert(pass.decodes());
           if (!pass.shared.empty()) kinds.emplace(pass.decodes(), pass.singles() == std::ssize(pass.pieces));
         }
       };
@@ -165,7 +170,7 @@ TEST_CASE("requests that read their common keys once are as near the reference a
       }
       while (!loop.policy.is_idle()) loop.step();
       CHECK(kinds.contains({true, !draft_model}));
-      CHECK((draft_model || kinds.contains({false, false})));
+      CHECK((draft_model || (kinds.contains({false, false}) && side_by_side.size() == 2)));
 
       std::vector<float> served;
       std::vector<float> lone;
@@ -209,8 +214,7 @@ TEST_CASE_FIXTURE(GpuModels,
   CHECK((served(model, {.max_context = 100}, DecoderEngine::megakernel) != composed));
   CHECK(log.text.empty());
 
-  served(model, {.max_context = 100, .dtype = DType::e4m3}, DecoderEngine::composed);
-  CHECK_CONTAINS(log.text, "takes the megakernel's place: it takes a cache in bf16");
+  served(model, {.max_context = 100, .dtype = DType::e4m3}, DecoderEngine::megakernel);
   state_of(compiler).rewrite = [](Program program) {
     if (program.name.ends_with("decode.cuh")) program.source = "#error planted";
     return program;

@@ -58,12 +58,13 @@ class Simulation {
     policy.trim(step);
     std::vector<int> tokens(step.rows);
     int count = 0;
-    for (const auto& [group, from, to] : step.moves) {
+    for (const auto& [group, from, to, ahead] : step.moves) {
       const auto page = [&, &own = keys_[group]](int number) {
         return &own.at(std::size_t{page_tokens} * number);
       };
       std::copy_n(page(from), page_tokens, page(to));
-      brought_back += from > to ? 1 : 0;
+      brought_back += from >= layout.groups[group].pages ? 1 : 0;
+      evicted_late += to >= layout.groups[group].pages && !ahead && layout.groups[group].window == 0 ? 1 : 0;
     }
     for (const models::Pass& pass : step.passes) {
       for (const auto& [from, to] : pass.slot_copies) states_.at(to) = states_.at(from);
@@ -118,6 +119,7 @@ class Simulation {
 
   std::int64_t spared_pages = 0;
   int brought_back = 0;
+  int evicted_late = 0;
 
  private:
   /// It shares keys however few they are.
@@ -365,6 +367,38 @@ TEST_CASE("requests that come together compute their common prefix once, or twic
     simulation.finish();
     CHECK(simulation.policy.counts().cached_tokens == (simulation.layout.recurrent ? 8 : 9) * 512);
   }
+}
+
+TEST_CASE("requests that part within a page reuse its start while the first runs") {
+  for (const std::string& config : cache_configs()) {
+    Simulation simulation{config, {.chunk = 4096}};
+    std::vector<std::shared_ptr<Task>> tasks;
+    for (const int common : {370, 370, 320, 319, 287})
+      tasks.push_back(
+          simulation.submit(plain(random_tokens(common) + random_tokens(9, 2 + tasks.size()), 5)));
+    tasks.push_back(simulation.submit(plain(
+        random_tokens(256, 9) + std::vector(tasks[0]->tokens.begin() + 256, tasks[0]->tokens.end()), 5)));
+    simulation.finish();
+    std::vector<int> cached;
+    for (const auto& task : tasks) {
+      CHECK(simulation.is_right(*task));
+      cached.push_back(*task->cached_tokens);
+    }
+    CHECK(cached == (simulation.layout.recurrent ? std::vector{0, 256, 256, 256, 256, 0}
+                                                 : std::vector{0, 352, 320, 288, 256, 0}));
+  }
+}
+
+TEST_CASE("pages go to the host ahead of their eviction") {
+  Simulation simulation{cache_configs()[1],
+                        {.sequences = 2, .max_context = 1200, .tokens = 1280, .host_cache_bytes = 1 << 28}};
+  for (const unsigned seed : {1, 2, 3, 1, 2}) {
+    const auto task = simulation.submit(plain(random_tokens(1100, seed), 9));
+    simulation.finish();
+    CHECK(simulation.is_right(*task));
+  }
+  CHECK(simulation.policy.counts().cached_tokens == 2 * 1024);
+  CHECK(simulation.evicted_late == 0);
 }
 
 TEST_CASE("requests read their common keys once, whatever order they came in") {

@@ -123,6 +123,29 @@ TEST_CASE("the first rank schedules, and the others follow") {
   CHECK(tokens.back() == 128);
 }
 
+TEST_CASE_FIXTURE(Split, "ranks copy pages as the first one does") {
+  const SchedulerOptions options{
+      .sequences = 2, .max_context = 256, .tokens = 384, .host_cache_bytes = 1 << 24};
+  const auto answers = [&](const Model& model) {
+    Scheduler scheduler{model, options};
+    std::vector<int> tokens;
+    for (const unsigned seed : {1, 2, 3, 1}) {
+      Reply first = scheduler.submit({random_tokens(165, seed), 40, std::vector<int>{}});
+      const ReplyPart second = scheduler.submit({random_tokens(165, seed), 3}).read_all();
+      std::ranges::copy(second.tokens, std::back_inserter(tokens));
+      std::ranges::copy(first.read_all().tokens, std::back_inserter(tokens));
+    }
+    CHECK(scheduler.counts().cached_tokens >= 5 * 128);  // of which one page was the host's
+    return tokens;
+  };
+  std::vector<int> tokens;
+  CHECK(on_ranks(2, [&](const Ranks& ranks) {
+          if (ranks.rank() > 0) return Scheduler::follow(load(ranks), options);
+          tokens = answers(load(ranks));
+        }) == Errors(2));
+  CHECK(tokens == answers(Model::load_reference(folder.path())));
+}
+
 TEST_CASE("ranks check drafts, in a scheduler and in a decoder") {
   const Split hybrid{1};
   const Model whole = Model::load_reference(hybrid.folder.path());

@@ -33,6 +33,8 @@ struct KJIT_API DecodeAttentionSpec {
     ConstTensorView value_scale{};  ///< Likewise.
     ConstTensorView sinks{};        ///< [query_heads] of f32, if the spec has `sinks`.
     NamedInputs inputs{};
+    /// If the spec has them: bf16, shaped as a cache of 2 dims. They multiply a row's key and its value.
+    ConstTensorView row_scales{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -56,6 +58,8 @@ struct KJIT_API DecodeAttentionSpec {
   TensorTypes inputs{};
   std::string score{};  ///< Gives what takes the place of `score`, which is scaled and capped.
   std::string mask{};   ///< Gives false to hide a key, on top of those that the other fields hide.
+
+  bool row_scales = false;  ///< Each key and value of an FP8 cache has its own scale. It needs bf16.
 };
 
 using DecodeAttention = Op<DecodeAttentionSpec>;

@@ -9,7 +9,7 @@ namespace kjit {
 
 /// How a layer's product is cut up. What is 0 or unset is chosen for each call, from its row count.
 struct TileTuning {
-  std::optional<int> tile_features{};  ///< Weight rows in a tile: 64 or 128.
+  std::optional<int> tile_features{};  ///< Weight rows in a tile: 64, 128 or, in `linear` on sm_90a, 192.
   std::optional<int> tile_rows{};      ///< The most rows of x in a tile: a multiple of 8, up to 256.
   std::optional<int> splits{};         ///< Blocks that share a tile's inputs: up to 8 on sm_90a, elsewhere 1.
   std::optional<int> stages{};         ///< The most that shared memory holds: 2 to 24.

@@ -35,6 +35,7 @@ struct KJIT_API PrefillAttentionSpec {
     ConstTensorView value_scale{};
     ConstTensorView sinks{};
     NamedInputs inputs{};
+    ConstTensorView row_scales{};  ///< A row times its scale is rounded to bf16.
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -59,6 +60,7 @@ struct KJIT_API PrefillAttentionSpec {
   TensorTypes inputs{};
   std::string score{};
   std::string mask{};
+  bool row_scales = false;
 };
 
 using PrefillAttention = Op<PrefillAttentionSpec>;

@@ -32,6 +32,7 @@ struct KJIT_API QkvPostprocessSpec {
     ConstTensorView slots{};
     ConstTensorView key_scale{};  ///< An FP8 cache gets the rounded result divided by this, saturated at 448.
     ConstTensorView value_scale{};
+    TensorView row_scales{};  ///< In place of those two: each row's largest magnitude, over 256.
   };
 
   DType dtype = DType::bf16;
@@ -53,6 +54,7 @@ struct KJIT_API QkvPostprocessSpec {
   Tuning tuning{};
   bool write_cache = false;
   std::optional<DType> cache_dtype{};  ///< `dtype`, or e4m3 if both head dims are multiples of 8.
+  bool row_scales = false;  ///< Each key and value of an FP8 cache has its own scale. It needs bf16.
 };
 
 using QkvPostprocess = Op<QkvPostprocessSpec>;

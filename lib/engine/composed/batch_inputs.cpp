@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "core/math.hpp"
 #include "kv_cache/shared_keys.hpp"
@@ -39,6 +40,7 @@ BatchInputs::BatchInputs(Arena& arena, const CacheLayout& layout) : stream_{aren
   std::int64_t size = 0;
   for (BatchShape shape : largest()) {
     shape.sharing = layout.shares_keys() ? 1 : 0;
+    shape.widens = layout.wide_pages > 0;
     size = std::max(size, lay_out(shape, {}).size);
   }
   arena.add(memory_, DType::i32, {size});
@@ -56,7 +58,18 @@ BatchShape BatchInputs::shape_of(const Pass& pass) const {
           pass.singles(),
           pass.reach,
           snapshots && layout_.recurrent,
-          sharing == sequences ? pass.tokens : sharing};
+          sharing == sequences ? pass.tokens : sharing,
+          sharing < sequences && widens(pass)};
+}
+
+/// A few tokens read each key about once anyway.
+bool BatchInputs::widens(const Pass& pass) const {
+  constexpr int least_tokens = 64;
+  const std::span prompts = std::span{pass.pieces}.subspan(pass.singles());
+  std::int64_t pages = 0;
+  for (const Piece& piece : prompts) pages += ceil_div(piece.end(), page_tokens);
+  return pages > 0 && pages <= layout_.wide_pages &&
+         pass.tokens - pass.singles() >= least_tokens * std::ssize(prompts);
 }
 
 BatchShape BatchInputs::padded_shape_of(const Pass& pass) const {
@@ -67,6 +80,7 @@ BatchShape BatchInputs::padded_shape_of(const Pass& pass) const {
   shape.pages = std::min(std::max(ceil_pow2(shape.pages), least_graph_pages), layout_.pages_per_sequence());
   shape.singles = all_single ? shape.sequences : 0;
   if (shape.sharing > 0) shape.sharing = shape.tokens;
+  shape.widens = false;
   return shape;
 }
 
@@ -104,6 +118,7 @@ DeviceBatch BatchInputs::lay_out(const BatchShape& shape, const TensorView& bloc
   if (shape.sharing > 0)
     batch.shared = {next({shape.sequences + 1}), next({shape.sequences}), next({shape.sequences}),
                     next({shape.sequences, shape.pages})};
+  if (shape.widens) batch.wide_table = next({shape.sequences, shape.pages});
   return batch;
 }
 
@@ -114,6 +129,7 @@ void BatchInputs::upload(const Pass& pass, const BatchShape& shape) {
   std::ranges::fill(elements(batch.lengths), 0);
   std::ranges::fill(elements(batch.shifts), 0);
   int first = 0;
+  int wide_page = 0;
   for (std::size_t i = 0; i < pass.pieces.size(); first += pass.pieces[i++].count) {
     const Piece& piece = pass.pieces[i];
     const std::span positions = elements(batch.positions).subspan(first, piece.count);
@@ -127,6 +143,9 @@ void BatchInputs::upload(const Pass& pass, const BatchShape& shape) {
     if (shape.snapshots && piece.first_snapshot)
       std::iota(&elements(batch.snapshots)[first], &elements(batch.snapshots)[first] + piece.count,
                 *piece.first_snapshot);
+    if (shape.widens && std::cmp_greater_equal(i, shape.singles))
+      std::generate_n(&elements(batch.wide_table)[i * shape.pages], ceil_div(piece.end(), page_tokens),
+                      [&] { return wide_page++; });
     for (std::size_t group = 0; group < batch.groups.size(); ++group) {
       const std::vector<int>& pages = piece.tables[group].pages;
       std::ranges::transform(positions, &elements(batch.groups[group].places)[first], [&](int position) {

@@ -19,7 +19,9 @@ struct BatchShape {
   int singles;  // so many of the first sequences have one token each, and may attend as such
   Reach reach = Reach::near;
   bool snapshots = false;  // some sequence keeps its recurrent state after each token
-  int sharing = 0;  // so many of the first tokens attend to shared keys apart: the singles, all, or none
+  int sharing = 0;      // so many of the first tokens attend to shared keys apart: the singles, all, or none
+  bool widens = false;  // the sequences after the singles attend to their keys widened from FP8
+  int aside = 0;  // multiprocessors for their attention, or with none for shared keys, beside the singles'
 };
 
 struct DeviceBatch {
@@ -48,7 +50,8 @@ struct DeviceBatch {
   TensorView keep;  // this and the next, if the shape has snapshots
   TensorView snapshots;
   std::vector<Group> groups;
-  Shared shared;  // if the shape has any sharing
+  Shared shared;          // if the shape has any sharing
+  TensorView wide_table;  // if it widens
   std::int64_t size = 0;
 };
 
@@ -71,6 +74,7 @@ class BatchInputs {
 
  private:
   DeviceBatch lay_out(const BatchShape& shape, const TensorView& block) const;
+  bool widens(const Pass& pass) const;
   void fill_shared(const Pass& pass, const DeviceBatch& batch) const;
 
   const Stream& stream_;

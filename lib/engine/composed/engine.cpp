@@ -7,6 +7,7 @@
 
 #include "core/log.hpp"
 #include "core/math.hpp"
+#include "engine/composed/side_by_side.hpp"
 #include "model/tensor_parallel/ranks_state.hpp"
 #include "runtime/kernel_chain.hpp"
 
@@ -22,6 +23,11 @@ ComposedEngine::ComposedEngine(const DeviceBuffers& buffers) : buffers_{buffers}
   arena_.allocate(fmt::format("the scratch of a chunk of {} tokens", layout_.chunk));
   plan_.compile(buffers.weights.compiler);
   chain_.allocate_workspace(arena_, inputs_);
+  for (const Attention* step : config_.ops_of<Attention>()) {
+    if (step->sees_all_before() && !layout_.batch_invariant &&
+        buffers.weights.compiler.arch() >= Arch::sm_90a)
+      overlapped_ = step;
+  }
 }
 
 void ComposedEngine::run(const Pass& pass) {
@@ -40,7 +46,9 @@ void ComposedEngine::run(const Pass& pass) {
   if (pass.last) chain_.project_logits(rows.features, rows.logits);
 }
 
-DeviceBatch ComposedEngine::upload(const Pass& pass, const BatchShape& shape) {
+DeviceBatch ComposedEngine::upload(const Pass& pass, BatchShape shape) {
+  if (overlapped_ != nullptr && shape.singles > 0)
+    shape.aside = multiprocessors_aside(pass, *overlapped_, layout_, arena_.context.device().multiprocessors);
   DeviceBatch batch = inputs_.view(shape);
   inputs_.upload(pass, shape);
   if (pass.has_drawn_ids())

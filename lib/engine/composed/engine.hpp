@@ -14,7 +14,7 @@ class ComposedEngine final : public Engine {
   void run(const Pass& pass) override;
 
  private:
-  DeviceBatch upload(const Pass& pass, const BatchShape& shape);
+  DeviceBatch upload(const Pass& pass, BatchShape shape);
   void decode(const DeviceBatch& batch);
   void gather(const Pass& pass, const TensorView& features) const;
 
@@ -33,6 +33,8 @@ class ComposedEngine final : public Engine {
       arena_,
       {config_, plan_, buffers_.weights, buffers_.storage, layout_, buffers_.hidden_states, buffers_.tapped},
       std::max(layout_.chunk, layout_.rows)};
+  const Attention* overlapped_ =
+      nullptr;  // one of the steps whose two kinds of attention may run side by side
   std::map<BatchShape, Graph> graphs_;
   bool has_room_for_graphs_ = true;
 };

@@ -1,6 +1,5 @@
 #include "engine/composed/op_chain.hpp"
 
-#include "kernels_src/models/latent.h"
 #include "model/tensor_parallel/ranks_state.hpp"
 #include "ops/quant/quant_linear.hpp"
 #include "ops/quant/rounded_rows.hpp"
@@ -12,7 +11,8 @@ OpChain::OpChain(Arena& arena, const Parts& parts, int tokens)
       parts_{parts},
       capacity_{tokens},
       buffers_(parts.plan.buffers),
-      held_(buffers_.size()) {
+      held_(buffers_.size()),
+      multiprocessors_{arena.context.device().multiprocessors} {
   int prepared = parts.plan.widest_ungated;
   for (const Attention* step : parts.config.ops_of<Attention>())
     prepared = std::max({prepared, step->outputs(), step->head_dim});
@@ -59,16 +59,8 @@ void OpChain::allocate_workspace(Arena& arena, const BatchInputs& inputs) {
     run_until(nullptr);
   }
   arena.add(workspace_, DType::u8, {*std::exchange(measured_, {})});
+  arena.add(side_workspace_, DType::u8, {prefill_bytes_});
   arena.allocate("the cache's workspace");
-}
-
-template <class Spec>
-void OpChain::execute(const ComposedPlan::Shared<Spec>& op, const typename Spec::Args& args) {
-  if (measured_) {
-    measured_ = std::max(*measured_, (*op).workspace_bytes(args));
-  } else {
-    (*op).execute(stream_, args);
-  }
 }
 
 TensorView OpChain::run(const DeviceBatch& batch) {
@@ -230,54 +222,6 @@ void OpChain::call(const ComposedPlan::Project& how) {
   project(how, input(), output(padded_rows(how.step.outputs)));
 }
 
-void OpChain::call(const ComposedPlan::AttendToLatents& how) {
-  const Mla& step = how.step;
-  const DeviceBatch& batch = *batch_;
-  const int group = parts_.storage.of(&step).group;
-  const TensorView keys = parts_.storage.of(&step).pages[0];
-  const TensorView inputs = input().values;
-  const TensorView y = output(step.outputs());
-  TensorView queries = inputs.slice(1, 0, step.first_latent());
-  if (how.query) {
-    const TensorView normalized = rows(y, step.query->inputs);
-    execute(how.normalize_query, {queries, parts_.weights[step.query_norm.weight], normalized});
-    queries = rows(latents_, step.query->outputs);
-    project(*how.query, {normalized}, queries);
-  }
-  const TensorView absorbed = rows(prepared_, step.query_heads * step.head_dim);
-  const TensorView attended = rows(latents_, step.query_heads * step.latent_dim());
-  const device::LatentParams params{
-      .tokens = batch.shape.tokens,
-      .queries = {queries.data, queries.strides[0], step.query_dim()},
-      .keys = {inputs.slice(1, step.first_latent(), inputs.shape[1]).data, inputs.strides[0]},
-      .positions = static_cast<const int*>(batch.positions.data),
-      .places = static_cast<const int*>(batch.groups[group].places.data),
-      .norm = parts_.weights[step.latent_norm.weight].data,
-      .expansion = parts_.weights[step.expansion].data,
-      .cache = keys.data,
-      .absorbed = {absorbed.data, absorbed.strides[0], step.head_dim},
-      .attended = {attended.data, attended.strides[0], step.latent_dim()},
-      .outputs = {y.data, y.strides[0], step.value_dim}};
-  const auto for_each_head = [&](std::string_view name, int outputs) {
-    const Dim3 grid{ceil_div<int>(params.tokens, device::head_tile_tokens),
-                    outputs / device::head_tile_outputs, step.query_heads};
-    launch(name, {.grid = grid, .block = ops::warp_size, .dependent = true}, params);
-  };
-  launch("prepare_latents", {.grid = params.tokens, .block = device::latent_threads, .dependent = true},
-         params);
-  if (!how.attend) return;
-  for_each_head("absorb_queries", step.latent_dim());
-  execute(how.attend, {absorbed,
-                       shaped(keys, {keys.shape[0], page_tokens, step.head_dim}),
-                       attended,
-                       batch.offsets,
-                       batch.lengths,
-                       batch.groups[group].table,
-                       {},
-                       workspace_});
-  for_each_head("expand_outputs", step.value_dim);
-}
-
 TensorView OpChain::route(const ComposedPlan::Mix& how, const TensorView& x) {
   const RouteExpertsSpec& routing = how.step.routing;
   const TensorView logits = shaped(router_logits_, {x.shape[0], padded_rows(how.step.router.outputs)});
@@ -322,74 +266,6 @@ void OpChain::call(const ComposedPlan::Mix& how) {
                         {x.shape[0]},
                         {padded_rows(step.router.outputs)}};
   execute(how.experts, args);
-}
-
-void OpChain::call(const ComposedPlan::Attend& how) {
-  const Attention& step = how.step;
-  const DeviceBatch& batch = *batch_;
-  const auto& [group, pages, no_slots] = parts_.storage.of(&step);
-  const auto& [keys, values] = std::tie(pages[0], pages[1]);
-  const TensorView inputs = input().values;
-  const TensorView y = output(step.outputs());
-  const int first_value = step.query_rows() + step.key_rows();
-  const int query_heads = std::max(step.query_heads, 1);  // the op needs one, so a key may stand in
-  const int head_width = step.head_dim * (step.gated ? 2 : 1);
-  const TensorView heads =
-      inputs.slice(1, 0, query_heads * head_width).reshape({inputs.shape[0], query_heads, head_width});
-  const TensorView query = rows(prepared_, query_heads * step.head_dim);
-
-  execute(how.rotate_and_cache.at(batch.shape.reach),
-          {.query_weight = parts_.weights[step.query_norm.weight],
-           .key_weight = parts_.weights[step.key_norm],
-           .query = query,
-           .positions = batch.positions,
-           .query_in = heads.slice(2, 0, step.head_dim),
-           .key_in = inputs.slice(1, step.query_rows(), first_value),
-           .value_in = inputs.slice(1, first_value, step.inputs()),
-           .key_cache = keys,
-           .value_cache = values,
-           .slots = batch.groups[group].places});
-  if (!how.many) return;
-  attend(how, query, y);
-  if (step.gated) execute(how.gate, {.x = y, .gate = heads.slice(2, step.head_dim, heads.shape[2]), .y = y});
-}
-
-/// A token that may share keys attends to those and to its own apart, and the two results are merged.
-void OpChain::attend(const ComposedPlan::Attend& how, const TensorView& query, const TensorView& y) {
-  const Attention& step = how.step;
-  const DeviceBatch& batch = *batch_;
-  const auto& [group, pages, no_slots] = parts_.storage.of(&step);
-  const auto& [keys, values] = std::tie(pages[0], pages[1]);
-  const int singles = how.one ? batch.shape.singles : 0;
-  const int sharing = how.shared ? batch.shape.sharing : 0;
-  const TensorView halves = shaped(halves_, {2, sharing, step.query_heads, step.head_dim});
-  const TensorView half_lse = shaped(half_lse_, {2, sharing, step.query_heads});
-  const auto half = [](const TensorView& both, int index) {
-    return both.slice(0, index, index + 1).reshape(Dims{std::span{both.shape}.subspan(1)});
-  };
-  const auto first = [](const TensorView& all, int count) { return all ? all.slice(0, 0, count) : all; };
-  const auto rest = [&](const TensorView& all) { return all.slice(0, singles, all.shape[0]); };
-  const TensorView& table = batch.groups[group].table;
-  const auto way_for = [&](int tokens) {
-    return tokens <= sharing ? std::tuple{half(halves, 1), half(half_lse, 1), batch.shared.own_lengths,
-                                          batch.shared.own_table}
-                             : std::tuple{y, TensorView{}, batch.lengths, table};
-  };
-
-  if (sharing > 0)
-    execute(how.shared, {first(query, sharing), keys, values, half(halves, 0), batch.shared.offsets,
-                         batch.shared.lengths, table, half(half_lse, 0), workspace_});
-  if (singles > 0) {
-    const auto [out, lse, lengths, its_table] = way_for(singles);
-    execute(how.one, {first(query, singles), keys, values, first(out, singles), first(lengths, singles),
-                      first(its_table, singles), first(lse, singles), workspace_});
-  }
-  if (singles < batch.shape.sequences) {
-    const auto [out, lse, lengths, its_table] = way_for(batch.shape.tokens);
-    execute(how.many,
-            {query, keys, values, out, rest(batch.offsets), rest(lengths), rest(its_table), lse, workspace_});
-  }
-  if (sharing > 0) execute(how.merge, {halves, half_lse, first(y, sharing)});
 }
 
 void OpChain::call(const ComposedPlan::Recur& how) {

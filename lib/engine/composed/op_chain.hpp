@@ -68,6 +68,10 @@ class OpChain {
   void call(const ComposedPlan::Tap& how);
   void call(const ComposedPlan::Collect& how);
   void attend(const ComposedPlan::Attend& how, const TensorView& query, const TensorView& y);
+
+  /// For the sequences from `first` on.
+  DeviceStorage::Kept widen(const Attention& step, int first) const;
+
   device::GatheredPart part_of(const Gather::Part& part) const;
   void all_reduce(const TensorView& terms) const;
 
@@ -81,7 +85,15 @@ class OpChain {
   void multiply(const ComposedPlan::Product& how, QuantLinear::Args more);
 
   template <class Spec>
-  void execute(const ComposedPlan::Shared<Spec>& op, const typename Spec::Args& args);
+  void execute(const ComposedPlan::Shared<Spec>& op, const typename Spec::Args& args) {
+    if (measured_) {
+      measured_ = std::max(*measured_, (*op).workspace_bytes(args));
+      if (std::same_as<Spec, PrefillAttentionSpec>)
+        prefill_bytes_ = std::max(prefill_bytes_, (*op).workspace_bytes(args));
+    } else {
+      (*op).execute(stream_, args);
+    }
+  }
 
   TensorView rows(const TensorView& scratch, int width) const {
     return shaped(scratch, {batch_->shape.tokens, width});
@@ -112,7 +124,10 @@ class OpChain {
   TensorView chosen_;
   TensorView chosen_weights_;
   TensorView workspace_;
+  TensorView side_workspace_;  // for attention beside the singles'
   const DeviceBatch* batch_ = nullptr;
+  std::size_t prefill_bytes_ = 16;
+  int multiprocessors_;
   std::optional<std::size_t> measured_;  // while it is set, nothing is launched
 };
 

@@ -164,24 +164,29 @@ ComposedPlan::Project ComposedPlan::lower(const Projection& step, bool adds,
 }
 
 ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
-  const auto cached = cache_dtype_ == dtype ? std::nullopt : std::optional{cache_dtype_};
-  const auto attention = [&]<class Spec>(Spec spec) {
+  const auto cached =
+      step.cache_format.dtype(cache_dtype_) == dtype ? std::nullopt : std::optional{cache_dtype_};
+  const bool row_scales = step.cache_format.has_row_scales(cache_dtype_);
+  const auto attention = [&]<class Spec>(Spec spec, bool widened = false) {
     spec.page_size = page_tokens;
     spec.scale = step.scale;
     spec.window = step.window;
-    spec.cache_dtype = cached;
+    spec.cache_dtype = widened ? std::nullopt : cached;
+    spec.row_scales = !widened && row_scales;
     spec.first_key = step.first_key;
     spec.score = step.score.snippet;
     return want(spec);
   };
   Attend call{step};
-  const auto prefill = [&](bool causal) {
+  const auto prefill = [&](bool causal, bool widened = false) {
     return attention(PrefillAttentionSpec{.query_heads = step.query_heads,
                                           .kv_heads = step.kv_heads,
                                           .head_dim = step.head_dim,
-                                          .causal = causal});
+                                          .causal = causal},
+                     widened);
   };
   if (step.sight != Sight::none) call.many = prefill(step.sight == Sight::causal);
+  if (call.many && cached && !batch_invariant_) call.widened = prefill(step.sight == Sight::causal, true);
   if (shares_keys_ && step.sees_all_before()) {
     call.shared = prefill(false);
     call.merge = want(MergeAttentionSpec{dtype, step.query_heads, step.head_dim});
@@ -204,7 +209,8 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
                                 .frequencies = frequencies,
                                 .scale = step.rotation.scale,
                                 .write_cache = true,
-                                .cache_dtype = cached});
+                                .cache_dtype = cached,
+                                .row_scales = row_scales});
   }
   if (step.gated)
     call.gate = want(GatedNormSpec{
@@ -281,6 +287,7 @@ void ComposedPlan::compile(const Compiler& compiler) {
   add(tokens_program(), {"take_drawn", "count_from", "copy_chunks", "gather_rows"});
   if (const auto latents = config_.ops_of<Mla>(); !latents.empty())
     add(latent_program(*latents[0]), {"prepare_latents", "absorb_queries", "expand_outputs"});
+  if (cache_dtype_ != dtype) add(jit::embedded_program("kjit/models/widen.cuh"), {"widen_pages"});
   if (config_.head.cap) add(logits_program(config_), {"cap_logits"});
 }
 

@@ -71,8 +71,9 @@ class ComposedPlan {
     const Attention& step;
     std::map<Reach, Shared<QkvPostprocessSpec>> rotate_and_cache;
     Shared<PrefillAttentionSpec> many;
-    Shared<DecodeAttentionSpec> one;      // its bits are not the other's, so a batch_invariant plan has none
-    Shared<PrefillAttentionSpec> shared;  // this and the next, if it can read shared keys once
+    Shared<PrefillAttentionSpec> widened;  // the same for pages that were widened from FP8
+    Shared<DecodeAttentionSpec> one;       // its bits are not the other's, so a batch_invariant plan has none
+    Shared<PrefillAttentionSpec> shared;   // this and the next, if it can read shared keys once
     Shared<MergeAttentionSpec> merge;
     Shared<GatedNormSpec> gate;
   };

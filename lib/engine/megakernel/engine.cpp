@@ -45,13 +45,15 @@ bool megakernel_is_faster(const ModelConfig& config, int tokens) {
 std::future<void> MegakernelEngine::compile_ahead(const Compiler& compiler, const ModelConfig& config,
                                                   const CacheLayout& layout, int max_blocks,
                                                   std::vector<int> sizes) {
-  if (layout.dtype != DType::bf16) sizes.clear();
   return std::async(std::launch::async,
                     [=, sizes = std::move(sizes), reaches = config.reaches(layout.max_context)] {
                       parallel_for(sizes.size() * reaches.size(), [&](std::size_t i) {
                         const MegakernelShape shape{blocks_for(compiler, max_blocks),
                                                     megakernel_width(sizes[i / reaches.size()]),
-                                                    reaches[i % reaches.size()], false, layout.taps};
+                                                    reaches[i % reaches.size()],
+                                                    false,
+                                                    layout.taps,
+                                                    layout.dtype};
                         MegakernelPlan{config, compiler.arch(), shape}.compile(compiler);
                       });
                     });
@@ -71,12 +73,11 @@ MegakernelEngine::MegakernelEngine(const DeviceBuffers& buffers, int max_blocks)
 }
 
 const MegakernelEngine::Attempt& MegakernelEngine::attempt(int tokens, Reach reach, bool traced) {
-  const MegakernelShape shape{blocks_, megakernel_width(tokens), reach, traced, buffers_.layout.taps};
+  const MegakernelShape shape{blocks_, megakernel_width(tokens), reach,
+                              traced,  buffers_.layout.taps,     buffers_.layout.dtype};
   if (const auto known = attempts_.find(shape); known != attempts_.end()) return known->second;
   Attempt made;
   try {
-    if (buffers_.layout.dtype != DType::bf16)
-      fail<Unavailable>("it takes a cache in bf16, and this one is in {}", to_string(buffers_.layout.dtype));
     made.instance = std::make_unique<MegakernelInstance>(
         buffers_.config, shape, Placement{buffers_.weights, buffers_.storage, page_tables_}, stream_);
   } catch (const Unavailable& error) {

@@ -69,9 +69,13 @@ void write(ListWriter& list, const Keep& step) {
 
 mega::AttentionOperands operands_of(const ListWriter& list, const Attention& step) {
   if (list.placement == nullptr) return {};
-  const auto& [group, pages, slots] = list.placement->storage.of(&step);
-  return {list.place(step.query_norm.weight), list.place(step.key_norm), pages[0].data, pages[1].data,
-          page_table_of(list, group)};
+  const DeviceStorage::Kept& kept = list.placement->storage.of(&step);
+  return {list.place(step.query_norm.weight),
+          list.place(step.key_norm),
+          kept.pages[0].data,
+          kept.pages[1].data,
+          (kept.head_scales ? kept.head_scales : kept.row_scales()).data,
+          page_table_of(list, kept.group)};
 }
 
 void write(ListWriter& list, const Attention& step) {
@@ -80,8 +84,15 @@ void write(ListWriter& list, const Attention& step) {
   if (group > most)
     fail<Unavailable>("it takes at most {} query heads of {} dims to a KV head, and the model has {}", most,
                       step.head_dim, group);
-  const auto layout = ops::Definition<DecodeAttentionSpec>::plan(
-      {DType::bf16, step.query_heads, step.kv_heads, step.head_dim}, Arch::sm_90a);
+  const DType cached = step.cache_format.dtype(list.shape.cache_dtype);
+  if (cached == DType::e4m3 && step.head_dim % 16 != 0)
+    fail<Unavailable>("with a cache in FP8 it takes heads of a multiple of 16 dims, and the model's have {}",
+                      step.head_dim);
+  const auto layout = ops::Definition<DecodeAttentionSpec>::plan({.query_heads = step.query_heads,
+                                                                  .kv_heads = step.kv_heads,
+                                                                  .head_dim = step.head_dim,
+                                                                  .cache_dtype = cached},
+                                                                 Arch::sm_90a);
   const ops::HeadShape heads{DType::bf16, step.head_dim};
   const int padded_group = round_up(group, ops::warp_size / heads.lanes());
   const int teams = std::min<int>(list.shape.width, mega::attention_teams);
@@ -106,7 +117,8 @@ void write(ListWriter& list, const Attention& step) {
   describe(entry.spec, step.query_norm);
   step.score.add_to(entry.spec)
       .set("Element", DType::bf16)
-      .set("Cached", DType::bf16)
+      .set("Cached", cached)
+      .set("row_scales", step.cache_format.has_row_scales(cached))
       .set("kv_heads", step.kv_heads)
       .set("heads_per_block", group)
       .set("window", step.window)

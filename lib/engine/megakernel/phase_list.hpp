@@ -18,7 +18,8 @@ struct MegakernelShape {
   int width = 1;  // the most tokens in a pass
   Reach reach = Reach::near;
   bool traced = false;      // even idle marks would slow a small model by 3%
-  std::vector<int> taps{};  // as in CacheLayout
+  std::vector<int> taps{};  // this and the next, as in CacheLayout
+  DType cache_dtype = DType::bf16;
 };
 
 /// Where the phases' operands are.

@@ -9,7 +9,7 @@
 #include "core/text.hpp"
 #include "driver/api.hpp"
 #include "engine/reference/steps.hpp"
-#include "kv_cache/host_pages.hpp"
+#include "kv_cache/page_copier.hpp"
 #include "model/tensor_parallel/ranks_state.hpp"
 
 namespace kjit::models {
@@ -45,7 +45,7 @@ class ReferenceEngine final : public Buffers, public Engine {
 
   void prepare(const Pass& pass) override {
     for (const auto& [from, to] : pass.slot_copies) slots_[to] = slots_[from];
-    for (const auto& [group, from, to] : pass.copies) {
+    for (const auto& [group, from, to, ahead] : pass.copies) {
       for (const std::shared_ptr<Pages>& pages : all_pages_) {
         if (pages->group == group) pages->rows[to] = pages->rows[from];
       }
@@ -184,9 +184,7 @@ class ReferenceEngine final : public Buffers, public Engine {
       steps_.prepare_heads(step, x[i], trip.tokens[i].position, trip.pass.reach);
       Vector& cached = pages.place(trip.tokens[i]);
       cached.assign(x[i].begin() + step.query_rows(), x[i].end());
-      if (layout_.dtype == DType::e4m3)
-        std::ranges::transform(cached, cached.begin(),
-                               [](float value) { return static_cast<float>(e4m3{value}); });
+      if (step.cache_format.dtype(layout_.dtype) == DType::e4m3) ReferenceSteps::round_to_fp8(step, cached);
     }
     if (step.sight == Sight::none) return {};
     const auto attend_one = [&](std::size_t i) {

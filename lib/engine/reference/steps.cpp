@@ -8,6 +8,7 @@
 
 #include "core/math.hpp"
 #include "core/parallel.hpp"
+#include "kernels_src/common/row_scale.h"
 
 namespace kjit::models {
 namespace {
@@ -138,6 +139,19 @@ void ReferenceSteps::prepare_heads(const Attention& step, Vector& x, int positio
   for (int i = 0; i < step.query_rows(); i += step.query_rows() / step.query_heads)
     prepare(&x[i], step.query_norm.weight);
   for (int i = 0; i < step.key_rows(); i += step.head_dim) prepare(&x[step.query_rows() + i], step.key_norm);
+}
+
+void ReferenceSteps::round_to_fp8(const Attention& step, Vector& keys_and_values) {
+  const CacheFormat& format = step.cache_format;
+  for (int i = 0; i < 2 * step.kv_heads; ++i) {
+    const auto head = std::span{keys_and_values}.subspan(std::size_t{1} * i * step.head_dim, step.head_dim);
+    const auto magnitude = [](float value) { return std::abs(value); };
+    const float scale = format.key_scales.empty()
+                            ? device::row_scale_for(magnitude(std::ranges::max(head, {}, magnitude)))
+                        : i < step.kv_heads ? format.key_scales[i]
+                                            : format.value_scales[i - step.kv_heads];
+    for (float& value : head) value = static_cast<float>(e4m3{value / scale}) * scale;
+  }
 }
 
 Vector ReferenceSteps::attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen) {

@@ -29,6 +29,8 @@ class ReferenceSteps {
   /// Normalises and turns the queries and keys in x.
   void prepare_heads(const Attention& step, Vector& x, int position, Reach reach) const;
 
+  static void round_to_fp8(const Attention& step, Vector& keys_and_values);
+
   /// `seen` has, for each token that this one attends to, its keys and then its values.
   static Vector attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen);
 

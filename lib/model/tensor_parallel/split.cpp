@@ -128,6 +128,10 @@ class Splitter {
                      keys.rows(step.head_dim, step.query_rows() + step.key_rows())};
     step.query_heads = queries.count;
     step.kv_heads = keys.count;
+    for (std::vector<float>* scales : {&step.cache_format.key_scales, &step.cache_format.value_scales}) {
+      if (!scales->empty())
+        *scales = {scales->begin() + keys.first, scales->begin() + keys.first + keys.count};
+    }
     return rows;
   }
 

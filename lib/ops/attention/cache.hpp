@@ -31,6 +31,7 @@ void attention_fields(auto& spec, auto& visit) {
   visit("inputs", spec.inputs, inputs_meaning);
   visit("score", spec.score, "C++ for a new score, from score, sequence, head, query and key");
   visit("mask", spec.mask, "C++ that is false for a hidden key, from sequence, head, query and key");
+  visit("row_scales", spec.row_scales, "each key and value of an e4m3 cache has its own scale");
 }
 
 DType cached_dtype(const auto& spec) { return spec.cache_dtype.value_or(spec.dtype); }
@@ -45,6 +46,7 @@ template <class Spec>
 void resolve_attention_fields(Spec& spec) {
   require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
   require_dtype("cache_dtype", cached_dtype(spec), {spec.dtype, DType::e4m3});
+  require_row_scales(spec);
   require_groups("query_heads", spec.query_heads, "kv_heads", spec.kv_heads);
   require_range("head_dim", spec.head_dim, 8, 256);
   require_multiple("head_dim", spec.head_dim, 8);
@@ -103,6 +105,8 @@ device::CachedKeys bind_cache(const auto& spec, const auto& args, TensorChecker 
   cached.lengths = check.indices("lengths", args.lengths, batch);
   cached.key_scale = check.scales("key_scale", args.key_scale, spec.kv_heads, dtype == DType::e4m3);
   cached.value_scale = check.scales("value_scale", args.value_scale, spec.kv_heads, dtype == DType::e4m3);
+  cached.row_scales =
+      check.row_scales(args.row_scales, {pages, spec.kv_heads, rows, 2}, spec.row_scales, one_sequence);
   cached.sinks = static_cast<const float*>(
       check.with_dtype(DType::f32)
           .weight("sinks", args.sinks, spec.query_heads, spec.sinks, "the spec's sinks is false"));

@@ -74,6 +74,15 @@ void add_cache(Problem& problem, const AttentionFields& fields, const std::vecto
     operands.push_back({"key_scale", DType::f32, {fields.kv_heads}, cache_scale});
     operands.push_back({"value_scale", DType::f32, {1}, cache_scale});
   }
+  if (fields.row_scales) {
+    // The values' scales span more than f16 does.
+    const auto scale = [noise_of = with_options ? poisoned_cache(fields, placement, 2) : normal](
+                           std::int64_t index, double noise) {
+      return std::exp2(noise_of(index, noise) * (index % 2 == 0 ? 0.5 : 6));
+    };
+    operands.push_back(
+        {"row_scales", DType::bf16, {placement.pages, fields.kv_heads, placement.rows, 2}, scale});
+  }
   if (fields.sinks)
     operands.push_back({"sinks", DType::f32, {fields.query_heads}, [](std::int64_t /*head*/, double noise) {
                           return 3 + 3 * noise;
@@ -96,14 +105,16 @@ CachedHead::CachedHead(const AttentionFields& fields, const Inputs& inputs, std:
       inputs.contains("lengths") ? static_cast<int>(inputs.at("lengths")[sequence]) : static_cast<int>(rows_);
   if (inputs.contains("key_scale")) key_scale = inputs.at("key_scale")[head];
   if (inputs.contains("value_scale")) value_scale = inputs.at("value_scale")[0];
+  if (fields.row_scales) row_scales_ = inputs.at("row_scales").data();
   if (fields.page_size > 0)
     pages_ = inputs.at("page_table").data() + sequence * (inputs.at("page_table").size() / batch);
 }
 
-std::int64_t CachedHead::row_of(std::int64_t key) const {
+CachedHead::Row CachedHead::row(const std::vector<double>& cache, int dim, std::int64_t key, int side) const {
   const auto page = pages_ != nullptr ? static_cast<std::int64_t>(pages_[key / rows_])
                                       : static_cast<std::int64_t>(sequence_);
-  return (page * fields_.kv_heads + head_) * rows_ + key % rows_;
+  const std::int64_t index = (page * fields_.kv_heads + head_) * rows_ + key % rows_;
+  return {&cache[index * dim], fields_.row_scales ? row_scales_[2 * index + side] : 1, fields_.rounds_rows};
 }
 
 }  // namespace kjit::ops

@@ -9,8 +9,8 @@ namespace kjit::ops {
 
 struct AttentionFields {
   static AttentionFields of(const auto& spec) {
-    return {cached_dtype(spec), spec.query_heads,   spec.kv_heads, spec.head_dim,          spec.page_size,
-            *spec.scale,        value_dim_of(spec), spec.sinks,    ScoreSnippets::of(spec)};
+    return {cached_dtype(spec), spec.query_heads,   spec.kv_heads, spec.head_dim,   spec.page_size,
+            *spec.scale,        value_dim_of(spec), spec.sinks,    spec.row_scales, ScoreSnippets::of(spec)};
   }
 
   DType cached;
@@ -21,7 +21,9 @@ struct AttentionFields {
   double scale;
   int value_dim;
   bool sinks;
+  bool row_scales;
   ScoreSnippets snippets;
+  bool rounds_rows = false;  // to bf16, once they have their own scales
 };
 
 /// Adds a batch's caches and lengths, and any page table, scales, sinks and snippets' tensors. `attended` has
@@ -36,15 +38,25 @@ class CachedHead {
 
   int length() const { return length_; }
 
-  // As stored.
-  const double* key(int position) const { return &keys_[row_of(position) * fields_.head_dim]; }
-  const double* value(int position) const { return &values_[row_of(position) * fields_.value_dim]; }
+  struct Row {
+    double operator[](int dim) const {
+      return rounded ? round_to(DType::bf16, stored[dim] * scale) : stored[dim] * scale;
+    }
+
+    const double* stored;
+    double scale;
+    bool rounded;
+  };
+
+  // Without the heads' scales.
+  Row key(int position) const { return row(keys_, fields_.head_dim, position, 0); }
+  Row value(int position) const { return row(values_, fields_.value_dim, position, 1); }
 
   double key_scale = 1;
   double value_scale = 1;
 
  private:
-  std::int64_t row_of(std::int64_t key) const;
+  Row row(const std::vector<double>& cache, int dim, std::int64_t key, int side) const;
 
   const AttentionFields& fields_;
   const std::vector<double>& keys_;
@@ -54,6 +66,7 @@ class CachedHead {
   std::int64_t rows_;
   std::size_t sequence_;
   const double* pages_ = nullptr;
+  const double* row_scales_ = nullptr;
 };
 
 /// A query, and the errors that the op's arithmetic is allowed in its weights.
@@ -62,8 +75,8 @@ struct AttendingToken {
   int sequence;
   int position;
   device::Range keys;
-  double weight_slack;  // relative
-  double smallest_weight = 0;
+  double weight_slack;         // relative
+  double smallest_weight = 0;  // relative to the largest, each with its value's own scale
 };
 
 /// The output and the lse. Other tokens' are unwritten.

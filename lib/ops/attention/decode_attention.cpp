@@ -18,7 +18,7 @@ constexpr int max_grid_rows = 65535;
 // Up to this much a block, counted once for every 8 heads, one launch beats an even share of the card and a
 // second launch.
 constexpr std::size_t max_cluster_block_bytes = 128 << 10;
-constexpr std::size_t max_short_bytes = 256 << 10;
+constexpr std::size_t max_short_bytes = 512 << 10;
 
 // Loading a query and merging its result take as long as streaming this many units.
 constexpr int units_per_short_sequence = 3;
@@ -56,8 +56,8 @@ class Division {
 
   /// With many short sequences, a block for each does best: the GPU hands them out as others end.
   bool many_short() const {
-    return !spec_.batch_invariant && batch_ >= 8 * most_workers_ && batch_ <= max_grid_rows &&
-           units_ * unit_bytes() <= max_short_bytes;
+    return !spec_.batch_invariant && batch_ >= 8 * most_workers_ / *spec_.tuning.blocks_per_sm &&
+           batch_ <= max_grid_rows && units_ * unit_bytes() <= max_short_bytes;
   }
 
   /// How many blocks share each sequence and merge it themselves, or 0 if workers share the batch.
@@ -138,18 +138,20 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   params.jobs = division.jobs();
 
   const bool clustered = params.cluster > 1;
-  return {.config = {.grid = {plan.head_blocks,
-                              params.cluster > 0 ? params.batch * params.cluster : division.workers()},
-                     .block = *spec.tuning.warps * warp_size,
-                     .shared_bytes = static_cast<std::size_t>(
-                         clustered || division.many_short() ? plan.shared_bytes : plan.spread_shared_bytes),
-                     .cluster = {1, clustered ? params.cluster : 1},
-                     .dependent = true},
-          .merge_config = {.grid = {params.jobs, division.merge_slices()},
-                           .block = merge_threads,
-                           .dependent = true},
-          .params = params,
-          .workspace_bytes = static_cast<std::size_t>(division.workspace_bytes())};
+  return {
+      .config = {.grid = {plan.head_blocks,
+                          params.cluster > 0 ? params.batch * params.cluster : division.workers()},
+                 .block = *spec.tuning.warps * warp_size,
+                 .shared_bytes = static_cast<std::size_t>(clustered               ? plan.shared_bytes
+                                                          : division.many_short() ? plan.lone_shared_bytes
+                                                                                  : plan.spread_shared_bytes),
+                 .cluster = {1, clustered ? params.cluster : 1},
+                 .dependent = true},
+      .merge_config = {.grid = {params.jobs, division.merge_slices()},
+                       .block = merge_threads,
+                       .dependent = true},
+      .params = params,
+      .workspace_bytes = static_cast<std::size_t>(division.workspace_bytes())};
 }
 
 void Self::Call::enqueue(Queue& queue) {

@@ -28,7 +28,7 @@ struct Definition<DecodeAttentionSpec> {
   }
 
   KJIT_ARGUMENTS(query, key_cache, value_cache, output, lengths, page_table, lse, workspace, key_scale,
-                 value_scale, sinks, inputs);
+                 value_scale, sinks, inputs, row_scales);
 
   struct Plan {
     Spec spec;
@@ -40,6 +40,7 @@ struct Definition<DecodeAttentionSpec> {
     int steps_per_unit;  // workers share a batch in whole units
     int unit_keys;
     int shared_bytes;
+    int lone_shared_bytes;    // without what clusters need
     int spread_shared_bytes;  // enough that no multiprocessor takes more than its share of blocks
     int most_in_cluster;      // the tuning's, or fewer if the GPU cannot place so many
     InputBinder binder;

@@ -34,7 +34,8 @@ Self::Plan lay_out(const Self::Spec& spec) {
 
 /// The size of the kernel's `Shared`.
 int shared_bytes_for(const Self::Plan& plan, int warps, int stages, bool clusters) {
-  const int ring = stages * 2 * Self::tile_keys * plan.row_pitch;
+  const int ring = stages * 2 * Self::tile_keys * plan.row_pitch +
+                   (plan.spec.row_scales ? round_up(stages * Self::tile_keys * 4, 128) : 0);
   const int records = plan.heads_per_block * plan.record_floats * 4;
   const int inbox = ceil_pow2(std::max(plan.heads_per_block * plan.spec.head_dim / 4, 16)) * 24 + 16;
   return warps * (ring + records) + (clusters ? inbox : 0);
@@ -44,6 +45,12 @@ void resolve_tuning(Self::Plan& plan, Arch arch) {
   auto& [warps, stages, blocks_per_sm, cluster] = plan.spec.tuning;
   const bool may_cluster = arch >= Arch::sm_90a && !plan.spec.batch_invariant;
   if (!may_cluster || arch != Arch::sm_90a) cluster = cluster.value_or(1);
+  // FP8 needs eight warps too. As two blocks, one streams while the other ends a sequence.
+  if (!blocks_per_sm && !warps && !stages && arch == Arch::sm_90a && plan.spec.cache_dtype == DType::e4m3 &&
+      plan.row_pitch == 128 && plan.heads_per_block <= 8) {
+    blocks_per_sm = 2;
+    warps = 4;
+  }
   blocks_per_sm = blocks_per_sm.value_or(1);
   require_range("tuning.blocks_per_sm", *blocks_per_sm, 1, 8);
   if (stages) require_range("tuning.stages", *stages, 2, 8);
@@ -72,6 +79,7 @@ void resolve_tuning(Self::Plan& plan, Arch arch) {
         "{} has {}",
         *warps, *stages, plan.shared_bytes, *blocks_per_sm, to_string(arch), room);
   }
+  plan.lone_shared_bytes = shared_bytes_for(plan, *warps, *stages, false);
   plan.spread_shared_bytes = std::max(plan.shared_bytes, room_for(*blocks_per_sm + 1) + 256);
 
   const int most_in_cluster = !may_cluster                                              ? 1

@@ -25,6 +25,13 @@ std::vector<Sample<DecodeAttentionSpec>> Self::samples() {
           {{.query_heads = 8, .kv_heads = 2, .head_dim = 256, .scale = 0.1, .soft_cap = 30}, sizes(3, 3000)},
           {{.query_heads = 16, .kv_heads = 2, .head_dim = 128, .page_size = 64, .cache_dtype = e4m3},
            sizes(7, 2500)},
+          {{.query_heads = 8,
+            .kv_heads = 2,
+            .head_dim = 128,
+            .page_size = 16,
+            .cache_dtype = e4m3,
+            .row_scales = true},
+           sizes(5, 700)},
           {{.dtype = f16,
             .query_heads = 71,
             .kv_heads = 1,
@@ -71,9 +78,10 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   std::vector<AttendingToken> tokens;
   for (std::size_t i = 0; i < inputs.at("query").size() / spec.query_heads / spec.head_dim; ++i) {
     const device::Range keys = attended_of(spec, CachedHead{fields, inputs, i, 0}.length());
-    // Weights have 16 bits, and tensor cores cut off up to two roundings' worth twice for every 16 keys.
-    tokens.push_back(
-        {i, static_cast<int>(i), keys.end - 1, keys, 0x1p-16 + keys.size() / 4.0 * f32_roundoff});
+    // Weights have 16 bits, and tensor cores cut off up to two roundings' worth twice for every 16 keys. With
+    // FP8 they are in f16, whose range ends.
+    tokens.push_back({i, static_cast<int>(i), keys.end - 1, keys, 0x1p-16 + keys.size() / 4.0 * f32_roundoff,
+                      fields.cached == DType::e4m3 ? 0x1p-37 : 0});
   }
   return attend_tokens(fields, inputs, tokens);
 }

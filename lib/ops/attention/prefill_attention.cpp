@@ -214,7 +214,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   return call;
 }
 
-void Self::Call::enqueue(Queue& queue) {
+void Self::Call::enqueue_jobs(Queue& queue) {
   if (params.ragged.tokens == 0 || params.batch == 0) return;
   if (plan.copy_engine) map_tensors(plan, params, queue);
   device::PrefillList& list = params.list;
@@ -243,8 +243,12 @@ void Self::Call::enqueue(Queue& queue) {
                 .cluster = plan.paired() ? 2 : 1,
                 .dependent = true},
                params);
+}
+
+void Self::Call::enqueue_merge(Queue& queue) const {
+  if (params.list.counts == nullptr) return;
   queue.launch(merge_kernel,
-               {.grid = 2 * list.shares * plan.head_blocks(),
+               {.grid = 2 * params.list.shares * plan.head_blocks(),
                 .block = device::prefill_merge_threads,
                 .dependent = true},
                params);

@@ -30,7 +30,7 @@ struct Definition<PrefillAttentionSpec> {
   }
 
   KJIT_ARGUMENTS(query, key_cache, value_cache, output, offsets, lengths, page_table, lse, workspace,
-                 key_scale, value_scale, sinks, inputs);
+                 key_scale, value_scale, sinks, inputs, row_scales);
 
   struct Plan {
     int shared_bytes(int groups) const;
@@ -54,7 +54,12 @@ struct Definition<PrefillAttentionSpec> {
   };
 
   struct Call {
-    void enqueue(Queue& queue);
+    void enqueue(Queue& queue) {
+      enqueue_jobs(queue);
+      enqueue_merge(queue);
+    }
+    void enqueue_jobs(Queue& queue);
+    void enqueue_merge(Queue& queue) const;
 
     const Plan& plan;
     device::PrefillAttentionParams params;

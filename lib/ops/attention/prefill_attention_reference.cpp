@@ -38,6 +38,8 @@ std::vector<Sample<PrefillAttentionSpec>> Self::samples() {
             .cache_dtype = e4m3,
             .causal = false},
            sizes(200, 300, 4)},
+          {{.query_heads = 8, .kv_heads = 2, .head_dim = 128, .cache_dtype = e4m3, .row_scales = true},
+           sizes(70, 300)},
           {{.query_heads = 8,
             .kv_heads = 2,
             .head_dim = 128,
@@ -81,13 +83,15 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   }
   std::erase_if(problem.operands, [](const Operand& operand) { return operand.name == "lengths"; });
   for (Operand& operand : problem.operands) {
-    if (operand.name.ends_with("_cache")) operand.shape = {spec.kv_heads, operand.shape[2], operand.shape[3]};
+    if (operand.name.ends_with("_cache") || operand.name == "row_scales")
+      operand.shape = {spec.kv_heads, operand.shape[2], operand.shape[3]};
   }
   return problem;
 }
 
 Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
-  const AttentionFields fields = AttentionFields::of(spec);
+  AttentionFields fields = AttentionFields::of(spec);
+  fields.rounds_rows = spec.row_scales;
   const std::size_t count = inputs.at("query").size() / spec.query_heads / spec.head_dim;
   const std::vector<double> offsets =
       inputs.contains("offsets") ? inputs.at("offsets") : std::vector{0.0, static_cast<double>(count)};

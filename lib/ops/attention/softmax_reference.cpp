@@ -69,11 +69,12 @@ class Attender {
         fields_.snippets.score.empty() ? fields_.snippets.soft_cap : 0;  // or the snippet has it
     double largest_terms = 0;
     for (int key = row.token.keys.begin; Expected & score : scores_of(row)) {
-      const double* stored = cache.key(key++);
+      const CachedHead::Row stored = cache.key(key++);
       double terms = 0;
       for (int i = 0; i < fields_.head_dim; ++i) {
-        score.value += query[i] * stored[i] * scale;
-        terms += std::abs(query[i] * stored[i] * scale);
+        const double term = query[i] * stored[i] * scale;
+        score.value += term;
+        terms += std::abs(term);
       }
       if (cap > 0) score.value = cap * std::tanh(score.value / cap);
       largest_terms = std::max(largest_terms, terms);
@@ -130,13 +131,17 @@ class Attender {
       doubt += score.value * score.slack;
     }
     const CachedHead cache = cache_of(row);
+    double largest = 0;
+    for (int key = row.token.keys.begin; const Expected& weight : scores)
+      largest = std::max(largest, weight.value * cache.value(key++).scale);
     for (int key = row.token.keys.begin; const auto [weight, slack] : scores) {
-      const double* stored = cache.value(key++);
+      const CachedHead::Row stored = cache.value(key++);
+      const double smallest = row.token.smallest_weight * (fields_.row_scales ? largest / stored.scale : 1);
       const double relative = slack + doubt / total + row.token.weight_slack;
       for (int i = 0; i < fields_.value_dim; ++i) {
         const double value = stored[i] * cache.value_scale / total;
         output[i].value += weight * value;
-        output[i].slack += std::abs(value) * (weight * relative + row.token.smallest_weight);
+        output[i].slack += std::abs(value) * (weight * relative + smallest);
       }
     }
     // Weights are summed before they are rounded.

@@ -46,10 +46,11 @@ std::vector<TileTuning> tile_candidates() {
   return candidates;
 }
 
-TileTuning LayerTiling::checked(TileTuning tuning, Arch arch, bool fixed_order) {
+TileTuning LayerTiling::checked(TileTuning tuning, Arch arch, bool fixed_order, int most_groups) {
   auto& [features, rows, splits, stages] = tuning;
   for (auto* field : {&features, &rows, &splits, &stages}) *field = field->value_or(0);
-  if (*features != 0) require_pow2("tuning.tile_features", *features, 64, 128);
+  require_range("tuning.tile_features", *features, 0, most_groups * device::group_rows);
+  require_multiple("tuning.tile_features", *features, device::group_rows);
   require_range("tuning.tile_rows", *rows, 0, 256);
   require_multiple("tuning.tile_rows", *rows, device::fragment_columns);
   require_splits(*splits, 0, arch);
@@ -59,7 +60,7 @@ TileTuning LayerTiling::checked(TileTuning tuning, Arch arch, bool fixed_order) 
   return tuning;
 }
 
-int LayerTiling::max_width(int groups) const { return arch == Arch::sm_90a && groups == 2 ? 256 : 128; }
+int LayerTiling::max_width(int groups) const { return arch == Arch::sm_90a && groups > 1 ? 256 : 128; }
 
 Schedule LayerTiling::schedule_for(int rows, int groups, int width) const {
   const device::StageContents stage = kernels.stage(width);
@@ -76,9 +77,9 @@ Schedule LayerTiling::schedule_for(int rows, int groups, int width) const {
 template <class Visit>
 void LayerTiling::for_each_tile(int rows, const Visit& visit) const {
   const int wanted = *tuning.tile_rows == 0 ? rows : std::min(rows, *tuning.tile_rows);
-  for (const int groups : {1, 2}) {
+  for (const int groups : {1, 2, 3}) {
     if (*tuning.tile_features != 0 && *tuning.tile_features != groups * device::group_rows) continue;
-    if (*tuning.tile_features == 0 && groups == 2 && wanted <= 16) continue;  // small blocks share out better
+    if (*tuning.tile_features == 0 && wanted <= 16 * (groups - 1)) continue;  // small blocks share out better
     for (const int width : kernels.widths.at(groups - 1)) {
       if (arch != Arch::sm_90a && width % 16 != 0) continue;
       const bool last =
@@ -111,12 +112,13 @@ LayerTiling::Choice LayerTiling::search(int rows, int multiprocessors) const {
   };
   for_each_tile(std::max(rows, 1), [&](const Schedule& schedule) {
     consider(schedule, *tuning.splits);
-    if (*tuning.splits != 0 || arch != Arch::sm_90a) return;
+    // The sums of three groups would leave too few stages.
+    if (*tuning.splits != 0 || arch != Arch::sm_90a || schedule.groups == 3) return;
     for (int splits = 2; splits <= splits_that_fit(schedule.jobs(), multiprocessors); ++splits)
       consider(schedule, splits);
   });
 
-  if (arch == Arch::sm_90a && best.width >= kernels.least_paired_width && best.groups == 2 &&
+  if (arch == Arch::sm_90a && best.width >= kernels.least_paired_width && best.groups > 1 &&
       best.splits == 1 && best.jobs() > multiprocessors) {
     best.paired = 1;
     best.down = ceil_div<int>(best.down, 2);

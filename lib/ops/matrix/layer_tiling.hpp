@@ -16,7 +16,8 @@
 namespace kjit::ops {
 
 void tile_tuning_fields(auto& tuning, auto& visit) {
-  visit("tile_features", tuning.tile_features, "weight rows in a tile: 64, 128, or 0 to choose per call");
+  visit("tile_features", tuning.tile_features,
+        "weight rows in a tile: 64, 128, in linear 192, or 0 to choose per call");
   visit("tile_rows", tuning.tile_rows, "the most rows of x in a tile: a multiple of 8 up to 256, or 0");
   visit("splits", tuning.splits, "blocks that share a tile's inputs: 1 to 8, or 0");
   visit("stages", tuning.stages, "the most in shared memory: 2 to 24, or 0");
@@ -35,7 +36,7 @@ std::vector<int> list_of(device::Widths<Columns...> /*widths*/) {
 
 /// What the choice depends on in an op's kernels. Times are for one group and one panel, on an H100.
 struct LayerKernels {
-  std::array<std::vector<int>, 2> widths;  // with one group, and with two
+  std::array<std::vector<int>, 3> widths;  // with one group, with two, and if it has such a kernel with three
   std::function<device::StageContents(int width)> stage;
   double column_nanoseconds = 1.25;
   double unpack_nanoseconds = 0;
@@ -54,7 +55,7 @@ struct LayerKernels {
 struct LayerTiling {
   /// Checks the tuning, and sets what is unset to 0. For a `fixed_order` of summing, a tile's inputs are not
   /// split; its shape changes no bit.
-  static TileTuning checked(TileTuning tuning, Arch arch, bool fixed_order);
+  static TileTuning checked(TileTuning tuning, Arch arch, bool fixed_order, int most_groups = 2);
 
   int max_width(int groups) const;
 

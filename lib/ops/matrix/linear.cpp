@@ -11,8 +11,14 @@ namespace {
 
 using Self = Definition<LinearSpec>;
 
-LayerKernels layer_kernels(Arch arch) {
-  return {.widths = {list_of(device::NarrowWidths{}), list_of(device::WideWidths{} + device::WidestWidths{})},
+/// A snippet does without, so that it compiles sooner.
+bool has_tall_kernel(const LinearSpec& spec, Arch arch) {
+  return arch == Arch::sm_90a && spec.epilogue.empty();
+}
+
+LayerKernels layer_kernels(const LinearSpec& spec, Arch arch) {
+  return {.widths = {list_of(device::NarrowWidths{}), list_of(device::WideWidths{} + device::WidestWidths{}),
+                     has_tall_kernel(spec, arch) ? list_of(device::TallWidths{}) : std::vector<int>{}},
           .stage =
               [arch](int width) {
                 const int depth = device::linear_depth(width, arch == Arch::sm_90a);
@@ -48,20 +54,25 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   require_multiple("in_features", spec.in_features, 8);
   require_range("out_features", spec.out_features, 8, max_features);
   require_multiple("out_features", spec.out_features, 8);
-  spec.tuning = LayerTiling::checked(spec.tuning, arch, spec.batch_invariant);
+  spec.tuning =
+      LayerTiling::checked(spec.tuning, arch, spec.batch_invariant, has_tall_kernel(spec, arch) ? 3 : 2);
   return {spec,
           {arch, spec.tuning, spec.out_features * (is_gated(spec) ? 2 : 1), spec.in_features,
-           layer_kernels(arch)}};
+           layer_kernels(spec, arch)}};
 }
 
 Program Self::program(const Plan& plan) {
   Program program = jit::embedded_program("kjit/matrix/linear.cuh", epilogue_config(plan.spec));
   if (may_alternate(plan)) program.source += "\nKJIT_PART\n#include \"linear_alternating.cuh\"\n";
+  if (has_tall_kernel(plan.spec, plan.tiling.arch))
+    program.source += "\nKJIT_PART\n#include \"linear_tall.cuh\"\n";
   return program;
 }
 
 std::vector<std::string_view> Self::kernels_of(const Plan& plan) {
   if (may_alternate(plan)) return {name, "linear_wide", "linear_widest", "linear_alternating"};
+  if (has_tall_kernel(plan.spec, plan.tiling.arch))
+    return {name, "linear_wide", "linear_widest", "linear_tall"};
   if (plan.tiling.arch == Arch::sm_90a) return {name, "linear_wide", "linear_widest"};
   return {name, "linear_wide"};
 }
@@ -87,7 +98,11 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   params.x.panel_rows = schedule.span;
   params.weight.panel_rows =
       is_gated(spec) ? device::group_rows / 2 : (alternates ? 1 : schedule.groups) * device::group_rows;
-  return {alternates ? 3U : schedule.groups == 1 ? 0U : schedule.width <= 128 ? 1U : 2U, config, params};
+  return {alternates || schedule.groups == 3 ? 3U
+          : schedule.groups == 1             ? 0U
+          : schedule.width <= 128            ? 1U
+                                             : 2U,
+          config, params};
 }
 
 void Self::Call::enqueue(Queue& queue) {

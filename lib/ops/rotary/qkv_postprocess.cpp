@@ -57,6 +57,12 @@ void bind_caches(const Self::Spec& spec, const Self::Spec::Args& args, int ordin
   params.value.cache = cache("value_cache", args.value_cache, *spec.value_head_dim);
   params.key.scale = check.scales("key_scale", args.key_scale, spec.kv_heads, fp8);
   params.value.scale = check.scales("value_scale", args.value_scale, spec.kv_heads, fp8);
+  if (spec.row_scales && (args.key_scale || args.value_scale))
+    fail("key_scale and value_scale have no use where the spec's row_scales is true");
+  params.value.row_scales = params.key.row_scales =
+      check.row_scales(args.row_scales, {pages, spec.kv_heads, params.rows_per_page, 2}, spec.row_scales);
+  if (args.row_scales.data != nullptr)
+    params.value.row_scales.data = static_cast<bf16*>(args.row_scales.data) + 1;
   TensorChecker::extent("slots", args.slots, 0);
   params.slots = check.indices("slots", args.slots, params.tokens);
   params.slot_count = Dims{pages, params.rows_per_page}.elements();
@@ -71,12 +77,14 @@ void bind_plain_outputs(const Self::Spec& spec, const Self::Spec::Args& args, Te
   TensorChecker::forbid("slots", args.slots, why);
   TensorChecker::forbid("key_scale", args.key_scale, why);
   TensorChecker::forbid("value_scale", args.value_scale, why);
+  TensorChecker::forbid("row_scales", args.row_scales, why);
   params.key.to = check.heads("key", args.key, params.tokens, spec.kv_heads, spec.head_dim);
   params.value.to = check.heads("value", args.value, params.tokens, spec.kv_heads, *spec.value_head_dim);
 }
 
 void check_cache_fields(Self::Spec& spec) {
   if (spec.cache_dtype == spec.dtype) spec.cache_dtype.reset();
+  require_row_scales(spec);
   if (!spec.cache_dtype) return;
   if (!spec.write_cache) fail("cache_dtype needs write_cache");
   require_dtype("cache_dtype", *spec.cache_dtype, {spec.dtype, DType::e4m3});
@@ -120,6 +128,7 @@ Program Self::program(const Plan& plan) {
       .set("one_plus", spec.weight == NormWeight::one_plus)
       .set("write_cache", spec.write_cache)
       .set("Cached", spec.cache_dtype.value_or(spec.dtype))
+      .set("row_scales", spec.row_scales)
       .set("heads_per_thread", *spec.tuning.heads_per_thread)
       .set("warps", *spec.tuning.warps);
   Rotary{spec}.configure(config);

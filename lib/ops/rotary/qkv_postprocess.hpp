@@ -30,12 +30,13 @@ struct Definition<QkvPostprocessSpec> {
     visit("weight", spec.weight, "for queries and keys: plain (w), one_plus (1 + w) or none");
     visit("write_cache", spec.write_cache, "write keys and values to the slots of key_cache and value_cache");
     visit("cache_dtype", spec.cache_dtype, "dtype, or e4m3");
+    visit("row_scales", spec.row_scales, "each key and value of an e4m3 cache has its own scale");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) { head_tuning_fields(tuning, visit); }
 
   KJIT_ARGUMENTS(packed, query_weight, key_weight, query, key, value, positions, start_position, query_in,
-                 key_in, value_in, key_cache, value_cache, slots, key_scale, value_scale);
+                 key_in, value_in, key_cache, value_cache, slots, key_scale, value_scale, row_scales);
 
   struct Plan {
     Spec spec;

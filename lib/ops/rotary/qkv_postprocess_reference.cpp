@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/parallel.hpp"
+#include "kernels_src/common/row_scale.h"
 #include "ops/norm/rms_norm.hpp"
 #include "ops/rotary/qkv_postprocess.hpp"
 
@@ -74,28 +75,43 @@ double slot_of(std::int64_t token, std::int64_t tokens) {
 
 bool is_cached(const Self::Spec& spec, const Part& part) { return spec.write_cache && part.name != "query"; }
 
-/// The cache once `heads` have been stored in it.
-std::vector<Expected> in_cache(const Self::Spec& spec, const Part& part, const std::vector<Expected>& heads,
-                               const Inputs& inputs) {
+/// Of one head, before it is rounded.
+Expected row_scale_of(std::span<const Expected> head) {
+  Expected largest{};
+  for (const Expected& element : head)
+    largest = {std::max(largest.value, std::abs(element.value)), std::max(largest.slack, element.slack)};
+  return {device::row_scale_for(static_cast<float>(largest.value)),
+          (largest.slack + f32_roundoff * largest.value) / 256};
+}
+
+/// Puts a part's heads in its cache, and their scales among those of the rows.
+void store_in_cache(const Self::Spec& spec, const Part& part, const Inputs& inputs, Outputs& outputs) {
   const std::vector<double>& slots = inputs.at("slots");
   const std::int64_t slot_count = pages_for(std::ssize(slots)) * rows_per_page;
   const auto scales = inputs.find(part.name + "_scale");
-  std::vector<Expected> cache(slot_count * part.width(), {NAN});
-  for (std::size_t i = 0; i < heads.size(); ++i) {
-    const auto slot = static_cast<std::int64_t>(slots[i / part.width()]);
+  std::vector<Expected>& cache = outputs[part.name + "_cache"];
+  cache.resize(slot_count * part.width(), {NAN});
+  if (spec.row_scales) outputs["row_scales"].resize(slot_count * part.heads * 2, {NAN});
+  for (std::size_t i = 0; i < slots.size() * part.heads; ++i) {
+    const auto slot = static_cast<std::int64_t>(slots[i / part.heads]);
     if (slot < 0 || slot >= slot_count) continue;
-    const std::size_t head = i % part.width() / part.dim;
-    Expected element = heads[i];
-    if (spec.cache_dtype == DType::e4m3) {
-      const double scale = scales == inputs.end() ? 1 : scales->second[head];
-      const double magnitude = std::abs(element.value) + element.slack;
-      element = {std::clamp(element.value / scale, -448.0, 448.0),
-                 (element.slack + half_ulp(spec.dtype, magnitude) + 2 * f32_roundoff * magnitude) / scale};
+    const std::size_t row =
+        (slot / rows_per_page * part.heads + i % part.heads) * rows_per_page + slot % rows_per_page;
+    const auto head = std::span{outputs.at(part.name)}.subspan(i * part.dim, part.dim);
+    Expected scale{scales == inputs.end() ? 1 : scales->second[i % part.heads]};
+    if (spec.row_scales) {
+      scale = outputs["row_scales"][2 * row + (part.name == "value" ? 1 : 0)] = row_scale_of(head);
+      scale.slack += half_ulp(spec.dtype, scale.value + scale.slack);
     }
-    cache[((slot / rows_per_page * part.heads + head) * rows_per_page + slot % rows_per_page) * part.dim +
-          i % part.dim] = element;
+    std::ranges::transform(head, &cache[row * part.dim], [&](Expected element) {
+      if (spec.cache_dtype != DType::e4m3) return element;
+      const double magnitude = std::abs(element.value) + element.slack;
+      const double slack = element.slack + half_ulp(spec.dtype, magnitude) +
+                           (2 * f32_roundoff + scale.slack / scale.value) * magnitude;
+      return Expected{std::clamp(element.value / scale.value, -448.0, 448.0),
+                      slack / (scale.value - scale.slack)};
+    });
   }
-  return cache;
 }
 
 }  // namespace
@@ -158,7 +174,15 @@ std::vector<Sample<QkvPostprocessSpec>> Self::samples() {
             .normalize_value = false,
             .write_cache = true,
             .cache_dtype = e4m3},
-           {{"tokens", 90}}}};
+           {{"tokens", 90}}},
+          {{.query_heads = 4,
+            .kv_heads = 3,
+            .head_dim = 96,
+            .normalize_value = false,
+            .write_cache = true,
+            .cache_dtype = e4m3,
+            .row_scales = true},
+           {{"tokens", 50}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
@@ -176,7 +200,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
       const auto small = [](std::int64_t head, double noise) {
         return cache_scale(head, noise) / 32;
       };  // so that some saturate
-      if (with_options && spec.cache_dtype)
+      if (with_options && spec.cache_dtype && !spec.row_scales)
         problem.operands.push_back({part.name + "_scale", DType::f32, {part.heads}, small});
     } else {
       problem.operands.push_back({part.name, spec.dtype, shape});
@@ -185,6 +209,9 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
     if (part.has_weight())
       problem.operands.push_back({part.name + "_weight", spec.dtype, {part.dim}, norm_weight});
   }
+  if (spec.row_scales)
+    problem.operands.push_back(
+        {"row_scales", DType::bf16, {pages_for(tokens), spec.kv_heads, rows_per_page, 2}});
   if (spec.write_cache) {
     problem.operands.push_back(
         {"slots", DType::i64, {tokens}, [tokens](std::int64_t token, double /*noise*/) {
@@ -200,8 +227,7 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
   Outputs outputs;
   for (const Part& part : parts_of(spec)) {
     outputs[part.name] = reference_part(spec, part, inputs);
-    if (is_cached(spec, part))
-      outputs[part.name + "_cache"] = in_cache(spec, part, outputs[part.name], inputs);
+    if (is_cached(spec, part)) store_in_cache(spec, part, inputs, outputs);
   }
   return outputs;
 }

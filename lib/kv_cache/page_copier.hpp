@@ -9,14 +9,22 @@ namespace kjit::models {
 
 std::int64_t host_memory_bytes();
 
-/// A group's pages in pinned memory, each with all its layers end to end.
-class HostPages {
+/// Copies a group's pages, on the GPU or to and from its own in pinned memory. Each of those has all its
+/// layers end to end.
+class PageCopier {
  public:
   /// Each of `tensors` has a first axis of the GPU's pages.
-  HostPages(const Context& context, const Stream& stream, std::span<const TensorView> tensors, int pages);
+  PageCopier(const Context& context, const Stream& stream, std::span<const TensorView> tensors,
+             int host_pages);
+  PageCopier(const PageCopier&) = delete;
+  PageCopier& operator=(const PageCopier&) = delete;
+  ~PageCopier();
 
-  /// Queues these, of which one side is the host's. The two directions overlap.
+  /// Queues these as if in order, though the two directions overlap.
   void move(std::span<const PageCopy> moves) const;
+
+  /// The stream waits for the copies that were made ahead.
+  void settle() const;
 
  private:
   /// Tensors of one size at even distances, which one copy takes.
@@ -27,13 +35,15 @@ class HostPages {
     std::size_t count;
   };
 
+  void follow(const Stream& first, const Stream& second) const;
   void copy(const PageCopy& move, const Stream& stream) const;
 
   const Context& context_;
   const Stream& stream_;
   Stream outward_{context_};
   mutable Event done_{context_};
-  int first_page_;
+  mutable bool is_ahead_ = false;
+  int first_page_;  // of the host's
   std::vector<Run> runs_;
   std::size_t page_bytes_ = 0;
   mutable PinnedBuffer<std::byte> memory_;
