@@ -11,6 +11,7 @@ from typing import Any
 import agents
 import attention_cases
 import batch_cases
+import caches
 import cycles
 import decoder
 import drafts
@@ -118,7 +119,11 @@ def measure_models(real_model: Path) -> dict[str, Any]:
     return {
         "models_gpu": torch.cuda.get_device_name(),
         # First, while this process holds no memory.
-        "serving": http_loads.measure() | loads.measure() | served.measure() | agents.measure(real_model),
+        "serving": http_loads.measure()
+        | loads.measure()
+        | served.measure()
+        | agents.measure(real_model)
+        | caches.measure(real_model),
         "decoder": decoder.measure_random_models(),
         "formats": formats.measure(real_model),
         "drafts": drafts.measure(real_model),

@@ -10,6 +10,16 @@ RESULTS = DOCS / "performance.json"
 PAGE = DOCS / "performance.md"
 BEGIN, END = "<!-- begin: written by bench/render.py -->", "<!-- end -->"
 PUBLISHED_LENGTH = 4.07
+LOAD_WORDS = {
+    "chat_1": "One client, with 1,000 tokens in and 200 out",
+    "chat_8": "8 clients send 16 chats of mixed lengths",
+    "chat_64": "64 clients send 192 of those",
+    "long_32k": "32,000 tokens in and 128 out",
+    "agents": "8 agents take 5 turns, from 12,000 tokens on",
+    "shared_8k": "128 questions on a document of 8,000 tokens",
+    "rollouts": "24 prompts, each with 8 samples of 500 tokens",
+    "json_32": "32 clients with a JSON schema",
+}
 
 Row = dict[str, Any]
 
@@ -134,6 +144,65 @@ def cycles_tables(speculation: Row) -> list[str]:
     ]
 
 
+def http_loads_table(loads: Row) -> list[str]:
+    servers = [name for name in ("kjit", "vllm") if name in loads]
+
+    def row(index: int, name: str) -> str:
+        runs = [loads[server][index] for server in servers]
+        cells = [f"{run['http']:,.0f}" for run in runs] + [
+            f"{runs[0]['http'] / run['http']:.2f}" for run in runs[1:]
+        ]
+        cells += [
+            " / ".join(f"{run[key][which]:,.0f}" for run in runs)
+            for key, which in (("first", 0), ("between", 1))
+        ]
+        return f"| `{name}` | {LOAD_WORDS[name]} | {' | '.join(cells)} |"
+
+    peer = [f"vLLM {loads['vllm_version']}", "Ratio"] if "vllm" in loads else []
+    heads = [
+        "Load",
+        "What it is",
+        "kjit",
+        *peer,
+        "Median ms to the first token",
+        "99th percentile between tokens",
+    ]
+    return [
+        f"| {' | '.join(heads)} |",
+        "| --- | --- |" + " --: |" * (len(heads) - 2),
+        *(row(index, name) for index, name in enumerate(loads["names"])),
+    ]
+
+
+def cache_tables(fp8: Row, host: Row) -> list[str]:
+    return [
+        f"A context of 32,000 tokens at Qwen3-8B's shape comes back from host memory in {host['seconds']} s, "
+        f"and takes {host['computed']} s to compute. Its pages move at {host['rate']} GB/s, where one plain "
+        f"copy does {host['copy_rate']}.",
+        "",
+        "### A cache in FP8",
+        "",
+        "At Qwen3-8B's shape in INT4, with a prompt of 16,384 tokens:",
+        "",
+        "| Cache | Prefill | Decode |",
+        "| --- | --: | --: |",
+        *(f"| `{row['dtype']}` | {row['prefill']:,} | {row['decode']:,} |" for row in fp8["long"]),
+        "",
+        "At Llama-3.1-8B's shape, with the layers in FP8 too. NVIDIA publishes TensorRT-LLM's figures.",
+        "",
+        "| Requests x tokens in and out | kjit | TensorRT-LLM |",
+        "| --- | --: | --: |",
+        *(
+            f"| {row['requests']:,} x {row['tokens']:,} | {row['kjit']:,} | {row['published']:,} |"
+            for row in fp8["bursts"]
+        ),
+        "",
+        "Over 8,192 tokens of Python's manual, SmolLM2-135M-Instruct's KL from its bf16 cache is "
+        f"{fp8['kl']}, and {fp8['kl_at_end']} over the last 1,024. The top token is the same at "
+        f"{fp8['same_top']:.1%} of the positions.",
+    ]
+
+
 def serving_tables(serving: Row) -> list[str]:
     def load_row(row: Row) -> str:
         peer = f"{row['vllm']:,} | {row['kjit'] / row['vllm']:.2f}" if "vllm" in row else " | "
@@ -160,7 +229,11 @@ def serving_tables(serving: Row) -> list[str]:
         "## Serving",
         "",
         f"Output tokens a second on an {serving['gpu']}, with the prompts' time included. "
-        "A `Scheduler` at Qwen3-8B's shape:",
+        "`kjit serve` at Qwen3-8B's shape in bf16, with its default settings:",
+        "",
+        *http_loads_table(serving["http_loads"]),
+        "",
+        "A `Scheduler` that gets equal requests all at once:",
         "",
         "| Weights | Requests x tokens in and out | kjit | vLLM | Ratio |",
         "| --- |" + " --: |" * 4,
@@ -187,6 +260,8 @@ def serving_tables(serving: Row) -> list[str]:
         "",
         f"At Qwen3-8B's shape, a `Scheduler` takes new weights from the GPU in {weights['update']} s. "
         f"It sleeps in {weights['sleep']} s, and wakes in {weights['wake_up']} s.",
+        "",
+        *cache_tables(serving["fp8_cache"], serving["host_cache"]),
     ]
 
 

@@ -11,12 +11,12 @@ using namespace kjit::device;
 extern "C" __global__ void __launch_bounds__(widen_threads)
     widen_pages(const __grid_constant__ WidenParams p) {
   allow_next_kernel();
-  wait_for_previous_kernel();
   const int sequence = blockIdx.z;
   const int first = blockIdx.x * page_tokens;
   const int length = p.lengths[sequence];
-  const int earliest = length - (p.offsets[sequence + 1] - p.offsets[sequence]) - p.window + 1;
-  if (first >= length || (p.window > 0 && first + page_tokens <= earliest)) return;
+  const int cached = length - (p.offsets[sequence + 1] - p.offsets[sequence]);
+  if (first >= length || (p.window > 0 && first + page_tokens <= cached - p.window + 1)) return;
+  if (first + page_tokens > cached) wait_for_previous_kernel();  // all else is older than the latest product
 
   const int heads = gridDim.y / 2;
   const bool is_value = blockIdx.y >= heads;

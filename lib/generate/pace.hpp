@@ -34,6 +34,9 @@ class Pace {
                     tile_rows);
   }
 
+  /// More streams than so many make no token cheaper.
+  bool is_saturated(int streams) const { return streams >= cost_.ridge(); }
+
  private:
   PassCost cost_;
   std::uint64_t last_of_burst_ = 0;

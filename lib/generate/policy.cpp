@@ -14,6 +14,9 @@ namespace {
 /// No task begins unless those that run have room for so many more tokens, or it would soon be preempted.
 constexpr int claimed_tokens = page_tokens / 2;
 
+/// Once a larger batch would gain nothing, they need room for most of their answers, up to so many tokens.
+constexpr int most_expected_tokens = 1024;
+
 /// Bounds the work of one step's planning.
 constexpr int most_passed_over = 64;
 
@@ -65,7 +68,7 @@ SchedulerCounts Policy::counts() const {
 
 StepPlan Policy::open() {
   parts_.clear();
-  needed_pages_ = claimed_pages_ = 0;
+  needed_pages_ = claimed_pages_ = expected_pages_ = 0;
   spare_tokens_ = layout_.chunk - static_cast<int>(running_.size());
   spare_rows_ = layout_.rows - static_cast<int>(running_.size());
   const int held_back = std::max(spare_tokens_ - paced_tokens(), 0);
@@ -154,7 +157,9 @@ bool Policy::admit(const std::shared_ptr<Task>& task, PrefixCache::Match match) 
   task->junction = match.keys;
   blocks_.set_junctions(*task->sequence, {task->junction, task->prompt_size});
 
-  if (count_for(*task, spare_tokens_, spare_rows_) == 0 ||
+  const bool crowds = pace_.is_saturated(static_cast<int>(running_.size())) &&
+                      expected_pages_ + expected(*task, match.length) > free_pages();
+  if (crowds || count_for(*task, spare_tokens_, spare_rows_) == 0 ||
       claimed_pages_ + claim(*task, match.length) + blocks_.pages_on_host(*task->sequence) > free_pages()) {
     release(*task);
     return false;
@@ -204,6 +209,7 @@ void Policy::give(const std::shared_ptr<Task>& task, int count) {
   spare_rows_ -= part.scoring + (part.draws ? 1 : 0);
   needed_pages_ += missing_pages(*task, count);
   claimed_pages_ += std::max(claim(*task, fed(*task)), missing_pages(*task, count));
+  expected_pages_ += expected(*task, fed(*task));
 }
 
 /// They take only what is left over, so they preempt nothing and hold up no prompt.
@@ -268,6 +274,11 @@ int Policy::room_for_drafts(const Task& task) const {
 
 int Policy::claim(const Task& task, int fed) {
   return pages_for(std::min(task.length() + claimed_tokens, task.most_fed())) - pages_for(fed);
+}
+
+int Policy::expected(const Task& task, int fed) {
+  const int left = task.most_fed() - task.length();
+  return pages_for(task.length() + std::min(left - left / 8, most_expected_tokens)) - pages_for(fed);
 }
 
 /// The last token is computed in any case, for its logits.

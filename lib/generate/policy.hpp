@@ -103,6 +103,9 @@ class Policy {
   /// The pages that a task will soon need, beyond those of its first `fed` tokens.
   static int claim(const Task& task, int fed);
 
+  /// Likewise, those that it will probably need by its end.
+  static int expected(const Task& task, int fed);
+
   int fed(const Task& task) const { return blocks_.length(*task.sequence); }
   static int slack(const Task& task) { return static_cast<int>(task.drafts.size()); }
   int missing_pages(const Task& task, int count) const {
@@ -140,6 +143,7 @@ class Policy {
   int spare_rows_ = 0;
   int needed_pages_ = 0;
   int claimed_pages_ = 0;
+  int expected_pages_ = 0;
 };
 
 }  // namespace kjit::models

@@ -435,6 +435,15 @@ TEST_CASE("prompts are paced while more requests decode than wait") {
   CHECK(step_with(1, 20000) == 1280);
 }
 
+TEST_CASE("a batch that is large enough admits no more than can end") {
+  Simulation simulation{
+      std::string{qwen3_8b_config},
+      {.sequences = 1024, .max_context = 1024, .tokens = 1600 * page_tokens, .chunk = 4096}};
+  for (unsigned seed = 0; seed < 700; ++seed) simulation.submit(plain(random_tokens(5, seed), 500));
+  simulation.step();
+  CHECK(simulation.policy.counts().running == 1600 / 4);
+}
+
 TEST_CASE("chats that take turns keep their windows") {
   const std::string config =
       replaced(cache_configs()[1], R"("sliding_window": 20)", R"("sliding_window": 512)");

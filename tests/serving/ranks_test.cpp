@@ -130,7 +130,8 @@ TEST_CASE_FIXTURE(Split, "ranks copy pages as the first one does") {
     Scheduler scheduler{model, options};
     std::vector<int> tokens;
     for (const unsigned seed : {1, 2, 3, 1}) {
-      Reply first = scheduler.submit({random_tokens(165, seed), 40, std::vector<int>{}});
+      Reply first = scheduler.submit(
+          {.prompt = random_tokens(165, seed), .max_tokens = 40, .end_tokens = std::vector<int>{}});
       const ReplyPart second = scheduler.submit({random_tokens(165, seed), 3}).read_all();
       std::ranges::copy(second.tokens, std::back_inserter(tokens));
       std::ranges::copy(first.read_all().tokens, std::back_inserter(tokens));

@@ -87,7 +87,9 @@ TEST_CASE("one layer takes narrow split tiles for one row, and wide ones for man
   CHECK(bind_layer(spec, 1).params.schedule.width == 8);
   CHECK(bind_layer(spec, 1).config.grid.x == 128);
   CHECK(bind_layer(spec, 128).params.schedule.splits == 2);
-  CHECK(bind_layer(spec, 384).params.schedule.width == 96);
+  CHECK(bind_layer(spec, 384).params.schedule.width == 192);
+  CHECK(bind_layer({.in_features = 4096, .out_features = 6144}, 384).config.grid.x ==
+        128);  // of three groups
   CHECK(bind_layer(spec, 520).params.schedule.width == 136);
   CHECK(bind_layer(spec, 520).params.schedule.span == 130);
   CHECK(bind_layer(spec, 4096).params.schedule.width == 256);
