@@ -2,6 +2,9 @@
 // prompts, or to shared keys, can run beside theirs.
 #pragma once
 
+#include <kjit/ops/decode_attention.hpp>
+#include <kjit/ops/prefill_attention.hpp>
+
 #include "engine/composed/batch_inputs.hpp"
 
 namespace kjit::models {
