@@ -55,9 +55,8 @@ def bursts() -> list[Row]:
 
 def divergence(folder: Path) -> Row:
     """Of an FP8 cache from one in bf16, over a window of Python's manual."""
-    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(
-        "\n".join(topics.values())[: 8 * WINDOW]
-    )[:WINDOW]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer.encode("\n".join(topics.values()), truncation=True, max_length=WINDOW)
     model = kjit.Model(folder)
 
     def log_probs(dtype: str) -> torch.Tensor:

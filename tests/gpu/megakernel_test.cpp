@@ -99,7 +99,7 @@ TEST_CASE_FIXTURE(Family, "the gate catches faults that are planted in the megak
   choose(small_configs()[0]);
   const models::Corpus corpus = record_composed();
   const std::array faults{
-      Fault{"megakernel/attention.cuh", "if (latest - earlier_ < tile_keys) insert_fresh(keys, latest);", ""},
+      Fault{"megakernel/attention.cuh", "insert_fresh(keys, scales, latest)", ""},
       Fault{"megakernel/attention.cuh", "seek(position_of(token))", "seek(position_ + 1)"},
       Fault{"megakernel/merge.cuh", "merges ? count : 0", "merges ? min(count, 2) : 0"},
       Fault{"megakernel/delta.cuh", "store_if(kept_ != nullptr,", "store_if(kept_ != nullptr && i > 0,"}};
