@@ -4,6 +4,7 @@
 #include "engine/composed/side_by_side.hpp"
 #include "kernels_src/models/latent.h"
 #include "kernels_src/models/widen.h"
+#include "ops/definition.hpp"
 
 namespace kjit::models {
 namespace {
