@@ -94,7 +94,9 @@ std::size_t registry::write_model_bundle(const fs::path& folder, const BundleCon
       if (item.spec.find("tuning") == nullptr) item.spec_id = compiled[i]->spec_id();
     }
     for (const Module& module : compiler.compile_all(contents.programs)) add(module.binary());
-    if (!configs.empty()) add(compiler.compile(models::tokens_program()).binary()).spec = megakernel_item;
+    for (const Program& program : {models::tokens_program(), models::widen_program()}) {
+      if (!configs.empty()) add(compiler.compile(program).binary()).spec = megakernel_item;
+    }
     for (const models::ModelConfig& config : configs) {
       if (config.head.cap)
         add(compiler.compile(models::logits_program(config)).binary()).spec = megakernel_item;

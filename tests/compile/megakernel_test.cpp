@@ -62,6 +62,7 @@ TEST_CASE("a model's bundle serves both engines") {
     return models::MegakernelPlan{parse_config(text), Arch::sm_90a, {blocks}}.compile(server);
   };
   const models::ModelConfig config = parse_config(text);
+  CHECK_NOTHROW(server.compile(models::widen_program()));
   models::ComposedPlan ops{config, Arch::sm_90a, DType::bf16, 100, {.shares_keys = true}};
   ops.compile(server);
   CHECK((*ops.head.plain).binary().origin() == Origin::bundle);

@@ -287,7 +287,7 @@ void ComposedPlan::compile(const Compiler& compiler) {
   add(tokens_program(), {"take_drawn", "count_from", "copy_chunks", "gather_rows"});
   if (const auto latents = config_.ops_of<Mla>(); !latents.empty())
     add(latent_program(*latents[0]), {"prepare_latents", "absorb_queries", "expand_outputs"});
-  if (cache_dtype_ != dtype) add(jit::embedded_program("kjit/models/widen.cuh"), {"widen_pages"});
+  if (cache_dtype_ != dtype) add(widen_program(), {"widen_pages"});
   if (config_.head.cap) add(logits_program(config_), {"cap_logits"});
 }
 
@@ -312,6 +312,8 @@ Activation activation_for(const Packing& packing, Arch arch) {
 }
 
 Program tokens_program() { return jit::embedded_program("kjit/models/tokens.cuh"); }
+
+Program widen_program() { return jit::embedded_program("kjit/models/widen.cuh"); }
 
 Program latent_program(const Mla& step) {
   Config config;

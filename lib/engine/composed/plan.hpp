@@ -176,6 +176,7 @@ Activation activation_for(const Packing& packing, Arch arch);
 
 // The kernels that are no op.
 Program tokens_program();
+Program widen_program();
 Program latent_program(const Mla& step);
 Program logits_program(const ModelConfig& config);
 
