@@ -30,6 +30,7 @@ class HeadTile {
   HeadTile(int index, int total_heads) : first_{index * heads + column()}, total_{total_heads} {}
 
   static int lane() { return threadIdx.x % lanes; }
+  static int column() { return threadIdx.x % warp_size / lanes; }
 
   /// Slots past the last head read it again, which costs less than a branch.
   void load(const InputRows& from, i64 token, bool aligned) {
@@ -113,22 +114,24 @@ class HeadTile {
   template <bool OnePlus>
   void normalize(float epsilon, const Slice& weights) {
 #pragma unroll
-    for (Slice& slice : slices_) {
-      const float scale = inverse_rms(slice, epsilon);
+    for (Slice& slice : slices_) weigh<OnePlus>(slice, inverse_rms(slice, epsilon), weights);
+  }
+
+  /// The same, for a norm that is of more than the head.
+  template <bool OnePlus>
+  void normalize_by(float inverse, const Slice& weights) {
 #pragma unroll
-      for (int c = 0; c < Slice::count; ++c)
-        slice.chunks[c] = scaled<OnePlus>(slice.chunks[c], scale, weights.chunks[c]);
-    }
+    for (Slice& slice : slices_) weigh<OnePlus>(slice, inverse, weights);
   }
 
   /// `rotator` must have been prepared for chunk `lane()`.
   template <class Config>
-  void rotate(ChunkRotator<Config>& rotator, i64 position, Exchange& exchange) {
+  void rotate(ChunkRotator<Config>& rotator, i64 position, Exchange& exchange, float gain = 1) {
     if constexpr (ChunkRotator<Config>::needs_head) publish(exchange);
 #pragma unroll
     for (int c = 0; c < Slice::count; ++c) {
       if (c > 0) rotator.prepare(lane() + c * lanes);
-      rotator.seek(position);
+      rotator.seek(position, gain);
       turn_chunks(rotator, c, exchange);
     }
   }
@@ -151,7 +154,13 @@ class HeadTile {
   }
 
  private:
-  static int column() { return threadIdx.x % warp_size / lanes; }
+  template <bool OnePlus>
+  static void weigh(Slice& slice, float scale, const Slice& weights) {
+#pragma unroll
+    for (int c = 0; c < Slice::count; ++c)
+      slice.chunks[c] = scaled<OnePlus>(slice.chunks[c], scale, weights.chunks[c]);
+  }
+
   int head(int depth) const { return first_ + depth * side_by_side; }
 
   /// Compared as integers, so that NaN wins.

@@ -61,11 +61,13 @@ class ChunkRotator {
     }
   }
 
-  void seek(i64 position) {
+  /// What turns is also multiplied by `gain`.
+  void seek(i64 position, float gain = 1) {
+    const float scale = Config::rotary_scale * gain;
 #pragma unroll
     for (int i = 0; i < size; ++i) {
       const Rotation unit = rotation_by<T>(static_cast<u64>(position) * turns_[i] >> 32);
-      rotations_[i] = {__fmul_rn(unit.cos, Config::rotary_scale), __fmul_rn(unit.sin, Config::rotary_scale)};
+      rotations_[i] = {__fmul_rn(unit.cos, scale), __fmul_rn(unit.sin, scale)};
     }
   }
 
@@ -113,5 +115,11 @@ class ChunkRotator {
   u64 turns_[size];
   Rotation rotations_[size];
 };
+
+template <class Config>
+float query_gain(i64 position) {
+  if constexpr (Config::query_growth == 0) return 1;
+  return 1 + Config::query_growth * log1pf(static_cast<float>(max(position, 0LL) / Config::growth_period));
+}
 
 }  // namespace kjit::device

@@ -37,14 +37,14 @@ class ExpertLayer {
  private:
   /// The first layer has waited for the picks, so the second may read them at once.
   ExpertJobs list_jobs() const {
-    if (Config::gated) wait_for_previous_kernel();
+    if (Config::is_first) wait_for_previous_kernel();
     return {p_.picks, p_.schedule.down};
   }
 
   void load() {
     if (!Config::packed) prefetch_tensor_map(p_.plain.tensor_map);
     ExpertJobs jobs = list_jobs();
-    if constexpr (!Config::gated) {
+    if constexpr (!Config::is_first) {
       jobs.with_first([&](const ExpertJob& job) {
         prefetch_tensor_map(p_.x[ListedWidth{Choices{}, job.rows.size()}.index].tensor_map);
         Weights{p_, job}.prefetch(p_.early_inputs);
@@ -54,7 +54,7 @@ class ExpertLayer {
     jobs.for_each([&](const ExpertJob& job) {
       const ListedWidth listed{Choices{}, job.rows.size()};
       with_width(Choices{}, listed.columns, [&](auto width) {
-        Rows::load_tile(p_, pipeline_.ring(), job, width, p_.x[Config::gated ? 0 : listed.index]);
+        Rows::load_tile(p_, pipeline_.ring(), job, width, p_.x[Config::is_first ? 0 : listed.index]);
       });
     });
     allow_next_kernel();

@@ -13,7 +13,7 @@ struct SortedRows {
   using Block = Pipeline<Groups>;
 
   static int x_row(const Picks& /*picks*/, const ExpertJob& job, int column) {
-    return Config::gated ? 0 : min(job.rows.begin + column, job.rows.end - 1);
+    return Config::is_first ? 0 : min(job.rows.begin + column, job.rows.end - 1);
   }
 
   template <class Width>

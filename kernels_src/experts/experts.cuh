@@ -5,10 +5,11 @@
 
 namespace kjit::device {
 
-struct GatedConfig : Config {
+struct FirstConfig : Config {
   using Epilogue = Gate;
   KJIT_CONSTANT bool has_snippet = gate_has_snippet;
-  KJIT_CONSTANT bool gated = true;
+  KJIT_CONSTANT bool is_first = true;
+  KJIT_CONSTANT bool gated = has_gate;
   KJIT_CONSTANT int inputs = Config::hidden;
 };
 
@@ -92,12 +93,12 @@ KJIT_PART
 /// Several narrow ones fit on a multiprocessor.
 extern "C" __global__ void __launch_bounds__(Pipeline<1>::threads, hopper ? 4 : 2)
     experts_up(const __grid_constant__ ExpertLayerParams params) {
-  NarrowExperts<GatedConfig, GatheredRows>{params}.run();
+  NarrowExperts<FirstConfig, GatheredRows>{params}.run();
 }
 
 extern "C" __global__ void __launch_bounds__(Pipeline<1>::threads, hopper ? 4 : 2)
     experts_up_lone(const __grid_constant__ ExpertLayerParams params) {
-  ExpertLayer<GatedConfig, 1, Widths<hopper ? 8 : 16>, 32, SortedRows>{params}.run();
+  ExpertLayer<FirstConfig, 1, Widths<hopper ? 8 : 16>, 32, SortedRows>{params}.run();
 }
 
 KJIT_PART
@@ -109,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(Pipeline<1>::threads, hopper ? 4 : 
 KJIT_PART
 extern "C" __global__ void __launch_bounds__(Pipeline<2>::threads, 1)
     experts_up_wide(const __grid_constant__ ExpertLayerParams params) {
-  run_wide<GatedConfig, GatheredRows>(params);
+  run_wide<FirstConfig, GatheredRows>(params);
 }
 
 KJIT_PART

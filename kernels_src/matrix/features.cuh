@@ -53,14 +53,15 @@ class FeatureWriter {
     residual_ = static_cast<const u8*>(p.residual) +
                 (token * p.residual_stride + feature) * (narrow_residual_ ? sizeof(T) : sizeof(Output));
     if (!Config::bias || columns_ == 0) return;
+    const int own = expert * p.features * (Config::gated ? 2 : 1) + feature;
     if constexpr (Ragged) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        bias_.elements[i] = static_cast<const T*>(p.bias)[feature + min(i, rows_ - 1)];
+        bias_.elements[i] = static_cast<const T*>(p.bias)[own + min(i, rows_ - 1)];
     } else {
-      bias_ = Four<T>::at(p.bias, feature);
+      bias_ = Four<T>::at(p.bias, own);
     }
-    if constexpr (Config::gated) up_bias_ = Four<T>::at(p.bias, p.features + feature);
+    if constexpr (Config::gated) up_bias_ = Four<T>::at(p.bias, p.features + own);
   }
 
   auto token_of() const {

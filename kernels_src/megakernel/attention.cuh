@@ -34,6 +34,7 @@ class RunAttention {
     Exchange fresh[Config::width]
                   [2];  // the key and the value, by how far they are behind the last that is seen
     float records[teams][attention_warps][Shape::group][Spec::record_floats];
+    float sinks[Shape::group];
   };
 
  public:
@@ -44,6 +45,8 @@ class RunAttention {
     const int nearest = max(position_ - (run_.tiles.first + run_.tiles.count) * tile_keys + 1, 0);
     const int farthest = min(position_ - run_.tiles.first * tile_keys, earlier_);
     const int query_tiles = tokens_ * Shape::query_tiles;
+    if (const u32 own = worker_threads - 1 - fresh_thread(); Spec::sinks && own < Shape::group)
+      scratch().sinks[own] = layer_.sinks[run_.head * Shape::group + own];
 #pragma unroll 1
     for (int job = block_.warp; job < query_tiles + max(farthest - nearest + 1, 0); job += workers)
       prepare_heads(job, job < query_tiles, nearest + job - query_tiles);
@@ -99,6 +102,18 @@ class RunAttention {
     __syncwarp();
   }
 
+  template <int Width>
+  float joint_inverse_rms(int token, int first) const {
+    const Team<warp_size> warp{block_, token};
+    float squares = 0;
+    for_each_part<Width, 12>(warp, [&](auto part) {
+      const auto fours = part.receive_from(projected_channel, 1, first);
+#pragma unroll
+      for (int i = 0; i < fours.size; ++i) squares += part.has(i) ? sum_of_squares(fours[i]) : 0;
+    });
+    return inverse_rms_of<Width>(warp.sum(squares, 0), Spec::epsilon);
+  }
+
   /// As `qkv_postprocess` does: a tile of some token's queries, or the key and value so far `behind`.
   void prepare_heads(int tile, bool is_query, int behind) const {
     if (is_query || lone_token) behind = 0;
@@ -109,11 +124,12 @@ class RunAttention {
                           Shape::query_stride, min(Shape::group - first_head, Heads::heads), head_pitch}
                  : Wanted{token, Shape::first_key + run_.head * dim, Shape::key_to_value, 2, exchange_pitch};
     Exchange& place = is_query ? scratch().queries[tile] : scratch().fresh[behind][0];
+    const int own_head = is_query ? run_.head * Shape::group + min(first_head + Heads::column(), Shape::group - 1) : run_.head;
     const auto weights = Heads::template load_weights<Spec::one_plus>(
-        static_cast<const bf16*>(is_query ? layer_.query_norm : layer_.key_norm), true);
+        static_cast<const bf16*>(is_query ? layer_.query_norm : layer_.key_norm) + (Spec::joint_norms ? own_head * dim : 0), true);
     ChunkRotator<Spec> rotator;
     rotator.prepare(Heads::lane());
-    rotator.seek(position_of(token));
+    rotator.seek(position_of(token), is_query ? query_gain<Spec>(position_of(token)) : 1);
     rotator.settle();
     receive_heads(wanted, elements(place));
     block_.mark(&Span::has_inputs);
@@ -121,7 +137,12 @@ class RunAttention {
     Heads heads{0, is_query ? wanted.count : 1};
     heads.load({elements(place), 0, head_pitch}, 0, true);
     __syncwarp();
-    if constexpr (Spec::head_norms) heads.template normalize<Spec::one_plus>(Spec::epsilon, weights);
+    if constexpr (Spec::joint_norms) {
+      heads.template normalize_by<Spec::one_plus>(is_query ? joint_inverse_rms<Shape::outputs>(token, 0)
+                   : joint_inverse_rms<Shape::key_to_value>(token, Shape::first_key), weights);
+    } else if constexpr (Spec::head_norms) {
+      heads.template normalize<Spec::one_plus>(Spec::epsilon, weights);
+    }
     if constexpr (Spec::rotary_dim > 0) heads.rotate(rotator, place);
     __syncwarp();
     heads.publish(place);
@@ -263,6 +284,7 @@ class RunAttention {
           });
       if (const float scale = head_scales()[1]; fp8 && !Spec::row_scales)
         total.sum = {total.sum.x * scale, total.sum.y * scale, total.sum.z * scale, total.sum.w * scale};
+      if (Spec::sinks && run_.index == 0) total.add_sink(scratch().sinks[item / (dim / 4)]);
       if (whole) {
         outputs(total);
       } else {

@@ -20,19 +20,20 @@ struct Box {
 };
 
 struct PackedBoxes {
-  enum : int { words, scales, zeros, count };
+  enum : int { words, scales, extras, count };  // the last are zero points, or the rows' own scales
 
   constexpr PackedBoxes(WeightLayout layout, int inputs) {
     const int taken =
         inputs < piece_inputs ? (inputs + slice_inputs - 1) / slice_inputs * slice_inputs : piece_inputs;
     of[words] = {layout.block_bytes(), taken / block_inputs, (inputs + block_inputs - 1) / block_inputs};
-    of[scales] = {layout.scale_row_bytes(), layout.groups(taken), layout.groups(inputs)};
-    if (layout.zero_points) of[zeros] = {group_rows, layout.groups(taken), layout.groups(inputs)};
+    of[scales] = {layout.scale_row_bytes(), layout.scale_rows(taken), layout.scale_rows(inputs)};
+    if (layout.zero_points) of[extras] = {group_rows, layout.groups(taken), layout.groups(inputs)};
+    if (layout.own_scales_bytes() > 0) of[extras] = {layout.own_scales_bytes(), 1, 1};
   }
 
   /// In a stage, which ends at that of `count`.
   constexpr int offset(int array) const { return array == 0 ? 0 : offset(array - 1) + of[array - 1].room(); }
-  constexpr int bytes() const { return of[words].bytes() + of[scales].bytes() + of[zeros].bytes(); }
+  constexpr int bytes() const { return of[words].bytes() + of[scales].bytes() + of[extras].bytes(); }
 
   Box of[count]{};
 };

@@ -2,7 +2,8 @@
 //
 // Unpacking is what limits this, so the tensor cores take bare numbers, and their sums get the scale. A dense
 // matrix's zero point comes off the sums too, as a multiple of the inputs' own sum. Its numbers can then stay
-// subnormal, which the inputs make up for by being `magnified`.
+// subnormal, which the inputs make up for by being `magnified`. FP4's groups are too small for that, so its weights
+// get their scales first.
 #pragma once
 
 #include "../quant/warp_products.cuh"
@@ -16,19 +17,22 @@ template <class Spec>
 class PackedSlice {
   struct Bare : Spec {
     using Element = bf16;
-    KJIT_CONSTANT int group_size = 0;
+    KJIT_CONSTANT int group_size = is_fp4(type_of<Spec>) ? Spec::group_size : 0;
     KJIT_CONSTANT bool rounded = false;
     KJIT_CONSTANT bool integer = false;
     KJIT_CONSTANT bool s4 = false;
   };
 
   KJIT_CONSTANT int blocks = slice_inputs / block_inputs;
-  KJIT_CONSTANT int groups = layout_of<Spec>().groups(slice_inputs);
+  KJIT_CONSTANT int groups = layout_of<Spec>().scale_rows(slice_inputs);
   KJIT_CONSTANT int group_runs = slice_runs / groups;
   KJIT_CONSTANT bool has_offset = Spec::magnified && is_integer(type_of<Spec>);
   KJIT_CONSTANT float lower_factor = has_offset && Spec::bits == 4 ? 16 : 1;  // as `subnormals` has it
 
-  using Grid = Array<typename RowGrid<Bare>::Numbers, 2>;  // of the thread's two rows
+  KJIT_CONSTANT bool fp4 = is_fp4(type_of<Spec>);
+  KJIT_CONSTANT bool has_own_scales = layout_of<Spec>().own_scales_bytes() > 0;
+
+  using Grid = Array<typename GridOf<Bare>::Numbers, 2>;  // of the thread's two rows
 
  public:
   static constexpr PackedBoxes boxes() { return {layout_of<Spec>(), Pass<Spec>::part_inputs}; }
@@ -59,36 +63,47 @@ class PackedSlice {
   }
 
   void add_product(StripSums& total, const Operand& inputs) const {
+    if constexpr (fp4) {
+      const StripSums sums = product_of({0, slice_runs}, inputs);
 #pragma unroll
-    for (int group = 0; group < groups; ++group) {
-      StripSums sums{};
+      for (int tile = 0; tile < token_tiles; ++tile) add_scaled(total[tile], sums[tile], own_scales_[0], own_scales_[1]);
+    } else {
 #pragma unroll
-      for (int run = group * group_runs; run < (group + 1) * group_runs; ++run) {
-        const auto weights = unpack(run);
+      for (int group = 0; group < groups; ++group) {
+        const StripSums sums = product_of({group * group_runs, (group + 1) * group_runs}, inputs);
+        const Grid& grid = grids_[group];
 #pragma unroll
-        for (int tile = 0; tile < token_tiles; ++tile)
-          (run % 2 == 0 ? add_slice<Bare, 0, float> : add_slice<Bare, 1, float>)(sums[tile], weights,
-                                                                                 inputs.x[run][tile]);
-      }
-      const Grid& grid = grids_[group];
-#pragma unroll
-      for (int tile = 0; tile < token_tiles; ++tile) {
-        add_scaled(total[tile],
-                   has_offset ? less_offset(sums[tile], inputs.sums[group][tile], grid) : sums[tile],
-                   to_float(grid[0].scale), to_float(grid[1].scale));
+        for (int tile = 0; tile < token_tiles; ++tile) {
+          add_scaled(total[tile],
+                     has_offset ? less_offset(sums[tile], inputs.sums[group][tile], grid) : sums[tile],
+                     to_float(grid[0].scale), to_float(grid[1].scale));
+        }
       }
     }
   }
 
   /// Takes a total to its true size.
   static void finish(StripSums& total) {
-    constexpr float factor = (type_of<Spec> == WeightType::e4m3 ? 0x1p120 : 0x1p133) / magnification;
+    constexpr float factor = fp4 ? fp4_sum_factor : (type_of<Spec> == WeightType::e4m3 ? 0x1p120 : 0x1p133) / magnification;
 #pragma unroll
-    for (int i = 0; Spec::magnified && i < 4 * token_tiles; ++i)
+    for (int i = 0; (fp4 || Spec::magnified) && i < 4 * token_tiles; ++i)
       total[i / 4][i % 4] *= i % 4 < 2 ? factor : factor / lower_factor;
   }
 
  private:
+  StripSums product_of(Range runs, const Operand& inputs) const {
+    StripSums sums{};
+#pragma unroll
+    for (int run = runs.begin; run < runs.end; ++run) {
+      const auto weights = unpack(run);
+#pragma unroll
+      for (int tile = 0; tile < token_tiles; ++tile)
+        (run % 2 == 0 ? add_slice<Bare, 0, float> : add_slice<Bare, 1, float>)(sums[tile], weights,
+                                                                               inputs.x[run][tile]);
+    }
+    return sums;
+  }
+
   /// Past the end, the last block stands in. It is valid, and the inputs are zero there.
   void read_words(const u8* stored, int piece, int warp, int lane) {
     constexpr Box box = boxes().of[PackedBoxes::words];
@@ -104,7 +119,7 @@ class PackedSlice {
   void read_grids(const u8* stored, int in_tile, int warp, int lane) {
     constexpr Box box = boxes().of[PackedBoxes::scales];
     constexpr int scales_offset = boxes().offset(PackedBoxes::scales);
-    constexpr int zeros_offset = boxes().offset(PackedBoxes::zeros);
+    constexpr int zeros_offset = boxes().offset(PackedBoxes::extras);
     constexpr bool shared_scales = layout_of<Spec>().rows_to_a_scale() > 1;
 #pragma unroll
     for (int i = 0; i < 2 * groups; ++i) {
@@ -114,6 +129,7 @@ class PackedSlice {
           reinterpret_cast<const typename Spec::Scale*>(stored + scales_offset + group * box.width());
       const auto* zeros = reinterpret_cast<const i8*>(stored + zeros_offset + group * strip_rows);
       grids_[i / 2][i % 2] = {scales[shared_scales ? in_tile : row], Spec::zero_points ? zeros[row] : 0};
+      if (has_own_scales && i < 2) own_scales_[i] = reinterpret_cast<const float*>(stored + zeros_offset)[row];
     }
   }
 
@@ -121,7 +137,8 @@ class PackedSlice {
     if constexpr (Spec::magnified) {
       return words_[run / 2].subnormals(run % 2);
     } else {
-      return words_[run / 2].floats(run % 2, {grids_[run / group_runs][0], grids_[run / group_runs][1]});
+      const Grid& grid = grids_[run / group_runs];
+      return words_[run / 2].floats(run % 2, Array<GridOf<Bare>, 2>{grid[0], grid[1]});
     }
   }
 
@@ -140,6 +157,7 @@ class PackedSlice {
 
   Array<PackedWords<Bare>, blocks> words_{};
   Array<Grid, groups> grids_{};
+  Array<float, 2> own_scales_{1, 1};
 };
 
 }  // namespace kjit::device::megakernel

@@ -28,7 +28,7 @@ struct PackedWeights : PackedOperands {
                           pass.in_part(piece)};
           load_box<PackedBoxes::words>(block, own);
           load_box<PackedBoxes::scales>(block, own);
-          if (Spec::zero_points) load_box<PackedBoxes::zeros>(block, own);
+          if (Slice::boxes().of[PackedBoxes::extras].rows > 0) load_box<PackedBoxes::extras>(block, own);
           bytes += Slice::boxes().bytes();
         }
       }

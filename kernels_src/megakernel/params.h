@@ -44,7 +44,7 @@ struct PlainOperands {
 
 struct PackedOperands {
   const void* bias;
-  int first_map;  // of those of its words, scales and zero points, which matrices of one shape share
+  int first_map;  // of those of its words, scales and extras, which matrices of one shape share
   int places[3];
 };
 
@@ -83,6 +83,7 @@ struct AttentionOperands {
   void*
       scales;  // for FP8: pages of the rows' own, or else floats for each head's keys and then for its values
   const int* page_table;  // the first sequence's
+  const float* sinks;
 };
 
 struct DeltaOperands {

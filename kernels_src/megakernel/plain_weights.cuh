@@ -23,7 +23,7 @@ class PlainSlice {
       // Past a row's end may lie NaN, which zeros in the inputs would not cancel.
       const int last = Pass<Spec>::inputs_of(piece) - 8;
       return *reinterpret_cast<const Chunk<bf16>*>(
-          row + 2 * (Spec::inputs % slice_inputs == 0 ? input : min(input, last)));
+          row + 2 * (Pass<Spec>::part_inputs % slice_inputs == 0 ? input : min(input, last)));
     };
     const Chunk<bf16> chunks[] = {chunk(0), chunk(1), chunk(2), chunk(3)};
 #pragma unroll

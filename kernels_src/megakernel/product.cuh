@@ -68,7 +68,10 @@ class Product {
   using Slice = typename Weights::Slice;
   using OwnInputs = Inputs<Spec, Source>;
   using Sums = Array<StripSums, OwnPass::strips>;
-  using Biases = Array<Four<bf16>, OwnPass::halves>;
+
+  // A second layer of experts has the bias of each.
+  KJIT_CONSTANT bool weighs_biases = Spec::biased && Spec::routed && Spec::matrix_outputs == Spec::outputs && !Spec::gated;
+  using Biases = Array<Four<bf16>, weighs_biases ? Spec::parts : OwnPass::halves>;
 
   KJIT_CONSTANT int strips = OwnPass::strips;
   static_assert(Spec::depth * strips % Spec::held == 0 &&
@@ -119,7 +122,7 @@ class Product {
           const int turn = i / strips;
           const int strip = i % strips;
           if (!exists(turn) || !pass.has_slice(first + turn, block_.warp)) continue;
-          if (strip == 0) x = inputs.slice(turn, first + turn);
+          if (strip == 0) x = within_part(inputs.slice(turn, first + turn), first + turn);
           // The sums of a strip that is not there go unread, and a branch would keep the others from
           // overlapping.
           if (!Spec::sparse || pass.has_strip(strip)) held[i - batch].add_product(sums[strip], x);
@@ -142,29 +145,44 @@ class Product {
     block_.mark(&Span::has_inputs);
   }
 
+  /// A part's last slice may reach into the next one's inputs.
+  InputSlice within_part(InputSlice x, int piece) const {
+#pragma unroll
+    for (int run = 1; Spec::parts > 1 && OwnPass::part_inputs % slice_inputs != 0 && run < slice_runs; ++run) {
+      if (run * run_inputs >= OwnPass::part_inputs % slice_inputs && block_.warp * slice_inputs + run * run_inputs >= OwnPass::inputs_of(piece)) x[run] = {};
+    }
+    return x;
+  }
+
   Biases biases_of(const OwnOutputs& own) const {
     Biases biases{};
 #pragma unroll
-    for (int half = 0; half < biases.size; ++half) {
-      if (Spec::biased && own.wanted)
-        biases[half] = Four<bf16>::at(weights_.bias, half * Spec::outputs + own.first);
+    for (int i = 0; i < biases.size; ++i) {
+      if (!Spec::biased || !own.wanted) continue;
+      const u32 first = own.first;
+      const int pick = weighs_biases ? i : first / Spec::matrix_outputs;
+      const int matrix = Spec::routed ? block_.shared.picks[own.token][pick].expert : 0;
+      biases[i] = Four<bf16>::at(weights_.bias, (matrix * OwnPass::halves + (weighs_biases ? 0 : i)) * Spec::matrix_outputs + (Spec::routed ? first % Spec::matrix_outputs : first));
     }
     return biases;
   }
 
-  static Array<float, 4> outputs_of(const SharedSums<Spec>& shared, const OwnOutputs& own,
-                                    const Biases& biases) {
+  Array<float, 4> outputs_of(const SharedSums<Spec>& shared, const OwnOutputs& own, const Biases& biases) const {
+    Array<Array<float, 4>, OwnPass::halves> sums;
+#pragma unroll
+    for (int half = 0; half < sums.size; ++half) sums[half] = shared.total(own, half);
+#pragma unroll
+    for (int i = 0; Spec::biased && i < 4 * biases.size; ++i) {
+      const float weight = weighs_biases ? block_.shared.picks[own.token][i / 4].weight : 1;
+      sums[weighs_biases ? 0 : i / 4][i % 4] += weight * biases[i / 4][i % 4];
+    }
     Array<float, 4> outputs;
 #pragma unroll
-    for (int half = 0; half < biases.size; ++half) {
-      const Array<float, 4> sums = shared.total(own, half);
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const float sum = Spec::biased ? sums[e] + biases[half][e] : sums[e];
-        if (half == 0) outputs[e] = sum;
-        if constexpr (Biases::size == 2) {
-          if (half == 1) outputs[e] = Spec::Gate::apply({}, outputs[e], sum);
-        }
+    for (int e = 0; e < 4; ++e) {
+      if constexpr (Spec::gated) {
+        outputs[e] = Spec::Gate::apply({}, sums[0][e], sums[1][e]);
+      } else {
+        outputs[e] = Spec::Change::apply({}, sums[0][e]);
       }
     }
     return outputs;

@@ -8,10 +8,6 @@
 
 namespace kjit::device::megakernel {
 
-inline float sum_of_squares(const Four<bf16>& x) {
-  return fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3]);
-}
-
 /// The previous phase's outputs.
 template <class Spec>
 struct Received {

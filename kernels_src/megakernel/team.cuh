@@ -120,6 +120,10 @@ void for_each_part(const Team& team, const Visit& visit) {
   for (int turn = 0; turn < turns; turn += at_once) visit(VectorPart<Team, Width, at_once>{team, turn});
 }
 
+inline float sum_of_squares(const Four<bf16>& x) {
+  return fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3]);
+}
+
 /// Rounds `value(e)` for each of four elements.
 template <class Value>
 Four<bf16> four_of(const Value& value) {

@@ -26,6 +26,17 @@ KJIT_RANDOM(bf16)
 KJIT_RANDOM(f16)
 KJIT_RANDOM(f32)
 
+/// Each tile's bytes. A group's scale is within a factor of two of `scale`.
+extern "C" __global__ void random_fp4_scales(u32* words, i64 count, u32 seed, WeightLayout layout, int inputs,
+                                             float scale) {
+  const int of_groups = layout.own_scales_offset(inputs) / 4;
+  const u32 usual = layout.type == WeightType::nvfp4 ? 0x38 : __float_as_uint(scale) >> 23;
+  for_each_at_random(count, seed, [&](i64 i, u32 bits) {
+    const bool is_own = i % (of_groups + layout.own_scales_bytes() / 4) >= of_groups;
+    words[i] = is_own ? __float_as_uint(scale) : usual * 0x01010101 + (bits & 0x01010101);
+  });
+}
+
 /// FP8 stays below 2, and 2:4 keeps one of the first two places and one of the last two.
 extern "C" __global__ void random_words(u32* words, i64 count, u32 seed, WeightLayout layout) {
   for_each_at_random(count, seed, [&](i64 i, u32 bits) {

@@ -32,11 +32,32 @@ inline i64 grid_index(const GptqParams& p, int row, int input) {
 struct Grid {
   KJIT_CONSTANT float most = element_of(type_of<Config>).largest;
 
-  static Grid with_step(float step) { return {to_float(from_float<Config::Scale>(step)), 0}; }
+  static float row_scale(const GptqParams& p) { return type_of<Config> == WeightType::nvfp4 ? p.row_scale : 1; }
+
+  static Grid with_step(const GptqParams& p, float step) {
+    if constexpr (type_of<Config> == WeightType::nvfp4) {
+      return {e4m3_value(e4m3_bits(step / p.row_scale)) * p.row_scale, 0};
+    } else if constexpr (type_of<Config> == WeightType::mxfp4) {
+      return {fminf(ldexpf(1, static_cast<int>(fmaxf(rintf(log2f(step)), -120))), largest_mxfp4_scale), 0};
+    } else {
+      return {to_float(from_float<Either<is_fp4(type_of<Config>), float, Config::Scale>>(step)), 0};
+    }
+  }
+
+  /// What a thread of the search tries, over the step that just holds the largest weight. FP4's values are far
+  /// apart at the top, so a wider grid may be better too.
+  static float share_of(int lane, float steps) {
+    return is_fp4(type_of<Config>) ? 0.7F + 0.03F * lane : 1 - (is_integer(type_of<Config>) ? 0.2F / steps : 0) * lane;
+  }
+
+  static int stored(float number) {
+    return is_fp4(type_of<Config>) ? fp4_code(number) : is_integer(type_of<Config>) ? static_cast<int>(number) : e4m3_bits(number);
+  }
 
   float nearest(float weight) const {
     if (!(scale > 0)) return zero;
     if constexpr (type_of<Config> == WeightType::e4m3) return e4m3_value(e4m3_bits(weight / scale));
+    if constexpr (is_fp4(type_of<Config>)) return fp4_value(fp4_code(weight / scale));
     return fminf(fmaxf(rintf(weight / scale) + zero, -most - 1), most);
   }
 
@@ -72,7 +93,7 @@ class PanelRow {
       if (column_ >= gptq_panel) carried[i] = p_.carried[(row_ + 1LL) * p_.padded - 1 - column_ - i];
       const i64 grid = grid_index(p_, row_, inputs[i]);
       if (Config::searched)
-        grids_[i] = {p_.scales[grid], static_cast<float>(Config::zero_points ? p_.zeros[grid] : 0)};
+        grids_[i] = {p_.scales[grid] * Grid::row_scale(p_), static_cast<float>(Config::zero_points ? p_.zeros[grid] : 0)};
     }
     for (int owner = 0; owner < warp_size; ++owner) spread(owner, carried);
 
@@ -87,8 +108,7 @@ class PanelRow {
     for (int i = 0; i < 4; ++i) {
       p_.errors[(row_ + 1) * gptq_panel - 1 - 4 * lane() - i] = original[i] - own.weights[i];
       if (!inside_) continue;
-      p_.integers[i64{row_} * p_.columns + inputs[i]] =
-          type_of<Config> == WeightType::e4m3 ? e4m3_bits(own.numbers[i]) : static_cast<int>(own.numbers[i]);
+      p_.integers[i64{row_} * p_.columns + inputs[i]] = Grid::stored(own.numbers[i]);
       if (p_.overwrites) weight_of(p_, row_, inputs[i]) = from_float<Config::Weight>(own.weights[i]);
     }
   }
@@ -123,7 +143,7 @@ class PanelRow {
     u32 own = 0;
     for (int i = 0; i < 4; ++i) own = max(own, lanes.holds(lane()) ? magnitude_bits(weights_[i]) : 0);
     const Grid grid =
-        Grid::with_step((Config::group_size == 0 ? p_.largest[row_] : largest_in_warp(own)) / Grid::most);
+        Grid::with_step(p_, (Config::group_size == 0 ? p_.largest[row_] : largest_in_warp(own)) / Grid::most);
     grids_ = {grid, grid, grid, grid};
     if (lane() == lanes.begin && inside_) p_.scales[grid_index(p_, row_, column_)] = grid.scale;
   }
@@ -186,15 +206,16 @@ extern "C" __global__ void gptq_search(const GptqParams p) {
   const float whole = Config::zero_points ? (above + below) / steps : fmaxf(above, below) / Grid::most;
   Array<Grid, Config::zero_points ? 3 : 1> grids;
   for (int i = 0; i < grids.size; ++i) {
-    grids[i] = Grid::with_step(whole * (1 - (is_integer(type_of<Config>) ? 0.2F / steps : 0) * lane_index()));
+    grids[i] = Grid::with_step(p, whole * Grid::share_of(lane_index(), steps));
     if (Config::zero_points && whole > 0)
       grids[i].zero = fminf(fmaxf(rintf(below / whole) + i - 1, 0), steps) - Grid::most - 1;
   }
   Array<float, grids.size> errors{};
-  for (int start = first; start < end; start += warp_size) {
-    const float own_weight = target_at(p, row, start + lane_index());
-    const float own_importance = p.importance[start + lane_index()];
-    for (int lane = 0; lane < warp_size; ++lane) {
+  constexpr int lanes = Config::group_size == 0 ? warp_size : smaller(Config::group_size, warp_size);
+  for (int start = first; start < end; start += lanes) {
+    const float own_weight = target_at(p, row, start + lane_index() % lanes);
+    const float own_importance = p.importance[start + lane_index() % lanes];
+    for (int lane = 0; lane < lanes; ++lane) {
       const float weight = __shfl_sync(all_lanes, own_weight, lane);
       const float importance = __shfl_sync(all_lanes, own_importance, lane);
       for (int i = 0; i < grids.size; ++i) {
@@ -210,7 +231,7 @@ extern "C" __global__ void gptq_search(const GptqParams p) {
   }
   const u32 bits = magnitude_bits(errors[0]);
   if (lane_index() != __ffs(__ballot_sync(all_lanes, bits == __reduce_min_sync(all_lanes, bits))) - 1) return;
-  p.scales[grid_index(p, row, first)] = grids[0].scale;
+  p.scales[grid_index(p, row, first)] = grids[0].scale / Grid::row_scale(p);
   if (Config::zero_points) p.zeros[grid_index(p, row, first)] = static_cast<i8>(grids[0].zero);
 }
 

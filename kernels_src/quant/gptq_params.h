@@ -19,6 +19,8 @@ struct GptqParams {
   bool overwrites;  // the weight, with what it is rounded to
   float* shift;     // [rows, inputs]: if it is there, it is added to the weight
 
+  float row_scale;  // of NVFP4, by which `scales` are multiplied too
+
   float* largest;         // [rows]: magnitudes
   float* carried;         // [rows, padded], reversed: the errors so far times the factor
   float* errors;          // [rows, 128], reversed: the latest panel's

@@ -2,13 +2,18 @@
 
 #include "../matrix/features.cuh"
 #include "quant_linear_params.h"
+#include "unpack.cuh"
 
 namespace kjit::device {
 
-/// The scales that wait until the sums are done, if there are no groups: a row's, and a rounded token's.
+/// The scales that wait until the sums are done, if there are no groups: a row's, and a rounded token's. FP4 has
+/// groups, and still needs some.
 template <class Config, int MaxWidth>
 class LateScales {
-  using Scale = typename Config::Scale;
+  KJIT_CONSTANT bool fp4 = is_fp4(type_of<Config>);
+  KJIT_CONSTANT bool by_row = Config::group_size == 0 || type_of<Config> == WeightType::nvfp4;
+
+  using Scale = Either<fp4, float, typename Config::Scale>;
   using Writer = FeatureWriter<Config>;
 
   // The threads that write the same tokens each fetch a few of their scales.
@@ -17,10 +22,11 @@ class LateScales {
  public:
   template <class ScaleOfColumn>
   LateScales(const PackedOperand& weight, int weight_tile, const ScaleOfColumn& scale_of) {
-    if constexpr (Config::group_size == 0) {
+    if constexpr (by_row) {
+      const int offset = fp4 ? layout_of<Config>().own_scales_offset(weight.inputs) : 0;
 #pragma unroll
       for (int half = 0; half < features_.size; ++half)
-        features_[half] = Four<Scale>::at(weight.scales + weight_tile * weight.scales_stride,
+        features_[half] = Four<Scale>::at(weight.scales + weight_tile * weight.scales_stride + offset,
                                           half * Writer::features + Writer::row());
 #pragma unroll
       for (int i = 0; Config::rounded && i < tokens_.size; ++i) {
@@ -31,7 +37,9 @@ class LateScales {
   }
 
   Four<float> operator()(Four<float> sums, int turn, int half) const {
-    if constexpr (Config::group_size == 0) {
+#pragma unroll
+    for (int i = 0; fp4 && i < 4; ++i) sums.elements[i] *= fp4_sum_factor;
+    if constexpr (by_row) {
       const float earlier = tokens_[0];
       const float later = tokens_[tokens_.size - 1];
       const float token =
@@ -47,7 +55,7 @@ class LateScales {
  private:
   Array<Four<Scale>, group_rows / Writer::features> features_;
   Array<float, ceil_div(MaxWidth, group_threads)> tokens_;
-  static_assert(Config::group_size != 0 || MaxWidth <= 2 * group_threads);
+  static_assert(!by_row || MaxWidth <= 2 * group_threads);
 };
 
 }  // namespace kjit::device

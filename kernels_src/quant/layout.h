@@ -3,6 +3,7 @@
 
 #include "../matrix/schedule.h"
 #include "format.h"
+#include "fp4.h"
 
 namespace kjit::device {
 
@@ -12,7 +13,7 @@ enum : int { block_inputs = 64, fp8_piece = 16, strip_rows = 16 };
 /// two integers of each four, and each thread's last word says where they belong.
 ///
 /// FP8 needs no unpacking, so it lies as wgmma reads it: in cells of 8 rows by 16 inputs, row by row. Its
-/// bytes count as integers here.
+/// bytes count as integers here, and so do FP4's codes.
 struct WeightLayout {
   constexpr int thread_words() const { return sparse ? bits / 2 + 1 : bits; }
   constexpr int block_words() const { return group_threads * thread_words(); }
@@ -20,7 +21,7 @@ struct WeightLayout {
   constexpr int stored_columns() const { return sparse ? block_inputs / 2 : block_inputs; }
 
   /// Integers are stored with this added, which makes them unsigned.
-  constexpr int offset() const { return 1 << (bits - 1); }
+  constexpr int offset() const { return is_fp4(type) ? 0 : 1 << (bits - 1); }
 
   constexpr int groups(int inputs) const { return group_size == 0 ? 1 : (inputs - 1) / group_size + 1; }
   constexpr int group_of(int input) const { return group_size == 0 ? 0 : input / group_size; }
@@ -28,9 +29,17 @@ struct WeightLayout {
   constexpr ScaleKind scales() const { return scale_kind(type, group_size); }
   constexpr int rows_to_a_scale() const { return scales() == ScaleKind::block ? strip_rows : 1; }
 
-  /// Of a tile, for one group of inputs.
+  /// A tile has a row of scales for each so many inputs. FP4's bytes for a block are one such scale.
+  constexpr int scale_span() const { return is_fp4(type) ? block_inputs : group_size; }
+  constexpr int scale_row_of(int input) const { return group_size == 0 ? 0 : input / scale_span(); }
+  constexpr int scale_rows(int inputs) const { return scale_row_of(inputs - 1) + 1; }
+
   constexpr int scales_in_row() const { return group_rows / rows_to_a_scale(); }
   constexpr int scale_row_bytes() const { return scales_in_row() * scale_bytes; }
+
+  /// After those, a tile of NVFP4 has its rows' own.
+  constexpr int own_scales_offset(int inputs) const { return scale_rows(inputs) * scale_row_bytes(); }
+  constexpr int own_scales_bytes() const { return type == WeightType::nvfp4 ? 4 * group_rows : 0; }
 
   static constexpr int fp8_byte(int row, int input) {
     return row / 8 * 8 * block_inputs + (input / fp8_piece * 8 + row % 8) * fp8_piece + input % fp8_piece;
@@ -39,6 +48,9 @@ struct WeightLayout {
   /// Four stored integers of one row, a byte each.
   constexpr unsigned quartet(const unsigned* words, int index) const {
     if (bits == 8) return words[index];
+    if (is_fp4(type))
+      return fp4_codes_of(fp4_pair(words[index / 2], index % 2)) |
+             fp4_codes_of(fp4_pair(words[index / 2], 2 + index % 2)) << 16;
     if (bits == 4) return words[index / 2] >> index % 2 * 4 & 0x0f0f0f0f;
     const unsigned* three = words + index / 4 * 3;
     if (index % 4 < 3) return three[index % 4] & 0x3f3f3f3f;
@@ -46,7 +58,9 @@ struct WeightLayout {
   }
 
   constexpr void add_quartet(unsigned* words, int index, unsigned bytes) const {
-    if (bits != 6) {
+    if (is_fp4(type)) {
+      words[index / 2] |= fp4_word(fp4_pair_of(bytes), index % 2) | fp4_word(fp4_pair_of(bytes >> 16), 2 + index % 2);
+    } else if (bits != 6) {
       words[index * bits / 8] |= bytes << index * bits % 8;
     } else if (index % 4 < 3) {
       words[index / 4 * 3 + index % 4] |= bytes;
@@ -85,7 +99,7 @@ struct WeightLayout {
                                                            thread / 4 % 4 * fp8_piece + i % fp8_piece));
       words[i / 4] |= unsigned{byte} << i % 4 * 8;
     }
-    for (int index = 0; is_integer(type) && index < stored_columns() / 8; ++index) {
+    for (int index = 0; type != WeightType::e4m3 && index < stored_columns() / 8; ++index) {
       const int row = top + index % 2 * 8;
       unsigned bytes = 0;
       for (int b = 0; b < 4; ++b) {

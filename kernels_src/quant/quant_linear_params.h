@@ -29,7 +29,7 @@ struct QuantStage {
                : rounded || (on_hopper && width <= 128)                                     ? 2
                                                                                             : 1},
         words_bytes{blocks * layout.block_bytes()},
-        scale_rows{layout.group_size == 0 ? 0 : layout.groups(blocks * block_inputs)},
+        scale_rows{layout.group_size == 0 ? 0 : layout.scale_rows(blocks * block_inputs)},
         zero_rows{layout.zero_points ? layout.groups(blocks * block_inputs) : 0},
         contents{rounded ? blocks / 2 : blocks, blocks * block_inputs,
                  words_bytes + scale_rows * layout.scale_row_bytes() + zero_rows * group_rows,

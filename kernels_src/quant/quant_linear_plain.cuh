@@ -40,6 +40,14 @@ class PlainQuantLinear {
  private:
   int strips() const { return ceil_div(p_.output.features, plain_warps); }
 
+  float fp4_scale(const typename Config::Scale* scales, int row, int group) const {
+    constexpr int each = sizeof(*scales);
+    const u32 byte = scales[group / each * group_rows + row] >> group % each * 8 & 0xff;
+    if (type_of<Config> == WeightType::mxfp4) return ldexpf(1, static_cast<int>(byte) - 127);
+    const int first = layout_of<Config>().own_scales_offset(p_.weight.inputs) / sizeof(float);
+    return e4m3_value(byte) * reinterpret_cast<const float*>(scales)[first + row];
+  }
+
   /// With its bias.
   Results products(int layer_row) const {
     constexpr WeightLayout layout = layout_of<Config>();
@@ -51,7 +59,11 @@ class PlainQuantLinear {
         reinterpret_cast<const typename Config::Scale*>(p_.weight.scales + tile * p_.weight.scales_stride);
     const auto* zeros = reinterpret_cast<const i8*>(p_.weight.zeros + tile * p_.weight.zeros_stride);
     const auto scale_of = [&](int group) {
-      return to_float(scales[(group * group_rows + row) / layout.rows_to_a_scale()]);
+      if constexpr (is_fp4(type_of<Config>)) {
+        return fp4_scale(scales, row, group);
+      } else {
+        return to_float(scales[(group * group_rows + row) / layout.rows_to_a_scale()]);
+      }
     };
 
     Array<typename Config::Sum, plain_tokens> sums{};
@@ -64,6 +76,7 @@ class PlainQuantLinear {
       const int group = layout.group_of(input);
       const float value = layout.type == WeightType::e4m3
                               ? e4m3_value(entry.value)
+                          : is_fp4(layout.type) ? fp4_value(entry.value)
                               : entry.value - (Config::zero_points ? zeros[group * group_rows + row] : 0);
 #pragma unroll
       for (int t = 0; t < plain_tokens; ++t) {

@@ -1,6 +1,7 @@
 // Weights as files hold them, for both the host compiler and NVRTC.
 #pragma once
 
+#include "../common/row_map.h"
 #include "layout.h"
 
 namespace kjit::device {
@@ -36,17 +37,19 @@ struct Fields {
   bool signed_bytes = false;
 };
 
-/// Integers, or FP8's bytes. With `places` it is 2:4: a row has two of each four, and 2 bits say which.
+/// Integers, FP8's bytes or FP4's codes. With `places` it is 2:4: a row has two of each four, and 2 bits say which.
 struct StoredValues {
   enum : int { flawed = 1 << 8 };
 
-  constexpr WeightType type() const { return fields.bits == 8 ? byte_type : weight_type(fields.bits, true); }
+  constexpr WeightType type() const { return is_integer(element) ? weight_type(fields.bits, true) : element; }
 
   /// Gives `flawed` for a NaN, and for places that do not ascend.
-  constexpr int at(int row, int input) const {
+  constexpr int at(int own_row, int input) const {
+    const int row = row_map.place_of(own_row);
+    if (is_fp4(element)) return static_cast<int>(fields.at(words, row, input));
     if (places == nullptr) {
       const int number = fields.number_at(words, row, input);
-      const int nan = element_of(byte_type).nan_bits;
+      const int nan = element_of(element).nan_bits;
       return nan != 0 && (number & nan) == nan ? flawed : number;
     }
     const int first = input / 4 * 2;
@@ -59,10 +62,11 @@ struct StoredValues {
 
   Fields fields;
   int rows;
-  WeightType byte_type = WeightType::int8;  // of fields that have 8 bits
+  WeightType element = WeightType::int8;  // any integer stands for that of the fields' bits
   Fields place_fields{};
   const unsigned* words = nullptr;
   const unsigned* places = nullptr;
+  RowMap row_map{};
 };
 
 struct RepackParams {

@@ -100,6 +100,39 @@ class RowGrid {
   u32 rest_ = 0;
 };
 
+/// The same for FP4, whose stored scale has a byte for each group of a block.
+template <class Config>
+class Fp4Grid {
+ public:
+  struct Numbers {
+    typename Config::Scale scale;
+    int zero;
+  };
+
+  Fp4Grid(Numbers numbers) : bytes_{numbers.scale} {}
+
+  /// For a pair among the block's inputs from 16 * `step` on. They come out over `fp4_sum_factor`.
+  u32 weights(u32 pair, int step) const {
+    const int group = step * 16 / Config::group_size;
+    const u32 both = two_scales(__byte_perm(bytes_, 0, group < 2 ? 0x4140 : 0x4342));
+    return times(pair, twice(group % 2 == 0 ? both : both >> 16));
+  }
+
+ private:
+  static u32 times(u32 a, u32 b) { return multiply_add_pairs<bf16>(a, b, 0x80008000); }
+
+  /// Each times 2^118.
+  static u32 two_scales(u32 apart) {
+    if constexpr (type_of<Config> == WeightType::mxfp4) return (apart + 118 * 0x00010001) * 128;
+    return times(times(apart * 16, 0x7b807b80), 0x7a807a80);  // the first gives the value of an e4m3
+  }
+
+  u32 bytes_;
+};
+
+template <class Config>
+using GridOf = Either<is_fp4(type_of<Config>), Fp4Grid<Config>, RowGrid<Config>>;
+
 /// One thread's share of a block.
 template <class Config>
 class PackedWords {
@@ -129,6 +162,14 @@ class PackedWords {
     for (int i = 0; i < 4 * slice.parts.size; ++i)
       slice.parts[i / 4][i % 4] =
           grids[i % 2].weights(quartet(2 * (half * slice.parts.size + i / 4) + i % 2), i / 2 % 2);
+    return slice;
+  }
+
+  Slice<false> floats(int half, const Array<Fp4Grid<Config>, 2>& grids) const {
+    Slice<false> slice{};
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      slice.parts[i / 4][i % 4] = grids[i % 2].weights(fp4_pair(words_[2 * half + i / 4], i % 4), 2 * half + i / 4);
     return slice;
   }
 

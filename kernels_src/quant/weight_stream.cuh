@@ -11,6 +11,7 @@ template <class Config>
 class WeightStream {
   KJIT_CONSTANT u32 block_bytes = layout_of<Config>().block_bytes();
   KJIT_CONSTANT u32 scale_row_bytes = layout_of<Config>().scale_row_bytes();
+  KJIT_CONSTANT int span = layout_of<Config>().scale_span();
 
  public:
   WeightStream(const PackedOperand& weight, int tile)
@@ -50,7 +51,7 @@ class WeightStream {
                        block_bytes, eviction);
 #pragma unroll 1
     for (int i = 0; i < larger(shape.scale_rows, shape.zero_rows); ++i) {
-      const u32 input = min(first + i * Config::group_size, last_);
+      const u32 input = min(first + i * span, last_);
       if (shape.scale_rows > 0)
         stage.load_bytes(at.scales + i * scale_row_bytes, scales_at(input), scale_row_bytes, eviction);
       if (shape.zero_rows > 0)
@@ -59,9 +60,7 @@ class WeightStream {
   }
 
  private:
-  static u32 group_of(u32 input) {
-    return Config::group_size == 0 ? 0 : input / larger(Config::group_size, 1);
-  }
+  static u32 group_of(u32 input) { return span == 0 ? 0 : input / larger(span, 1); }
 
   const u8* words_at(u32 input) const { return words_ + input / block_inputs * block_bytes; }
   const u8* scales_at(u32 input) const { return scales_ + group_of(input) * scale_row_bytes; }
@@ -100,14 +99,14 @@ class Fetched {
     if constexpr (Config::rounded) {
       return words_[2 * panel + half].bytes();
     } else {
-      const auto& rows = grids_[layout_of<Config>().group_of(panel * block_inputs + half * 32)];
-      return words_[panel].floats(half, {rows[0], rows[1]});
+      const auto& rows = grids_[layout_of<Config>().scale_row_of(panel * block_inputs + half * 32)];
+      return words_[panel].floats(half, Array<GridOf<Config>, 2>{rows[0], rows[1]});
     }
   }
 
  private:
   Array<PackedWords<Config>, Blocks> words_;
-  Array<Array<typename RowGrid<Config>::Numbers, 2>, larger(ScaleRows, 1)> grids_{};
+  Array<Array<typename GridOf<Config>::Numbers, 2>, larger(ScaleRows, 1)> grids_{};
 };
 
 }  // namespace kjit::device

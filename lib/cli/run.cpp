@@ -266,7 +266,7 @@ class Grammar {
   CLI::Option* recipe(CLI::App* command, const std::string& help) {
     auto* format = command
                        ->add_option("--format", options_.format,
-                                    help + ": int4, int6, int8, fp8, or an integer one and -2:4")
+                                    help + ": int4, int6, int8, fp8, nvfp4, mxfp4, or an integer one and -2:4")
                        ->type_name("F");
     command
         ->add_option("--group-size", options_.group_size,

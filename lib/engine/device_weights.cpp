@@ -111,8 +111,7 @@ void DeviceWeights::read_widened(const Checkpoint& checkpoint, const Weight& wei
 }
 
 void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weight, int in_stack) const {
-  const std::size_t count = weight->parts.size() / weight->stack;
-  const std::span stored = std::span{weight->parts}.subspan(in_stack * count, count);
+  const std::span stored = weight->parts_of(in_stack);
   const Shards& files = checkpoint.files();
   const ops::PackedShape shape = packed_shape_of(*weight);
   std::vector<Buffer<std::byte>> scratch;
@@ -137,7 +136,7 @@ void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weig
 
   const Tensors own = one_of_stack(weight, in_stack);
   describe_inputs(weight);
-  arena_.stream.copy(own.scales.data, shape.pack_scales(grids.scales).data(), bytes_of(own.scales));
+  arena_.stream.copy(own.scales.data, shape.pack_scales(grids.scales, grids.row_scales).data(), bytes_of(own.scales));
   if (own.zeros)
     arena_.stream.copy(own.zeros.data, shape.pack_zeros(grids.zeros).data(), bytes_of(own.zeros));
   if (const auto flawed = ops::repack(compiler, arena_.stream, shape, parts,
@@ -233,7 +232,13 @@ void DeviceWeights::randomize() {
     module.kernel("random_words")
         .launch(arena_.stream, config, own.values.data, own.values.shape.elements(), ++seed, layout);
     const float scale = spread / static_cast<float>(is_integer(layout.type) ? layout.offset() : 1);
-    fill(own.scales, scale, scale / 4);
+    if (is_fp4(layout.type)) {
+      module.kernel("random_fp4_scales")
+          .launch(arena_.stream, config, own.scales.data, own.scales.shape.elements() / 4, ++seed, layout,
+                  static_cast<int>(weight->shape[1]), scale / 5);
+    } else {
+      fill(own.scales, scale, scale / 4);
+    }
     if (own.zeros) arena_.stream.fill(own.zeros.data, std::byte{0}, bytes_of(own.zeros));
     describe_inputs(weight);
   }

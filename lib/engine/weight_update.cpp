@@ -5,7 +5,6 @@
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "jit/embedded.hpp"
-#include "kernels_src/models/convert.h"
 #include "model/formats/scheme.hpp"
 #include "ops/element.hpp"
 #include "ops/spec_checks.hpp"
@@ -52,9 +51,23 @@ bool are_equal(const ConstTensorView& a, const ConstTensorView& b, const Stream*
   return true;
 }
 
-device::WeightCopy describe(const Source& weight, std::int64_t first, const ConstTensorView& from) {
-  return {first, from.shape[0], weight.transposed ? weight.shape[0] : 0,
-          weight.transposed ? weight.shape[1] : 0};
+/// `holder` is the part itself, or the fused tensor that it is in.
+WeightUpdate::Copy copy_for(const Weight& weight, std::int64_t first, const Source::Part& part, const Source::Part& holder,
+                            const ConstTensorView& tensor) {
+  const bool swapped = holder.has_inputs_first(tensor.shape);
+  blaming(quote(holder.name), [&] { require_dense(tensor, swapped ? holder.swapped() : holder.shape); });
+  device::WeightCopy how{.count = part.shape.elements(), .first = first, .rows = part.shape[0], .columns = part.columns(),
+                         .swapped_rows = weight->transposed ? weight->shape[0] : 0, .swapped_columns = weight->transposed ? weight->shape[1] : 0};
+  std::int64_t start = &holder == &part ? 0 : part.matrix * part.fused_rows() * how.columns;
+  if (&holder != &part && (swapped || !part.rows.is_one_run())) {
+    how.count = part.fused_rows() * how.columns;
+    how.map = part.rows;
+    how.given_rows = swapped ? part.fused_rows() : 0;
+  } else if (&holder != &part) {
+    start += part.rows.first * how.columns;
+  }
+  const ConstTensorView flat{tensor.data, tensor.dtype, tensor.device, {tensor.shape.elements()}};
+  return {weight, how, flat.slice(0, start, start + how.count)};
 }
 
 }  // namespace
@@ -78,12 +91,8 @@ WeightUpdate::WeightUpdate(const ModelConfig& config, const std::map<std::string
       const std::int64_t count = part.shape.elements();
       const Source::Part& holder = part.fused && !given.contains(plain_name(part.name)) ? *part.fused : part;
       if (const auto found = given.find(plain_name(holder.name)); found != given.end()) {
-        const ConstTensorView& tensor = found->second;
         if (weight->packing) fail("{} is quantised, so it cannot be updated in place", quote(holder.name));
-        blaming(quote(holder.name), [&] { require_dense(tensor, holder.shape); });
-        const ConstTensorView flat{tensor.data, tensor.dtype, tensor.device, {tensor.shape.elements()}};
-        const std::int64_t start = &holder == &part ? 0 : part.first;
-        copies_.push_back({weight, first, flat.slice(0, start, start + count)});
+        copies_.push_back(copy_for(weight, first, part, holder, found->second));
         taken.insert(found->first);
       }
       first += count;
@@ -107,19 +116,19 @@ void WeightUpdate::write(const detail::ModelState& model) const {
 }
 
 void WeightUpdate::write_on_cpu(HostWeights& weights) const {
-  for (const auto& [weight, first, from] : copies_) {
-    const device::WeightCopy copy = describe(*weight, first, from);
+  for (const auto& [weight, how, from] : copies_) {
     std::vector<float>& values = weights.at(weight);
-    for (std::int64_t i = 0; i < copy.count; ++i)
-      values[copy.place_of(i)] = static_cast<float>(
-          ops::read_element(from.dtype, static_cast<const std::byte*>(from.data) + i * size_of(from.dtype)));
+    for (std::int64_t i = 0; i < how.count; ++i) {
+      if (const std::int64_t place = how.place_of(i); place != device::RowMap::none)
+        values[place] = static_cast<float>(ops::read_element(from.dtype, static_cast<const std::byte*>(from.data) + i * size_of(from.dtype)));
+    }
   }
 }
 
 void WeightUpdate::write_on_gpu(const DeviceWeights& weights, const Stream& stream) const {
   const int own = weights.context().device().ordinal;
   const auto is_plain = [](const Copy& copy) {
-    return copy.from.dtype == copy.weight->dtype && !copy.weight->transposed;
+    return copy.from.dtype == copy.weight->dtype && !copy.weight->transposed && copy.how.map.is_one_run() && copy.how.given_rows == 0;
   };
   std::optional<Kernel> convert;
   if (!std::ranges::all_of(copies_, is_plain))
@@ -133,15 +142,18 @@ void WeightUpdate::write_on_gpu(const DeviceWeights& weights, const Stream& stre
   for (const Copy& copy : copies_) {
     const TensorView to = weights[copy.weight];
     if (is_plain(copy)) {
-      stream.copy(static_cast<std::byte*>(to.data) + copy.first * size_of(to.dtype), copy.from.data,
+      stream.copy(static_cast<std::byte*>(to.data) + copy.how.first * size_of(to.dtype), copy.from.data,
                   size_in_bytes(copy.from));
       continue;
     }
     for (std::int64_t start = 0; start < copy.from.shape[0]; start += piece) {
       const ConstTensorView from = copy.from.slice(0, start, std::min(start + piece, copy.from.shape[0]));
       if (from.device != own) stream.copy(staged.data(), from.data, size_in_bytes(from));
+      device::WeightCopy how = copy.how;
+      how.start = start;
+      how.count = from.shape[0];
       convert->launch(stream, {.grid = ceil_div(from.shape[0], 1024), .block = 256},
-                      describe(*copy.weight, copy.first + start, from),
+                      how,
                       from.device != own ? staged.data() : from.data, static_cast<int>(size_of(from.dtype)),
                       from.dtype == DType::f16, to.data, to.dtype == DType::f32);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/runner.hpp"
+#include "kernels_src/models/convert.h"
 
 namespace kjit::models {
 
@@ -13,13 +14,13 @@ class WeightUpdate {
   /// Nothing may be using the model meanwhile. It waits for the GPU.
   void write(const detail::ModelState& model) const;
 
- private:
   struct Copy {
     Weight weight;
-    std::int64_t first;    // of the weight's elements, as they are stored
+    device::WeightCopy how;
     ConstTensorView from;  // flat
   };
 
+ private:
   void write_on_cpu(HostWeights& weights) const;
   void write_on_gpu(const DeviceWeights& weights, const Stream& stream) const;
 

@@ -21,6 +21,7 @@ namespace {
 
 constexpr std::string_view text_prefix = "model.";
 constexpr std::size_t piece_elements = 1 << 20;
+constexpr int least_run = 64;  // elements that are worth a read of their own
 
 void warn_of(std::string_view what, std::span<const std::string> names) {
   const auto shown = names.first(std::min<std::size_t>(names.size(), 12));
@@ -35,12 +36,15 @@ const fs::path& without_adapter(const fs::path& folder) {
   return folder;
 }
 
-/// Its elements in the tensor that holds it.
+/// Its elements in the tensor that holds it, if they are in order there.
 Region region_of(const Source::Part& part, bool fused) {
   const auto [whole, row, column] = part.cut.value_or(Source::Cut{part.shape});
-  const auto stride = static_cast<std::size_t>(whole.elements() / whole[0]);
+  const auto stride = static_cast<std::size_t>(part.columns());
   const auto rows = static_cast<std::size_t>(part.shape[0]);
-  return {(fused ? part.first : 0) + row * stride + column, part.shape.elements() / rows, stride, rows};
+  const std::size_t above = fused ? part.matrix * part.fused_rows() + part.rows.place_of(row) : row;
+  if (fused && !part.rows.is_one_run())
+    return {above * stride, part.rows.run * stride, part.rows.stride * stride, rows / part.rows.run};
+  return {above * stride + column, part.shape.elements() / rows, stride, rows};
 }
 
 /// Older writers store a bias or a zero point of zeros where there is none.
@@ -57,7 +61,7 @@ bool is_of_no_use(std::string_view name, const ModelConfig& config) {
   if (name.starts_with(text_prefix)) name.remove_prefix(text_prefix.size());
   constexpr std::array others{"mtp.", "visual.", "vision_tower.", "multi_modal_projector."};
   constexpr std::array endings{"rotary_emb.inv_freq", "self_attn.k_scale",      "self_attn.v_scale",
-                               "self_attn.kv_scale",  "self_attn.k_zero_point", "self_attn.v_zero_point"};
+                               "self_attn.kv_scale",  "self_attn.k_zero_point", "self_attn.v_zero_point", "k_proj.k_scale", "v_proj.v_scale"};
   const bool scales_cache = config.scheme && config.scheme->scales_cache &&
                             (name.ends_with("k_proj.output_scale") || name.ends_with("v_proj.output_scale"));
   const std::int64_t past_last =
@@ -92,7 +96,9 @@ void Checkpoint::require(const std::vector<Weight>& weights) const {
          weight->is_stored_packed() ? std::span<const Source::Part>{} : weight->parts) {
       const Source::Part& holder = holder_of(part);
       const std::string name = stored_name(holder);
-      files_->file_of(name).require({name, stored_name_of(files_->float_dtype(name)), holder.shape});
+      const std::string dtype = stored_name_of(files_->float_dtype(name));
+      const bool swapped = holder.has_inputs_first(files_->tensor(name).shape);
+      files_->file_of(name).require({name, dtype, swapped ? holder.swapped() : holder.stored_shape()});
     }
   }
 }
@@ -146,11 +152,14 @@ void Checkpoint::choose_cache_formats() {
 
 /// The tensors say whether a module is quantised, since each library reads its list of exceptions otherwise.
 std::optional<Packing> Checkpoint::find_packing(const Source::Part& part) {
-  const StoredModule module{stored_name(part), part.stored_shape(), files_.get()};
-  if (!is_quantized(*files_, stored_name(part))) return {};
+  const Source::Part& holder = part.fused && is_quantized(*files_, stored_name(*part.fused)) ? *part.fused : part;
+  if (!is_quantized(*files_, stored_name(holder))) return {};
+  const StoredModule module{stored_name(holder), holder.stored_shape(), files_.get()};
   if (!config_.scheme)
     fail("{} is quantised, and config.json has no quantization_config", quote(module.name));
-  return matrices_.emplace(part.name, config_.scheme->describe(module)).first->second.check(*files_);
+  StoredMatrix& stored = matrices_.emplace(part.name, config_.scheme->describe(module)).first->second;
+  stored.is_fused = &holder != &part;
+  return stored.check(*files_);
 }
 
 std::string Checkpoint::stored_name(const Source::Part& part) const {
@@ -198,7 +207,7 @@ void Checkpoint::find_unused() {
   std::ranges::move(tensors_of(config_.weights()), std::inserter(taken, taken.end()));
   std::set<std::string> packed;
   for (const auto& [part, matrix] : matrices_)
-    packed.insert(matrix.words.name.substr(0, matrix.words.name.rfind('.')));
+    packed.insert(matrix.module_name);
   for (const std::string& name : files_->names()) {
     if (taken.contains(name) || is_of_no_use(name, config_)) continue;
     const std::string module = name.substr(0, name.rfind('.'));
@@ -228,6 +237,31 @@ void Checkpoint::read(const Source& source, DType dtype, std::size_t first,
                 &stored[(i % source.shape[1] * source.shape[0] + i / source.shape[1]) * size], size);
 }
 
+void Checkpoint::read_part(const Source::Part& part, DType dtype, std::size_t first,
+                           std::span<std::byte> bytes) const {
+  const Source::Part& holder = holder_of(part);
+  const std::string name = stored_name(holder);
+  const bool swapped = holder.has_inputs_first(files_->tensor(name).shape);
+  if (&holder == &part || (!swapped && part.rows.run * part.columns() >= least_run))
+    return files_->read_as(name, region_of(part, &holder != &part), dtype, first, bytes);
+
+  // Its runs are too short to be read one by one.
+  const std::size_t size = size_of(dtype);
+  const std::size_t columns = part.columns();
+  const std::size_t rows = part.fused_rows();
+  std::vector<std::byte> matrix(rows * columns * size);
+  files_->read_as(name, {part.matrix * rows * columns, rows * columns}, dtype, 0, matrix);
+  const int top = part.cut ? part.cut->row : 0;
+  const std::size_t count = bytes.size() / size;
+  parallel_for(ceil_div(count, piece_elements), [&](std::size_t piece) {
+    for (std::size_t i = piece * piece_elements; i < std::min((piece + 1) * piece_elements, count); ++i) {
+      const std::size_t row = part.rows.place_of(top + static_cast<int>((first + i) / columns));
+      const std::size_t column = (first + i) % columns;
+      std::memcpy(&bytes[i * size], &matrix[(swapped ? column * rows + row : row * columns + column) * size], size);
+    }
+  });
+}
+
 void Checkpoint::read_parts(const Source& source, DType dtype, std::size_t first,
                             std::span<std::byte> bytes) const {
   const std::size_t size = size_of(dtype);
@@ -235,11 +269,7 @@ void Checkpoint::read_parts(const Source& source, DType dtype, std::size_t first
     const auto elements = static_cast<std::size_t>(part.shape.elements());
     const std::size_t skipped = std::min(first, elements);
     const std::size_t taken = std::min((elements - skipped) * size, bytes.size());
-    if (taken > 0) {
-      const Source::Part& holder = holder_of(part);
-      files_->read_as(stored_name(holder), region_of(part, &holder != &part), dtype, skipped,
-                      bytes.first(taken));
-    }
+    if (taken > 0) read_part(part, dtype, skipped, bytes.first(taken));
     bytes = bytes.subspan(taken);
     first -= skipped;
   }

@@ -60,6 +60,7 @@ class Checkpoint {
   /// Throws for one of a quantised module.
   void find_unused();
 
+  void read_part(const Source::Part& part, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
   void read_parts(const Source& source, DType dtype, std::size_t first, std::span<std::byte> bytes) const;
   bool same_tensors(const std::string& a, const std::string& b) const;
 

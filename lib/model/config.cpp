@@ -58,7 +58,7 @@ void pack_experts(Moe& step, const auto& packing_of) {
         fail("{} differs in format from {}, and a layer's experts must have one", quote(part.name), first);
     }
     source.packing = packing;
-    if (packing) source.packing->format.gated = stack == &step.gate_up;
+    if (packing) source.packing->format.gated = step.gate && stack == &step.gate_up;
     *stack = std::make_shared<Source>(std::move(source));
   }
 }
@@ -99,7 +99,7 @@ void ModelConfig::pack_as_declared() {
   if (!scheme) return;
   if (!scheme->skips("lm_head")) tie(false);
   pack([&](const Source::Part& part) -> std::optional<Packing> {
-    const StoredModule module{part.name, part.shape};
+    const StoredModule module{(part.fused && !part.is_in_stack() ? *part.fused : part).name, part.shape};
     if (scheme->skips(module.name)) return {};
     return scheme->describe(module).declared_packing();
   });

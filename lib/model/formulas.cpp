@@ -1,10 +1,12 @@
 #include "model/formulas.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 
+#include <fmt/format.h>
+
 #include "ops/attention/scores.hpp"
-#include "ops/matrix/epilogue.hpp"
 
 namespace kjit::models {
 
@@ -19,6 +21,34 @@ Gate Gate::gelu_tanh() {
                    (1 + std::tanh(std::sqrt(2 / std::numbers::pi_v<float>) * (x + 0.044715F * x * x * x))) *
                    up;
           }};
+}
+
+Gate Gate::clamped_silu() {
+  return {"const float low = fminf(gate, 7.f); return low * sigmoid(1.702f * low) * (fminf(fmaxf(up, -7.f), 7.f) + 1);",
+          [](float gate, float up) {
+            const float low = std::min(gate, 7.0F);
+            return low / (1 + std::exp(-1.702F * low)) * (std::clamp(up, -7.0F, 7.0F) + 1);
+          }};
+}
+
+ValueChange ValueChange::times(double factor) {
+  if (factor == 1) return {};
+  const auto narrow = static_cast<float>(factor);
+  return {fmt::format("value * {:a}f", narrow), [narrow](float value) { return value * narrow; }};
+}
+
+ValueChange ValueChange::squared_relu() {
+  return {"value < 0 ? 0.f : value * value", [](float value) { return value < 0 ? 0 : value * value; }};
+}
+
+void ValueChange::add_to(Config& config) const {
+  jit::SnippetFunction{"Change", "change", "float", "float value", *this ? snippet : "value"}.add_to(config);
+}
+
+ScoreChange ScoreChange::times(double factor) {
+  if (factor == 1) return {};
+  const auto narrow = static_cast<float>(factor);
+  return {fmt::format("score * {:a}f", narrow), ValueChange::times(factor).reference};
 }
 
 void Gate::add_to(Config& config, std::string_view name) const {

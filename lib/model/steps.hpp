@@ -71,6 +71,7 @@ struct Projection {
   int outputs = 0;
   Gate gate{};
   Split split = Split::none;
+  ValueChange change{};
 };
 
 /// Longrope turns all of a sequence by other frequencies once that is long.
@@ -84,6 +85,10 @@ struct Rotation {
   std::vector<double> frequencies;  // of each pair that turns, if any does
   std::vector<double> far_frequencies;
   double scale = 1;
+
+  // A query is also multiplied by 1 + growth * ln(1 + position / period), with a whole quotient.
+  double query_growth = 0;
+  int growth_period = 1;
 };
 
 /// Which of its pass's tokens a token attends to.
@@ -104,7 +109,7 @@ struct Attention {
   State state() const {
     return {{Dims{kv_heads, head_dim}, Dims{kv_heads, head_dim}}, window, {}, cache_format};
   }
-  std::vector<Weight> weights() const { return {query_norm.weight, key_norm}; }
+  std::vector<Weight> weights() const { return {query_norm.weight, key_norm, sinks}; }
 
   int query_heads = 0;
   int kv_heads = 0;
@@ -119,6 +124,8 @@ struct Attention {
   int first_key = 0;  // earlier ones are hidden from all but their own token
   ScoreChange score{};
   CacheFormat cache_format{};
+  Weight sinks{};            // one more score for each head, which has no value
+  bool joint_norms = false;  // each of the two norms is of all heads at once
 };
 
 /// DeepSeek's multi-head latent attention. To the cache it has one KV head, whose key is a latent and then a
@@ -149,17 +156,20 @@ struct Moe {
     bool gated = false;  // by the sigmoid of one more output of the router
   };
 
-  std::vector<Weight> weights() const { return {bias, gate_up, down}; }
+  std::vector<Weight> weights() const { return {bias, gate_up, down, gate_up_bias, down_bias}; }
 
   RouteExpertsSpec routing;
   Projection router;
   Weight bias;    // of the routing
   int width = 0;  // of an expert
-  Gate gate = Gate::silu();
+  Gate gate = Gate::silu();  // without one, there are only up rows
   Weight gate_up;  // a stack, as is `down`
   Weight down;
   std::optional<Shared> shared{};
   int first_expert = 0;  // of the stacks, which may be one rank's share
+  Weight gate_up_bias{};  // stacks too, if it has them
+  Weight down_bias{};
+  ValueChange change{};  // in place of a gate
 };
 
 /// Gated DeltaNet, which ranks share by heads. x holds q, k and v, which are the channels, and then z, a and

@@ -2,10 +2,13 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
 #include <kjit/ops/packed_weights.hpp>
+
+#include "kernels_src/common/row_map.h"
 
 namespace kjit::models {
 
@@ -40,18 +43,34 @@ struct Source {
     int column = 0;
   };
 
+  /// Of the last two axes of a stored tensor.
+  enum class Axes { outputs_first, inputs_first, by_shape };
+
   struct Part {
     const Dims& stored_shape() const { return cut ? cut->whole : shape; }
+    std::int64_t columns() const { return stored_shape().elements() / stored_shape()[0]; }
+
+    // Of the fused tensor.
+    bool is_in_stack() const { return fused && fused->shape.rank() > shape.rank(); }
+    std::int64_t fused_rows() const { return fused->shape.elements() / columns() / (is_in_stack() ? fused->shape[0] : 1); }
+
+    /// For a tensor of this shape that holds it.
+    bool has_inputs_first(const Dims& stored) const {
+      return axes == Axes::inputs_first || (axes == Axes::by_shape && stored == swapped() && stored != shape);
+    }
+    Dims swapped() const { return {shape[0], shape[2], shape[1]}; }
 
     std::string name;
     Dims shape;
     bool delicate = false;  // too small and too weighty to be worth quantising
 
-    // A checkpoint may keep all experts in one tensor instead, where it starts at this element.
+    // A checkpoint may keep it in one tensor with others instead: as some rows of one matrix of a stack.
     std::shared_ptr<const Part> fused{};
-    std::int64_t first = 0;
+    int matrix = 0;
+    device::RowMap rows{};
 
     std::optional<Cut> cut{};
+    Axes axes = Axes::outputs_first;  // of a fused one, which then has three
   };
 
   bool is_stored_packed() const { return packing && !packing->on_load; }
@@ -62,6 +81,10 @@ struct Source {
     std::int64_t count = 0;
     for (const Part& part : parts) count += part.shape[0];
     return static_cast<int>(count);
+  }
+
+  std::span<const Part> parts_of(int in_stack) const {
+    return std::span{parts}.subspan(in_stack * parts.size() / stack, parts.size() / stack);
   }
 
   /// Of a matrix, without any scales.

@@ -52,9 +52,8 @@ class ExpertCalibration {
 
   Matrix matrix_of(const models::Weight& weight, int index = 0) const {
     const std::int64_t rows = weight->shape[0] / weight->stack;
-    const std::size_t parts = weight->parts.size() / weight->stack;
     return {block_.weights[weight].slice(0, index * rows, (index + 1) * rows),
-            std::span{weight->parts}.subspan(index * parts, parts)};
+            weight->parts_of(index)};
   }
 
   /// The second layer is rounded on what the rounded first one gives.
@@ -66,7 +65,7 @@ class ExpertCalibration {
     rounder_.round(mlp.expand.values, mlp.expand.parts, of_x);
 
     LinearSpec spec{.in_features = hidden_, .out_features = width, .bias = static_cast<bool>(mlp.bias)};
-    ops::set_gate(spec, step_.gate.snippet);
+    models::set_activation(spec, step_.gate, step_.change);
     const auto expand = Linear::compile(rounder_.compiler, spec);
     GramAccumulator of_inner{rounder_.compiler, stream_, width};
     for_each_batch(tokens, [&](const TensorView& x) {
@@ -128,7 +127,9 @@ std::vector<int> calibrate_experts(const PartRounder& rounder, Block& block, con
   std::vector<int> seldom;
   for (int expert = 0; expert < step.routing.experts && rounder.writer.shape_of(step.down->parts[0]);
        ++expert) {
-    const Mlp mlp{calibration.matrix_of(step.gate_up, expert), calibration.matrix_of(step.down, expert)};
+    Mlp mlp{calibration.matrix_of(step.gate_up, expert), calibration.matrix_of(step.down, expert)};
+    if (const std::int64_t rows = mlp.expand.values.shape[0]; step.gate_up_bias)
+      mlp.bias = block.weights[step.gate_up_bias].slice(0, expert * rows, (expert + 1) * rows);
     if (rounder.total_over_ranks(std::ssize(tokens[expert])) >= block.config.hidden) {
       calibration.round(mlp, tokens[expert]);
       continue;

@@ -21,7 +21,7 @@ PackedWeights pack(const Compiler& compiler, const Stream& stream, const ops::Pa
   const auto send = [&](PackedState::Tensor tensor, const auto& values) {
     stream.copy(packed.bytes(tensor).data(), values.data(), packed.bytes(tensor).size());
   };
-  send(PackedState::scales, shape.pack_scales(rounded.scales.to_host(stream)));
+  send(PackedState::scales, shape.pack_scales(rounded.scales.to_host(stream), rounded.row_scales));
   send(PackedState::zeros, shape.pack_zeros(rounded.zeros.to_host(stream)));
   const device::StoredValues values{.fields = device::Fields::of_bytes(shape.inputs),
                                     .rows = shape.rows(),
@@ -62,7 +62,7 @@ GptqResult Gptq::quantize(const Stream& stream, const ConstTensorView& weight, c
                         gram,
                         shape,
                         weight.dtype,
-                        format.zero_points ? Method::refined : Method::published};
+                        format.zero_points || format.fp4 ? Method::refined : Method::published};
   return {pack(state_->compiler, stream, shape, rounder.round(weight)), rounder.damping()};
 }
 

@@ -66,6 +66,11 @@ void copy_other_files(const fs::path& from, const fs::path& to, const models::Sh
   }
 }
 
+/// Other libraries want a stack's experts apart, and any other fused tensor whole.
+const models::Source::Part& written_as(const models::Source::Part& part) {
+  return part.fused && !part.is_in_stack() ? *part.fused : part;
+}
+
 Json with_member(const Json& object, const std::string& key, Json value) {
   Json::Object members = object.object();
   std::erase_if(members, [&](const auto& member) { return member.first == key; });
@@ -105,10 +110,11 @@ ModelWriter::~ModelWriter() {
 
 /// Scales have the weights' dtype, since transformers would round any other to that.
 std::optional<models::StoredMatrix> ModelWriter::describe(const models::Source::Part& part) const {
-  const models::StoredModule module{source_.stored_name(part), part.shape};
+  const models::StoredModule module{source_.stored_name(written_as(part)), written_as(part).shape};
   if (scheme_->skips(module.name)) return {};
   models::StoredMatrix matrix = scheme_->describe(module);
-  if (source_.files().float_dtype(source_.stored_name(source_.config().lookup.table->parts[0])) == DType::f16)
+  const std::string table = source_.stored_name(source_.config().lookup.table->parts[0]);
+  if (source_.files().float_dtype(table) == DType::f16 && !is_fp4(matrix.values.type()))
     matrix.scales.dtype = "F16";
   return matrix;
 }
@@ -116,7 +122,7 @@ std::optional<models::StoredMatrix> ModelWriter::describe(const models::Source::
 std::optional<ops::PackedShape> ModelWriter::shape_of(const models::Source::Part& part) const {
   const auto matrix = describe(part);
   if (!matrix) return {};
-  return ops::PackedShape{matrix->declared_packing().format, matrix->rows(), matrix->inputs};
+  return ops::PackedShape{matrix->declared_packing().format, part.shape[0], matrix->inputs};
 }
 
 void ModelWriter::in_background(std::function<void()> work) {
@@ -130,9 +136,27 @@ void ModelWriter::in_background(std::function<void()> work) {
 }
 
 void ModelWriter::add(const models::Source::Part& part, std::function<ops::LooseWeights()> fetch) {
-  in_background([this, matrix = describe(part).value(), weights = std::move(fetch)] {
-    for (TensorBytes& tensor : tensors_of(matrix, weights())) add_item({std::move(tensor)});
+  in_background([this, part, matrix = describe(part).value(), own = std::move(fetch)] {
+    const auto weights = &written_as(part) == &part ? own() : join(part, own());
+    if (!weights) return;
+    for (TensorBytes& tensor : tensors_of(matrix, *weights)) add_item({std::move(tensor)});
   });
+}
+
+std::optional<ops::LooseWeights> ModelWriter::join(const models::Source::Part& part, const ops::LooseWeights& own) {
+  auto& [all, rows] = joined_[part.fused->name];
+  const auto place = [&](const auto& from, auto& to) {
+    const std::size_t width = from.size() / part.shape[0];
+    to.resize(width * part.fused_rows());
+    for (int row = 0; width > 0 && row < part.shape[0]; ++row)
+      std::copy_n(&from[row * width], width, &to[part.rows.place_of(row) * width]);
+  };
+  place(own.integers, all.integers);
+  place(own.scales, all.scales);
+  place(own.zeros, all.zeros);
+  place(own.row_scales, all.row_scales);
+  if ((rows += part.shape[0]) < part.fused_rows()) return {};
+  return std::move(joined_.extract(part.fused->name).mapped().first);
 }
 
 void ModelWriter::copy_plain_tensors() {

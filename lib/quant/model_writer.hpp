@@ -43,6 +43,9 @@ class ModelWriter {
   };
 
   std::optional<models::StoredMatrix> describe(const models::Source::Part& part) const;
+
+  /// Gives all of a fused tensor, once this was its last part.
+  std::optional<ops::LooseWeights> join(const models::Source::Part& part, const ops::LooseWeights& own);
   void in_background(std::function<void()> work);
   void copy_plain_tensors();
   void add_item(Item item);
@@ -58,6 +61,7 @@ class ModelWriter {
   std::shared_ptr<const models::Scheme> scheme_;
   models::Source::Part head_;
 
+  std::map<std::string, std::pair<ops::LooseWeights, std::int64_t>> joined_;  // with the rows that have come
   std::vector<Item> waiting_;
   std::vector<std::vector<StoredTensor>> shards_;
   std::deque<std::shared_future<void>> work_;  // each waits for the one before it

@@ -32,6 +32,7 @@ ops::LooseWeights download(const Context& context, const std::vector<Rounded>& p
     append(piece.integers, all.integers);
     append(piece.scales, all.scales);
     append(piece.zeros, all.zeros);
+    all.row_scales.insert(all.row_scales.end(), piece.row_scales.begin(), piece.row_scales.end());
   }
   return all;
 }
@@ -42,18 +43,19 @@ void PartRounder::round(const TensorView& weight, std::span<const models::Source
                         const GramAccumulator& gram, const Pull& pull) const {
   constexpr int most_rows = 16384;
   std::optional<Rounder> rounder;
+  float largest = 0;
   std::int64_t top = 0;
   for (const models::Source::Part& part : parts) {
     const std::int64_t first = std::exchange(top, top + part.shape[0]);
     const auto shape = writer.shape_of(part);
     if (!shape || (ranks && ranks->rank() != 0)) continue;
     blaming(quote(part.name), [&] {
-      if (!rounder) rounder.emplace(compiler, solver, stream, gram, *shape, DType::bf16, Method::refined);
+      if (!rounder) largest = rounder.emplace(compiler, solver, stream, gram, *shape, DType::bf16, Method::refined).largest_in(weight);
       const auto pieces = std::make_shared<std::vector<Rounded>>();
       for (std::int64_t row = first; row < top; row += most_rows) {
         const Pull own{pull.of_outputs != nullptr ? pull.of_outputs + row * shape->inputs : nullptr,
                        pull.of_inputs};
-        pieces->push_back(rounder->round_in_place(weight.slice(0, row, std::min(row + most_rows, top)), own));
+        pieces->push_back(rounder->round_in_place(weight.slice(0, row, std::min(row + most_rows, top)), own, largest));
       }
       stream.synchronize();
       writer.add(part,

@@ -59,7 +59,7 @@ Squares squares_of(const ops::PackedShape& shape, const std::vector<float>& weig
       const double number = ops::number_of(rounded.integers[place], shape.layout.type) -
                             (rounded.zeros.empty() ? 0 : rounded.zeros[grid]);
       const double weight = weights[place];
-      const double error = weight - number * rounded.scales[grid];
+      const double error = weight - number * rounded.scales[grid] * (rounded.row_scales.empty() ? 1 : rounded.row_scales[row]);
       sums = sums + Squares{weight * weight, error * error};
     }
     rows[row] = sums;
@@ -67,18 +67,27 @@ Squares squares_of(const ops::PackedShape& shape, const std::vector<float>& weig
   return std::reduce(rows.begin(), rows.end());
 }
 
-/// The weights of `stored` are written as those of `part`.
-Squares round_to_nearest(const models::Checkpoint& checkpoint, const models::Source::Part& stored,
-                         const models::Source::Part& part, ModelWriter& writer) {
-  check_interrupt();
-  const auto shape = writer.shape_of(part);
-  if (!shape) return {};
-  const std::vector<float> weights = checkpoint.read_floats({{stored}, stored.shape});
-  auto rounded = blaming(quote(part.name), [&] {
-    return ops::round_to_nearest(*shape, {weights.data(), DType::f32, host_device, part.shape});
-  });
-  const Squares squares = squares_of(*shape, weights, rounded);
-  writer.add(part, [own = std::move(rounded)]() mutable { return std::move(own); });
+/// Of one matrix, whose parts other engines fuse. The weights of `stored` are written as those of `parts`.
+Squares round_to_nearest(const models::Checkpoint& checkpoint, std::span<const models::Source::Part> stored,
+                         std::span<const models::Source::Part> parts, ModelWriter& writer) {
+  const auto read = [&](std::size_t i) { return checkpoint.read_floats({{stored[i]}, stored[i].shape}); };
+  float largest = 0;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (const auto shape = writer.shape_of(parts[i]); !shape || shape->layout.own_scales_bytes() == 0) continue;
+    for (const float weight : read(i)) largest = std::max(largest, std::abs(weight));
+  }
+  Squares squares;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    check_interrupt();
+    const auto shape = writer.shape_of(parts[i]);
+    if (!shape) continue;
+    const std::vector<float> weights = read(i);
+    auto rounded = blaming(quote(parts[i].name), [&] {
+      return ops::round_to_nearest(*shape, {weights.data(), DType::f32, host_device, parts[i].shape}, largest);
+    });
+    squares = squares + squares_of(*shape, weights, rounded);
+    writer.add(parts[i], [own = std::move(rounded)]() mutable { return std::move(own); });
+  }
   return squares;
 }
 
@@ -95,8 +104,8 @@ QuantizeSummary quantize(const fs::path& model, const fs::path& out, const Quant
     Squares squares;
     for (const models::Step& step : layer) {
       for (const models::Weight& matrix : models::matrices_of(step)) {
-        for (const models::Source::Part& part : matrix->parts)
-          squares = squares + round_to_nearest(checkpoint, part, part, writer);
+        for (int i = 0; i < matrix->stack; ++i)
+          squares = squares + round_to_nearest(checkpoint, matrix->parts_of(i), matrix->parts_of(i), writer);
       }
     }
     summary.layer_errors.push_back(
@@ -104,7 +113,7 @@ QuantizeSummary quantize(const fs::path& model, const fs::path& out, const Quant
     if (options.progress)
       options.progress(static_cast<int>(summary.layer_errors.size()), static_cast<int>(config.layers.size()));
   }
-  round_to_nearest(checkpoint, config.head.weight->parts[0], writer.head(), writer);
+  round_to_nearest(checkpoint, config.head.weight->parts, {&writer.head(), 1}, writer);
   writer.finish();
   return summary;
 }

@@ -129,23 +129,38 @@ void Rounder::shift_weights(const device::GptqParams& p, const Pull& pull) const
   module_.kernel("gptq_restore_shift").launch(stream_, a_block_a_row, p);
 }
 
-void Rounder::check_weights(const device::GptqParams& p) const {
+/// Gives their largest magnitude.
+float Rounder::check_weights(const device::GptqParams& p) const {
   module_.kernel("gptq_largest").launch(stream_, a_warp_a_row(p.rows), p);
   std::vector<float> largest(p.rows);
   stream_.copy(largest.data(), p.largest, largest.size() * sizeof(float));
   stream_.synchronize();
   const auto bad =
       std::ranges::find_if_not(largest, [&](float size) { return size <= shape_.largest_weight(); });
-  if (bad == largest.end()) return;
+  if (bad == largest.end()) return std::ranges::max(largest);
   fail("gptq: weight: row {}: expected magnitudes of at most {} for {}, got {}", bad - largest.begin(),
        shape_.largest_weight(), to_string(shape_.scale_dtype()), *bad);
 }
 
-Rounded Rounder::run(const ConstTensorView& weight, bool overwrites, const Pull& pull) const {
+device::GptqParams Rounder::params_for(const ConstTensorView& weight) const {
   device::GptqParams p = params_;
   p.weight = const_cast<void*>(weight.data);
   p.weight_stride = weight.strides[0];
   p.rows = static_cast<int>(weight.shape[0]);
+  return p;
+}
+
+float Rounder::largest_in(const ConstTensorView& weight) const {
+  if (shape_.layout.own_scales_bytes() == 0) return 0;
+  device::GptqParams p = params_for(weight);
+  auto largest = allocate<float>(p.rows);
+  p.largest = largest.data();
+  return check_weights(p);
+}
+
+Rounded Rounder::run(const ConstTensorView& weight, bool overwrites, const Pull& pull, float largest_weight) const {
+  device::GptqParams p = params_for(weight);
+  p.row_scale = ops::row_scale_for(largest_weight);
   p.overwrites = overwrites;
   auto shift = allocate<float>({pull.of_inputs != nullptr ? p.rows : 0, p.columns});
   auto largest = allocate<float>(p.rows);
@@ -153,6 +168,7 @@ Rounded Rounder::run(const ConstTensorView& weight, bool overwrites, const Pull&
   auto errors = allocate<float>({p.rows, panel});
   Rounded rounded{allocate<std::int8_t>(weight.shape), allocate<float>({p.rows, shape_.groups()}),
                   allocate<std::int8_t>({shape_.format.zero_points ? p.rows : 0, shape_.groups()})};
+  if (shape_.layout.own_scales_bytes() > 0) rounded.row_scales.assign(p.rows, p.row_scale);
   p.shift = pull.of_inputs != nullptr ? shift.data() : pull.of_outputs;
   p.largest = largest.data();
   p.carried = carried.data();

@@ -24,6 +24,7 @@ struct Rounded {
   Buffer<std::int8_t> integers;
   Buffer<float> scales;
   Buffer<std::int8_t> zeros;
+  std::vector<float> row_scales{};  // on the host
 };
 
 class Rounder {
@@ -34,10 +35,13 @@ class Rounder {
 
   double damping() const { return damping_; }
 
-  Rounded round(const ConstTensorView& weight) const { return run(weight, false, {}); }
+  /// Its largest magnitude, if the format goes by that.
+  float largest_in(const ConstTensorView& weight) const;
 
-  /// The weight becomes what it is rounded to.
-  Rounded round_in_place(const TensorView& weight, const Pull& pull) const { return run(weight, true, pull); }
+  Rounded round(const ConstTensorView& weight) const { return run(weight, false, {}, largest_in(weight)); }
+
+  /// The weight becomes what it is rounded to. `largest` is of all that other engines would fuse it with.
+  Rounded round_in_place(const TensorView& weight, const Pull& pull, float largest) const { return run(weight, true, pull, largest); }
 
  private:
   template <class T>
@@ -49,8 +53,9 @@ class Rounder {
   std::vector<int> order_by(const std::vector<float>& diagonal) const;
   bool try_to_factor(const GramAccumulator& gram);
   void shift_weights(const device::GptqParams& p, const Pull& pull) const;
-  void check_weights(const device::GptqParams& p) const;
-  Rounded run(const ConstTensorView& weight, bool overwrites, const Pull& pull) const;
+  device::GptqParams params_for(const ConstTensorView& weight) const;
+  float check_weights(const device::GptqParams& p) const;
+  Rounded run(const ConstTensorView& weight, bool overwrites, const Pull& pull, float largest_weight) const;
 
   Module module_;
   const Solver& solver_;

@@ -100,6 +100,8 @@ std::size_t registry::write_model_bundle(const fs::path& folder, const BundleCon
     for (const models::ModelConfig& config : configs) {
       if (config.head.cap)
         add(compiler.compile(models::logits_program(config)).binary()).spec = megakernel_item;
+      if (models::has_joint_norms(config))
+        add(compiler.compile(models::joint_norm_program()).binary()).spec = megakernel_item;
       if (const auto latents = config.ops_of<models::Mla>(); !latents.empty())
         add(compiler.compile(models::latent_program(*latents[0])).binary()).spec = megakernel_item;
       for (const models::Weight& weight : config.weights()) {

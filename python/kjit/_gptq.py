@@ -25,6 +25,7 @@ def gptq(
     fp8: bool = False,
     scale_dtype: object = None,
     gated: bool = False,
+    fp4: bool = False,
 ) -> PackedWeights:
     """Rounds a weight on the GPU so that its outputs change least on the inputs that `gram` has seen.
 
@@ -37,7 +38,7 @@ def gptq(
     native, damping = by_device[device].quantize(
         _interop.export("gptq: weight", weight, 0, written=False),
         gram._native,
-        format_json(weight, dtype, bits, sparsity, group_size, zero_points, fp8, scale_dtype, gated),
+        format_json(weight, dtype, bits, sparsity, group_size, zero_points, fp8, scale_dtype, gated, fp4),
     )
     if damping != _USUAL_DAMPING:
         warnings.warn(f"gptq: H needed a damping of {damping:g}", RuntimeWarning, stacklevel=2)

@@ -18,11 +18,12 @@ def format_json(
     fp8: bool,
     scale_dtype: object,
     gated: bool,
+    fp4: bool,
 ) -> str:
     """Unless it is given, the dtype is float16 for a tensor of that, and otherwise bfloat16."""
     if dtype is None:
         dtype = "f16" if str(getattr(like, "dtype", "")).removeprefix("torch.") == "float16" else "bf16"
-    numbers = {"bits": bits, "sparsity": sparsity, "zero_points": zero_points, "fp8": fp8}
+    numbers = {"bits": bits, "sparsity": sparsity, "zero_points": zero_points, "fp8": fp8, "fp4": fp4}
     scales = {"group_size": group_size, "scale_dtype": scale_dtype}
     return _spec_json({"dtype": dtype, "swiglu": gated} | numbers | scales)
 
@@ -37,6 +38,12 @@ def _e4m3_values(codes: Any) -> Any:
     exponent = codes >> 3 & 15
     magnitude = ((codes & 7) + 8 * (exponent > 0)) * 2.0 ** (exponent.clip(1) - 10)
     return (magnitude * (1 - 2 * (codes < 0))).astype("float32")
+
+
+def _e2m1_values(codes: Any) -> Any:
+    exponent = codes >> 1 & 3
+    magnitude = ((codes & 1) + 2 * (exponent > 0)) * 2.0 ** (exponent.clip(1) - 2)
+    return (magnitude * (1 - 2 * (codes > 7))).astype("float32")
 
 
 class _Shared:
@@ -54,7 +61,7 @@ class _Shared:
 
 
 class PackedWeights:
-    """A layer's weights as signed integers or FP8, and scales, on the host or on a GPU. They never change."""
+    """A layer's weights as signed integers, FP8 or FP4, and scales, on the host or a GPU. They never change."""
 
     def __init__(self, native: _core.PackedWeights) -> None:
         self._native = native
@@ -72,9 +79,10 @@ class PackedWeights:
         fp8: bool = False,
         scale_dtype: object = None,
         gated: bool = False,
+        fp4: bool = False,
     ) -> "PackedWeights":
         """Rounds to nearest, on the host. 2:4 keeps the largest two of four."""
-        text = format_json(weight, dtype, bits, sparsity, group_size, zero_points, fp8, scale_dtype, gated)
+        text = format_json(weight, dtype, bits, sparsity, group_size, zero_points, fp8, scale_dtype, gated, fp4)
         return cls(_core.PackedWeights.from_floats(_on_host("weight", weight), text))
 
     @classmethod
@@ -91,10 +99,15 @@ class PackedWeights:
         fp8: bool = False,
         scale_dtype: object = None,
         gated: bool = False,
+        fp4: bool = False,
+        row_scales: object = None,
     ) -> "PackedWeights":
-        """From [out_features, in_features] and, for scales and zeros, [out_features, groups], unrounded."""
+        """From [out_features, in_features] and, for scales and zeros, [out_features, groups], unrounded.
+
+        FP4's integers are its codes, 0 to 15. NVFP4 may also have [out_features] of `row_scales`.
+        """
         text = format_json(
-            scales, dtype, bits, sparsity, group_size, zeros is not None, fp8, scale_dtype, gated
+            scales, dtype, bits, sparsity, group_size, zeros is not None, fp8, scale_dtype, gated, fp4
         )
         return cls(
             _core.PackedWeights.from_integers(
@@ -102,6 +115,7 @@ class PackedWeights:
                 _on_host("scales", scales),
                 text,
                 None if zeros is None else _on_host("zeros", zeros),
+                None if row_scales is None else _on_host("row_scales", row_scales),
             )
         )
 
@@ -122,12 +136,16 @@ class PackedWeights:
         return PackedWeights(self._native.to_host())
 
     def unpack(self) -> tuple[Any, Any]:
-        """NumPy arrays: the integers, or FP8's bytes, in int8, and the scales in float32."""
+        """NumPy arrays: the integers, FP8's bytes or FP4's codes in int8, and the scales in float32."""
         return self._native.unpack()
 
     def unpack_zeros(self) -> Any:
         """The zero points, shaped as the scales, or None."""
         return self._native.unpack_zeros() if self.spec["zero_points"] else None
+
+    def unpack_row_scales(self) -> Any:
+        """NVFP4's scale for each row, as [rows, 1], or None."""
+        return self._native.unpack_row_scales() if self.spec["group_size"] == 16 else None
 
     def dequantize(self) -> Any:
         """The weights, in float32."""
@@ -136,6 +154,9 @@ class PackedWeights:
         def spread(groups: Any) -> Any:
             return groups.repeat(self.spec["group_size"] or 1, axis=1)[:, : integers.shape[1]]
 
+        if self.spec["fp4"]:
+            of_rows = self.unpack_row_scales()
+            return _e2m1_values(integers) * spread(scales if of_rows is None else scales * of_rows)
         numbers = _e4m3_values(integers) if self.spec["fp8"] else integers.astype("float32")
         return (numbers if zeros is None else numbers - spread(zeros)) * spread(scales)
 

@@ -38,7 +38,7 @@ class QuantLinear(torch.nn.Module):  # type: ignore[misc]
         self, weights: kjit.PackedWeights, bias: torch.Tensor | None = None, *, activation: str = "float"
     ) -> None:
         super().__init__()
-        for field in ("zero_points", "fp8", "scale_dtype", "swiglu"):
+        for field in ("zero_points", "fp8", "fp4", "scale_dtype", "swiglu"):
             if weights.spec.get(field):
                 raise kjit.InvalidArgument(
                     f"the module takes no weights with {field}; the op quant_linear does"

@@ -73,15 +73,15 @@ void bind_quant(nb::module_& module) {
                   })
       .def_static(
           "from_integers",
-          [](nb::handle integers, nb::handle scales, const std::string& format, nb::handle zeros) {
+          [](nb::handle integers, nb::handle scales, const std::string& format, nb::handle zeros, nb::handle row_scales) {
             const std::array views{tensor_from("integers", integers, false),
                                    tensor_from("scales", scales, false),
-                                   zeros.is_none() ? TensorView{} : tensor_from("zeros", zeros, false)};
+                                   zeros.is_none() ? TensorView{} : tensor_from("zeros", zeros, false), row_scales.is_none() ? TensorView{} : tensor_from("row_scales", row_scales, false)};
             return without_gil([&] {
-              return PackedWeights::from_integers(views[0], views[1], format_from(format), views[2]);
+              return PackedWeights::from_integers(views[0], views[1], format_from(format), views[2], views[3]);
             });
           },
-          nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}.none())
+          nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none())
       .def_static("load", PackedWeights::load, WithoutGil{})
       .def("save", &PackedWeights::save, WithoutGil{})
       .def("to_host", &PackedWeights::to_host, WithoutGil{})
@@ -98,6 +98,11 @@ void bind_quant(nb::module_& module) {
            [](Self self) {
              auto zeros = without_gil([&] { return self.unpack_zeros(); });
              return numpy_rows(self, zeros);
+           })
+      .def("unpack_row_scales",
+           [](Self self) {
+             auto scales = without_gil([&] { return self.unpack_row_scales(); });
+             return numpy_rows(self, scales);
            })
       .def("spec", [](Self self) { return to_json(self.spec()); })
       .def("device", [](Self self) { return self.weight().device; })

@@ -32,6 +32,9 @@ struct KJIT_API ExpertsSpec {
     ConstTensorView gate_up_zeros{};  ///< If the spec has `zero_points`.
     ConstTensorView down_zeros{};
     NamedInputs inputs{};
+
+    ConstTensorView gate_up_bias{};  ///< If the spec has `bias`: [experts, rows of that layer], dense.
+    ConstTensorView down_bias{};
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -53,6 +56,10 @@ struct KJIT_API ExpertsSpec {
   TensorTypes inputs{};
   std::string
       epilogue{};  ///< Of the gated layer, as in LinearSpec. `row` is the token, and it also sees `expert`.
+
+  bool fp4 = false;
+  bool bias = false;  ///< Each layer adds one, so the second's is weighted too.
+  bool gated = true;  ///< If not, `gate_up` has the up rows alone, and the `epilogue` is their activation.
 };
 
 using Experts = Op<ExpertsSpec>;

@@ -24,9 +24,10 @@ struct WeightFormat {
   bool fp8 = false;
   std::optional<DType> scale_dtype{};
   bool gated = false;  ///< For a layer with a gate: the rows are the gate's, and then the up rows.
+  bool fp4 = false;
 };
 
-/// A layer's weights as signed integers or FP8, and scales, on the host or on a GPU. They never change, and
+/// A layer's weights as signed integers, FP8 or FP4, and scales, on the host or on a GPU. They never change, and
 /// copies share them.
 class KJIT_API PackedWeights {
  public:
@@ -37,9 +38,10 @@ class KJIT_API PackedWeights {
 
   /// From [out_features, in_features] of i8, i32 or i64, or of e4m3 for FP8, and [out_features, groups] of
   /// floats, on the host. Zero points are integers, shaped as the scales. Nothing is rounded: what the format
-  /// cannot hold is refused, with its row and column.
+  /// cannot hold is refused, with its row and column. FP4's integers are its codes, 0 to 15, and NVFP4 may also
+  /// have [out_features] of `row_scales`.
   static PackedWeights from_integers(const ConstTensorView& integers, const ConstTensorView& scales,
-                                     const WeightFormat& format = {}, const ConstTensorView& zeros = {});
+                                     const WeightFormat& format = {}, const ConstTensorView& zeros = {}, const ConstTensorView& row_scales = {});
 
   /// As `save` left them, on the host.
   static PackedWeights load(const std::filesystem::path& path);
@@ -51,7 +53,8 @@ class KJIT_API PackedWeights {
   PackedWeights to_device(const Pool& pool, const Stream& stream) const;
   PackedWeights to_host() const;
 
-  /// Row by row. A weight is its integer, less any zero point, times its group's scale. FP8 gives its bytes.
+  /// Row by row. A weight is its integer, less any zero point, times its group's scale. FP8 gives its bytes,
+  /// and FP4 its codes.
   struct Unpacked {
     std::vector<std::int8_t> integers;
     std::vector<float> scales;
@@ -59,6 +62,7 @@ class KJIT_API PackedWeights {
 
   Unpacked unpack() const;
   std::vector<std::int8_t> unpack_zeros() const;  ///< As the scales are; none without zero points.
+  std::vector<float> unpack_row_scales() const;  ///< Which multiply NVFP4's weights too; none for other formats.
 
   /// The layer that takes these weights. For gated ones it has `swiglu`.
   QuantLinearSpec spec() const;

@@ -55,6 +55,10 @@ struct KJIT_API QkvPostprocessSpec {
   bool write_cache = false;
   std::optional<DType> cache_dtype{};  ///< `dtype`, or e4m3 if both head dims are multiples of 8.
   bool row_scales = false;  ///< Each key and value of an FP8 cache has its own scale. It needs bf16.
+
+  /// Queries are multiplied by 1 + this * ln(1 + floor(position / growth_period)). All of a head must turn.
+  double query_growth = 0;
+  int growth_period = 1;
 };
 
 using QkvPostprocess = Op<QkvPostprocessSpec>;

@@ -12,7 +12,7 @@
 namespace kjit::quant {
 
 struct QuantizeOptions {
-  std::string format = "int4";        ///< int4, int6, int8 or fp8, or one of the integers followed by "-2:4".
+  std::string format = "int4";        ///< int4, int6, int8, fp8, nvfp4, mxfp4, or an integer one and "-2:4".
   std::optional<int> group_size{};    ///< 32, 64, 128, or 0 for a row. By default the largest that fits.
   std::optional<std::string> head{};  ///< The output head's format. By default it stays as it is.
   std::function<void(int done, int layers)> progress{};

@@ -40,6 +40,7 @@ OpChain::OpChain(Arena& arena, const Parts& parts, int tokens)
     arena.add(halves_, DType::bf16, {2, parts.layout.rows, outputs});
     arena.add(half_lse_, DType::f32, {2, parts.layout.rows, heads});
   }
+  if (has_joint_norms(parts.config)) arena.add(joint_squares_, DType::f32, {tokens, 2});
   arena.add(own_hidden_, DType::bf16, {tokens, parts.config.hidden});
   arena.add(prepared_, DType::bf16, {tokens, prepared});
   for (Held& buffer : buffers_) {
@@ -252,6 +253,10 @@ void OpChain::call(const ComposedPlan::Mix& how) {
                      .down_scales = down.scales,
                      .gate_up_zeros = gate_up.zeros,
                      .down_zeros = down.zeros};
+  if (step.down_bias) {
+    args.gate_up_bias = shaped(parts_.weights[step.gate_up_bias], {step.down->stack, step.gate_up->shape[0] / step.down->stack});
+    args.down_bias = shaped(parts_.weights[step.down_bias], {step.down->stack, parts_.config.hidden});
+  }
   if (step.shared) {
     const TensorView inner = rows(buffers_[current().to].values, step.shared->expand.outputs);
     const TensorView outputs = rows(prepared_, parts_.config.hidden);

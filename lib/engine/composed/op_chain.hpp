@@ -67,6 +67,7 @@ class OpChain {
   void call(const ComposedPlan::Mix& how);
   void call(const ComposedPlan::Tap& how);
   void call(const ComposedPlan::Collect& how);
+  void normalize_jointly(const Attention& step, const TensorView& heads) const;
   void attend(const ComposedPlan::Attend& how, const TensorView& query, const TensorView& y);
 
   /// For the sequences from `first` on.
@@ -120,6 +121,7 @@ class OpChain {
   TensorView latents_;   // a latent attention's queries, and then its outputs
   TensorView halves_;    // attention to shared keys, and to the others
   TensorView half_lse_;
+  TensorView joint_squares_;
   TensorView router_logits_;
   TensorView chosen_;
   TensorView chosen_weights_;

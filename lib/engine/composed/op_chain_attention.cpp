@@ -2,6 +2,7 @@
 
 #include "engine/composed/op_chain.hpp"
 #include "engine/composed/side_by_side.hpp"
+#include "kernels_src/models/joint_norm.h"
 #include "kernels_src/models/latent.h"
 #include "kernels_src/models/widen.h"
 #include "ops/definition.hpp"
@@ -42,9 +43,11 @@ void OpChain::call(const ComposedPlan::Attend& how) {
       inputs.slice(1, 0, query_heads * head_width).reshape({inputs.shape[0], query_heads, head_width});
   const TensorView query = rows(prepared_, query_heads * step.head_dim);
 
+  if (step.joint_norms) normalize_jointly(step, inputs);
+  const auto of_head = [&](const Weight& weight) { return parts_.weights[step.joint_norms ? nullptr : weight]; };
   execute(how.rotate_and_cache.at(batch.shape.reach),
-          with_cache<QkvPostprocess::Args>(kept, {.query_weight = parts_.weights[step.query_norm.weight],
-                                                  .key_weight = parts_.weights[step.key_norm],
+          with_cache<QkvPostprocess::Args>(kept, {.query_weight = of_head(step.query_norm.weight),
+ .key_weight = of_head(step.key_norm),
                                                   .query = query,
                                                   .positions = batch.positions,
                                                   .query_in = heads.slice(2, 0, step.head_dim),
@@ -54,6 +57,18 @@ void OpChain::call(const ComposedPlan::Attend& how) {
   if (!how.many) return;
   attend(how, query, y);
   if (step.gated) execute(how.gate, {.x = y, .gate = heads.slice(2, step.head_dim, heads.shape[2]), .y = y});
+}
+
+void OpChain::normalize_jointly(const Attention& step, const TensorView& heads) const {
+  const TensorView squares = rows(joint_squares_, 2);
+  const std::optional<Ranks>& ranks = parts_.config.ranks;
+  const device::JointNormParams params{heads.data, heads.strides[0], {step.query_rows(), step.key_rows()},
+      {parts_.weights[step.query_norm.weight].data, parts_.weights[step.key_norm].data},
+      static_cast<float*>(squares.data), ranks ? ranks->count() : 1, static_cast<float>(step.query_norm.epsilon)};
+  const LaunchConfig config{.grid = {heads.shape[0], 2}, .block = device::joint_norm_threads, .dependent = true};
+  launch("sum_joint_squares", config, params);
+  if (ranks) all_reduce(squares);
+  launch("apply_joint_norm", config, params);
 }
 
 /// A token that may share keys attends to those and to its own apart, and the two results are merged.
@@ -79,6 +94,7 @@ void OpChain::attend(const ComposedPlan::Attend& how, const TensorView& query, c
   const auto add_prefill = [&](const auto& op, const DeviceStorage::Kept& cache,
                                const PrefillAttention::Args& args) {
     prefills.emplace_back(&op, with_cache(cache, args));
+    if ((*op).spec().sinks) prefills.back().second.sinks = parts_.weights[step.sinks];
   };
   if (sharing > 0)
     add_prefill(how.shared, kept,
@@ -110,7 +126,7 @@ void OpChain::attend(const ComposedPlan::Attend& how, const TensorView& query, c
     execute(*op, args);
   if (singles > 0) {
     const auto [out, lse, lengths, its_table] = way_for(singles);
-    const auto args = with_cache<DecodeAttention::Args>(kept, {first(query, singles),
+    auto args = with_cache<DecodeAttention::Args>(kept, {first(query, singles),
                                                                {},
                                                                {},
                                                                first(out, singles),
@@ -118,6 +134,7 @@ void OpChain::attend(const ComposedPlan::Attend& how, const TensorView& query, c
                                                                first(its_table, singles),
                                                                first(lse, singles),
                                                                workspace_});
+    args.sinks = parts_.weights[step.sinks];
     if (side_by_side) {
       auto& [op, its_args] = prefills.back();
       its_args.workspace = side_workspace_;

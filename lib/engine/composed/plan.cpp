@@ -145,7 +145,7 @@ ComposedPlan::Project ComposedPlan::lower(const Projection& step, bool adds,
                                           std::optional<DType> output_dtype) {
   const bool gates_itself = step.applies_gate();
   LinearSpec epilogue{.bias = step.bias != nullptr, .residual = adds, .output_dtype = output_dtype};
-  if (gates_itself) ops::set_gate(epilogue, step.gate.snippet);
+  set_activation(epilogue, gates_itself ? step.gate : Gate{}, step.change);
   Project call{step};
   int rows = 0;
   for (const Weight& slab : step.slabs) {
@@ -167,7 +167,8 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
   const auto cached =
       step.cache_format.dtype(cache_dtype_) == dtype ? std::nullopt : std::optional{cache_dtype_};
   const bool row_scales = step.cache_format.has_row_scales(cache_dtype_);
-  const auto attention = [&]<class Spec>(Spec spec, bool widened = false) {
+  const auto attention = [&]<class Spec>(Spec spec, bool widened = false, bool with_sinks = true) {
+    spec.sinks = with_sinks && step.sinks;
     spec.page_size = page_tokens;
     spec.scale = step.scale;
     spec.window = step.window;
@@ -178,22 +179,22 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
     return want(spec);
   };
   Attend call{step};
-  const auto prefill = [&](bool causal, bool widened = false) {
+  const auto prefill = [&](bool causal, bool widened = false, bool with_sinks = true) {
     return attention(PrefillAttentionSpec{.query_heads = step.query_heads,
                                           .kv_heads = step.kv_heads,
                                           .head_dim = step.head_dim,
                                           .causal = causal},
-                     widened);
+                     widened, with_sinks);
   };
   if (step.sight != Sight::none) call.many = prefill(step.sight == Sight::causal);
   if (call.many && cached && !batch_invariant_) call.widened = prefill(step.sight == Sight::causal, true);
   if (shares_keys_ && step.sees_all_before()) {
-    call.shared = prefill(false);
+    call.shared = prefill(false, false, false);  // a token's own keys count the sinks
     call.merge = want(MergeAttentionSpec{dtype, step.query_heads, step.head_dim});
   }
   if (call.many && !batch_invariant_)
     call.one = attention(DecodeAttentionSpec{dtype, step.query_heads, step.kv_heads, step.head_dim});
-  const bool head_norms = step.query_norm.weight != nullptr;
+  const bool head_norms = step.query_norm.weight && !step.joint_norms;
   for (const Reach reach : reaches_) {
     const std::vector<double>& frequencies = step.rotation.frequencies_at(reach);
     call.rotate_and_cache[reach] =
@@ -210,7 +211,8 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
                                 .scale = step.rotation.scale,
                                 .write_cache = true,
                                 .cache_dtype = cached,
-                                .row_scales = row_scales});
+                                .row_scales = row_scales,
+.query_growth = step.rotation.query_growth, .growth_period = step.rotation.growth_period});
   }
   if (step.gated)
     call.gate = want(GatedNormSpec{
@@ -242,7 +244,9 @@ ComposedPlan::AttendToLatents ComposedPlan::lower(const Mla& step, bool /*adds*/
 
 ComposedPlan::Mix ComposedPlan::lower(const Moe& step, bool /*adds*/) {
   ExpertsSpec experts{dtype, step.down->stack, step.routing.top_k, hidden_, step.width};
-  ops::set_gate(experts, step.gate.snippet);
+  experts.bias = step.down_bias != nullptr;
+  experts.gated = static_cast<bool>(step.gate);
+  set_activation(experts, step.gate, step.change);
   if (const std::optional<Packing>& packing = step.down->packing) {
     const WeightFormat format = packed_shape_of(*step.down).format;
     ops::set_type(experts, ops::type_of(format));
@@ -287,6 +291,7 @@ void ComposedPlan::compile(const Compiler& compiler) {
   add(tokens_program(), {"take_drawn", "count_from", "copy_chunks", "gather_rows"});
   if (const auto latents = config_.ops_of<Mla>(); !latents.empty())
     add(latent_program(*latents[0]), {"prepare_latents", "absorb_queries", "expand_outputs"});
+  if (has_joint_norms(config_)) add(joint_norm_program(), {"sum_joint_squares", "apply_joint_norm"});
   if (cache_dtype_ != dtype) add(widen_program(), {"widen_pages"});
   if (config_.head.cap) add(logits_program(config_), {"cap_logits"});
 }
@@ -314,6 +319,12 @@ Activation activation_for(const Packing& packing, Arch arch) {
 Program tokens_program() { return jit::embedded_program("kjit/models/tokens.cuh"); }
 
 Program widen_program() { return jit::embedded_program("kjit/models/widen.cuh"); }
+
+bool has_joint_norms(const ModelConfig& config) {
+  return std::ranges::any_of(config.ops_of<Attention>(), &Attention::joint_norms);
+}
+
+Program joint_norm_program() { return jit::embedded_program("kjit/models/joint_norm.cuh"); }
 
 Program latent_program(const Mla& step) {
   Config config;

@@ -177,6 +177,8 @@ Activation activation_for(const Packing& packing, Arch arch);
 // The kernels that are no op.
 Program tokens_program();
 Program widen_program();
+bool has_joint_norms(const ModelConfig& config);
+Program joint_norm_program();
 Program latent_program(const Mla& step);
 Program logits_program(const ModelConfig& config);
 

@@ -38,18 +38,24 @@ void MegakernelInstance::upload_maps(const DeviceWeights& weights) const {
   std::vector<device::TensorMap> maps;
   for (const auto& [format, extents, stack] : plan_.list.maps) {
     const auto shape = ops::PackedShape::of_rows(format, extents[0] / stack, extents[1]);
-    for (const mega::Box& own : mega::PackedBoxes{shape.layout, shape.inputs}.of) {
+    const mega::PackedBoxes boxes{shape.layout, shape.inputs};
+    for (const mega::Box& own : boxes.of) {
       if (own.rows == 0) {
         maps.push_back(maps.back());
         continue;
       }
       const std::int64_t row_words = own.row_bytes / 4;
+      // A tile's own scales follow its others.
+      const bool is_own = &own == &boxes.of[boxes.extras] && !format.zero_points;
+      const bool in_scales = is_own || &own == &boxes.of[boxes.scales];
+      const std::int64_t tile_words = in_scales ? shape.tile_scale_bytes() / 4 : own.tile_rows * row_words;
+      const auto* start = static_cast<const std::byte*>(weights.start()) + (is_own ? shape.layout.own_scales_offset(shape.inputs) : 0);
       const std::array<detail::MappedAxis, 4> axes{
           {{row_words, 1, own.width() / 4},
            {own.tile_rows, row_words, own.rows},
-           {std::int64_t{stack} * shape.tiles(), own.tile_rows * row_words, 1},
+           {std::int64_t{stack} * shape.tiles(), tile_words, 1},
            {weights.bytes() / mega::place_bytes, mega::place_bytes / 4, 1}}};
-      maps.push_back(detail::tensor_map(arena_.stream, weights.start(), axes, detail::MappedAs::words));
+      maps.push_back(detail::tensor_map(arena_.stream, start, axes, detail::MappedAs::words));
     }
   }
   if (!maps.empty()) arena_.stream.copy(maps_.data, maps.data(), bytes_of(maps_));

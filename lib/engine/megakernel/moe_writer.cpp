@@ -10,16 +10,17 @@ namespace {
 
 using mega::Phase;
 
+constexpr int least_width = 32;
 constexpr int most_early_bytes = 80 << 10;  // for a block; more delay the exchanges
 
 class MoeWriter {
  public:
   MoeWriter(ListWriter& list, ProjectionWriter& projections, const Moe& step)
       : list_{list}, projections_{projections}, step_{step} {
-    if (step.width % mega::slice_inputs != 0)
+    if (step.width % least_width != 0)
       fail<Unavailable>("it takes experts whose width is a multiple of {}, and the model has {}",
-                        int{mega::slice_inputs}, step.width);
-    if (step.shared && !step.shared->expand.applies_gate())
+                        least_width, step.width);
+    if (step.shared && step.gate && !step.shared->expand.applies_gate())
       fail<Unavailable>("it takes a shared expert whose gate and up projections have one format");
   }
 
@@ -111,8 +112,8 @@ class MoeWriter {
   ProjectionWriter& projections_;
   const Moe& step_;
   int inner_ = step_.routing.top_k * step_.width;
-  Projection gate_up_{{step_.gate_up}, nullptr, list_.config.hidden, inner_, step_.gate};
-  Projection down_{{step_.down}, nullptr, inner_, list_.config.hidden};
+  Projection gate_up_{{step_.gate_up}, step_.gate_up_bias, list_.config.hidden, inner_, step_.gate, {}, step_.change};
+  Projection down_{{step_.down}, step_.down_bias, inner_, list_.config.hidden};
 };
 
 }  // namespace

@@ -75,7 +75,8 @@ mega::AttentionOperands operands_of(const ListWriter& list, const Attention& ste
           kept.pages[0].data,
           kept.pages[1].data,
           (kept.head_scales ? kept.head_scales : kept.row_scales()).data,
-          page_table_of(list, kept.group)};
+          page_table_of(list, kept.group),
+ static_cast<const float*>(list.place(step.sinks))};
 }
 
 void write(ListWriter& list, const Attention& step) {
@@ -100,7 +101,7 @@ void write(ListWriter& list, const Attention& step) {
       std::clamp(std::min(most, 16) / padded_group, 1, std::min(list.shape.width, 8) / teams);
   const int head_tiles = teams * team_tokens * heads.tiles(group, 1) + 2 * list.shape.width;
   list.need_scratch(head_tiles * ops::warp_size * ops::chunk_bytes +
-                    teams * mega::attention_warps * group * layout.record_floats * 4);
+                    (teams * mega::attention_warps * layout.record_floats + 1) * group * 4);
   const int runs = list.shape.width * std::max(list.shape.blocks / step.kv_heads, 1);
   list.need_packets(mega::partials_channel, runs * step.query_heads * mega::record_packets(step.head_dim));
   list.need_packets(mega::mixed_channel, step.outputs() / 2);
@@ -128,6 +129,10 @@ void write(ListWriter& list, const Attention& step) {
       .set("whole_tiles", std::min(whole_run_bytes / (32 * layout.row_pitch), 32))
       .set("gated", step.gated)
       .set("head_norms", step.query_norm.weight != nullptr)
+      .set("joint_norms", step.joint_norms)
+      .set("sinks", step.sinks != nullptr)
+      .set("query_growth", static_cast<float>(step.rotation.query_growth))
+      .set("growth_period", step.rotation.growth_period)
       .set("attention_scale", static_cast<float>(step.scale))
       .set("padded_dim", layout.padded_dim)
       .set("row_pitch", layout.row_pitch)

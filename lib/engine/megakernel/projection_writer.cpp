@@ -28,7 +28,7 @@ InputForm form_of(const Source& matrix) {
   if (!matrix.packing) return {};
   const bool rounded = activation_for(*matrix.packing, Arch::sm_90a) != Activation::floating;
   return {matrix.packing->order, rounded ? matrix.packing->inputs : std::nullopt, true,
-          matrix.packing->format.sparsity == Sparsity::none};
+          matrix.packing->format.sparsity == Sparsity::none && !matrix.packing->format.fp4};
 }
 
 void describe_form(Config& spec, const InputForm& form, const std::string& prefix = "") {
@@ -58,6 +58,7 @@ std::string ProjectionWriter::add_weights(Entry& entry, const Projection& step, 
   describe_form(entry.spec, form_of(*slab));
   entry.spec.set("inputs", step.inputs).set("biased", step.bias != nullptr);
   step.gate.add_to(entry.spec, "Gate");
+  step.change.add_to(entry.spec);
   list_.need_scratch(plan.scratch_bytes);
   if (!slab->packing) {
     entry.spec.set("sparse", false);
@@ -70,8 +71,8 @@ std::string ProjectionWriter::add_weights(Entry& entry, const Projection& step, 
   if (list_.placement != nullptr) {
     const DeviceWeights::Tensors& own = list_.placement->weights.tensors(slab);
     std::ranges::transform(
-        std::array{own.values, own.scales, own.zeros}, operands.places, [&](const TensorView& array) {
-          return array ? static_cast<int>(list_.placement->weights.offset_of(array) / mega::place_bytes) : 0;
+        std::array{own.values, own.scales, own.zeros ? own.zeros : own.scales}, operands.places, [&](const TensorView& array) {
+          return static_cast<int>(list_.placement->weights.offset_of(array) / mega::place_bytes);
         });
   }
   entry.add(operands);
@@ -163,7 +164,7 @@ std::string ProjectionWriter::add_outputs(Entry& entry, const Projection& step, 
 }
 
 bool ProjectionWriter::hands_over(const Projection& step, const Projection& next) const {
-  if (!step.applies_gate() || step.outputs % mega::slice_inputs != 0) return false;
+  if ((step.gate ? !step.applies_gate() : step.slabs.size() > 1) || step.outputs % mega::slice_inputs != 0) return false;
   const InputForm form = form_of(*next.slabs[0]);
   return are_published(next.inputs, list_.shape.width) && form.order.empty() && !form.rounding;
 }

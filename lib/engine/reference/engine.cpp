@@ -179,7 +179,18 @@ class ReferenceEngine final : public Buffers, public Engine {
     return y;
   }
 
+  void normalize_jointly(const Attention& step, Rows& x) const {
+    Rows means;
+    for (const Vector& row : x) means.push_back(ReferenceSteps::joint_means(step, row));
+    if (config_.ranks) all_reduce(means);
+    for (std::size_t i = 0; i < x.size(); ++i) {
+      for (float& mean : means[i]) mean /= config_.ranks ? static_cast<float>(config_.ranks->count()) : 1;
+      steps_.normalize_jointly(step, x[i], means[i]);
+    }
+  }
+
   Rows attend(const Attention& step, Pages& pages, Rows x, const Trip& trip) const {
+    if (step.joint_norms) normalize_jointly(step, x);
     for (std::size_t i = 0; i < x.size(); ++i) {
       steps_.prepare_heads(step, x[i], trip.tokens[i].position, trip.pass.reach);
       Vector& cached = pages.place(trip.tokens[i]);
@@ -196,7 +207,7 @@ class ReferenceEngine final : public Buffers, public Engine {
       for (int key = std::max(token.position - reach, std::min(step.first_key, token.position));
            key <= token.position + later; ++key)
         seen.push_back(pages.at(token, key).data());
-      x[i] = ReferenceSteps::attend(step, x[i], seen);
+      x[i] = steps_.attend(step, x[i], seen);
     };
     std::size_t products = 0;
     for (const Token& token : trip.tokens) products += std::size_t{2} * token.position * step.query_rows();

@@ -43,8 +43,9 @@ Rows ReferenceSteps::mix_experts(const Moe& step, const Rows& x) const {
     Rows own;
     for (const Pick& pick : picks) own.push_back(x[pick.token]);
     own = multiply(step.gate_up, std::move(own), expert);
-    for (Vector& row : own) apply_gate(step.gate, row);
+    for (Vector& row : own) finish(row, step.gate_up_bias, step.gate, step.change, expert);
     own = multiply(step.down, std::move(own), expert);
+    for (Vector& row : own) finish(row, step.down_bias, {}, {}, expert);
     for (std::size_t i = 0; i < picks.size(); ++i) add(own[i], picks[i]);
   }
   if (!step.shared) return y;

@@ -97,7 +97,10 @@ Rows ReferenceSteps::multiply(const Weight& weight, Rows x, int in_stack) const 
   return y;
 }
 
-void ReferenceSteps::apply_gate(const Gate& gate, Vector& x) {
+void ReferenceSteps::finish(Vector& x, const Weight& bias, const Gate& gate, const ValueChange& change, int in_stack) const {
+  if (bias) std::transform(x.begin(), x.end(), &weights_.at(bias)[in_stack * x.size()], x.begin(), std::plus{});
+  if (change) std::ranges::transform(x, x.begin(), change.reference);
+  if (!gate) return;
   const std::size_t half = x.size() / 2;
   for (std::size_t i = 0; i < half; ++i) x[i] = gate.reference(x[i], x[half + i]);
   x.resize(half);
@@ -109,11 +112,7 @@ Rows ReferenceSteps::project(const Projection& step, const Rows& x) const {
     const Rows more = multiply(slab, x);
     for (std::size_t i = 0; i < y.size(); ++i) y[i].insert(y[i].end(), more[i].begin(), more[i].end());
   }
-  for (Vector& row : y) {
-    if (step.bias)
-      std::transform(row.begin(), row.end(), weights_.at(step.bias).begin(), row.begin(), std::plus{});
-    if (step.gate) apply_gate(step.gate, row);
-  }
+  for (Vector& row : y) finish(row, step.bias, step.gate, step.change);
   return y;
 }
 
@@ -128,7 +127,7 @@ void ReferenceSteps::prepare_heads(const Attention& step, Vector& x, int positio
   const std::vector<double>& frequencies = step.rotation.frequencies_at(reach);
   const std::size_t pairs = frequencies.size();
   const auto prepare = [&](float* head, const Weight& weight) {
-    if (weight) normalize({weight, step.query_norm.kind, step.query_norm.epsilon}, head);
+    if (weight && !step.joint_norms) normalize({weight, step.query_norm.kind, step.query_norm.epsilon}, head);
     for (std::size_t i = 0; i < pairs; ++i) {
       const auto cos = static_cast<float>(std::cos(position * frequencies[i]) * step.rotation.scale);
       const auto sin = static_cast<float>(std::sin(position * frequencies[i]) * step.rotation.scale);
@@ -139,6 +138,23 @@ void ReferenceSteps::prepare_heads(const Attention& step, Vector& x, int positio
   for (int i = 0; i < step.query_rows(); i += step.query_rows() / step.query_heads)
     prepare(&x[i], step.query_norm.weight);
   for (int i = 0; i < step.key_rows(); i += step.head_dim) prepare(&x[step.query_rows() + i], step.key_norm);
+  const int periods = position / step.rotation.growth_period;
+  const auto gain = static_cast<float>(1 + step.rotation.query_growth * std::log1p(periods));
+  std::for_each_n(x.begin(), step.query_rows(), [gain](float& element) { element *= gain; });
+}
+
+Vector ReferenceSteps::joint_means(const Attention& step, const Vector& x) {
+  const float* keys = &x[step.query_rows()];
+  return {dot(x.data(), x.data(), step.query_rows()) / static_cast<float>(step.query_rows()),
+          dot(keys, keys, step.key_rows()) / static_cast<float>(step.key_rows())};
+}
+
+void ReferenceSteps::normalize_jointly(const Attention& step, Vector& x, const Vector& means) const {
+  float* next = x.data();
+  for (const int which : {0, 1}) {
+    const float scale = 1 / std::sqrt(means[which] + static_cast<float>(step.query_norm.epsilon));
+    for (const float weight : weights_.at(which == 0 ? step.query_norm.weight : step.key_norm)) *next++ *= scale * weight;
+  }
 }
 
 void ReferenceSteps::round_to_fp8(const Attention& step, Vector& keys_and_values) {
@@ -154,7 +170,7 @@ void ReferenceSteps::round_to_fp8(const Attention& step, Vector& keys_and_values
   }
 }
 
-Vector ReferenceSteps::attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen) {
+Vector ReferenceSteps::attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen) const {
   const std::size_t dim = step.head_dim;
   Vector outputs(step.outputs());
   Vector scores(seen.size());
@@ -165,8 +181,9 @@ Vector ReferenceSteps::attend(const Attention& step, const Vector& x, const std:
     std::ranges::transform(seen, scores.begin(), [&](const float* row) {
       return step.score(dot(query, row + key, dim) * static_cast<float>(step.scale));
     });
-    const float highest = std::ranges::max(scores);
-    float total = 0;
+    const float sink = step.sinks ? weights_.at(step.sinks)[head] : -HUGE_VALF;
+    const float highest = std::max(std::ranges::max(scores), sink);
+    float total = std::exp(sink - highest);
     for (float& score : scores) total += score = std::exp(score - highest);
     for (std::size_t past = 0; past < seen.size(); ++past) {
       const float* value = seen[past] + step.key_rows() + key;

@@ -29,10 +29,14 @@ class ReferenceSteps {
   /// Normalises and turns the queries and keys in x.
   void prepare_heads(const Attention& step, Vector& x, int position, Reach reach) const;
 
+  /// The mean squares of the queries in x and of its keys, and the norms by those.
+  static Vector joint_means(const Attention& step, const Vector& x);
+  void normalize_jointly(const Attention& step, Vector& x, const Vector& means) const;
+
   static void round_to_fp8(const Attention& step, Vector& keys_and_values);
 
   /// `seen` has, for each token that this one attends to, its keys and then its values.
-  static Vector attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen);
+  Vector attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen) const;
 
   /// A latent attention as the usual one that it stands for. Each head has its rotated pairs first, and zeros
   /// make its key and its value equally long.
@@ -47,7 +51,7 @@ class ReferenceSteps {
  private:
   void normalize(const Norm& step, float* x) const;
   Rows multiply(const Weight& weight, Rows x, int in_stack = 0) const;
-  static void apply_gate(const Gate& gate, Vector& x);
+  void finish(Vector& x, const Weight& bias, const Gate& gate = {}, const ValueChange& change = {}, int in_stack = 0) const;
   Vector convolve(const DeltaNet& step, const Vector& x, Recurrence& memory) const;
 
   const HostWeights& weights_;

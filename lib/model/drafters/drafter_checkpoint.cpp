@@ -14,7 +14,7 @@ using device::WeightType;
 std::optional<Packing> rounded(const Source::Part& part, std::optional<WeightType> type, int hidden) {
   const int usual_size = std::gcd(hidden, 128);
   const int group_size = std::gcd(usual_size, static_cast<int>(part.shape[1]));
-  const bool is_uneven_expert = part.fused && (part.shape[0] % usual_size != 0 || group_size != usual_size);
+  const bool is_uneven_expert = part.is_in_stack() && (part.shape[0] % usual_size != 0 || group_size != usual_size);
   if (!type || part.delicate || group_size < 32 || is_uneven_expert) return {};
   Packing packing{.format = {.group_size = is_integer(*type) ? group_size : 0}, .on_load = true};
   ops::set_type(packing.format, *type);
@@ -49,7 +49,7 @@ std::optional<WeightType> drafter_type(const std::optional<std::string>& format,
     const std::vector<Weight> all = target.matrices();
     const auto packed = std::ranges::find_if(all, &Source::is_packed_on_gpu);
     const WeightType own = packed != all.end() ? ops::type_of((*packed)->packing->format) : int8;
-    return own == int6 ? int4 : own;
+    return own == int6 || is_fp4(own) ? int4 : own;
   }
   const std::map<std::string, std::optional<WeightType>> types{
       {"bf16", {}}, {"fp8", e4m3}, {"int8", int8}, {"int4", int4}};

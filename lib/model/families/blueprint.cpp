@@ -35,6 +35,10 @@ Projection LayerBlueprint::projection(int inputs, std::span<const Module> module
   int rows = 0;
   for (const Module& module : modules) {
     weights.parts.push_back({name_of(module.name) + ".weight", {module.rows, inputs}, module.delicate});
+    if (!module.fused.empty()) {
+      weights.parts.back().fused = std::make_shared<Source::Part>(Source::Part{module.fused + ".weight", {module.fused_rows, inputs}});
+      weights.parts.back().rows = module.place;
+    }
     biases.parts.push_back({name_of(module.name) + ".bias", {module.rows}});
     rows += module.rows;
   }
@@ -53,6 +57,7 @@ Wire LayerBlueprint::project(Wire x, std::initializer_list<Module> modules, bool
 void LayerBlueprint::add(Wire x, std::string_view name, bool bias, std::string_view post_norm) {
   Projection op = projection(x.width, std::array{Module{std::string{name}, model_.config.hidden}}, bias);
   op.split = Split::by_inputs;
+  op.change = ValueChange::times(model_.residual_scale);
   if (post_norm.empty()) return steps_.push_back({op, x.value, Value::hidden});
   const Wire y = append({op, x.value}, op.outputs);
   steps_.push_back({model_.norm(name_of(post_norm), y.width), y.value, Value::hidden});
@@ -137,18 +142,22 @@ Attention Blueprint::read_attention(bool rotated) {
 }
 
 std::vector<bool> Blueprint::read_layer_types(std::string_view other, const std::function<bool(int)>& usual) {
+  return read_kinds("layer_types", {"full_attention", other}, usual);
+}
+
+std::vector<bool> Blueprint::read_kinds(std::string_view key, std::array<std::string_view, 2> kinds, const std::function<bool(int)>& usual) {
   std::vector<bool> found;
-  const Json* types = keys.find("layer_types");
+  const Json* types = keys.find(key);
   if (types == nullptr) {
     for (int i = 0; i < layers(); ++i) found.push_back(usual(i));
     return found;
   }
-  blaming("layer_types", [&] {
+  blaming(key, [&] {
     for (const Json& type : types->array()) {
       const std::string name = lowercase(type.string());
-      if (name != "full_attention" && name != other)
+      if (name != kinds[0] && name != kinds[1])
         fail("{} is not supported for this model_type", quote(name));
-      found.push_back(name != "full_attention");
+      found.push_back(name != kinds[0]);
     }
     if (std::ssize(found) != layers()) fail("expected {} of them, got {}", layers(), found.size());
   });

@@ -23,6 +23,12 @@ struct ExpertsBlueprint {
   int shared_width = 0;
   bool shared_bias = false;
   std::string shared_gate{};
+
+  std::string router = "gate";  // in the module, as is the next
+  std::string routing_bias = "gate.e_score_correction_bias";
+  bool biased = false;       // the router and the experts' layers
+  bool interleaved = false;  // a fused tensor's gate and up rows
+  Source::Axes axes = Source::Axes::outputs_first;
 };
 
 /// Adds steps to one layer. Names are those of its modules, such as "mlp.up_proj".
@@ -32,6 +38,11 @@ class LayerBlueprint {
     std::string name;
     int rows;
     bool delicate = false;
+
+    // If it is stored as some of the rows of another, whose name is whole.
+    std::string fused{};
+    int fused_rows = 0;
+    device::RowMap place{};
   };
 
   struct Wire {
@@ -71,7 +82,8 @@ class LayerBlueprint {
                         const Gate& gate = {}) const;
 
   /// In place of `mlp`.
-  void experts(const ExpertsBlueprint& experts);
+  void experts(const ExpertsBlueprint& experts, std::string_view norm_name = "post_attention_layernorm");
+  Moe mixture(const ExpertsBlueprint& experts) const;
 
   Weight tensor(std::string_view name, const Dims& shape, DType dtype = DType::bf16) const;
   std::string name_of(std::string_view name) const { return prefix_ + std::string{name}; }
@@ -107,9 +119,15 @@ class Blueprint {
   /// Their count is under either of its `spellings`. It passes over what only training uses.
   ExpertsBlueprint read_experts(std::array<std::string_view, 2> spellings, std::string_view width_key);
 
+  /// Whether each layer has experts, as Qwen says it.
+  std::vector<bool> read_sparse_layers();
+
   /// Whether each layer is of the type `other`, and not full_attention: by layer_types, or else as `usual`
   /// says.
   std::vector<bool> read_layer_types(std::string_view other, const std::function<bool(int layer)>& usual);
+
+  /// The same for another key: whether each is of the second kind.
+  std::vector<bool> read_kinds(std::string_view key, std::array<std::string_view, 2> kinds, const std::function<bool(int layer)>& usual);
 
   /// Each layer's window, which is sliding_window or 0.
   std::vector<int> read_windows(const std::function<bool(int layer)>& usually_slides);
@@ -127,7 +145,10 @@ class Blueprint {
   ModelConfig config;
   int intermediate = 0;
   Gate gate{};
-  std::vector<std::string_view> longrope_spellings;
+  ValueChange activation{};  // in place of the gate
+  double residual_scale = 1;  // of what `add` adds
+  std::map<std::string, std::string, std::less<>> rope_spellings;
+  bool grows_queries = false;
 
  private:
   void read_gate();

@@ -1,5 +1,7 @@
 // DeepSeek V2 and V3: latent attention, and after the first layers experts in groups, beside shared ones.
+// Kimi K2 and GLM-4.7-Flash have the form of V3.
 
+#include <algorithm>
 #include <cmath>
 
 #include "model/families/table.hpp"
@@ -11,11 +13,9 @@ namespace {
 constexpr double inner_epsilon = 1e-6;  // whatever the config says
 
 Json::Object defaults_with(Json::Object own) {
-  own.insert(own.end(), {{"kv_lora_rank", 512},
-                         {"q_lora_rank", 1536},
-                         {"qk_nope_head_dim", 128},
-                         {"qk_rope_head_dim", 64},
-                         {"v_head_dim", 128}});
+  for (const auto& [key, usual] : {std::pair{"kv_lora_rank", 512}, {"q_lora_rank", 1536}, {"qk_nope_head_dim", 128}, {"qk_rope_head_dim", 64}, {"v_head_dim", 128}}) {
+    if (std::ranges::count(own, key, &Json::Object::value_type::first) == 0) own.emplace_back(key, usual);
+  }
   return own;
 }
 
@@ -78,7 +78,14 @@ void read_groups(Keys& keys, RouteExpertsSpec& routing) {
   blaming("n_group and topk_group", [&] { ops::Definition<RouteExpertsSpec>::plan(routing, Arch::sm_80); });
 }
 
-void describe(Blueprint& model, ExpertsBlueprint experts, bool interleaved) {
+/// For each layer, and then for the one that predicts a further token.
+std::vector<bool> read_first_dense(Blueprint& model) {
+  std::vector<bool> dense(model.layers() + 1);
+  std::fill_n(dense.begin(), std::clamp(model.keys.get<int>("first_k_dense_replace"), 0, model.layers() + 1), true);
+  return dense;
+}
+
+void describe(Blueprint& model, ExpertsBlueprint experts, bool interleaved, const std::vector<bool>& dense) {
   Keys& keys = model.keys;
   Mla latent = read_latent(model);
   latent.interleaved = interleaved;
@@ -87,7 +94,6 @@ void describe(Blueprint& model, ExpertsBlueprint experts, bool interleaved) {
   ops::require_positive("routed_scaling_factor", experts.routing.scale);
   experts.shared = "mlp.shared_experts";
   experts.shared_width = keys.count("n_shared_experts", max_width / experts.width) * experts.width;
-  const int dense = keys.get<int>("first_k_dense_replace");
   keys.pass_over({"aux_loss_alpha", "seq_aux", "ep_size"});
   model.config.prediction_layers =
       std::max(keys.get<int>("num_nextn_predict_layers", 0), keys.get<int>("num_mtp_layers", 0));
@@ -96,12 +102,24 @@ void describe(Blueprint& model, ExpertsBlueprint experts, bool interleaved) {
   for (int i = 0; i < model.layers(); ++i) {
     LayerBlueprint layer = model.layer(i);
     attend(model, layer, latent);
-    i < dense ? layer.mlp(experts.shared_bias) : layer.experts(experts);
+    dense[i] ? layer.mlp(experts.shared_bias) : layer.experts(experts);
   }
   LayerBlueprint mtp = model.mtp(fmt::format("model.layers.{}.", model.layers()),
                                  {"enorm", "hnorm", "eh_proj", "", "shared_head.norm"});
   attend(model, mtp, latent);
-  model.layers() < dense ? mtp.mlp(experts.shared_bias) : mtp.experts(experts);
+  dense.back() ? mtp.mlp(experts.shared_bias) : mtp.experts(experts);
+}
+
+void describe_v3(Blueprint& model, const std::vector<bool>& dense) {
+  Keys& keys = model.keys;
+  ExpertsBlueprint experts =
+      model.read_experts({"n_routed_experts", "num_local_experts"}, "moe_intermediate_size");
+  experts.routing.sigmoid = experts.routing.bias = true;
+  experts.routing.normalize = keys.get<bool>("norm_topk_prob", false);
+  experts.routing.group_best = 2;
+  read_groups(keys, experts.routing);
+  keys.pass_over_at({{"scoring_func", "sigmoid"}, {"topk_method", "noaux_tc"}});
+  describe(model, experts, keys.get<bool>("rope_interleave", false), dense);
 }
 
 }  // namespace
@@ -122,11 +140,10 @@ void families::deepseek_v2(Blueprint& model) {
   }
   keys.pass_over({"n_group", "topk_group"});
   keys.pass_over_at({{"scoring_func", "softmax"}, {"norm_topk_prob", false}});
-  describe(model, experts, true);
+  describe(model, experts, true, read_first_dense(model));
 }
 
 void families::deepseek_v3(Blueprint& model) {
-  Keys& keys = model.keys;
   model.begin(defaults_with({{"num_key_value_heads", 128},
                              {"n_routed_experts", 256},
                              {"num_experts_per_tok", 8},
@@ -138,14 +155,19 @@ void families::deepseek_v3(Blueprint& model) {
                              {"topk_group", 4},
                              {"norm_topk_prob", true},
                              {"rope_interleave", true}}));
-  ExpertsBlueprint experts =
-      model.read_experts({"n_routed_experts", "num_local_experts"}, "moe_intermediate_size");
-  experts.routing.sigmoid = experts.routing.bias = true;
-  experts.routing.normalize = keys.get<bool>("norm_topk_prob", false);
-  experts.routing.group_best = 2;
-  read_groups(keys, experts.routing);
-  keys.pass_over_at({{"scoring_func", "sigmoid"}, {"topk_method", "noaux_tc"}});
-  describe(model, experts, keys.get<bool>("rope_interleave", false));
+  describe_v3(model, read_first_dense(model));
+}
+
+void families::kimi_k2(Blueprint& model) { deepseek_v3(model); }
+
+void families::glm4_moe_lite(Blueprint& model) {
+  model.begin(defaults_with({{"num_key_value_heads", 20}, {"q_lora_rank", 768}, {"qk_nope_head_dim", 192}, {"v_head_dim", 256},
+      {"n_routed_experts", 64}, {"num_experts_per_tok", 4}, {"moe_intermediate_size", 1536}, {"n_shared_experts", 1},
+      {"routed_scaling_factor", 1.8}, {"n_group", 1}, {"topk_group", 1}, {"norm_topk_prob", true}, {"rope_interleave", true}, {"rms_norm_eps", 1e-5}}));
+  model.keys.pass_over_at({{"first_k_dense_replace", 1}, {"partial_rotary_factor", 1.0}});
+  std::vector<bool> dense = model.read_kinds("mlp_layer_types", {"sparse", "dense"}, [](int layer) { return layer == 0; });
+  dense.push_back(false);
+  describe_v3(model, dense);
 }
 
 }  // namespace kjit::models

@@ -9,7 +9,7 @@ void families::phi3(Blueprint& model) {
                {"max_position_embeddings", 4096},
                {"original_max_position_embeddings", 4096},
                {"partial_rotary_factor", 1}});
-  model.longrope_spellings = {"su", "yarn"};
+  model.rope_spellings = {{"su", "longrope"}, {"yarn", "longrope"}};
   model.keys.pass_over_at({{"full_attn_mod", 1}, {"interpolate_factor", 1}, {"interpolate_factor", 1.0}});
   model.keys.refuse("layer_types");
   Attention attention = model.read_attention();

@@ -1,11 +1,37 @@
-// Qwen3.5: Gated DeltaNet, with a gated attention in every few layers. Its MLPs may be experts.
+// Qwen3.5: Gated DeltaNet, with a gated attention in every few layers. Its MLPs may be experts. Qwen3-Next
+// stores the same in fewer tensors.
 
 #include "model/families/table.hpp"
 
 namespace kjit::models {
 namespace {
 
-void recur(Blueprint& model, LayerBlueprint& layer) {
+using Wire = LayerBlueprint::Wire;
+
+Wire project_apart(LayerBlueprint& layer, Wire x, const DeltaNet& delta) {
+  return layer.project(x, {{"linear_attn.in_proj_qkv", delta.channels()},
+                           {"linear_attn.in_proj_z", delta.outputs()},
+                           {"linear_attn.in_proj_a", delta.value_heads, true},
+                           {"linear_attn.in_proj_b", delta.value_heads, true}});
+}
+
+/// Each key head has its rows of q, k, v and z in one tensor, and those of b and a in another.
+Wire project_by_key_head(LayerBlueprint& layer, Wire x, const DeltaNet& delta) {
+  const auto module = [&](std::string_view letter, std::string_view letters, int first, int run, int stride) {
+    return LayerBlueprint::Module{fmt::format("linear_attn.in_proj_{}", letter), delta.key_heads * run, letters == "ba",
+                                  layer.name_of(fmt::format("linear_attn.in_proj_{}", letters)), delta.key_heads * stride, {first, run, stride}};
+  };
+  const int key = delta.key_dim;
+  const int heads = delta.value_heads / delta.key_heads;
+  const int value = heads * delta.value_dim;
+  const int all = 2 * (key + value);
+  return layer.project(x, {module("q", "qkvz", 0, key, all), module("k", "qkvz", key, key, all), module("v", "qkvz", 2 * key, value, all),
+                           module("z", "qkvz", 2 * key + value, value, all), module("a", "ba", heads, heads, 2 * heads), module("b", "ba", 0, heads, 2 * heads)});
+}
+
+using Project = decltype(&project_apart);
+
+void recur(Blueprint& model, LayerBlueprint& layer, Project project) {
   const auto size = [&](std::string_view key) { return model.keys.count(key, 1024); };
   DeltaNet delta{size("linear_num_key_heads"), size("linear_num_value_heads"), size("linear_key_head_dim"),
                  size("linear_value_head_dim"), size("linear_conv_kernel_dim")};
@@ -19,15 +45,12 @@ void recur(Blueprint& model, LayerBlueprint& layer) {
   delta.output_norm = {layer.tensor("linear_attn.norm.weight", {delta.value_dim}, DType::f32),
                        NormWeight::plain, model.config.head.norm.epsilon};
 
-  const auto heads =
-      layer.project(layer.norm("input_layernorm"), {{"linear_attn.in_proj_qkv", delta.channels()},
-                                                    {"linear_attn.in_proj_z", delta.outputs()},
-                                                    {"linear_attn.in_proj_a", delta.value_heads, true},
-                                                    {"linear_attn.in_proj_b", delta.value_heads, true}});
+  const Wire heads = project(layer, layer.norm("input_layernorm"), delta);
   layer.add(layer.mix(heads, delta), "linear_attn.out_proj");
 }
 
-void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts = {}) {
+void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts = {}, Project project = project_apart,
+ const std::vector<bool>& sparse = {}) {
   if (model.gate.snippet != Gate::silu().snippet)
     fail("hidden_act: this model_type's convolution is served with silu alone");
   Attention attention = model.read_attention();
@@ -43,13 +66,22 @@ void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts =
 
   for (int i = 0; i < model.layers(); ++i) {
     LayerBlueprint layer = model.layer(i);
-    recurs[i] ? recur(model, layer) : layer.attention(attention, bias, true);
-    experts ? layer.experts(*experts) : layer.mlp();
+    recurs[i] ? recur(model, layer, project) : layer.attention(attention, bias, true);
+    experts && (sparse.empty() || sparse[i]) ? layer.experts(*experts) : layer.mlp();
   }
   LayerBlueprint mtp =
       model.mtp("mtp.", {"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0.", "norm"});
   mtp.attention(attention, bias, true);
   experts ? mtp.experts(*experts) : mtp.mlp();
+}
+
+ExpertsBlueprint read_experts(Blueprint& model) {
+  ExpertsBlueprint experts = model.read_experts({"num_experts", "num_experts"}, "moe_intermediate_size");
+  experts.routing.normalize = true;
+  experts.shared = "mlp.shared_expert";
+  experts.shared_width = model.keys.count("shared_expert_intermediate_size", max_width, 512);
+  experts.shared_gate = "mlp.shared_expert_gate";
+  return experts;
 }
 
 }  // namespace
@@ -68,12 +100,17 @@ void families::qwen3_5_moe(Blueprint& model) {
                {"num_experts_per_tok", 8},
                {"moe_intermediate_size", 512}},
               NormWeight::one_plus);
-  ExpertsBlueprint experts = model.read_experts({"num_experts", "num_experts"}, "moe_intermediate_size");
-  experts.routing.normalize = true;
-  experts.shared = "mlp.shared_expert";
-  experts.shared_width = model.keys.count("shared_expert_intermediate_size", max_width, 512);
-  experts.shared_gate = "mlp.shared_expert_gate";
-  describe(model, experts);
+  describe(model, read_experts(model));
+}
+
+void families::qwen3_next(Blueprint& model) {
+  model.begin({{"partial_rotary_factor", 0.25}, {"num_key_value_heads", 2}, {"head_dim", 256}, {"num_experts", 512},
+               {"num_experts_per_tok", 10}, {"moe_intermediate_size", 512}, {"linear_conv_kernel_dim", 4}, {"linear_key_head_dim", 128},
+               {"linear_value_head_dim", 128}, {"linear_num_key_heads", 16}, {"linear_num_value_heads", 32}},
+              NormWeight::one_plus);
+  ExpertsBlueprint experts = read_experts(model);
+  experts.routing.normalize = model.keys.get<bool>("norm_topk_prob", true);
+  describe(model, experts, project_by_key_head, model.read_sparse_layers());
 }
 
 }  // namespace kjit::models

@@ -120,7 +120,7 @@ Rotation rotation_from(Blueprint& model, int head_dim, const Json& parameters, s
   const Scaling scaling{model, rope, rotated_dim(model, rope, head_dim), theta};
 
   const auto spelt = [&](const std::string& type) {
-    return std::ranges::count(model.longrope_spellings, type) > 0 ? "longrope" : type;
+    return model.rope_spellings.contains(type) ? model.rope_spellings.at(type) : type;
   };
   const std::string type = spelt(rope.word("rope_type", rope.word("type", "default")));
   if (const std::string older = spelt(rope.word("type", type)); older != type)
@@ -135,6 +135,12 @@ Rotation rotation_from(Blueprint& model, int head_dim, const Json& parameters, s
     fail("the rope_type {} is not supported; default, linear, llama3, longrope and yarn are", quote(type));
   };
   Rotation rotation = rotate();
+  if (model.grows_queries) {
+    rotation.query_growth = rope.get<double>("llama_4_scaling_beta");
+    ops::require_not_negative("llama_4_scaling_beta", rotation.query_growth);
+    rotation.growth_period = rope.count("original_max_position_embeddings", INT32_MAX);
+    rope.pass_over({"max_position_embeddings"});
+  }
   // transformers ignores this one, though it is in checkpoints as their makers publish them.
   if (rope.find("attn_factor") != nullptr)
     model.config.unused.push_back(quote(fmt::format("{}.attn_factor", name)));

@@ -18,10 +18,11 @@ struct Arguments {
     Keys keys{json};
     const int bits = keys.get<int>("num_bits", 8);
     kind = one_of(keys, "type", {"int", "float"});
-    type = device::weight_type(bits, kind == "int");
     symmetric = keys.get<bool>("symmetric", true);
-    dynamic = keys.get<bool>("dynamic", false);
+    const Json* when = keys.find("dynamic");
+    dynamic = (when != nullptr && *when == Json{"local"}) || keys.get<bool>("dynamic", false);
     group_size = formats::read_group_size(keys, -1);
+    type = device::weight_type(bits, kind == "int", group_size);
     strategy = keys.word("strategy", group_size > 0                       ? "group"
                                      : keys.find("group_size") != nullptr ? "channel"
                                                                           : "tensor");
@@ -29,12 +30,12 @@ struct Arguments {
       formats::require_fp8_blocks(keys, "block_structure");
       group_size = formats::fp8_block;
     }
-    if ((strategy == "group" || strategy == "block") != (group_size > 0))
+    if ((strategy.ends_with("group") || strategy == "block") != (group_size > 0))
       fail("the strategy {} does not go with a group_size of {}", quote(strategy), group_size);
     if (type == ops::WeightType::count || (!is_integer(type) && !symmetric))
       fail(
-          "{} bits of the type {} are not supported; int is with 4, 6 or 8, and float with 8 if it is "
-          "symmetric",
+          "{} bits of the type {} are not supported; int is with 4, 6 or 8, and symmetric float with 8, "
+          "or with 4 in groups of 16 or 32",
           bits, kind);
     sparse = own && one_of(keys, "sparsity", {"none", "2:4"}) == "2:4";
     if (sparse && (!is_integer(type) || !symmetric)) fail("2:4 needs symmetric integers");
@@ -62,17 +63,24 @@ struct Arguments {
 Arguments read_weights(const Json& json, bool own) {
   Arguments weights{json, own};
   if (weights.dynamic) fail("dynamic: true is not supported");
+  if (is_fp4(weights.type)) {
+    weights.require_strategy({weights.type == ops::WeightType::nvfp4 ? "tensor_group" : "group"});
+    return weights;
+  }
   weights.require_strategy({"tensor", "channel", is_integer(weights.type) ? "group" : "block"});
   return weights;
 }
 
-InputRounding read_inputs(const Json& json) {
+/// FP4 inputs need FP4 tensor cores. Without those, engines leave them in 16 bits.
+std::optional<InputRounding> read_inputs(const Json& json, ops::WeightType of_weights) {
   const Arguments inputs{json, false};
+  if (is_fp4(of_weights) && inputs.type == of_weights) return {};
+  if (is_fp4(of_weights)) fail("FP4 weights take inputs of their own format, or plain ones");
   if (inputs.bits() != 8) fail("num_bits: 8 is supported, got {}", inputs.bits());
   // One dynamic scale for all would make a token depend on its batch.
   if (inputs.dynamic) inputs.require_strategy({"token", "group"});
   if (!inputs.dynamic) inputs.require_strategy({"tensor"});
-  return {is_integer(inputs.type) ? DType::i8 : DType::e4m3, inputs.group_size, !inputs.symmetric,
+  return InputRounding{is_integer(inputs.type) ? DType::i8 : DType::e4m3, inputs.group_size, !inputs.symmetric,
           inputs.dynamic ? std::nullopt : std::optional{1.0F}};
 }
 
@@ -80,7 +88,7 @@ std::string read_format(Keys& keys, const std::string& usual) {
   if (keys.find("format") == nullptr) return usual;
   return one_of(
       keys, "format",
-      {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "mixed-precision", "dense"});
+      {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"});
 }
 
 /// What modules are chosen for, by a name, by "re:" and a pattern, or by their class.
@@ -115,11 +123,13 @@ struct Group {
   Group(const Json& json, const std::string& usual_format, bool own)
       : weights{blaming("weights", [&] { return read_weights(json.at("weights"), own); })} {
     Keys keys{json};
-    packed = read_format(keys, usual_format) == "pack-quantized";
-    if (packed ? !is_integer(weights.type) : weights.sparse)
-      fail("the format {} does not go with these weights", quote(read_format(keys, usual_format)));
+    const std::string format = read_format(keys, usual_format);
+    packed = format == "pack-quantized";
+    const bool is_other_fp4 = format.ends_with("fp4-pack-quantized") && !format.starts_with(element_of(weights.type).name);
+    if (is_other_fp4 || (packed ? !is_integer(weights.type) : weights.sparse))
+      fail("the format {} does not go with these weights", quote(format));
     if (const Json* found = keys.find("input_activations"))
-      inputs = blaming("input_activations", [&] { return read_inputs(*found); });
+      inputs = blaming("input_activations", [&] { return read_inputs(*found, weights.type); });
     keys.refuse("output_activations");
     keys.pass_over({"weights"});
     targets = formats::names_in(keys, "targets");
@@ -192,6 +202,13 @@ class CompressedTensors final : public Scheme {
     const Group* group = &groups_[*choice];
     const Arguments& weights = group->weights;
     StoredMatrix matrix{module, group->packed ? weights.bits() : 8, weights.group_size};
+    if (is_fp4(weights.type)) {
+      matrix.hold_fp4(module, weights.type, ".weight_packed", ".weight_scale");
+      if (weights.type == ops::WeightType::nvfp4) matrix.global_scale = module / "weight_global_scale";
+      matrix.divides = true;
+      matrix.passed_over = module / "input_global_scale";
+      return matrix;
+    }
     matrix.hold_bytes(module, weights.type, "weight_scale",
                       weights.strategy == "tensor"  ? module.rows
                       : weights.strategy == "block" ? formats::fp8_block

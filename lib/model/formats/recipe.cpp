@@ -16,7 +16,7 @@ constexpr int largest_group = 128;
 struct Format {
   Format(std::string_view what, std::string_view text) {
     constexpr auto names =
-        std::to_array<std::string_view>({"int4", "int6", "int8", "fp8", "int4-2:4", "int6-2:4", "int8-2:4"});
+        std::to_array<std::string_view>({"int4", "int6", "int8", "fp8", "nvfp4", "mxfp4", "int4-2:4", "int6-2:4", "int8-2:4"});
     const std::string name = lowercase(trim(text));
     if (std::ranges::count(names, name) == 0)
       fail("{}: expected one of {}; got {}", what, join(names), quote(text));
@@ -26,25 +26,31 @@ struct Format {
   }
 
   bool is_own() const { return sparse || bits == 6; }
-  const char* layout() const { return is_integer(type) ? "pack-quantized" : "float-quantized"; }
+  std::string layout() const {
+    if (is_fp4(type)) return fmt::format("{}-pack-quantized", element_of(type).name);
+    return is_integer(type) ? "pack-quantized" : "float-quantized";
+  }
 
   /// With 8 bits, zero points gain nothing, and other engines lack them.
-  bool has_zero_points() const { return !sparse && bits != 8; }
+  bool has_zero_points() const { return is_integer(type) && !sparse && bits != 8; }
 
   Json group(const char* target, int group_size, bool zero_points) const {
-    const bool grouped = is_integer(type) && group_size > 0;
+    if (is_fp4(type)) group_size = element_of(type).group_size;
+    const bool grouped = type != ops::WeightType::e4m3 && group_size > 0;
+    const bool is_nvfp4 = type == ops::WeightType::nvfp4;
     Json::Object weights{{"num_bits", bits},
                          {"type", is_integer(type) ? "int" : "float"},
                          {"symmetric", !zero_points},
-                         {"strategy", grouped ? "group" : "channel"},
+                         {"strategy", is_nvfp4 ? "tensor_group" : grouped ? "group" : "channel"},
                          {"group_size", grouped ? Json{group_size} : Json{}}};
     if (sparse) weights.emplace_back("sparsity", "2:4");
+    if (is_fp4(type)) weights.emplace_back("scale_dtype", is_nvfp4 ? "torch.float8_e4m3fn" : "torch.uint8");
     const Json by_token = Json::Object{
         {"num_bits", 8}, {"type", "float"}, {"symmetric", true}, {"strategy", "token"}, {"dynamic", true}};
     return Json::Object{{"targets", Json::Array{Json{target}}},
                         {"format", layout()},
                         {"weights", weights},
-                        {"input_activations", is_integer(type) ? Json{} : by_token}};
+                        {"input_activations", type == ops::WeightType::e4m3 ? by_token : Json{}}};
   }
 
   int bits;
@@ -54,8 +60,8 @@ struct Format {
 
 /// "mlp.up_proj", from "model.layers.0.mlp.up_proj.weight". An expert's number becomes a pattern.
 std::string kind_of(const Source::Part& part) {
-  auto pieces = split(part.name, '.');
-  if (part.fused) pieces[pieces.size() - 3] = "[0-9]+";
+  auto pieces = split(part.fused && !part.is_in_stack() ? part.fused->name : part.name, '.');
+  if (part.is_in_stack()) pieces[pieces.size() - 3] = "[0-9]+";
   return join(std::span{pieces}.subspan(3, pieces.size() - 4), ".");
 }
 
@@ -95,7 +101,7 @@ Json Recipe::scheme_for(const ModelConfig& config) const {
   if (group_size && std::ranges::count(std::array{-1, 0, 32, 64, 128}, *group_size) == 0)
     fail("group_size: expected 32, 64, 128, or 0 for a whole row; got {}", *group_size);
   if (group_size > 0 && !is_integer(layers.type) && (!of_head || !is_integer(of_head->type)))
-    fail("group_size: fp8 has a scale for each row");
+    fail("group_size: {}", is_fp4(layers.type) ? "FP4 has groups of its own size" : "fp8 has a scale for each row");
   const Survey survey{config, group_size};
 
   const bool own = layers.is_own() || (of_head && of_head->is_own());
@@ -115,7 +121,7 @@ Json Recipe::scheme_for(const ModelConfig& config) const {
   Json::Object scheme{
       {"quant_method", own ? "kjit" : "compressed-tensors"},
       {"format",
-       of_head && is_integer(of_head->type) != is_integer(layers.type) ? "mixed-precision" : layers.layout()},
+       of_head && of_head->layout() != layers.layout() ? "mixed-precision" : layers.layout()},
       {"quantization_status", "compressed"},
       {"config_groups", groups},
       {"ignore", ignored}};

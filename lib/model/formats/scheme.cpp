@@ -18,11 +18,11 @@ constexpr auto readers =
                                                         {"compressed-tensors", formats::compressed_tensors},
                                                         {"fp8", formats::fine_grained_fp8},
                                                         {"auto-round", formats::auto_round},
-                                                        {"kjit", formats::own},
+                                                        {"modelopt", formats::modelopt},{"mxfp4", formats::mxfp4},{"kjit", formats::own},
                                                         {"compressed_tensors", formats::compressed_tensors},
                                                         {"sparseml", formats::compressed_tensors},
                                                         {"intel/auto-round", formats::auto_round}});
-constexpr std::size_t current_readers = 6;
+constexpr std::size_t current_readers = 8;
 
 std::shared_ptr<const Scheme> parse_as(const Json& json, std::string_view usual_method,
                                        std::vector<std::string>& unused) {
@@ -66,8 +66,10 @@ std::shared_ptr<const Scheme> read_scheme(const fs::path& folder, std::vector<st
   const auto parse = [&](const Json& json) { return parse_scheme(json, unused); };
   auto scheme =
       with_json_file(folder / "config.json", [&](const Json& config) { return scheme_in(config, unused); });
-  const fs::path older = folder / "quantize_config.json";  // of AutoGPTQ
   std::error_code ignored;
+  if (const fs::path apart = folder / "hf_quant_config.json"; !scheme && fs::exists(apart, ignored))
+    return with_json_file(apart, [&](const Json& json) { return parse_as(json.at("quantization"), "modelopt", unused); });
+  const fs::path older = folder / "quantize_config.json";  // of AutoGPTQ
   return scheme || !fs::exists(older, ignored) ? scheme : with_json_file(older, parse);
 }
 
@@ -123,7 +125,7 @@ void formats::pass_over_making(Keys& keys) {
 
 std::vector<std::string> formats::names_of(const std::string& module) {
   const std::string own =
-      replaced(replaced(replaced(module, "language_model.model.", "model.language_model."),
+      replaced(replaced(replaced(module.starts_with("backbone.") ? replaced(module, "backbone.", "model.") : module, "language_model.model.", "model.language_model."),
                         "language_model.lm_head", "lm_head"),
                ".block_sparse_moe.", ".mlp.");
   std::vector<std::string> names{own};

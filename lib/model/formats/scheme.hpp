@@ -29,6 +29,8 @@ std::shared_ptr<const Scheme> awq(Keys& keys);
 std::shared_ptr<const Scheme> compressed_tensors(Keys& keys);
 std::shared_ptr<const Scheme> fine_grained_fp8(Keys& keys);
 std::shared_ptr<const Scheme> gptq(Keys& keys);
+std::shared_ptr<const Scheme> modelopt(Keys& keys);
+std::shared_ptr<const Scheme> mxfp4(Keys& keys);
 std::shared_ptr<const Scheme> own(Keys& keys);
 
 inline constexpr int own_version = 1;

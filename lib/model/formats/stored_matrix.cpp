@@ -1,6 +1,7 @@
 #include "model/formats/stored_matrix.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "core/text.hpp"
 #include "ops/element.hpp"
 #include "ops/problem.hpp"
+#include "ops/spec_checks.hpp"
 
 namespace kjit::models {
 namespace {
@@ -48,9 +50,10 @@ Region narrow(device::Fields& fields, Extent rows, Extent columns) {
 }  // namespace
 
 StoredModule::StoredModule(const std::string& weight, const Dims& shape, const Shards* its_files)
-    : name{weight.substr(0, weight.size() - weight_suffix.size())},
-      rows{static_cast<int>(shape[0])},
-      inputs{static_cast<int>(shape[1])},
+    : name{weight.substr(0, weight.size() - (weight.ends_with(weight_suffix) ? weight_suffix.size() : 0))},
+      stack{shape.rank() > 2 ? static_cast<int>(shape[0]) : 1},
+      rows{stack * static_cast<int>(shape[shape.rank() - 2])},
+      inputs{static_cast<int>(shape[shape.rank() - 1])},
       files{its_files} {}
 
 const StoredTensor* StoredModule::find(std::string_view tensor) const {
@@ -61,11 +64,12 @@ bool is_quantized(const Shards& files, const std::string& weight) {
   const StoredModule module{weight, {0, 0}, &files};
   const StoredTensor* plain = module.find("weight");
   return module.find("qweight") != nullptr || module.find("weight_packed") != nullptr ||
-         (plain != nullptr && (plain->dtype == "I8" || plain->dtype.starts_with("F8_")));
+         files.has(module.name + "_blocks") || (plain != nullptr && (plain->dtype == "I8" || plain->dtype == "U8" || plain->dtype.starts_with("F8_")));
 }
 
 StoredMatrix::StoredMatrix(const StoredModule& module, int bits, int its_group_size)
-    : inputs{module.inputs},
+    : module_name{module.name},
+      inputs{module.inputs},
       group_size{its_group_size > 0 && its_group_size < inputs ? its_group_size : 0},
       values{{bits}, module.rows} {}
 
@@ -73,11 +77,28 @@ int StoredMatrix::groups() const { return group_size == 0 ? 1 : ceil_div(inputs,
 
 void StoredMatrix::hold_bytes(const StoredModule& module, ops::WeightType type, std::string_view scale_name,
                               int rows_to_a_scale) {
-  values.byte_type = type;
+  values.element = type;
   values.fields = device::Fields::of_bytes(inputs);
   words = {module / "weight", is_integer(type) ? "I8" : "F8_E4M3", {rows(), inputs}};
   block_rows = rows_to_a_scale;
   scales = {module / scale_name, "BF16", {ceil_div(rows(), block_rows), groups()}};
+}
+
+void StoredMatrix::hold_fp4(const StoredModule& module, ops::WeightType type, std::string_view codes_ending,
+                            std::string_view scales_ending) {
+  group_size = element_of(type).group_size;
+  ops::require_multiple("the inputs of " + module.name, inputs, group_size);
+  values.element = type;
+  values.fields = device::Fields::in_rows(4, 4LL * inputs);
+  words = {module.name + std::string{codes_ending}, "U8", {rows(), inputs / 2}};
+  scales = {module.name + std::string{scales_ending}, type == ops::WeightType::nvfp4 ? "F8_E4M3" : "U8", {rows(), groups()}};
+}
+
+float StoredMatrix::read_factor(const Shards& files, const std::string& name) {
+  const auto scale = static_cast<float>(files.numbers(name, 1)[0]);
+  if (!std::isnormal(scale) || scale < 0)
+    files.refuse(name, fmt::format("expected a positive, finite scale, got {}", scale));
+  return scale;
 }
 
 Packing StoredMatrix::declared_packing() const {
@@ -88,6 +109,7 @@ Packing StoredMatrix::declared_packing() const {
                       .zero_points = zeros.has_value(),
                       .scale_dtype = in_f32 ? DType::f32 : dtype_named(scales.dtype)};
   ops::set_type(format, values.type());
+  if (format.fp4) format.scale_dtype.reset();
   return {format, {}, rounding};
 }
 
@@ -98,12 +120,8 @@ Packing StoredMatrix::check(const Shards& files) {
   check_scales(files);
   if (files.has(shape) && files.numbers(shape, 2) != std::vector<double>{1.0 * rows(), 1.0 * inputs})
     files.refuse(shape, fmt::format("expected the numbers {} and {}", rows(), inputs));
-  if (!input_scale.empty()) {
-    const auto scale = static_cast<float>(files.numbers(input_scale, 1)[0]);
-    if (!std::isnormal(scale) || scale < 0)
-      files.refuse(input_scale, fmt::format("expected a positive, finite scale, got {}", scale));
-    rounding->scale = scale;
-  }
+  if (!input_scale.empty()) rounding->scale = read_factor(files, input_scale);
+  if (!global_scale.empty()) global = read_factor(files, global_scale);
   if (!input_zero.empty()) rounding->zero = static_cast<float>(files.numbers(input_zero, 1)[0]);
   Packing packing = declared_packing();
   packing.order = read_order(files);
@@ -112,6 +130,7 @@ Packing StoredMatrix::check(const Shards& files) {
 
 /// Writers leave out axes of 1.
 void StoredMatrix::check_scales(const Shards& files) {
+  if (is_fp4(values.type())) return files.file_of(scales.name).require(scales);
   const StoredTensor& found = files.tensor(scales.name);
   scales.dtype = is_exponent(found) ? found.dtype : stored_name_of(files.float_dtype(scales.name));
   const bool flat =
@@ -150,14 +169,24 @@ std::vector<std::string> StoredMatrix::names(const Shards& files) const {
                                shape,
                                passed_over,
                                input_scale,
-                               input_zero};
+                               input_zero,
+ global_scale};
   std::erase_if(all, [&](const std::string& name) { return !files.has(name); });
   return all;
 }
 
 StoredMatrix StoredMatrix::share_of(const Source::Part& part) const {
   const Source::Cut cut = part.cut.value_or(Source::Cut{});
-  const Extent its_rows{static_cast<std::size_t>(cut.row), static_cast<std::size_t>(part.shape[0])};
+  Extent its_rows{static_cast<std::size_t>(cut.row), static_cast<std::size_t>(part.shape[0])};
+  device::RowMap map;
+  if (is_fused) {  // all of that matrix is read, and its rows are picked
+    map = part.rows;
+    if (!map.is_one_run()) require_start("rows", cut.row, map.run);
+    map.first = map.place_of(cut.row);
+    its_rows = {static_cast<std::size_t>(part.matrix * part.fused_rows()), static_cast<std::size_t>(part.fused_rows())};
+    if (block_rows > 1 && block_rows < rows() && (map.first | map.run) % device::strip_rows != 0)
+      fail("{}: its blocks of scales cut through the runs of {} rows that it has of each projection", quote(module_name), map.run);
+  }
   const Extent its_inputs{static_cast<std::size_t>(cut.column), static_cast<std::size_t>(part.shape[1])};
   for (const int size : {group_size, rounding ? rounding->group_size : 0, places ? 4 : 0})
     require_start("inputs", its_inputs.first, std::max(size, 1));
@@ -165,7 +194,8 @@ StoredMatrix StoredMatrix::share_of(const Source::Part& part) const {
     require_start("rows", its_rows.first, device::strip_rows);
 
   StoredMatrix own = *this;
-  own.values.rows = static_cast<int>(its_rows.count);
+  own.values.rows = static_cast<int>(part.shape[0]);
+  own.values.row_map = map;
   own.inputs = static_cast<int>(its_inputs.count);
   const Extent kept = places ? Extent{its_inputs.first / 2, its_inputs.count / 2} : its_inputs;
   own.words_region = narrow(own.values.fields, its_rows, kept);
@@ -174,20 +204,26 @@ StoredMatrix StoredMatrix::share_of(const Source::Part& part) const {
   const Extent its_groups{group_size == 0 ? 0 : its_inputs.first / group_size,
                           static_cast<std::size_t>(own.groups())};
   if (zeros) own.zeros_region = narrow(own.zero_fields, its_rows, its_groups);
-  own.row_in_block = cut.row % block_rows;
+  own.row_in_block = static_cast<int>(its_rows.first % block_rows);
   const Extent blocks{its_rows.first / block_rows,
                       ceil_div<std::size_t>(own.row_in_block + its_rows.count, block_rows)};
   const auto [outer, inner] = scales_by_group ? std::pair{its_groups, blocks} : std::pair{blocks, its_groups};
-  const auto stride = static_cast<std::size_t>(scales.shape[1]);
+  const auto stride = static_cast<std::size_t>(scales.shape[scales.shape.rank() - 1]);
   own.scales_region = {outer.first * stride + inner.first, inner.count, stride, outer.count};
   return own;
 }
 
 std::vector<float> StoredMatrix::read_scales(const Shards& files) const {
   std::vector<float> all(scales_region.size());
-  if (is_exponent(scales)) {
-    std::ranges::transform(files.read_all<std::uint8_t>(scales.name, scales_region), all.begin(),
-                           [](int exponent) { return std::ldexp(1.0F, exponent - 127); });
+  if (is_exponent(scales) || is_fp4(values.type())) {
+    const auto type = is_exponent(scales) ? ops::WeightType::mxfp4 : ops::WeightType::nvfp4;
+    const auto bytes = files.read_all<std::uint8_t>(scales.name, scales_region);
+    const std::uint8_t largest = std::ranges::max(bytes);
+    if (is_fp4(values.type()) && largest > ops::fp4_scale_byte(HUGE_VAL, type))
+      files.refuse(scales.name, fmt::format("expected {}, got {}", ops::fp4_scales_in_words(type), ops::fp4_scale_of(largest, type)));
+    std::array<float, 256> of_byte{};
+    for (int byte = 0; byte < 256; ++byte) of_byte.at(byte) = ops::fp4_scale_of(byte, type);
+    std::ranges::transform(bytes, all.begin(), [&](std::uint8_t byte) { return of_byte[byte]; });
   } else {
     files.read_as(scales.name, scales_region, DType::f32, 0, std::as_writable_bytes(std::span{all}));
   }
@@ -213,16 +249,18 @@ void StoredMatrix::read_grids(const Shards& files, int size, ops::LooseWeights& 
   const std::size_t first = grids.scales.size();
   grids.scales.resize(first + rows() * count);
   if (zeros) grids.zeros.resize(grids.scales.size());
+  if (!global_scale.empty()) grids.row_scales.insert(grids.row_scales.end(), rows(), divides ? 1 / global : global);
   const int limit = 1 << (values.fields.bits - 1);
   parallel_for(rows(), [&](std::size_t row) {
+    const int stored = values.row_map.place_of(static_cast<int>(row));
     for (std::size_t i = 0; i < count; ++i) {
       const std::size_t group = group_size == 0 ? 0 : i * size / group_size;
       grids.scales[first + row * count + i] =
-          all_scales[scales_by_group ? group * rows() + row
-                                     : (row_in_block + row) / block_rows * groups() + group];
+          all_scales[scales_by_group ? group * scales_region.length + stored
+                                     : std::size_t{1} * (row_in_block + stored) / block_rows * groups() + group];
       if (!zeros) continue;
       const int zero =
-          zero_fields.number_at(all_zeros.data(), static_cast<int>(row), static_cast<int>(group));
+          zero_fields.number_at(all_zeros.data(), stored, static_cast<int>(group));
       if (zero < -limit || zero >= limit)
         files.refuse(zeros->name, fmt::format("{} does not fit {} bits", zero, values.fields.bits));
       grids.zeros[first + row * count + i] = static_cast<std::int8_t>(zero);
@@ -233,6 +271,7 @@ void StoredMatrix::read_grids(const Shards& files, int size, ops::LooseWeights& 
 void StoredMatrix::dequantize(const Shards& files, std::span<const int> order, float* weights) const {
   ops::LooseWeights grids;
   read_grids(files, group_size, grids);
+  for (float& scale : grids.scales) scale = divides ? scale / global : scale * global;  // as their writers do
   const auto all_words = files.read_all<unsigned>(words.name, words_region);
   const auto all_places =
       places ? files.read_all<unsigned>(places->name, places_region) : std::vector<unsigned>{};
@@ -246,7 +285,7 @@ void StoredMatrix::dequantize(const Shards& files, std::span<const int> order, f
       const int number = stored.at(static_cast<int>(row), input);
       if (number == device::StoredValues::flawed) refuse_values(files);
       const std::size_t grid = row * groups() + (group_size == 0 ? 0 : place / group_size);
-      const double value = ops::number_of(static_cast<std::int8_t>(number), values.byte_type) -
+      const double value = ops::number_of(static_cast<std::int8_t>(number), values.element) -
                            (zeros ? grids.zeros[grid] : 0);
       weights[row * inputs + input] = static_cast<float>(ops::round_to(dtype, value * grids.scales[grid]));
     }

@@ -10,7 +10,7 @@ namespace kjit::models {
 
 /// A linear layer of a checkpoint.
 struct StoredModule {
-  /// `weight` is the name that its plain weight would have.
+  /// `weight` is the name that its plain weight would have. A shape of three axes is a stack of experts.
   StoredModule(const std::string& weight, const Dims& shape, const Shards* its_files = nullptr);
 
   std::string operator/(std::string_view tensor) const { return name + "." + std::string{tensor}; }
@@ -19,7 +19,8 @@ struct StoredModule {
   const StoredTensor* find(std::string_view tensor) const;
 
   std::string name;
-  int rows;
+  int stack;
+  int rows;  // of them all
   int inputs;
   const Shards* files;
 };
@@ -36,6 +37,10 @@ struct StoredMatrix {
   /// Bytes of [rows, inputs], with a scale for each of so many rows.
   void hold_bytes(const StoredModule& module, ops::WeightType type, std::string_view scale_name,
                   int rows_to_a_scale);
+
+  /// FP4's codes, two to a byte, and a byte for each group. The names follow the module's.
+  void hold_fp4(const StoredModule& module, ops::WeightType type, std::string_view codes_ending,
+                std::string_view scales_ending);
 
   /// What the config alone says.
   Packing declared_packing() const;
@@ -61,6 +66,8 @@ struct StoredMatrix {
   /// GPTQ's first version stores each zero point less 1, and its writers differ in how they took that off.
   enum class Lowered { no, by_word, by_field };
 
+  std::string module_name;
+  bool is_fused = false;  // it has other parts' rows too
   int inputs;
   int group_size;
   int block_rows = 1;
@@ -71,6 +78,10 @@ struct StoredMatrix {
   StoredTensor scales{};
   bool scales_by_group = false;  // they are [groups, rows]
   bool rounds_weights = false;   // to the scales' dtype
+
+  std::string global_scale{};  // the tensor of NVFP4's
+  bool divides = false;        // by that
+  float global = 1;
 
   std::optional<StoredTensor> zeros{};
   device::Fields zero_fields{};  // by row and group
@@ -93,6 +104,7 @@ struct StoredMatrix {
 
  private:
   void check_scales(const Shards& files);
+  static float read_factor(const Shards& files, const std::string& name);
   std::vector<int> read_order(const Shards& files) const;
   std::vector<float> read_scales(const Shards& files) const;
   std::vector<unsigned> read_zeros(const Shards& files) const;

@@ -102,7 +102,7 @@ class Splitter {
 
   void cut_width(Projection& step) const {
     const Span width = share_of(step.outputs, "inner features of the MLP");
-    take_rows(step, {width, width.rows(1, step.outputs)});
+    take_rows(step, step.gate ? Spans{width, width.rows(1, step.outputs)} : Spans{width});
   }
 
   /// Its result is then a term of the sum, which the first rank's bias is added to.
@@ -126,6 +126,11 @@ class Splitter {
     const Spans rows{queries.rows(step.query_rows() / step.query_heads),
                      keys.rows(step.head_dim, step.query_rows()),
                      keys.rows(step.head_dim, step.query_rows() + step.key_rows())};
+    step.sinks = rows_of(step.sinks, {queries}, false);
+    if (step.joint_norms) {
+      step.query_norm.weight = rows_of(step.query_norm.weight, {queries.rows(step.head_dim)}, false);
+      step.key_norm = rows_of(step.key_norm, {keys.rows(step.head_dim)}, false);
+    }
     step.query_heads = queries.count;
     step.kv_heads = keys.count;
     for (std::vector<float>* scales : {&step.cache_format.key_scales, &step.cache_format.value_scales}) {
@@ -165,7 +170,8 @@ class Splitter {
   /// A rank has whole experts, and every rank routes every token.
   bool cut(Moe& step, Step* /*writer*/) const {
     const Span experts = share_of(step.routing.experts, "experts");
-    for (Weight* stack : {&step.gate_up, &step.down}) {
+    for (Weight* stack : {&step.gate_up, &step.down, &step.gate_up_bias, &step.down_bias}) {
+      if (!*stack) continue;
       Source own = **stack;
       const auto [first, count] = experts.rows(static_cast<int>(own.parts.size()) / own.stack);
       own.parts.assign((*stack)->parts.begin() + first, (*stack)->parts.begin() + first + count);

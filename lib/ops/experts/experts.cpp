@@ -105,7 +105,14 @@ LaunchConfig launch_for(const Self::Plan& plan, device::Schedule& schedule, std:
 }
 
 void bind_weights(device::ExpertLayerParams& params, TensorChecker& check, const ExpertLayer& layer,
-                  const PackedArrays& arrays) {
+                  const PackedArrays& arrays, const ConstTensorView& bias) {
+  if (const std::string name = layer.name + "_bias"; layer.plain.bias) {
+    params.output.bias = check.require(name, bias, {layer.experts, layer.rows()});
+    check.require_aligned(name);
+    if (layer.experts > 1 && bias.strides[0] != layer.rows()) fail("{}: it must be dense", name);
+  } else {
+    TensorChecker::forbid(name, bias, "the spec's bias is false");
+  }
   if (layer.shape) {
     params.packed = require_packed(check, *layer.shape, arrays, layer.name, layer.experts);
     return;
@@ -157,16 +164,17 @@ void map_rows(const Queue& queue, const Self::Plan& plan, device::ExpertLayerPar
 
 }  // namespace
 
-ExpertLayer::ExpertLayer(const ExpertsSpec& spec, bool has_gate)
-    : name{has_gate ? "gate_up" : "down"},
+ExpertLayer::ExpertLayer(const ExpertsSpec& spec, bool is_first)
+    : name{is_first ? "gate_up" : "down"},
       experts{spec.experts},
       plain{.dtype = spec.dtype,
-            .in_features = has_gate ? spec.hidden : spec.intermediate,
-            .out_features = has_gate ? spec.intermediate : spec.hidden,
-            .swiglu = has_gate && !spec.geglu,
-            .geglu = has_gate && spec.geglu,
+            .in_features = is_first ? spec.hidden : spec.intermediate,
+            .out_features = is_first ? spec.intermediate : spec.hidden,
+            .bias = spec.bias,
+            .swiglu = is_first && spec.gated && !spec.geglu,
+            .geglu = is_first && spec.geglu,
             .batch_invariant = true,
-            .epilogue = has_gate ? spec.epilogue : ""} {
+            .epilogue = is_first ? spec.epilogue : ""} {
   if (!spec.bits) return;
   packed = {.dtype = spec.dtype,
             .in_features = plain.in_features,
@@ -175,13 +183,15 @@ ExpertLayer::ExpertLayer(const ExpertsSpec& spec, bool has_gate)
             .sparsity = spec.sparsity,
             .group_size = spec.group_size,
             .activation = spec.activation,
+            .bias = spec.bias,
             .batch_invariant = true,
             .swiglu = plain.swiglu,
             .geglu = plain.geglu,
             .zero_points = spec.zero_points,
             .fp8 = spec.fp8,
             .scale_dtype = spec.scale_dtype,
-            .epilogue = plain.epilogue};
+            .epilogue = plain.epilogue,
+.fp4 = spec.fp4};
   packed->scale_dtype = shape.emplace(*packed).format.scale_dtype;
 }
 
@@ -194,8 +204,10 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
     require_multiple(field, size, spec.bits ? 32 : 8);
   }
   if (!spec.bits && (spec.sparsity != Sparsity::none || spec.group_size != Spec{}.group_size ||
-                     rounds_x(spec) || spec.zero_points || spec.fp8 || spec.scale_dtype))
+                     rounds_x(spec) || spec.zero_points || spec.fp8 || spec.fp4 || spec.scale_dtype))
     fail("bits is missing, and the spec describes packed weights");
+  if (!spec.gated && (spec.geglu || jit::mentions(spec.epilogue, "gate") || jit::mentions(spec.epilogue, "up")))
+    fail("gated: without a gate there is no geglu, and the epilogue has value in place of gate and up");
   require_range("tuning.splits", spec.tuning.splits.value_or(0), 0, 1, "experts are never split");
   spec.tuning = LayerTiling::checked(spec.tuning, arch, true);
 
@@ -219,6 +231,8 @@ Program Self::program(const Plan& plan) {
   Epilogue{Epilogue::of(plan.layers[0].plain).gate, spec.epilogue, spec.inputs, true}
       .add_to(config, "Gate")
       .set("gate_has_snippet", !spec.epilogue.empty())
+      .set("has_gate", spec.gated)
+      .set("is_first", false)
       .set("packed", spec.bits.has_value())
       .set("experts", spec.experts)
       .set("top_k", spec.top_k)
@@ -243,8 +257,8 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   TensorChecker check{device.ordinal, spec.dtype};
   Call call{.plan = plan, .sum = bind_tokens(spec, args, check, device.ordinal)};
   bind_weights(call.layers[0], check, plan.layers[0],
-               {args.gate_up, args.gate_up_scales, args.gate_up_zeros});
-  bind_weights(call.layers[1], check, plan.layers[1], {args.down, args.down_scales, args.down_zeros});
+               {args.gate_up, args.gate_up_scales, args.gate_up_zeros}, args.gate_up_bias);
+  bind_weights(call.layers[1], check, plan.layers[1], {args.down, args.down_scales, args.down_zeros}, args.down_bias);
   call.layers[0].x[0] = require_matrix(check, "x", args.x, {call.sum.picks.tokens, spec.hidden});
   if (call.layers[0].x[0].stride * call.layers[0].x[0].rows > 1LL << 35)
     fail("x: its rows must lie within 64 GiB, got a stride of {}", args.x.strides[0]);

@@ -10,7 +10,7 @@ namespace kjit::ops {
 /// One of an expert's two layers.
 struct ExpertLayer {
   /// Throws unless the spec makes such a layer.
-  ExpertLayer(const ExpertsSpec& spec, bool has_gate);
+  ExpertLayer(const ExpertsSpec& spec, bool is_first);
 
   /// Of all the experts.
   Dims stacked(const Dims& own) const { return {experts, own[0], own[1]}; }
@@ -40,18 +40,21 @@ struct Definition<ExpertsSpec> {
     visit("geglu", spec.geglu, "the tanh form of GELU in place of silu");
     visit("bits", spec.bits, "for packed weights, which the rest describe as for quant_linear");
     visit("sparsity", spec.sparsity, "none, or 2:4 for pruned weights");
-    visit("group_size", spec.group_size, "inputs to a scale: 32, 64, 128, or 0 for a whole row");
+    visit("group_size", spec.group_size, "inputs to a scale: 32, 64, 128, or 0 for a whole row; for FP4, 16 or 32");
     visit("activation", spec.activation, "float, fp8, int8 or int4");
     visit("zero_points", spec.zero_points, "each group of dense integers has one");
     visit("fp8", spec.fp8, "the weights are dense e4m3, of 8 bits");
     visit("scale_dtype", spec.scale_dtype, "dtype (the default), bf16, f16 or f32");
     epilogue_fields(spec, visit, "C++ for the gated value, from gate, up, value, row, column and expert");
+    visit("fp4", spec.fp4, fp4_meaning);
+    visit("bias", spec.bias, "add gate_up_bias and down_bias");
+    visit("gated", spec.gated, "false for up rows alone, whose activation is the epilogue");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
 
   KJIT_ARGUMENTS(x, chosen, weights, gate_up, down, y, workspace, residual, shared, shared_gate,
-                 gate_up_scales, down_scales, gate_up_zeros, down_zeros, inputs);
+                 gate_up_scales, down_scales, gate_up_zeros, down_zeros, inputs, gate_up_bias, down_bias);
 
   struct Plan {
     Spec spec;

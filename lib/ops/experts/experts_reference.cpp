@@ -14,8 +14,8 @@ namespace {
 
 using Self = Definition<ExpertsSpec>;
 
-constexpr std::array<std::pair<const char*, const char*>, 3> arrays{
-    {{"weight", ""}, {"scales", "_scales"}, {"zeros", "_zeros"}}};
+constexpr std::array<std::pair<const char*, const char*>, 4> arrays{
+    {{"weight", ""}, {"scales", "_scales"}, {"zeros", "_zeros"}, {"bias", "_bias"}}};
 
 /// Each token's are different ones. If `skewed`, they favour the first experts, and a few are out of range.
 Numbers picks_for(const ExpertsSpec& spec, std::int64_t tokens, bool skewed) {
@@ -137,7 +137,9 @@ std::vector<Sample<ExpertsSpec>> Self::samples() {
             .intermediate = 72,
             .inputs = {{"shift", f32}},
             .epilogue = "silu(gate + shift(expert, column)) * (up + shift[row])"},
-           {{"tokens", 30}}}};
+           {{"tokens", 30}}},
+          {{.experts = 5, .top_k = 2, .hidden = 160, .intermediate = 96, .bits = 4, .group_size = 32, .fp4 = true, .bias = true},
+           {{"tokens", 45}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
@@ -156,7 +158,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
     if (tokens % 2 == 0) problem.operands.push_back({"shared_gate", DType::f32, {tokens}, normal});
   }
   problem.work = {bytes_of(problem.operands),
-                  6.0 * static_cast<double>(picks.size()) * spec.hidden * spec.intermediate};
+                  (spec.gated ? 6.0 : 4.0) * static_cast<double>(picks.size()) * spec.hidden * spec.intermediate};
 
   const auto used = static_cast<double>(std::set(picks.begin(), picks.end()).size());
   for (const ExpertLayer& layer : {ExpertLayer{spec, true}, ExpertLayer{spec, false}}) {
@@ -166,8 +168,8 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
     for (const auto& [name, ending] : arrays) {
       const auto array = std::ranges::find(own.operands, name, &Operand::name);
       if (array == own.operands.end()) continue;
-      problem.operands.push_back(
-          {layer.name + ending, array->dtype, layer.stacked(array->shape), array->generate, false, true});
+      const Dims shape = array->shape.rank() == 1 ? Dims{spec.experts, array->shape[0]} : layer.stacked(array->shape);
+      problem.operands.push_back({layer.name + ending, array->dtype, shape, array->generate, false, true});
       problem.work.bytes += used * bytes_of({*array});
     }
   }

@@ -17,15 +17,17 @@ WeightFormat format_of(const QuantLinearSpec& spec);
 using device::ScaleKind;
 using device::WeightType;
 
-// The public structs spell an element type as `bits` and `fp8`. Only these two know that.
+// The public structs spell an element type as `bits`, `fp8` and `fp4`. Only these two know that.
 
 /// Throws if there is no such type.
-WeightType type_of(int bits, bool fp8);
-WeightType type_of(const auto& format) { return type_of(format.bits, format.fp8); }
+WeightType type_of(int bits, bool fp8, bool fp4, int group_size);
+WeightType type_of(const auto& format) { return type_of(format.bits, format.fp8, format.fp4, format.group_size); }
 
 void set_type(auto& format, WeightType type) {
   format.bits = element_of(type).bits;
   format.fp8 = type == WeightType::e4m3;
+  format.fp4 = is_fp4(type);
+  if (format.fp4) format.group_size = element_of(type).group_size;
 }
 
 inline ScaleKind scales_of(const WeightFormat& format) {
@@ -34,6 +36,7 @@ inline ScaleKind scales_of(const WeightFormat& format) {
 
 /// An element's value, from the byte that holds it.
 inline double number_of(std::int8_t stored, WeightType type) {
+  if (is_fp4(type)) return device::fp4_value(stored);
   return is_integer(type) ? static_cast<float>(stored) : float{std::bit_cast<e4m3>(stored)};
 }
 
@@ -42,7 +45,18 @@ struct LooseWeights {
   std::vector<std::int8_t> integers;
   std::vector<float> scales;
   std::vector<std::int8_t> zeros;
+  std::vector<float> row_scales;  // of NVFP4
 };
+
+// Between a group's scale in FP4, and its byte. That is the nearest, within the range that kernels take.
+float fp4_scale_of(std::uint8_t byte, WeightType type);
+std::uint8_t fp4_scale_byte(double scale, WeightType type);
+constexpr const char* fp4_scales_in_words(WeightType type) {
+  return type == WeightType::nvfp4 ? "a value of e4m3 that is not negative" : "a power of two up to 512";
+}
+
+/// Of NVFP4's rows, for weights of up to this magnitude. With a power of two they stay exact in bf16.
+float row_scale_for(float largest);
 
 struct PackedShape {
   /// Throws unless these make a layer. With a gate, it has two rows for each output.
@@ -58,10 +72,11 @@ struct PackedShape {
   int tiles() const { return ceil_div<int>(rows(), device::group_rows); }
   int blocks() const { return ceil_div<int>(inputs, device::block_inputs); }
   int groups() const { return layout.groups(inputs); }
-  DType scale_dtype() const { return format.scale_dtype.value_or(format.dtype); }
+  DType scale_dtype() const { return format.fp4 ? DType::u8 : format.scale_dtype.value_or(format.dtype); }
+  int tile_scale_bytes() const { return layout.own_scales_offset(inputs) + layout.own_scales_bytes(); }
 
   Dims weight() const { return {tiles(), blocks() * layout.block_words()}; }
-  Dims scales() const { return {tiles(), groups() * layout.scales_in_row()}; }
+  Dims scales() const { return {tiles(), tile_scale_bytes() / size_of(scale_dtype())}; }
   Dims zeros() const { return {tiles(), layout.zero_points ? groups() * device::group_rows : 0}; }
 
   std::size_t block_start(std::size_t tile, int block) const {
@@ -76,6 +91,7 @@ struct PackedShape {
 
   /// The largest magnitude that a weight to be rounded may have. It leaves the dtypes some room.
   float largest_weight() const {
+    if (layout.type == WeightType::mxfp4) return 6 * device::largest_mxfp4_scale;
     return format.dtype == DType::f16 || scale_dtype() == DType::f16 ? 0x1p15F : 0x1p126F;
   }
 
@@ -83,8 +99,11 @@ struct PackedShape {
   std::vector<std::int8_t> integers_of(std::span<const std::uint32_t> words) const;
 
   /// From [rows, groups] to the op's arguments.
-  std::vector<std::byte> pack_scales(std::span<const float> row_scales) const;
+  std::vector<std::byte> pack_scales(std::span<const float> all, std::span<const float> row_scales = {}) const;
   std::vector<std::int8_t> pack_zeros(std::span<const std::int8_t> row_zeros) const;
+
+  /// With no integers or zero points.
+  LooseWeights unpack_scales(std::span<const std::byte> packed) const;
 
   QuantLinearSpec spec() const;
 
@@ -95,12 +114,17 @@ struct PackedShape {
   device::WeightLayout layout;
   int outputs;
   int inputs;
+
+ private:
+  // In bytes.
+  std::size_t scale_offset(int row, int group) const;
+  std::size_t row_scale_offset(int row) const;
 };
 
 void weight_format_fields(auto& format, auto& visit) {
   visit("bits", format.bits, "4, 6 or 8, signed");
   visit("sparsity", format.sparsity, "none, or 2:4 for pruned weights");
-  visit("group_size", format.group_size, "inputs to a scale: 32, 64, 128, or 0 for a whole row");
+  visit("group_size", format.group_size, "inputs to a scale: 32, 64, 128, or 0 for a whole row; for FP4, 16 or 32");
 }
 
 }  // namespace kjit::ops

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "core/safetensors.hpp"
@@ -18,7 +19,7 @@ namespace {
 using detail::PackedState;
 
 constexpr const char* file_format = "kjit-packed-weights";
-constexpr int file_version = 2;
+constexpr int file_version = 3;
 constexpr std::array tensors{PackedState::words, PackedState::scales, PackedState::zeros};
 
 std::vector<StoredTensor> stored_tensors(const ops::PackedShape& shape) {
@@ -28,10 +29,24 @@ std::vector<StoredTensor> stored_tensors(const ops::PackedShape& shape) {
   return stored;
 }
 
-float scale_at(const PackedState& state, std::size_t index) {
-  return static_cast<float>(
-      ops::read_element(state.shape.scale_dtype(),
-                        &state.on_host[PackedState::scales][index * state.shape.layout.scale_bytes]));
+ops::LooseWeights scales_in(const PackedState& state) {
+  return state.shape.unpack_scales(state.on_host[PackedState::scales]);
+}
+
+/// Those of padding too.
+void require_sound_scales(const PackedState& state, const SafetensorsReader& file) {
+  const ops::PackedShape& shape = state.shape;
+  const std::span bytes = state.bytes(PackedState::scales);
+  for (std::size_t i = 0; i < bytes.size();) {
+    const bool is_own = std::cmp_greater_equal(i % shape.tile_scale_bytes(), shape.layout.own_scales_offset(shape.inputs));
+    const DType dtype = is_own ? DType::f32 : shape.scale_dtype();
+    const double stored = ops::read_element(dtype, &bytes[i]);
+    const std::size_t element = i / size_of(shape.scale_dtype());
+    if (!std::isfinite(stored)) file.refuse(fmt::format("element {} of scales is not finite", element));
+    if (dtype == DType::u8 && stored > ops::fp4_scale_byte(HUGE_VAL, shape.layout.type))
+      file.refuse(fmt::format("element {} of scales is out of range", element));
+    i += size_of(dtype);
+  }
 }
 
 std::span<const std::uint32_t> words_of(const PackedState& state) {
@@ -52,11 +67,13 @@ ops::PackedShape shape_in(const SafetensorsReader& file) {
   WeightFormat format{is_first_of("dtype", "bf16", "f16") ? DType::bf16 : DType::f16, count("bits"),
                       is_first_of("sparsity", "2:4", "none") ? Sparsity::two_of_four : Sparsity::none,
                       count("group_size")};
-  if (file.integer("version", 1, file_version) > 1) {
+  const auto version = file.integer("version", 1, file_version);
+  format.fp4 = version > 2 && is_first_of("fp4", "true", "false");
+  if (version > 1) {
     format.zero_points = is_first_of("zero_points", "true", "false");
     format.fp8 = is_first_of("fp8", "true", "false");
     format.gated = is_first_of("gated", "true", "false");
-    format.scale_dtype = dtype_named(file.tensor("scales").dtype).value_or(format.dtype);
+    if (!format.fp4) format.scale_dtype = dtype_named(file.tensor("scales").dtype).value_or(format.dtype);
   }
   const int outputs = count("out_features");
   const int inputs = count("in_features");
@@ -84,9 +101,7 @@ void require_sound(const PackedState& state, const SafetensorsReader& file) {
     if ((((words[i] & 0x7f7f7f7fU) + 0x01010101U) & 0x80808080U) != 0)
       file.refuse(fmt::format("word {} of weight has a NaN", i));
   }
-  for (std::int64_t i = 0; i < shape.scales().elements(); ++i) {
-    if (!std::isfinite(scale_at(state, i))) file.refuse(fmt::format("element {} of scales is not finite", i));
-  }
+  require_sound_scales(state, file);
   for (const std::byte zero : state.on_host[PackedState::zeros]) {
     if (const int value = static_cast<std::int8_t>(zero) + shape.layout.offset();
         value >> shape.layout.bits != 0)
@@ -152,7 +167,8 @@ void PackedWeights::save(const fs::path& path) const {
                     {"sparsity", shape.layout.sparse ? "2:4" : "none"},
                     {"group_size", std::to_string(format.group_size)}};
   if (format != WeightFormat{format.dtype, format.bits, format.sparsity, format.group_size}) {
-    metadata["version"] = std::to_string(2);
+    metadata["version"] = std::to_string(format.fp4 ? 3 : 2);
+    if (format.fp4) metadata.emplace("fp4", "true");
     metadata["zero_points"] = fmt::format("{}", format.zero_points);
     metadata["fp8"] = fmt::format("{}", format.fp8);
     metadata["gated"] = fmt::format("{}", format.gated);
@@ -173,14 +189,10 @@ PackedWeights PackedWeights::to_host() const {
 PackedWeights::Unpacked PackedWeights::unpack() const {
   const PackedWeights host = to_host();
   const PackedState& state = *host.state_;
-  const ops::PackedShape& shape = state.shape;
-  Unpacked unpacked{shape.integers_of(words_of(state))};
-  for (int row = 0; row < shape.rows(); ++row) {
-    for (int group = 0; group < shape.groups(); ++group)
-      unpacked.scales.push_back(scale_at(state, shape.place_of(row, group) / shape.layout.rows_to_a_scale()));
-  }
-  return unpacked;
+  return {state.shape.integers_of(words_of(state)), scales_in(state).scales};
 }
+
+std::vector<float> PackedWeights::unpack_row_scales() const { return scales_in(*to_host().state_).row_scales; }
 
 std::vector<std::int8_t> PackedWeights::unpack_zeros() const {
   const PackedWeights host = to_host();

@@ -49,17 +49,18 @@ PackedShape shape_of(std::string_view name, const ConstTensorView& view, const W
 LooseWeights room_for(const PackedShape& shape) {
   const auto rows = static_cast<std::size_t>(shape.rows());
   return {std::vector<std::int8_t>(rows * shape.inputs), std::vector<float>(rows * shape.groups()),
-          std::vector<std::int8_t>(shape.format.zero_points ? rows * shape.groups() : 0)};
+          std::vector<std::int8_t>(shape.format.zero_points ? rows * shape.groups() : 0),
+          std::vector<float>(shape.layout.own_scales_bytes() > 0 ? rows : 0, 1)};
 }
 
 std::int8_t stored_form(double number, ops::WeightType type) {
-  return !is_integer(type) ? std::bit_cast<std::int8_t>(e4m3{number}) : static_cast<std::int8_t>(number);
+  return type == ops::WeightType::e4m3 ? std::bit_cast<std::int8_t>(e4m3{number}) : static_cast<std::int8_t>(number);
 }
 
 PackedWeights pack(const PackedShape& shape, const LooseWeights& weights) {
   using detail::PackedState;
   PackedState state{shape};
-  state.on_host[PackedState::scales] = shape.pack_scales(weights.scales);
+  state.on_host[PackedState::scales] = shape.pack_scales(weights.scales, weights.row_scales);
   std::ranges::copy(std::as_bytes(std::span<const std::int8_t>{shape.pack_zeros(weights.zeros)}),
                     state.bytes(PackedState::zeros).begin());
   auto* all_words = static_cast<std::uint32_t*>(state.view(PackedState::words).data);
@@ -116,9 +117,31 @@ class Grid {
   double most_;
 };
 
+/// Gives the scale with the least error, of those near the one that just holds the largest weight.
+float round_to_fp4(std::span<const float> weights, float largest, float row_scale, ops::WeightType type,
+                   std::int8_t* codes) {
+  const auto code_of = [&](float weight, float scale) {
+    return scale > 0 ? device::fp4_code(weight / (scale * row_scale)) : 0;
+  };
+  std::pair best{HUGE_VAL, 0.0F};
+  for (const double share : {1.0, 0.75, 0.9, 1.1, 1.25, 1.5}) {
+    const float scale = ops::fp4_scale_of(ops::fp4_scale_byte(share * largest / 6 / row_scale, type), type);
+    double error = 0;
+    for (const float weight : weights) {
+      const double off = weight - double{device::fp4_value(code_of(weight, scale))} * scale * row_scale;
+      error += off * off;
+    }
+    if (error < best.first) best = {error, scale};
+  }
+  for (const float weight : weights) *codes++ = static_cast<std::int8_t>(code_of(weight, best.second));
+  return best.second;
+}
+
 void require_integer(std::string_view name, std::size_t row, int column, double value,
                      const device::WeightLayout& layout) {
   if (std::isnan(value)) fail("{}: row {}, column {} is NaN", name, row, column);
+  if (is_fp4(layout.type) && (value < 0 || value > 15))
+    fail("{}: row {}, column {}: FP4's codes are 0 to 15, got {}", name, row, column, value);
   if (!is_integer(layout.type) || (value >= -layout.offset() && value < layout.offset())) return;
   fail("{}: row {}, column {}: {} bits hold {} to {}, got {}", name, row, column, layout.bits,
        -layout.offset(), layout.offset() - 1, value);
@@ -140,6 +163,10 @@ float read_scale(const PackedShape& shape, const HostMatrix& matrix, std::size_t
   const auto blame = [&](std::string_view why, DType dtype) {
     fail("scales: row {}, column {}: {} {} {}", row, group, scale, why, to_string(dtype));
   };
+  if (const ops::WeightType type = shape.layout.type; is_fp4(type)) {
+    if (scale >= 0 && ops::fp4_scale_of(ops::fp4_scale_byte(scale, type), type) == scale) return static_cast<float>(scale);
+    fail("scales: row {}, column {}: expected {}, got {}", row, group, ops::fp4_scales_in_words(type), scale);
+  }
   const double most = !is_integer(shape.layout.type)
                           ? element_of(shape.layout.type).largest
                           : shape.layout.offset() * (shape.layout.zero_points ? 2 : 1);
@@ -152,9 +179,17 @@ float read_scale(const PackedShape& shape, const HostMatrix& matrix, std::size_t
   return static_cast<float>(scale);
 }
 
+void read_row_scales(const ConstTensorView& given, std::vector<float>& scales) {
+  const HostMatrix scale_at{"row_scales", given, {scales.size()}};
+  for (std::size_t row = 0; row < scales.size(); ++row) {
+    scales[row] = static_cast<float>(scale_at(row, 0));
+    if (!std::isfinite(scales[row])) fail("row_scales: row {} is not finite", row);
+  }
+}
+
 }  // namespace
 
-LooseWeights ops::round_to_nearest(const PackedShape& shape, const ConstTensorView& weight) {
+LooseWeights ops::round_to_nearest(const PackedShape& shape, const ConstTensorView& weight, float largest) {
   const HostMatrix matrix{"weight", weight, {shape.rows(), shape.inputs}};
   const std::size_t width = shape.inputs;
   const std::size_t group_size = shape.format.group_size == 0 ? width : shape.format.group_size;
@@ -172,6 +207,11 @@ LooseWeights ops::round_to_nearest(const PackedShape& shape, const ConstTensorVi
              shape.largest_weight(), to_string(shape.scale_dtype()), value);
       }
     }
+    float row_scale = 1;
+    if (!rounded.row_scales.empty()) {
+      const float own = std::max(std::ranges::max(values), -std::ranges::min(values));
+      row_scale = rounded.row_scales[top] = row_scale_for(std::max(largest, own));
+    }
     for (std::size_t first = 0; first < width; first += group_size) {
       const auto group = [&](std::size_t i) {
         return std::span{values}.subspan(i * width + first, std::min(group_size, width - first));
@@ -181,6 +221,11 @@ LooseWeights ops::round_to_nearest(const PackedShape& shape, const ConstTensorVi
       for (std::size_t i = 0; i < rows; ++i) {
         lowest = std::min(lowest, std::ranges::min(group(i)));
         highest = std::max(highest, std::ranges::max(group(i)));
+      }
+      if (shape.format.fp4) {
+        rounded.scales[top * shape.groups() + first / group_size] = round_to_fp4(
+            group(0), std::max(highest, -lowest), row_scale, shape.layout.type, &rounded.integers[top * width + first]);
+        continue;
       }
       const Grid grid{shape, lowest, highest};
       for (std::size_t i = 0; i < rows; ++i) {
@@ -200,13 +245,13 @@ PackedWeights PackedWeights::from_floats(const ConstTensorView& weight, const We
 }
 
 PackedWeights PackedWeights::from_integers(const ConstTensorView& integers, const ConstTensorView& scales,
-                                           const WeightFormat& format, const ConstTensorView& zeros) {
+                                           const WeightFormat& format, const ConstTensorView& zeros, const ConstTensorView& row_scales) {
   const PackedShape shape = shape_of("integers", integers, format);
-  const auto whole = {DType::i8, DType::i32, DType::i64};
+  const auto whole = {DType::i8, DType::u8, DType::i32, DType::i64};
   const auto fp8 = {DType::e4m3};
   const HostMatrix integer_at{
-      "integers", integers, {shape.rows(), shape.inputs}, is_integer(shape.layout.type) ? whole : fp8};
-  const HostMatrix scale_at{"scales", scales, {shape.rows(), shape.groups()}};
+      "integers", integers, {shape.rows(), shape.inputs}, format.fp8 ? fp8 : whole};
+  const HostMatrix scale_at{"scales", scales, {shape.rows(), shape.groups()}, {DType::bf16, DType::f16, DType::f32, DType::e4m3}};
   std::optional<HostMatrix> zero_at;
   if (format.zero_points) {
     zero_at.emplace("zeros", zeros, scales.shape, whole);
@@ -214,6 +259,8 @@ PackedWeights PackedWeights::from_integers(const ConstTensorView& integers, cons
     ops::TensorChecker::forbid("zeros", zeros, "the format's zero_points is false");
   }
   LooseWeights weights = room_for(shape);
+  if (weights.row_scales.empty()) ops::TensorChecker::forbid("row_scales", row_scales, "the format is not NVFP4");
+  if (row_scales) read_row_scales(row_scales, weights.row_scales);
   parallel_for(shape.rows(), [&](std::size_t row) {
     read_integers(shape, integer_at, row, &weights.integers[row * shape.inputs]);
     for (int group = 0; group < shape.groups(); ++group) {

@@ -78,6 +78,7 @@ void require_activation(const QuantLinearSpec& spec) {
       fail("scale_dtype: with groups and float activations, f16 takes only its own");
     return;
   }
+  if (spec.fp4) fail("activation: FP4 weights take float ones");
   if (is_integer(type_of(spec)) == (spec.activation == Activation::fp8))
     fail("activation: fp8 goes with FP8 weights, and int8 and int4 with integer ones");
   if (spec.reordered) fail("reordered: it needs float activations");

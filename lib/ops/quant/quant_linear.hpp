@@ -21,6 +21,8 @@ constexpr bool is_integer(const QuantLinearSpec& spec) {
   return is_rounded(spec) && spec.activation != Activation::fp8;
 }
 
+inline constexpr const char* fp4_meaning = "the weights are dense e2m1, of 4 bits: NVFP4 in groups of 16, or MXFP4 in 32";
+
 struct PackedArrays {
   ConstTensorView weight;
   ConstTensorView scales;
@@ -48,7 +50,7 @@ struct Definition<QuantLinearSpec> {
 
   static constexpr std::string_view name = "quant_linear";
   static constexpr std::string_view summary =
-      "linear, for packed weights: FP8, or integers of 4, 6 or 8 bits, dense or 2:4";
+      "linear, for packed weights: FP8, FP4, or integers of 4, 6 or 8 bits, dense or 2:4";
 
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "bf16 or f16");
@@ -69,6 +71,7 @@ struct Definition<QuantLinearSpec> {
     visit("scale_dtype", spec.scale_dtype, "dtype (the default), bf16, f16 or f32");
     visit("reordered", spec.reordered, "order gives each weight's place in x");
     epilogue_fields(spec, visit, epilogue_meaning);
+    visit("fp4", spec.fp4, fp4_meaning);
   }
 
   /// Stored tuning's ids leave out a sparsity of 2:4.

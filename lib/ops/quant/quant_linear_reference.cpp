@@ -31,6 +31,17 @@ Operand::Generator random_words(device::WeightLayout layout) {
   };
 }
 
+/// Bytes for groups that vary by a few powers of two, and for NVFP4's rows scales of about 2^-14.
+Operand::Generator random_fp4_scales(const PackedShape& shape) {
+  return [shape](std::int64_t index, double noise) {
+    const auto random = static_cast<int>(std::bit_cast<std::uint64_t>(noise) * 0x9e3779b97f4a7c15 >> 56U);
+    if (shape.layout.type == WeightType::mxfp4) return 116.0 + random % 6;
+    if (index % shape.tile_scale_bytes() >= shape.layout.own_scales_offset(shape.inputs))
+      return index % 4 == 3 ? 56.0 : random;
+    return random < 16 ? 1.0 * random : 79.0 + random % 48;  // with some zeros and subnormals
+  };
+}
+
 /// x as the tensor cores get it: times `scales`, if it has any, it is x again.
 struct Activations {
   Activations(const QuantLinearSpec& spec, const Inputs& inputs)
@@ -86,13 +97,20 @@ std::vector<double> weights_of(const QuantLinearSpec& spec, const PackedShape& s
   std::vector<double> weights(integers.size());
   const std::vector<double>& scales = inputs.at("scales");
   const double* zeros = spec.zero_points ? inputs.at("zeros").data() : nullptr;
+  LooseWeights fp4;
+  if (spec.fp4) {
+    const std::vector<std::uint8_t> bytes{scales.begin(), scales.end()};
+    fp4 = shape.unpack_scales(std::as_bytes(std::span{bytes}));
+    fp4.row_scales.resize(shape.rows(), 1);
+  }
   parallel_for(shape.rows(), [&](std::size_t row) {
     for (int input = 0; input < shape.inputs; ++input) {
       const std::size_t place = shape.place_of(static_cast<int>(row), shape.layout.group_of(input));
       double& weight = weights[row * shape.inputs + input];
       weight = number_of(integers[row * shape.inputs + input], shape.layout.type) -
                (zeros != nullptr ? zeros[place] : 0);
-      if (spec.group_size == 0) continue;
+      if (spec.fp4) weight *= double{fp4.scales[row * shape.groups() + input / spec.group_size]} * fp4.row_scales[row];
+      if (spec.group_size == 0 || spec.fp4) continue;
       const double scale = scales[place / shape.layout.rows_to_a_scale()];
       weight =
           spec.tensor_cores && !is_rounded(spec) ? rounded_weight(spec.dtype, weight, scale) : weight * scale;
@@ -153,7 +171,9 @@ std::vector<Sample<QuantLinearSpec>> Self::samples() {
         .bits = 4,
         .inputs = {{"limit", f32}},
         .epilogue = "fminf(gate, limit[column]) * (up + row)"},
-       {{"rows", 70}}}};
+       {{"rows", 70}}},
+      {{.in_features = 352, .out_features = 136, .bits = 4, .group_size = 16, .bias = true, .swiglu = true, .fp4 = true},
+       {{"rows", 50}}}};
 }
 
 Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
@@ -166,7 +186,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   };
   Problem problem{.operands = {{"x", spec.dtype, {rows, spec.in_features}, activation},
                                {"weight", DType::i32, shape.weight(), random_words(shape.layout)},
-                               {"scales", shape.scale_dtype(), shape.scales(), near(typical)}},
+                               {"scales", shape.scale_dtype(), shape.scales(), spec.fp4 ? random_fp4_scales(shape) : near(typical)}},
                   .aligned_only = true};
   add_epilogue_operands(problem, spec, rows);
   if (spec.zero_points) {

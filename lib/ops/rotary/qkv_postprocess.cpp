@@ -103,6 +103,9 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   require_range("value_head_dim", *spec.value_head_dim, 1, max_head_dim);
   require_not_negative("epsilon", spec.epsilon);
   Rotary::resolve(spec, 0);
+  require_not_negative("query_growth", spec.query_growth);
+  require_range("growth_period", spec.growth_period, 1, INT32_MAX);
+  if (spec.query_growth != 0 && spec.rotary_dim != spec.head_dim) fail("query_growth: it needs a rotary_dim of head_dim");
   check_cache_fields(spec);
   resolve_head_tuning(spec.tuning, {spec.dtype, std::max(spec.head_dim, *spec.value_head_dim)},
                       spec.kv_heads);
@@ -129,6 +132,8 @@ Program Self::program(const Plan& plan) {
       .set("write_cache", spec.write_cache)
       .set("Cached", spec.cache_dtype.value_or(spec.dtype))
       .set("row_scales", spec.row_scales)
+      .set("query_growth", static_cast<float>(spec.query_growth))
+      .set("growth_period", spec.growth_period)
       .set("heads_per_thread", *spec.tuning.heads_per_thread)
       .set("warps", *spec.tuning.warps);
   Rotary{spec}.configure(config);
