@@ -16,6 +16,7 @@
 #include <kjit/ops/gram_accumulator.hpp>
 #include <kjit/ops/latent_attention.hpp>
 #include <kjit/ops/linear.hpp>
+#include <kjit/ops/mamba2.hpp>
 #include <kjit/ops/merge_attention.hpp>
 #include <kjit/ops/packed_weights.hpp>
 #include <kjit/ops/prefill_attention.hpp>

@@ -54,7 +54,9 @@ class TileCopier {
   KJIT_CONSTANT int row_bytes = Config::head_dim * sizeof(Cached);
   KJIT_CONSTANT int piece_bytes = row_bytes % 16 == 0 ? 16 : 8;
   KJIT_CONSTANT int padded_pieces = Config::padded_dim * sizeof(Cached) / piece_bytes;
-  KJIT_CONSTANT int lanes_per_row = ceil_pow2(padded_pieces);
+  KJIT_CONSTANT int lanes_per_row = smaller(ceil_pow2(padded_pieces), warp_size);
+  KJIT_CONSTANT int turn_bytes = warp_size * piece_bytes;
+  KJIT_CONSTANT int turns = ceil_div(padded_pieces, warp_size);  // a row of several is whole ones
 
  public:
   KJIT_CONSTANT int tile_bytes = tile_keys * Config::row_pitch;
@@ -65,7 +67,10 @@ class TileCopier {
 
   /// Into the row that is `rows` past its own. Unless `present`, and past the head's end, it writes zeros.
   void copy(u32 tile, int rows, const Cached* piece, bool present) const {
-    if (has_piece()) copy_async<piece_bytes>(place_.in(tile, rows, 0), piece, in_row() && present);
+#pragma unroll
+    for (int byte = 0; byte < turns * turn_bytes; byte += turn_bytes) {
+      if (has_piece()) copy_async<piece_bytes>(place_.in(tile, rows, byte), piece + byte / sizeof(Cached), in_row() && present);
+    }
   }
 
   /// All of a tile that should leave L2 first, of which `present` rows from its own on are there.
@@ -74,16 +79,19 @@ class TileCopier {
     const TilePlace<Config> own = place_.shuffled_into(tile);
 #pragma unroll
     for (int rows = 0; rows < tile_keys; rows += rows_at_once) {
-      if (has_piece())
-        copy_async_once(own.in(0, rows, 0), piece + rows * Config::head_dim, in_row() && rows < present);
+#pragma unroll
+      for (int byte = 0; byte < turns * turn_bytes; byte += turn_bytes) {
+        if (has_piece())
+          copy_async_once(own.in(0, rows, byte), piece + rows * Config::head_dim + byte / sizeof(Cached), in_row() && rows < present);
+      }
     }
   }
 
  private:
   static int own_byte() { return threadIdx.x % lanes_per_row * piece_bytes; }
-  static bool in_row() { return row_bytes == lanes_per_row * piece_bytes || own_byte() < row_bytes; }
+  static bool in_row() { return row_bytes == turns * lanes_per_row * piece_bytes || own_byte() < row_bytes; }
   static bool has_piece() {
-    return padded_pieces == lanes_per_row || own_byte() < padded_pieces * piece_bytes;
+    return padded_pieces == turns * lanes_per_row || own_byte() < padded_pieces * piece_bytes;
   }
 
   TilePlace<Config> place_{own_row(), own_byte()};

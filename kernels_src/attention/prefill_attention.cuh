@@ -1,6 +1,7 @@
 // A job's rows are some tokens' query heads that share a KV head, 64 to a group. Its keys and values come
 // through a ring, a tile at a time. The softmax of one tile runs while the tensor cores add the values of the
-// tile before.
+// tile before. One group has no registers for the outputs of a head of 512 dims, so two then have the same rows,
+// and each adds half of the values.
 
 #include "group_products.cuh"
 #include "prefill_block.cuh"
@@ -32,8 +33,10 @@ struct KeysAndValues : Ring {
   }
 };
 
-template <int Groups, class Block = PrefillBlock<Groups, Groups * group_rows, KeysAndValues<Groups>>>
+template <int Groups, int Rows = (Config::halved ? 1 : Groups) * group_rows, class Block = PrefillBlock<Groups, Rows, KeysAndValues<Groups>>>
 class PrefillAttention : public Block {
+  KJIT_CONSTANT int own_dims = Config::value_dim / (Config::halved ? 2 : 1);
+
   /// With small heads the softmax takes long, and two groups overlap best if their products take turns.
   KJIT_CONSTANT bool takes_turns = hopper && Groups == 2 && Config::value_dim <= 128;
   /// Snippets take some of the registers that this needs.
@@ -44,7 +47,7 @@ class PrefillAttention : public Block {
       hopper && panels_of(Side::keys) + panels_of(Side::values) <= spare_panels;
 
   using Products =
-      GroupProducts<Config, Groups * group_rows, Config::head_dim, Config::value_dim, holds_queries>;
+      GroupProducts<Config, Rows, Config::head_dim, own_dims, holds_queries>;
   using Softmax = RunningSoftmax<Scoring>;
   using Scores = typename Products::Scores;
   using Outputs = typename Products::Outputs;
@@ -60,10 +63,14 @@ class PrefillAttention : public Block {
   }
 
  private:
+  int first_row() const { return Config::halved ? 0 : group_ * group_rows; }
+  int first_dim() const { return Config::halved ? group_ * own_dims : 0; }
+  u32 own_values(TakenStage values) const { return values.address + first_dim() / panel_columns * key_panel_bytes; }
+
   void multiply() {
     if (group_ == 1) pass_turn();
     Block::for_each_job([&](const PrefillJob& job, int tiles, u32 queries) {
-      if (uniform(job.tokens.size()) * Config::heads_per_block > group_ * group_rows) {
+      if (uniform(job.tokens.size()) * Config::heads_per_block > first_row()) {
         attend(job, tiles, queries);
       } else {
         sit_out(tiles);
@@ -108,9 +115,9 @@ class PrefillAttention : public Block {
   }
 
   void attend(const PrefillJob& job, int tiles, u32 query_address) {
-    const typename Products::OwnQueries queries{query_address + group_ * group_rows * panel_row_bytes};
-    const JobRows<Outputs, Config::value_dim> rows{p_, job, group_ * group_rows};
-    const JobScores<Scores> scoring{p_, job, group_ * group_rows};
+    const typename Products::OwnQueries queries{query_address + first_row() * panel_row_bytes};
+    const JobRows<Outputs, own_dims> rows{p_, job, first_row(), first_dim()};
+    const JobScores<Scores> scoring{p_, job, first_row()};
     Scores scores;
     Outputs outputs{};
     Softmax softmax;
@@ -145,7 +152,7 @@ class PrefillAttention : public Block {
       wait_for_turn();
       Products::score(scores, queries, next.address);
       const TakenStage values = take_tile();
-      Products::add_values(outputs, weights, values.address,
+      Products::add_values(outputs, weights, own_values(values),
                            Config::scores_by_key && hopper && in_whole_group(vanished));
       pass_turn();
       const auto seen = scoring.look_at(turn);
@@ -160,7 +167,7 @@ class PrefillAttention : public Block {
       outputs.settle();
     }
     if (!holds_queries) queries_.release();
-    Products::add_values(outputs, weights, next.address);
+    Products::add_values(outputs, weights, own_values(next));
     finish(next);
     rows.store(outputs, [&](int row) { return softmax.total(row); });
   }
@@ -171,15 +178,15 @@ class PrefillAttention : public Block {
 using namespace kjit::device;
 
 KJIT_PART
-extern "C" __global__ void __launch_bounds__(PrefillAttention<1>::Team::threads, 1)
+extern "C" __global__ void __launch_bounds__(PrefillAttention<Config::halved ? 2 : 1>::Team::threads, 1)
     prefill_attention(const __grid_constant__ PrefillAttentionParams params) {
-  PrefillAttention<1>{params}.run();
+  PrefillAttention<Config::halved ? 2 : 1>{params}.run();
 }
 
 KJIT_PART
 extern "C" __global__ void __launch_bounds__(PrefillAttention<Config::most_groups>::Team::threads, 1)
     prefill_attention_wide(const __grid_constant__ PrefillAttentionParams params) {
-  if constexpr (Config::most_groups == 2) PrefillAttention<Config::most_groups>{params}.run();
+  if constexpr (Config::most_groups == 2 && !Config::halved) PrefillAttention<Config::most_groups>{params}.run();
 }
 
 KJIT_PART

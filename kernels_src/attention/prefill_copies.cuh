@@ -48,8 +48,8 @@ class EngineCopies {
   // Each unrolled copy takes registers, and latent attention's loader has few. It also slows each new
   // snippet's compile.
   KJIT_CONSTANT int unrolled_pieces =
-      Config::latent || Config::masks || Config::scores_by_key ? 1 : own_keys / piece;
-  KJIT_CONSTANT int unrolled_panels = Config::latent ? 2 : panels_of(Side::keys);
+      Config::halved || Config::masks || Config::scores_by_key ? 1 : own_keys / piece;
+  KJIT_CONSTANT int unrolled_panels = Config::halved ? 2 : panels_of(Side::keys);
 
  public:
   KJIT_CONSTANT int threads = warp_size;

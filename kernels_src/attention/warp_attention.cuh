@@ -32,11 +32,12 @@ class WarpAttention {
 
  public:
   /// Where registers are short, queries wait in the memory that the warp's records will take.
-  KJIT_CONSTANT bool parks_queries = head_tiles * dim_tiles > 24;
+  KJIT_CONSTANT bool parks_queries = head_tiles * dim_tiles > 24 && Config::heads_per_block >= 4;
 
   /// `query` is head `quad()` of `heads`, and `scale` multiplies each of their scores.
   WarpAttention(const Query* query, i64 head_stride, int heads, float scale, Record* records)
       : scale_{scale}, records_{records} {
+    if (Frugal && parks_queries && heads == 0) return;  // the records are then another warp's
 #pragma unroll
     for (int h = 0; h < head_tiles; ++h) {
       levels_[h] = {lowest_level, lowest_level};

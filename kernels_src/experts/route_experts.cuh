@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(Config::warps* warp_size)
   for (int i = 0; i < logits.size; ++i)
     logits[i] =
         to_float(*p.logits.row<const Config::Element>(token, min(Own::expert_of(i), Config::experts - 1)));
-  const Pick pick = Own::choose(logits, Own::read_bias(p.bias));
+  const Pick pick = Own::choose(logits, {p.bias, p.scales});
   if (lane_index() >= Config::top_k) return;
   *p.chosen.row<int>(token, lane_index()) = pick.expert;
   *p.weights.row<float>(token, lane_index()) = pick.weight;

@@ -9,6 +9,7 @@ struct RouteExpertsParams {
   OutputRows chosen;
   OutputRows weights;
   const float* bias;
+  const float* scales;
   int tokens;
 };
 

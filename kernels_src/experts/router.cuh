@@ -18,22 +18,29 @@ class Router {
   static int expert_of(int i) { return lane_index() * Run + i; }
   static bool exists(int i) { return expert_of(i) < Config::experts; }
 
-  static Floats read_bias(const float* bias) {
-    Floats own{};
+  /// What the thread's experts have of their own.
+  struct Terms {
+    Terms(const float* all_biases, const float* all_scales) {
 #pragma unroll
-    for (int i = 0; Config::bias && i < Run; ++i) own[i] = exists(i) ? bias[expert_of(i)] : 0;
-    return own;
-  }
+      for (int i = 0; i < Run; ++i) {
+        if (Config::bias && exists(i)) bias[i] = all_biases[expert_of(i)];
+        if (Config::scales && exists(i)) scales[i] = all_scales[expert_of(i)];
+      }
+    }
+
+    Floats bias{};
+    Floats scales{};
+  };
 
   /// Lane i gets the i-th best.
-  static Pick choose(const Floats& logits, const Floats& bias) {
+  static Pick choose(const Floats& logits, const Terms& terms) {
     const Floats shares = shares_of(logits);
     Ranks ranks;
 #pragma unroll
     for (int i = 0; i < Run; ++i) {
       // Logits are in the order of their shares, and keep apart what those round together.
       constexpr bool by_logit = !Config::bias && Config::group_best == 1;
-      ranks[i] = exists(i) ? rank_of(by_logit ? logits[i] : shares[i] + bias[i]) : none;
+      ranks[i] = exists(i) ? rank_of(by_logit ? logits[i] : shares[i] + terms.bias[i]) : none;
     }
     if constexpr (Config::top_groups < Config::groups) keep_best_groups(ranks);
 
@@ -43,12 +50,9 @@ class Router {
       const int expert = take_best(ranks).index;
       if (lane_index() == turn) pick.expert = expert;
     }
-#pragma unroll
-    for (int i = 0; i < Run; ++i) {
-      const float share = __shfl_sync(all_lanes, shares[i], pick.expert / Run);
-      if (lane_index() < Config::top_k && pick.expert % Run == i) pick.weight = share;
-    }
+    pick.weight = of_pick(shares, pick);
     if (Config::normalize) pick.weight /= across_lanes<1, warp_size>(pick.weight, Plus{}) + 1e-20F;
+    if (Config::scales) pick.weight *= of_pick(terms.scales, pick);
     return {pick.expert, pick.weight * Config::scale};
   }
 
@@ -58,6 +62,16 @@ class Router {
   KJIT_CONSTANT u32 none = 0;
   KJIT_CONSTANT u32 sign = 0x80000000;
   KJIT_CONSTANT int group_size = Config::experts / Config::groups;
+
+  static float of_pick(const Floats& values, Pick pick) {
+    float found = 0;
+#pragma unroll
+    for (int i = 0; i < Run; ++i) {
+      const float value = __shfl_sync(all_lanes, values[i], pick.expert / Run);
+      if (lane_index() < Config::top_k && pick.expert % Run == i) found = value;
+    }
+    return found;
+  }
 
   /// The sum gives a zero and a NaN their positive forms.
   static u32 rank_of(float score) {

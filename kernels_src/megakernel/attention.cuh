@@ -33,7 +33,7 @@ class RunAttention {
     Exchange queries[teams * team_tokens * Shape::query_tiles];
     Exchange fresh[Config::width]
                   [2];  // the key and the value, by how far they are behind the last that is seen
-    float records[teams][attention_warps][Shape::group][Spec::record_floats];
+    float records[teams][Spec::team_warps][Shape::group][Spec::record_floats];
     float sinks[Shape::group];
   };
 
@@ -57,7 +57,7 @@ class RunAttention {
       if (is_active()) attention.store(turn * token_pitch, Shape::group);
       sync_workers();
       send_results(turn);
-      if (turn == share_ - 1) cache_own_keys();
+      if (Spec::caches && turn == share_ - 1) cache_own_keys();
       sync_workers();
     }
   }
@@ -69,7 +69,7 @@ class RunAttention {
 
   /// The first few warps of a team take the tiles in turn.
   bool is_active() const {
-    return (Together ? block_.warp % attention_warps : block_.warp) < min(run_.tiles.count, attention_warps);
+    return (Together ? block_.warp % attention_warps : block_.warp) < min(run_.tiles.count, Spec::team_warps);
   }
 
   Scratch& scratch() const { return block_.scratch<Scratch>(); }
@@ -77,6 +77,8 @@ class RunAttention {
 
   /// Heads of a token's projection, and how far apart they go in shared memory.
   struct Wanted {
+    int channel;
+    int age;
     int token;
     int first;
     int stride;
@@ -90,8 +92,8 @@ class RunAttention {
     const auto head_of = [lane](int i) -> int { return (i * warp_size + lane) / fours; };
     const auto dim_of = [lane](int i) -> int { return (i * warp_size + lane) % fours * 4; };
     const auto got = receive<Four<bf16>, ceil_div(larger(Heads::heads, 2) * fours, warp_size)>(
-        block_.p, block_.phase - 1, [&](int i) {
-          return four_at(block_, projected_channel, heads.token,
+        block_.p, block_.phase - heads.age, [&](int i) {
+          return four_at(block_, heads.channel, heads.token,
                          heads.first + head_of(i) * heads.stride + dim_of(i), head_of(i) < heads.count);
         });
 #pragma unroll
@@ -120,17 +122,21 @@ class RunAttention {
     const int token = is_query ? first_token() + (Together ? tile / Shape::query_tiles : 0) : last_ - behind;
     const int first_head = (Together ? tile % Shape::query_tiles : tile) * Heads::heads;
     const Wanted wanted =
-        is_query ? Wanted{token, (run_.head * Shape::group + first_head) * Shape::query_stride,
+        is_query ? Wanted{Spec::from, 1, token, (run_.head * Shape::group + first_head) * Shape::query_stride,
                           Shape::query_stride, min(Shape::group - first_head, Heads::heads), head_pitch}
-                 : Wanted{token, Shape::first_key + run_.head * dim, Shape::key_to_value, 2, exchange_pitch};
+                 : Wanted{Spec::keys_from, Spec::keys_age, token, Shape::first_key + Shape::stored_head(run_.head) * dim, Spec::values_from_keys ? 0 : Shape::key_to_value, 2, exchange_pitch};
     Exchange& place = is_query ? scratch().queries[tile] : scratch().fresh[behind][0];
-    const int own_head = is_query ? run_.head * Shape::group + min(first_head + Heads::column(), Shape::group - 1) : run_.head;
+    const int own_head = is_query ? run_.head * Shape::group + min(first_head + Heads::column(), Shape::group - 1) : Shape::stored_head(run_.head);
     const auto weights = Heads::template load_weights<Spec::one_plus>(
         static_cast<const bf16*>(is_query ? layer_.query_norm : layer_.key_norm) + (Spec::joint_norms ? own_head * dim : 0), true);
     ChunkRotator<Spec> rotator;
+    const float gain = is_query ? query_gain<Spec>(position_of(token)) : 1;
+    constexpr bool seeks_early = Heads::Slice::count == 1;
     rotator.prepare(Heads::lane());
-    rotator.seek(position_of(token), is_query ? query_gain<Spec>(position_of(token)) : 1);
-    rotator.settle();
+    if constexpr (seeks_early) {
+      rotator.seek(position_of(token), gain);
+      rotator.settle();
+    }
     receive_heads(wanted, elements(place));
     block_.mark(&Span::has_inputs);
 
@@ -143,9 +149,11 @@ class RunAttention {
     } else if constexpr (Spec::head_norms) {
       heads.template normalize<Spec::one_plus>(Spec::epsilon, weights);
     }
-    if constexpr (Spec::rotary_dim > 0) heads.rotate(rotator, place);
+    if constexpr (Spec::rotary_dim > 0 && seeks_early) heads.rotate(rotator, place);
+    if constexpr (Spec::rotary_dim > 0 && !seeks_early) heads.rotate(rotator, position_of(token), place, gain);
     __syncwarp();
     heads.publish(place);
+    if (Spec::normalizes_values && !is_query) normalize_value(scratch().fresh[behind][1]);
     if (Together && !is_query) {
       __syncwarp();
       quarantine(behind);
@@ -153,10 +161,18 @@ class RunAttention {
     if (fp8 && !is_query) narrow(behind);
   }
 
+  static void normalize_value(Exchange& place) {
+    Heads value{0, 1};
+    value.load({elements(place), 0, head_pitch}, 0, true);
+    __syncwarp();
+    value.template normalize<false>(Spec::epsilon, Heads::template load_weights<false>(nullptr, true));
+    value.publish(place);
+  }
+
   /// The checkpoint's, of the keys and then of the values.
   Scales head_scales() const {
-    return {fp8 && !Spec::row_scales ? static_cast<const float*>(layer_.scales) + run_.head : nullptr,
-            Spec::kv_heads};
+    return {fp8 && !Spec::row_scales ? static_cast<const float*>(layer_.scales) + Shape::stored_head(run_.head) : nullptr,
+ Spec::stored_heads};
   }
 
   /// In the room that its key's narrowing leaves.
@@ -190,13 +206,15 @@ class RunAttention {
     if (Spec::row_scales && lane_index() == 0) static_cast<u32*>(layer_.scales)[row] = fresh_scales(behind);
   }
 
-  /// A thread's 16 bytes of the key and of the value go to `place(0)` and `place(1)`.
+  /// A thread's first 16 bytes of the key and of the value go to `place(0)` and `place(1)`.
   template <class Place>
   void copy_fresh(int behind, const Place& place) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (lane_index() < row_chunks)
-        *place(half) = reinterpret_cast<const uint4*>(scratch().fresh[behind][half])[lane_index()];
+#pragma unroll
+      for (int first = 0; first < row_chunks; first += warp_size) {
+        if (lane_index() < row_chunks) place(half)[first] = reinterpret_cast<const uint4*>(scratch().fresh[behind][half])[first + lane_index()];
+      }
     }
   }
 
@@ -233,13 +251,13 @@ class RunAttention {
     const int heads = (min(share_, tokens_ - first) - 1) * token_pitch + Shape::group;
     Attention attention{elements(scratch().queries[first * Shape::query_tiles]) + quad() * head_pitch,
                         head_pitch, is_active() ? heads : 0, Spec::attention_scale * head_scales()[0],
-                        scratch().records[team()][block_.warp % attention_warps]};
+                        scratch().records[team()][block_.warp % Spec::team_warps]};
 #pragma unroll 1
     for (int done = 0; done < run_.tiles.count; done += Shape::stage_tiles) {
       const TakenStage stage = block_.ring.take<Shape::stage_bytes>();
       const int end = is_active() ? min(run_.tiles.count - done, Shape::stage_tiles) : 0;
 #pragma unroll 1
-      for (int i = (block_.warp - done) & (attention_warps - 1); i < end; i += attention_warps) {
+      for (int i = (block_.warp - done) & (Spec::team_warps - 1); i < end; i += Spec::team_warps) {
         const u32 keys = stage.address + i * 2 * Shape::tile_bytes;
         const u32 scales = stage.address + Shape::first_scale + i * tile_keys * 4;
         const int start = (run_.tiles.first + done + i) * tile_keys;
@@ -279,7 +297,7 @@ class RunAttention {
       const int first_dim = item % (dim / 4) * 4;
       auto outputs = mixed_outputs<Spec>(block_, token, head * dim + first_dim, whole, block_.phase + 1);
       Partial total =
-          merge_partials<attention_warps>(min(run_.tiles.count, attention_warps), 1, [&](int warp) {
+          merge_partials<Spec::team_warps>(min(run_.tiles.count, Spec::team_warps), 1, [&](int warp) {
             return Partial::load<dim>(scratch().records[team()][warp][item / (dim / 4)], first_dim);
           });
       if (const float scale = head_scales()[1]; fp8 && !Spec::row_scales)
@@ -317,7 +335,7 @@ struct Attend : AttentionOperands {
   void work(Block& block) const {
     const KeyRuns<Spec> runs{block};
     runs.for_each([&](const KeyRun& run) {
-      if constexpr (!lone_token) {
+      if constexpr (Spec::teams > 1) {
         if (run.tokens > 1) return RunAttention<Spec, true>{block, *this, runs, run}.run();
       }
       RunAttention<Spec, false>{block, *this, runs, run}.run();

@@ -3,7 +3,7 @@
 #include "../matrix/roles.cuh"
 #include "attention.cuh"
 #include "ballot.cuh"
-#include "delta.cuh"
+#include "recurrence.cuh"
 #include "embed.cuh"
 #include "experts.cuh"
 #include "gather.cuh"

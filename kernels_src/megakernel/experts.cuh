@@ -44,12 +44,12 @@ struct Choose : ChoiceOperands {
     if (block_index() >= Spec::takers) return;
 #pragma unroll 1
     for (int token = block.warp; token < block.token_count(); token += workers) {
-      const typename Own::Floats biases = Own::read_bias(bias);
+      const typename Own::Terms terms{bias, scales};
       const auto pairs = receive<float2, run / 2>(block.p, block.phase - 1, [&](int i) {
         return logits_at(block, token, Own::expert_of(2 * i), Own::exists(2 * i));
       });
       __syncwarp();
-      const Pick pick = Own::choose(__builtin_bit_cast(typename Own::Floats, pairs), biases);
+      const Pick pick = Own::choose(__builtin_bit_cast(typename Own::Floats, pairs), terms);
       if (lane_index() < Spec::top_k) block.shared.picks[token][lane_index()] = pick;
     }
     meet(block);
@@ -90,7 +90,7 @@ struct AddedWithShared {
       share = sigmoid(Spec::experts % 2 == 0 ? pair.x : pair.y);
     }
     auto mail =
-        ask_for_four(block.phase - 1, four_at(block, shared_channel, own.token, own.first, own.wanted));
+        ask_for_four(block.phase - Spec::shared_age, four_at(block, shared_channel, own.token, own.first, own.wanted));
     return [&block, share, mail,
             add = AddedOutputs<Spec>{}.prepare(block, own)](Array<float, 4> outputs) mutable {
       const Four<bf16> shared = mail.wait(block.p)[0];

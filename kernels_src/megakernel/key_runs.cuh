@@ -7,6 +7,7 @@
 
 namespace kjit::device::megakernel {
 
+/// A KV head with more query heads than a block takes counts as several here.
 template <class Spec>
 struct AttentionShape {
   using Heads = HeadTile<bf16, Spec::head_dim, 1>;
@@ -15,7 +16,7 @@ struct AttentionShape {
   KJIT_CONSTANT int outputs = Spec::kv_heads * group * Spec::head_dim;
   KJIT_CONSTANT int query_stride = Spec::head_dim * (Spec::gated ? 2 : 1);
   KJIT_CONSTANT int first_key = Spec::kv_heads * group * query_stride;
-  KJIT_CONSTANT int key_to_value = Spec::kv_heads * Spec::head_dim;
+  KJIT_CONSTANT int key_to_value = Spec::stored_heads * Spec::head_dim;
   KJIT_CONSTANT int query_tiles = ceil_div(group, Heads::heads);
 
   // A stage holds tiles of keys, each followed by its values, and then any scales of their rows.
@@ -24,6 +25,8 @@ struct AttentionShape {
   KJIT_CONSTANT int first_scale = 2 * stage_tiles * tile_bytes;
   KJIT_CONSTANT int stage_bytes = first_scale + row_scale_bytes<Spec>(stage_tiles);
 
+  static int stored_head(u32 head) { return head / (Spec::kv_heads / Spec::stored_heads); }
+
   /// The last of the pass's tokens that one sees.
   static int last_seen(const Block& block, int token) {
     return Spec::causal || lone_token ? token : block.first_token_of(block.p.tokens[token].sequence + 1) - 1;
@@ -31,7 +34,7 @@ struct AttentionShape {
 
   /// Among all the rows of a layer's pages.
   static i64 row_of(const Block& block, const AttentionOperands& layer, int token, int head, u32 key) {
-    return (i64{block.page_of(layer.page_table, token, key)} * Spec::kv_heads + head) * page_tokens +
+    return (i64{block.page_of(layer.page_table, token, key)} * Spec::stored_heads + stored_head(head)) * page_tokens +
            key % page_tokens;
   }
 };
@@ -52,7 +55,7 @@ template <class Spec>
 class KeyRuns {
   using Shape = AttentionShape<Spec>;
   KJIT_CONSTANT int blocks_per_head = larger(Config::blocks / Spec::kv_heads, 1);
-  KJIT_CONSTANT int most_together = lone_token ? 1 : attention_teams * Spec::team_tokens;
+  KJIT_CONSTANT int most_together = lone_token ? 1 : Spec::teams * Spec::team_tokens;
 
  public:
   explicit KeyRuns(const Block& block) {
@@ -67,11 +70,11 @@ class KeyRuns {
       const u32 all_tiles = __reduce_add_sync(all_lanes, earlier % most_together == 0 ? seen_.count : 0);
       takers = min(max(seen_.count / ((all_tiles - 1) / blocks_per_head + 1), 1U), blocks_per_head);
     }
-    const KeySplit split{seen_.count, takers, larger(Shape::stage_tiles, attention_warps), Spec::whole_tiles};
+    const KeySplit split{seen_.count, takers, larger(Shape::stage_tiles, Spec::team_warps), Spec::whole_tiles};
     size_ = split.size;
     runs_ = split.runs;
     end_ = items_end_ = lone_token ? runs_ : running_sum(runs_);
-    if (!lone_token && block.sequences() < block.token_count() && most() > 1) join_neighbours(token, earlier);
+    if (most_together > 1 && block.sequences() < block.token_count() && most() > 1) join_neighbours(token, earlier);
   }
 
   // The whole warp must call these.

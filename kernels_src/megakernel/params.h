@@ -62,10 +62,20 @@ struct NormOperands {
 
 struct PostNormOperands {
   const void* post_norm;
+  const float* rescale;
+};
+
+struct BranchOperands {
+  const void* branch_norms[2];
+};
+
+struct TableOperands {
+  const void* table;
 };
 
 struct ConvolutionOperands {
   const void* taps;
+  const void* conv_bias;
   void* recent;  // in the first slot
 };
 
@@ -86,14 +96,16 @@ struct AttentionOperands {
   const float* sinks;
 };
 
-struct DeltaOperands {
+struct RecurrenceOperands {
   const float* a_log;
   const float* dt_bias;
-  float* state;  // likewise
+  const float* skip;
+  float* state;  // in the first slot
 };
 
 struct ChoiceOperands {
   const float* bias;
+  const float* scales;
   const unsigned char* next_weights;  // which are brought into L2 meanwhile
 };
 
@@ -110,8 +122,9 @@ enum Channel : int {
   inner_channel,      // of the MLP
   routed_channel,     // a router's logits, in f32
   shared_channel,     // a shared expert's outputs
+  lent_channel,       // this and the next: the inputs of attentions whose keys later ones read
   // This and the next, in turns: the hidden state, while `hidden_channel` has what is added to it.
-  carried_channel,
+  carried_channel = lent_channel + 2,
 
   // These have shapes of their own.
   partials_channel = carried_channel + 2,  // [runs of keys, query heads, a record]

@@ -120,6 +120,23 @@ void for_each_part(const Team& team, const Visit& visit) {
   for (int turn = 0; turn < turns; turn += at_once) visit(VectorPart<Team, Width, at_once>{team, turn});
 }
 
+/// Gives a warp its own copy of some of a mixer's inputs. `source_of(four)` is that one's place among them.
+template <class Inputs, int Fours, class SourceOf>
+const Inputs& receive_for_warp(const Block& block, int token, const SourceOf& source_of) {
+  const auto own = [lane = fresh_lane()](int i) { return i * warp_size + lane; };
+  const auto got = receive<Four<bf16>, ceil_div(Fours, warp_size)>(block.p, block.phase - 1, [&](int i) {
+    return four_at(block, projected_channel, token, source_of(own(i)), own(i) < Fours);
+  });
+  Inputs& inputs = block.scratch<Inputs[workers]>()[block.warp];
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < got.size; ++i) {
+    if (own(i) < Fours) reinterpret_cast<Four<bf16>*>(&inputs)[own(i)] = got[i];
+  }
+  __syncwarp();
+  return inputs;
+}
+
 inline float sum_of_squares(const Four<bf16>& x) {
   return fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3]);
 }

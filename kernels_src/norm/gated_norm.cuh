@@ -24,14 +24,18 @@ void gated_norm(const GatedNormParams& p) {
   Slice x = Slice::load(p.x.row<const T>(token, head), thread, true);
   const Slice gate = Slice::load(p.gate.row<const T>(token, head), thread, true);
   Array<typename Chunk<T>::Floats, Slice::count> factors;
+  const float* weight = p.weight + (Config::gate_first ? head * Config::head_dim : 0);
+  float squares = 0;
 #pragma unroll
   for (int i = 0; i < 8 * Slice::count; ++i) {
     const float value = gate.chunks[i / 8][i % 8];
     const float opening = Config::sigmoid ? sigmoid(value) : Config::gelu ? gelu_tanh(value) : silu(value);
     const int first = min((i / 8 * threads + thread) * 8, Config::head_dim - 8);
-    factors[i / 8][i % 8] = Config::normalize ? opening * p.weight[first + i % 8] : opening;
+    factors[i / 8][i % 8] = Config::normalize ? opening * weight[first + i % 8] : opening;
+    const float gated = opening * x.chunks[i / 8][i % 8];
+    squares = fmaf(gated, gated, squares);
   }
-  const float scale = Config::normalize ? inverse_rms(x, Config::epsilon) : 1;
+  const float scale = Config::gate_first ? inverse_rms_of<Config::head_dim>(group_sum<threads>(squares), Config::epsilon) : Config::normalize ? inverse_rms(x, Config::epsilon) : 1;
 #pragma unroll
   for (int c = 0; c < Slice::count; ++c) {
 #pragma unroll

@@ -102,6 +102,7 @@ void rms_norm(const RmsNormParams& p, float* scratch) {
 #pragma unroll
     for (int c = 0; c < Slice::count; ++c) {
       x.chunks[c] = rounded_sum(x.chunks[c], Slice::load_chunk(residual, thread, c, p.aligned));
+      if constexpr (Config::scaled_sum) x.chunks[c] = scaled(x.chunks[c], *p.sum_scale);
     }
     if (live) x.store(p.sum.row<T>(outer, inner), thread, p.aligned);
   }

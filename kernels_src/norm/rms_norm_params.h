@@ -11,6 +11,7 @@ struct RmsNormParams {
   OutputRows sum;
   const void* weight;
   const void* post_weight;
+  const float* sum_scale;
   float* scales;  // of y in FP8
   long long scales_stride;
   long long rows;

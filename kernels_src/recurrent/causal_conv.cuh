@@ -67,6 +67,7 @@ void causal_conv(const CausalConvParams& p) {
   Array<Chunk<T>, Config::width> taps;
   Array<Chunk<T>, past + conv_strip> window;
   Array<Chunk<T>, past> latest;
+  const Chunk<T> bias = Config::bias ? chunk_at(static_cast<const T*>(p.bias) + channel) : Chunk<T>{};
 #pragma unroll
   for (int i = 0; i < taps.size; ++i) taps[i] = chunk_at(p.weight.row<const T>(i, 0) + channel);
 #pragma unroll
@@ -82,6 +83,7 @@ void causal_conv(const CausalConvParams& p) {
     typename Chunk<T>::Floats y{};
 #pragma unroll
     for (int c = 0; c < y.size; ++c) {
+      y[c] = bias[c];
 #pragma unroll
       for (int i = 0; i < taps.size; ++i) y[c] = __fmaf_rn(taps[i][c], window[t + i][c], y[c]);
       if constexpr (Config::silu) y[c] = silu(y[c]);

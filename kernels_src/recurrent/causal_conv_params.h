@@ -11,6 +11,7 @@ struct CausalConvParams {
   InputRows weight;
   OutputRows y;
   RecurrentBatch batch;
+  const void* bias;
 };
 
 }  // namespace kjit::device

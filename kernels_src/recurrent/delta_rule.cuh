@@ -27,8 +27,8 @@ void for_each_chunked(const DeltaRuleParams& p, const Wanted& wanted, const Visi
     const int index = first + lane_index();
     const auto own = index < p.batch.ragged.sequences ? p.batch[index] : RecurrentSequence{};
     const int tokens = chunked_tokens(own.kept, Config::batch_invariant);
-    const int end = before + running_sum(ceil_div(tokens, delta_chunk));
-    const Range chunks{end - ceil_div(tokens, delta_chunk), end};
+    const int end = before + running_sum(ceil_div(tokens, recurrent_chunk));
+    const Range chunks{end - ceil_div(tokens, recurrent_chunk), end};
     // Offsets that go backwards can make more chunks than there is room for.
     u32 lanes = __ballot_sync(all_lanes, tokens > 0 && end <= p.most_chunks && wanted(index, chunks));
 #pragma unroll 1
@@ -67,10 +67,7 @@ class LastSteps {
       const Four<bf16> outputs = strip.step(inputs, gates);
       if (lane_index() < 2)
         reinterpret_cast<Four<bf16>*>(p_.output.row<bf16>(token, head_) + column_)[lane_index()] = outputs;
-      const int last_kept = sequence.tokens.begin + sequence.kept - 1;
-      const int slot = token > last_kept    ? p_.batch.snapshot_of(token)
-                       : token == last_kept ? sequence.slot
-                                            : -1;
+      const int slot = p_.batch.slot_after(sequence, token);
       if (slot >= 0) store(slot);
       if (++token == sequence.tokens.end) return;
     }
@@ -142,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(warp_size)
   for_each_chunked(
       p, [&](int /*sequence*/, Range chunks) { return chunks.holds(chunk); },
       [&](Range tokens, int /*slot*/, int first_chunk) {
-        tokens.begin += (chunk - first_chunk) * delta_chunk;
+        tokens.begin += (chunk - first_chunk) * recurrent_chunk;
         ChunkPreparer<Config>::run(p, tokens, blockIdx.x % Config::value_heads, p.chunks[blockIdx.x]);
       });
 }

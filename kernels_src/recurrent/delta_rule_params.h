@@ -5,8 +5,6 @@
 namespace kjit::device {
 
 enum : int {
-  delta_chunk = 32,         // tokens
-  delta_most_steps = 6,     // more tokens are worth a chunk
   delta_step_columns = 8,   // of the state, for a warp
   delta_scan_columns = 16,  // and for a block
 };
@@ -17,13 +15,13 @@ struct DeltaChunk {
 
   /// For each token.
   struct Factors {
-    float recall[delta_chunk];   // of Sᵀk
-    float readout[delta_chunk];  // of Sᵀq
-    float write[delta_chunk];    // of k eᵀ in the next state
-    float decay[delta_chunk];    // since the chunk began
+    float recall[recurrent_chunk];   // of Sᵀk
+    float readout[recurrent_chunk];  // of Sᵀq
+    float write[recurrent_chunk];    // of k eᵀ in the next state
+    float decay[recurrent_chunk];    // since the chunk began
   };
 
-  unsigned short matrix[matrices][delta_chunk][delta_chunk];
+  unsigned short matrix[matrices][recurrent_chunk][recurrent_chunk];
   Factors factors;
 };
 
@@ -40,11 +38,5 @@ struct DeltaRuleParams {
   int most_chunks;
   RecurrentBatch batch;
 };
-
-/// How many of a sequence's tokens go in chunks, when its state is to be left after `kept`. The rest go one
-/// by one.
-constexpr int chunked_tokens(int kept, bool whole_chunks) {
-  return whole_chunks ? kept / delta_chunk * delta_chunk : kept > delta_most_steps ? kept : 0;
-}
 
 }  // namespace kjit::device

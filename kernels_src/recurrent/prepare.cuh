@@ -14,9 +14,9 @@ namespace kjit::device {
 /// By one warp, with a token for each thread.
 template <class Config>
 class ChunkPreparer {
-  static_assert(delta_chunk == warp_size);
-  using Tile = SharedTile<delta_chunk, Config::key_dim>;
-  using Square = float[delta_chunk][delta_chunk + 4];
+  static_assert(recurrent_chunk == warp_size);
+  using Tile = SharedTile<recurrent_chunk, Config::key_dim>;
+  using Square = float[recurrent_chunk][recurrent_chunk + 4];
 
  public:
   /// For the chunk that `tokens` start with.
@@ -48,10 +48,10 @@ class ChunkPreparer {
     const float decay = expf(level);
     out.factors.recall[own] = decay * key_scale;
     out.factors.readout[own] = decay * query_scale;
-    out.factors.write[own] = expf(of_token(level, delta_chunk - 1) - level) * key_scale;
+    out.factors.write[own] = expf(of_token(level, recurrent_chunk - 1) - level) * key_scale;
     out.factors.decay[own] = decay;
 #pragma unroll 8
-    for (int i = 0; i < delta_chunk; ++i) {
+    for (int i = 0; i < recurrent_chunk; ++i) {
       const float gap = of_token(level, i) - level;
       const float fading = __expf(gap) * key_scale;
       const float mix = query_products[i][own] * of_token(query_scale, i) * fading;
@@ -60,9 +60,9 @@ class ChunkPreparer {
     }
     __syncthreads();
 
-    Array<float, delta_chunk> column;
+    Array<float, recurrent_chunk> column;
 #pragma unroll
-    for (int i = 0; i < delta_chunk; ++i) {
+    for (int i = 0; i < recurrent_chunk; ++i) {
       column[i] = i == own ? gates.beta : 0;
 #pragma unroll
       for (int j = 0; j < i; ++j) column[i] -= key_products[i][j] * column[j];

@@ -34,12 +34,12 @@ class ChunkScan {
   KJIT_CONSTANT int warp_rows = ceil_div(Config::key_dim / 16, Config::warps) * 16;
 
   /// The block's columns by the chunk's tokens.
-  using PerToken = Array<MatrixC, delta_chunk / 8>;
+  using PerToken = Array<MatrixC, recurrent_chunk / 8>;
 
   struct Stage {
-    using Keys = SharedTile<delta_chunk, Config::key_dim>;
-    using Values = SharedTile<delta_chunk, delta_scan_columns>;
-    using Matrices = SharedTile<DeltaChunk::matrices * delta_chunk, delta_chunk>;
+    using Keys = SharedTile<recurrent_chunk, Config::key_dim>;
+    using Values = SharedTile<recurrent_chunk, delta_scan_columns>;
+    using Matrices = SharedTile<DeltaChunk::matrices * recurrent_chunk, recurrent_chunk>;
     using Factors = SharedTile<1, sizeof(DeltaChunk::Factors) / 2>;
     KJIT_CONSTANT int bytes = 2 * Keys::bytes + Values::bytes + Matrices::bytes + Factors::bytes;
 
@@ -84,7 +84,7 @@ class ChunkScan {
     for (int chunk = 0; chunk < Config::stages - 1; ++chunk) load(chunk);
     for_each_state([](float& own, const float& stored) { own = stored; });
 #pragma unroll 1
-    for (int chunk = 0; chunk * delta_chunk < tokens_.size(); ++chunk) {
+    for (int chunk = 0; chunk * recurrent_chunk < tokens_.size(); ++chunk) {
       wait_for_copies<Config::stages - 2>();
       __syncthreads();
       read_state(Stage{chunk});
@@ -137,7 +137,7 @@ class ChunkScan {
 
   void load(int chunk) const {
     const Stage stage{chunk};
-    const int first = tokens_.begin + chunk * delta_chunk;
+    const int first = tokens_.begin + chunk * recurrent_chunk;
     if (const int left = tokens_.end - first; left > 0) {
       const int key_head = key_head_of<Config>(head_);
       const DeltaChunk& prepared = p_.chunks[i64{first_chunk_ + chunk} * Config::value_heads + head_];
@@ -146,7 +146,7 @@ class ChunkScan {
                                            left);
       stage.values.template load<threads>(p_.value.row<const bf16>(first, head_) + column_,
                                           p_.value.outer_stride, left);
-      stage.matrices.template load<threads>(prepared.matrix[0][0], delta_chunk);
+      stage.matrices.template load<threads>(prepared.matrix[0][0], recurrent_chunk);
       stage.factors.template load<threads>(reinterpret_cast<const u16*>(&prepared.factors), 0);
     }
     commit_copies();
@@ -158,7 +158,7 @@ class ChunkScan {
     for_each_square([&](const MatrixC* square, int row) {
       const SplitOperand state{square};
 #pragma unroll
-      for (int t = 0; t < delta_chunk; t += 16) {
+      for (int t = 0; t < recurrent_chunk; t += 16) {
         state.multiply(&recalled[t / 8], stage.keys.by_rows(t, row));
         state.multiply(&read[t / 8], stage.queries.by_rows(t, row));
       }
@@ -170,11 +170,11 @@ class ChunkScan {
   /// Adds to the sums of the 16 tokens from `token` on: a times the transpose of a lower triangular matrix.
   static void multiply_triangle(MatrixC* sums, int token, const PerToken& a, const Stage& stage,
                                 int high_matrix) {
-    const int row = high_matrix * delta_chunk + token;
+    const int row = high_matrix * recurrent_chunk + token;
 #pragma unroll
     for (int j = 0; j <= token; j += 16) {
       const SplitOperand part{&a[j / 8]};
-      multiply_add<bf16>(sums, part.high, stage.matrices.by_rows(row + delta_chunk, j));
+      multiply_add<bf16>(sums, part.high, stage.matrices.by_rows(row + recurrent_chunk, j));
       part.multiply(sums, stage.matrices.by_rows(row, j));
     }
   }
@@ -185,7 +185,7 @@ class ChunkScan {
     PerToken misses;
     PerToken errors{};
 #pragma unroll
-    for (int t = 0; t < delta_chunk; t += 16) {
+    for (int t = 0; t < recurrent_chunk; t += 16) {
       const MatrixA values = stage.values.template square<true>(t, 0);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -203,13 +203,13 @@ class ChunkScan {
   }
 
   void write_state(const Stage& stage, PerToken errors) {
-    const float decay = factors_of(stage).decay[delta_chunk - 1];
+    const float decay = factors_of(stage).decay[recurrent_chunk - 1];
 #pragma unroll
     for (int f = 0; f < errors.size; ++f) errors[f] = scaled(errors[f], f, factors_of(stage).write);
 #pragma unroll
     for (int i = 0; i < 4 * state_.size; ++i) state_[i / 4][i % 4] *= decay;
 #pragma unroll
-    for (int t = 0; t < delta_chunk; t += 16) {
+    for (int t = 0; t < recurrent_chunk; t += 16) {
       const SplitOperand written{&errors[t / 8]};
       for_each_square(
           [&](MatrixC* state, int row) { written.multiply(state, stage.keys.by_columns(t, row)); });
@@ -219,7 +219,7 @@ class ChunkScan {
   /// A zero of a triangle does not stop a later token's NaN. So this solves again with zeros for all that is
   /// not finite, and gives the first token that had any.
   static int solve_up_to_flaw(const Stage& stage, PerToken& errors) {
-    int first = delta_chunk;
+    int first = recurrent_chunk;
     const auto clear = [&](MatrixC& values, int fragment) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -238,11 +238,11 @@ class ChunkScan {
   void store_outputs(int chunk, PerToken errors) const {
     const Stage stage{chunk};
     const MatrixC& last = errors[errors.size - 1];  // which every flaw reaches
-    int flawed = delta_chunk;
+    int flawed = recurrent_chunk;
     if (__builtin_expect(__any_sync(all_lanes, !isfinite(last[1] + last[3])), 0))
       flawed = solve_up_to_flaw(stage, errors);
 #pragma unroll
-    for (int t = 0; t < delta_chunk; t += 16) {
+    for (int t = 0; t < recurrent_chunk; t += 16) {
       if (warp_ != Config::warps - 1 - t / 16 % Config::warps) continue;
       const float* readout = factors_of(stage).readout;
       MatrixC outputs[] = {shares(by_queries).sum(t / 8, readout),
@@ -251,7 +251,7 @@ class ChunkScan {
       const MatrixA pairs = as_operand<bf16>(outputs);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int token = tokens_.begin + chunk * delta_chunk + t + half * 8 + quad();
+        const int token = tokens_.begin + chunk * recurrent_chunk + t + half * 8 + quad();
         u32* row = reinterpret_cast<u32*>(p_.output.row<bf16>(token, head_) + column_) + quad_lane();
         const u32 left = transpose_block(pairs[2 * half]);
         const u32 right = transpose_block(pairs[2 * half + 1]);

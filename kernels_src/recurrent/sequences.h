@@ -5,6 +5,17 @@
 
 namespace kjit::device {
 
+enum : int {
+  recurrent_chunk = 32,   // tokens
+  most_single_steps = 6,  // more tokens are worth a chunk
+};
+
+/// How many of a sequence's tokens go in chunks, when its state is to be left after `kept`. The rest go one
+/// by one.
+constexpr int chunked_tokens(int kept, bool whole_chunks) {
+  return whole_chunks ? kept / recurrent_chunk * recurrent_chunk : kept > most_single_steps ? kept : 0;
+}
+
 struct RecurrentSequence {
   Range tokens;  // none if it is padding
   int kept;      // the state is left as it was after so many
@@ -27,6 +38,12 @@ struct RecurrentBatch {
   constexpr int snapshot_of(int token) const {
     const long long slot = snapshots.data != nullptr ? snapshots[token] : -1;
     return slot >= 0 && slot < slot_count ? static_cast<int>(slot) : -1;
+  }
+
+  /// Likewise for any token of a sequence.
+  constexpr int slot_after(const RecurrentSequence& sequence, int token) const {
+    const int last_kept = sequence.tokens.begin + sequence.kept - 1;
+    return token > last_kept ? snapshot_of(token) : token == last_kept ? sequence.slot : -1;
   }
 
   template <class T>

@@ -124,6 +124,21 @@ Json Json::parse(std::string_view text) {
   return bridge.take();
 }
 
+std::string Json::with_infinities_spelt(std::string_view text) {
+  constexpr std::string_view word = "Infinity";
+  std::string spelt;
+  std::size_t copied = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') in_string = !in_string;
+    if (text[i] == '\\') ++i;
+    if (in_string || !text.substr(std::min(i, text.size())).starts_with(word)) continue;
+    spelt.append(text.substr(copied, i - copied)).append(R"({"__float__": "Infinity"})");
+    copied = i + word.size();
+  }
+  return spelt.append(text.substr(copied));
+}
+
 Json Json::parse_member(std::string_view text, std::string_view key) {
   JsonBridge bridge{key};
   nlohmann::json::sax_parse(text, &bridge);

@@ -40,6 +40,9 @@ class Json {
   /// Refuses repeated keys, and nesting past `max_depth`.
   static Json parse(std::string_view text);
 
+  /// Python writes a bare Infinity, which is no JSON. It becomes what transformers now writes for it.
+  static std::string with_infinities_spelt(std::string_view text);
+
   /// One member of an object, or null. It stops there, which spares most of a large file.
   static Json parse_member(std::string_view text, std::string_view key);
 

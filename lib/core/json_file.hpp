@@ -11,7 +11,7 @@ namespace kjit {
 template <class Use>
 auto with_json_file(const fs::path& path, const Use& use) {
   const std::string text = read_file(path, Json::max_file_bytes);
-  return blaming(quote(path.native()), [&] { return use(Json::parse(text)); });
+  return blaming(quote(path.native()), [&] { return use(Json::parse(Json::with_infinities_spelt(text))); });
 }
 
 }  // namespace kjit

@@ -14,12 +14,7 @@ namespace {
 
 constexpr std::string_view head_name = "lm_head.weight";
 
-/// As transformers names it in memory, in a model for text alone.
-std::string plain_name(const std::string& name) {
-  constexpr std::string_view nested = "model.language_model.";
-  const std::string own = formats::names_of(name)[0];
-  return own.starts_with(nested) ? "model." + own.substr(nested.size()) : own;
-}
+using formats::plain_name;
 
 void require_dense(const ConstTensorView& tensor, const Dims& shape) {
   ops::require_dtype("dtype", tensor.dtype);

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/math.hpp"
-#include "kernels_src/recurrent/delta_rule_params.h"
+#include "kernels_src/recurrent/sequences.h"
 #include "kv_cache/shared_keys.hpp"
 
 namespace kjit::models {
@@ -304,9 +304,9 @@ int Policy::count_for(const Task& task, int most, int rows) const {
   }
   if (layout_.recurrent && layout_.batch_invariant) {
     // The prompt's whole chunks go on tensor cores, and all else one by one, even when it is computed again.
-    const int chunked = round_down(task.prompt_size, device::delta_chunk);
-    end = end < chunked ? round_down(end, device::delta_chunk)
-                        : std::min(end, std::max(begin, chunked) + device::delta_chunk - 1);
+    const int chunked = round_down(task.prompt_size, device::recurrent_chunk);
+    end = end < chunked ? round_down(end, device::recurrent_chunk)
+                        : std::min(end, std::max(begin, chunked) + device::recurrent_chunk - 1);
   }
   return end - begin;
 }

@@ -8,7 +8,7 @@
 #include "core/log.hpp"
 #include "core/math.hpp"
 #include "core/text.hpp"
-#include "kernels_src/recurrent/delta_rule_params.h"
+#include "kernels_src/recurrent/sequences.h"
 #include "model/tensor_parallel/ranks_state.hpp"
 #include "ops/spec_checks.hpp"
 #include "runtime/context_state.hpp"
@@ -188,7 +188,7 @@ void Settings::take(const ModelConfig& config, const auto& options, bool on_gpu)
   if (options.engine) require_possible(*options.engine, on_gpu);
   if (!options.batch_invariant) return;
   if (options.engine == DecoderEngine::megakernel) fail("{}", invariance_needs_composed);
-  ops::require_range("chunk", std::optional{options.chunk}.value_or(INT32_MAX), device::delta_chunk,
+  ops::require_range("chunk", std::optional{options.chunk}.value_or(INT32_MAX), device::recurrent_chunk,
                      INT32_MAX, "with batch_invariant");
   if (on_gpu) cache.engine = DecoderEngine::composed;
 }
@@ -200,7 +200,7 @@ Settings Settings::of_decoder(const ModelConfig& config, const DecoderOptions& o
   settings.rules.sequences = 1;
   CacheOptions& cache = settings.cache;
   cache.sequences = 1;
-  cache.chunk = options.chunk - (options.batch_invariant ? options.chunk % device::delta_chunk : 0);
+  cache.chunk = options.chunk - (options.batch_invariant ? options.chunk % device::recurrent_chunk : 0);
   cache.engine = cache.engine.value_or(!on_gpu ? reference : config.ranks ? composed : megakernel);
   cache.max_context = CacheLayout{config, cache, settings.extras}.max_context;
   return settings;
@@ -214,7 +214,7 @@ Settings::Settings(const ModelConfig& config, const SchedulerOptions& options,
     fail("gpu_memory_utilization: expected more than 0 and at most 1, got {}", *share);
   cache.tokens = options.tokens;
   extras.reuses_prefixes = options.reuse_prefixes;
-  extras.scoring_rows = 2 * device::delta_chunk;
+  extras.scoring_rows = 2 * device::recurrent_chunk;
   if (room && trained) *room -= std::min(*room, trained->bytes());
   const Needs needs{config, extras, options.always_draft};
   const std::int64_t spare = room ? spare_room(needs, options, config.max_positions, *room) : 0;

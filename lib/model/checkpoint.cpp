@@ -12,6 +12,7 @@
 #include "core/math.hpp"
 #include "core/parallel.hpp"
 #include "core/text.hpp"
+#include "model/adapter.hpp"
 #include "model/cache_format.hpp"
 #include "model/formats/scheme.hpp"
 #include "model/tensor_parallel/split.hpp"
@@ -28,12 +29,6 @@ void warn_of(std::string_view what, std::span<const std::string> names) {
   if (shown.empty()) return;
   log::warn("these {} are not used, as they are not by transformers: {}{}", what, join(shown),
             shown.size() < names.size() ? fmt::format(" and {} more", names.size() - shown.size()) : "");
-}
-
-const fs::path& without_adapter(const fs::path& folder) {
-  if (std::error_code ignored; fs::exists(folder / "adapter_config.json", ignored))
-    fail("{} holds an adapter, which is not supported: merge it into the weights", quote(folder.native()));
-  return folder;
 }
 
 /// Its elements in the tensor that holds it, if they are in order there.
@@ -59,7 +54,7 @@ bool adds_nothing(const Shards& files, const std::string& name) {
 
 bool is_of_no_use(std::string_view name, const ModelConfig& config) {
   if (name.starts_with(text_prefix)) name.remove_prefix(text_prefix.size());
-  constexpr std::array others{"mtp.", "visual.", "vision_tower.", "multi_modal_projector."};
+  constexpr std::array others{"mtp.", "visual.", "vision_tower.", "multi_modal_projector.", "audio_tower.", "embed_vision.", "embed_audio.", "vision_embedder."};
   constexpr std::array endings{"rotary_emb.inv_freq", "self_attn.k_scale",      "self_attn.v_scale",
                                "self_attn.kv_scale",  "self_attn.k_zero_point", "self_attn.v_zero_point", "k_proj.k_scale", "v_proj.v_scale"};
   const bool scales_cache = config.scheme && config.scheme->scales_cache &&
@@ -68,12 +63,16 @@ bool is_of_no_use(std::string_view name, const ModelConfig& config) {
       name.starts_with("layers.") ? std::atoi(&name[7]) - std::ssize(config.layers) : -1;
   return std::ranges::any_of(others, [&](const char* other) { return name.starts_with(other); }) ||
          std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); }) ||
+         std::ranges::any_of(config.spare_modules, [&](const std::string& module) { return name.find(module) != std::string::npos; }) ||
          scales_cache || (past_last >= 0 && past_last < config.prediction_layers);
 }
 
 Checkpoint::Checkpoint(const fs::path& folder)
-    : config_{ModelConfig::load(folder)}, files_{std::make_shared<Shards>(without_adapter(folder))} {
+: config_{ModelConfig::load(folder)} {
+  const auto files = std::make_shared<Shards>(folder);
+  files_ = files;
   choose_names();
+  if (has_adapter(folder)) files->patch(patches_from(folder));
   choose_cache_formats();
   unpacked_ = config_;
   config_.pack([&](const Source::Part& part) { return find_packing(part); });
@@ -122,8 +121,10 @@ void Checkpoint::keep_share(const Ranks& ranks) {
 
 void Checkpoint::choose_names() {
   prefix_ = text_prefix;
-  for (const std::string nested : {"language_model.model.", "model.language_model."}) {
-    if (files_->has(nested + "embed_tokens.weight") || files_->has(nested + "norm.weight")) prefix_ = nested;
+  for (const std::string nested : {"language_model.model.", "model.language_model.", "backbone."}) {
+    for (const Weight& weight : {config_.lookup.table, config_.head.norm.weight}) {
+      if (files_->has(nested + weight->parts[0].name.substr(text_prefix.size()))) prefix_ = nested;
+    }
   }
   table_name_ = own_table_name();
   head_name_ = "language_model.lm_head.weight";
@@ -138,11 +139,25 @@ void Checkpoint::choose_names() {
   }
 }
 
+std::map<std::string, Patch> Checkpoint::patches_from(const fs::path& folder) {
+  if (config_.scheme) fail("{} has an adapter beside a quantised model: merge it into the plain one, and quantise that", quote(folder.native()));
+  if (table_name_ != head_name_ && files_->has(head_name_)) config_.tie(false);
+  require(config_.weights());
+  auto patches = read_adapter(folder, *this, config_.unused);
+  if (config_.is_tied() && patches.contains(table_name_))
+    fail("the adapter changes {}, and the model ties its head to that, so neither can be adapted", quote(table_name_));
+  return patches;
+}
+
 void Checkpoint::choose_cache_formats() {
   for (Layer& layer : config_.layers) {
     for (Step& step : layer) {
       auto* attention = std::get_if<Attention>(&step.op);
       if (attention == nullptr) continue;
+      if (attention->lender) {
+        attention->cache_format = config_.owner_of(*attention).cache_format;
+        continue;
+      }
       const Projection& heads = *writer_of(layer, step.input)->as<Projection>();
       if (heads.bias) require({heads.bias});
       attention->cache_format = cache_format_of(*this, *attention, heads);
@@ -160,6 +175,10 @@ std::optional<Packing> Checkpoint::find_packing(const Source::Part& part) {
   StoredMatrix& stored = matrices_.emplace(part.name, config_.scheme->describe(module)).first->second;
   stored.is_fused = &holder != &part;
   return stored.check(*files_);
+}
+
+std::string Checkpoint::own_table_name() const {
+  return prefix_ + config_.lookup.table->parts[0].name.substr(text_prefix.size());
 }
 
 std::string Checkpoint::stored_name(const Source::Part& part) const {

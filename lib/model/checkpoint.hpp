@@ -36,7 +36,7 @@ class Checkpoint {
   /// The part itself, or the fused tensor that holds it in this checkpoint.
   const Source::Part& holder_of(const Source::Part& part) const;
 
-  std::string own_table_name() const { return prefix_ + "embed_tokens.weight"; }
+  std::string own_table_name() const ;
 
   /// For a part of a packed weight.
   StoredMatrix matrix(const Source::Part& part) const { return matrices_.at(part.name).share_of(part); }
@@ -55,6 +55,7 @@ class Checkpoint {
 
  private:
   void choose_names();
+  std::map<std::string, Patch> patches_from(const fs::path& folder);
   void choose_cache_formats();
 
   /// Throws for one of a quantised module.

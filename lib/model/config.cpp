@@ -1,10 +1,12 @@
 #include "model/config.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "core/fail.hpp"
 #include "core/json_file.hpp"
 #include "core/text.hpp"
+#include "model/adapter.hpp"
 #include "model/families/table.hpp"
 #include "model/formats/scheme.hpp"
 #include "model/generation.hpp"
@@ -75,6 +77,8 @@ std::vector<Weight> matrices_of(const Step& step) {
 }
 
 ModelConfig ModelConfig::load(const fs::path& folder) {
+  if (std::error_code ignored; has_adapter(folder) && !fs::exists(folder / "config.json", ignored))
+    fail("{} has an adapter alone: put its base model's files beside it, or use the Python package, which finds them", quote(folder.native()));
   ModelConfig config = with_json_file(folder / "config.json", describe_model);
   config.end_tokens = read_end_tokens(folder);
   config.scheme = read_scheme(folder, config.unused);
@@ -138,7 +142,7 @@ std::vector<Weight> ModelConfig::weights() const {
   for (const Layer& layer : layers) {
     std::vector<Weight> last;  // after the layer's norms and projections
     for (const Step& step : layer) {
-      if (const auto* norm = step.as<Norm>()) all.push_back(norm->weight);
+      if (const auto* norm = step.as<Norm>()) all.insert(all.end(), {norm->weight, norm->rescale});
       for_each_projection(step, [&](const Projection& own) {
         all.insert(all.end(), own.slabs.begin(), own.slabs.end());
         all.push_back(own.bias);
@@ -152,18 +156,26 @@ std::vector<Weight> ModelConfig::weights() const {
     }
     all.insert(all.end(), last.begin(), last.end());
   }
-  std::erase(all, nullptr);
+  std::set<Weight> seen{nullptr};
+  std::erase_if(all, [&](const Weight& weight) { return !seen.insert(weight).second; });
   return all;
 }
 
 std::vector<std::pair<const void*, State>> ModelConfig::states() const {
   std::vector<std::pair<const void*, State>> all;
   for_each_op([&](const auto& op) {
-    if constexpr (requires { op.state(); }) all.emplace_back(&op, op.state());
+    if constexpr (requires { op.state(); }) {
+      if (State own = op.state(); !own.of_token.empty() || !own.of_sequence.empty()) all.emplace_back(&op, std::move(own));
+    }
   });
   if (kept_width > 0)
     all.emplace_back(nullptr, State{{Dims{1, kept_width}}, all[0].second.window, {}, {.exact = true}});
   return all;
+}
+
+const Attention& ModelConfig::owner_of(const Attention& step) const {
+  if (!step.lender) return step;
+  return *std::ranges::find_if(layers[*step.lender], [](const Step& each) { return each.as<Attention>(); })->as<Attention>();
 }
 
 bool ModelConfig::is_recurrent() const {

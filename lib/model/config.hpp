@@ -59,6 +59,9 @@ struct ModelConfig {
   std::vector<std::pair<const void*, State>> states() const;
   bool is_recurrent() const;
 
+  /// Of the keys and values that an attention reads.
+  const Attention& owner_of(const Attention& step) const;
+
   Reach reach_of(std::int64_t length) const { return length > near_positions ? Reach::far : Reach::near; }
 
   /// Those that sequences of up to this length have.
@@ -77,6 +80,7 @@ struct ModelConfig {
   std::vector<int> end_tokens;
   std::shared_ptr<const Scheme> scheme;  // of quantisation
   std::vector<std::string> unused;  // keys that change nothing in transformers either, quoted for a warning
+  std::vector<std::string> spare_modules;  // which a checkpoint may store, and transformers does not read
   int prediction_layers = 0;        // of further tokens, which are stored after the model's own
   std::shared_ptr<const MtpHead> mtp;       // if the family has one; a checkpoint may still lack it
   std::shared_ptr<const Shards> mtp_files;  // if it does not

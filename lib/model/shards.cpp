@@ -28,6 +28,29 @@ void in_pieces(Region region, std::size_t first, std::size_t size, std::span<std
 
 }  // namespace
 
+void Patch::apply(std::size_t first, std::span<float> values) const {
+  if (!replacement.empty()) std::copy_n(&replacement[first], values.size(), values.begin());
+  std::vector<float> sums;
+  for (std::size_t done = 0; rank > 0 && done < values.size(); done += sums.size()) {
+    const std::size_t row = (first + done) / columns;
+    const std::size_t column = (first + done) % columns;
+    sums.assign(std::min(columns - column, values.size() - done), 0);
+    for (std::size_t term = row / rows * rank; term < (row / rows + 1) * rank; ++term) {
+      const float factor = of_rows[term * rows + row % rows];
+      const float* line = &of_columns[term * columns + column];
+      for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += factor * line[i];
+    }
+    for (std::size_t i = 0; i < sums.size(); ++i) values[done + i] += sums[i];
+  }
+}
+
+Shards Shards::of_file(const fs::path& folder, const std::string& name) {
+  Shards one;
+  one.folder_ = folder;
+  one.files_.emplace(single_name, folder / name);
+  return one;
+}
+
 Shards::Shards(fs::path folder, const std::string& another) : folder_{std::move(folder)} {
   std::error_code ignored;
   if (!another.empty() && fs::exists(folder_ / another, ignored)) {
@@ -75,6 +98,10 @@ DType Shards::float_dtype(const std::string& name) const {
 
 void Shards::read(const std::string& name, const Region& region, std::size_t first,
                   std::span<std::byte> bytes) const {
+  if (patches_.contains(name)) {
+    const std::size_t size = size_of(float_dtype(name));
+    return read_as(name, {region.first / size, region.length / size, region.stride / size, region.runs}, float_dtype(name), first / size, bytes);
+  }
   in_pieces(region, first, 1, bytes,
             [&](std::size_t place, std::span<std::byte> piece) { file_of(name).read(name, place, piece); });
 }
@@ -83,12 +110,15 @@ void Shards::read_as(const std::string& name, const Region& region, DType dtype,
                      std::span<std::byte> bytes) const {
   const DType stored = float_dtype(name);
   const std::size_t size = size_of(dtype);
+  const auto patch = patches_.find(name);
   in_pieces(region, first, size, bytes, [&](std::size_t place, std::span<std::byte> piece) {
-    if (stored == dtype) return file_of(name).read(name, place * size, piece);
-    std::vector<std::byte> raw(piece.size() / size * size_of(stored));
+    if (stored == dtype && patch == patches_.end()) return file_of(name).read(name, place * size, piece);
+    std::vector<float> values(piece.size() / size);
+    std::vector<std::byte> raw(values.size() * size_of(stored));
     file_of(name).read(name, place * size_of(stored), raw);
-    for (std::size_t i = 0; i < piece.size() / size; ++i)
-      ops::write_element(dtype, ops::read_element(stored, &raw[i * size_of(stored)]), &piece[i * size]);
+    for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(ops::read_element(stored, &raw[i * size_of(stored)]));
+    if (patch != patches_.end()) patch->second.apply(place, values);
+    for (std::size_t i = 0; i < values.size(); ++i) ops::write_element(dtype, values[i], &piece[i * size]);
   });
 }
 

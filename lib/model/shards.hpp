@@ -15,6 +15,19 @@ struct Region {
   std::size_t runs = 1;
 };
 
+/// What an adapter does to a tensor: it takes its place, or adds a product of low rank to each of its matrices, or both.
+struct Patch {
+  /// To a run of the elements.
+  void apply(std::size_t first, std::span<float> values) const;
+
+  std::vector<float> replacement;
+  std::size_t rank = 0;
+  std::size_t rows = 0;
+  std::size_t columns = 0;
+  std::vector<float> of_rows;     // [matrices, rank, rows]
+  std::vector<float> of_columns;  // [matrices, rank, columns]
+};
+
 class Shards {
  public:
   static constexpr const char* single_name = "model.safetensors";
@@ -22,6 +35,11 @@ class Shards {
 
   /// Reads the headers alone. The folder may have `another` file, which its index need not name.
   explicit Shards(fs::path folder, const std::string& another = "");
+
+  static Shards of_file(const fs::path& folder, const std::string& name);
+
+  /// From here on, reading gives these tensors as they are changed.
+  void patch(std::map<std::string, Patch> patches) { patches_ = std::move(patches); }
 
   std::vector<std::string> names() const;
   bool has(const std::string& name) const;
@@ -55,9 +73,12 @@ class Shards {
   [[noreturn]] void refuse(const std::string& name, std::string_view reason) const;
 
  private:
+  Shards() = default;
+
   fs::path folder_;
   std::map<std::string, SafetensorsReader> files_;
   std::map<std::string, std::string> file_names_;  // by tensor, if there is an index
+  std::map<std::string, Patch> patches_;
 };
 
 }  // namespace kjit::models

@@ -44,11 +44,12 @@ struct Lookup {
   double scale = 1;
 };
 
-/// y = rms(x) * weight
+/// y = rms(x) * weight. With a side input, x is the sum of the two.
 struct Norm {
   Weight weight;
   NormWeight kind = NormWeight::plain;
   double epsilon = 0;
+  Weight rescale{};  // if it adds: one number, by which the hidden state is then multiplied
 };
 
 /// How ranks share a projection.
@@ -103,10 +104,12 @@ enum class Sight {
 struct Attention {
   int query_rows() const { return query_heads * head_dim * (gated ? 2 : 1); }
   int key_rows() const { return kv_heads * head_dim; }
-  int inputs() const { return query_rows() + 2 * key_rows(); }
+  int first_value() const { return query_rows() + (values_from_keys ? 0 : key_rows()); }
+  int inputs() const { return lender ? query_rows() : first_value() + key_rows(); }
   int outputs() const { return query_heads * head_dim; }
   bool sees_all_before() const { return sight == Sight::causal && window == 0 && first_key == 0; }
   State state() const {
+    if (lender) return {};
     return {{Dims{kv_heads, head_dim}, Dims{kv_heads, head_dim}}, window, {}, cache_format};
   }
   std::vector<Weight> weights() const { return {query_norm.weight, key_norm, sinks}; }
@@ -126,6 +129,9 @@ struct Attention {
   CacheFormat cache_format{};
   Weight sinks{};            // one more score for each head, which has no value
   bool joint_norms = false;  // each of the two norms is of all heads at once
+  bool normalizes_values = false;  // with no weight
+  bool values_from_keys = false;   // as those are before their norm; x then has no values
+  std::optional<int> lender{};     // the layer whose keys and values it reads; x then has only queries
 };
 
 /// DeepSeek's multi-head latent attention. To the cache it has one KV head, whose key is a latent and then a
@@ -148,7 +154,7 @@ struct Mla : Attention {
 };
 
 /// A mixture of experts: the weighted sum of x's chosen ones, each an MLP, and of any shared one. A rank has
-/// whole experts.
+/// whole experts. The router reads the side input, if there is one.
 struct Moe {
   struct Shared {
     Projection expand;
@@ -156,7 +162,8 @@ struct Moe {
     bool gated = false;  // by the sigmoid of one more output of the router
   };
 
-  std::vector<Weight> weights() const { return {bias, gate_up, down, gate_up_bias, down_bias}; }
+  std::vector<Weight> weights() const { return {bias, gate_up, down, gate_up_bias, down_bias, scales}; }
+  int inputs() const { return static_cast<int>(gate_up->shape[1]); }
 
   RouteExpertsSpec routing;
   Projection router;
@@ -170,13 +177,25 @@ struct Moe {
   Weight gate_up_bias{};  // stacks too, if it has them
   Weight down_bias{};
   ValueChange change{};  // in place of a gate
+  Weight scales{};  // of the routing
 };
 
-/// Gated DeltaNet, which ranks share by heads. x holds q, k and v, which are the channels, and then z, a and
-/// b.
-struct DeltaNet {
+/// What the recurrences share: a convolution of some channels of x, heads that fade, and a gated norm of their
+/// outputs. Ranks share one by heads.
+struct Recurrence {
+  int conv_width = 0;
+  Weight taps;
+  Weight conv_bias;
+  Weight a_log;
+  Weight dt_bias;
+  Norm output_norm;
+};
+
+/// Gated DeltaNet. x holds q, k and v, which are the channels, and then z, a and b.
+struct DeltaNet : Recurrence {
   int key_rows() const { return key_heads * key_dim; }
   int outputs() const { return value_heads * value_dim; }
+  static int first_channel() { return 0; }
   int channels() const { return 2 * key_rows() + outputs(); }
   int first_a() const { return channels() + outputs(); }
   int inputs() const { return first_a() + 2 * value_heads; }
@@ -192,11 +211,41 @@ struct DeltaNet {
   int value_heads = 0;
   int key_dim = 0;
   int value_dim = 0;
-  int conv_width = 0;
-  Weight taps;
-  Weight a_log;
-  Weight dt_bias;
-  Norm output_norm;
+};
+
+/// Mamba-2. x holds z, then u, b and c, which are the channels, and then dt. The norm is of each group's gated
+/// outputs.
+struct Mamba : Recurrence {
+  int outputs() const { return heads * head_dim; }
+  int group_rows() const { return groups * state_dim; }
+  int first_channel() const { return outputs(); }
+  int channels() const { return outputs() + 2 * group_rows(); }
+  int first_dt() const { return first_channel() + channels(); }
+  int inputs() const { return first_dt() + heads; }
+  std::vector<Weight> weights() const { return {taps, conv_bias, a_log, dt_bias, skip, output_norm.weight}; }
+
+  State state() const {
+    return {.of_sequence = {{DType::bf16, {conv_width - 1, channels()}}, {DType::f32, {heads, head_dim, state_dim}}}};
+  }
+
+  int heads = 0;
+  int groups = 0;
+  int head_dim = 0;
+  int state_dim = 0;
+  Weight skip{};
+};
+
+/// y = gate(x, (norm(projection(embedding)) + own) / sqrt(2)), where both lookups are of the token. It is a
+/// layer's own input in Gemma 4. Every rank has all of it.
+struct TokenGate {
+  int outputs() const { return projection.outputs; }
+  std::vector<Weight> weights() const { return {embedding.table, norm.weight, own.table}; }
+
+  Lookup embedding;
+  Projection projection;
+  Norm norm;
+  Lookup own;
+  Gate gate;
 };
 
 /// y = some vectors, end to end. If y is the hidden state, that starts from them.
@@ -242,11 +291,13 @@ struct Step {
   }
 
   bool adds() const { return output == Value::hidden; }
+  bool reads(Value value) const { return input == value || side == value; }
 
-  std::variant<Norm, Projection, Attention, Mla, DeltaNet, Moe, Gather, Keep> op;
+  std::variant<Norm, Projection, Attention, Mla, DeltaNet, Mamba, Moe, TokenGate, Gather, Keep> op;
   Value input;
   Value output;
   bool all_reduce = false;  // each rank has a term of the op's result, and the output is their sum
+  std::optional<Value> side{};  // a second input
 };
 
 /// In the order in which they run.
@@ -260,14 +311,16 @@ auto* writer_of(auto& layer, Value value) {
 
 /// Null unless the value has just one.
 inline const Step* reader_of(const Layer& layer, Value value) {
-  const bool one = value != Value::hidden && std::ranges::count(layer, value, &Step::input) == 1;
-  return one ? &*std::ranges::find(layer, value, &Step::input) : nullptr;
+  const auto reads = [value](const Step& step) { return step.reads(value); };
+  const bool one = value != Value::hidden && std::ranges::count_if(layer, reads) == 1;
+  return one ? &*std::ranges::find_if(layer, reads) : nullptr;
 }
 
 /// Calls `visit` with a step's op if that is a projection, or with each that is part of it.
 void for_each_projection(auto& step, const auto& visit) {
   if (auto* projection = std::get_if<Projection>(&step.op)) visit(*projection);
   if (auto* mla = std::get_if<Mla>(&step.op); mla != nullptr && mla->query) visit(*mla->query);
+  if (auto* gate = std::get_if<TokenGate>(&step.op)) visit(gate->projection);
   if (auto* moe = std::get_if<Moe>(&step.op)) {
     visit(moe->router);
     if (!moe->shared) return;

@@ -14,16 +14,17 @@ models::ModelConfig config_of(const models::ModelConfig& whole, std::span<const 
                              whole.max_positions, whole.near_positions,
                              whole.lookup,        {{steps.begin(), steps.end()}},
                              whole.head};
-  if (!steps.empty()) config.head.norm = std::get<models::Norm>(steps[0].op);
+  if (!steps.empty() && steps[0].as<models::Norm>() != nullptr) config.head.norm = *steps[0].as<models::Norm>();
   return config;
 }
 
 std::vector<models::Weight> weights_of(const models::ModelConfig& config,
                                        const std::vector<models::Weight>& more) {
   std::vector<models::Weight> weights = more;
+  const bool looks_up = !config.ops_of<models::TokenGate>().empty();
   for (const models::Weight& weight : config.weights()) {
-    if (weight != config.lookup.table && weight != config.head.weight &&
-        std::ranges::count(weights, weight) == 0)
+    const bool is_table = weight == config.lookup.table;
+    if ((is_table ? looks_up : weight != config.head.weight) && std::ranges::count(weights, weight) == 0)
       weights.push_back(weight);
   }
   return weights;

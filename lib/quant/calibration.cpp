@@ -43,7 +43,7 @@ class Calibration {
       auto end = std::find_if(first, layer.end(), std::mem_fn(&models::Step::adds)) + 1;
       // A block ends where the hidden state is all that later steps read of it.
       const auto is_own = [&](const models::Step& later) {
-        return later.input != models::Value::hidden && models::writer_of(layer, later.input) < &end[-1];
+        return std::any_of(first, end - 1, [&](const models::Step& own) { return !own.adds() && later.reads(own.output); });
       };
       while (std::any_of(end, layer.end(), is_own)) ++end;
       quantize_block({std::exchange(first, end), end});
@@ -121,7 +121,7 @@ class Calibration {
     const auto round_all = [&](const models::Projection& op, Evidence evidence) {
       round(block, op.slabs[0], op.slabs[0]->parts, std::move(evidence));
     };
-    for (const auto& [how, step, from, to] : block.plan.calls) {
+    for (const auto& [how, step, from, to, side] : block.plan.calls) {
       using Plan = models::ComposedPlan;
       if (const auto* mix = std::get_if<Plan::Mix>(&how))
         seldom_experts_.back() = calibrate_experts(rounder_, block, *step, *mix, samples_, twin_);

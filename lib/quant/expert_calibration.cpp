@@ -40,7 +40,7 @@ class ExpertCalibration {
       const std::int64_t end = batch.first + batch.tokens;
       const TensorView x = block_.normalized(batch, hidden.slice(0, batch.first, end), &step);
       stream_.copy(x_.slice(0, batch.first, end).data, x.data, models::bytes_of(x));
-      const TensorView on_gpu = block_.chain.route(how, x);
+      const TensorView on_gpu = block_.chain.route(how);
       std::vector<int> chosen(on_gpu.shape.elements());
       stream_.copy(chosen.data(), on_gpu.data, models::bytes_of(on_gpu));
       stream_.synchronize();
@@ -105,7 +105,7 @@ class ExpertCalibration {
   Block& block_;
   const models::Moe& step_;
   const Stream& stream_ = rounder_.stream;
-  int hidden_ = block_.config.hidden;
+  int hidden_ = step_.inputs();
   Kernel gather_ =
       rounder_.compiler.compile(jit::embedded_program("kjit/quant/streams.cuh")).kernel("gather_rows");
   models::Arena arena_{block_.arena.context, stream_};
@@ -130,7 +130,7 @@ std::vector<int> calibrate_experts(const PartRounder& rounder, Block& block, con
     Mlp mlp{calibration.matrix_of(step.gate_up, expert), calibration.matrix_of(step.down, expert)};
     if (const std::int64_t rows = mlp.expand.values.shape[0]; step.gate_up_bias)
       mlp.bias = block.weights[step.gate_up_bias].slice(0, expert * rows, (expert + 1) * rows);
-    if (rounder.total_over_ranks(std::ssize(tokens[expert])) >= block.config.hidden) {
+    if (rounder.total_over_ranks(std::ssize(tokens[expert])) >= step.inputs()) {
       calibration.round(mlp, tokens[expert]);
       continue;
     }

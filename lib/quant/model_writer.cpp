@@ -6,6 +6,7 @@
 
 #include "core/interrupt.hpp"
 #include "core/json_file.hpp"
+#include "model/adapter.hpp"
 #include "model/formats/scheme.hpp"
 
 namespace kjit::quant {
@@ -42,7 +43,7 @@ bool holds_weights(const fs::path& file) {
 
 /// Safetensors that are no form of the model's own, such as a drafter's in mtp.safetensors.
 bool holds_more_weights(const fs::path& file, const models::Shards& own) {
-  constexpr std::array forms{"model.", "model-", "consolidated", "pytorch_model"};
+  constexpr std::array forms{"model.", "model-", "consolidated", "pytorch_model", "adapter_model"};
   const std::string name = file.filename();
   return file.extension() == ".safetensors" && !own.has_file(name) &&
          std::ranges::none_of(forms, [&](const char* start) { return name.starts_with(start); });
@@ -97,7 +98,7 @@ ModelWriter::ModelWriter(const fs::path& source_folder, const models::Checkpoint
   // First, so that a file which cannot be copied is found before the work is done.
   try {
     copy_other_files(source_folder, draft_.emplace(out_).path(), source.files());
-    for (const char* name : {"config.json", "quantize_config.json"}) fs::remove(draft_->path() / name);
+    for (const char* name : {"config.json", "quantize_config.json", models::adapter_config_name}) fs::remove(draft_->path() / name);
   } catch (const fs::filesystem_error& error) {
     fail<FileError>("cannot write {}: {}", quote(out_.native()), error.what());
   }

@@ -13,6 +13,7 @@
 #include "ops/quant/quant_linear.hpp"
 #include "ops/recurrent/causal_conv.hpp"
 #include "ops/recurrent/delta_rule.hpp"
+#include "ops/recurrent/mamba2.hpp"
 #include "ops/rotary/qkv_postprocess.hpp"
 #include "ops/rotary/rope.hpp"
 #include "ops/rowwise/rowwise.hpp"
@@ -32,7 +33,7 @@ std::span<const OpType* const> op_types() {
   return table_of<RmsNormSpec, RopeSpec, QkvPostprocessSpec, DecodeAttentionSpec, MergeAttentionSpec,
                   GramSpec, LinearSpec, QuantLinearSpec, PrefillAttentionSpec, CausalConvSpec, DeltaRuleSpec,
                   GatedNormSpec, EmbeddingSpec, ArgmaxSpec, SampleSpec, RouteExpertsSpec, ExpertsSpec,
-                  LatentAttentionSpec, RowwiseSpec>();
+                  LatentAttentionSpec, RowwiseSpec, Mamba2Spec>();
 }
 
 }  // namespace kjit::registry

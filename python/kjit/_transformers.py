@@ -18,10 +18,13 @@ class Oracle:
 
     def __init__(self, folder: Path, device: int | None) -> None:
         self._device = torch.device("cpu") if device is None else torch.device("cuda", device)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        has_images = type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        kind = transformers.AutoModelForImageTextToText if has_images else transformers.AutoModelForCausalLM
+        # Its usual attention leaves the cap out.
+        attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
         self._exact, self._rounded = (
-            transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=dtype, trust_remote_code=False
-            ).to(self._device)
+            kind.from_pretrained(folder, dtype=dtype, attn_implementation=attention, trust_remote_code=False).to(self._device)
             for dtype in (torch.float32, torch.bfloat16)
         )
 

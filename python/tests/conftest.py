@@ -41,7 +41,7 @@ def transformers():
 
 @pytest.fixture(scope="session")
 def format_packages(transformers):
-    for name in ("compressed_tensors", "gptqmodel", "awq", "auto_round"):
+    for name in ("compressed_tensors", "gptqmodel", "awq", "auto_round", "modelopt", "peft"):
         if name not in sys.modules and importlib.util.find_spec(name) is None:
             _lacks(f"{name} is not installed")
 

@@ -37,7 +37,7 @@ VOCABULARY = LAYER["vocab_size"]
 
 def randomized(module, one_plus=False):
     torch.manual_seed(1)
-    for key, tensor in [*module.named_parameters(), *filter(models.is_router_bias, module.named_buffers())]:
+    for key, tensor in [*module.named_parameters(), *filter(models.is_learnt_buffer, module.named_buffers())]:
         tensor.data = tensor.normal_(*models.mean_and_spread(key, tensor.shape, one_plus)).bfloat16().float()
     return module.eval()
 

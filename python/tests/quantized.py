@@ -4,6 +4,7 @@ Each writer takes a plain folder, and fills a new one. It gives the folder that 
 same, or a plain twin with the weights that the package reads back.
 """
 
+import copy
 import importlib.util
 import json
 import shutil
@@ -176,7 +177,7 @@ def auto_round(plain, out):
 
 def _calibrate(module):
     import torch
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     arguments, inputs = module.quantization_scheme.weights, module.quantization_scheme.input_activations
     rows, columns = module.weight.shape
@@ -184,11 +185,17 @@ def _calibrate(module):
         "tensor": (rows, columns),
         "channel": (1, columns),
         "group": (1, arguments.group_size),
+        "tensor_group": (1, arguments.group_size),
         "block": (128, 128),
     }[arguments.strategy]
     padded = torch.nn.functional.pad(module.weight.data, (0, -columns % wide, 0, -rows % tall))
     blocks = padded.unflatten(1, (-1, wide)).unflatten(0, (-1, tall))
     ranges = {"weight": (blocks.amin((1, 3)), blocks.amax((1, 3)), arguments)}
+    if arguments.strategy == "tensor_group":  # fused layers then differ in it
+        module.weight_global_scale.data = generate_gparam(blocks.min(), blocks.max())
+        ranges["weight"] += (module.weight_global_scale.data,)
+    if hasattr(module, "input_global_scale"):
+        module.input_global_scale.data.fill_(100)
     if inputs and not inputs.dynamic:
         ranges["input"] = (torch.tensor([-4.0]), torch.tensor([5.0 + (rows == 64)]), inputs)
     for kind, given in ranges.items():
@@ -250,6 +257,70 @@ def compressed_experts(plain, out, preset):
     config["config_groups"] = {"group_0": _scheme(preset, [r"re:.*\.mlp\.experts\.\d+\.\w+\Z"])}
     config = json.loads(json.dumps(config, default=str))
     return _by_module(plain, out, config, pack, lambda module: ".experts." in module)
+
+
+def compressed_fp4(plain, out, preset):
+    """Its twin has the weights in float32, and plain inputs."""
+    import torch
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import QuantizationArgs
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    compressed_tensors(plain, out, preset)
+    stored, twin = tensors_in(out), tensors_in(plain)
+    arguments = QuantizationArgs(**_scheme(preset, [])["weights"])
+    rounded = load(out, torch.bfloat16).state_dict()
+    for name in (name for name in twin if f"{name}_packed" in stored):
+        scales = stored[f"{name}_scale"]
+        scales = 2.0 ** (scales - 127.0) if scales.dtype == torch.uint8 else scales.float()
+        values = unpack_fp4_from_uint8(stored[f"{name}_packed"], *twin[name].shape, dtype=torch.float32)
+        twin[name] = dequantize(values, scales, args=arguments, global_scale=stored.get(f"{name}_global_scale"))
+        assert torch.allclose(twin[name], rounded[name].float(), rtol=2**-7, atol=0)
+    return save(out.with_name("twin"), twin, plain)
+
+
+def modelopt(plain, out, preset, in_fp8=None, apart=False):
+    """`in_fp8` is a glob of modules. With `apart`, the scheme is in hf_quant_config.json alone."""
+    import modelopt.torch.quantization as mtq
+    import torch
+    from modelopt.torch.export import export_hf_checkpoint
+    from transformers import AutoModelForCausalLM
+
+    config = copy.deepcopy(getattr(mtq, preset))
+    for kind in ("weight", "input") if in_fp8 else ():
+        rule = {"quantizer_name": f"{in_fp8}{kind}_quantizer", "cfg": {"num_bits": (4, 3), "axis": None}}
+        config["quant_cfg"].append(rule)
+    model = AutoModelForCausalLM.from_pretrained(plain, dtype=torch.bfloat16)
+    mtq.quantize(model, config, lambda own: own(torch.randint(1000, (8, 100))))
+    export_hf_checkpoint(model, export_dir=out)
+    if apart:
+        shutil.copy(plain / "config.json", out)
+    stored, twin = tensors_in(out), tensors_in(plain)
+    for name in (name for name in twin if f"{name}_scale" in stored):
+        codes, scale = stored[name], stored[f"{name}_scale"]
+        if codes.dtype != torch.uint8:
+            twin[name] = codes.float() * scale
+            continue
+        twin[name] = mtq.qtensor.NVFP4QTensor(twin[name].shape, torch.float32, codes).dequantize(
+            torch.float32, scale=scale, double_scale=stored[f"{name}_scale_2"], block_sizes={-1: 16}
+        )
+    return save(out.with_name("twin"), twin, plain)
+
+
+def mxfp4(plain, out):
+    """gpt-oss's layout, which transformers reads and cannot write on a CPU."""
+    import torch
+    from transformers import AutoModelForCausalLM, Mxfp4Config
+
+    tensors = tensors_in(plain)
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(119, 123, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    save(out, tensors, plain, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept})
+    model = AutoModelForCausalLM.from_pretrained(out, quantization_config=Mxfp4Config(dequantize=True))
+    return save(out.with_name("twin"), model.state_dict(), plain)
 
 
 def fine_grained(plain, out):
@@ -354,6 +425,10 @@ CASES = {
     "FP8_DYNAMIC": (partial(compressed_tensors, preset="FP8_DYNAMIC"), "gemma3", {}),
     "FP8_BLOCK": (partial(compressed_tensors, preset="FP8_BLOCK"), "qwen3", WHOLE_BLOCKS),
     "fine-grained": (fine_grained, "mistral", WHOLE_BLOCKS),
+    "NVFP4": (partial(compressed_fp4, preset="NVFP4"), "llama", {}),
+    "MXFP4A16": (partial(compressed_fp4, preset="MXFP4A16"), "gemma3", {}),
+    "ModelOpt's NVFP4": (partial(modelopt, preset="W4A16_NVFP4_CFG", apart=True), "qwen3", {}),
+    "ModelOpt's FP8": (partial(modelopt, preset="FP8_DEFAULT_CFG"), "llama", {}),
 }
 
 MIXTURES = {
@@ -365,6 +440,13 @@ MIXTURES = {
         "mixtral",
         {"intermediate_size": 256},
     ),
+    "mxfp4": (mxfp4, "gpt_oss", {}),
+    "ModelOpt's NVFP4 experts beside FP8": (
+        partial(modelopt, preset="NVFP4_DEFAULT_CFG", in_fp8="*self_attn*"),
+        "qwen3_moe",
+        {"moe_intermediate_size": 96},
+    ),
+    "gptq by key head": (gptq, "qwen3_next", {"intermediate_size": 256, "linear_num_value_heads": 8}),
 }
 
 

@@ -3,6 +3,20 @@
 import numpy as np
 
 
+def _logits_of(router, first_output):
+    """Gemma 4's router, which is in no MLP, gives probabilities."""
+    return first_output if ".mlp." in router or ".mixer." in router else first_output.float().log()
+
+
+def _route_with(router, nudges, x, *more):
+    import torch
+
+    if not hasattr(router, "proj"):
+        return router(x + nudges @ torch.linalg.pinv(router.weight).T, *more)
+    with router.proj.register_forward_hook(lambda _module, _inputs, logits: logits + nudges):
+        return router(x.expand(len(nudges), -1))
+
+
 class RoutedOracle:
     """One sequence in float32. Its `error` is that of bfloat16 when that is made to take the same experts."""
 
@@ -22,7 +36,7 @@ class RoutedOracle:
 
         def follow(name, _inputs, outputs):
             logits, weights, experts = routed[name][1]
-            self._doubt[name] = 2 * float((outputs[0] - logits).abs().max())
+            self._doubt[name] = 2 * float((_logits_of(name, outputs[0]) - _logits_of(name, logits)).abs().max())
             return outputs[0], weights.to(outputs[1].dtype), experts
 
         self.error = float(np.abs(self._run(self._rounded, follow) - expected).max())
@@ -31,7 +45,7 @@ class RoutedOracle:
         hooks = [
             module.register_forward_hook(lambda _, *call, name=name: change(name, *call))
             for name, module in model.named_modules()
-            if name.endswith("mlp.gate")
+            if name.endswith(("mlp.gate", "mixer.gate", ".router"))
         ]
         logits = model(self._tokens).logits[0].float().numpy()
         for hook in hooks:
@@ -45,7 +59,7 @@ class RoutedOracle:
             for (router, position), (weights, experts) in (self._flips | (more_flips or {})).items():
                 if router == name:
                     outputs[1][position], outputs[2][position] = weights, experts
-            self._seen[name] = inputs[0].flatten(0, -2), outputs
+            self._seen[name] = (inputs[0].flatten(0, -2), *inputs[1:]), outputs
 
         return self._run(self._exact, flip)
 
@@ -62,14 +76,14 @@ class RoutedOracle:
         """Each other choice that a router makes if its logits stray no further than they may."""
         import torch
 
-        for name, (inputs, (_, _, experts)) in dict(self._seen).items():
+        for name, ((inputs, *more), (logits, _, experts)) in dict(self._seen).items():
             router = self._exact.get_submodule(name)
-            count = len(router.weight)
+            count = logits.shape[-1]
             signs = torch.randn(256, count, generator=torch.Generator().manual_seed(0)).sign()
             signs = torch.cat([2 * torch.eye(count) - 1, 1 - 2 * torch.eye(count), signs])
             nudges = torch.cat([signs * self._doubt[name] / 2**halvings for halvings in range(6, -1, -1)])
             known = {frozenset(experts[position].tolist())}
-            _, *choices = router(inputs[position] + nudges @ torch.linalg.pinv(router.weight).T)
+            _, *choices = _route_with(router, nudges, inputs[position], *more)
             for weights, chosen in zip(*choices, strict=True):
                 if (key := frozenset(chosen.tolist())) not in known:
                     known.add(key)

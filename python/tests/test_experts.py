@@ -49,7 +49,7 @@ def change_config(folder, **changes):
 def check_both_engines(torch, folder, twin):
     model = kjit.Model(folder)
     tokens = random_tokens(64, model)
-    is_latent = b"deepseek" in (folder / "config.json").read_bytes()
+    is_latent = b"kv_lora_rank" in (folder / "config.json").read_bytes()
     has_megakernel = not is_latent and torch.cuda.get_device_capability() == (9, 0)
     for engine, counts in [("composed", [40, 1, 1, 5])] + [("megakernel", [1, 1, 2])] * has_megakernel:
         oracle = RoutedOracle(twin, tokens)

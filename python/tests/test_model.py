@@ -2,6 +2,8 @@
 
 import json
 
+import copy
+
 import kjit
 import models
 import numpy as np
@@ -130,19 +132,31 @@ def test_older_configs_mean_what_they_do_to_transformers(name, changes, tmp_path
     assert np.abs(decoder.logits() - oracle(tmp_path, None).run(prompt, 1)[1][0].numpy()).max() < 1e-3
 
 
-def test_the_text_model_is_taken_from_a_multimodal_gemma(transformers, tmp_path):
-    import torch
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 128}
+MROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 4, 4]}}
+MULTIMODAL = {
+    "gemma3": (models.CONFIGS["gemma3"] | {"final_logit_softcapping": None, "tie_word_embeddings": True}, VISION),
+    "gemma4": (models.CONFIGS["gemma4"], VISION | {"num_key_value_heads": 1}),
+    "gemma4_unified": (models.CONFIGS["gemma4_unified"], {}),
+    "mistral3": (models.CONFIGS["ministral3"], VISION),
+    "qwen2_5_vl": (models.SMALL | MROPE, QWEN_VISION),
+    "qwen3_vl": (models.SMALL | MROPE | {"head_dim": 32}, QWEN_VISION),
+    "qwen3_vl_moe": (models.EXPERTS | MROPE | {"num_experts": 6, "moe_intermediate_size": 96}, QWEN_VISION),
+}
 
-    text = models.CONFIGS["gemma3"] | {"final_logit_softcapping": None, "tie_word_embeddings": True}
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    whole = transformers.Gemma3ForConditionalGeneration(
-        transformers.Gemma3Config(text_config=text, vision_config=vision)
-    )
-    whole.save_pretrained(tmp_path)
+
+@pytest.mark.parametrize("name", MULTIMODAL)
+def test_the_text_model_is_taken_from_a_multimodal_one(transformers, name, tmp_path, capfd):
+    text, vision = copy.deepcopy(MULTIMODAL[name])
+    config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=vision)
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    models.randomize(name, whole).save_pretrained(tmp_path)
+    capfd.readouterr()
     decoder = kjit.Decoder(tmp_path, reference=True)
-    decoder.prefill(prompt := random_tokens(60, decoder))
-    expected = whole.eval()(torch.tensor([prompt])).logits[0, -1].detach().numpy()
-    assert np.abs(decoder.logits() - expected).max() < 1e-4
+    assert capfd.readouterr().err == ""
+    decoder.prefill(prompt := list(range(100, 160)))
+    assert np.abs(decoder.logits() - oracle(tmp_path, None).run(prompt, 1)[1][0].numpy()).max() < 1e-3
 
 
 def test_bad_batches_are_named(small_model):

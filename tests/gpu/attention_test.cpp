@@ -79,7 +79,7 @@ TEST_CASE_FIXTURE(Gpu, "random attention specs match float64") {
   for (int trial = 0; trial < 48; ++trial) {
     Spec spec{.dtype = random.one_of({DType::bf16, DType::f16}),
               .kv_heads = random.between(1, 4),
-              .head_dim = 8 * random.between(1, 32)};
+              .head_dim = trial % 10 == 3 ? 512 : 8 * random.between(1, 32)};
     spec.query_heads = spec.kv_heads * random.one_of({1, 2, 3, 5, 7, 8, 9, 16, 32, 40});
     spec.page_size = random.one_of({0, 0, 1, 2, 8, 16, 32, 256});
     if (random.coin()) spec.scale = 0.01 * random.between(1, 30);

@@ -18,7 +18,7 @@ Samples random_attention(unsigned seed, int count) {
     PrefillAttentionSpec spec{.dtype = random.one_of({DType::bf16, DType::f16}),
                               .query_heads = kv_heads * random.one_of({1, 2, 3, 4, 7, 8}),
                               .kv_heads = kv_heads,
-                              .head_dim = random.one_of({8, 40, 64, 128, 136, 256}),
+                              .head_dim = trial % 11 == 1 ? 512 : random.one_of({8, 40, 64, 128, 136, 256}),
                               .scale = trial == 3 ? std::optional{0.0} : std::nullopt,
                               .page_size = random.one_of({0, 0, 1, 4, 8, 16, 16, 256}),
                               .window = random.one_of({0, 0, 1, 5, 200}),
@@ -44,8 +44,10 @@ Samples recurrent_batches() {
     const ops::Sizes sizes{{"tokens", tokens}, {"batch", batch}};
     for (const int width : {2, 8})
       samples.push_back({ops::spec_to_json(CausalConvSpec{.channels = 24, .width = width}), sizes});
-    for (const bool invariant : {false, true})
+    for (const bool invariant : {false, true}) {
       samples.push_back({ops::spec_to_json(DeltaRuleSpec{DType::bf16, 1, 3, 48, 16, {}, invariant}), sizes});
+      samples.push_back({ops::spec_to_json(Mamba2Spec{DType::bf16, 6, 2, 32, 48, {}, invariant}), sizes});
+    }
   }
   for (const int value_dim : {48, 128})
     samples.push_back({ops::spec_to_json(DeltaRuleSpec{DType::bf16, 16, 32, 32, value_dim}),

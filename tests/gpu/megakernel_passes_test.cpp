@@ -215,6 +215,17 @@ TEST_CASE_FIXTURE(Passes, "the megakernel serves experts at 1 to 16 tokens") {
          {configs[1], {{"int6-2:4"}}, 1000}});
 }
 
+TEST_CASE_FIXTURE(Passes, "the megakernel serves side branches, Mamba-2, sinks and FP4 at 1 to 16 tokens") {
+  const std::vector<std::string> configs = branching_configs();
+  check({{configs[0], {}, 82},
+         {configs[1], {{"nvfp4"}}, 1000},
+         {configs[2], {}, 10},
+         {configs[3], {{"int4"}}, 1000},
+         {configs[4], {{"mxfp4"}}, 82},
+         {configs[5], {}, 7},
+         {quantizable_configs()[1], {{"nvfp4", {}, "mxfp4"}}, 1000}});
+}
+
 TEST_CASE_FIXTURE(Passes, "both engines route INT4 experts as the reference does") {
   const Subject subject{compiler, {routed_config(), {{"int4"}}, 1000}, context.device().multiprocessors};
   subject.check_one_sequence();

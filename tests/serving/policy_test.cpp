@@ -4,7 +4,7 @@
 #include "generate/policy.hpp"
 
 #include "generate/settings.hpp"
-#include "kernels_src/recurrent/delta_rule_params.h"
+#include "kernels_src/recurrent/sequences.h"
 #include "kv_cache/shared_keys.hpp"
 #include "support/model_configs.hpp"
 #include "support/random_model.hpp"

@@ -15,6 +15,7 @@ double element_of(const StoredTensor& tensor, NormWeight norm, double noise) {
   if (has("A_log")) return noise - 3;
   if (has("norm")) return base + (has("q_norm") ? 1 : 0) + 0.3 * noise;
   if (has("bias") || has("conv1d")) return noise / 2;
+  if (tensor.shape.rank() == 1) return 1 + 0.2 * noise;
   return (has("embed") || has("lm_head") ? 2 : 1) * noise / std::sqrt(tensor.shape[1]);
 }
 
@@ -42,9 +43,12 @@ void write_random_model(const TempDir& folder, std::string_view config,
   write_safetensors(folder / "model.safetensors", {}, tensors, [&](const ByteSink& sink) {
     for (const StoredTensor& tensor : tensors) {
       const DType dtype = tensor.dtype == "F32" ? DType::f32 : DType::bf16;
+      // Gemma 4's scores have no scale.
+      const bool tames = config.find("gemma4") != std::string::npos && tensor.name.find("q_norm") != std::string::npos;
+      const double factor = tames ? 1 / std::sqrt(tensor.shape[0]) : 1;
       std::vector<std::byte> bytes(tensor.bytes());
       for (std::int64_t i = 0; i < tensor.shape.elements(); ++i) {
-        const double value =
+        const double value = factor *
             element_of(tensor, parsed.head.norm.kind, registry::noise_at(&tensor - tensors.data(), i));
         ops::write_element(dtype, ops::round_to(DType::bf16, value), &bytes[i * size_of(dtype)]);
       }

@@ -77,7 +77,7 @@ TEST_CASE("what latent attention and experts rule out is named") {
     models::MegakernelPlan{parse_config(config), Arch::sm_90a, {132}};
   };
   CHECK_ERROR(Unavailable, "no latent attention", megakernel(latent_configs()[0]));
-  CHECK_ERROR(Unavailable, "multiple of 128", megakernel(replaced(expert_configs()[0], "384", "96")));
+  CHECK_ERROR(Unavailable, "multiple of 32", megakernel(replaced(expert_configs()[0], "384", "72")));
   CHECK_ERROR(InvalidArgument, "latent attention must be bf16",
               models::CacheLayout(parse_config(latent_configs()[0]), {.dtype = DType::e4m3}));
 }

@@ -28,6 +28,7 @@ struct KJIT_API CausalConvSpec {
     /// Optional for a batch with `keep`: [tokens] of i32 or i64. The state after each later token goes to
     /// that slot, unless it is -1. It may be the sequence's own, and no other's.
     ConstTensorView snapshots{};
+    ConstTensorView bias{};  ///< [channels], if the spec has `bias`.
   };
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
@@ -35,6 +36,7 @@ struct KJIT_API CausalConvSpec {
   int width = 4;              ///< 2 to 8.
   bool silu = true;
   Tuning tuning{};
+  bool bias = false;  ///< It is added to the sum.
 };
 
 using CausalConv = Op<CausalConvSpec>;

@@ -40,7 +40,7 @@ struct KJIT_API DecodeAttentionSpec {
   DType dtype = DType::bf16;  ///< bf16 or f16.
   int query_heads = 0;
   int kv_heads = 0;
-  int head_dim = 0;               ///< A multiple of 8, up to 256.
+  int head_dim = 0;               ///< A multiple of 8, up to 256; or 512.
   int page_size = 0;              ///< A power of two, or 0 for a contiguous cache.
   std::optional<double> scale{};  ///< 1 / sqrt(head_dim) by default.
   int window = 0;                 ///< Attends to this many last keys; 0 for all.

@@ -20,13 +20,16 @@ struct KJIT_API GatedNormSpec {
 
   DType dtype = DType::bf16;  ///< bf16 or f16.
   int heads = 0;
-  int head_dim = 0;  ///< A multiple of 8, up to 1,024.
+  int head_dim = 0;  ///< A multiple of 8, up to 2,048.
   double epsilon = 1e-6;
   bool normalize = true;  ///< If not, x is only gated.
   bool sigmoid = false;   ///< In place of silu.
   Tuning tuning{};
 
   bool gelu = false;  ///< In place of silu: GELU's tanh form.
+
+  /// As in Mamba-2: the norm is of the gated x, and the weight is [heads * head_dim].
+  bool gate_first = false;
 };
 
 using GatedNorm = Op<GatedNormSpec>;

@@ -41,7 +41,7 @@ struct KJIT_API PrefillAttentionSpec {
   DType dtype = DType::bf16;  ///< bf16 or f16.
   int query_heads = 0;
   int kv_heads = 0;
-  int head_dim = 0;               ///< A multiple of 8, up to 256.
+  int head_dim = 0;               ///< A multiple of 8, up to 256; or 512.
   std::optional<double> scale{};  ///< 1 / sqrt(head_dim) by default.
   Tuning tuning{};
 

@@ -26,6 +26,7 @@ struct KJIT_API RmsNormSpec {
     TensorView sum{};               ///< Likewise. It may be `residual` or `x` itself.
     ConstTensorView post_weight{};  ///< As `weight`, if the spec has `post_norm`.
     TensorView scales{};            ///< If the spec has `fp8`: [groups, rows rounded up to 4] of f32.
+    ConstTensorView sum_scale{};  ///< [1] of f32, if the spec has `scaled_sum`.
   };
 
   DType dtype = DType::bf16;
@@ -42,6 +43,8 @@ struct KJIT_API RmsNormSpec {
   /// y is then rounded again, to e4m3, as QuantLinearSpec's FP8 activations are. Rows must start on 16 bytes.
   bool fp8 = false;
   int group_size = 0;  ///< With `fp8`, the elements to a scale: 128, or 0 for a whole row.
+
+  bool scaled_sum = false;  ///< With `residual`: the sum is multiplied by `sum_scale`, and rounded again.
 };
 
 using RmsNorm = Op<RmsNormSpec>;

@@ -16,6 +16,7 @@ struct KJIT_API RouteExpertsSpec {
     TensorView chosen{};       ///< [tokens, top_k] of i32.
     TensorView weights{};      ///< [tokens, top_k] of f32.
     ConstTensorView bias{};    ///< [experts] of f32, if the spec has `bias`.
+    ConstTensorView scales{};  ///< Likewise.
   };
 
   DType dtype = DType::f32;  ///< Of the logits: bf16, f16 or f32.
@@ -30,6 +31,8 @@ struct KJIT_API RouteExpertsSpec {
   int top_groups = 1;  ///< The choice is among the experts of so many of them, the best.
   int group_best = 1;  ///< A group's score is the sum of so many of its best: 1 or 2.
   Tuning tuning{};
+
+  bool scales = false;  ///< Each expert has one more factor for its weight.
 };
 
 using RouteExperts = Op<RouteExpertsSpec>;

@@ -18,6 +18,8 @@ OpChain::OpChain(Arena& arena, const Parts& parts, int tokens)
     prepared = std::max({prepared, step->outputs(), step->head_dim});
   for (const DeltaNet* step : parts.config.ops_of<DeltaNet>())
     prepared = std::max(prepared, step->channels());
+  for (const Mamba* step : parts.config.ops_of<Mamba>()) prepared = std::max(prepared, step->channels());
+  for (const TokenGate* step : parts.config.ops_of<TokenGate>()) prepared = std::max({prepared, parts.config.hidden, step->outputs()});
   if (const auto latents = parts.config.ops_of<Mla>(); !latents.empty()) {
     const Mla& step = *latents[0];
     arena.add(latents_, DType::bf16,
@@ -81,6 +83,7 @@ void OpChain::embed() {
   const Weight& table = config.lookup.table;
   count_from(config.first_token, batch_->tokens);
   execute(parts_.plan.embed, {batch_->tokens, parts_.weights[table].slice(0, 0, table->rows()), hidden_});
+  if (!config.ops_of<TokenGate>().empty()) count_from(-config.first_token, batch_->tokens);
   if (config.ranks) all_reduce(hidden_);
 }
 
@@ -182,7 +185,7 @@ void OpChain::call(const ComposedPlan::Normalize& how) {
   const TensorView residual = spec.residual ? hidden_ : TensorView{};
   const TensorView x = input().values.slice(1, 0, spec.hidden);
   execute(how.op, {x, parts_.weights[how.step.weight], y.values, residual, residual,
-                   parts_.weights[how.post_weight], y.scales});
+                   parts_.weights[how.post.weight], y.scales, parts_.weights[how.post.rescale]});
 }
 
 void OpChain::multiply(const ComposedPlan::Product& how, QuantLinear::Args more) {
@@ -223,13 +226,14 @@ void OpChain::call(const ComposedPlan::Project& how) {
   project(how, input(), output(padded_rows(how.step.outputs)));
 }
 
-TensorView OpChain::route(const ComposedPlan::Mix& how, const TensorView& x) {
+TensorView OpChain::route(const ComposedPlan::Mix& how) {
+  const TensorView x = side();
   const RouteExpertsSpec& routing = how.step.routing;
   const TensorView logits = shaped(router_logits_, {x.shape[0], padded_rows(how.step.router.outputs)});
   const TensorView chosen = shaped(chosen_, {x.shape[0], routing.top_k});
   project(how.router, {x}, logits);
   execute(how.route, {logits.slice(1, 0, routing.experts), chosen, shaped(chosen_weights_, chosen.shape),
-                      parts_.weights[how.step.bias]});
+                      parts_.weights[how.step.bias], parts_.weights[how.step.scales]});
   return chosen;
 }
 
@@ -239,14 +243,14 @@ void OpChain::call(const ComposedPlan::Mix& how) {
   const DeviceWeights::Tensors down = parts_.weights.stacked(step.down);
   const bool adds = adds_itself(*current().step);
   const TensorView x = input().values;
-  const TensorView chosen = route(how, x);
+  const TensorView chosen = route(how);
   count_from(step.first_expert, chosen);
   Experts::Args args{.x = x,
                      .chosen = chosen,
                      .weights = rows(chosen_weights_, step.routing.top_k),
                      .gate_up = gate_up.values,
                      .down = down.values,
-                     .y = adds ? hidden_ : output(parts_.config.hidden),
+                     .y = adds ? hidden_ : output(step.inputs()),
                      .workspace = workspace_,
                      .residual = adds ? hidden_ : TensorView{},
                      .gate_up_scales = gate_up.scales,
@@ -255,7 +259,7 @@ void OpChain::call(const ComposedPlan::Mix& how) {
                      .down_zeros = down.zeros};
   if (step.down_bias) {
     args.gate_up_bias = shaped(parts_.weights[step.gate_up_bias], {step.down->stack, step.gate_up->shape[0] / step.down->stack});
-    args.down_bias = shaped(parts_.weights[step.down_bias], {step.down->stack, parts_.config.hidden});
+    args.down_bias = shaped(parts_.weights[step.down_bias], {step.down->stack, step.inputs()});
   }
   if (step.shared) {
     const TensorView inner = rows(buffers_[current().to].values, step.shared->expand.outputs);
@@ -273,42 +277,20 @@ void OpChain::call(const ComposedPlan::Mix& how) {
   execute(how.experts, args);
 }
 
-void OpChain::call(const ComposedPlan::Recur& how) {
-  const DeltaNet& step = how.step;
-  const DeviceWeights& weights = parts_.weights;
-  const std::vector<TensorView>& kept = parts_.storage.of(&step).slots;
-  const TensorView inputs = input().values;
-  const TensorView y = output(step.outputs());
-  const TensorView channels = rows(prepared_, step.channels());
-  const int first_value = 2 * step.key_rows();
-  const int first_b = step.first_a() + step.value_heads;
+void OpChain::call(const ComposedPlan::Sum& how) {
+  execute(how.op, {output(parts_.config.hidden), {{"x", input().values}, {"side", side()}}});
+}
 
-  // With one slot, the kernels need not look it up.
-  const bool alone = parts_.layout.slots() == 1;
-  const auto states = [&](const TensorView& slots) {
-    return alone ? slots.reshape(Dims{std::span{slots.shape}.subspan(1)}) : slots;
+void OpChain::call(const ComposedPlan::GateByToken& how) {
+  const TokenGate& step = how.step;
+  const auto look_up = [&](const auto& op, const Weight& table, const TensorView& y) {
+    execute(op, {batch_->tokens, parts_.weights[table].slice(0, 0, table->rows()), y});
+    return y;
   };
-  const TensorView offsets = alone ? TensorView{} : batch_->offsets;
-  const TensorView slots = alone ? TensorView{} : batch_->slots;
-
-  execute(how.convolve, {inputs.slice(1, 0, step.channels()), weights[step.taps], states(kept[0]), channels,
-                         offsets, slots, batch_->keep, batch_->snapshots});
-  execute(how.rule, {.query = channels.slice(1, 0, step.key_rows()),
-                     .key = channels.slice(1, step.key_rows(), first_value),
-                     .value = channels.slice(1, first_value, step.channels()),
-                     .a = inputs.slice(1, step.first_a(), first_b),
-                     .b = inputs.slice(1, first_b, step.inputs()),
-                     .a_log = weights[step.a_log],
-                     .dt_bias = weights[step.dt_bias],
-                     .state = states(kept[1]),
-                     .output = y,
-                     .workspace = workspace_,
-                     .offsets = offsets,
-                     .slots = slots,
-                     .keep = batch_->keep,
-                     .snapshots = batch_->snapshots});
-  execute(how.gate,
-          {y, inputs.slice(1, step.channels(), step.first_a()), weights[step.output_norm.weight], y});
+  const TensorView y = output(step.outputs());
+  project(how.project, {look_up(how.embed, step.embedding.table, rows(prepared_, parts_.config.hidden))}, y);
+  const TensorView own = look_up(how.look_up, step.own.table, rows(prepared_, step.outputs()));
+  execute(how.gate, {y, {{"gate", input().values}, {"projected", y}, {"weight", parts_.weights[step.norm.weight]}, {"own", own}}});
 }
 
 }  // namespace kjit::models

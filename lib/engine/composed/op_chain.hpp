@@ -40,8 +40,8 @@ class OpChain {
   /// Goes on until the hidden state is whole.
   void finish();
 
-  /// Gives the chosen experts of each token of x.
-  TensorView route(const ComposedPlan::Mix& how, const TensorView& x);
+  /// Gives each token's chosen experts, for the call that is next.
+  TensorView route(const ComposedPlan::Mix& how);
 
   void project_logits(const TensorView& features, const TensorView& logits);
 
@@ -64,9 +64,23 @@ class OpChain {
   void call(const ComposedPlan::Attend& how);
   void call(const ComposedPlan::AttendToLatents& how);
   void call(const ComposedPlan::Recur& how);
+  void call(const ComposedPlan::Scan& how);
+  void call(const ComposedPlan::Sum& how);
+  void call(const ComposedPlan::GateByToken& how);
   void call(const ComposedPlan::Mix& how);
   void call(const ComposedPlan::Tap& how);
   void call(const ComposedPlan::Collect& how);
+
+  /// Where a recurrence's ops find their sequences.
+  struct Sequences {
+    TensorView state;
+    TensorView offsets;
+    TensorView slots;
+  };
+  Sequences sequences_of(const void* op, int part) const;
+
+  /// Gives the channels.
+  TensorView convolve(const auto& how);
   void normalize_jointly(const Attention& step, const TensorView& heads) const;
   void attend(const ComposedPlan::Attend& how, const TensorView& query, const TensorView& y);
 
@@ -105,6 +119,7 @@ class OpChain {
   Held input() const {
     return current().from == ComposedPlan::hidden_state ? Held{hidden_} : held_[current().from];
   }
+  TensorView side() const { return held_[current().side].values; }
   TensorView output(int width) {
     return (held_[current().to] = {rows(buffers_[current().to].values, width)}).values;
   }

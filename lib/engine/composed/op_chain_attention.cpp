@@ -33,10 +33,9 @@ Args with_cache(const DeviceStorage::Kept& kept, Args args) {
 void OpChain::call(const ComposedPlan::Attend& how) {
   const Attention& step = how.step;
   const DeviceBatch& batch = *batch_;
-  const DeviceStorage::Kept& kept = parts_.storage.of(&step);
+  const DeviceStorage::Kept& kept = parts_.storage.of(&parts_.config.owner_of(step));
   const TensorView inputs = input().values;
   const TensorView y = output(step.outputs());
-  const int first_value = step.query_rows() + step.key_rows();
   const int query_heads = std::max(step.query_heads, 1);  // the op needs one, so a key may stand in
   const int head_width = step.head_dim * (step.gated ? 2 : 1);
   const TensorView heads =
@@ -45,15 +44,18 @@ void OpChain::call(const ComposedPlan::Attend& how) {
 
   if (step.joint_norms) normalize_jointly(step, inputs);
   const auto of_head = [&](const Weight& weight) { return parts_.weights[step.joint_norms ? nullptr : weight]; };
-  execute(how.rotate_and_cache.at(batch.shape.reach),
-          with_cache<QkvPostprocess::Args>(kept, {.query_weight = of_head(step.query_norm.weight),
- .key_weight = of_head(step.key_norm),
-                                                  .query = query,
-                                                  .positions = batch.positions,
-                                                  .query_in = heads.slice(2, 0, step.head_dim),
-                                                  .key_in = inputs.slice(1, step.query_rows(), first_value),
-                                                  .value_in = inputs.slice(1, first_value, step.inputs()),
-                                                  .slots = batch.groups[kept.group].places}));
+  QkvPostprocess::Args args{.query_weight = of_head(step.query_norm.weight), .key_weight = of_head(step.key_norm), .query = query,
+                            .positions = batch.positions, .query_in = heads.slice(2, 0, step.head_dim)};
+  if (step.lender) {  // a query stands in for the key and the value, and those are thrown away
+    args.key_in = args.value_in = inputs.slice(1, 0, step.head_dim);
+    args.key = args.value = y.slice(1, 0, step.head_dim);
+  } else {
+    args = with_cache(kept, args);
+    args.key_in = inputs.slice(1, step.query_rows(), step.query_rows() + step.key_rows());
+    args.value_in = inputs.slice(1, step.first_value(), step.inputs());
+    args.slots = batch.groups[kept.group].places;
+  }
+  execute(how.rotate_and_cache.at(batch.shape.reach), args);
   if (!how.many) return;
   attend(how, query, y);
   if (step.gated) execute(how.gate, {.x = y, .gate = heads.slice(2, step.head_dim, heads.shape[2]), .y = y});
@@ -75,7 +77,7 @@ void OpChain::normalize_jointly(const Attention& step, const TensorView& heads) 
 void OpChain::attend(const ComposedPlan::Attend& how, const TensorView& query, const TensorView& y) {
   const Attention& step = how.step;
   const DeviceBatch& batch = *batch_;
-  const DeviceStorage::Kept& kept = parts_.storage.of(&step);
+  const DeviceStorage::Kept& kept = parts_.storage.of(&parts_.config.owner_of(step));
   const int singles = how.one ? batch.shape.singles : 0;
   const int sharing = how.shared ? batch.shape.sharing : 0;
   const TensorView halves = shaped(halves_, {2, sharing, step.query_heads, step.head_dim});
@@ -148,7 +150,7 @@ void OpChain::attend(const ComposedPlan::Attend& how, const TensorView& query, c
 
 DeviceStorage::Kept OpChain::widen(const Attention& step, int first) const {
   const DeviceBatch& batch = *batch_;
-  const DeviceStorage::Kept& kept = parts_.storage.of(&step);
+  const DeviceStorage::Kept& kept = parts_.storage.of(&parts_.config.owner_of(step));
   const TensorView wide = shaped(parts_.storage.wide_pages(),
                                  {2, parts_.layout.wide_pages, step.kv_heads, page_tokens, step.head_dim});
   const auto from_first = [&](const TensorView& all) {

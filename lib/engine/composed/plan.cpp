@@ -63,22 +63,24 @@ ComposedPlan::ComposedPlan(const ModelConfig& config, Arch arch, DType cache_dty
 }
 
 void ComposedPlan::lower(const Layer& layer, const Step& step) {
-  const int from = live_.at(step.input);
+  int from = live_.at(step.input);
+  const int side = live_.at(step.side.value_or(step.input));
   const auto is_read = [&](Value value) {
-    return std::ranges::count(&step + 1, layer.data() + layer.size(), value, &Step::input) > 0;
+    return std::any_of(&step + 1, layer.data() + layer.size(), [&](const Step& later) { return later.reads(value); });
   };
   if (step.adds() || (from == hidden_state && step.as<Norm>() == nullptr)) add_term();
   std::visit(
       [&]<class Kind>(const Kind& op) {
         if constexpr (std::same_as<Kind, Norm>) {
           const Step* reader = reader_of(layer, step.output);
-          if (step.adds()) term_ = {from, op.weight};
+          if (step.side) from = live_[step.input] = sum(from, side);
+          if (step.adds()) term_ = {from, op};
           if (!step.adds())
             live_[step.output] =
                 normalize(op, from, &step, reader != nullptr ? reader->as<Projection>() : nullptr);
         } else {
           const int to = free_buffer();
-          calls.push_back({lower(op, adds_itself(step)), &step, from, to});
+          calls.push_back({lower(op, adds_itself(step)), &step, from, to, side});
           if (!step.adds()) live_[step.output] = to;
           if (step.adds() && !adds_itself(step)) term_ = {to};
         }
@@ -95,6 +97,12 @@ int ComposedPlan::free_buffer() {
   return buffer;
 }
 
+int ComposedPlan::sum(int from, int side) {
+  const int to = free_buffer();
+  calls.push_back({Sum{want(RowwiseSpec{dtype, hidden_, {{"x", dtype}, {"side", dtype}}, {}, "x + side"})}, nullptr, from, to, side});
+  return to;
+}
+
 void ComposedPlan::add_term() {
   if (term_) normalize(config_.head.norm, hidden_state);  // whose y is not read
 }
@@ -108,7 +116,8 @@ int ComposedPlan::normalize(const Norm& norm, int from, const Step* step, const 
                    norm.kind,
                    term.has_value(),
                    {},
-                   term && term->post_weight};
+                   term && term->post.weight};
+  spec.scaled_sum = term && term->post.rescale;
   if (const Packing* packing = reader != nullptr && reader->slabs.size() == 1 && reader->slabs[0]->packing
                                    ? &*reader->slabs[0]->packing
                                    : nullptr;
@@ -116,7 +125,7 @@ int ComposedPlan::normalize(const Norm& norm, int from, const Step* step, const 
     spec.fp8 = true;
     spec.group_size = packing->format.group_size;
   }
-  calls.push_back({Normalize{norm, term ? term->post_weight : nullptr, want(spec)}, step,
+  calls.push_back({Normalize{norm, term ? term->post : Norm{}, want(spec)}, step,
                    term ? term->buffer : from, to});
   return to;
 }
@@ -199,19 +208,17 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
     const std::vector<double>& frequencies = step.rotation.frequencies_at(reach);
     call.rotate_and_cache[reach] =
         want(QkvPostprocessSpec{.query_heads = std::max(step.query_heads, 1),
-                                .kv_heads = step.kv_heads,
+                                .kv_heads = step.lender ? 1 : step.kv_heads,
                                 .head_dim = step.head_dim,
                                 .rotary_dim = 2 * static_cast<int>(frequencies.size()),
                                 .epsilon = step.query_norm.epsilon,
                                 .normalize_query = head_norms,
-                                .normalize_key = head_norms,
-                                .normalize_value = false,
+                                .normalize_key = head_norms && !step.lender,
+                                .normalize_value = step.normalizes_values,
                                 .weight = step.query_norm.kind,
                                 .frequencies = frequencies,
                                 .scale = step.rotation.scale,
-                                .write_cache = true,
-                                .cache_dtype = cached,
-                                .row_scales = row_scales,
+                                .write_cache = !step.lender, .cache_dtype = step.lender ? std::nullopt : cached, .row_scales = row_scales && !step.lender,
 .query_growth = step.rotation.query_growth, .growth_period = step.rotation.growth_period});
   }
   if (step.gated)
@@ -243,7 +250,7 @@ ComposedPlan::AttendToLatents ComposedPlan::lower(const Mla& step, bool /*adds*/
 }
 
 ComposedPlan::Mix ComposedPlan::lower(const Moe& step, bool /*adds*/) {
-  ExpertsSpec experts{dtype, step.down->stack, step.routing.top_k, hidden_, step.width};
+  ExpertsSpec experts{dtype, step.down->stack, step.routing.top_k, step.inputs(), step.width};
   experts.bias = step.down_bias != nullptr;
   experts.gated = static_cast<bool>(step.gate);
   set_activation(experts, step.gate, step.change);
@@ -276,6 +283,23 @@ ComposedPlan::Recur ComposedPlan::lower(const DeltaNet& step, bool /*adds*/) {
   return {step, want(CausalConvSpec{dtype, step.channels(), step.conv_width}),
           want(DeltaRuleSpec{dtype, step.key_heads, step.value_heads, step.key_dim, step.value_dim}),
           want(GatedNormSpec{dtype, step.value_heads, step.value_dim, step.output_norm.epsilon})};
+}
+
+ComposedPlan::Scan ComposedPlan::lower(const Mamba& step, bool /*adds*/) {
+  return {step, want(CausalConvSpec{.channels = step.channels(), .width = step.conv_width, .bias = step.conv_bias != nullptr}),
+          want(Mamba2Spec{dtype, step.heads, step.groups, step.head_dim, step.state_dim}),
+          want(GatedNormSpec{.heads = step.groups, .head_dim = step.outputs() / step.groups, .epsilon = step.output_norm.epsilon, .gate_first = true})};
+}
+
+ComposedPlan::GateByToken ComposedPlan::lower(const TokenGate& step, bool /*adds*/) {
+  const auto look_up = [&](const Lookup& lookup) {
+    return want(EmbeddingSpec{.vocabulary = lookup.table->rows(), .hidden = static_cast<int>(lookup.table->shape[1]), .scale = lookup.scale});
+  };
+  const std::string body = fmt::format(
+      "const float up = (projected * rsqrtf(row_mean(projected * projected) + {:a}f) * weight + own) * 0.70710678f;\nreturn {};",
+      static_cast<float>(step.norm.epsilon), step.gate.snippet);
+  const TensorTypes inputs{{"gate", dtype}, {"projected", dtype}, {"weight", dtype}, {"own", dtype}};
+  return {step, look_up(step.embedding), lower(step.projection, false), look_up(step.own), want(RowwiseSpec{dtype, step.outputs(), inputs, {}, body})};
 }
 
 void ComposedPlan::compile(const Compiler& compiler) {

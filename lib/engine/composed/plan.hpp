@@ -42,8 +42,13 @@ class ComposedPlan {
   /// weight.
   struct Normalize {
     const Norm& step;
-    Weight post_weight;
+    Norm post;
     Shared<RmsNormSpec> op;
+  };
+
+  /// Of x and the side input.
+  struct Sum {
+    Shared<RowwiseSpec> op;
   };
 
   /// Copies the hidden state out.
@@ -85,6 +90,21 @@ class ComposedPlan {
     Shared<GatedNormSpec> gate;
   };
 
+  struct Scan {
+    const Mamba& step;
+    Shared<CausalConvSpec> convolve;
+    Shared<Mamba2Spec> rule;
+    Shared<GatedNormSpec> gate;
+  };
+
+  struct GateByToken {
+    const TokenGate& step;
+    Shared<EmbeddingSpec> embed;
+    Project project;
+    Shared<EmbeddingSpec> look_up;
+    Shared<RowwiseSpec> gate;
+  };
+
   struct AttendToLatents {
     const Mla& step;
     Shared<LatentAttentionSpec> attend;
@@ -103,10 +123,11 @@ class ComposedPlan {
   static constexpr int hidden_state = -1;  // in place of a buffer
 
   struct Call {
-    std::variant<Normalize, Project, Attend, AttendToLatents, Recur, Mix, Tap, Collect> how;
+    std::variant<Normalize, Sum, Project, Attend, AttendToLatents, Recur, Scan, Mix, GateByToken, Tap, Collect> how;
     const Step* step;  // unless it is no step's, as the head's norm is not
     int from;          // the buffer of x
     int to;            // and that of y, which is scratch if the op itself adds to the hidden state
+    int side = from;
   };
 
   Shared<EmbeddingSpec> embed;
@@ -130,7 +151,7 @@ class ComposedPlan {
   /// A term that the next norm of the hidden state adds to that.
   struct Term {
     int buffer;
-    Weight post_weight;
+    Norm post{};
   };
 
   void lower(const Layer& layer, const Step& step);
@@ -138,12 +159,17 @@ class ComposedPlan {
   Attend lower(const Attention& step, bool adds);
   AttendToLatents lower(const Mla& step, bool adds);
   Recur lower(const DeltaNet& step, bool adds);
+  Scan lower(const Mamba& step, bool adds);
+  GateByToken lower(const TokenGate& step, bool adds);
   Mix lower(const Moe& step, bool adds);
   Collect lower(const Gather& step, bool adds);
   static Collect lower(const Keep& /*step*/, bool /*adds*/) { return {}; }
 
   /// Gives the buffer of its y. `reader` is the one projection that takes that, if there is one.
   int normalize(const Norm& norm, int from, const Step* step = nullptr, const Projection* reader = nullptr);
+
+  /// Gives its buffer.
+  int sum(int from, int side);
 
   /// Leaves the hidden state whole.
   void add_term();

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "engine/megakernel/expert_block.hpp"
 #include "engine/megakernel/phase_list.hpp"
 
 namespace kjit::models {
@@ -22,6 +23,7 @@ struct Entry {
 };
 
 void describe(Config& spec, const DeltaNet& step);
+void describe(Config& spec, const Mamba& step);
 void describe(Config& spec, const Norm& step, const std::string& prefix = "");
 
 class ListWriter {
@@ -32,12 +34,16 @@ class ListWriter {
   /// Calls `lower` with each step's op as its own type, and then with the head's norm and projection.
   void walk(const auto& lower) {
     for (; layer_ <= config.layers.size(); ++layer_) {
+      experts_ = ExpertBlock::of(layer());
       require_chain();
-      for (const Step& each : layer()) std::visit(lower, (step_ = &each)->op);
+      for (const Step& each : layer()) {
+        if (!experts_.speaks_for(each)) std::visit(lower, (step_ = &each)->op);
+      }
     }
   }
 
   const Step& step() const { return *step_; }
+  const ExpertBlock& experts() const { return experts_; }
   bool is_in_head() const { return layer_ == config.layers.size(); }
 
   // The ops that write this step's input and that read its output, if they are of that kind.
@@ -50,8 +56,11 @@ class ListWriter {
     return !step_->adds() ? reader_of(layer(), step_->output)->as<Kind>() : nullptr;
   }
 
-  /// The place among the taps of the hidden state that this step's norm reads, or -1.
-  int tap() const;
+  /// The place among the taps of the hidden state that this norm reads, or -1.
+  int tap(const Norm* norm) const;
+
+  /// That has an attention's inputs. One that lends its keys keeps them for the rest of the step.
+  int channel_of(const Attention& step) const;
 
   /// The first to run of the next layer's, if there is one.
   const Projection* next_projection() const;
@@ -72,6 +81,7 @@ class ListWriter {
   const MegakernelShape shape;
   const Placement* const placement;
   PhaseList made;
+  std::map<int, int> sent_at;  // the phase of the latest inputs of an attention, by their channel
 
  private:
   const Layer& layer() const { return is_in_head() ? head_ : config.layers[layer_]; }
@@ -83,6 +93,7 @@ class ListWriter {
               {Projection{{config.head.weight}, nullptr, config.hidden}, Value{1}, Value{2}}};
   std::size_t layer_ = 0;
   const Step* step_ = nullptr;
+  ExpertBlock experts_;
   std::map<std::pair<std::string, std::string>, std::size_t> numbers_;
   std::vector<std::string> types_;
 };

@@ -69,9 +69,10 @@ void write(ListWriter& list, const Keep& step) {
 
 mega::AttentionOperands operands_of(const ListWriter& list, const Attention& step) {
   if (list.placement == nullptr) return {};
-  const DeviceStorage::Kept& kept = list.placement->storage.of(&step);
+  const Attention& owner = list.config.owner_of(step);
+  const DeviceStorage::Kept& kept = list.placement->storage.of(&owner);
   return {list.place(step.query_norm.weight),
-          list.place(step.key_norm),
+          list.place(owner.key_norm),
           kept.pages[0].data,
           kept.pages[1].data,
           (kept.head_scales ? kept.head_scales : kept.row_scales()).data,
@@ -80,11 +81,11 @@ mega::AttentionOperands operands_of(const ListWriter& list, const Attention& ste
 }
 
 void write(ListWriter& list, const Attention& step) {
-  const int group = step.query_heads / step.kv_heads;
-  const int most = 8 * std::min(256 / round_up(step.head_dim, 16), 4);  // a warp has registers for
-  if (group > most)
-    fail<Unavailable>("it takes at most {} query heads of {} dims to a KV head, and the model has {}", most,
-                      step.head_dim, group);
+  const bool huge = step.head_dim > 256;  // so that its records would leave the ring no room
+  const int most = 8 * std::clamp(256 / round_up(step.head_dim, 16), 1, 4);  // a warp has registers for
+  int group = std::min(step.query_heads / step.kv_heads, most);
+  while (step.query_heads / step.kv_heads % group != 0) --group;
+  const int head_blocks = step.query_heads / group;
   const DType cached = step.cache_format.dtype(list.shape.cache_dtype);
   if (cached == DType::e4m3 && step.head_dim % 16 != 0)
     fail<Unavailable>("with a cache in FP8 it takes heads of a multiple of 16 dims, and the model's have {}",
@@ -96,17 +97,19 @@ void write(ListWriter& list, const Attention& step) {
                                                                  Arch::sm_90a);
   const ops::HeadShape heads{DType::bf16, step.head_dim};
   const int padded_group = round_up(group, ops::warp_size / heads.lanes());
-  const int teams = std::min<int>(list.shape.width, mega::attention_teams);
+  const int teams = huge ? 1 : std::min<int>(list.shape.width, mega::attention_teams);
+  const int team_warps = mega::attention_warps / (huge ? 2 : 1);
   const int team_tokens =
       std::clamp(std::min(most, 16) / padded_group, 1, std::min(list.shape.width, 8) / teams);
   const int head_tiles = teams * team_tokens * heads.tiles(group, 1) + 2 * list.shape.width;
-  list.need_scratch(head_tiles * ops::warp_size * ops::chunk_bytes +
-                    (teams * mega::attention_warps * layout.record_floats + 1) * group * 4);
-  const int runs = list.shape.width * std::max(list.shape.blocks / step.kv_heads, 1);
+  list.need_scratch(head_tiles * ops::warp_size * ops::chunk_bytes * (huge ? 2 : 1) +
+                    (teams * team_warps * layout.record_floats + 1) * group * 4);
+  const int runs = list.shape.width * std::max(list.shape.blocks / head_blocks, 1);
   list.need_packets(mega::partials_channel, runs * step.query_heads * mega::record_packets(step.head_dim));
   list.need_packets(mega::mixed_channel, step.outputs() / 2);
 
   Entry entry;
+  const int keys_from = list.channel_of(list.config.owner_of(step));
   const std::vector<double>& frequencies = step.rotation.frequencies_at(list.shape.reach);
   const int rotary_dim = 2 * static_cast<int>(frequencies.size());
   ops::Rotary{RopeSpec{.head_dim = step.head_dim,
@@ -120,7 +123,7 @@ void write(ListWriter& list, const Attention& step) {
       .set("Element", DType::bf16)
       .set("Cached", cached)
       .set("row_scales", step.cache_format.has_row_scales(cached))
-      .set("kv_heads", step.kv_heads)
+      .set("kv_heads", head_blocks).set("stored_heads", step.kv_heads).set("teams", teams).set("team_warps", team_warps)
       .set("heads_per_block", group)
       .set("window", step.window)
       .set("first_key", step.first_key)
@@ -129,6 +132,12 @@ void write(ListWriter& list, const Attention& step) {
       .set("whole_tiles", std::min(whole_run_bytes / (32 * layout.row_pitch), 32))
       .set("gated", step.gated)
       .set("head_norms", step.query_norm.weight != nullptr)
+      .set("from", list.channel_of(step))
+      .set("keys_from", keys_from)
+      .set("keys_age", list.made.phases - list.sent_at.at(keys_from))
+      .set("caches", !step.lender)
+      .set("values_from_keys", step.values_from_keys)
+      .set("normalizes_values", step.normalizes_values)
       .set("joint_norms", step.joint_norms)
       .set("sinks", step.sinks != nullptr)
       .set("query_growth", static_cast<float>(step.rotation.query_growth))
@@ -146,18 +155,21 @@ void write(ListWriter& list, const Attention& step) {
 
 void write(ListWriter& /*list*/, const Mla& /*step*/) { fail<Unavailable>("it has no latent attention"); }
 
-void write(ListWriter& list, const DeltaNet& step) {
-  list.need_scratch(mega::workers * (4 * step.key_dim + 32));
+/// A warp's inputs have two vectors of `dim`.
+void write_recurrence(ListWriter& list, const auto& step, std::string_view strip, int dim, const Weight& skip) {
+  list.need_scratch(mega::workers * (4 * dim + 32));
   list.need_packets(mega::mixed_channel, step.outputs() / 2);
   Entry entry;
   describe(entry.spec, step);
   entry.spec.set("Element", DType::bf16);
-  entry.add(mega::DeltaOperands{static_cast<const float*>(list.place(step.a_log)),
-                                static_cast<const float*>(list.place(step.dt_bias)),
-                                static_cast<float*>(list.first_slot(&step, 1))});
-  list.emit("Recur<Config>", entry);
+  const auto floats = [&](const Weight& weight) { return static_cast<const float*>(list.place(weight)); };
+  entry.add(mega::RecurrenceOperands{floats(step.a_log), floats(step.dt_bias), floats(skip), static_cast<float*>(list.first_slot(&step, 1))});
+  list.emit(fmt::format("Recur<{}<Config>>", strip), entry);
   ++list.made.phases;
 }
+
+void write(ListWriter& list, const DeltaNet& step) { write_recurrence(list, step, "DeltaStrip", step.key_dim, {}); }
+void write(ListWriter& list, const Mamba& step) { write_recurrence(list, step, "MambaRows", step.state_dim, step.skip); }
 
 }  // namespace
 

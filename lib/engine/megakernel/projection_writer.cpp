@@ -103,18 +103,38 @@ std::string ProjectionWriter::add_source(Entry& entry, const Projection& step, c
   return fmt::format("Rounded<Config, {}>", source);
 }
 
+void ProjectionWriter::add_table(Entry& entry, const Lookup& lookup) const {
+  entry.spec.set("table_scale", static_cast<float>(lookup.scale));
+  entry.add(mega::TableOperands{list_.place(lookup.table)});
+}
+
+std::string ProjectionWriter::add_recurrence(Entry& entry, const auto& step) const {
+  describe(entry.spec, step);
+  describe(entry.spec, step.output_norm);
+  entry.add(mega::NormOperands{list_.place(step.output_norm.weight)});
+  return "GatedHeads<Config>";
+}
+
 std::string ProjectionWriter::add_plain_source(Entry& entry, const Wiring& wiring, bool leads) {
-  entry.spec.set("age", wiring.age).set("first_input", wiring.inner.value_or(0));
-  if (wiring.inner) {
-    entry.spec.set("from", int{mega::inner_channel});
+  entry.spec.set("first_input", wiring.first);
+  if (wiring.channel != mega::no_channel) {
+    entry.spec.set("from", wiring.channel);
     return "Received<Config>";
   }
-  if (const Norm* norm = list_.writer<Norm>()) return add_norm(entry, *norm, leads);
-  if (const DeltaNet* delta = list_.writer<DeltaNet>()) {
-    describe(entry.spec, *delta);
-    describe(entry.spec, delta->output_norm);
-    entry.add(mega::NormOperands{list_.place(delta->output_norm.weight)});
-    return "GatedHeads<Config>";
+  if (wiring.lookup != nullptr) {
+    add_table(entry, *wiring.lookup);
+    return "Embedded<Config>";
+  }
+  const Norm* norm = wiring.norm != nullptr ? wiring.norm : list_.writer<Norm>();
+  if (norm != nullptr || list_.step().input == Value::hidden) return add_hidden(entry, norm, wiring.age, leads);
+  if (const auto* delta = list_.writer<DeltaNet>()) return add_recurrence(entry, *delta);
+  if (const auto* mamba = list_.writer<Mamba>()) return add_recurrence(entry, *mamba);
+  if (const auto* gate = list_.writer<TokenGate>()) {
+    describe(entry.spec, gate->norm);
+    gate->gate.add_to(entry.spec, "EarlierGate");
+    entry.add(mega::NormOperands{list_.place(gate->norm.weight)});
+    add_table(entry, gate->own);
+    return "GatedByToken<Config>";
   }
   const auto* before = list_.writer<Projection>();
   entry.spec.set("from", int{reads_mixer() ? mega::mixed_channel : mega::inner_channel});
@@ -123,16 +143,29 @@ std::string ProjectionWriter::add_plain_source(Entry& entry, const Wiring& wirin
   return "ReceivedUngated<Config>";
 }
 
-std::string ProjectionWriter::add_norm(Entry& entry, const Norm& norm, bool leads) {
-  describe(entry.spec, norm);
-  entry.spec.set("carried_to", carries_ && leads ? next_carried() : int{mega::no_channel});
-  entry.add(mega::NormOperands{list_.place(norm.weight)});
-  entry.spec.set("tap", leads ? list_.tap() : -1);
+std::string ProjectionWriter::add_hidden(Entry& entry, const Norm* norm, int age, bool leads) {
+  const bool is_carried = carried_in_ != mega::no_channel && post_norm_ == nullptr;
+  const int carried_age = list_.made.phases - carried_at_;
+  carried_now_ = carries_ && !is_carried;
+  describe(entry.spec, norm != nullptr ? *norm : Norm{});
+  entry.spec.set("normed", norm != nullptr)
+      .set("carried_to", carried_now_ && leads ? next_carried() : int{mega::no_channel})
+      .set("tap", leads ? list_.tap(norm) : -1)
+      .set("from", is_carried ? carried_in_ : int{mega::hidden_channel})
+      .set("age", is_carried ? carried_age : age);
+  entry.add(mega::NormOperands{norm != nullptr ? list_.place(norm->weight) : nullptr});
   if (post_norm_ == nullptr) return "NormedHidden<Config>";
   describe(entry.spec, *post_norm_, "post_");
-  entry.spec.set("carried_from", carried_in_).set("carried_age", list_.made.phases - carried_at_);
-  entry.add(mega::PostNormOperands{list_.place(post_norm_->weight)});
-  return "NormedSum<Config>";
+  entry.spec.set("carried_from", carried_in_).set("carried_age", carried_age).set("rescales", post_norm_->rescale != nullptr);
+  entry.add(mega::PostNormOperands{list_.place(post_norm_->weight), static_cast<const float*>(list_.place(post_norm_->rescale))});
+  if (branch_norms_[0] == nullptr) return "NormedSum<Config, OneTerm<Config>>";
+  entry.add(mega::BranchOperands{list_.place(branch_norms_[0]->weight), list_.place(branch_norms_[1]->weight)});
+  return "NormedSum<Config, TwoBranches<Config>>";
+}
+
+void ProjectionWriter::add_later(const ExpertBlock& block) {
+  post_norm_ = block.post_norm;
+  branch_norms_ = block.branch_norms;
 }
 
 int ProjectionWriter::next_carried() const {
@@ -144,6 +177,13 @@ void ProjectionWriter::add_residual(Entry& entry) const {
   entry.spec.set("hidden_age", list_.made.phases - hidden_at_);
 }
 
+std::string ProjectionWriter::add_convolution(Entry& entry, const ProductPlan& plan, const auto& step) const {
+  if (plan.first_output >= step.first_channel() + step.channels()) return "SentOutputs<Config>";
+  describe(entry.spec, step);
+  entry.add(mega::ConvolutionOperands{list_.place(step.taps), list_.place(step.conv_bias), list_.first_slot(&step, 0)});
+  return "ConvolvedOutputs<Config>";
+}
+
 std::string ProjectionWriter::add_outputs(Entry& entry, const Projection& step, const ProductPlan& plan) {
   if (list_.step().adds()) {
     add_residual(entry);
@@ -151,16 +191,20 @@ std::string ProjectionWriter::add_outputs(Entry& entry, const Projection& step, 
   }
   if (const auto* next = list_.reader<Projection>(); next != nullptr && hands_over(step, *next))
     return hand_over(entry, plan, *next);
-  const int channel = feeds_mixer()                     ? mega::projected_channel
-                      : list_.reader<Norm>() != nullptr ? mega::hidden_channel
-                                                        : mega::inner_channel;
-  list_.need_packets(channel, (plan.first_output + plan.outputs) / 2);
-  entry.spec.set("to", channel);
-  const DeltaNet* delta = list_.reader<DeltaNet>();
-  if (delta == nullptr || plan.first_output >= delta->channels()) return "SentOutputs<Config>";
-  describe(entry.spec, *delta);
-  entry.add(mega::ConvolutionOperands{list_.place(delta->taps), list_.first_slot(delta, 0)});
-  return "ConvolvedOutputs<Config>";
+  if (const auto* attention = list_.reader<Attention>()) {
+    list_.sent_at[list_.channel_of(*attention)] = list_.made.phases;
+    return send(entry, plan, list_.channel_of(*attention));
+  }
+  std::string type = send(entry, plan, feeds_mixer() ? mega::projected_channel : list_.reader<Norm>() != nullptr ? mega::hidden_channel : mega::inner_channel);
+  if (const auto* delta = list_.reader<DeltaNet>()) return add_convolution(entry, plan, *delta);
+  if (const auto* mamba = list_.reader<Mamba>()) return add_convolution(entry, plan, *mamba);
+  return type;
+}
+
+std::string ProjectionWriter::send(Entry& entry, const ProductPlan& plan, int channel, int first) {
+  entry.spec.set("to", channel).set("first_output", first + plan.first_output);
+  list_.need_packets(channel, (first + plan.first_output + plan.outputs) / 2);
+  return "SentOutputs<Config>";
 }
 
 bool ProjectionWriter::hands_over(const Projection& step, const Projection& next) const {
@@ -178,10 +222,10 @@ std::string ProjectionWriter::hand_over(Entry& entry, const ProductPlan& plan, c
 }
 
 bool ProjectionWriter::reads_mixer() const {
-  return list_.writer<Attention>() != nullptr || list_.writer<DeltaNet>() != nullptr;
+  return list_.writer<Attention>() != nullptr || list_.writer<DeltaNet>() != nullptr || list_.writer<Mamba>() != nullptr;
 }
 bool ProjectionWriter::feeds_mixer() const {
-  return list_.reader<Attention>() != nullptr || list_.reader<DeltaNet>() != nullptr;
+  return list_.reader<Attention>() != nullptr || list_.reader<DeltaNet>() != nullptr || list_.reader<Mamba>() != nullptr;
 }
 
 void ProjectionWriter::project(const Projection& step, Phase name, const Wiring& wiring,
@@ -225,28 +269,38 @@ void ProjectionWriter::project(const Projection& step, Phase name, const Wiring&
   published_inputs_ += static_cast<int>(forms.size()) * form_inputs;
 }
 
-void ProjectionWriter::end_step() {
-  published_forms_ = published_inputs_ = 0;
-  if (carries_ && list_.writer<Norm>() != nullptr) {
+void ProjectionWriter::end_phase() {
+  if (std::exchange(carried_now_, false)) {
     post_norm_ = nullptr;
+    branch_norms_ = {};
     carried_in_ = next_carried();
     carried_at_ = list_.made.phases;
     list_.need_packets(carried_in_, list_.config.hidden / 2);
   }
-  if (list_.step().adds()) hidden_at_ = list_.made.phases;
   ++list_.made.phases;
+}
+
+void ProjectionWriter::end_step(bool adds) {
+  published_forms_ = published_inputs_ = 0;
+  if (adds) hidden_at_ = list_.made.phases;
+  end_phase();
 }
 
 void ProjectionWriter::write(const Projection& step) {
   if (list_.is_in_head()) return write_head(step);
   const Phase name = feeds_mixer()                     ? Phase::mixer_in
                      : reads_mixer()                   ? Phase::mixer_out
-                     : list_.writer<Norm>() != nullptr ? Phase::mlp_in
+                     : list_.writer<Norm>() != nullptr || list_.step().input == Value::hidden ? Phase::mlp_in
                                                        : Phase::mlp_out;
   project(step, name, {}, [&](Entry& entry, const ProductPlan& plan, const std::string& product) {
     return fmt::format("Project<{}, {}>", product, add_outputs(entry, step, plan));
   });
-  end_step();
+  if (const auto* gate = list_.reader<TokenGate>()) {
+    project(gate->projection, Phase::none, {.lookup = &gate->embedding}, [&](Entry& entry, const ProductPlan& plan, const std::string& product) {
+      return fmt::format("Project<{}, {}>", product, send(entry, plan, mega::mixed_channel));
+    });
+  }
+  end_step(list_.step().adds());
 }
 
 void ProjectionWriter::write_head(const Projection& step) {
@@ -256,7 +310,7 @@ void ProjectionWriter::write_head(const Projection& step) {
         .set("logits_pitch", padded_rows(list_.config.vocabulary));
     return fmt::format("Head<{}>", product);
   });
-  end_step();
+  end_step(false);
   list_.need_packets(mega::ballots_channel, 4 * (list_.shape.blocks + 1));
 }
 

@@ -18,6 +18,9 @@ class ProjectionWriter {
   void write(const Moe& step);
   void write(const Norm& step) { post_norm_ = list_.step().adds() ? &step : post_norm_; }
 
+  /// It has no phase: the projections on either side do its work.
+  void write(const TokenGate& /*step*/) {}
+
   /// Completes a slab's entry, and gives its type from the arguments that all products have.
   using Finish =
       std::function<std::string(Entry& entry, const ProductPlan& plan, const std::string& arguments)>;
@@ -25,8 +28,11 @@ class ProjectionWriter {
   /// For a projection that is one of several in a step.
   struct Wiring {
     bool routed = false;
-    int age = 1;                 // of the hidden state, in phases
-    std::optional<int> inner{};  // it reads the inner channel from here on, and not the step's input
+    int age = 1;                      // of the hidden state, in phases
+    const Norm* norm = nullptr;       // of the hidden state, which it reads. Or else it reads
+    int channel = mega::no_channel;   // this,
+    int first = 0;                    // from here on,
+    const Lookup* lookup = nullptr;   // or this, or with none of them the step's input
   };
 
   /// An entry that publishes each form of the inputs, if they are many, and then one for each slab.
@@ -41,8 +47,16 @@ class ProjectionWriter {
   /// Gives the type of an entry's outputs that do so.
   std::string hand_over(Entry& entry, const ProductPlan& plan, const Projection& next);
 
+  /// Into a channel, from its element `first` on.
+  std::string send(Entry& entry, const ProductPlan& plan, int channel, int first = 0);
+
+  void end_phase();
+
   /// Ends a step's last phase.
-  void end_step();
+  void end_step(bool adds);
+
+  /// The next to read the hidden state adds the block's two branches to it.
+  void add_later(const ExpertBlock& block);
 
  private:
   // Each gives the type of what it has added to an entry. One source of a projection `leads`.
@@ -50,7 +64,10 @@ class ProjectionWriter {
   std::string add_source(Entry& entry, const Projection& step, const Weight& slab, const Wiring& wiring,
                          bool leads);
   std::string add_plain_source(Entry& entry, const Wiring& wiring, bool leads);
-  std::string add_norm(Entry& entry, const Norm& norm, bool leads);
+  std::string add_hidden(Entry& entry, const Norm* norm, int age, bool leads);
+  std::string add_recurrence(Entry& entry, const auto& step) const;
+  std::string add_convolution(Entry& entry, const ProductPlan& plan, const auto& step) const;
+  void add_table(Entry& entry, const Lookup& lookup) const;
   std::string add_outputs(Entry& entry, const Projection& step, const ProductPlan& plan);
 
   void write_head(const Projection& step);
@@ -61,6 +78,8 @@ class ProjectionWriter {
   ListWriter& list_;
   bool carries_;                     // some norms add to the hidden state
   const Norm* post_norm_ = nullptr;  // one that has yet to
+  std::array<const Norm*, 2> branch_norms_{};
+  bool carried_now_ = false;  // this phase sends the hidden state on
   int carried_in_ = mega::no_channel;
 
   // The phases that last sent these. The first starts the hidden state.

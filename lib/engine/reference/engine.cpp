@@ -77,7 +77,7 @@ class ReferenceEngine final : public Buffers, public Engine {
   }
 
  private:
-  using Slot = std::map<const void*, Recurrence>;
+  using Slot = std::map<const void*, Memory>;
 
   struct Token {
     const Piece& piece;
@@ -109,6 +109,7 @@ class ReferenceEngine final : public Buffers, public Engine {
     std::deque<Slot> states;
     std::map<int, Slot> kept;
     std::map<Value, Rows> values;
+    const Rows* side = nullptr;  // of the step that is under way
   };
 
   template <class T>
@@ -118,12 +119,17 @@ class ReferenceEngine final : public Buffers, public Engine {
   }
 
   void run(const Step& step, Trip& trip) {
+    trip.side = step.side ? &trip.values.at(*step.side) : nullptr;
     Rows y = std::visit([&](const auto& op) { return apply(op, trip.values.at(step.input), trip); }, step.op);
     if (step.all_reduce) all_reduce(y);
     Rows& output = trip.values[step.output];
-    for (std::size_t i = 0; step.adds() && i < y.size(); ++i)
-      std::ranges::transform(output[i], y[i], y[i].begin(), std::plus{});
-    output = std::move(y);
+    output = step.adds() ? sum_of(std::move(y), output) : std::move(y);
+    if (const auto* norm = step.as<Norm>(); norm != nullptr && norm->rescale) steps_.rescale(*norm, output);
+  }
+
+  static Rows sum_of(Rows a, const Rows& b) {
+    for (std::size_t i = 0; i < a.size(); ++i) std::ranges::transform(b[i], a[i], a[i].begin(), std::plus{});
+    return a;
   }
 
   void tap(int layer, const Rows& hidden) {
@@ -132,9 +138,14 @@ class ReferenceEngine final : public Buffers, public Engine {
       std::ranges::copy(hidden[i], &hidden_states_[(tap * layout_.chunk + i) * config_.hidden]);
   }
 
-  Rows apply(const Norm& op, const Rows& x, Trip& /*trip*/) const { return steps_.normalized(op, x); }
+  Rows apply(const Norm& op, const Rows& x, Trip& trip) const { return steps_.normalized(op, trip.side != nullptr ? sum_of(x, *trip.side) : x); }
   Rows apply(const Projection& op, const Rows& x, Trip& /*trip*/) const { return steps_.project(op, x); }
-  Rows apply(const Moe& op, const Rows& x, Trip& /*trip*/) const { return steps_.mix_experts(op, x); }
+  Rows apply(const Moe& op, const Rows& x, Trip& trip) const { return steps_.mix_experts(op, x, trip.side != nullptr ? *trip.side : x); }
+
+  Rows apply(const TokenGate& op, Rows x, Trip& trip) const {
+    for (std::size_t i = 0; i < x.size(); ++i) x[i] = steps_.gate_by_token(op, x[i], trip.tokens[i].id + config_.first_token);
+    return x;
+  }
 
   void all_reduce(Rows& rows) const {
     Vector all;
@@ -171,7 +182,7 @@ class ReferenceEngine final : public Buffers, public Engine {
     return {};
   }
 
-  Rows apply(const Attention& op, const Rows& x, Trip& trip) { return attend(op, *pages_.at(&op), x, trip); }
+  Rows apply(const Attention& op, const Rows& x, Trip& trip) { return attend(op, *pages_.at(&config_.owner_of(op)), x, trip); }
 
   Rows apply(const Mla& op, const Rows& x, Trip& trip) {
     Rows y = attend(ReferenceSteps::as_usual(op), *pages_.at(&op), steps_.expand(op, x), trip);
@@ -193,6 +204,7 @@ class ReferenceEngine final : public Buffers, public Engine {
     if (step.joint_norms) normalize_jointly(step, x);
     for (std::size_t i = 0; i < x.size(); ++i) {
       steps_.prepare_heads(step, x[i], trip.tokens[i].position, trip.pass.reach);
+      if (step.lender) continue;
       Vector& cached = pages.place(trip.tokens[i]);
       cached.assign(x[i].begin() + step.query_rows(), x[i].end());
       if (step.cache_format.dtype(layout_.dtype) == DType::e4m3) ReferenceSteps::round_to_fp8(step, cached);
@@ -218,7 +230,7 @@ class ReferenceEngine final : public Buffers, public Engine {
     return x;
   }
 
-  Rows apply(const DeltaNet& op, Rows x, Trip& trip) const {
+  Rows apply(const std::derived_from<Recurrence> auto& op, Rows x, Trip& trip) const {
     for (std::size_t i = 0; i < x.size(); ++i) {
       check_interrupt();
       const Token& token = trip.tokens[i];

@@ -20,6 +20,7 @@ std::map<int, std::vector<Pick>> route(const Moe& step, const Rows& logits, cons
   for (const Vector& row : logits)
     std::copy_n(row.begin(), step.routing.experts, std::back_inserter(inputs["logits"]));
   if (step.bias) inputs["bias"].assign(weights.at(step.bias).begin(), weights.at(step.bias).end());
+  if (step.scales) inputs["scales"].assign(weights.at(step.scales).begin(), weights.at(step.scales).end());
   ops::Outputs routed = ops::Definition<RouteExpertsSpec>::reference(step.routing, inputs);
   std::map<int, std::vector<Pick>> picks;
   for (std::size_t i = 0; i < routed["chosen"].size(); ++i)
@@ -30,9 +31,9 @@ std::map<int, std::vector<Pick>> route(const Moe& step, const Rows& logits, cons
 
 }  // namespace
 
-Rows ReferenceSteps::mix_experts(const Moe& step, const Rows& x) const {
-  const Rows logits = project(step.router, x);
-  Rows y(x.size(), Vector(step.router.inputs));
+Rows ReferenceSteps::mix_experts(const Moe& step, const Rows& x, const Rows& routed) const {
+  const Rows logits = project(step.router, routed);
+  Rows y(x.size(), Vector(step.inputs()));
   const auto add = [&](const Vector& output, Pick pick) {
     for (std::size_t i = 0; i < output.size(); ++i) y[pick.token][i] += pick.weight * output[i];
   };

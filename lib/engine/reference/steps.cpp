@@ -1,7 +1,6 @@
 #include "engine/reference/steps.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -12,24 +11,6 @@
 
 namespace kjit::models {
 namespace {
-
-float dot(const float* a, const float* b, std::size_t size) {
-  std::array<float, 16> sums{};  // independent, so that the compiler may keep them in vectors
-  std::size_t i = 0;
-  for (; i + sums.size() <= size; i += sums.size()) {
-#pragma GCC unroll 16
-    for (std::size_t lane = 0; lane < sums.size(); ++lane) sums[lane] += a[i + lane] * b[i + lane];
-  }
-  return std::inner_product(a + i, a + size, b + i, std::reduce(sums.begin(), sums.end()));
-}
-
-float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
-float silu(float x) { return x * sigmoid(x); }
-
-void set_length(float* x, int size, float length) {
-  const float factor = length / std::sqrt(dot(x, x, size) + 1e-6F);
-  std::for_each(x, x + size, [&](float& element) { element *= factor; });
-}
 
 /// As compressed-tensors does.
 void round_inputs(const InputRounding& how, std::span<float> x) {
@@ -69,8 +50,7 @@ Vector ReferenceSteps::look_up(const Lookup& step, int token) const {
 
 void ReferenceSteps::normalize(const Norm& step, float* x) const {
   const Vector& weight = weights_.at(step.weight);
-  const float mean = dot(x, x, weight.size()) / static_cast<float>(weight.size());
-  const float scale = 1 / std::sqrt(mean + static_cast<float>(step.epsilon));
+  const float scale = inverse_rms(x, weight.size(), step.epsilon);
   for (std::size_t i = 0; i < weight.size(); ++i)
     x[i] *= scale * (step.kind == NormWeight::one_plus ? 1 + weight[i] : weight[i]);
 }
@@ -78,6 +58,12 @@ void ReferenceSteps::normalize(const Norm& step, float* x) const {
 Rows ReferenceSteps::normalized(const Norm& step, Rows x) const {
   for (std::size_t i = 0; step.weight && i < x.size(); ++i) normalize(step, x[i].data());
   return x;
+}
+
+void ReferenceSteps::rescale(const Norm& step, Rows& hidden) const {
+  for (Vector& row : hidden) {
+    for (float& element : row) element *= weights_.at(step.rescale)[0];
+  }
 }
 
 Rows ReferenceSteps::multiply(const Weight& weight, Rows x, int in_stack) const {
@@ -137,7 +123,16 @@ void ReferenceSteps::prepare_heads(const Attention& step, Vector& x, int positio
   };
   for (int i = 0; i < step.query_rows(); i += step.query_rows() / step.query_heads)
     prepare(&x[i], step.query_norm.weight);
-  for (int i = 0; i < step.key_rows(); i += step.head_dim) prepare(&x[step.query_rows() + i], step.key_norm);
+  if (step.values_from_keys && !step.lender) {
+    const Vector keys{x.begin() + step.query_rows(), x.end()};
+    x.insert(x.end(), keys.begin(), keys.end());
+  }
+  for (int i = 0; !step.lender && i < step.key_rows(); i += step.head_dim) {
+    prepare(&x[step.query_rows() + i], step.key_norm);
+    float* value = &x[step.query_rows() + step.key_rows() + i];
+    const float scale = step.normalizes_values ? inverse_rms(value, step.head_dim, step.query_norm.epsilon) : 1;
+    std::for_each_n(value, step.head_dim, [scale](float& element) { element *= scale; });
+  }
   const int periods = position / step.rotation.growth_period;
   const auto gain = static_cast<float>(1 + step.rotation.query_growth * std::log1p(periods));
   std::for_each_n(x.begin(), step.query_rows(), [gain](float& element) { element *= gain; });
@@ -194,46 +189,11 @@ Vector ReferenceSteps::attend(const Attention& step, const Vector& x, const std:
   return outputs;
 }
 
-Vector ReferenceSteps::convolve(const DeltaNet& step, const Vector& x, Recurrence& memory) const {
-  const std::size_t channels = step.channels();
-  const Vector& taps = weights_.at(step.taps);
-  memory.recent.resize(step.conv_width - 1, Vector(channels));
-  memory.recent.push_back(x);
-  Vector y(channels);
-  for (std::size_t tap = 0; tap < memory.recent.size(); ++tap) {
-    for (std::size_t c = 0; c < channels; ++c) y[c] += taps[tap * channels + c] * memory.recent[tap][c];
-  }
-  memory.recent.erase(memory.recent.begin());
-  std::ranges::transform(y, y.begin(), silu);
-  return y;
-}
-
-Vector ReferenceSteps::recur(const DeltaNet& step, const Vector& x, Recurrence& memory) const {
-  Vector y = convolve(step, x, memory);
-  for (int start = 0; start < step.key_rows(); start += step.key_dim) {
-    set_length(&y[start], step.key_dim, 1 / std::sqrt(static_cast<float>(step.key_dim)));
-    set_length(&y[step.key_rows() + start], step.key_dim, 1);
-  }
-  Vector outputs(step.outputs());
-  memory.state.resize(outputs.size() * step.key_dim);
-  for (int head = 0; head < step.value_heads; ++head) {
-    const float* query = &y[head / (step.value_heads / step.key_heads) * step.key_dim];
-    const float* key = query + step.key_rows();
-    const float a = x[step.first_a() + head] + weights_.at(step.dt_bias)[head];
-    const float decay =
-        std::exp(-std::exp(weights_.at(step.a_log)[head]) * (a > 20 ? a : std::log1p(std::exp(a))));
-    const float beta = sigmoid(x[step.first_a() + step.value_heads + head]);
-    const int first = head * step.value_dim;
-    for (int c = first; c < first + step.value_dim; ++c) {
-      float* column = &memory.state[static_cast<std::size_t>(c) * step.key_dim];
-      const float error = beta * (y[2 * step.key_rows() + c] - decay * dot(column, key, step.key_dim));
-      for (int r = 0; r < step.key_dim; ++r) column[r] = decay * column[r] + key[r] * error;
-      outputs[c] = dot(column, query, step.key_dim);
-    }
-    normalize(step.output_norm, &outputs[first]);
-  }
-  for (std::size_t c = 0; c < outputs.size(); ++c) outputs[c] *= silu(x[step.channels() + c]);
-  return outputs;
+Vector ReferenceSteps::gate_by_token(const TokenGate& step, Vector x, int token) const {
+  const Vector projected = normalized(step.norm, project(step.projection, {look_up(step.embedding, token)}))[0];
+  const Vector own = look_up(step.own, token);
+  for (std::size_t i = 0; i < x.size(); ++i) x[i] = step.gate.reference(x[i], (projected[i] + own[i]) / std::numbers::sqrt2_v<float>);
+  return x;
 }
 
 }  // namespace kjit::models

@@ -24,8 +24,16 @@ Wire LayerBlueprint::append(Step step, int width) {
   return {steps_.emplace_back(std::move(step)).output, width};
 }
 
-Wire LayerBlueprint::norm(std::string_view name) {
-  return append({model_.norm(name_of(name), model_.config.hidden), Value::hidden}, model_.config.hidden);
+Wire LayerBlueprint::norm(Wire x, std::string_view name) {
+  return append({model_.norm(name_of(name), model_.config.hidden), x.value}, model_.config.hidden);
+}
+
+void LayerBlueprint::read_recurrence(Recurrence& step, std::string_view module, int channels, int heads, int norm_width) const {
+  const auto own = [&](std::string_view name) { return fmt::format("{}.{}", module, name); };
+  step.taps = weight_of({.parts = {{name_of(own("conv1d.weight")), {channels, 1, step.conv_width}}}, .shape = {step.conv_width, channels}, .transposed = true});
+  step.a_log = tensor(own("A_log"), {heads}, DType::f32);
+  step.dt_bias = tensor(own("dt_bias"), {heads}, DType::f32);
+  step.output_norm = {tensor(own("norm.weight"), {norm_width}, DType::f32), NormWeight::plain, model_.config.head.norm.epsilon};
 }
 
 Projection LayerBlueprint::projection(int inputs, std::span<const Module> modules, bool bias,
@@ -48,19 +56,23 @@ Projection LayerBlueprint::projection(int inputs, std::span<const Module> module
   return {{weight_of(weights)}, bias ? weight_of(biases) : nullptr, inputs, outputs, gate};
 }
 
-Wire LayerBlueprint::project(Wire x, std::initializer_list<Module> modules, bool bias, const Gate& gate) {
+Wire LayerBlueprint::project(Wire x, const std::vector<Module>& modules, bool bias, const Gate& gate) {
   Projection op = projection(x.width, modules, bias, gate);
   op.split = Split::by_outputs;
   return append({op, x.value}, op.outputs);
 }
 
-void LayerBlueprint::add(Wire x, std::string_view name, bool bias, std::string_view post_norm) {
+Wire LayerBlueprint::contract(Wire x, std::string_view name, bool bias) {
   Projection op = projection(x.width, std::array{Module{std::string{name}, model_.config.hidden}}, bias);
   op.split = Split::by_inputs;
   op.change = ValueChange::times(model_.residual_scale);
-  if (post_norm.empty()) return steps_.push_back({op, x.value, Value::hidden});
-  const Wire y = append({op, x.value}, op.outputs);
-  steps_.push_back({model_.norm(name_of(post_norm), y.width), y.value, Value::hidden});
+  return append({op, x.value}, op.outputs);
+}
+
+void LayerBlueprint::add(Wire x, std::string_view name, bool bias, std::string_view post_norm) {
+  const Wire y = contract(x, name, bias);
+  if (!post_norm.empty()) norm(y, post_norm);
+  last().output = Value::hidden;
 }
 
 Wire LayerBlueprint::attend(Wire x, Attention attention, bool bias, bool head_norms) {
@@ -89,7 +101,7 @@ void LayerBlueprint::mlp(bool bias) {
   add(expand(norm("post_attention_layernorm"), bias), "mlp.down_proj", bias);
 }
 
-void Blueprint::begin(Json::Object defaults, NormWeight norms) {
+void Blueprint::begin(Json::Object defaults, NormWeight norms, std::array<std::string_view, 2> table_and_norm) {
   keys.set_defaults(std::move(defaults));
   config.vocabulary = keys.count("vocab_size", max_width);
   config.hidden = keys.count("hidden_size", max_width);
@@ -100,9 +112,9 @@ void Blueprint::begin(Json::Object defaults, NormWeight norms) {
   ops::require_not_negative("rms_norm_eps", usual_norm_.epsilon);
   read_gate();
 
-  config.lookup.table = weight_of({{{"model.embed_tokens.weight", {config.vocabulary, config.hidden}}},
+  config.lookup.table = weight_of({{{fmt::format("model.{}.weight", table_and_norm[0]), {config.vocabulary, config.hidden}}},
                                    {padded_rows(config.vocabulary), config.hidden}});
-  config.head.norm = norm("model.norm", config.hidden);
+  config.head.norm = norm(fmt::format("model.{}", table_and_norm[1]), config.hidden);
   config.tie(keys.get<bool>("tie_word_embeddings", false));
 }
 
@@ -124,6 +136,12 @@ void Blueprint::read_gate() {
   if (name == "silu" || name == "swish") gate = Gate::silu();
   if (name == "gelu_pytorch_tanh" || name == "gelu_new") gate = Gate::gelu_tanh();
   if (!gate) fail("the {} {} is not supported; silu and gelu_pytorch_tanh are", key, quote(name));
+}
+
+ScoreChange Blueprint::read_cap(std::string_view key) {
+  const auto cap = keys.maybe<double>(key);
+  if (cap) ops::require_positive(key, *cap);
+  return ScoreChange::soft_cap(cap.value_or(0));
 }
 
 Norm Blueprint::norm(const std::string& name, int width) const {

@@ -54,10 +54,14 @@ class LayerBlueprint {
       : model_{model}, steps_{steps}, prefix_{std::move(prefix)} {}
 
   /// Of the hidden state.
-  Wire norm(std::string_view name);
+  Wire norm(std::string_view name) { return norm({Value::hidden, 0}, name); }
+  Wire norm(Wire x, std::string_view name);
 
   /// Modules that read the same x, as one projection.
-  Wire project(Wire x, std::initializer_list<Module> modules, bool bias = false, const Gate& gate = {});
+  Wire project(Wire x, const std::vector<Module>& modules, bool bias = false, const Gate& gate = {});
+
+  /// Projects x to the width of the hidden state.
+  Wire contract(Wire x, std::string_view name, bool bias = false);
 
   /// Projects x, and adds that to the hidden state: after a norm, if one is named.
   void add(Wire x, std::string_view name, bool bias = false, std::string_view post_norm = {});
@@ -83,13 +87,22 @@ class LayerBlueprint {
 
   /// In place of `mlp`.
   void experts(const ExpertsBlueprint& experts, std::string_view norm_name = "post_attention_layernorm");
-  Moe mixture(const ExpertsBlueprint& experts) const;
+  
+  /// Its experts work on so many features.
+  Moe mixture(const ExpertsBlueprint& experts, int features) const;
+
+  /// Gives a recurrence the weights that they all have, in this module.
+  void read_recurrence(Recurrence& step, std::string_view module, int channels, int heads, int norm_width) const;
 
   Weight tensor(std::string_view name, const Dims& shape, DType dtype = DType::bf16) const;
   std::string name_of(std::string_view name) const { return prefix_ + std::string{name}; }
 
   /// Gives it an output of its own.
   Wire append(Step step, int width);
+
+  /// It adds to the hidden state.
+  void add(Step step) { steps_.push_back(std::move(step)); }
+  Step& last() { return steps_.back(); }
 
  private:
   Blueprint& model_;
@@ -103,7 +116,8 @@ class Blueprint {
 
   /// Reads the sizes, and describes all but the layers. `defaults` are transformers', for keys that are left
   /// out.
-  void begin(Json::Object defaults = {}, NormWeight norms = NormWeight::plain);
+  void begin(Json::Object defaults = {}, NormWeight norms = NormWeight::plain,
+ std::array<std::string_view, 2> table_and_norm = {"embed_tokens", "norm"});
 
   int layers() const { return static_cast<int>(config.layers.size()); }
   LayerBlueprint layer(int index) {
@@ -117,7 +131,7 @@ class Blueprint {
   Attention read_attention(bool rotated = true);
 
   /// Their count is under either of its `spellings`. It passes over what only training uses.
-  ExpertsBlueprint read_experts(std::array<std::string_view, 2> spellings, std::string_view width_key);
+  ExpertsBlueprint read_experts(std::array<std::string_view, 2> spellings, std::string_view width_key, std::string_view top_key = "num_experts_per_tok");
 
   /// Whether each layer has experts, as Qwen says it.
   std::vector<bool> read_sparse_layers();
@@ -135,6 +149,7 @@ class Blueprint {
   /// For a family that has none. Without layer_types, transformers' cache would slide all the same.
   void refuse_windows();
 
+  ScoreChange read_cap(std::string_view key);
   Norm norm(const std::string& name, int width) const;
 
   /// Passes over the keys that change no logit, and refuses any that is left.
@@ -149,6 +164,7 @@ class Blueprint {
   double residual_scale = 1;  // of what `add` adds
   std::map<std::string, std::string, std::less<>> rope_spellings;
   bool grows_queries = false;
+  bool reads_layer_configs = false;
 
  private:
   void read_gate();

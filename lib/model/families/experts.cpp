@@ -1,5 +1,7 @@
 // The blueprint of a layer of experts.
 
+#include <set>
+
 #include "kernels_src/experts/experts_params.h"
 #include "model/families/blueprint.hpp"
 
@@ -33,7 +35,7 @@ Weight stack_of(const std::string& prefix, const ExpertsBlueprint& experts, std:
 }  // namespace
 
 ExpertsBlueprint Blueprint::read_experts(std::array<std::string_view, 2> spellings,
-                                         std::string_view width_key) {
+std::string_view width_key, std::string_view top_key) {
   const auto other = keys.maybe<int>(spellings[1]);
   const int experts = keys.count(other ? spellings[1] : spellings[0], device::max_experts);
   if (!keys.is_default(spellings[0]) && keys.get<int>(spellings[0], experts) != experts)
@@ -41,7 +43,7 @@ ExpertsBlueprint Blueprint::read_experts(std::array<std::string_view, 2> spellin
   if (experts * layers() > max_model_experts)
     fail("{}: the layers may have {} in all, got {}", spellings[0], max_model_experts, experts * layers());
   keys.pass_over({"output_router_logits", "router_aux_loss_coef", "router_jitter_noise"});
-  return {{.experts = experts, .top_k = keys.count("num_experts_per_tok", std::min(experts, 32))},
+  return {{.experts = experts, .top_k = keys.count(top_key, std::min(experts, 32))},
           keys.count(width_key, max_width)};
 }
 
@@ -54,7 +56,7 @@ std::vector<bool> Blueprint::read_sparse_layers() {
   return sparse;
 }
 
-Moe LayerBlueprint::mixture(const ExpertsBlueprint& experts) const {
+Moe LayerBlueprint::mixture(const ExpertsBlueprint& experts, int features) const {
   const int hidden = model_.config.hidden;
   const int count = experts.routing.experts;
   const auto in_module = [&](std::string_view name) { return fmt::format("{}{}{}", experts.module, experts.module.empty() ? "" : ".", name); };
@@ -69,12 +71,12 @@ Moe LayerBlueprint::mixture(const ExpertsBlueprint& experts) const {
            .router = projection(hidden, router, experts.biased),
            .width = experts.width,
            .gate = model_.gate,
-           .gate_up = stack_of(prefix, experts, first_names, first_fused, {experts.width, hidden}),
-           .down = stack_of(prefix, experts, names.last(1), "down_proj", {hidden, experts.width}),
+           .gate_up = stack_of(prefix, experts, first_names, first_fused, {experts.width, features}),
+           .down = stack_of(prefix, experts, names.last(1), "down_proj", {features, experts.width}),
            .change = model_.activation};
   if (experts.biased) {
     step.gate_up_bias = stack_of(prefix, experts, first_names, first_fused, {experts.width});
-    step.down_bias = stack_of(prefix, experts, names.last(1), "down_proj", {hidden});
+    step.down_bias = stack_of(prefix, experts, names.last(1), "down_proj", {features});
   }
   if (experts.routing.bias) step.bias = tensor(in_module(experts.routing_bias), {count}, DType::f32);
   if (const int width = experts.shared_width; width > 0) {
@@ -90,7 +92,7 @@ Moe LayerBlueprint::mixture(const ExpertsBlueprint& experts) const {
 
 void LayerBlueprint::experts(const ExpertsBlueprint& experts, std::string_view norm_name) {
   const Wire x = norm(norm_name);
-  steps_.push_back({mixture(experts), x.value, Value::hidden});
+  steps_.push_back({mixture(experts, x.width), x.value, Value::hidden});
 }
 
 }  // namespace kjit::models

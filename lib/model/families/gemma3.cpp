@@ -43,19 +43,13 @@ std::pair<Rotation, Rotation> read_full_and_sliding(Blueprint& model, int head_d
                         keys.get<double>("rope_local_base_freq", 1e4))};
 }
 
-ScoreChange read_cap(Keys& keys, std::string_view key) {
-  const auto cap = keys.maybe<double>(key);
-  if (cap) ops::require_positive(key, *cap);
-  return ScoreChange::soft_cap(cap.value_or(0));
-}
-
 /// Gives the attention, but for its rotation.
 Attention begin(Blueprint& model, Json::Object defaults) {
   model.begin(defaults_with(std::move(defaults)), NormWeight::one_plus);
   if (model.keys.get<bool>("use_bidirectional_attention", false))
     fail("use_bidirectional_attention is not supported");
   model.config.lookup.scale = std::sqrt(model.config.hidden);
-  model.config.head.cap = read_cap(model.keys, "final_logit_softcapping");
+  model.config.head.cap = model.read_cap("final_logit_softcapping");
   Attention attention = model.read_attention(false);
   attention.scale = 1 / std::sqrt(model.keys.count("query_pre_attn_scalar", INT32_MAX, 256));
   return attention;
@@ -75,7 +69,7 @@ void describe_layer(Blueprint& model, int index, const Attention& attention, boo
 void families::gemma2(Blueprint& model) {
   Attention attention = begin(model, {{"vocab_size", 256000}, {"max_position_embeddings", 8192}, {"final_logit_softcapping", 30.0}, {"attn_logit_softcapping", 50.0}});
   attention.rotation = read_rotation(model, attention.head_dim);
-  attention.score = read_cap(model.keys, "attn_logit_softcapping");
+  attention.score = model.read_cap("attn_logit_softcapping");
   model.keys.pass_over({"hidden_act", "sliding_window_size"});  // which repeat other keys
   const std::vector<int> windows = model.read_windows([](int layer) { return layer % 2 == 0; });
   for (int i = 0; i < model.layers(); ++i) {

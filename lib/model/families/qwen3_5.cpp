@@ -33,18 +33,9 @@ using Project = decltype(&project_apart);
 
 void recur(Blueprint& model, LayerBlueprint& layer, Project project) {
   const auto size = [&](std::string_view key) { return model.keys.count(key, 1024); };
-  DeltaNet delta{size("linear_num_key_heads"), size("linear_num_value_heads"), size("linear_key_head_dim"),
-                 size("linear_value_head_dim"), size("linear_conv_kernel_dim")};
+  DeltaNet delta{{size("linear_conv_kernel_dim")}, size("linear_num_key_heads"), size("linear_num_value_heads"), size("linear_key_head_dim"), size("linear_value_head_dim")};
   ops::require_groups("linear_num_value_heads", delta.value_heads, "linear_num_key_heads", delta.key_heads);
-  delta.taps = std::make_shared<Source>(
-      Source{.parts = {{layer.name_of("linear_attn.conv1d.weight"), {delta.channels(), 1, delta.conv_width}}},
-             .shape = {delta.conv_width, delta.channels()},
-             .transposed = true});
-  delta.a_log = layer.tensor("linear_attn.A_log", {delta.value_heads}, DType::f32);
-  delta.dt_bias = layer.tensor("linear_attn.dt_bias", {delta.value_heads}, DType::f32);
-  delta.output_norm = {layer.tensor("linear_attn.norm.weight", {delta.value_dim}, DType::f32),
-                       NormWeight::plain, model.config.head.norm.epsilon};
-
+  layer.read_recurrence(delta, "linear_attn", delta.channels(), delta.value_heads, delta.value_dim);
   const Wire heads = project(layer, layer.norm("input_layernorm"), delta);
   layer.add(layer.mix(heads, delta), "linear_attn.out_proj");
 }

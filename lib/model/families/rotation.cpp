@@ -22,6 +22,15 @@ class Scaling {
     return {divided("factor", std::vector<double>(dim_ / 2, rope_.get<double>("factor")))};
   }
 
+  /// All of a head has pairs, and the first so many turn.
+  Rotation proportional() const {
+    const auto share = rope_.get<double>("partial_rotary_factor", 1);
+    if (!(share >= 0 && share <= 1)) fail("partial_rotary_factor: expected 0 to 1, got {}", share);
+    Rotation rotation{divided("factor", std::vector<double>(dim_ / 2, rope_.get<double>("factor", 1)))};
+    std::fill(rotation.frequencies.begin() + static_cast<int>(share * dim_ / 2), rotation.frequencies.end(), 0);
+    return rotation;
+  }
+
   Rotation llama3() const {
     return {llama3_frequencies(dim_, theta_,
                                {rope_.get<double>("factor"), rope_.get<double>("low_freq_factor"),
@@ -117,7 +126,6 @@ Rotation rotation_from(Blueprint& model, int head_dim, const Json& parameters, s
   rope.pass_over({"mrope_section", "mrope_interleaved"});  // text has one position on all axes
   const auto theta = rope.get<double>("rope_theta", usual_theta);
   ops::require_positive("rope_theta", theta);
-  const Scaling scaling{model, rope, rotated_dim(model, rope, head_dim), theta};
 
   const auto spelt = [&](const std::string& type) {
     return model.rope_spellings.contains(type) ? model.rope_spellings.at(type) : type;
@@ -126,13 +134,15 @@ Rotation rotation_from(Blueprint& model, int head_dim, const Json& parameters, s
   if (const std::string older = spelt(rope.word("type", type)); older != type)
     model.config.unused.push_back(
         fmt::format("{}.type {}, beside the rope_type {}", name, quote(older), quote(type)));
+  const Scaling scaling{model, rope, type == "proportional" ? head_dim : rotated_dim(model, rope, head_dim), theta};
   const auto rotate = [&] {
+    if (type == "proportional") return scaling.proportional();
     if (type == "default") return scaling.plain();
     if (type == "linear") return scaling.linear();
     if (type == "llama3") return scaling.llama3();
     if (type == "longrope") return scaling.longrope();
     if (type == "yarn") return scaling.yarn();
-    fail("the rope_type {} is not supported; default, linear, llama3, longrope and yarn are", quote(type));
+    fail("the rope_type {} is not supported; default, linear, llama3, longrope, proportional and yarn are", quote(type));
   };
   Rotation rotation = rotate();
   if (model.grows_queries) {

@@ -32,7 +32,7 @@ const Family& family_of(const std::string& type) {
 
 void refuse_unserved(Keys& keys) {
   for (const char* key :
-       {"per_layer_config", "transformers_weights", "configuration_files", "attention_chunk_size"})
+       {"transformers_weights", "configuration_files", "attention_chunk_size"})
     keys.refuse(key);
   if (!keys.get<bool>("is_causal", true)) fail("is_causal: false is not supported");
 }
@@ -82,6 +82,7 @@ ModelConfig describe(const Family& family, const Json& json, bool nested) {
   Blueprint model{json, nested};
   refuse_unserved(model.keys);
   family.describe(model);
+  if (!model.reads_layer_configs) model.keys.refuse("per_layer_config");
   model.finish();
   return std::move(model.config);
 }
@@ -99,6 +100,7 @@ ModelConfig describe_model(const Json& json) {
   if (nested == nullptr) return describe(family, json, false);
 
   refuse_unserved(top);
+  top.refuse("per_layer_config");
   ModelConfig config = describe(family, *nested, true);
   if (top.get<bool>("tie_word_embeddings", false)) config.tie(true);
   top.pass_over_at(nested->object());

@@ -10,6 +10,8 @@
   FAMILY(deepseek_v3, text)          \
   FAMILY(gemma2, text)               \
   FAMILY(gemma3, multimodal)         \
+  FAMILY(gemma4, multimodal)         \
+  FAMILY(gemma4_unified, multimodal) \
   FAMILY(glm4_moe_lite, text)        \
   FAMILY(gpt_oss, text)              \
   FAMILY(granite, text)              \
@@ -21,6 +23,7 @@
   FAMILY(mistral, text)              \
   FAMILY(mistral3, multimodal)       \
   FAMILY(mixtral, text)              \
+  FAMILY(nemotron_h, text)           \
   FAMILY(phi3, text)                 \
   FAMILY(qwen2, text)                \
   FAMILY(qwen2_5_vl, multimodal)     \

@@ -62,7 +62,8 @@ struct Format {
 std::string kind_of(const Source::Part& part) {
   auto pieces = split(part.fused && !part.is_in_stack() ? part.fused->name : part.name, '.');
   if (part.is_in_stack()) pieces[pieces.size() - 3] = "[0-9]+";
-  return join(std::span{pieces}.subspan(3, pieces.size() - 4), ".");
+  const std::size_t first = pieces.size() > 4 ? 3 : 1;
+  return join(std::span{pieces}.subspan(first, pieces.size() - first - 1), ".");
 }
 
 struct Survey {
@@ -116,7 +117,7 @@ Json Recipe::scheme_for(const ModelConfig& config) const {
   if (!of_head) ignored.emplace_back("re:.*lm_head$");
   for (const std::string& kind : survey.plain)
     ignored.emplace_back(fmt::format("re:.*{}$", join(split(kind, '.'), "\\.")));
-  ignored.emplace_back("re:(.*\\.)?(mtp|visual|vision_tower|multi_modal_projector)\\.");
+  ignored.emplace_back("re:(.*\\.)?(mtp|visual|vision_tower|multi_modal_projector|audio_tower|embed_vision|embed_audio|vision_embedder)\\.");
 
   Json::Object scheme{
       {"quant_method", own ? "kjit" : "compressed-tensors"},

@@ -123,6 +123,10 @@ void formats::pass_over_making(Keys& keys) {
   keys.pass_over_at({{"data_type", "int"}, {"act_bits", 16}, {"act_bits", 32}});
 }
 
+std::string formats::plain_name(const std::string& name) {
+  return replaced(names_of(name)[0], "model.language_model.", "model.");
+}
+
 std::vector<std::string> formats::names_of(const std::string& module) {
   const std::string own =
       replaced(replaced(replaced(module.starts_with("backbone.") ? replaced(module, "backbone.", "model.") : module, "language_model.model.", "model.language_model."),

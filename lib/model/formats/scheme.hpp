@@ -56,6 +56,9 @@ void pass_over_making(Keys& keys);
 /// The names that a config may give a stored module: transformers' own, and then those of its other classes
 /// and older releases.
 std::vector<std::string> names_of(const std::string& module);
+
+/// As transformers names a tensor in memory, in a model for text alone.
+std::string plain_name(const std::string& name);
 }  // namespace formats
 
 }  // namespace kjit::models

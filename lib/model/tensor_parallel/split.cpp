@@ -67,6 +67,7 @@ class Splitter {
 
   static bool cut(Norm& /*op*/, Step* /*writer*/) { return false; }
   static bool cut(Gather& /*op*/, Step* /*writer*/) { return false; }
+  static bool cut(TokenGate& /*op*/, Step* /*writer*/) { return false; }
   static bool cut(Keep& /*op*/, Step* /*writer*/) { return false; }
 
   bool cut(Projection& op, Step* writer) const {
@@ -123,9 +124,8 @@ class Splitter {
   Spans cut_heads(Attention& step) const {
     const Span queries = share_of(step.query_heads, "attention heads");
     const Span keys = share_or_copy_of(step.kv_heads, "key and value heads");
-    const Spans rows{queries.rows(step.query_rows() / step.query_heads),
-                     keys.rows(step.head_dim, step.query_rows()),
-                     keys.rows(step.head_dim, step.query_rows() + step.key_rows())};
+    Spans rows{queries.rows(step.query_rows() / step.query_heads)};
+    for (int first = step.query_rows(); first < step.inputs(); first += step.key_rows()) rows.push_back(keys.rows(step.head_dim, first));
     step.sinks = rows_of(step.sinks, {queries}, false);
     if (step.joint_norms) {
       step.query_norm.weight = rows_of(step.query_norm.weight, {queries.rows(step.head_dim)}, false);
@@ -164,6 +164,23 @@ class Splitter {
                              values.rows(1, step.first_a() + step.value_heads)});
     step.key_heads = keys.count;
     step.value_heads = values.count;
+    return rows;
+  }
+
+  /// Its norm is of whole groups.
+  Spans cut_heads(Mamba& step) const {
+    const Span groups = share_of(step.groups, "groups of Mamba's heads");
+    const Span heads = groups.rows(step.heads / step.groups);
+    const Span outputs = heads.rows(step.head_dim);
+    const Spans channels{outputs, groups.rows(step.state_dim, step.outputs()), groups.rows(step.state_dim, step.outputs() + step.group_rows())};
+    Spans rows{outputs};
+    for (const Span span : channels) rows.push_back(span.rows(1, step.first_channel()));
+    rows.push_back(heads.rows(1, step.first_dt()));
+    for (Weight* weight : {&step.taps, &step.conv_bias}) *weight = rows_of(*weight, channels, false);
+    for (Weight* weight : {&step.a_log, &step.dt_bias, &step.skip}) *weight = rows_of(*weight, {heads}, false);
+    step.output_norm.weight = rows_of(step.output_norm.weight, {outputs}, false);
+    step.heads = heads.count;
+    step.groups = groups.count;
     return rows;
   }
 

@@ -19,7 +19,7 @@ void attention_fields(auto& spec, auto& visit) {
   visit("dtype", spec.dtype, "bf16 or f16");
   visit("query_heads", spec.query_heads, "a multiple of kv_heads");
   visit("kv_heads", spec.kv_heads, "1 to 4096");
-  visit("head_dim", spec.head_dim, "a multiple of 8, up to 256");
+  visit("head_dim", spec.head_dim, "a multiple of 8, up to 256; or 512");
   visit("page_size", spec.page_size, "a power of two, or 0 for a contiguous cache");
   visit("scale", spec.scale, "1 / sqrt(head_dim) by default");
   visit("window", spec.window, "attend to this many last keys; 0 for all");
@@ -48,7 +48,7 @@ void resolve_attention_fields(Spec& spec) {
   require_dtype("cache_dtype", cached_dtype(spec), {spec.dtype, DType::e4m3});
   require_row_scales(spec);
   require_groups("query_heads", spec.query_heads, "kv_heads", spec.kv_heads);
-  require_range("head_dim", spec.head_dim, 8, 256);
+  if (spec.head_dim != 512) require_range("head_dim", spec.head_dim, 8, 256, "512 is served too");
   require_multiple("head_dim", spec.head_dim, 8);
   if (spec.page_size != 0) require_pow2("page_size", spec.page_size, 1, max_keys, "or 0 for no pages");
   spec.scale = spec.scale.value_or(1 / std::sqrt(spec.head_dim));

@@ -34,7 +34,9 @@ struct Definition<PrefillAttentionSpec> {
 
   struct Plan {
     int shared_bytes(int groups) const;
-    int block_rows(int groups) const { return (latent ? 1 : groups) * device::group_rows; }
+    /// Two groups have the same rows, and each half of their outputs.
+    bool halved() const { return latent || spec.head_dim > 256; }
+    int block_rows(int groups) const { return (halved() ? 1 : groups) * device::group_rows; }
     int head_blocks() const { return spec.query_heads / heads_per_block; }
     /// Two blocks of a cluster share each load of keys.
     bool paired() const { return latent && copy_engine && head_blocks() % 2 == 0; }

@@ -25,9 +25,10 @@ struct Definition<RouteExpertsSpec> : WarpTuned {
     visit("groups", spec.groups, "equal runs of the experts: 1 to 32");
     visit("top_groups", spec.top_groups, "choose within so many of them, the best");
     visit("group_best", spec.group_best, "a group's score is the sum of so many of its best: 1 or 2");
+    visit("scales", spec.scales, "each expert has one more factor for its weight");
   }
 
-  KJIT_ARGUMENTS(logits, chosen, weights, bias);
+  KJIT_ARGUMENTS(logits, chosen, weights, bias, scales);
 
   struct Plan {
     Spec spec;

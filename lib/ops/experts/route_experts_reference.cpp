@@ -61,6 +61,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   if (spec.bias)
     problem.operands.push_back(
         {"bias", DType::f32, {spec.experts}, [](std::int64_t /*index*/, double noise) { return noise / 8; }});
+  if (spec.scales) problem.operands.push_back({"scales", DType::f32, {spec.experts}, cache_scale});
   problem.work.bytes = bytes_of(problem.operands);
   return problem;
 }
@@ -82,9 +83,9 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
     // The exponential loses a rounding for each unit of its argument, and the rest are for the two sums.
     const double roundings = 32 + 2 * (std::ranges::max(logits) - std::ranges::min(logits));
     for (const int expert : chosen) {
-      const double weight = spec.scale * shares[expert] / (spec.normalize ? total : 1);
+      const double weight = spec.scale * shares[expert] / (spec.normalize ? total : 1) * (spec.scales ? inputs.at("scales")[expert] : 1);
       outputs["chosen"].push_back({static_cast<double>(expert)});
-      outputs["weights"].push_back({weight, weight * roundings * f32_roundoff});
+      outputs["weights"].push_back({weight, std::abs(weight) * roundings * f32_roundoff});
     }
   }
   return outputs;

@@ -17,11 +17,12 @@ struct Definition<GatedNormSpec> : WarpTuned {
   static void fields(auto& spec, auto& visit) {
     visit("dtype", spec.dtype, "bf16 or f16");
     visit("heads", spec.heads, "1 to 65536");
-    visit("head_dim", spec.head_dim, "a multiple of 8, up to 1024");
+    visit("head_dim", spec.head_dim, "a multiple of 8, up to 2048");
     visit("epsilon", spec.epsilon, "added to the mean square");
     visit("normalize", spec.normalize, "false only gates, and takes no weight");
     visit("sigmoid", spec.sigmoid, "in place of silu");
     visit("gelu", spec.gelu, "in place of silu, with the tanh form");
+    visit("gate_first", spec.gate_first, "normalise the gated x, with a weight for each head");
   }
 
   KJIT_ARGUMENTS(x, gate, weight, y);

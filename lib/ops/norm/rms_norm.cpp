@@ -75,6 +75,7 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   require_range("hidden", spec.hidden, 1, max_hidden);
   require_not_negative("epsilon", spec.epsilon);
   if (spec.post_norm && !spec.residual) fail("post_norm: it needs residual");
+  if (spec.scaled_sum && !spec.residual) fail("scaled_sum: it needs residual");
   if (spec.fp8) {
     require_dtype("dtype", spec.dtype, {DType::bf16, DType::f16});
     require_multiple("hidden", spec.hidden, 32);
@@ -147,6 +148,7 @@ Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& arg
            .sum = folding.rows_of(args.sum),
            .weight = weight,
            .post_weight = post_weight,
+.sum_scale = static_cast<const float*>(TensorChecker{device.ordinal, DType::f32}.weight("sum_scale", args.sum_scale, 1, spec.scaled_sum, "the spec's scaled_sum is false")),
            .scales = static_cast<float*>(args.scales.data),
            .scales_stride = args.scales.strides[0],
            .rows = rows,

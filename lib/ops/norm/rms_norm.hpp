@@ -27,6 +27,7 @@ struct Definition<RmsNormSpec> {
     visit("post_norm", spec.post_norm, "normalise x with post_weight before residual is added");
     visit("fp8", spec.fp8, "round y again, to e4m3 and scales, for quant_linear");
     visit("group_size", spec.group_size, "with fp8, elements to a scale: 128, or 0 for a whole row");
+    visit("scaled_sum", spec.scaled_sum, "multiply the sum with residual by sum_scale");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) {
@@ -34,7 +35,7 @@ struct Definition<RmsNormSpec> {
     visit("warps", tuning.warps, "in a block: a power of two up to 32");
   }
 
-  KJIT_ARGUMENTS(x, weight, y, residual, sum, post_weight, scales);
+  KJIT_ARGUMENTS(x, weight, y, residual, sum, post_weight, scales, sum_scale);
 
   struct Plan {
     Spec spec;

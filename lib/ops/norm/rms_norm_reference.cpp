@@ -85,7 +85,7 @@ std::vector<Sample<RmsNormSpec>> Self::samples() {
       {{.dtype = f16, .hidden = 1}, {{"rows", 130}}},
       {{.hidden = 77, .residual = true}, {{"rows", 1}}},
       {{.dtype = f32, .hidden = 32768, .residual = true}, {{"rows", 3}}},
-      {{.hidden = 1152, .weight = NormWeight::one_plus, .residual = true, .post_norm = true}, {{"rows", 21}}},
+      {{.hidden = 1152, .weight = NormWeight::one_plus, .residual = true, .post_norm = true, .scaled_sum = true}, {{"rows", 21}}},
       {{.dtype = f32, .hidden = 77, .weight = NormWeight::none, .residual = true, .post_norm = true},
        {{"rows", 5}}},
       {{.hidden = 4096, .fp8 = true}, {{"rows", 7}}},
@@ -111,6 +111,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool /*with_options*
   }
   if (spec.weight != NormWeight::none)
     problem.operands.push_back({"weight", spec.dtype, {spec.hidden}, norm_weight});
+  if (spec.scaled_sum) problem.operands.push_back({"sum_scale", DType::f32, {1}, cache_scale});
   if (spec.weight != NormWeight::none && spec.post_norm)
     problem.operands.push_back({"post_weight", spec.dtype, {spec.hidden}, norm_weight});
   return problem;
@@ -130,6 +131,8 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
                     sum.data());
     for (std::size_t i = 0; spec.residual && i < width; ++i)
       sum[i] = rounded_sum(spec.dtype, sum[i], inputs.at("residual")[row * width + i]);
+    for (std::size_t i = 0; spec.scaled_sum && i < width; ++i)
+      sum[i] = rounded_sum(spec.dtype, times(sum[i], inputs.at("sum_scale")[0]), 0);
     normalize_uncertain(sum, weight("weight"), spec, &y[row * width]);
   });
   std::vector<Expected> scales = spec.fp8 ? scale_for_fp8(spec, y) : std::vector<Expected>{};

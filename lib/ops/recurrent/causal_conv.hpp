@@ -20,9 +20,10 @@ struct Definition<CausalConvSpec> : WarpTuned {
     visit("channels", spec.channels, "a multiple of 8");
     visit("width", spec.width, "tokens that an output sees: 2 to 8");
     visit("silu", spec.silu, "apply silu to the sum");
+    visit("bias", spec.bias, "add bias to the sum first");
   }
 
-  KJIT_ARGUMENTS(x, weight, state, y, offsets, slots, keep, snapshots);
+  KJIT_ARGUMENTS(x, weight, state, y, offsets, slots, keep, snapshots, bias);
 
   struct Plan {
     Spec spec;

@@ -7,7 +7,7 @@ using Self = Definition<CausalConvSpec>;
 std::vector<Sample<CausalConvSpec>> Self::samples() {
   return {{{.channels = 6144}, {{"tokens", 1}}},
           {{DType::f16, 40, 8, false}, {{"tokens", 3}}},
-          {{DType::bf16, 264, 2}, {{"tokens", 41}}},
+          {{.channels = 264, .width = 2, .bias = true}, {{"tokens", 41}}},
           {{DType::bf16, 264}, {{"tokens", 70}, {"batch", 9}}}};
 }
 
@@ -20,6 +20,7 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
                                     {"weight", spec.dtype, {spec.width, spec.channels}, normal},
                                     {"y", spec.dtype, rows}};
   problem.operands.insert(problem.operands.begin(), others.begin(), others.end());
+  if (spec.bias) problem.operands.push_back({"bias", spec.dtype, {spec.channels}, normal});
   problem.work = {problem.work.bytes + bytes_of(others),
                   2.0 * spec.width * static_cast<double>(rows.elements())};
   return problem;
@@ -37,7 +38,7 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
     std::vector<double> all(state, state + slot_size);
     all.insert(all.end(), x.data() + tokens.begin * channels, x.data() + tokens.end * channels);
     for (std::size_t i = 0; i < tokens.size() * channels; ++i) {
-      Expected sum;
+      Expected sum{spec.bias ? inputs.at("bias")[i % channels] : 0};
       for (std::size_t tap = 0; tap < weight.size(); tap += channels)
         sum = plus(sum, weight[tap + i % channels] * all[tap + i]);
       y[tokens.begin * channels + i] = spec.silu ? silu(sum) : sum;

@@ -24,7 +24,7 @@ int strips_per_block(const Self::Spec& spec) {
 /// The kernel checks this against its own layout.
 int scan_bytes(int key_dim, int stages, int warps) {
   using device::DeltaChunk;
-  constexpr int chunk = device::delta_chunk;
+  constexpr int chunk = device::recurrent_chunk;
   constexpr int columns = device::delta_scan_columns;
   const auto tile = [](int rows, int width) { return rows * (2 * width + 16); };
   const int stage = 2 * tile(chunk, key_dim) + tile(chunk, columns) +
@@ -79,10 +79,10 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   params.dt_bias = static_cast<const float*>(floats.require("dt_bias", args.dt_bias, {spec.value_heads}));
 
   // Each sequence with enough tokens for a chunk may end in a short one.
-  const int chunked = std::min(params.batch.ragged.sequences, tokens / (device::delta_most_steps + 1));
+  const int chunked = std::min(params.batch.ragged.sequences, tokens / (device::most_single_steps + 1));
   const int short_chunks = spec.batch_invariant ? 0 : chunked;
   params.most_chunks =
-      chunked == 0 ? 0 : (tokens + short_chunks * (device::delta_chunk - 1)) / device::delta_chunk;
+      chunked == 0 ? 0 : (tokens + short_chunks * (device::recurrent_chunk - 1)) / device::recurrent_chunk;
   const std::size_t bytes = sizeof(device::DeltaChunk) * params.most_chunks * spec.value_heads;
   params.chunks =
       static_cast<device::DeltaChunk*>(check.workspace(args.workspace, static_cast<std::int64_t>(bytes)));

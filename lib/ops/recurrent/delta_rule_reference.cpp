@@ -22,7 +22,7 @@ void run_head(const DeltaRuleSpec& spec, const Inputs& inputs, const device::Rec
   const auto rows = static_cast<std::size_t>(spec.key_dim);
   const auto columns = static_cast<std::size_t>(spec.value_dim);
   // Of the largest length that a column of the state or a value has had. Errors fade as the state does.
-  const double precision = sequence.kept <= device::delta_most_steps ? 32 * f32_roundoff : 0x1p-14;
+  const double precision = sequence.kept <= device::most_single_steps ? 32 * f32_roundoff : 0x1p-14;
   const double query_length = 1 / std::sqrt(spec.key_dim);
   const auto start_of = [&](std::size_t slot) { return (slot * spec.value_heads + head) * rows * columns; };
   const std::size_t first = start_of(sequence.slot);
