@@ -58,7 +58,7 @@ class PrefillAttention : public Block {
   using Block::Block;
 
   void run() {
-    Block::Team::assign(
+    Block::Team::template assign<Config::halved ? 32 : 0>(
         group_, [&] { Block::load(); }, [&] { multiply(); });
   }
 

@@ -212,7 +212,7 @@ class ThreadCopies {
     for_each_row<Config::tile_keys>([&](int row) {
       auto* place = const_cast<u8*>(shared_pointer(earlier_.address + swizzled(row, chunk())));
       const u32 scales = Config::row_scales ? reinterpret_cast<const u32*>(place)[2] : 0;
-#pragma unroll
+#pragma unroll 4
       for (int panel = 0; panel < panels_of(Side::keys); ++panel, place += key_panel_bytes) {
         const uint2 bytes = *reinterpret_cast<const uint2*>(place);
         *reinterpret_cast<uint4*>(place) = Config::row_scales

@@ -24,9 +24,10 @@ struct Roles {
   KJIT_CONSTANT int threads =
       Groups * group_threads + (lends_registers ? group_threads : round_up(Loaders, warp_size));
 
-  template <class Load, class Multiply>
+  /// The loaders may keep `More` registers than usual.
+  template <int More = 0, class Load, class Multiply>
   static void assign(int group, const Load& load, const Multiply& multiply) {
-    constexpr int kept = Loaders == 1 ? 40 : 56;
+    constexpr int kept = (Loaders == 1 ? 40 : 56) + More;
     if (group == Groups) {
       be_loader<kept>(load);
     } else {

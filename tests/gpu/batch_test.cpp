@@ -3,6 +3,7 @@
 #include "ops/attention/prefill_attention.hpp"
 #include "ops/recurrent/causal_conv.hpp"
 #include "ops/recurrent/delta_rule.hpp"
+#include "ops/recurrent/mamba2.hpp"
 #include "support/gpu.hpp"
 
 namespace kjit::test {
