@@ -63,7 +63,6 @@ class MambaScan {
  private:
   static int head() { return blockIdx.x / (Config::head_dim / block_rows); }
   static int block_row() { return blockIdx.x % (Config::head_dim / block_rows) * block_rows; }
-  static int own_row() { return warp_index() * mamba_scan_rows; }
   static float of_token(float own, int token) { return __shfl_sync(all_lanes, own, token); }
 
   /// Of a fragment's element, by token.
@@ -91,7 +90,7 @@ class MambaScan {
   void for_each_pair(const Visit& visit) {
 #pragma unroll
     for (int i = 0; i < 2 * state_.size; ++i) {
-      float* row = p_.batch.state_row<float>(slot_, head(), block_row() + own_row() + i % 2 * 8 + quad());
+      float* row = p_.batch.state_row<float>(slot_, head(), block_row() + own_row_ + i % 2 * 8 + quad());
       visit(*reinterpret_cast<float2*>(row + column_of(i / 2, 0)), state_[i / 2][i % 2 * 2], state_[i / 2][i % 2 * 2 + 1]);
     }
   }
@@ -111,7 +110,7 @@ class MambaScan {
     Array<MatrixA, chunk / 16> x;
 #pragma unroll
     for (int i = 0; i < x.size; ++i) {
-      const MatrixA blocks = stage.x.template square<true>(16 * i, own_row());
+      const MatrixA blocks = stage.x.template square<true>(16 * i, own_row_);
       x[i] = {blocks[0], blocks[2], blocks[1], blocks[3]};
     }
     const auto x_at = [&](int fragment, int element) {
@@ -187,13 +186,14 @@ class MambaScan {
       const u32 pair = transpose_block(pack_pair<bf16>(y[i / 2][i % 2 * 2], y[i / 2][i % 2 * 2 + 1]));
       const int token = first + i / 2 * 8 + quad();
       if (token < tokens_.end)
-        *reinterpret_cast<u32*>(p_.y.row<bf16>(token, head()) + block_row() + own_row() + column_of(i % 2, 0)) = pair;
+        *reinterpret_cast<u32*>(p_.y.row<bf16>(token, head()) + block_row() + own_row_ + column_of(i % 2, 0)) = pair;
     }
   }
 
   const Mamba2Params& p_;
   Range tokens_;
   int slot_;
+  int own_row_ = warp_index() * mamba_scan_rows;  // a shuffle, which only whole warps can do
   MambaHead head_{p_.a_log, p_.dt_bias, p_.d, head()};
   Array<MatrixC, dim / 8> state_;
 };

@@ -40,7 +40,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
           {check.aligned_heads("x", args.x, tokens, spec.heads, spec.head_dim),
            check.aligned_heads("b", args.b, tokens, spec.groups, spec.state_dim),
            check.aligned_heads("c", args.c, tokens, spec.groups, spec.state_dim),
-           check.rows("dt", args.dt, {tokens, spec.heads}), of_heads("a_log", args.a_log),
+           TensorChecker{check}.rows("dt", args.dt, {tokens, spec.heads}), of_heads("a_log", args.a_log),
            of_heads("dt_bias", args.dt_bias), of_heads("d", args.d),
            check.aligned_heads("y", args.y, tokens, spec.heads, spec.head_dim),
            bind_sequences(floats, SequenceArgs::of(args), tokens, {spec.heads, spec.head_dim, spec.state_dim})},
