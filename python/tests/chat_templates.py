@@ -39,6 +39,26 @@ HERMES = chatml(f'<tool_call>\n{{"name": "{NAME}", "arguments": {JSON}}}\n</tool
 THINK, DEEPSEEK = ["<think>", "</think>"], [CALLS, CALL, SEP, CALL_END, CALLS_END]
 MISTRAL = {"thinking": ("[THINK]", "[/THINK]"), "gap": ""}
 
+AS_IS = "{{ value if value is string else value | tojson }}"
+EACH = "{% for key, value in f.arguments.items() %}"
+KIMI = [f"<|tool_{each}|>" for each in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")]
+GEMMA_VALUE = (
+    '{% macro show(v) %}{% if v is string %}<|"|>{{ v }}<|"|>'
+    "{% elif v is mapping %}{{ '{' }}{% for k in v %}{{ k }}:{{ show(v[k]) }}{{ '' if loop.last else ',' }}{% endfor %}}"
+    "{% elif v is sequence %}[{% for e in v %}{{ show(e) }}{{ '' if loop.last else ',' }}{% endfor %}]"
+    "{% elif v is none %}None{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+HARMONY = (
+    TOOLS + "{% for m in messages %}{% set head = '<|start|>' + m.role %}"
+    "{% if m.tool_calls and m.thinking and m.content %}{{ raise_exception('one or the other') }}{% endif %}"
+    "{% if m.thinking %}{{ head }}<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.content and m.tool_calls %}{{ head }}<|channel|>commentary<|message|>{{ m.content }}<|end|>{% endif %}"
+    "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    f"{{{{ head }}}} to=functions.{NAME}<|channel|>commentary json<|message|>{JSON}<|call|>"
+    "{% else %}{{ head }}<|message|>{{ m.content }}<|end|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+
 # A template, its plain added tokens, and its special ones.
 DIALECTS = {
     "Hermes": (HERMES, [*THINK, "<tool_call>", "</tool_call>"], []),
@@ -46,6 +66,33 @@ DIALECTS = {
         chatml(f"<tool_call>\n<function={NAME}>\n{TAGS}</function>\n</tool_call>", between="\n"),
         [*THINK, "<tool_call>", "</tool_call>"],
         [],
+    ),
+    "GLM": (
+        chatml(f"<tool_call>{NAME}{EACH}<arg_key>{{{{ key }}}}</arg_key><arg_value>{AS_IS}</arg_value>{{% endfor %}}</tool_call>"),
+        [*THINK, "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+        [],
+    ),
+    "MiniMax": (
+        chatml(
+            f'<invoke name="{NAME}">\n{EACH}<parameter name="{{{{ key }}}}">{AS_IS}</parameter>\n{{% endfor %}}</invoke>\n',
+            "<minimax:tool_call>\n",
+            last="</minimax:tool_call>",
+        ),
+        [*THINK, "<minimax:tool_call>", "</minimax:tool_call>"],
+        [],
+    ),
+    "Gemma": (
+        GEMMA_VALUE + chatml(f"<|tool_call>call:{NAME}{{{{ show(f.arguments) }}}}<tool_call|>", thinking=("<|channel>thought\n", "\n<channel|>"), gap=""),
+        [],
+        ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
+    ),
+    "harmony": (HARMONY, [], [f"<|{each}|>" for each in ("start", "channel", "constrain", "message", "end", "call")]),
+    "Kimi": (chatml(f"{KIMI[1]}{{{{ c.id }}}}{KIMI[2]}{JSON}{KIMI[3]}", KIMI[0], last=KIMI[4]), THINK + KIMI, []),
+    # It only tells of calls.
+    "Granite": (
+        chatml("", tools=TOOLS + "{% if tools %}Write <|tool_call|> followed by a JSON list.{% endif %}", gap=""),
+        THINK,
+        ["<|tool_call|>"],
     ),
     # It takes arguments only as text, and shows no tools.
     "DeepSeek V3": (

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import chat_templates
 import kjit
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("transformers", "openai")
 
 BITS = [*'ab "\\\n\t{}[]<>,:é长🌧', "    ", "\n\n", "null", "12", "True", "```", "</function>", "<function=f>"]
 MARKERS = ["<tool_call>", "</tool_call>", "</think>", "[TOOL_CALLS]", "[ARGS]", *chat_templates.DEEPSEEK[1:4]]
+MARKERS += ["</invoke>", "<tool_call|>", "<|call|>", "<|end|>", "None", *chat_templates.KIMI[1:4]]
 TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -76,10 +78,12 @@ def test_rendered_calls_are_read_back_however_the_stream_is_cut(dialect):
     assert template.dialect.name == dialect
     for seed in range(300):
         choices, rendered = random.Random(seed), []
-        turn, tools = random_answer(choices, 1 if dialect == "Llama" else 3)
+        turn, tools = random_answer(choices, 3 if template.dialect.spelling.between else 1)
         turn.reasoning = choices.choice(["", "One.\n\nTwo <tool_call> [TOOL_CALLS]"])
         template.encode(Chat([Turn("user", "Hello"), turn], tools, ending="nothing"), rendered.append)
-        text = rendered[0].partition("<|im_start|>assistant\n")[2].removesuffix("<|im_end|>\n")
+        text = re.split(r"<\|im_start\|>assistant\n|<\|start\|>assistant", rendered[0], maxsplit=1)[1]
+        text = text.removesuffix("<|im_end|>\n")
+        turn.content *= not (dialect == "harmony" and turn.reasoning)
         expected = (turn.reasoning, turn.content, [(call.name, call.arguments) for call in turn.calls])
         assert read(template, tools, text) == read(template, tools, text, choices) == expected, (seed, text)
 
@@ -90,12 +94,13 @@ def test_a_call_that_is_cut_off_or_broken_comes_back_as_text(dialect):
 
     template, tools = template_of(tokenizer_of(dialect)), [Tool("f", None, None, False)]
     spelling = template.dialect.spelling
-    values = "<parameter=a>\nrm -rf /tmp/a\n</parameter>\n" if spelling.xml else '{"a": "rm -rf /tmp/a"}'
-    whole = "See:\n" + spelling.of([("f", values)])
-    assert read(template, tools, whole) == ("", "See:", [("f", '{"a": "rm -rf /tmp/a"}')])
-    broken = (
-        [] if spelling.xml else ['{"a": }', "[1]", '{"a": NaN}', '{"a": "\\ud800"}', '{"a": ' + "[" * 99_999]
-    )
+    values, lead = '{"a": "rm -rf /tmp/a"}', "" if spelling.header else "See:\n"
+    if tags := spelling.tags:
+        value = tags.quote + "rm -rf /tmp/a" + tags.quote + tags.padding
+        values = tags.opening + "a" + tags.after_name + value + tags.closing + tags.after
+    whole = lead + spelling.of([("f", values)])
+    assert read(template, tools, whole) == ("", lead.strip(), [("f", '{"a": "rm -rf /tmp/a"}')])
+    broken = [] if tags else ['{"a": }', "[1]", '{"a": NaN}', '{"a": "\\ud800"}', '{"a": ' + "[" * 99_999]
     for text in [whole[:size] for size in range(whole.index("tmp/a") + 6)] + [
         whole.replace(values, each) for each in broken
     ]:
@@ -142,7 +147,9 @@ def test_a_random_model_makes_only_valid_calls(dialect, tmp_path):
     llm = kjit.LLM(kinds.save_model(tokenizer, tmp_path, max_position_embeddings=8192), reference=True)
     spelling = template_of(tokenizer).dialect.spelling
     # These tokens begin calls and end texts, which at random would take too long.
-    eager = tokenizer.encode(spelling.first + "</parameter>" * spelling.xml + '"</think>[/THINK]<|im_end|>')
+    ends = spelling.tags.quote + spelling.tags.closing if spelling.tags else ""
+    ends += (template_of(tokenizer).thinking or (None, ""))[1]
+    eager = tokenizer.encode(spelling.first + ends + '"</think>[/THINK]<|im_end|>')
     options = {
         "temperature": 1,
         "max_tokens": 400,
@@ -209,6 +216,33 @@ def test_what_a_template_would_drop_is_written_into_the_messages():
     picky = kinds.byte_level(chat_templates.HERMES.replace("{% set f", lone_calls))
     turns[1].content = "Let me see."
     assert '{"name": "f"' in picky.decode(prompt_of(picky, turns))
+
+
+def test_harmony_has_its_channels_read_and_its_calls_shown_one_at_a_time():
+    from kjit._server.query import Call, Tool, Turn
+
+    tokenizer, tools = tokenizer_of("harmony"), [Tool("f", None, None, False)]
+    template, then = template_of(tokenizer), "<|end|><|start|>assistant"
+    thought = f"<|channel|>analysis<|message|>Hm.{then}"
+    assert read(template, [], f"{thought}<|channel|>final<|message|>Yes <|end|>") == ("Hm.", "Yes <|end|>", [])
+    call = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}'
+    text = f"{thought}<|channel|>commentary<|message|>Wait.{then}{call}"
+    assert read(template, tools, text, random.Random(0), end="<|call|>") == ("Hm.", "Wait.", [("f", '{"a": 1}')])
+
+    turns = [Turn("user", "a"), Turn("assistant", calls=[Call(each, each, "{}") for each in "fg"])]
+    turns += [Turn("tool", f"of {each}", call_id=each) for each in "fg"]
+    shown = tokenizer.decode(prompt_of(tokenizer, turns))
+    assert re.findall(r"functions\.\w|of \w", shown) == ["functions.f", "of f", "functions.g", "of g"]
+
+
+def test_a_format_follows_the_header_of_harmonys_final_channel(tmp_path):
+    tokenizer = tokenizer_of("harmony")
+    llm = kjit.LLM(kinds.save_model(tokenizer, tmp_path), reference=True)
+    schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [[1], [2]]}}}
+    eager = dict.fromkeys(tokenizer.encode("<|end|>"), 5)
+    answers = llm.chat(HELLO, response_format=schema, temperature=1, n=8, seed=1, logit_bias=eager, max_tokens=200, progress=False)
+    assert {answer.text for answer in answers} == {"[1]", "[2]"}
+    assert {bool(answer.reasoning) for answer in answers} == {False, True}
 
 
 def test_tools_results_and_variables_forge_no_turn():

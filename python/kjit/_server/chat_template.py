@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,9 +34,10 @@ _HOW_TO_CALL = (
 class _Manner(NamedTuple):
     """Templates differ in the form in which they take a call."""
 
-    short_ids: bool = False
+    ids: str = "given"  # or "short", or "named", which stand for the calls' names
     arguments_as_text: bool = False
     calls_alone: bool = False  # it drops the calls of a message that has any content
+    one_text: bool = False  # it refuses a message with calls that has both reasoning and content
 
 
 def _definition(tool: Tool) -> Json:
@@ -46,7 +48,9 @@ def _definition(tool: Tool) -> Json:
 
 def _messages(turns: list[Turn], manner: _Manner) -> list[Json]:
     def id_of(given: str) -> str:
-        return hashlib.sha256(given.encode()).hexdigest()[:9] if manner.short_ids else given
+        if manner.ids == "named":
+            return named.get(given, given)
+        return hashlib.sha256(given.encode()).hexdigest()[:9] if manner.ids == "short" else given
 
     def written(call: Call) -> Json:
         values = next(arguments)
@@ -55,8 +59,9 @@ def _messages(turns: list[Turn], manner: _Manner) -> list[Json]:
 
     calls = [call for turn in turns for call in turn.calls]
     arguments, names = iter(arguments_of(calls)), {call.id: call.name for call in calls}
-    messages = []
+    messages, numbers, named = [], itertools.count(), dict[str, str]()
     for turn in turns:
+        named |= {call.id: f"functions.{call.name}:{next(numbers)}" for call in turn.calls}
         message: Json = {"role": turn.role, "content": turn.content}
         if name := turn.name or names.get(turn.call_id or ""):
             message["name"] = name
@@ -65,10 +70,32 @@ def _messages(turns: list[Turn], manner: _Manner) -> list[Json]:
         if turn.calls:
             message["tool_calls"] = [*map(written, turn.calls)]
             message["content"] = None if manner.calls_alone else turn.content
+            if manner.one_text and turn.reasoning:
+                message["content"] = ""
         if turn.call_id is not None:
             message["tool_call_id"] = id_of(turn.call_id)
         messages.append(message)
     return messages
+
+
+def _one_call_each(turns: list[Turn]) -> list[Turn]:
+    """With each call in a turn of its own, which its result follows."""
+    apart: list[Turn] = []
+    waiting: dict[str | None, Call] = {}
+    for turn in turns:
+        if turn.role != "tool":
+            apart += [Turn("assistant", calls=[call]) for call in waiting.values()]
+            waiting = {call.id: call for call in turn.calls[1:]}
+        elif call := waiting.pop(turn.call_id, None):
+            apart.append(Turn("assistant", calls=[call]))
+        apart.append(replace(turn, calls=turn.calls[:1]))
+    return apart + [Turn("assistant", calls=[call]) for call in waiting.values()]
+
+
+def _sign_of(dialect: Dialect) -> str:
+    spelling = dialect.spelling
+    assert spelling
+    return dialect.sign or spelling.first + _TOOL.name + spelling.middle + (spelling.tags.opening if spelling.tags else "")
 
 
 def _without_spaces(text: str) -> str:
@@ -87,14 +114,17 @@ class ChatTemplate:
         self._shows_results = self._shows_calls and _RESULT.content in answered
         added = {token: each.content for token, each in tokenizer.added_tokens_decoder.items()}
         source = str(tokenizer.chat_template)
-        self.thinking = next((each for each in THINKING if each.close in source), None) or next(
-            (each for each in THINKING if each.close in added.values()), None
-        )
         self._own: Json | None = getattr(tokenizer, "response_template", None)
         self.dialect = self._dialect(asked or answered)
+        self.thinking = (
+            (self.dialect and self.dialect.thinking)
+            or next((each for each in THINKING if each.close in source), None)
+            or next((each for each in THINKING if each.close in added.values()), None)
+        )
+        as_json = self.dialect.as_json if self.dialect else str
         response = self._own or self._response_template()
         try:
-            self._templates = [Template(response, with_calls) for with_calls in (False, True)]
+            self._templates = [Template(response, with_calls, as_json) for with_calls in (False, True)]
         except (ValueError, TypeError, AttributeError) as error:
             raise _core.InvalidArgument(f"tokenizer_config.json: response_template: {error}") from None
         patterns = json.dumps(response["fields"], ensure_ascii=False).replace("\\", "")
@@ -113,20 +143,20 @@ class ChatTemplate:
             return ""
 
     def _probe_calls(self) -> tuple[_Manner, str]:
-        for manner in itertools.starmap(_Manner, itertools.product((False, True), repeat=3)):
+        ways = itertools.product(("given", "short", "named"), (False, True), (False, True))
+        for manner in itertools.starmap(_Manner, ways):
             text = self._probe(_ASKED, manner)
-            if "probe_value" in text and "'key'" not in text:  # which is how Python writes a dict
-                return manner, text
+            # Python writes a dict with single quotes.
+            if "probe_value" in text and "'key'" not in text and _TOOL.name in text.partition(_ASKED[0].content)[2]:
+                wordy = [_ASKED[0], Turn("assistant", "probe_text", "probe_thought", [_CALL])]
+                return manner._replace(one_text=not self._probe(wordy, manner)), text
         return _Manner(), ""
 
     def _dialect(self, probed: str) -> Dialect | None:
         text = _without_spaces(re.sub(r"\[CALL_ID\]\w+", "", probed))
-        known = [
-            each
-            for each in DIALECTS
-            if each.spelling
-            and _without_spaces(each.spelling.first + _TOOL.name + each.spelling.middle) in text
-        ]
+        known = [each for each in DIALECTS if _without_spaces(_sign_of(each)) in text]
+        if known and known[0].thinking:
+            self._own = None  # the stock ones of these dialects lose calls
         if self._own and CALLS in self._own.get("fields", {}):
             spelling = known[0].spelling if known else self._own_spelling(probed)
             return Dialect("its own", self._own["fields"][CALLS], spelling)
@@ -155,10 +185,9 @@ class ChatTemplate:
         if self.thinking:
             opening = rf"\A\s*{re.escape(self.thinking.open)}"
             fields["reasoning"] = {"open_pattern": opening, "close": self.thinking.close}
-        return {
-            "start_anchor": "\0",
-            "fields": fields | ({CALLS: self.dialect.calls} if self.dialect else {}),
-        }
+        if self.dialect:
+            fields |= {CALLS: self.dialect.calls} | (self.dialect.regions or {})
+        return {"start_anchor": "\0", "fields": fields}
 
     def reads(self, chat: Chat) -> Template | None:
         """The answer, unless that is only text."""
@@ -213,7 +242,8 @@ class ChatTemplate:
         spelling = (self.dialect and self.dialect.spelling) or HERMES.spelling
         assert spelling
         turns: list[Turn] = []
-        for is_result, run in itertools.groupby(chat.turns, lambda turn: turn.role == "tool"):
+        given = chat.turns if spelling.between else _one_call_each(chat.turns)
+        for is_result, run in itertools.groupby(given, lambda turn: turn.role == "tool"):
             if is_result and not self._shows_results:
                 results = (f"<tool_response>\n{turn.content}\n</tool_response>" for turn in run)
                 turns.append(Turn("user", "\n".join(results)))
@@ -233,6 +263,6 @@ class ChatTemplate:
             listed = "\n".join(json.dumps(_definition(tool), ensure_ascii=False) for tool in chat.tools)
             example = spelling.of([("NAME", "ARGUMENTS")])
             text = _HOW_TO_CALL.format(listed, example)
-            given = [turns.pop(0).content] if turns[0].role == "system" else []
-            turns.insert(0, Turn("system", "\n\n".join([*given, text])))
+            system = [turns.pop(0).content] if turns[0].role == "system" else []
+            turns.insert(0, Turn("system", "\n\n".join([*system, text])))
         return turns

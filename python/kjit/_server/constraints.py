@@ -7,7 +7,7 @@ from typing import NamedTuple
 import llguidance
 
 from kjit._server import Json, Refusal, arguments, schemas
-from kjit._server.dialects import PARAMETER, Spelling, Thinking
+from kjit._server.dialects import Spelling, Tags, Thinking
 from kjit._server.query import Chat, Format, Tool
 
 # A model that may choose its whitespace can go on writing nothing else. A schema cannot change these.
@@ -23,7 +23,7 @@ class Grammar(NamedTuple):
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False) if text else ""
 
 
 def escaped(text: str) -> str:
@@ -71,10 +71,10 @@ class _Writer:
             return self._inner(lark_or_gbnf=wanted.value)
         if wanted.kind == "regex":
             return self._inner(lark_grammar=f"start: /{llguidance.regex_to_lark(wanted.value)}/")
-        return self._inner(lark_grammar=f"start: WORD\nWORD: {_either(map(_literal, wanted.value))}")
+        return self._inner(lark_grammar=f"start: WORD\nWORD: {_either(json.dumps(word, ensure_ascii=False) for word in wanted.value)}")
 
     def calls(self, tools: list[Tool], spelling: Spelling, parallel: bool) -> str:
-        bodies = {tool.name: self._rule(self._arguments(tool, spelling.xml)) for tool in tools}
+        bodies = {tool.name: self._rule(self._arguments(tool, spelling.tags)) for tool in tools}
 
         def call(lead: str) -> str:
             return _either(
@@ -82,41 +82,49 @@ class _Writer:
             )
 
         more = f"{call(spelling.between)}*" if parallel and spelling.between else ""
-        return f"{call(spelling.first)} {more} {_literal(spelling.last) if spelling.last else ''}"
+        return f"{call(spelling.first)} {more} {_literal(spelling.last)}"
 
-    def _arguments(self, tool: Tool, xml: bool) -> str:
+    def _arguments(self, tool: Tool, tags: Tags | None) -> str:
         try:
-            if not xml:
+            if tags is None:
                 return self._json(tool.schema() if tool.strict else {"type": "object"})
-            return self._tags(tool) if tool.strict else self._any_tags()
+            return self._tags(tool, tags) if tool.strict else self._any_tags(tags)
         except Refusal as error:
             raise Refusal(f"{tool.name}: {error}") from None
 
-    def _any_tags(self) -> str:
-        opening, after_name, newline, closing = PARAMETER
-        name = f"{_literal(opening)} /[^>\\n]+/ {_literal(after_name)}"
-        return f"({name} {_text_without([closing])} {_literal(closing + newline)})*"
+    def _any_tags(self, tags: Tags) -> str:
+        name = f"{_literal(tags.opening)} /[^{escaped(tags.not_in_names())}]+/ {_literal(tags.after_name)}"
+        value = _either([_any_string(tags), self._json({})]) if tags.quote else _any_string(tags)
+        tag = self._rule(f"{name} {value} {_literal(tags.closing + tags.after)}")
+        return f"({tag} ({_literal(tags.separator)} {tag})*)?"
 
-    def _tags(self, tool: Tool) -> str:
+    def _tags(self, tool: Tool, tags: Tags) -> str:
         schema = tool.schema()
-        opening, after_name, newline, closing = PARAMETER
         required, known = schemas.required(schemas.checked(schema)), arguments.properties(tool)
         if others := schema.keys() - _OF_AN_OBJECT - arguments.ANNOTATIONS - {*_DEFINITIONS}:
             raise Refusal(f"this model writes arguments as tags, which cannot follow {min(others):.100}")
-        tags = []
-        for name in known | dict.fromkeys(sorted(required - known.keys())):
-            if not name or ">" in name or "\n" in name:
+        names = [*known, *sorted(required - known.keys())]
+        # From the last on: the rest after some tag, and the rest when there was none.
+        later = alone = '""'
+        for name in reversed(sorted(names, key=str.lower) if tags.quote else names):
+            if not name or (tags.quote and name[0].isspace()) or {*name} & {*tags.not_in_names()}:
                 raise Refusal(f"this model writes arguments as tags, and none can be named {name!r:.100}")
             if arguments.is_any_text(tool, name):
-                value = _text_without([closing])
+                value = _any_string(tags)
             elif words := arguments.words_of(tool, name):
-                value = _either(_literal(word + newline) for word in words)
+                value = _either(_literal(tags.quote + word + tags.quote + tags.padding) or '""' for word in words)
             else:
                 own = known.get(name, schema.get("additionalProperties", True))
-                value = f"{self._json(_standing_alone(own, schema))} {_literal(newline)}"
-            tag = f"({_literal(opening + name + after_name)} {value} {_literal(closing + newline)})"
-            tags.append(tag + "?" * (name not in required))
-        return " ".join(tags) or '""'
+                value = f"{self._json(_standing_alone(own, schema))} {_literal(tags.padding)}"
+            tag = self._rule(f"{_literal(tags.opening + name + tags.after_name)} {value} {_literal(tags.closing + tags.after)}")
+            optional = name not in required
+            alone = self._rule(f"{tag} {later}" + f" | {alone}" * optional)
+            later = self._rule(f"({_literal(tags.separator)} {tag}){'?' * optional} {later}")
+        return alone
+
+
+def _any_string(tags: Tags) -> str:
+    return f"{_literal(tags.quote)} {_text_without([tags.quote or tags.closing])} {_literal(tags.quote)}"
 
 
 def _standing_alone(part: object, root: Json) -> Json:
@@ -129,7 +137,7 @@ def _standing_alone(part: object, root: Json) -> Json:
 
 
 def _reasoning(thinking: Thinking, has_begun: bool) -> str:
-    rest = f"{_text_without([thinking.close])} {_literal(thinking.close)} /\\n{{1,2}}/?"
+    rest = f"{_text_without([thinking.close])} {_literal(thinking.close + thinking.then)} /\\n{{1,2}}/?"
     return rest if has_begun else f"({_literal(thinking.open)} {rest})?"
 
 
@@ -145,9 +153,10 @@ def grammar_of(
         return None
     writer, answers, triggers = _Writer(), [], []
     field = wanted.field if wanted else "tools"
+    header = _literal(spelling.header if spelling and chat and chat.ending != "continue" else "")
     try:
         if wanted and not (chat and chat.tool_choice == "required"):
-            answers.append(writer.format(wanted))
+            answers.append(f"{header} {writer.format(wanted)}")
         if chat and tools:
             field = "tools"
             if spelling is None:
@@ -155,8 +164,12 @@ def grammar_of(
             heads = [spelling.first + tool.name + spelling.middle for tool in tools]
             triggers = [spelling.trigger] if spelling.trigger else heads
             calls = writer.calls(tools, spelling, chat.parallel_calls)
-            is_free = not wanted and chat.tool_choice == "auto"
-            answers.append(f"{_text_without(triggers)} ({calls})?" if is_free else calls)
+            if wanted or chat.tool_choice != "auto":
+                answers.append(calls)
+            elif spelling.header:
+                answers += [f"{header} {_text_without(triggers)}", calls]
+            else:
+                answers.append(f"{_text_without(triggers)} ({calls})?")
     except Refusal as error:
         raise Refusal(str(error), field) from None
     start = f"start: {_reasoning(thinking, is_reasoning) if thinking else ''} {_either(answers)}"

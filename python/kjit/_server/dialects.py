@@ -4,9 +4,27 @@ A dialect has fields of a transformers response template, which read a call, and
 grammar makes the model write one.
 """
 
+import json
+import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kjit._server import Json
+
+
+class Tags(NamedTuple):
+    """The text around each argument, where they are not one JSON object."""
+
+    opening: str
+    after_name: str
+    closing: str
+    padding: str = ""  # before `closing`
+    after: str = ""
+    quote: str = ""  # around a string
+    separator: str = ""
+
+    def not_in_names(self) -> str:
+        return "\n<>" + self.after_name[0] + '"{}[],' * bool(self.quote)
 
 
 class Spelling(NamedTuple):
@@ -17,27 +35,31 @@ class Spelling(NamedTuple):
     between: str | None  # or an answer has one call at most
     last: str
     trigger: str | None  # with which `first` starts. With none, only a tool's name shows that a call began
-    xml: bool = False  # the arguments are tags, and not JSON
+    tags: Tags | None = None
+    header: str = ""  # of an answer that has no calls
 
     def of(self, calls: list[tuple[str, str]]) -> str:
         written = (f"{name}{self.middle}{arguments}" for name, arguments in calls)
         return self.first + (self.between or self.last + self.first).join(written) + self.last
 
 
+class Thinking(NamedTuple):
+    open: str
+    close: str
+    then: str = ""
+
+
 class Dialect(NamedTuple):
     name: str
     calls: Json
     spelling: Spelling | None
-
-
-class Thinking(NamedTuple):
-    open: str
-    close: str
+    sign: str | None = None  # in a prompt, if its template does not write a call as the model does
+    thinking: Thinking | None = None  # if the dialect has its own
+    regions: Json | None = None  # more fields
+    as_json: Callable[[str], str] = str  # from its notation of the arguments
 
 
 THINKING = (Thinking("[THINK]", "[/THINK]"), Thinking("<think>", "</think>"))
-
-PARAMETER = ("<parameter=", ">\n", "\n", "</parameter>")  # around a name, and after the value
 
 _NAME = r"(?P<name>[^\s<>\[\]{}]{1,128})"
 _OBJECT = r'\s*\{\s*["}]'
@@ -71,6 +93,105 @@ def _deepseek(name: str, before_name: str, fence: str, end_of_fence: str) -> Dia
     )
 
 
+def _listed(name: str, marker: str) -> Dialect:
+    each = {"function": {"name": "{name}", "arguments": "{arguments}"}}
+    return Dialect(
+        name,
+        _json(rf"{re.escape(marker)}(?=\s*\[)", None, each, transform_each=True),
+        Spelling(marker + '[{"name": "', '", "arguments": ', '}, {"name": "', "}]", marker),
+    )
+
+
+def _tagged(opening: str, closing: str, rest: str, tags: Tags) -> Json:
+    """Only the padding on each side of a value belongs to the format."""
+    start, padding = re.escape(tags.opening), f"{tags.padding}?" * bool(tags.padding)
+    after_name = tags.after_name.removesuffix(tags.padding).replace("><", r">\s*<")
+    return {
+        "open_pattern": opening,
+        "close_pattern": rf"{closing}(?<!{start}(?:(?!{tags.closing}).)*){rest}",
+        "content": "xml-inline",
+        "content_args": {
+            "tag_pattern": rf"{start}(?P<key>[^{tags.not_in_names()}]+){after_name}{padding}(?P<value>.*?)"
+            rf"{padding}{tags.closing}(?=\s*(?:{start}|\Z))"
+        },
+        "transform": _NAMED,
+    }
+
+
+def _gemma() -> Dialect:
+    tags = Tags("", ":", "", quote='<|"|>', separator=",")
+    begin, end = "<|tool_call>call:", "<tool_call|>"
+    quote, begun, ended = map(re.escape, (tags.quote, begin, end))
+    string = r'"(?:[^"\\]|\\.)*'
+    words = re.compile(
+        rf'{quote}(.*?){quote}|(?<=[{{,])\s*([^{re.escape(tags.not_in_names())}]+):|{string}"?|None', re.DOTALL
+    )
+
+    def in_json(word: re.Match[str]) -> str:
+        if word.lastindex:
+            return json.dumps(word[word.lastindex]) + ":" * (word.lastindex == 2)
+        return "null" if word[0] == "None" else word[0]
+
+    in_string = rf"[:,\[]{quote}(?:(?!{quote}|\}}{ended}).)*"
+    values = rf'(?:[^"<]|{quote}(?:(?!{quote}).)*{quote}|{string}")*'
+    return Dialect(
+        "Gemma",
+        _json(rf"{begun}{_NAME}(?=\{{)", rf"{ended}(?<=(?<!{in_string}){begun}{values}{ended})", _NAMED),
+        Spelling(begin, "{", "}" + end + begin, "}" + end, "<|tool_call>", tags),
+        thinking=Thinking("<|channel>thought", "<channel|>"),
+        as_json=lambda text: words.sub(in_json, text),
+    )
+
+
+def _harmony() -> Dialect:
+    """An answer is messages, each with a header. The prompt has begun the first."""
+    start, channel, message, end = r"(?:\A|<\|start\|>assistant\s*?)", r"<\|channel\|>", r"<\|message\|>", r"<\|end\|>"
+    to, kind = rf" to=functions\.{_NAME}", r"\s*(?:<\|constrain\|>)?(?:json)?"
+    return Dialect(
+        "harmony",
+        _json(
+            rf"{start}(?:{to}{channel}\w+?|{channel}\w+{to}){kind}{message}(?={_OBJECT})",
+            _outside_strings(rf"(?:<\|call\|>|{end})", rf'{message}\s*\{{\s*(?=["}}])'),
+            _NAMED,
+        ),
+        Spelling(
+            "<|channel|>commentary to=functions.",
+            " <|constrain|>json<|message|>",
+            None,
+            "",
+            "<|channel|>commentary",
+            header="<|channel|>final<|message|>",
+        ),
+        "<|start|>assistant to=functions.",
+        Thinking("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),
+        {
+            "reasoning": {"open_pattern": f"{start}{channel}analysis{message}", "close": "<|end|>"},
+            "preamble": {"open_pattern": f"{start}{channel}commentary{message}", "close": "<|end|>"},
+            "final": {"open_pattern": f"{start}{channel}final{kind}{message}"},
+        },
+    )
+
+
+def _kimi() -> Dialect:
+    """A call has an id, which is its name and a number."""
+    calls, call, middle, call_end, calls_end = (
+        f"<|tool_{words}|>"
+        for words in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")
+    )
+    begin, quoted = call + "functions.", re.escape
+    opening = rf"(?:{quoted(calls)}\s*)?{quoted(call)}\s*(?:functions\.)?{_NAME}:\d+\s*{quoted(middle)}"
+    closing = _outside_strings(quoted(call_end), rf'{quoted(middle)}\s*\{{\s*(?=["}}])')
+    return Dialect(
+        "Kimi",
+        _json(rf"{opening}(?={_OBJECT})", rf"{closing}\s*(?:{quoted(calls_end)}|(?={quoted(call)}|[^<\s])|\Z)", _NAMED),
+        Spelling(calls + begin, ":0" + middle, call_end + begin, call_end + calls_end, calls),
+    )
+
+
+_QWEN_TAGS = Tags("<parameter=", ">\n", "</parameter>", "\n", "\n")
+_GLM_TAGS = Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>")
+_MINIMAX_TAGS = Tags('<parameter name="', '">', "</parameter>", after="\n")
+
 HERMES = Dialect(
     "Hermes",
     _json(r'<tool_call>(?=\s*\{\s*")', _outside_strings("</tool_call>", r'<tool_call>\s*\{\s*(?="\w)')),
@@ -87,26 +208,41 @@ DIALECTS = (
     HERMES,
     Dialect(
         "Qwen XML",
-        {
-            "open_pattern": rf"(?:<tool_call>\s*)?<function={_NAME}>",
-            "close_pattern": r"</function>(?<!<parameter=(?:(?!</parameter>).)*)\s*(?:</tool_call>|\Z)",
-            "content": "xml-inline",
-            # Only one newline on each side of a value belongs to the format.
-            "content_args": {
-                "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)"
-                r"\n?</parameter>(?=\s*(?:<parameter=|\Z))"
-            },
-            "transform": _NAMED,
-        },
+        _tagged(rf"(?:<tool_call>\s*)?<function={_NAME}>", "</function>", r"\s*(?:</tool_call>|\Z)", _QWEN_TAGS),
         Spelling(
             "<tool_call>\n<function=",
             ">\n",
             "</function>\n</tool_call>\n<tool_call>\n<function=",
             "</function>\n</tool_call>",
             "<tool_call>",
-            xml=True,
+            _QWEN_TAGS,
         ),
     ),
+    Dialect(
+        "GLM",
+        _tagged(rf"<tool_call>{_NAME}\s*(?=<arg_key>|</tool_call>)", "</tool_call>", "", _GLM_TAGS),
+        Spelling("<tool_call>", "", "</tool_call><tool_call>", "</tool_call>", "<tool_call>", _GLM_TAGS),
+    ),
+    Dialect(
+        "MiniMax",
+        _tagged(
+            rf'(?:<minimax:tool_call>\s*)?<invoke name="{_NAME}">',
+            "</invoke>",
+            r"\s*(?:</minimax:tool_call>|(?=<invoke )|\Z)",
+            _MINIMAX_TAGS,
+        ),
+        Spelling(
+            '<minimax:tool_call>\n<invoke name="',
+            '">\n',
+            '</invoke>\n<invoke name="',
+            "</invoke>\n</minimax:tool_call>",
+            "<minimax:tool_call>",
+            _MINIMAX_TAGS,
+        ),
+    ),
+    _gemma(),
+    _harmony(),
+    _kimi(),
     _deepseek("DeepSeek V3", "function{}", "\n```json\n", "\n```"),
     _deepseek("DeepSeek V3.1", "", "{}", ""),
     Dialect(
@@ -118,16 +254,8 @@ DIALECTS = (
         ),
         Spelling("[TOOL_CALLS]", "[ARGS]", "[TOOL_CALLS]", "", "[TOOL_CALLS]"),
     ),
-    Dialect(
-        "Mistral's list",
-        _json(
-            r"\[TOOL_CALLS\](?=\s*\[)",
-            None,
-            {"function": {"name": "{name}", "arguments": "{arguments}"}},
-            transform_each=True,
-        ),
-        Spelling('[TOOL_CALLS][{"name": "', '", "arguments": ', '}, {"name": "', "}]", "[TOOL_CALLS]"),
-    ),
+    _listed("Mistral's list", "[TOOL_CALLS]"),
+    _listed("Granite", "<|tool_call|>")._replace(sign="<|tool_call|> followed by a JSON list"),
     Dialect(
         "Llama",
         _json(

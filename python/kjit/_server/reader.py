@@ -7,7 +7,7 @@ malformed can be given back as the text that it was.
 import json
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,8 @@ _REST = "content between regions"
 class Template:
     """A response template, and one that only delimits its regions."""
 
-    def __init__(self, template: Json, with_calls: bool) -> None:
+    def __init__(self, template: Json, with_calls: bool, as_json: Callable[[str], str]) -> None:
+        self.as_json = as_json
         self.whole = load_response_template(template)
         fields = {
             name: {key: value for key, value in field.items() if key.startswith(("open", "close"))}
@@ -45,7 +46,7 @@ class Reader:
         self, template: Template, begun: str, tools: list[Tool], triggers: list[str], parallel_calls: bool
     ) -> None:
         """The prompt has `begun` the answer. Any grammar holds the calls that follow one of `triggers`."""
-        self._fields = template.whole.fields
+        self._fields, self._as_json = template.whole.fields, template.as_json
         self._parser = ResponseParser(template.delimiting, prefix="")
         self._tools = {tool.name: tool for tool in tools}
         self._triggers, self._parallel_calls = triggers, parallel_calls
@@ -130,7 +131,7 @@ class Reader:
             return []
         captures = {name: text for name, text in self._opening.groupdict().items() if text is not None}
         try:
-            found = process_field(body, field, captures)
+            found = process_field(self._as_json(body), field, captures)
             return [self._call(each, field) for each in (found if isinstance(found, list) else [found])]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return []

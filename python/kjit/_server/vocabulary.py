@@ -9,7 +9,6 @@ from kjit._detokenizer import Pieces
 from kjit._server import Refusal, Settings
 from kjit._server.chat_template import ChatTemplate
 from kjit._server.constraints import Grammar, grammar_of
-from kjit._server.dialects import PARAMETER
 from kjit._server.grammars import Grammars
 from kjit._server.query import Chat, Query
 from kjit._server.reader import Reader
@@ -43,7 +42,7 @@ class Vocabulary:
         }
         tokens = self.pieces.first(settings.vocabulary)
         markers = [
-            PARAMETER[-1],
+            self._spelling and self._spelling.tags and "<",
             self._spelling and self._spelling.first,
             template.thinking and template.thinking.close,
         ]
