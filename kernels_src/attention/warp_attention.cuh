@@ -104,8 +104,9 @@ class WarpAttention {
         if (quad() == 0) *reinterpret_cast<float2*>(record + Config::head_dim) = {levels_[h][column], weight};
 #pragma unroll
         for (int i = 0; i < 2 * dim_tiles; ++i) {
-          const int dim = i / 2 * 16 + (fp8 ? 2 * quad() + i % 2 : quad() + i % 2 * 8);
-          if (dim < Config::head_dim) record[dim] = sums_[h][i / 2][i % 2 * 2 + column];
+          const int own = (fp8 ? 2 : 1) * quad();
+          const int dim = i / 2 * 16 + i % 2 * (fp8 ? 1 : 8);
+          if (own + dim < Config::head_dim) (record + own)[dim] = sums_[h][i / 2][i % 2 * 2 + column];
         }
       }
     }
@@ -121,19 +122,18 @@ class WarpAttention {
   MatrixB& query_at(int h, int d) {
     if (!parks_queries) return queries_[h][d];
     struct alignas(8) Parked : MatrixB {};
-    return reinterpret_cast<Parked*>(records_)[(h * dim_tiles + d) * warp_size + lane_index()];
+    return (reinterpret_cast<Parked*>(records_) + lane_index())[(h * dim_tiles + d) * warp_size];
   }
 
   /// A thread has four neighbouring dims of an FP8 key, so it has those of the query too.
   static MatrixB load_query(const Query* head, int first_dim) {
-    const auto pair_at = [&](int offset) {
-      const int dim = first_dim + offset;
-      return Config::padded_dim == Config::head_dim || dim < Config::head_dim
-                 ? *reinterpret_cast<const u32*>(head + dim)
+    const int own = (fp8 ? 4 : 2) * quad_lane();
+    const auto pair_at = [&](int dim) {
+      return Config::padded_dim == Config::head_dim || own + dim < Config::head_dim
+                 ? *reinterpret_cast<const u32*>(head + own + dim)  // in two steps, so that one address serves all
                  : 0;
     };
-    if constexpr (!fp8) return {pair_at(2 * quad_lane()), pair_at(2 * quad_lane() + 8)};
-    return {pair_at(4 * quad_lane()), pair_at(4 * quad_lane() + 2)};
+    return {pair_at(first_dim), pair_at(first_dim + (fp8 ? 2 : 8))};
   }
 
   /// From bf16, by a power of two that puts the largest at the top of f16's range. That is exact down to
