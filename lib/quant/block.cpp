@@ -9,12 +9,17 @@ namespace kjit::quant {
 namespace {
 
 /// A term of the hidden state is added by the next norm of that, for which the block's first one stands in.
-models::ModelConfig config_of(const models::ModelConfig& whole, std::span<const models::Step> steps) {
+models::ModelConfig config_of(const models::ModelConfig& whole, std::span<const models::Step> steps, std::span<const models::Step> lender) {
   models::ModelConfig config{whole.vocabulary,    whole.hidden,
                              whole.max_positions, whole.near_positions,
                              whole.lookup,        {{steps.begin(), steps.end()}},
                              whole.head};
   if (!steps.empty() && steps[0].as<models::Norm>() != nullptr) config.head.norm = *steps[0].as<models::Norm>();
+  if (lender.empty()) return config;
+  for (models::Step& step : config.layers[0]) {
+    if (auto* attention = std::get_if<models::Attention>(&step.op)) attention->lender = 0;
+  }
+  config.layers.emplace(config.layers.begin(), lender.begin(), lender.end());
   return config;
 }
 
@@ -41,8 +46,8 @@ CacheOptions room_for(const Samples& samples) {
 
 Block::Block(const Compiler& compiler, const Stream& stream, const models::Checkpoint& checkpoint,
              const Samples& samples, std::span<const models::Step> steps,
-             const std::vector<models::Weight>& more_weights)
-    : config{config_of(checkpoint.config(), steps)},
+             const std::vector<models::Weight>& more_weights, std::span<const models::Step> lender)
+    : config{config_of(checkpoint.config(), steps, lender)},
       layout{config, room_for(samples)},
       plan{config, compiler.arch(), layout.dtype, layout.max_context},
       weights{compiler, weights_of(config, more_weights)},
@@ -62,7 +67,11 @@ void Block::begin(const Samples::Batch& batch, const TensorView& hidden, const s
     const models::DeviceBatch on_device = inputs.view(inputs.shape_of(pass));
     storage.prepare(pass);
     inputs.upload(pass, on_device.shape);
-    chain.begin(on_device, hidden);
+    if (first_own() != nullptr) {
+      chain.begin(on_device, lender_hidden.slice(0, batch.first, batch.first + batch.tokens));
+      chain.run_until(first_own());
+    }
+    chain.begin(on_device, hidden, first_own());
     use();
   });
   for (const Feed& feed : feeds) blocks_.remove(feed.sequence);
@@ -71,7 +80,7 @@ void Block::begin(const Samples::Batch& batch, const TensorView& hidden, const s
 TensorView Block::normalized(const Samples::Batch& batch, const TensorView& hidden,
                              const models::Step* reader) {
   const models::DeviceBatch tokens_alone{{batch.tokens}};
-  chain.begin(tokens_alone, hidden);
+  chain.begin(tokens_alone, hidden, first_own());
   return chain.run_until(reader);
 }
 

@@ -10,10 +10,10 @@ namespace kjit::quant {
 class Block {
  public:
   /// From a norm to where the hidden state has been added to. With no steps it has the model's last norm
-  /// alone.
+  /// alone. If it attends to an earlier layer's keys, `lender` has that one's steps up to its attention.
   Block(const Compiler& compiler, const Stream& stream, const models::Checkpoint& checkpoint,
         const Samples& samples, std::span<const models::Step> steps,
-        const std::vector<models::Weight>& more_weights = {});
+        const std::vector<models::Weight>& more_weights = {}, std::span<const models::Step> lender = {});
 
   /// Calls `use` when the chain is ready for the batch.
   void begin(const Samples::Batch& batch, const TensorView& hidden, const std::function<void()>& use);
@@ -24,6 +24,8 @@ class Block {
 
   void advance(const Samples::Batch& batch, const TensorView& hidden);
 
+  const models::Layer& steps() const { return config.layers.back(); }
+
   const models::ModelConfig config;
   const models::CacheLayout layout;
   models::ComposedPlan plan;
@@ -32,8 +34,12 @@ class Block {
   const models::DeviceStorage storage{arena, config, layout};
   models::BatchInputs inputs{arena, layout};
   models::OpChain chain{arena, {config, plan, weights, storage, layout}, layout.chunk};
+  TensorView lender_hidden;  // of all tokens, as it came to the lender
 
  private:
+  /// Null unless a lender's come before it.
+  const models::Step* first_own() const { return config.layers.size() > 1 ? steps().data() : nullptr; }
+
   models::BlockManager blocks_{config, layout};
 };
 

@@ -46,7 +46,7 @@ class Calibration {
         return std::any_of(first, end - 1, [&](const models::Step& own) { return !own.adds() && later.reads(own.output); });
       };
       while (std::any_of(end, layer.end(), is_own)) ++end;
-      quantize_block({std::exchange(first, end), end});
+      quantize_block({std::exchange(first, end), end}, static_cast<int>(&layer - config_.layers.data()));
     }
     const std::int64_t first = samples_.calibration_tokens;
     auto errors = context_.pool().allocate<float>(stream_, samples_.tokens - first);
@@ -74,9 +74,24 @@ class Calibration {
     Buffer<float> of_inputs{};
   };
 
+  struct Saved {
+    Buffer<std::uint8_t> memory;
+    TensorView values;
+  };
+
+  /// What later layers need to make a layer's keys and values again.
+  struct Loan {
+    std::span<const models::Step> steps;  // up to its attention
+    Saved original;
+    Saved twin;
+    Saved rounded{};  // its projection
+
+    const models::Weight& projection() const { return steps.rbegin()[1].as<models::Projection>()->slabs[0]; }
+  };
+
   Block block_of(std::span<const models::Step> steps,
-                 const std::vector<models::Weight>& more_weights = {}) const {
-    return {compiler_, stream_, checkpoint_, samples_, steps, more_weights};
+                 const std::vector<models::Weight>& more_weights = {}, std::span<const models::Step> lender = {}) const {
+    return {compiler_, stream_, checkpoint_, samples_, steps, more_weights, lender};
   }
 
   static TensorView rows(const TensorView& all, const Batch& batch) {
@@ -86,6 +101,13 @@ class Calibration {
   TensorView copy(const TensorView& from, const TensorView& to) const {
     stream_.copy(to.data, from.data, models::bytes_of(from));
     return models::shaped(to, from.shape);
+  }
+
+  Saved saved(const TensorView& values) const {
+    Saved kept{context_.pool().allocate<std::uint8_t>(stream_, models::bytes_of(values)), values};
+    kept.values.data = kept.memory.data();
+    copy(values, kept.values);
+    return kept;
   }
 
   /// Into the scratch, which either may be.
@@ -107,9 +129,21 @@ class Calibration {
     for (const Batch& batch : samples_.all) block.advance(batch, rows(hidden, batch));
   }
 
-  void quantize_block(std::span<const models::Step> steps) {
-    Block block = block_of(steps);
-    const models::Layer& own = block.config.layers[0];
+  void quantize_block(std::span<const models::Step> steps, int layer) {
+    const auto attention = std::ranges::find_if(steps, &models::Step::as<models::Attention>);
+    const std::optional<int> lender = attention != steps.end() ? attention->as<models::Attention>()->lender : std::nullopt;
+    const Loan* taken = lender ? &loans_.at(*lender) : nullptr;
+    Block block = block_of(steps, {}, lender ? taken->steps : steps.first(0));
+    const auto borrows = [&](const models::Attention* later) { return later->lender == layer; };
+    if (attention == steps.end() || std::ranges::none_of(config_.ops_of<models::Attention>(), borrows)) return round_block(block, taken);
+    Loan loan{{steps.begin(), attention + 1}, saved(original_), saved(twin_)};
+    round_block(block);
+    loan.rounded = saved(block.weights[loan.projection()]);
+    loans_.emplace(layer, std::move(loan));
+  }
+
+  void round_block(Block& block, const Loan* loan = nullptr) {
+    const models::Layer& own = block.steps();
     std::map<const models::Step*, Evidence> early;
     for (const models::Step& step : own) {
       const models::Step* writer = models::writer_of(own, step.input);
@@ -117,12 +151,18 @@ class Calibration {
           (writer == nullptr || writer->input == models::Value::hidden))
         early.emplace(&step, watch_norm(block, &step));
     }
+    if (loan != nullptr) block.lender_hidden = loan->original.values;
     advance(block, original_);
+    if (loan != nullptr) {
+      block.lender_hidden = loan->twin.values;
+      copy(loan->rounded.values, block.weights[loan->projection()]);
+    }
     const auto round_all = [&](const models::Projection& op, Evidence evidence) {
       round(block, op.slabs[0], op.slabs[0]->parts, std::move(evidence));
     };
     for (const auto& [how, step, from, to, side] : block.plan.calls) {
       using Plan = models::ComposedPlan;
+      if (std::ranges::none_of(own, [at = step](const models::Step& each) { return &each == at; })) continue;
       if (const auto* mix = std::get_if<Plan::Mix>(&how))
         seldom_experts_.back() = calibrate_experts(rounder_, block, *step, *mix, samples_, twin_);
       if (const auto* mla = std::get_if<Plan::AttendToLatents>(&how); mla != nullptr && mla->query)
@@ -231,6 +271,7 @@ class Calibration {
   const Stream& stream_ = arena_.stream;
   PartRounder rounder_{compiler_, solver_, stream_, writer_, ranks_};
   std::vector<std::vector<int>> seldom_experts_;
+  std::map<int, Loan> loans_;  // by layer
   TensorView original_;
   TensorView twin_;
   TensorView scratch_;

@@ -127,6 +127,8 @@ CONFIGS |= {
     | {"model_type": "ministral3", "head_dim": 48, "pad_token_id": None, "rope_parameters": GROWING},
     "nemotron_h": MAMBA | {"hybrid_override_pattern": "M-*M"},
 }
+for _name in ("gemma2", "gemma4", "gemma4_unified"):
+    CONFIGS[_name]["tie_word_embeddings"] = False  # or it would only repeat a token
 EXPERTS = SMALL | {"num_hidden_layers": 3, "moe_intermediate_size": 128, "num_experts_per_tok": 3}
 LATENT = EXPERTS | {"num_key_value_heads": 4, "n_routed_experts": 12, "n_group": 4, "topk_group": 2}
 MIXTURES = {

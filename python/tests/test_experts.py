@@ -80,6 +80,12 @@ def test_the_reference_reads_experts_and_latent_attention_as_the_formats_package
     assert np.abs(logits - RoutedOracle(twin, tokens).logits()).max() < 1e-3
 
 
+def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
+    expected = reference_logits(models.save_random("deepseek_v3", tmp_path))
+    change_config(tmp_path, model_type="kimi_k2")
+    assert np.array_equal(reference_logits(tmp_path), expected)
+
+
 @pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
 def test_near_ties_explain_bfloat16_and_not_a_wrong_expert(name, tmp_path):
     tokens = list(range(100, 164))
@@ -155,7 +161,7 @@ def test_bad_configs_are_named(name, changes, cause, tmp_path):
         kjit.Model(tmp_path, reference=True)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3", "gpt_oss", "gemma4 with experts", "nemotron_h with latent experts"])
 def test_calibration_beats_rounding_and_names_the_experts_that_it_seldom_reached(torch, name, tmp_path):
     folder = models.save_random(name, tmp_path / "plain")
     plain = kjit.Model(folder)
@@ -170,9 +176,10 @@ def test_calibration_beats_rounding_and_names_the_experts_that_it_seldom_reached
         for way in ("gptq", "nearest")
     ]
     print(f"{name}: seldom {seldom}; mean errors {errors}")
-    assert len(seldom) == 3
+    assert len(seldom) == len(summary.layer_errors) > 2
     assert errors[0] < 0.9 * errors[1]
-    assert all(0 < count < 70 for count in seldom) if name == "qwen3_5_moe" else seldom[0] == 0
+    assert name != "qwen3_5_moe" or all(0 < count < 70 for count in seldom)
+    assert name != "deepseek_v3" or seldom[0] == 0
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v2"])

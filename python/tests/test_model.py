@@ -137,8 +137,8 @@ QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_head
 MROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 4, 4]}}
 MULTIMODAL = {
     "gemma3": (models.CONFIGS["gemma3"] | {"final_logit_softcapping": None, "tie_word_embeddings": True}, VISION),
-    "gemma4": (models.CONFIGS["gemma4"], VISION | {"num_key_value_heads": 1}),
-    "gemma4_unified": (models.CONFIGS["gemma4_unified"], {}),
+    "gemma4": (models.CONFIGS["gemma4"] | {"tie_word_embeddings": True}, VISION | {"num_key_value_heads": 1}),
+    "gemma4_unified": (models.CONFIGS["gemma4_unified"] | {"tie_word_embeddings": True}, {}),
     "mistral3": (models.CONFIGS["ministral3"], VISION),
     "qwen2_5_vl": (models.SMALL | MROPE, QWEN_VISION),
     "qwen3_vl": (models.SMALL | MROPE | {"head_dim": 32}, QWEN_VISION),

@@ -65,13 +65,16 @@ def test_transformers_loads_what_kjit_writes(format_packages, family, options, t
     )
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
-def test_it_loads_experts_too(format_packages, family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("qwen3_moe", "int4"), ("mixtral", "int4"), ("deepseek_v3", "int4"), ("qwen3", "nvfp4"), ("llama", "mxfp4"), ("gemma4", "nvfp4")],
+)
+def test_it_loads_experts_and_fp4_too(format_packages, family, name, tmp_path):
     """In bfloat16, since it keeps some of their tensors so whatever it is asked."""
     import torch
 
     plain = quantized.save_plain(family, tmp_path / "plain", **models.without_ties(family))
-    kjit.quantize(plain, tmp_path / "out")
+    assert max(kjit.quantize(plain, tmp_path / "out", format=name).layer_errors) < 0.13
 
     def error_of(folder):
         with torch.no_grad():
@@ -219,6 +222,8 @@ def test_calibration_files_are_read_as_people_save_them(transformers, real_model
         ("gemma3", {"format": "int6-2:4"}),
         ("phi3", {"format": "fp8"}),
         ("llama", {"format": "int8", "group_size": 0}),
+        ("gemma4", {"format": "nvfp4"}),
+        ("nemotron_h", {"format": "mxfp4"}),
     ],
     ids=str,
 )

@@ -26,7 +26,11 @@ DIVISIBLE = {
     "qwen3_5": {"linear_num_value_heads": 8},
     "qwen3_moe": {"num_experts": 8},
     "qwen3_5_moe": {"linear_num_value_heads": 8, "num_experts": 12},
+    "qwen3_next": {"linear_num_value_heads": 8, "num_experts": 12},
+    "gemma4 with experts": {"num_experts": 8},
 }
+DIVISIBLE |= {name: {"num_local_experts": 8} for name in ("gpt_oss", "minimax_m2")}
+DIVISIBLE |= {name: {"n_groups": 4} for name in models.FAMILIES if name.startswith("nemotron_h")}
 WHOLE_GROUPS = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 1}
 
 
@@ -68,6 +72,7 @@ def whole_logits(folder):
 def write_formats(names, path):
     changes = {
         "gptq dynamic": {"num_hidden_layers": 4},
+        "MXFP4A16": {"num_hidden_layers": 4},
         "FP8_DYNAMIC": {"num_hidden_layers": 4},
         "awq": {"linear_value_head_dim": 64, "num_hidden_layers": 4},
         "gptq v2, 8 bits a row": {"head_dim": 32, "num_attention_heads": 8},

@@ -3,6 +3,7 @@
 #include "core/json.hpp"
 #include "ops/tokens/sample.hpp"
 #include "support/gpu.hpp"
+#include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 #include "support/stories.hpp"
 #include "support/traffic.hpp"
@@ -12,9 +13,9 @@ namespace kjit::test {
 TEST_SUITE_BEGIN("gpu");
 
 TEST_CASE("drafts change nothing on the megakernel, with a recurrent state or a window") {
-  check_together<GpuModels>(std::array{0, 1}, [](GpuModels& own, int i) {
-    check_drafts([&](std::string_view config) { return own.load(config); }, cache_configs()[i],
-                 i == 0 ? 4 : 15);
+  check_together<GpuModels>(std::array{0, 1, 2}, [](GpuModels& own, int i) {
+    check_drafts([&](std::string_view config) { return own.load(config); }, i < 2 ? cache_configs()[i] : branching_configs()[2],
+                 i == 1 ? 15 : 4);
   });
 }
 

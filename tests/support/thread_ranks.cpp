@@ -102,7 +102,15 @@ std::vector<std::string> divisible_configs() {
          "final_logit_softcapping": 5)",
       R"("model_type": "deepseek_v3", "num_key_value_heads": 4, "q_lora_rank": 96, "kv_lora_rank": 128,
          "qk_nope_head_dim": 32, "v_head_dim": 32, "first_k_dense_replace": 1, "n_routed_experts": 4,
-         "num_experts_per_tok": 4, "n_group": 2, "topk_group": 2, "moe_intermediate_size": 128)"};
+         "num_experts_per_tok": 4, "n_group": 2, "topk_group": 2, "moe_intermediate_size": 128)",
+      R"("model_type": "gemma4_text", "num_key_value_heads": 2, "head_dim": 32, "global_head_dim": 32,
+         "layer_types": ["full_attention", "full_attention"], "num_kv_shared_layers": 1,
+         "vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 8)",
+      R"("model_type": "nemotron_h", "num_key_value_heads": 2, "hybrid_override_pattern": "M-", "mamba_num_heads": 8,
+         "n_groups": 2, "mamba_head_dim": 32, "ssm_state_size": 16)",
+      R"("model_type": "gpt_oss", "num_key_value_heads": 2, "num_local_experts": 2, "num_experts_per_tok": 2)",
+      R"("model_type": "minimax_m2", "num_key_value_heads": 2, "head_dim": 32, "rotary_dim": 16,
+         "num_local_experts": 2, "num_experts_per_tok": 2)"};
   for (std::string& config : configs) {
     config = fmt::format(R"({{"vocab_size": 301, "max_position_embeddings": 4096, "num_hidden_layers": 2,
         "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, {}}})",

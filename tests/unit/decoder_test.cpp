@@ -128,8 +128,8 @@ TEST_CASE_FIXTURE(Hybrid, "a config is read as people save it, or refused by key
       R"({"eos_token": "<e>", "added_tokens_decoder": {"4": {"content": "<e>"}, "5": {"content": "<f>"}}})");
   CHECK(load().end_tokens() == std::vector{4, 7, 9});
 
-  CHECK_ERROR(InvalidArgument, "model_type \"qwen3_next\" is not supported",
-              load_with("qwen3_5", "qwen3_next"));
+  CHECK_ERROR(InvalidArgument, "model_type \"falcon_h1\" is not supported",
+              load_with("qwen3_5", "falcon_h1"));
   CHECK_ERROR(InvalidArgument, "config.json\": hidden_size is missing", load_with("hidden_size", "other"));
   CHECK_ERROR(InvalidArgument, "num_hidden_layers", load_with("layers\": 4", "layers\": 1e9"));
   CHECK_ERROR(InvalidArgument, "multiple of num_key_value_heads",

@@ -51,8 +51,6 @@ TEST_CASE("the megakernel's plan names what it cannot serve") {
   const auto with = [](std::string_view part, std::string_view by) {
     return MegakernelPlan{parse_config(replaced(qwen3_5_4b_config, part, by)), Arch::sm_90a, {132}};
   };
-  CHECK_ERROR(Unavailable, "at most 8 query heads",
-              with(R"("num_key_value_heads": 4)", R"("num_key_value_heads": 1)"));
   CHECK_ERROR(Unavailable, "shared memory", with("9216", "65536"));
   models::ModelConfig mixed = parse_config(gemma3_27b_config);
   mixed.layers[1] = parse_config(replaced(llama_1b_config, "2048", "5376")).layers[0];

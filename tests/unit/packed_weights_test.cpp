@@ -136,6 +136,33 @@ TEST_CASE("a packed file of version 2 opens and is written the same today") {
   CHECK(read_text(folder / "w") == read_text(file));
 }
 
+TEST_CASE("a packed file of version 3 opens and is written the same today") {
+  const fs::path file = build_dir() / "fixtures/packed-weights-3.safetensors";
+  const PackedWeights loaded = PackedWeights::load(file);
+  const auto [codes, scales] = loaded.unpack();
+  for (int i = 0; i < 2 * 32; ++i) CHECK(codes.at(i) == i * 5 % 16);
+  CHECK(scales == std::vector<float>{0x1p-9F, 448, 0, 1.125});
+  CHECK(loaded.unpack_row_scales() == std::vector{0.1F, 3.0F});
+  const TempDir folder;
+  loaded.save(folder / "w");
+  CHECK(read_text(folder / "w") == read_text(file));
+}
+
+TEST_CASE("FP4 refuses codes and scales that it cannot hold") {
+  const auto refusal = [](int group_size, int code, float scale) {
+    const WeightFormat format{.bits = 4, .group_size = group_size, .fp4 = true};
+    return message_of<InvalidArgument>([&] {
+      PackedWeights::from_integers(host_matrix(std::vector(32, code), 1), host_matrix(std::vector(32 / group_size, scale), 1), format);
+    });
+  };
+  CHECK_CONTAINS(refusal(16, 16, 1), "got 16");
+  CHECK_CONTAINS(refusal(16, -1, 1), "got -1");
+  CHECK_CONTAINS(refusal(16, 1, 1.0625), "scales: row 0");
+  CHECK_CONTAINS(refusal(16, 1, -1), "scales: row 0");
+  CHECK_CONTAINS(refusal(32, 1, 3), "scales: row 0");
+  CHECK_CONTAINS(refusal(32, 1, 1024), "scales: row 0");
+}
+
 TEST_CASE("the newer formats' faults are named") {
   const auto refuses = [](std::string_view cause, const auto& change) {
     QuantLinearSpec spec{DType::bf16, 64, 16, 8, Sparsity::none};
@@ -170,7 +197,7 @@ TEST_CASE("a damaged packed file is refused with the cause") {
               PackedWeights::load(folder.write("cut", whole.substr(0, whole.size() - 1))));
   CHECK_ERROR(FileError, "kjit-packed-weights",
               PackedWeights::load(build_dir() / "fixtures/gram-1.safetensors"));
-  CHECK_ERROR(FileError, "update kjit", load_with(whole.find(R"("version":"1")"), R"("version":"3")"));
+  CHECK_ERROR(FileError, "update kjit", load_with(whole.find(R"("version":"1")"), R"("version":"4")"));
   CHECK_ERROR(FileError, "bits: expected 4, 6 or 8", load_with(whole.find(R"("bits":"6")"), R"("bits":"5")"));
   CHECK_ERROR(FileError, "expected I32 [1, 384]", load_with(whole.find(R"("bits":"6")"), R"("bits":"4")"));
   CHECK_ERROR(FileError, "word 511 of weight is no 2:4 pattern", load_with(whole.size() - 129, "\x45"));

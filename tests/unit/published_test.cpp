@@ -65,7 +65,7 @@ TEST_CASE("keys and tensors that are not used are named, unless they are known t
     CHECK_CONTAINS(text, name);
 
   folder.write("adapter_config.json", "{}");
-  CHECK_ERROR(InvalidArgument, "holds an adapter", Decoder::load_reference(folder.path()));
+  CHECK_ERROR(FileError, "adapter_model.safetensors", Decoder::load_reference(folder.path()));
 }
 
 TEST_CASE("a key that may change the result is refused") {

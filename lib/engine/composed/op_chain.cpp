@@ -72,9 +72,10 @@ TensorView OpChain::run(const DeviceBatch& batch) {
   return run_until(nullptr);
 }
 
-void OpChain::begin(const DeviceBatch& batch, const TensorView& hidden) {
+void OpChain::begin(const DeviceBatch& batch, const TensorView& hidden, const Step* first) {
   batch_ = &batch;
   next_ = 0;
+  while (first != nullptr && current().step != first) ++next_;
   hidden_ = rows(hidden, parts_.config.hidden);
 }
 

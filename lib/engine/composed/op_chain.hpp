@@ -30,8 +30,8 @@ class OpChain {
   /// Gives the head's input for each token.
   TensorView run(const DeviceBatch& batch);
 
-  // The same in parts. The hidden state may be the caller's.
-  void begin(const DeviceBatch& batch, const TensorView& hidden);
+  // The same in parts. The hidden state may be the caller's, and that of a later step.
+  void begin(const DeviceBatch& batch, const TensorView& hidden, const Step* first = nullptr);
   void embed();
 
   /// Goes on up to a step, and gives its input; with none, as `run` does.
