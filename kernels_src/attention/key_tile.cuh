@@ -69,7 +69,9 @@ class TileCopier {
   void copy(u32 tile, int rows, const Cached* piece, bool present) const {
 #pragma unroll
     for (int byte = 0; byte < turns * turn_bytes; byte += turn_bytes) {
-      if (has_piece()) copy_async<piece_bytes>(place_.in(tile, rows, byte), piece + byte / sizeof(Cached), in_row() && present);
+      if (has_piece())
+        copy_async<piece_bytes>(place_.in(tile, rows, byte), piece + byte / sizeof(Cached),
+                                in_row() && present);
     }
   }
 
@@ -82,7 +84,8 @@ class TileCopier {
 #pragma unroll
       for (int byte = 0; byte < turns * turn_bytes; byte += turn_bytes) {
         if (has_piece())
-          copy_async_once(own.in(0, rows, byte), piece + rows * Config::head_dim + byte / sizeof(Cached), in_row() && rows < present);
+          copy_async_once(own.in(0, rows, byte), piece + rows * Config::head_dim + byte / sizeof(Cached),
+                          in_row() && rows < present);
       }
     }
   }

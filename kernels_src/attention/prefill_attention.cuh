@@ -1,7 +1,7 @@
 // A job's rows are some tokens' query heads that share a KV head, 64 to a group. Its keys and values come
 // through a ring, a tile at a time. The softmax of one tile runs while the tensor cores add the values of the
-// tile before. One group has no registers for the outputs of a head of 512 dims, so two then have the same rows,
-// and each adds half of the values.
+// tile before. One group has no registers for the outputs of a head of 512 dims, so two then have the same
+// rows, and each adds half of the values.
 
 #include "group_products.cuh"
 #include "prefill_block.cuh"
@@ -33,7 +33,8 @@ struct KeysAndValues : Ring {
   }
 };
 
-template <int Groups, int Rows = (Config::halved ? 1 : Groups) * group_rows, class Block = PrefillBlock<Groups, Rows, KeysAndValues<Groups>>>
+template <int Groups, int Rows = (Config::halved ? 1 : Groups) * group_rows,
+          class Block = PrefillBlock<Groups, Rows, KeysAndValues<Groups>>>
 class PrefillAttention : public Block {
   KJIT_CONSTANT int own_dims = Config::value_dim / (Config::halved ? 2 : 1);
 
@@ -46,8 +47,7 @@ class PrefillAttention : public Block {
   KJIT_CONSTANT bool holds_queries =
       hopper && panels_of(Side::keys) + panels_of(Side::values) <= spare_panels;
 
-  using Products =
-      GroupProducts<Config, Rows, Config::head_dim, own_dims, holds_queries>;
+  using Products = GroupProducts<Config, Rows, Config::head_dim, own_dims, holds_queries>;
   using Softmax = RunningSoftmax<Scoring>;
   using Scores = typename Products::Scores;
   using Outputs = typename Products::Outputs;
@@ -65,7 +65,9 @@ class PrefillAttention : public Block {
  private:
   int first_row() const { return Config::halved ? 0 : group_ * group_rows; }
   int first_dim() const { return Config::halved ? group_ * own_dims : 0; }
-  u32 own_values(TakenStage values) const { return values.address + first_dim() / panel_columns * key_panel_bytes; }
+  u32 own_values(TakenStage values) const {
+    return values.address + first_dim() / panel_columns * key_panel_bytes;
+  }
 
   void multiply() {
     if (group_ == 1) pass_turn();
@@ -186,7 +188,8 @@ extern "C" __global__ void __launch_bounds__(PrefillAttention<Config::halved ? 2
 KJIT_PART
 extern "C" __global__ void __launch_bounds__(PrefillAttention<Config::most_groups>::Team::threads, 1)
     prefill_attention_wide(const __grid_constant__ PrefillAttentionParams params) {
-  if constexpr (Config::most_groups == 2 && !Config::halved) PrefillAttention<Config::most_groups>{params}.run();
+  if constexpr (Config::most_groups == 2 && !Config::halved)
+    PrefillAttention<Config::most_groups>{params}.run();
 }
 
 KJIT_PART

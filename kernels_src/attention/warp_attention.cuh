@@ -130,7 +130,8 @@ class WarpAttention {
     const int own = (fp8 ? 4 : 2) * quad_lane();
     const auto pair_at = [&](int dim) {
       return Config::padded_dim == Config::head_dim || own + dim < Config::head_dim
-                 ? *reinterpret_cast<const u32*>(head + own + dim)  // in two steps, so that one address serves all
+                 ? *reinterpret_cast<const u32*>(head + own +
+                                                 dim)  // in two steps, so that one address serves all
                  : 0;
     };
     return {pair_at(first_dim), pair_at(first_dim + (fp8 ? 2 : 8))};

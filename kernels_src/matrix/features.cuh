@@ -56,8 +56,7 @@ class FeatureWriter {
     const int own = expert * p.features * (Config::gated ? 2 : 1) + feature;
     if constexpr (Ragged) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        bias_.elements[i] = static_cast<const T*>(p.bias)[own + min(i, rows_ - 1)];
+      for (int i = 0; i < 4; ++i) bias_.elements[i] = static_cast<const T*>(p.bias)[own + min(i, rows_ - 1)];
     } else {
       bias_ = Four<T>::at(p.bias, own);
     }

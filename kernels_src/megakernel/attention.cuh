@@ -121,14 +121,28 @@ class RunAttention {
     if (is_query || lone_token) behind = 0;
     const int token = is_query ? first_token() + (Together ? tile / Shape::query_tiles : 0) : last_ - behind;
     const int first_head = (Together ? tile % Shape::query_tiles : tile) * Heads::heads;
-    const Wanted wanted =
-        is_query ? Wanted{Spec::from, 1, token, (run_.head * Shape::group + first_head) * Shape::query_stride,
-                          Shape::query_stride, min(Shape::group - first_head, Heads::heads), head_pitch}
-                 : Wanted{Spec::keys_from, Spec::keys_age, token, Shape::first_key + Shape::stored_head(run_.head) * dim, Spec::values_from_keys ? 0 : Shape::key_to_value, 2, exchange_pitch};
+    const Wanted wanted = is_query ? Wanted{Spec::from,
+                                            1,
+                                            token,
+                                            (run_.head * Shape::group + first_head) * Shape::query_stride,
+                                            Shape::query_stride,
+                                            min(Shape::group - first_head, Heads::heads),
+                                            head_pitch}
+                                   : Wanted{Spec::keys_from,
+                                            Spec::keys_age,
+                                            token,
+                                            Shape::first_key + Shape::stored_head(run_.head) * dim,
+                                            Spec::values_from_keys ? 0 : Shape::key_to_value,
+                                            2,
+                                            exchange_pitch};
     Exchange& place = is_query ? scratch().queries[tile] : scratch().fresh[behind][0];
-    const int own_head = is_query ? run_.head * Shape::group + min(first_head + Heads::column(), Shape::group - 1) : Shape::stored_head(run_.head);
+    const int own_head = is_query
+                             ? run_.head * Shape::group + min(first_head + Heads::column(), Shape::group - 1)
+                             : Shape::stored_head(run_.head);
     const auto weights = Heads::template load_weights<Spec::one_plus>(
-        static_cast<const bf16*>(is_query ? layer_.query_norm : layer_.key_norm) + (Spec::joint_norms ? own_head * dim : 0), true);
+        static_cast<const bf16*>(is_query ? layer_.query_norm : layer_.key_norm) +
+            (Spec::joint_norms ? own_head * dim : 0),
+        true);
     ChunkRotator<Spec> rotator;
     const float gain = is_query ? query_gain<Spec>(position_of(token)) : 1;
     constexpr bool seeks_early = Heads::Slice::count == 1;
@@ -144,13 +158,16 @@ class RunAttention {
     heads.load({elements(place), 0, head_pitch}, 0, true);
     __syncwarp();
     if constexpr (Spec::joint_norms) {
-      heads.template normalize_by<Spec::one_plus>(is_query ? joint_inverse_rms<Shape::outputs>(token, 0)
-                   : joint_inverse_rms<Shape::key_to_value>(token, Shape::first_key), weights);
+      heads.template normalize_by<Spec::one_plus>(
+          is_query ? joint_inverse_rms<Shape::outputs>(token, 0)
+                   : joint_inverse_rms<Shape::key_to_value>(token, Shape::first_key),
+          weights);
     } else if constexpr (Spec::head_norms) {
       heads.template normalize<Spec::one_plus>(Spec::epsilon, weights);
     }
     if constexpr (Spec::rotary_dim > 0 && seeks_early) heads.rotate(rotator, place);
-    if constexpr (Spec::rotary_dim > 0 && !seeks_early) heads.rotate(rotator, position_of(token), place, gain);
+    if constexpr (Spec::rotary_dim > 0 && !seeks_early)
+      heads.rotate(rotator, position_of(token), place, gain);
     __syncwarp();
     heads.publish(place);
     if (Spec::normalizes_values && !is_query) normalize_value(scratch().fresh[behind][1]);
@@ -171,8 +188,10 @@ class RunAttention {
 
   /// The checkpoint's, of the keys and then of the values.
   Scales head_scales() const {
-    return {fp8 && !Spec::row_scales ? static_cast<const float*>(layer_.scales) + Shape::stored_head(run_.head) : nullptr,
- Spec::stored_heads};
+    return {fp8 && !Spec::row_scales
+                ? static_cast<const float*>(layer_.scales) + Shape::stored_head(run_.head)
+                : nullptr,
+            Spec::stored_heads};
   }
 
   /// In the room that its key's narrowing leaves.
@@ -213,7 +232,9 @@ class RunAttention {
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int first = 0; first < row_chunks; first += warp_size) {
-        if (lane_index() < row_chunks) place(half)[first] = reinterpret_cast<const uint4*>(scratch().fresh[behind][half])[first + lane_index()];
+        if (lane_index() < row_chunks)
+          place(half)[first] =
+              reinterpret_cast<const uint4*>(scratch().fresh[behind][half])[first + lane_index()];
       }
     }
   }

@@ -3,12 +3,12 @@
 #include "../matrix/roles.cuh"
 #include "attention.cuh"
 #include "ballot.cuh"
-#include "recurrence.cuh"
 #include "embed.cuh"
 #include "experts.cuh"
 #include "gather.cuh"
 #include "head.cuh"
 #include "list.cuh"
+#include "recurrence.cuh"
 
 namespace kjit::device::megakernel {
 

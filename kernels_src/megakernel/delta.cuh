@@ -58,7 +58,8 @@ class DeltaStrip {
     const float dt_bias = layer_.dt_bias[head_];
 #pragma unroll 1
     for (int token = first_token_; token < end_; ++token) {
-      const auto& inputs = receive_for_warp<DeltaInputs<Spec>, fours>(block_, token, [&](int four) { return source_of(four); });
+      const auto& inputs = receive_for_warp<DeltaInputs<Spec>, fours>(
+          block_, token, [&](int four) { return source_of(four); });
       block_.mark(&Span::has_inputs);
       const Gates gates =
           Gates::of(inputs.a[head_ % 4], inputs.b[(Shape::first_b + head_) % 4], a_log, dt_bias);

@@ -89,8 +89,8 @@ struct AddedWithShared {
       })[0];
       share = sigmoid(Spec::experts % 2 == 0 ? pair.x : pair.y);
     }
-    auto mail =
-        ask_for_four(block.phase - Spec::shared_age, four_at(block, shared_channel, own.token, own.first, own.wanted));
+    auto mail = ask_for_four(block.phase - Spec::shared_age,
+                             four_at(block, shared_channel, own.token, own.first, own.wanted));
     return [&block, share, mail,
             add = AddedOutputs<Spec>{}.prepare(block, own)](Array<float, 4> outputs) mutable {
       const Four<bf16> shared = mail.wait(block.p)[0];

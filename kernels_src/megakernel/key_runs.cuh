@@ -34,7 +34,8 @@ struct AttentionShape {
 
   /// Among all the rows of a layer's pages.
   static i64 row_of(const Block& block, const AttentionOperands& layer, int token, int head, u32 key) {
-    return (i64{block.page_of(layer.page_table, token, key)} * Spec::stored_heads + stored_head(head)) * page_tokens +
+    return (i64{block.page_of(layer.page_table, token, key)} * Spec::stored_heads + stored_head(head)) *
+               page_tokens +
            key % page_tokens;
   }
 };
@@ -70,11 +71,13 @@ class KeyRuns {
       const u32 all_tiles = __reduce_add_sync(all_lanes, earlier % most_together == 0 ? seen_.count : 0);
       takers = min(max(seen_.count / ((all_tiles - 1) / blocks_per_head + 1), 1U), blocks_per_head);
     }
-    const KeySplit split{seen_.count, takers, larger(Shape::stage_tiles, Spec::team_warps), Spec::whole_tiles};
+    const KeySplit split{seen_.count, takers, larger(Shape::stage_tiles, Spec::team_warps),
+                         Spec::whole_tiles};
     size_ = split.size;
     runs_ = split.runs;
     end_ = items_end_ = lone_token ? runs_ : running_sum(runs_);
-    if (most_together > 1 && block.sequences() < block.token_count() && most() > 1) join_neighbours(token, earlier);
+    if (most_together > 1 && block.sequences() < block.token_count() && most() > 1)
+      join_neighbours(token, earlier);
   }
 
   // The whole warp must call these.

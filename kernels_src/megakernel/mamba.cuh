@@ -28,8 +28,12 @@ class MambaRows {
   KJIT_CONSTANT int per_line = 1;
 
   MambaRows(Block& block, const RecurrenceOperands& layer, int sequence, u32 strip)
-      : block_{block}, layer_{layer}, first_token_{block.first_token_of(sequence)}, end_{block.first_token_of(sequence + 1)},
-        head_{static_cast<int>(strip / Strip::per_head)}, row_{static_cast<int>(strip * mamba_step_rows)} {}
+      : block_{block},
+        layer_{layer},
+        first_token_{block.first_token_of(sequence)},
+        end_{block.first_token_of(sequence + 1)},
+        head_{static_cast<int>(strip / Strip::per_head)},
+        row_{static_cast<int>(strip * mamba_step_rows)} {}
 
   void prefetch() const {
 #pragma unroll 1
@@ -43,11 +47,14 @@ class MambaRows {
     const MambaHead head{layer_.a_log, layer_.dt_bias, layer_.skip, head_};
 #pragma unroll 1
     for (int token = first_token_; token < end_; ++token) {
-      const Inputs& inputs = receive_for_warp<Inputs, fours>(block_, token, [&](int four) { return source_of(four); });
+      const Inputs& inputs =
+          receive_for_warp<Inputs, fours>(block_, token, [&](int four) { return source_of(four); });
       block_.mark(&Span::has_inputs);
       const Four<bf16> outputs = strip.step({inputs.x, inputs.b, inputs.c, inputs.dt[head_ % 4]}, head);
-      if (lane_index() < 2) send(four_at(block_, mixed_channel, token, row_ + 4 * lane_index()), block_.phase, outputs);
-      if (const int slot = block_.p.tokens[token].kept_slot; slot != unwanted) strip.store(state_in(slot), Spec::state_dim);
+      if (lane_index() < 2)
+        send(four_at(block_, mixed_channel, token, row_ + 4 * lane_index()), block_.phase, outputs);
+      if (const int slot = block_.p.tokens[token].kept_slot; slot != unwanted)
+        strip.store(state_in(slot), Spec::state_dim);
     }
   }
 
@@ -58,7 +65,8 @@ class MambaRows {
   int source_of(int four) const {
     const int group = four / group_fours * Spec::groups + head_ / (Spec::heads / Spec::groups);
     if (four < 2 * group_fours) return first_b + group * Spec::state_dim + 4 * (four % group_fours);
-    return four < fours - 1 ? Spec::first_channel + row_ + 4 * (four - 2 * group_fours) : first_dt + head_ / 4 * 4;
+    return four < fours - 1 ? Spec::first_channel + row_ + 4 * (four - 2 * group_fours)
+                            : first_dt + head_ / 4 * 4;
   }
 
   Block& block_;

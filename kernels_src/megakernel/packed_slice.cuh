@@ -2,8 +2,8 @@
 //
 // Unpacking is what limits this, so the tensor cores take bare numbers, and their sums get the scale. A dense
 // matrix's zero point comes off the sums too, as a multiple of the inputs' own sum. Its numbers can then stay
-// subnormal, which the inputs make up for by being `magnified`. FP4's groups are too small for that, so its weights
-// get their scales first.
+// subnormal, which the inputs make up for by being `magnified`. FP4's groups are too small for that, so its
+// weights get their scales first.
 #pragma once
 
 #include "../quant/warp_products.cuh"
@@ -66,7 +66,8 @@ class PackedSlice {
     if constexpr (fp4) {
       const StripSums sums = product_of({0, slice_runs}, inputs);
 #pragma unroll
-      for (int tile = 0; tile < token_tiles; ++tile) add_scaled(total[tile], sums[tile], own_scales_[0], own_scales_[1]);
+      for (int tile = 0; tile < token_tiles; ++tile)
+        add_scaled(total[tile], sums[tile], own_scales_[0], own_scales_[1]);
     } else {
 #pragma unroll
       for (int group = 0; group < groups; ++group) {
@@ -84,7 +85,8 @@ class PackedSlice {
 
   /// Takes a total to its true size.
   static void finish(StripSums& total) {
-    constexpr float factor = fp4 ? fp4_sum_factor : (type_of<Spec> == WeightType::e4m3 ? 0x1p120 : 0x1p133) / magnification;
+    constexpr float factor =
+        fp4 ? fp4_sum_factor : (type_of<Spec> == WeightType::e4m3 ? 0x1p120 : 0x1p133) / magnification;
 #pragma unroll
     for (int i = 0; (fp4 || Spec::magnified) && i < 4 * token_tiles; ++i)
       total[i / 4][i % 4] *= i % 4 < 2 ? factor : factor / lower_factor;
@@ -129,7 +131,8 @@ class PackedSlice {
           reinterpret_cast<const typename Spec::Scale*>(stored + scales_offset + group * box.width());
       const auto* zeros = reinterpret_cast<const i8*>(stored + zeros_offset + group * strip_rows);
       grids_[i / 2][i % 2] = {scales[shared_scales ? in_tile : row], Spec::zero_points ? zeros[row] : 0};
-      if (has_own_scales && i < 2) own_scales_[i] = reinterpret_cast<const float*>(stored + zeros_offset)[row];
+      if (has_own_scales && i < 2)
+        own_scales_[i] = reinterpret_cast<const float*>(stored + zeros_offset)[row];
     }
   }
 

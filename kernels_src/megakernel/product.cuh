@@ -70,7 +70,8 @@ class Product {
   using Sums = Array<StripSums, OwnPass::strips>;
 
   // A second layer of experts has the bias of each.
-  KJIT_CONSTANT bool weighs_biases = Spec::biased && Spec::routed && Spec::matrix_outputs == Spec::outputs && !Spec::gated;
+  KJIT_CONSTANT bool weighs_biases =
+      Spec::biased && Spec::routed && Spec::matrix_outputs == Spec::outputs && !Spec::gated;
   using Biases = Array<Four<bf16>, weighs_biases ? Spec::parts : OwnPass::halves>;
 
   KJIT_CONSTANT int strips = OwnPass::strips;
@@ -148,8 +149,11 @@ class Product {
   /// A part's last slice may reach into the next one's inputs.
   InputSlice within_part(InputSlice x, int piece) const {
 #pragma unroll
-    for (int run = 1; Spec::parts > 1 && OwnPass::part_inputs % slice_inputs != 0 && run < slice_runs; ++run) {
-      if (run * run_inputs >= OwnPass::part_inputs % slice_inputs && block_.warp * slice_inputs + run * run_inputs >= OwnPass::inputs_of(piece)) x[run] = {};
+    for (int run = 1; Spec::parts > 1 && OwnPass::part_inputs % slice_inputs != 0 && run < slice_runs;
+         ++run) {
+      if (run * run_inputs >= OwnPass::part_inputs % slice_inputs &&
+          block_.warp * slice_inputs + run * run_inputs >= OwnPass::inputs_of(piece))
+        x[run] = {};
     }
     return x;
   }
@@ -162,12 +166,15 @@ class Product {
       const u32 first = own.first;
       const int pick = weighs_biases ? i : first / Spec::matrix_outputs;
       const int matrix = Spec::routed ? block_.shared.picks[own.token][pick].expert : 0;
-      biases[i] = Four<bf16>::at(weights_.bias, (matrix * OwnPass::halves + (weighs_biases ? 0 : i)) * Spec::matrix_outputs + (Spec::routed ? first % Spec::matrix_outputs : first));
+      biases[i] = Four<bf16>::at(weights_.bias,
+                                 (matrix * OwnPass::halves + (weighs_biases ? 0 : i)) * Spec::matrix_outputs +
+                                     (Spec::routed ? first % Spec::matrix_outputs : first));
     }
     return biases;
   }
 
-  Array<float, 4> outputs_of(const SharedSums<Spec>& shared, const OwnOutputs& own, const Biases& biases) const {
+  Array<float, 4> outputs_of(const SharedSums<Spec>& shared, const OwnOutputs& own,
+                             const Biases& biases) const {
     Array<Array<float, 4>, OwnPass::halves> sums;
 #pragma unroll
     for (int half = 0; half < sums.size; ++half) sums[half] = shared.total(own, half);

@@ -16,7 +16,8 @@ class Convolution {
 
  public:
   Convolution(const Block& block, const ConvolutionOperands& layer, const OwnOutputs& own)
-      : first_{Spec::first_output + own.first - Spec::first_channel}, applies_{own.wanted && first_ >= 0 && first_ < channels} {
+      : first_{Spec::first_output + own.first - Spec::first_channel},
+        applies_{own.wanted && first_ >= 0 && first_ < channels} {
     if (!applies_) return;
     const Token& token = block.p.tokens[own.token];
     bf16* recent = static_cast<bf16*>(layer.recent) + first_;
@@ -81,8 +82,7 @@ struct Recur : RecurrenceOperands {
 
   /// A warp that has several strips would wait for memory at each.
   void load(Block& block) const {
-    if (!lone_token)
-      for_each_strip<loaders>(block, [](const Strip& strip) { strip.prefetch(); });
+    if (!lone_token) for_each_strip<loaders>(block, [](const Strip& strip) { strip.prefetch(); });
   }
 
   void work(Block& block) const {
@@ -104,8 +104,8 @@ struct Recur : RecurrenceOperands {
   }
 };
 
-/// A source: the recurrence's outputs under each head's norm and gate. Up to a warp of threads have a head, which
-/// for Mamba is a group.
+/// A source: the recurrence's outputs under each head's norm and gate. Up to a warp of threads have a head,
+/// which for Mamba is a group.
 template <class Spec>
 class GatedHeads : NormOperands {
   KJIT_CONSTANT int head_fours = Spec::norm_dim / 4;
@@ -131,14 +131,13 @@ class GatedHeads : NormOperands {
     const auto wanted = [&](int i) {
       return head_of(i / per_lane) < Spec::norm_heads && four_in_head(i) < head_fours;
     };
-    const auto first_of = [&](int i) {
-      return head_of(i / per_lane) * Spec::norm_dim + 4 * four_in_head(i);
-    };
+    const auto first_of = [&](int i) { return head_of(i / per_lane) * Spec::norm_dim + 4 * four_in_head(i); };
 
     Array<Four<float>, Spec::gate_first ? count : per_lane> weights;
 #pragma unroll
     for (int i = 0; i < weights.size; ++i)
-      weights[i] = Four<float>::at(norm, Spec::gate_first ? (wanted(i) ? first_of(i) : 0) : 4 * min(four_in_head(i), head_fours - 1));
+      weights[i] = Four<float>::at(
+          norm, Spec::gate_first ? (wanted(i) ? first_of(i) : 0) : 4 * min(four_in_head(i), head_fours - 1));
     // The outputs, and then their gates.
     const Block& block = team.block;
     const auto got = receive_each<Four<bf16>, 2 * count>(
@@ -150,7 +149,9 @@ class GatedHeads : NormOperands {
         });
     Array<float, Depth> squares{};
 #pragma unroll
-    for (int i = 0; i < count; ++i) squares[i / per_lane] += sum_of_squares(Spec::gate_first ? four_of([&](int e) { return silu(got[count + i][e]) * got[i][e]; }) : got[i]);
+    for (int i = 0; i < count; ++i)
+      squares[i / per_lane] += sum_of_squares(
+          Spec::gate_first ? four_of([&](int e) { return silu(got[count + i][e]) * got[i][e]; }) : got[i]);
 #pragma unroll
     for (float& sum : squares.values) sum = group_sum<lanes>(sum);
 #pragma unroll

@@ -68,7 +68,9 @@ struct NormedHidden : NormOperands {
                               team.token * Spec::inputs},
                    state);
     }
-    part.store(inputs, Spec::normed ? normed<Spec::inputs, Spec::one_plus>(team, state, weights, Spec::epsilon, 0) : state);
+    part.store(inputs, Spec::normed
+                           ? normed<Spec::inputs, Spec::one_plus>(team, state, weights, Spec::epsilon, 0)
+                           : state);
   }
 };
 
@@ -88,7 +90,8 @@ struct TwoBranches : BranchOperands {
   auto receive_term(Part part) const {
     const auto branch = [&](int which, int channel, int age) {
       const auto weights = part.read(branch_norms[which]);
-      return normed<Spec::inputs, Spec::post_one_plus>(part.team, part.receive_from(channel, age), weights, Spec::post_epsilon, 1 - which);
+      return normed<Spec::inputs, Spec::post_one_plus>(part.team, part.receive_from(channel, age), weights,
+                                                       Spec::post_epsilon, 1 - which);
     };
     auto sums = branch(0, shared_channel, 2);
     const auto more = branch(1, hidden_channel, 1);
@@ -109,7 +112,8 @@ struct NormedSum : NormedHidden<Spec>, PostNormOperands, Term {
       const auto weights = part.read(post_norm);
       const float scale = Spec::rescales ? *rescale : 1;
       auto state = part.receive_from(Spec::carried_from, Spec::carried_age);
-      const auto terms = normed<Spec::inputs, Spec::post_one_plus>(team, this->receive_term(part), weights, Spec::post_epsilon, 1);
+      const auto terms = normed<Spec::inputs, Spec::post_one_plus>(team, this->receive_term(part), weights,
+                                                                   Spec::post_epsilon, 1);
 #pragma unroll
       for (int i = 0; i < state.size; ++i)
         state[i] = four_of([&](int e) { return (state[i][e] + terms[i][e]) * scale; });
@@ -121,9 +125,11 @@ struct NormedSum : NormedHidden<Spec>, PostNormOperands, Term {
 /// A thread's part of the token's row of a table, times a scale in bf16.
 template <int Width, class Part>
 auto look_up(Part part, const void* table, float scale) {
-  auto fours = part.read(static_cast<const bf16*>(table) + i64{part.team.block.shared.token_ids[part.team.token]} * Width);
+  auto fours = part.read(static_cast<const bf16*>(table) +
+                         i64{part.team.block.shared.token_ids[part.team.token]} * Width);
 #pragma unroll
-  for (int i = 0; i < fours.size; ++i) fours[i] = four_of([&](int e) { return fours[i][e] * to_float(from_float<bf16>(scale)); });
+  for (int i = 0; i < fours.size; ++i)
+    fours[i] = four_of([&](int e) { return fours[i][e] * to_float(from_float<bf16>(scale)); });
   return fours;
 }
 
@@ -147,11 +153,14 @@ struct GatedByToken : NormOperands, TableOperands {
     const VectorPart<Team, Spec::inputs> part{team};
     const auto weights = part.read(norm);
     const auto own = look_up<Spec::inputs>(part, table, Spec::table_scale);
-    const auto projected = normed<Spec::inputs, Spec::one_plus>(team, part.receive_from(mixed_channel), weights, Spec::epsilon, 0);
+    const auto projected = normed<Spec::inputs, Spec::one_plus>(team, part.receive_from(mixed_channel),
+                                                                weights, Spec::epsilon, 0);
     auto fours = part.receive_from(inner_channel);
 #pragma unroll
     for (int i = 0; i < fours.size; ++i)
-      fours[i] = four_of([&](int e) { return Spec::EarlierGate::apply({}, fours[i][e], (projected[i][e] + own[i][e]) * 0.70710678F); });
+      fours[i] = four_of([&](int e) {
+        return Spec::EarlierGate::apply({}, fours[i][e], (projected[i][e] + own[i][e]) * 0.70710678F);
+      });
     part.store(inputs, fours);
   }
 };

@@ -1,5 +1,5 @@
-// An RMS norm of all heads at once, in place. Ranks add up their squares between the two kernels, which each have
-// a block for a token's queries and one for its keys.
+// An RMS norm of all heads at once, in place. Ranks add up their squares between the two kernels, which each
+// have a block for a token's queries and one for its keys.
 
 #include "../common/dependent_launch.cuh"
 #include "../common/four.cuh"
@@ -9,10 +9,12 @@
 using namespace kjit::device;
 
 inline Four<bf16>* own_fours(const JointNormParams& p) {
-  return reinterpret_cast<Four<bf16>*>(static_cast<bf16*>(p.heads) + blockIdx.x * p.stride + blockIdx.y * p.widths[0]);
+  return reinterpret_cast<Four<bf16>*>(static_cast<bf16*>(p.heads) + blockIdx.x * p.stride +
+                                       blockIdx.y * p.widths[0]);
 }
 
-extern "C" __global__ void __launch_bounds__(joint_norm_threads) sum_joint_squares(const __grid_constant__ JointNormParams p) {
+extern "C" __global__ void __launch_bounds__(joint_norm_threads)
+    sum_joint_squares(const __grid_constant__ JointNormParams p) {
   __shared__ float terms[joint_norm_threads];
   allow_next_kernel();
   wait_for_previous_kernel();
@@ -25,7 +27,8 @@ extern "C" __global__ void __launch_bounds__(joint_norm_threads) sum_joint_squar
   if (threadIdx.x == 0) p.squares[2 * blockIdx.x + blockIdx.y] = sum;
 }
 
-extern "C" __global__ void __launch_bounds__(joint_norm_threads) apply_joint_norm(const __grid_constant__ JointNormParams p) {
+extern "C" __global__ void __launch_bounds__(joint_norm_threads)
+    apply_joint_norm(const __grid_constant__ JointNormParams p) {
   allow_next_kernel();
   wait_for_previous_kernel();
   const int width = p.widths[blockIdx.y];
@@ -33,6 +36,7 @@ extern "C" __global__ void __launch_bounds__(joint_norm_threads) apply_joint_nor
   for (int i = threadIdx.x; i < width / 4; i += joint_norm_threads) {
     const Four<bf16> x = own_fours(p)[i];
     const auto weight = Four<bf16>::at(p.weights[blockIdx.y], 4 * i);
-    own_fours(p)[i] = Four<bf16>::round({x[0] * scale * weight[0], x[1] * scale * weight[1], x[2] * scale * weight[2], x[3] * scale * weight[3]});
+    own_fours(p)[i] = Four<bf16>::round({x[0] * scale * weight[0], x[1] * scale * weight[1],
+                                         x[2] * scale * weight[2], x[3] * scale * weight[3]});
   }
 }

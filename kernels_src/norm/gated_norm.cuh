@@ -35,7 +35,10 @@ void gated_norm(const GatedNormParams& p) {
     const float gated = opening * x.chunks[i / 8][i % 8];
     squares = fmaf(gated, gated, squares);
   }
-  const float scale = Config::gate_first ? inverse_rms_of<Config::head_dim>(group_sum<threads>(squares), Config::epsilon) : Config::normalize ? inverse_rms(x, Config::epsilon) : 1;
+  const float scale = Config::gate_first
+                          ? inverse_rms_of<Config::head_dim>(group_sum<threads>(squares), Config::epsilon)
+                      : Config::normalize ? inverse_rms(x, Config::epsilon)
+                                          : 1;
 #pragma unroll
   for (int c = 0; c < Slice::count; ++c) {
 #pragma unroll

@@ -40,7 +40,8 @@ constexpr WeightType weight_type(int bits, bool integer, int group_size = 0) {
   int type = 0;
   for (; type < static_cast<int>(WeightType::count); ++type) {
     const WeightElement own = element_of(WeightType{type});
-    if (own.bits == bits && own.is_integer == integer && (own.group_size == 0 || own.group_size == group_size))
+    if (own.bits == bits && own.is_integer == integer &&
+        (own.group_size == 0 || own.group_size == group_size))
       break;
   }
   return WeightType{type};

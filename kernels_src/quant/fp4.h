@@ -1,14 +1,15 @@
 // FP4 (e2m1), for both the host compiler and NVRTC. A code is a sign above three bits of magnitude.
 //
-// Those three, at the low end of a bf16's exponent, are its value times 2^-126. A word keeps four such pairs of
-// bf16, moved so that they interlock, which takes nine instructions to undo.
+// Those three, at the low end of a bf16's exponent, are its value times 2^-126. A word keeps four such pairs
+// of bf16, moved so that they interlock, which takes nine instructions to undo.
 #pragma once
 
 namespace kjit::device {
 
 constexpr float fp4_value(int code) {
   const int steps = code & 7;
-  const float size = steps < 4 ? 0.5F * static_cast<float>(steps) : static_cast<float>(steps < 7 ? steps - 2 : 6);
+  const float size =
+      steps < 4 ? 0.5F * static_cast<float>(steps) : static_cast<float>(steps < 7 ? steps - 2 : 6);
   return (code & 8) != 0 ? -size : size;
 }
 
@@ -45,7 +46,8 @@ constexpr unsigned fp4_codes_of(unsigned pair) {
   return (apart | apart >> 8) & 0x0f0f;
 }
 
-/// Tensor cores get each weight over this, so that its group's scale can make up for the 2^-126 and stay finite.
+/// Tensor cores get each weight over this, so that its group's scale can make up for the 2^-126 and stay
+/// finite.
 inline constexpr float fp4_sum_factor = 0x1p8F;
 inline constexpr float largest_mxfp4_scale = 0x1p9F;
 

@@ -32,7 +32,9 @@ inline i64 grid_index(const GptqParams& p, int row, int input) {
 struct Grid {
   KJIT_CONSTANT float most = element_of(type_of<Config>).largest;
 
-  static float row_scale(const GptqParams& p) { return type_of<Config> == WeightType::nvfp4 ? p.row_scale : 1; }
+  static float row_scale(const GptqParams& p) {
+    return type_of<Config> == WeightType::nvfp4 ? p.row_scale : 1;
+  }
 
   static Grid with_step(const GptqParams& p, float step) {
     if constexpr (type_of<Config> == WeightType::nvfp4) {
@@ -44,14 +46,17 @@ struct Grid {
     }
   }
 
-  /// What a thread of the search tries, over the step that just holds the largest weight. FP4's values are far
-  /// apart at the top, so a wider grid may be better too.
+  /// What a thread of the search tries, over the step that just holds the largest weight. FP4's values are
+  /// far apart at the top, so a wider grid may be better too.
   static float share_of(int lane, float steps) {
-    return is_fp4(type_of<Config>) ? 0.7F + 0.03F * lane : 1 - (is_integer(type_of<Config>) ? 0.2F / steps : 0) * lane;
+    return is_fp4(type_of<Config>) ? 0.7F + 0.03F * lane
+                                   : 1 - (is_integer(type_of<Config>) ? 0.2F / steps : 0) * lane;
   }
 
   static int stored(float number) {
-    return is_fp4(type_of<Config>) ? fp4_code(number) : is_integer(type_of<Config>) ? static_cast<int>(number) : e4m3_bits(number);
+    return is_fp4(type_of<Config>)       ? fp4_code(number)
+           : is_integer(type_of<Config>) ? static_cast<int>(number)
+                                         : e4m3_bits(number);
   }
 
   float nearest(float weight) const {
@@ -93,7 +98,8 @@ class PanelRow {
       if (column_ >= gptq_panel) carried[i] = p_.carried[(row_ + 1LL) * p_.padded - 1 - column_ - i];
       const i64 grid = grid_index(p_, row_, inputs[i]);
       if (Config::searched)
-        grids_[i] = {p_.scales[grid] * Grid::row_scale(p_), static_cast<float>(Config::zero_points ? p_.zeros[grid] : 0)};
+        grids_[i] = {p_.scales[grid] * Grid::row_scale(p_),
+                     static_cast<float>(Config::zero_points ? p_.zeros[grid] : 0)};
     }
     for (int owner = 0; owner < warp_size; ++owner) spread(owner, carried);
 

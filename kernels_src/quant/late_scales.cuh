@@ -6,8 +6,8 @@
 
 namespace kjit::device {
 
-/// The scales that wait until the sums are done, if there are no groups: a row's, and a rounded token's. FP4 has
-/// groups, and still needs some.
+/// The scales that wait until the sums are done, if there are no groups: a row's, and a rounded token's. FP4
+/// has groups, and still needs some.
 template <class Config, int MaxWidth>
 class LateScales {
   KJIT_CONSTANT bool fp4 = is_fp4(type_of<Config>);

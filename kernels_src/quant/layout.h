@@ -59,7 +59,8 @@ struct WeightLayout {
 
   constexpr void add_quartet(unsigned* words, int index, unsigned bytes) const {
     if (is_fp4(type)) {
-      words[index / 2] |= fp4_word(fp4_pair_of(bytes), index % 2) | fp4_word(fp4_pair_of(bytes >> 16), 2 + index % 2);
+      words[index / 2] |=
+          fp4_word(fp4_pair_of(bytes), index % 2) | fp4_word(fp4_pair_of(bytes >> 16), 2 + index % 2);
     } else if (bits != 6) {
       words[index * bits / 8] |= bytes << index * bits % 8;
     } else if (index % 4 < 3) {

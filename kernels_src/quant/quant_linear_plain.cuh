@@ -74,9 +74,9 @@ class PlainQuantLinear {
           layout.entry(words + block * layout.block_words(), row, stored % layout.stored_columns());
       const int input = block * block_inputs + entry.input;
       const int group = layout.group_of(input);
-      const float value = layout.type == WeightType::e4m3
-                              ? e4m3_value(entry.value)
-                          : is_fp4(layout.type) ? fp4_value(entry.value)
+      const float value = layout.type == WeightType::e4m3 ? e4m3_value(entry.value)
+                          : is_fp4(layout.type)
+                              ? fp4_value(entry.value)
                               : entry.value - (Config::zero_points ? zeros[group * group_rows + row] : 0);
 #pragma unroll
       for (int t = 0; t < plain_tokens; ++t) {

@@ -37,7 +37,8 @@ struct Fields {
   bool signed_bytes = false;
 };
 
-/// Integers, FP8's bytes or FP4's codes. With `places` it is 2:4: a row has two of each four, and 2 bits say which.
+/// Integers, FP8's bytes or FP4's codes. With `places` it is 2:4: a row has two of each four, and 2 bits say
+/// which.
 struct StoredValues {
   enum : int { flawed = 1 << 8 };
 

@@ -169,7 +169,8 @@ class PackedWords {
     Slice<false> slice{};
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      slice.parts[i / 4][i % 4] = grids[i % 2].weights(fp4_pair(words_[2 * half + i / 4], i % 4), 2 * half + i / 4);
+      slice.parts[i / 4][i % 4] =
+          grids[i % 2].weights(fp4_pair(words_[2 * half + i / 4], i % 4), 2 * half + i / 4);
     return slice;
   }
 

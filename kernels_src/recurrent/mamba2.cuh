@@ -6,7 +6,8 @@
 namespace kjit::device {
 
 /// A warp for each strip of each sequence (blockIdx.y).
-extern "C" __global__ void __launch_bounds__(Config::warps* warp_size) mamba2(const __grid_constant__ Mamba2Params p) {
+extern "C" __global__ void __launch_bounds__(Config::warps* warp_size)
+    mamba2(const __grid_constant__ Mamba2Params p) {
   using Strip = MambaStrip<Config>;
   const u32 number = blockIdx.x * Config::warps + warp_index();
   const int head = number / Strip::per_head;
@@ -23,8 +24,10 @@ extern "C" __global__ void __launch_bounds__(Config::warps* warp_size) mamba2(co
   const MambaHead own{p.a_log, p.dt_bias, p.d, head};
 #pragma unroll 1
   for (int token = first; token < sequence.tokens.end; ++token) {
-    const Four<bf16> y = strip.step({p.x.row<const bf16>(token, head) + row, p.b.row<const bf16>(token, group),
-                                     p.c.row<const bf16>(token, group), p.dt.row<const bf16>(token, 0)[head]}, own);
+    const Four<bf16> y =
+        strip.step({p.x.row<const bf16>(token, head) + row, p.b.row<const bf16>(token, group),
+                    p.c.row<const bf16>(token, group), p.dt.row<const bf16>(token, 0)[head]},
+                   own);
     y.store_if(lane_index() < 2, p.y.row<bf16>(token, head) + row + 4 * lane_index());
     if (const int slot = p.batch.slot_after(sequence, token); slot >= 0)
       strip.store(p.batch.state_row<float>(slot, head, row), p.batch.state.inner_stride);
@@ -32,7 +35,8 @@ extern "C" __global__ void __launch_bounds__(Config::warps* warp_size) mamba2(co
 }
 
 /// A block for some rows of each head. Rows of the grid take the sequences in turn.
-extern "C" __global__ void __launch_bounds__(Config::scan_warps* warp_size) mamba2_scan(const __grid_constant__ Mamba2Params p) {
+extern "C" __global__ void __launch_bounds__(Config::scan_warps* warp_size)
+    mamba2_scan(const __grid_constant__ Mamba2Params p) {
   allow_next_kernel();
   wait_for_previous_kernel();
 #pragma unroll 1

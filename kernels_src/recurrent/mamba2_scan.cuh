@@ -25,7 +25,9 @@ class MambaScan {
 
   struct Stage {
     explicit Stage(int index)
-        : b{dynamic_shared_address() + index * (2 * GroupTile::bytes + RowTile::bytes)}, c{b.address + GroupTile::bytes}, x{c.address + GroupTile::bytes} {}
+        : b{dynamic_shared_address() + index * (2 * GroupTile::bytes + RowTile::bytes)},
+          c{b.address + GroupTile::bytes},
+          x{c.address + GroupTile::bytes} {}
 
     GroupTile b;
     GroupTile c;
@@ -91,7 +93,8 @@ class MambaScan {
 #pragma unroll
     for (int i = 0; i < 2 * state_.size; ++i) {
       float* row = p_.batch.state_row<float>(slot_, head(), block_row() + own_row_ + i % 2 * 8 + quad());
-      visit(*reinterpret_cast<float2*>(row + column_of(i / 2, 0)), state_[i / 2][i % 2 * 2], state_[i / 2][i % 2 * 2 + 1]);
+      visit(*reinterpret_cast<float2*>(row + column_of(i / 2, 0)), state_[i / 2][i % 2 * 2],
+            state_[i / 2][i % 2 * 2 + 1]);
     }
   }
 
@@ -101,7 +104,8 @@ class MambaScan {
     const int count = tokens_.end - first;
     stage.b.template load<threads>(p_.b.row<const bf16>(first, group), p_.b.outer_stride, count);
     stage.c.template load<threads>(p_.c.row<const bf16>(first, group), p_.c.outer_stride, count);
-    stage.x.template load<threads>(p_.x.row<const bf16>(first, head()) + block_row(), p_.x.outer_stride, count);
+    stage.x.template load<threads>(p_.x.row<const bf16>(first, head()) + block_row(), p_.x.outer_stride,
+                                   count);
     commit_copies();
     return p_.dt.row<const bf16>(first + min(lane_index(), count - 1), 0)[head()];
   }
@@ -122,7 +126,8 @@ class MambaScan {
     const float fading = expf(times.log_decay);
 #pragma unroll
     for (int i = 0; i < 4 * y.size; ++i)
-      y[i / 4][i % 4] = fmaf(y[i / 4][i % 4], of_token(fading, column_of(i / 4, i)), head_.skip * x_at(i / 4, i % 4));
+      y[i / 4][i % 4] =
+          fmaf(y[i / 4][i % 4], of_token(fading, column_of(i / 4, i)), head_.skip * x_at(i / 4, i % 4));
     add_own_tokens(y, stage, x, times);
     store(y, first);
 
@@ -132,7 +137,8 @@ class MambaScan {
     for (int i = 0; i < 4 * state_.size; ++i) state_[i / 4][i % 4] *= kept;
 #pragma unroll
     for (int k = 0; k < x.size; ++k) {
-      const auto written = operands_of([&](int i) { return x_at(2 * k + i / 4, i % 4) * of_token(weight, column_of(2 * k + i / 4, i)); });
+      const auto written = operands_of(
+          [&](int i) { return x_at(2 * k + i / 4, i % 4) * of_token(weight, column_of(2 * k + i / 4, i)); });
 #pragma unroll
       for (int n = 0; n < dim / 16; ++n) {
         const auto b = stage.b.by_columns(16 * k, 16 * n);
@@ -156,7 +162,8 @@ class MambaScan {
     return y;
   }
 
-  static void add_own_tokens(ByToken& y, const Stage& stage, const Array<MatrixA, chunk / 16>& x, Times times) {
+  static void add_own_tokens(ByToken& y, const Stage& stage, const Array<MatrixA, chunk / 16>& x,
+                             Times times) {
 #pragma unroll
     for (int t = 0; t < chunk / 16; ++t) {
       ByToken scores{};  // with a row for each of these 16 tokens
@@ -175,7 +182,8 @@ class MambaScan {
           const float weight = scores[2 * s + i / 4][i % 4] * of_token(times.own, writer) * __expf(since);
           return writer <= reader ? weight : 0;
         });
-        for (const MatrixA& part : mix.values) multiply_add<bf16>(&y[2 * t], x[s], {MatrixB{part[0], part[2]}, MatrixB{part[1], part[3]}});
+        for (const MatrixA& part : mix.values)
+          multiply_add<bf16>(&y[2 * t], x[s], {MatrixB{part[0], part[2]}, MatrixB{part[1], part[3]}});
       }
     }
   }
@@ -186,7 +194,8 @@ class MambaScan {
       const u32 pair = transpose_block(pack_pair<bf16>(y[i / 2][i % 2 * 2], y[i / 2][i % 2 * 2 + 1]));
       const int token = first + i / 2 * 8 + quad();
       if (token < tokens_.end)
-        *reinterpret_cast<u32*>(p_.y.row<bf16>(token, head()) + block_row() + own_row_ + column_of(i % 2, 0)) = pair;
+        *reinterpret_cast<u32*>(p_.y.row<bf16>(token, head()) + block_row() + own_row_ +
+                                column_of(i % 2, 0)) = pair;
     }
   }
 

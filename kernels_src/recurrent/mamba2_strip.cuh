@@ -58,7 +58,8 @@ class MambaStrip {
 
   void store(float* corner, i64 stride) const {
 #pragma unroll
-    for (int i = 0; i < state_.size; ++i) state_[i].store_if(has(i % runs), corner + i / runs * stride + column(i % runs));
+    for (int i = 0; i < state_.size; ++i)
+      state_[i].store_if(has(i % runs), corner + i / runs * stride + column(i % runs));
   }
 
   /// The first two lanes get the outputs.

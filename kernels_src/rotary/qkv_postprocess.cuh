@@ -78,7 +78,9 @@ class QkvPostprocess {
     }
     if constexpr (may_rotate) {
       __shared__ typename Tile::Exchange exchange[Config::warps];
-      if (!job.is_value) tile.rotate(rotator, position, exchange[threadIdx.x / warp_size], &job.part == &p.query ? query_gain<Config>(position) : 1);
+      if (!job.is_value)
+        tile.rotate(rotator, position, exchange[threadIdx.x / warp_size],
+                    &job.part == &p.query ? query_gain<Config>(position) : 1);
     }
     if constexpr (Config::write_cache) {
       tile.fill_where(flaws, job.is_value ? 0 : not_a_number());

@@ -264,10 +264,11 @@ class Grammar {
   }
 
   CLI::Option* recipe(CLI::App* command, const std::string& help) {
-    auto* format = command
-                       ->add_option("--format", options_.format,
-                                    help + ": int4, int6, int8, fp8, nvfp4, mxfp4, or an integer one and -2:4")
-                       ->type_name("F");
+    auto* format =
+        command
+            ->add_option("--format", options_.format,
+                         help + ": int4, int6, int8, fp8, nvfp4, mxfp4, or an integer one and -2:4")
+            ->type_name("F");
     command
         ->add_option("--group-size", options_.group_size,
                      "Inputs to a scale; by default the largest up to 128 that divides the layers")

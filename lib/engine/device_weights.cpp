@@ -136,7 +136,8 @@ void DeviceWeights::read_packed(const Checkpoint& checkpoint, const Weight& weig
 
   const Tensors own = one_of_stack(weight, in_stack);
   describe_inputs(weight);
-  arena_.stream.copy(own.scales.data, shape.pack_scales(grids.scales, grids.row_scales).data(), bytes_of(own.scales));
+  arena_.stream.copy(own.scales.data, shape.pack_scales(grids.scales, grids.row_scales).data(),
+                     bytes_of(own.scales));
   if (own.zeros)
     arena_.stream.copy(own.zeros.data, shape.pack_zeros(grids.zeros).data(), bytes_of(own.zeros));
   if (const auto flawed = ops::repack(compiler, arena_.stream, shape, parts,

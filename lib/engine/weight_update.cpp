@@ -47,12 +47,16 @@ bool are_equal(const ConstTensorView& a, const ConstTensorView& b, const Stream*
 }
 
 /// `holder` is the part itself, or the fused tensor that it is in.
-WeightUpdate::Copy copy_for(const Weight& weight, std::int64_t first, const Source::Part& part, const Source::Part& holder,
-                            const ConstTensorView& tensor) {
+WeightUpdate::Copy copy_for(const Weight& weight, std::int64_t first, const Source::Part& part,
+                            const Source::Part& holder, const ConstTensorView& tensor) {
   const bool swapped = holder.has_inputs_first(tensor.shape);
   blaming(quote(holder.name), [&] { require_dense(tensor, swapped ? holder.swapped() : holder.shape); });
-  device::WeightCopy how{.count = part.shape.elements(), .first = first, .rows = part.shape[0], .columns = part.columns(),
-                         .swapped_rows = weight->transposed ? weight->shape[0] : 0, .swapped_columns = weight->transposed ? weight->shape[1] : 0};
+  device::WeightCopy how{.count = part.shape.elements(),
+                         .first = first,
+                         .rows = part.shape[0],
+                         .columns = part.columns(),
+                         .swapped_rows = weight->transposed ? weight->shape[0] : 0,
+                         .swapped_columns = weight->transposed ? weight->shape[1] : 0};
   std::int64_t start = &holder == &part ? 0 : part.matrix * part.fused_rows() * how.columns;
   if (&holder != &part && (swapped || !part.rows.is_one_run())) {
     how.count = part.fused_rows() * how.columns;
@@ -115,7 +119,8 @@ void WeightUpdate::write_on_cpu(HostWeights& weights) const {
     std::vector<float>& values = weights.at(weight);
     for (std::int64_t i = 0; i < how.count; ++i) {
       if (const std::int64_t place = how.place_of(i); place != device::RowMap::none)
-        values[place] = static_cast<float>(ops::read_element(from.dtype, static_cast<const std::byte*>(from.data) + i * size_of(from.dtype)));
+        values[place] = static_cast<float>(ops::read_element(
+            from.dtype, static_cast<const std::byte*>(from.data) + i * size_of(from.dtype)));
     }
   }
 }
@@ -123,7 +128,8 @@ void WeightUpdate::write_on_cpu(HostWeights& weights) const {
 void WeightUpdate::write_on_gpu(const DeviceWeights& weights, const Stream& stream) const {
   const int own = weights.context().device().ordinal;
   const auto is_plain = [](const Copy& copy) {
-    return copy.from.dtype == copy.weight->dtype && !copy.weight->transposed && copy.how.map.is_one_run() && copy.how.given_rows == 0;
+    return copy.from.dtype == copy.weight->dtype && !copy.weight->transposed && copy.how.map.is_one_run() &&
+           copy.how.given_rows == 0;
   };
   std::optional<Kernel> convert;
   if (!std::ranges::all_of(copies_, is_plain))
@@ -147,8 +153,7 @@ void WeightUpdate::write_on_gpu(const DeviceWeights& weights, const Stream& stre
       device::WeightCopy how = copy.how;
       how.start = start;
       how.count = from.shape[0];
-      convert->launch(stream, {.grid = ceil_div(from.shape[0], 1024), .block = 256},
-                      how,
+      convert->launch(stream, {.grid = ceil_div(from.shape[0], 1024), .block = 256}, how,
                       from.device != own ? staged.data() : from.data, static_cast<int>(size_of(from.dtype)),
                       from.dtype == DType::f16, to.data, to.dtype == DType::f32);
     }

@@ -19,18 +19,27 @@ struct LoraSettings {
     for (const auto& [key, value] : keys.object("alpha_pattern").object())
       alphas.emplace_back(Pattern{fmt::format(R"((.*\.)?({})$)", key)}, value.number());
     keys.pass_over_words(
-        "auto_mapping base_model_name_or_path revision task_type inference_mode r rank_pattern target_modules "
+        "auto_mapping base_model_name_or_path revision task_type inference_mode r rank_pattern "
+        "target_modules "
         "exclude_modules target_parameters modules_to_save layers_to_transform layers_pattern lora_dropout "
         "megatron_core qalora_group_size eva_config runtime_config ensure_weight_tying peft_version");
     // The other ways to start change the base model's weights.
-    keys.pass_over_at({{"init_lora_weights", true}, {"init_lora_weights", false}, {"init_lora_weights", "gaussian"},
-                       {"init_lora_weights", "eva"}, {"init_lora_weights", "orthogonal"}, {"loftq_config", Json::Object{}},
-                       {"fan_in_fan_out", false}, {"use_dora", false}, {"use_qalora", false}, {"lora_bias", false}});
+    keys.pass_over_at({{"init_lora_weights", true},
+                       {"init_lora_weights", false},
+                       {"init_lora_weights", "gaussian"},
+                       {"init_lora_weights", "eva"},
+                       {"init_lora_weights", "orthogonal"},
+                       {"loftq_config", Json::Object{}},
+                       {"fan_in_fan_out", false},
+                       {"use_dora", false},
+                       {"use_qalora", false},
+                       {"lora_bias", false}});
     keys.finish(unused, "adapter_config.");
   }
 
   double scale_for(const std::string& module, double rank) const {
-    const auto own = std::ranges::find_if(alphas, [&](const auto& each) { return each.first.matches(module); });
+    const auto own =
+        std::ranges::find_if(alphas, [&](const auto& each) { return each.first.matches(module); });
     return (own != alphas.end() ? own->second : alpha) / (by_root ? std::sqrt(rank) : rank);
   }
 
@@ -42,9 +51,12 @@ struct LoraSettings {
 class AdapterReader {
  public:
   AdapterReader(const fs::path& folder, const Checkpoint& checkpoint, LoraSettings settings)
-      : file_{Shards::of_file(folder, adapter_file_name)}, checkpoint_{checkpoint}, settings_{std::move(settings)} {
+      : file_{Shards::of_file(folder, adapter_file_name)},
+        checkpoint_{checkpoint},
+        settings_{std::move(settings)} {
     for (const std::string& name : file_.names()) {
-      if (!name.starts_with(wrapper)) file_.refuse(name, fmt::format("expected a name that starts with {}", wrapper));
+      if (!name.starts_with(wrapper))
+        file_.refuse(name, fmt::format("expected a name that starts with {}", wrapper));
       stored_[formats::plain_name(name.substr(wrapper.size()))] = name;
       left_.insert(name);
     }
@@ -82,7 +94,8 @@ class AdapterReader {
     const std::string* first = find(fmt::format("{}.{}", module, a));
     if (first == nullptr) return {};
     const std::string start = first->substr(0, first->size() - a.size());
-    return Factors{*first, start + std::string{b}, start.substr(wrapper.size(), start.size() - wrapper.size() - 1)};
+    return Factors{*first, start + std::string{b},
+                   start.substr(wrapper.size(), start.size() - wrapper.size() - 1)};
   }
 
   /// Both layers of a module of experts are adapted under its name, one inside the other.
@@ -90,12 +103,14 @@ class AdapterReader {
     const std::string name = formats::plain_name(stack.name);
     const std::string module = name.substr(0, name.rfind('.'));
     for (const std::string_view inner : {"", "base_layer."}) {
-      auto found = factors_at(module, fmt::format("{}lora_A.weight", inner), fmt::format("{}lora_B.weight", inner));
+      auto found =
+          factors_at(module, fmt::format("{}lora_A.weight", inner), fmt::format("{}lora_B.weight", inner));
       const auto last_of = [&](const std::string& tensor, bool last) {
         const Dims& shape = file_.tensor(tensor).shape;
         return shape.rank() == 2 ? shape[last ? 1 : 0] : 0;
       };
-      if (!found || last_of(found->a, true) != stack.shape[2] || last_of(found->b, false) != stack.shape[1]) continue;
+      if (!found || last_of(found->a, true) != stack.shape[2] || last_of(found->b, false) != stack.shape[1])
+        continue;
       found->module += name.substr(module.size());
       return found;
     }
@@ -113,9 +128,11 @@ class AdapterReader {
       if (const std::string* found = find(whole)) patches_[name].replacement = take(*found, stored);
     }
     const Dims& shape = holder.shape;
-    if (const auto factors = part.is_in_stack() && part.shape.rank() == 2 ? factors_of_stack(*part.fused) : std::nullopt) {
+    if (const auto factors =
+            part.is_in_stack() && part.shape.rank() == 2 ? factors_of_stack(*part.fused) : std::nullopt) {
       const Dims& all = part.fused->shape;
-      const Rows rows = &holder == &part ? Rows{part.matrix, 1, part.rows.first, shape[0]} : Rows{0, all[0], 0, all[1]};
+      const Rows rows =
+          &holder == &part ? Rows{part.matrix, 1, part.rows.first, shape[0]} : Rows{0, all[0], 0, all[1]};
       add_product(patches_[name], *factors, all, rows, holder.has_inputs_first(stored));
     } else if (shape.rank() != 2 || !own.ends_with(".weight")) {
       return;
@@ -142,11 +159,13 @@ class AdapterReader {
     std::int64_t count;
   };
 
-  /// `whole` is [matrices, outputs, inputs]. The stored tensor has these `rows`, as its columns if it is `swapped`.
+  /// `whole` is [matrices, outputs, inputs]. The stored tensor has these `rows`, as its columns if it is
+  /// `swapped`.
   void add_product(Patch& patch, const Factors& factors, const Dims& whole, const Rows& rows, bool swapped) {
     const std::int64_t stack = whole[0];
     const std::int64_t inputs = whole[2];
-    const std::int64_t rank = std::max<std::int64_t>(file_.tensor(factors.a).shape.elements() / (stack * inputs), 1);
+    const std::int64_t rank =
+        std::max<std::int64_t>(file_.tensor(factors.a).shape.elements() / (stack * inputs), 1);
     if (latest_ != factors.a) {
       a_ = take(factors.a, {stack * rank, inputs});
       b_ = take(factors.b, {whole[1], rank * stack});
@@ -158,9 +177,11 @@ class AdapterReader {
     patch.columns = swapped ? rows.count : inputs;
     for (std::int64_t matrix = rows.first_matrix; matrix < rows.first_matrix + rows.matrices; ++matrix) {
       for (std::int64_t j = 0; j < rank; ++j) {
-        std::copy_n(&a_[(matrix * rank + j) * inputs], inputs, std::back_inserter(swapped ? patch.of_rows : patch.of_columns));
+        std::copy_n(&a_[(matrix * rank + j) * inputs], inputs,
+                    std::back_inserter(swapped ? patch.of_rows : patch.of_columns));
         for (std::int64_t row = rows.first; row < rows.first + rows.count; ++row)
-          (swapped ? patch.of_columns : patch.of_rows).push_back(scale * b_[(row * rank + j) * stack + matrix]);
+          (swapped ? patch.of_columns : patch.of_rows)
+              .push_back(scale * b_[(row * rank + j) * stack + matrix]);
       }
     }
   }
@@ -186,8 +207,11 @@ bool has_adapter(const fs::path& folder) {
   return fs::exists(folder / adapter_config_name, ignored);
 }
 
-std::map<std::string, Patch> read_adapter(const fs::path& folder, const Checkpoint& checkpoint, std::vector<std::string>& unused) {
-  auto settings = with_json_file(folder / adapter_config_name, [&](const Json& json) { return LoraSettings{json, unused}; });
+std::map<std::string, Patch> read_adapter(const fs::path& folder, const Checkpoint& checkpoint,
+                                          std::vector<std::string>& unused) {
+  auto settings = with_json_file(folder / adapter_config_name, [&](const Json& json) {
+    return LoraSettings{json, unused};
+  });
   return AdapterReader{folder, checkpoint, std::move(settings)}.read();
 }
 

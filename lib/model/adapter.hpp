@@ -10,8 +10,9 @@ inline constexpr const char* adapter_file_name = "adapter_model.safetensors";
 
 bool has_adapter(const fs::path& folder);
 
-/// By stored name. Throws unless every tensor of the adapter has a place in the checkpoint. Keys that are only
-/// notes are added to `unused`.
-std::map<std::string, Patch> read_adapter(const fs::path& folder, const Checkpoint& checkpoint, std::vector<std::string>& unused);
+/// By stored name. Throws unless every tensor of the adapter has a place in the checkpoint. Keys that are
+/// only notes are added to `unused`.
+std::map<std::string, Patch> read_adapter(const fs::path& folder, const Checkpoint& checkpoint,
+                                          std::vector<std::string>& unused);
 
 }  // namespace kjit::models

@@ -24,7 +24,8 @@ bool has_large_key_bias(const Checkpoint& checkpoint, const Attention& step, con
 /// None unless each head gets one that it can use. Some writers leave zeros for what they never calibrated.
 std::vector<float> stored_scales(const Shards& files, const std::string& module, char side, int heads) {
   for (const std::string& name : {fmt::format("{}{}_scale", module, side), module + "kv_scale",
-                                  fmt::format("{}{}_proj.output_scale", module, side), fmt::format("{0}{1}_proj.{1}_scale", module, side)}) {
+                                  fmt::format("{}{}_proj.output_scale", module, side),
+                                  fmt::format("{0}{1}_proj.{1}_scale", module, side)}) {
     const std::int64_t count = files.has(name) ? files.tensor(name).shape.elements() : 0;
     if (count != 1 && count != heads) continue;
     const std::vector<double> numbers = files.numbers(name, count);

@@ -54,21 +54,24 @@ bool adds_nothing(const Shards& files, const std::string& name) {
 
 bool is_of_no_use(std::string_view name, const ModelConfig& config) {
   if (name.starts_with(text_prefix)) name.remove_prefix(text_prefix.size());
-  constexpr std::array others{"mtp.", "visual.", "vision_tower.", "multi_modal_projector.", "audio_tower.", "embed_vision.", "embed_audio.", "vision_embedder."};
+  constexpr std::array others{"mtp.",         "visual.",       "vision_tower.", "multi_modal_projector.",
+                              "audio_tower.", "embed_vision.", "embed_audio.",  "vision_embedder."};
   constexpr std::array endings{"rotary_emb.inv_freq", "self_attn.k_scale",      "self_attn.v_scale",
-                               "self_attn.kv_scale",  "self_attn.k_zero_point", "self_attn.v_zero_point", "k_proj.k_scale", "v_proj.v_scale"};
+                               "self_attn.kv_scale",  "self_attn.k_zero_point", "self_attn.v_zero_point",
+                               "k_proj.k_scale",      "v_proj.v_scale"};
   const bool scales_cache = config.scheme && config.scheme->scales_cache &&
                             (name.ends_with("k_proj.output_scale") || name.ends_with("v_proj.output_scale"));
   const std::int64_t past_last =
       name.starts_with("layers.") ? std::atoi(&name[7]) - std::ssize(config.layers) : -1;
   return std::ranges::any_of(others, [&](const char* other) { return name.starts_with(other); }) ||
          std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); }) ||
-         std::ranges::any_of(config.spare_modules, [&](const std::string& module) { return name.find(module) != std::string::npos; }) ||
+         std::ranges::any_of(
+             config.spare_modules,
+             [&](const std::string& module) { return name.find(module) != std::string::npos; }) ||
          scales_cache || (past_last >= 0 && past_last < config.prediction_layers);
 }
 
-Checkpoint::Checkpoint(const fs::path& folder)
-: config_{ModelConfig::load(folder)} {
+Checkpoint::Checkpoint(const fs::path& folder) : config_{ModelConfig::load(folder)} {
   const auto files = std::make_shared<Shards>(folder);
   files_ = files;
   choose_names();
@@ -140,12 +143,15 @@ void Checkpoint::choose_names() {
 }
 
 std::map<std::string, Patch> Checkpoint::patches_from(const fs::path& folder) {
-  if (config_.scheme) fail("{} has an adapter beside a quantised model: merge it into the plain one, and quantise that", quote(folder.native()));
+  if (config_.scheme)
+    fail("{} has an adapter beside a quantised model: merge it into the plain one, and quantise that",
+         quote(folder.native()));
   if (table_name_ != head_name_ && files_->has(head_name_)) config_.tie(false);
   require(config_.weights());
   auto patches = read_adapter(folder, *this, config_.unused);
   if (config_.is_tied() && patches.contains(table_name_))
-    fail("the adapter changes {}, and the model ties its head to that, so neither can be adapted", quote(table_name_));
+    fail("the adapter changes {}, and the model ties its head to that, so neither can be adapted",
+         quote(table_name_));
   return patches;
 }
 
@@ -167,7 +173,8 @@ void Checkpoint::choose_cache_formats() {
 
 /// The tensors say whether a module is quantised, since each library reads its list of exceptions otherwise.
 std::optional<Packing> Checkpoint::find_packing(const Source::Part& part) {
-  const Source::Part& holder = part.fused && is_quantized(*files_, stored_name(*part.fused)) ? *part.fused : part;
+  const Source::Part& holder =
+      part.fused && is_quantized(*files_, stored_name(*part.fused)) ? *part.fused : part;
   if (!is_quantized(*files_, stored_name(holder))) return {};
   const StoredModule module{stored_name(holder), holder.stored_shape(), files_.get()};
   if (!config_.scheme)
@@ -225,8 +232,7 @@ void Checkpoint::find_unused() {
   std::set<std::string> taken{head_name_};
   std::ranges::move(tensors_of(config_.weights()), std::inserter(taken, taken.end()));
   std::set<std::string> packed;
-  for (const auto& [part, matrix] : matrices_)
-    packed.insert(matrix.module_name);
+  for (const auto& [part, matrix] : matrices_) packed.insert(matrix.module_name);
   for (const std::string& name : files_->names()) {
     if (taken.contains(name) || is_of_no_use(name, config_)) continue;
     const std::string module = name.substr(0, name.rfind('.'));
@@ -276,7 +282,8 @@ void Checkpoint::read_part(const Source::Part& part, DType dtype, std::size_t fi
     for (std::size_t i = piece * piece_elements; i < std::min((piece + 1) * piece_elements, count); ++i) {
       const std::size_t row = part.rows.place_of(top + static_cast<int>((first + i) / columns));
       const std::size_t column = (first + i) % columns;
-      std::memcpy(&bytes[i * size], &matrix[(swapped ? column * rows + row : row * columns + column) * size], size);
+      std::memcpy(&bytes[i * size], &matrix[(swapped ? column * rows + row : row * columns + column) * size],
+                  size);
     }
   });
 }

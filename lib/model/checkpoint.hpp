@@ -36,7 +36,7 @@ class Checkpoint {
   /// The part itself, or the fused tensor that holds it in this checkpoint.
   const Source::Part& holder_of(const Source::Part& part) const;
 
-  std::string own_table_name() const ;
+  std::string own_table_name() const;
 
   /// For a part of a packed weight.
   StoredMatrix matrix(const Source::Part& part) const { return matrices_.at(part.name).share_of(part); }

@@ -78,7 +78,10 @@ std::vector<Weight> matrices_of(const Step& step) {
 
 ModelConfig ModelConfig::load(const fs::path& folder) {
   if (std::error_code ignored; has_adapter(folder) && !fs::exists(folder / "config.json", ignored))
-    fail("{} has an adapter alone: put its base model's files beside it, or use the Python package, which finds them", quote(folder.native()));
+    fail(
+        "{} has an adapter alone: put its base model's files beside it, or use the Python package, which "
+        "finds them",
+        quote(folder.native()));
   ModelConfig config = with_json_file(folder / "config.json", describe_model);
   config.end_tokens = read_end_tokens(folder);
   config.scheme = read_scheme(folder, config.unused);
@@ -165,7 +168,8 @@ std::vector<std::pair<const void*, State>> ModelConfig::states() const {
   std::vector<std::pair<const void*, State>> all;
   for_each_op([&](const auto& op) {
     if constexpr (requires { op.state(); }) {
-      if (State own = op.state(); !own.of_token.empty() || !own.of_sequence.empty()) all.emplace_back(&op, std::move(own));
+      if (State own = op.state(); !own.of_token.empty() || !own.of_sequence.empty())
+        all.emplace_back(&op, std::move(own));
     }
   });
   if (kept_width > 0)
@@ -175,7 +179,9 @@ std::vector<std::pair<const void*, State>> ModelConfig::states() const {
 
 const Attention& ModelConfig::owner_of(const Attention& step) const {
   if (!step.lender) return step;
-  return *std::ranges::find_if(layers[*step.lender], [](const Step& each) { return each.as<Attention>(); })->as<Attention>();
+  return *std::ranges::find_if(layers[*step.lender], [](const Step& each) {
+            return each.as<Attention>();
+          })->as<Attention>();
 }
 
 bool ModelConfig::is_recurrent() const {

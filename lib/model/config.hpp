@@ -80,8 +80,8 @@ struct ModelConfig {
   std::vector<int> end_tokens;
   std::shared_ptr<const Scheme> scheme;  // of quantisation
   std::vector<std::string> unused;  // keys that change nothing in transformers either, quoted for a warning
-  std::vector<std::string> spare_modules;  // which a checkpoint may store, and transformers does not read
-  int prediction_layers = 0;        // of further tokens, which are stored after the model's own
+  std::vector<std::string> spare_modules;   // which a checkpoint may store, and transformers does not read
+  int prediction_layers = 0;                // of further tokens, which are stored after the model's own
   std::shared_ptr<const MtpHead> mtp;       // if the family has one; a checkpoint may still lack it
   std::shared_ptr<const Shards> mtp_files;  // if it does not
   int kept_width = 0;                       // of what `Keep` steps keep

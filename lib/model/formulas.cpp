@@ -24,11 +24,13 @@ Gate Gate::gelu_tanh() {
 }
 
 Gate Gate::clamped_silu() {
-  return {"const float low = fminf(gate, 7.f); return low * sigmoid(1.702f * low) * (fminf(fmaxf(up, -7.f), 7.f) + 1);",
-          [](float gate, float up) {
-            const float low = std::min(gate, 7.0F);
-            return low / (1 + std::exp(-1.702F * low)) * (std::clamp(up, -7.0F, 7.0F) + 1);
-          }};
+  return {
+      "const float low = fminf(gate, 7.f); return low * sigmoid(1.702f * low) * (fminf(fmaxf(up, -7.f), 7.f) "
+      "+ 1);",
+      [](float gate, float up) {
+        const float low = std::min(gate, 7.0F);
+        return low / (1 + std::exp(-1.702F * low)) * (std::clamp(up, -7.0F, 7.0F) + 1);
+      }};
 }
 
 ValueChange ValueChange::times(double factor) {

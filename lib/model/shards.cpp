@@ -100,7 +100,8 @@ void Shards::read(const std::string& name, const Region& region, std::size_t fir
                   std::span<std::byte> bytes) const {
   if (patches_.contains(name)) {
     const std::size_t size = size_of(float_dtype(name));
-    return read_as(name, {region.first / size, region.length / size, region.stride / size, region.runs}, float_dtype(name), first / size, bytes);
+    return read_as(name, {region.first / size, region.length / size, region.stride / size, region.runs},
+                   float_dtype(name), first / size, bytes);
   }
   in_pieces(region, first, 1, bytes,
             [&](std::size_t place, std::span<std::byte> piece) { file_of(name).read(name, place, piece); });
@@ -116,7 +117,8 @@ void Shards::read_as(const std::string& name, const Region& region, DType dtype,
     std::vector<float> values(piece.size() / size);
     std::vector<std::byte> raw(values.size() * size_of(stored));
     file_of(name).read(name, place * size_of(stored), raw);
-    for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(ops::read_element(stored, &raw[i * size_of(stored)]));
+    for (std::size_t i = 0; i < values.size(); ++i)
+      values[i] = static_cast<float>(ops::read_element(stored, &raw[i * size_of(stored)]));
     if (patch != patches_.end()) patch->second.apply(place, values);
     for (std::size_t i = 0; i < values.size(); ++i) ops::write_element(dtype, values[i], &piece[i * size]);
   });

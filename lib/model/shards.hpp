@@ -15,7 +15,8 @@ struct Region {
   std::size_t runs = 1;
 };
 
-/// What an adapter does to a tensor: it takes its place, or adds a product of low rank to each of its matrices, or both.
+/// What an adapter does to a tensor: it takes its place, or adds a product of low rank to each of its
+/// matrices, or both.
 struct Patch {
   /// To a run of the elements.
   void apply(std::size_t first, std::span<float> values) const;

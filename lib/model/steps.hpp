@@ -127,8 +127,8 @@ struct Attention {
   int first_key = 0;  // earlier ones are hidden from all but their own token
   ScoreChange score{};
   CacheFormat cache_format{};
-  Weight sinks{};            // one more score for each head, which has no value
-  bool joint_norms = false;  // each of the two norms is of all heads at once
+  Weight sinks{};                  // one more score for each head, which has no value
+  bool joint_norms = false;        // each of the two norms is of all heads at once
   bool normalizes_values = false;  // with no weight
   bool values_from_keys = false;   // as those are before their norm; x then has no values
   std::optional<int> lender{};     // the layer whose keys and values it reads; x then has only queries
@@ -167,21 +167,21 @@ struct Moe {
 
   RouteExpertsSpec routing;
   Projection router;
-  Weight bias;    // of the routing
-  int width = 0;  // of an expert
+  Weight bias;               // of the routing
+  int width = 0;             // of an expert
   Gate gate = Gate::silu();  // without one, there are only up rows
-  Weight gate_up;  // a stack, as is `down`
+  Weight gate_up;            // a stack, as is `down`
   Weight down;
   std::optional<Shared> shared{};
-  int first_expert = 0;  // of the stacks, which may be one rank's share
+  int first_expert = 0;   // of the stacks, which may be one rank's share
   Weight gate_up_bias{};  // stacks too, if it has them
   Weight down_bias{};
   ValueChange change{};  // in place of a gate
-  Weight scales{};  // of the routing
+  Weight scales{};       // of the routing
 };
 
-/// What the recurrences share: a convolution of some channels of x, heads that fade, and a gated norm of their
-/// outputs. Ranks share one by heads.
+/// What the recurrences share: a convolution of some channels of x, heads that fade, and a gated norm of
+/// their outputs. Ranks share one by heads.
 struct Recurrence {
   int conv_width = 0;
   Weight taps;
@@ -213,8 +213,8 @@ struct DeltaNet : Recurrence {
   int value_dim = 0;
 };
 
-/// Mamba-2. x holds z, then u, b and c, which are the channels, and then dt. The norm is of each group's gated
-/// outputs.
+/// Mamba-2. x holds z, then u, b and c, which are the channels, and then dt. The norm is of each group's
+/// gated outputs.
 struct Mamba : Recurrence {
   int outputs() const { return heads * head_dim; }
   int group_rows() const { return groups * state_dim; }
@@ -225,7 +225,8 @@ struct Mamba : Recurrence {
   std::vector<Weight> weights() const { return {taps, conv_bias, a_log, dt_bias, skip, output_norm.weight}; }
 
   State state() const {
-    return {.of_sequence = {{DType::bf16, {conv_width - 1, channels()}}, {DType::f32, {heads, head_dim, state_dim}}}};
+    return {.of_sequence = {{DType::bf16, {conv_width - 1, channels()}},
+                            {DType::f32, {heads, head_dim, state_dim}}}};
   }
 
   int heads = 0;
@@ -296,7 +297,7 @@ struct Step {
   std::variant<Norm, Projection, Attention, Mla, DeltaNet, Mamba, Moe, TokenGate, Gather, Keep> op;
   Value input;
   Value output;
-  bool all_reduce = false;  // each rank has a term of the op's result, and the output is their sum
+  bool all_reduce = false;      // each rank has a term of the op's result, and the output is their sum
   std::optional<Value> side{};  // a second input
 };
 

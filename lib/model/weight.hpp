@@ -52,7 +52,9 @@ struct Source {
 
     // Of the fused tensor.
     bool is_in_stack() const { return fused && fused->shape.rank() > shape.rank(); }
-    std::int64_t fused_rows() const { return fused->shape.elements() / columns() / (is_in_stack() ? fused->shape[0] : 1); }
+    std::int64_t fused_rows() const {
+      return fused->shape.elements() / columns() / (is_in_stack() ? fused->shape[0] : 1);
+    }
 
     /// For a tensor of this shape that holds it.
     bool has_inputs_first(const Dims& stored) const {

@@ -9,12 +9,14 @@ namespace kjit::quant {
 namespace {
 
 /// A term of the hidden state is added by the next norm of that, for which the block's first one stands in.
-models::ModelConfig config_of(const models::ModelConfig& whole, std::span<const models::Step> steps, std::span<const models::Step> lender) {
+models::ModelConfig config_of(const models::ModelConfig& whole, std::span<const models::Step> steps,
+                              std::span<const models::Step> lender) {
   models::ModelConfig config{whole.vocabulary,    whole.hidden,
                              whole.max_positions, whole.near_positions,
                              whole.lookup,        {{steps.begin(), steps.end()}},
                              whole.head};
-  if (!steps.empty() && steps[0].as<models::Norm>() != nullptr) config.head.norm = *steps[0].as<models::Norm>();
+  if (!steps.empty() && steps[0].as<models::Norm>() != nullptr)
+    config.head.norm = *steps[0].as<models::Norm>();
   if (lender.empty()) return config;
   for (models::Step& step : config.layers[0]) {
     if (auto* attention = std::get_if<models::Attention>(&step.op)) attention->lender = 0;

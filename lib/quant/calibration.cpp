@@ -43,7 +43,8 @@ class Calibration {
       auto end = std::find_if(first, layer.end(), std::mem_fn(&models::Step::adds)) + 1;
       // A block ends where the hidden state is all that later steps read of it.
       const auto is_own = [&](const models::Step& later) {
-        return std::any_of(first, end - 1, [&](const models::Step& own) { return !own.adds() && later.reads(own.output); });
+        return std::any_of(first, end - 1,
+                           [&](const models::Step& own) { return !own.adds() && later.reads(own.output); });
       };
       while (std::any_of(end, layer.end(), is_own)) ++end;
       quantize_block({std::exchange(first, end), end}, static_cast<int>(&layer - config_.layers.data()));
@@ -89,8 +90,8 @@ class Calibration {
     const models::Weight& projection() const { return steps.rbegin()[1].as<models::Projection>()->slabs[0]; }
   };
 
-  Block block_of(std::span<const models::Step> steps,
-                 const std::vector<models::Weight>& more_weights = {}, std::span<const models::Step> lender = {}) const {
+  Block block_of(std::span<const models::Step> steps, const std::vector<models::Weight>& more_weights = {},
+                 std::span<const models::Step> lender = {}) const {
     return {compiler_, stream_, checkpoint_, samples_, steps, more_weights, lender};
   }
 
@@ -131,11 +132,13 @@ class Calibration {
 
   void quantize_block(std::span<const models::Step> steps, int layer) {
     const auto attention = std::ranges::find_if(steps, &models::Step::as<models::Attention>);
-    const std::optional<int> lender = attention != steps.end() ? attention->as<models::Attention>()->lender : std::nullopt;
+    const std::optional<int> lender =
+        attention != steps.end() ? attention->as<models::Attention>()->lender : std::nullopt;
     const Loan* taken = lender ? &loans_.at(*lender) : nullptr;
     Block block = block_of(steps, {}, lender ? taken->steps : steps.first(0));
     const auto borrows = [&](const models::Attention* later) { return later->lender == layer; };
-    if (attention == steps.end() || std::ranges::none_of(config_.ops_of<models::Attention>(), borrows)) return round_block(block, taken);
+    if (attention == steps.end() || std::ranges::none_of(config_.ops_of<models::Attention>(), borrows))
+      return round_block(block, taken);
     Loan loan{{steps.begin(), attention + 1}, saved(original_), saved(twin_)};
     round_block(block);
     loan.rounded = saved(block.weights[loan.projection()]);

@@ -52,8 +52,7 @@ class ExpertCalibration {
 
   Matrix matrix_of(const models::Weight& weight, int index = 0) const {
     const std::int64_t rows = weight->shape[0] / weight->stack;
-    return {block_.weights[weight].slice(0, index * rows, (index + 1) * rows),
-            weight->parts_of(index)};
+    return {block_.weights[weight].slice(0, index * rows, (index + 1) * rows), weight->parts_of(index)};
   }
 
   /// The second layer is rounded on what the rounded first one gives.

@@ -64,14 +64,16 @@ void add_packed(const models::StoredMatrix& matrix, const std::int8_t* integers,
        {static_cast<std::uint32_t>(matrix.rows()), 0, static_cast<std::uint32_t>(matrix.inputs), 0}});
 }
 
-std::vector<TensorBytes> fp4_tensors_of(const models::StoredMatrix& matrix, const ops::LooseWeights& weights) {
+std::vector<TensorBytes> fp4_tensors_of(const models::StoredMatrix& matrix,
+                                        const ops::LooseWeights& weights) {
   std::vector tensors{room_for(matrix.words), room_for(matrix.scales)};
   FieldWriter codes{tensors[0].words.data(), 4};
   for (const std::int8_t code : weights.integers) codes.add(code);
   FieldWriter scales{tensors[1].words.data(), 8};
   for (const float scale : weights.scales) scales.add(ops::fp4_scale_byte(scale, matrix.values.type()));
   if (!matrix.global_scale.empty())
-    tensors.push_back({{matrix.global_scale, "F32", {1}}, {std::bit_cast<std::uint32_t>(1 / weights.row_scales[0])}});
+    tensors.push_back(
+        {{matrix.global_scale, "F32", {1}}, {std::bit_cast<std::uint32_t>(1 / weights.row_scales[0])}});
   return tensors;
 }
 

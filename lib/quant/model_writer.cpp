@@ -98,7 +98,8 @@ ModelWriter::ModelWriter(const fs::path& source_folder, const models::Checkpoint
   // First, so that a file which cannot be copied is found before the work is done.
   try {
     copy_other_files(source_folder, draft_.emplace(out_).path(), source.files());
-    for (const char* name : {"config.json", "quantize_config.json", models::adapter_config_name}) fs::remove(draft_->path() / name);
+    for (const char* name : {"config.json", "quantize_config.json", models::adapter_config_name})
+      fs::remove(draft_->path() / name);
   } catch (const fs::filesystem_error& error) {
     fail<FileError>("cannot write {}: {}", quote(out_.native()), error.what());
   }
@@ -144,7 +145,8 @@ void ModelWriter::add(const models::Source::Part& part, std::function<ops::Loose
   });
 }
 
-std::optional<ops::LooseWeights> ModelWriter::join(const models::Source::Part& part, const ops::LooseWeights& own) {
+std::optional<ops::LooseWeights> ModelWriter::join(const models::Source::Part& part,
+                                                   const ops::LooseWeights& own) {
   auto& [all, rows] = joined_[part.fused->name];
   const auto place = [&](const auto& from, auto& to) {
     const std::size_t width = from.size() / part.shape[0];

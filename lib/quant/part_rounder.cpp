@@ -50,12 +50,15 @@ void PartRounder::round(const TensorView& weight, std::span<const models::Source
     const auto shape = writer.shape_of(part);
     if (!shape || (ranks && ranks->rank() != 0)) continue;
     blaming(quote(part.name), [&] {
-      if (!rounder) largest = rounder.emplace(compiler, solver, stream, gram, *shape, DType::bf16, Method::refined).largest_in(weight);
+      if (!rounder)
+        largest = rounder.emplace(compiler, solver, stream, gram, *shape, DType::bf16, Method::refined)
+                      .largest_in(weight);
       const auto pieces = std::make_shared<std::vector<Rounded>>();
       for (std::int64_t row = first; row < top; row += most_rows) {
         const Pull own{pull.of_outputs != nullptr ? pull.of_outputs + row * shape->inputs : nullptr,
                        pull.of_inputs};
-        pieces->push_back(rounder->round_in_place(weight.slice(0, row, std::min(row + most_rows, top)), own, largest));
+        pieces->push_back(
+            rounder->round_in_place(weight.slice(0, row, std::min(row + most_rows, top)), own, largest));
       }
       stream.synchronize();
       writer.add(part,

@@ -59,7 +59,8 @@ Squares squares_of(const ops::PackedShape& shape, const std::vector<float>& weig
       const double number = ops::number_of(rounded.integers[place], shape.layout.type) -
                             (rounded.zeros.empty() ? 0 : rounded.zeros[grid]);
       const double weight = weights[place];
-      const double error = weight - number * rounded.scales[grid] * (rounded.row_scales.empty() ? 1 : rounded.row_scales[row]);
+      const double error =
+          weight - number * rounded.scales[grid] * (rounded.row_scales.empty() ? 1 : rounded.row_scales[row]);
       sums = sums + Squares{weight * weight, error * error};
     }
     rows[row] = sums;
@@ -73,7 +74,8 @@ Squares round_to_nearest(const models::Checkpoint& checkpoint, std::span<const m
   const auto read = [&](std::size_t i) { return checkpoint.read_floats({{stored[i]}, stored[i].shape}); };
   float largest = 0;
   for (std::size_t i = 0; i < parts.size(); ++i) {
-    if (const auto shape = writer.shape_of(parts[i]); !shape || shape->layout.own_scales_bytes() == 0) continue;
+    if (const auto shape = writer.shape_of(parts[i]); !shape || shape->layout.own_scales_bytes() == 0)
+      continue;
     for (const float weight : read(i)) largest = std::max(largest, std::abs(weight));
   }
   Squares squares;
@@ -83,7 +85,8 @@ Squares round_to_nearest(const models::Checkpoint& checkpoint, std::span<const m
     if (!shape) continue;
     const std::vector<float> weights = read(i);
     auto rounded = blaming(quote(parts[i].name), [&] {
-      return ops::round_to_nearest(*shape, {weights.data(), DType::f32, host_device, parts[i].shape}, largest);
+      return ops::round_to_nearest(*shape, {weights.data(), DType::f32, host_device, parts[i].shape},
+                                   largest);
     });
     squares = squares + squares_of(*shape, weights, rounded);
     writer.add(parts[i], [own = std::move(rounded)]() mutable { return std::move(own); });

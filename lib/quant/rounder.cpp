@@ -158,7 +158,8 @@ float Rounder::largest_in(const ConstTensorView& weight) const {
   return check_weights(p);
 }
 
-Rounded Rounder::run(const ConstTensorView& weight, bool overwrites, const Pull& pull, float largest_weight) const {
+Rounded Rounder::run(const ConstTensorView& weight, bool overwrites, const Pull& pull,
+                     float largest_weight) const {
   device::GptqParams p = params_for(weight);
   p.row_scale = ops::row_scale_for(largest_weight);
   p.overwrites = overwrites;

@@ -41,7 +41,9 @@ class Rounder {
   Rounded round(const ConstTensorView& weight) const { return run(weight, false, {}, largest_in(weight)); }
 
   /// The weight becomes what it is rounded to. `largest` is of all that other engines would fuse it with.
-  Rounded round_in_place(const TensorView& weight, const Pull& pull, float largest) const { return run(weight, true, pull, largest); }
+  Rounded round_in_place(const TensorView& weight, const Pull& pull, float largest) const {
+    return run(weight, true, pull, largest);
+  }
 
  private:
   template <class T>

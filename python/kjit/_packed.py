@@ -82,7 +82,9 @@ class PackedWeights:
         fp4: bool = False,
     ) -> "PackedWeights":
         """Rounds to nearest, on the host. 2:4 keeps the largest two of four."""
-        text = format_json(weight, dtype, bits, sparsity, group_size, zero_points, fp8, scale_dtype, gated, fp4)
+        text = format_json(
+            weight, dtype, bits, sparsity, group_size, zero_points, fp8, scale_dtype, gated, fp4
+        )
         return cls(_core.PackedWeights.from_floats(_on_host("weight", weight), text))
 
     @classmethod

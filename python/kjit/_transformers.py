@@ -24,7 +24,9 @@ class Oracle:
         # Its usual attention leaves the cap out.
         attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
         self._exact, self._rounded = (
-            kind.from_pretrained(folder, dtype=dtype, attn_implementation=attention, trust_remote_code=False).to(self._device)
+            kind.from_pretrained(
+                folder, dtype=dtype, attn_implementation=attention, trust_remote_code=False
+            ).to(self._device)
             for dtype in (torch.float32, torch.bfloat16)
         )
 

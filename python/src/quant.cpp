@@ -73,12 +73,15 @@ void bind_quant(nb::module_& module) {
                   })
       .def_static(
           "from_integers",
-          [](nb::handle integers, nb::handle scales, const std::string& format, nb::handle zeros, nb::handle row_scales) {
-            const std::array views{tensor_from("integers", integers, false),
-                                   tensor_from("scales", scales, false),
-                                   zeros.is_none() ? TensorView{} : tensor_from("zeros", zeros, false), row_scales.is_none() ? TensorView{} : tensor_from("row_scales", row_scales, false)};
+          [](nb::handle integers, nb::handle scales, const std::string& format, nb::handle zeros,
+             nb::handle row_scales) {
+            const std::array views{
+                tensor_from("integers", integers, false), tensor_from("scales", scales, false),
+                zeros.is_none() ? TensorView{} : tensor_from("zeros", zeros, false),
+                row_scales.is_none() ? TensorView{} : tensor_from("row_scales", row_scales, false)};
             return without_gil([&] {
-              return PackedWeights::from_integers(views[0], views[1], format_from(format), views[2], views[3]);
+              return PackedWeights::from_integers(views[0], views[1], format_from(format), views[2],
+                                                  views[3]);
             });
           },
           nb::arg{}, nb::arg{}, nb::arg{}, nb::arg{}.none(), nb::arg{}.none())

@@ -41,7 +41,10 @@ MISTRAL = {"thinking": ("[THINK]", "[/THINK]"), "gap": ""}
 
 AS_IS = "{{ value if value is string else value | tojson }}"
 EACH = "{% for key, value in f.arguments.items() %}"
-KIMI = [f"<|tool_{each}|>" for each in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")]
+KIMI = [
+    f"<|tool_{each}|>"
+    for each in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")
+]
 GEMMA_VALUE = (
     '{% macro show(v) %}{% if v is string %}<|"|>{{ v }}<|"|>'
     "{% elif v is mapping %}{{ '{' }}{% for k in v %}{{ k }}:{{ show(v[k]) }}{{ '' if loop.last else ',' }}{% endfor %}}"
@@ -68,7 +71,9 @@ DIALECTS = {
         [],
     ),
     "GLM": (
-        chatml(f"<tool_call>{NAME}{EACH}<arg_key>{{{{ key }}}}</arg_key><arg_value>{AS_IS}</arg_value>{{% endfor %}}</tool_call>"),
+        chatml(
+            f"<tool_call>{NAME}{EACH}<arg_key>{{{{ key }}}}</arg_key><arg_value>{AS_IS}</arg_value>{{% endfor %}}</tool_call>"
+        ),
         [*THINK, "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
         [],
     ),
@@ -82,15 +87,30 @@ DIALECTS = {
         [],
     ),
     "Gemma": (
-        GEMMA_VALUE + chatml(f"<|tool_call>call:{NAME}{{{{ show(f.arguments) }}}}<tool_call|>", thinking=("<|channel>thought\n", "\n<channel|>"), gap=""),
+        GEMMA_VALUE
+        + chatml(
+            f"<|tool_call>call:{NAME}{{{{ show(f.arguments) }}}}<tool_call|>",
+            thinking=("<|channel>thought\n", "\n<channel|>"),
+            gap="",
+        ),
         [],
         ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"],
     ),
-    "harmony": (HARMONY, [], [f"<|{each}|>" for each in ("start", "channel", "constrain", "message", "end", "call")]),
-    "Kimi": (chatml(f"{KIMI[1]}{{{{ c.id }}}}{KIMI[2]}{JSON}{KIMI[3]}", KIMI[0], last=KIMI[4]), THINK + KIMI, []),
+    "harmony": (
+        HARMONY,
+        [],
+        [f"<|{each}|>" for each in ("start", "channel", "constrain", "message", "end", "call")],
+    ),
+    "Kimi": (
+        chatml(f"{KIMI[1]}{{{{ c.id }}}}{KIMI[2]}{JSON}{KIMI[3]}", KIMI[0], last=KIMI[4]),
+        THINK + KIMI,
+        [],
+    ),
     # It only tells of calls.
     "Granite": (
-        chatml("", tools=TOOLS + "{% if tools %}Write <|tool_call|> followed by a JSON list.{% endif %}", gap=""),
+        chatml(
+            "", tools=TOOLS + "{% if tools %}Write <|tool_call|> followed by a JSON list.{% endif %}", gap=""
+        ),
         THINK,
         ["<|tool_call|>"],
     ),

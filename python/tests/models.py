@@ -187,7 +187,9 @@ MIXTURES |= {
         "top_k_experts": 3,
         "moe_intermediate_size": 96,
     },
-    "glm4_moe_lite": {key: value for key, value in MIXTURES["deepseek_v3"].items() if key != "first_k_dense_replace"}
+    "glm4_moe_lite": {
+        key: value for key, value in MIXTURES["deepseek_v3"].items() if key != "first_k_dense_replace"
+    }
     | {"model_type": "glm4_moe_lite", "mlp_layer_types": ["sparse", "dense", "sparse"]},
     "gpt_oss": SMALL
     | {

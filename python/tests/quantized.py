@@ -274,7 +274,9 @@ def compressed_fp4(plain, out, preset):
         scales = stored[f"{name}_scale"]
         scales = 2.0 ** (scales - 127.0) if scales.dtype == torch.uint8 else scales.float()
         values = unpack_fp4_from_uint8(stored[f"{name}_packed"], *twin[name].shape, dtype=torch.float32)
-        twin[name] = dequantize(values, scales, args=arguments, global_scale=stored.get(f"{name}_global_scale"))
+        twin[name] = dequantize(
+            values, scales, args=arguments, global_scale=stored.get(f"{name}_global_scale")
+        )
         assert torch.allclose(twin[name], rounded[name].float(), rtol=2**-7, atol=0)
     return save(out.with_name("twin"), twin, plain)
 
@@ -315,8 +317,12 @@ def mxfp4(plain, out):
     tensors = tensors_in(plain)
     for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
         experts, inputs, outputs = tensors.pop(name).shape
-        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        tensors[f"{name}_scales"] = torch.randint(119, 123, (experts, outputs, inputs // 32), dtype=torch.uint8)
+        tensors[f"{name}_blocks"] = torch.randint(
+            256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8
+        )
+        tensors[f"{name}_scales"] = torch.randint(
+            119, 123, (experts, outputs, inputs // 32), dtype=torch.uint8
+        )
     kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
     save(out, tensors, plain, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept})
     model = AutoModelForCausalLM.from_pretrained(out, quantization_config=Mxfp4Config(dequantize=True))

@@ -36,7 +36,9 @@ class RoutedOracle:
 
         def follow(name, _inputs, outputs):
             logits, weights, experts = routed[name][1]
-            self._doubt[name] = 2 * float((_logits_of(name, outputs[0]) - _logits_of(name, logits)).abs().max())
+            self._doubt[name] = 2 * float(
+                (_logits_of(name, outputs[0]) - _logits_of(name, logits)).abs().max()
+            )
             return outputs[0], weights.to(outputs[1].dtype), experts
 
         self.error = float(np.abs(self._run(self._rounded, follow) - expected).max())

@@ -11,7 +11,10 @@ import quantized
 pytestmark = pytest.mark.usefixtures("format_packages")
 
 TOKENS = list(range(100, 130))
-EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
+EXPERTS = {
+    "target_modules": ["q_proj"],
+    "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+}
 CASES = {
     "all layers": ("qwen3", {"target_modules": "all-linear", "use_rslora": True}),
     "patterns": (

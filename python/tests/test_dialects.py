@@ -224,10 +224,18 @@ def test_harmony_has_its_channels_read_and_its_calls_shown_one_at_a_time():
     tokenizer, tools = tokenizer_of("harmony"), [Tool("f", None, None, False)]
     template, then = template_of(tokenizer), "<|end|><|start|>assistant"
     thought = f"<|channel|>analysis<|message|>Hm.{then}"
-    assert read(template, [], f"{thought}<|channel|>final<|message|>Yes <|end|>") == ("Hm.", "Yes <|end|>", [])
+    assert read(template, [], f"{thought}<|channel|>final<|message|>Yes <|end|>") == (
+        "Hm.",
+        "Yes <|end|>",
+        [],
+    )
     call = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"a": 1}'
     text = f"{thought}<|channel|>commentary<|message|>Wait.{then}{call}"
-    assert read(template, tools, text, random.Random(0), end="<|call|>") == ("Hm.", "Wait.", [("f", '{"a": 1}')])
+    assert read(template, tools, text, random.Random(0), end="<|call|>") == (
+        "Hm.",
+        "Wait.",
+        [("f", '{"a": 1}')],
+    )
 
     turns = [Turn("user", "a"), Turn("assistant", calls=[Call(each, each, "{}") for each in "fg"])]
     turns += [Turn("tool", f"of {each}", call_id=each) for each in "fg"]
@@ -240,7 +248,16 @@ def test_a_format_follows_the_header_of_harmonys_final_channel(tmp_path):
     llm = kjit.LLM(kinds.save_model(tokenizer, tmp_path), reference=True)
     schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [[1], [2]]}}}
     eager = dict.fromkeys(tokenizer.encode("<|end|>"), 5)
-    answers = llm.chat(HELLO, response_format=schema, temperature=1, n=8, seed=1, logit_bias=eager, max_tokens=200, progress=False)
+    answers = llm.chat(
+        HELLO,
+        response_format=schema,
+        temperature=1,
+        n=8,
+        seed=1,
+        logit_bias=eager,
+        max_tokens=200,
+        progress=False,
+    )
     assert {answer.text for answer in answers} == {"[1]", "[2]"}
     assert {bool(answer.reasoning) for answer in answers} == {False, True}
 

@@ -161,7 +161,9 @@ def test_bad_configs_are_named(name, changes, cause, tmp_path):
         kjit.Model(tmp_path, reference=True)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3", "gpt_oss", "gemma4 with experts", "nemotron_h with latent experts"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_moe", "deepseek_v3", "gpt_oss", "gemma4 with experts", "nemotron_h with latent experts"]
+)
 def test_calibration_beats_rounding_and_names_the_experts_that_it_seldom_reached(torch, name, tmp_path):
     folder = models.save_random(name, tmp_path / "plain")
     plain = kjit.Model(folder)

@@ -1,8 +1,7 @@
 """Model and Cache, against transformers."""
 
-import json
-
 import copy
+import json
 
 import kjit
 import models
@@ -136,7 +135,10 @@ VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 128}
 MROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 4, 4]}}
 MULTIMODAL = {
-    "gemma3": (models.CONFIGS["gemma3"] | {"final_logit_softcapping": None, "tie_word_embeddings": True}, VISION),
+    "gemma3": (
+        models.CONFIGS["gemma3"] | {"final_logit_softcapping": None, "tie_word_embeddings": True},
+        VISION,
+    ),
     "gemma4": (models.CONFIGS["gemma4"] | {"tie_word_embeddings": True}, VISION | {"num_key_value_heads": 1}),
     "gemma4_unified": (models.CONFIGS["gemma4_unified"] | {"tie_word_embeddings": True}, {}),
     "mistral3": (models.CONFIGS["ministral3"], VISION),

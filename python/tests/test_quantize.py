@@ -67,7 +67,14 @@ def test_transformers_loads_what_kjit_writes(format_packages, family, options, t
 
 @pytest.mark.parametrize(
     ("family", "name"),
-    [("qwen3_moe", "int4"), ("mixtral", "int4"), ("deepseek_v3", "int4"), ("qwen3", "nvfp4"), ("llama", "mxfp4"), ("gemma4", "nvfp4")],
+    [
+        ("qwen3_moe", "int4"),
+        ("mixtral", "int4"),
+        ("deepseek_v3", "int4"),
+        ("qwen3", "nvfp4"),
+        ("llama", "mxfp4"),
+        ("gemma4", "nvfp4"),
+    ],
 )
 def test_it_loads_experts_and_fp4_too(format_packages, family, name, tmp_path):
     """In bfloat16, since it keeps some of their tensors so whatever it is asked."""

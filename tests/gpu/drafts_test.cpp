@@ -14,8 +14,8 @@ TEST_SUITE_BEGIN("gpu");
 
 TEST_CASE("drafts change nothing on the megakernel, with a recurrent state or a window") {
   check_together<GpuModels>(std::array{0, 1, 2}, [](GpuModels& own, int i) {
-    check_drafts([&](std::string_view config) { return own.load(config); }, i < 2 ? cache_configs()[i] : branching_configs()[2],
-                 i == 1 ? 15 : 4);
+    check_drafts([&](std::string_view config) { return own.load(config); },
+                 i < 2 ? cache_configs()[i] : branching_configs()[2], i == 1 ? 15 : 4);
   });
 }
 

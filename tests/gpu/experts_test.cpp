@@ -23,7 +23,8 @@ Samples random_routers(int count, Random random) {
                                 .scale = random.one_of({1.0, 2.5}),
                                 .groups = groups,
                                 .top_groups = top_groups,
-                                .group_best = trial % 4 == 0 ? 2 : 1, .scales = trial % 3 == 0};
+                                .group_best = trial % 4 == 0 ? 2 : 1,
+                                .scales = trial % 3 == 0};
     samples.push_back({ops::spec_to_json(spec), {{"tokens", random.between(1, 40)}}});
   }
   return samples;
@@ -38,8 +39,8 @@ std::vector<ExpertsSpec> every_format(Random random) {
                                  {.bits = 8, .group_size = 0, .activation = int8},
                                  {.bits = 8, .group_size = 0, .activation = fp8, .fp8 = true},
                                  {.bits = 8, .activation = fp8, .fp8 = true},
-{.bits = 4, .group_size = 16, .fp4 = true, .gated = false},
-{.bias = true}};
+                                 {.bits = 4, .group_size = 16, .fp4 = true, .gated = false},
+                                 {.bias = true}};
   for (ExpertsSpec& spec : specs) {
     const int step = spec.bits ? 32 : 8;
     spec.experts = random.between(9, 40);

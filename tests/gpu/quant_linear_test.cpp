@@ -62,7 +62,9 @@ Samples published_formats(unsigned seed) {
         integers(6, 64, true, DType::f32), integers(8, 128, true, DType::f16),
         integers(8, 0, true, DType::f16), integers(8, 0, false, DType::f32, int8), half,
         layer(sparse, floating, 0, 0), e4m3s(DType::bf16, 128, floating), e4m3s(DType::f16, 0, floating),
-        e4m3s(DType::bf16, 0, fp8), e4m3s(DType::f16, 128, fp8), QuantLinearSpec{.bits = 4, .group_size = 16, .fp4 = true}, QuantLinearSpec{.bits = 4, .group_size = 32, .fp4 = true}}) {
+        e4m3s(DType::bf16, 0, fp8), e4m3s(DType::f16, 128, fp8),
+        QuantLinearSpec{.bits = 4, .group_size = 16, .fp4 = true},
+        QuantLinearSpec{.bits = 4, .group_size = 32, .fp4 = true}}) {
     spec.in_features = 32 * random.between(1, 40);
     spec.out_features = 16 * random.between(1, 20);
     spec.bias = random.coin();

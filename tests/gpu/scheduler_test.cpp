@@ -331,7 +331,9 @@ TEST_CASE("batch_invariant holds with windows, longrope and quantised weights") 
 }
 
 TEST_CASE("batch_invariant holds with lent keys, Mamba-2 and sinks") {
-  check_together<GpuModels>(std::array{0, 2, 4}, [](GpuModels& own, int i) { check_invariance(own.load(branching_configs()[i]), 60); });
+  check_together<GpuModels>(std::array{0, 2, 4}, [](GpuModels& own, int i) {
+    check_invariance(own.load(branching_configs()[i]), 60);
+  });
 }
 
 TEST_CASE_FIXTURE(GpuModels, "20,000 requests with cancellations leave every page free and memory flat") {

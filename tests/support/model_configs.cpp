@@ -80,26 +80,38 @@ std::vector<std::string> expert_configs() {
 }
 
 std::vector<std::string> branching_configs() {
-  constexpr std::string_view gemma4 = R"("model_type": "gemma4_text", "vocab_size": 301, "max_position_embeddings": 65536,
+  constexpr std::string_view gemma4 =
+      R"("model_type": "gemma4_text", "vocab_size": 301, "max_position_embeddings": 65536,
       "intermediate_size": 96, "num_key_value_heads": 1, "head_dim": 64, "sliding_window": 100)";
-  constexpr std::string_view nemotron = R"("model_type": "nemotron_h", "vocab_size": 301, "max_position_embeddings": 65536,
+  constexpr std::string_view nemotron =
+      R"("model_type": "nemotron_h", "vocab_size": 301, "max_position_embeddings": 65536,
       "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "n_routed_experts": 3,
       "num_experts_per_tok": 3, "moe_intermediate_size": 288, "moe_shared_expert_intermediate_size": 96)";
-  const auto beside = [](std::string_view common, std::string_view own) { return fmt::format("{{{}, {}}}", common, own); };
+  const auto beside = [](std::string_view common, std::string_view own) {
+    return fmt::format("{{{}, {}}}", common, own);
+  };
   return {
-      beside(gemma4, R"("hidden_size": 1056, "num_attention_heads": 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2,
+      beside(
+          gemma4,
+          R"("hidden_size": 1056, "num_attention_heads": 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2,
           "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
           "global_head_dim": 128, "vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 64)"),
-      beside(gemma4, R"("hidden_size": 896, "num_attention_heads": 16, "num_hidden_layers": 2, "attention_k_eq_v": true,
+      beside(
+          gemma4,
+          R"("hidden_size": 896, "num_attention_heads": 16, "num_hidden_layers": 2, "attention_k_eq_v": true,
           "hidden_size_per_layer_input": 0, "enable_moe_block": true, "num_experts": 3, "top_k_experts": 3,
           "moe_intermediate_size": 192)"),
-      beside(nemotron, R"("hidden_size": 96, "hybrid_override_pattern": "M-*E", "mamba_num_heads": 42, "n_groups": 3,
+      beside(nemotron,
+             R"("hidden_size": 96, "hybrid_override_pattern": "M-*E", "mamba_num_heads": 42, "n_groups": 3,
           "mamba_head_dim": 48, "ssm_state_size": 144)"),
-      beside(nemotron, R"("hidden_size": 832, "hybrid_override_pattern": "ME", "mamba_num_heads": 2, "n_groups": 1,
+      beside(nemotron,
+             R"("hidden_size": 832, "hybrid_override_pattern": "ME", "mamba_num_heads": 2, "n_groups": 1,
           "moe_latent_size": 64)"),
-      with(R"("model_type": "gpt_oss", "hidden_size": 160, "intermediate_size": 1088, "num_attention_heads": 16,
+      with(
+          R"("model_type": "gpt_oss", "hidden_size": 160, "intermediate_size": 1088, "num_attention_heads": 16,
               "num_key_value_heads": 2, "num_local_experts": 2, "num_experts_per_tok": 2)"),
-      with(R"("model_type": "minimax_m2", "hidden_size": 96, "intermediate_size": 32, "num_attention_heads": 18,
+      with(
+          R"("model_type": "minimax_m2", "hidden_size": 96, "intermediate_size": 32, "num_attention_heads": 18,
               "num_key_value_heads": 2, "rotary_dim": 64, "num_local_experts": 2, "num_experts_per_tok": 2)")};
 }
 

@@ -51,8 +51,8 @@ inline constexpr std::string_view qwen3_30b_config = R"({
 /// own, so that no near tie can change its result.
 std::vector<std::string> expert_configs();
 
-/// Two of Gemma 4, two of Nemotron-H, gpt-oss and MiniMax-M2, with sizes that are multiples of 32. A token takes all
-/// experts.
+/// Two of Gemma 4, two of Nemotron-H, gpt-oss and MiniMax-M2, with sizes that are multiples of 32. A token
+/// takes all experts.
 std::vector<std::string> branching_configs();
 
 /// One layer that chooses 8 of 64 experts, so that a near tie changes one token's result at most.

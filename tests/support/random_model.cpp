@@ -44,12 +44,13 @@ void write_random_model(const TempDir& folder, std::string_view config,
     for (const StoredTensor& tensor : tensors) {
       const DType dtype = tensor.dtype == "F32" ? DType::f32 : DType::bf16;
       // Gemma 4's scores have no scale.
-      const bool tames = config.find("gemma4") != std::string::npos && tensor.name.find("q_norm") != std::string::npos;
+      const bool tames =
+          config.find("gemma4") != std::string::npos && tensor.name.find("q_norm") != std::string::npos;
       const double factor = tames ? 1 / std::sqrt(tensor.shape[0]) : 1;
       std::vector<std::byte> bytes(tensor.bytes());
       for (std::int64_t i = 0; i < tensor.shape.elements(); ++i) {
-        const double value = factor *
-            element_of(tensor, parsed.head.norm.kind, registry::noise_at(&tensor - tensors.data(), i));
+        const double value = factor * element_of(tensor, parsed.head.norm.kind,
+                                                 registry::noise_at(&tensor - tensors.data(), i));
         ops::write_element(dtype, ops::round_to(DType::bf16, value), &bytes[i * size_of(dtype)]);
       }
       sink(bytes);

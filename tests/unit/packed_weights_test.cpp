@@ -152,7 +152,8 @@ TEST_CASE("FP4 refuses codes and scales that it cannot hold") {
   const auto refusal = [](int group_size, int code, float scale) {
     const WeightFormat format{.bits = 4, .group_size = group_size, .fp4 = true};
     return message_of<InvalidArgument>([&] {
-      PackedWeights::from_integers(host_matrix(std::vector(32, code), 1), host_matrix(std::vector(32 / group_size, scale), 1), format);
+      PackedWeights::from_integers(host_matrix(std::vector(32, code), 1),
+                                   host_matrix(std::vector(32 / group_size, scale), 1), format);
     });
   };
   CHECK_CONTAINS(refusal(16, 16, 1), "got 16");

@@ -9,13 +9,13 @@ namespace kjit {
 ///
 ///     S ← exp(-t exp(a_log)) S + t x bᵀ;   y = S c + d x
 ///
-/// Head h takes the b and c of group h / (heads / groups). A few tokens go one by one in f32; more go in chunks
-/// on tensor cores, with 16 bits of precision. A sequence's bits never depend on its batch.
+/// Head h takes the b and c of group h / (heads / groups). A few tokens go one by one in f32; more go in
+/// chunks on tensor cores, with 16 bits of precision. A sequence's bits never depend on its batch.
 struct KJIT_API Mamba2Spec {
   using Tuning = WarpTuning;
 
-  /// A tensor of heads or groups may have its last two axes merged. Its rows, and the state's, must start on 16
-  /// bytes.
+  /// A tensor of heads or groups may have its last two axes merged. Its rows, and the state's, must start on
+  /// 16 bytes.
   struct Args {
     ConstTensorView x{};        ///< [tokens, heads, head_dim]
     ConstTensorView b{};        ///< [tokens, groups, state_dim]

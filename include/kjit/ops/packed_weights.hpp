@@ -27,8 +27,8 @@ struct WeightFormat {
   bool fp4 = false;
 };
 
-/// A layer's weights as signed integers, FP8 or FP4, and scales, on the host or on a GPU. They never change, and
-/// copies share them.
+/// A layer's weights as signed integers, FP8 or FP4, and scales, on the host or on a GPU. They never change,
+/// and copies share them.
 class KJIT_API PackedWeights {
  public:
   /// From [out_features, in_features] of bf16, f16 or f32 on the host. For 2:4 the largest two of four are
@@ -38,10 +38,11 @@ class KJIT_API PackedWeights {
 
   /// From [out_features, in_features] of i8, i32 or i64, or of e4m3 for FP8, and [out_features, groups] of
   /// floats, on the host. Zero points are integers, shaped as the scales. Nothing is rounded: what the format
-  /// cannot hold is refused, with its row and column. FP4's integers are its codes, 0 to 15, and NVFP4 may also
-  /// have [out_features] of `row_scales`.
+  /// cannot hold is refused, with its row and column. FP4's integers are its codes, 0 to 15, and NVFP4 may
+  /// also have [out_features] of `row_scales`.
   static PackedWeights from_integers(const ConstTensorView& integers, const ConstTensorView& scales,
-                                     const WeightFormat& format = {}, const ConstTensorView& zeros = {}, const ConstTensorView& row_scales = {});
+                                     const WeightFormat& format = {}, const ConstTensorView& zeros = {},
+                                     const ConstTensorView& row_scales = {});
 
   /// As `save` left them, on the host.
   static PackedWeights load(const std::filesystem::path& path);
@@ -62,7 +63,8 @@ class KJIT_API PackedWeights {
 
   Unpacked unpack() const;
   std::vector<std::int8_t> unpack_zeros() const;  ///< As the scales are; none without zero points.
-  std::vector<float> unpack_row_scales() const;  ///< Which multiply NVFP4's weights too; none for other formats.
+  std::vector<float> unpack_row_scales()
+      const;  ///< Which multiply NVFP4's weights too; none for other formats.
 
   /// The layer that takes these weights. For gated ones it has `swiglu`.
   QuantLinearSpec spec() const;

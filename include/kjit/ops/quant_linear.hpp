@@ -13,9 +13,9 @@ enum class Sparsity : std::uint8_t { none, two_of_four };
 /// What x is multiplied as. If it is rounded, each row has a scale of its own, or for FP8 each group.
 enum class Activation : std::uint8_t { floating, int8, int4, fp8 };
 
-/// LinearSpec's layer, where W is integers, FP8 or FP4 times scales, as PackedWeights holds them. With floating
-/// activations and groups, each weight is first rounded to `dtype`. Sums are in f32, or exact for integer
-/// activations. The same call gives the same bits on every run.
+/// LinearSpec's layer, where W is integers, FP8 or FP4 times scales, as PackedWeights holds them. With
+/// floating activations and groups, each weight is first rounded to `dtype`. Sums are in f32, or exact for
+/// integer activations. The same call gives the same bits on every run.
 struct KJIT_API QuantLinearSpec {
   using Tuning = TileTuning;
 

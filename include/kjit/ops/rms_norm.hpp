@@ -26,7 +26,7 @@ struct KJIT_API RmsNormSpec {
     TensorView sum{};               ///< Likewise. It may be `residual` or `x` itself.
     ConstTensorView post_weight{};  ///< As `weight`, if the spec has `post_norm`.
     TensorView scales{};            ///< If the spec has `fp8`: [groups, rows rounded up to 4] of f32.
-    ConstTensorView sum_scale{};  ///< [1] of f32, if the spec has `scaled_sum`.
+    ConstTensorView sum_scale{};    ///< [1] of f32, if the spec has `scaled_sum`.
   };
 
   DType dtype = DType::bf16;

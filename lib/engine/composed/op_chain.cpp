@@ -19,7 +19,8 @@ OpChain::OpChain(Arena& arena, const Parts& parts, int tokens)
   for (const DeltaNet* step : parts.config.ops_of<DeltaNet>())
     prepared = std::max(prepared, step->channels());
   for (const Mamba* step : parts.config.ops_of<Mamba>()) prepared = std::max(prepared, step->channels());
-  for (const TokenGate* step : parts.config.ops_of<TokenGate>()) prepared = std::max({prepared, parts.config.hidden, step->outputs()});
+  for (const TokenGate* step : parts.config.ops_of<TokenGate>())
+    prepared = std::max({prepared, parts.config.hidden, step->outputs()});
   if (const auto latents = parts.config.ops_of<Mla>(); !latents.empty()) {
     const Mla& step = *latents[0];
     arena.add(latents_, DType::bf16,
@@ -259,7 +260,8 @@ void OpChain::call(const ComposedPlan::Mix& how) {
                      .gate_up_zeros = gate_up.zeros,
                      .down_zeros = down.zeros};
   if (step.down_bias) {
-    args.gate_up_bias = shaped(parts_.weights[step.gate_up_bias], {step.down->stack, step.gate_up->shape[0] / step.down->stack});
+    args.gate_up_bias = shaped(parts_.weights[step.gate_up_bias],
+                               {step.down->stack, step.gate_up->shape[0] / step.down->stack});
     args.down_bias = shaped(parts_.weights[step.down_bias], {step.down->stack, step.inputs()});
   }
   if (step.shared) {
@@ -291,7 +293,11 @@ void OpChain::call(const ComposedPlan::GateByToken& how) {
   const TensorView y = output(step.outputs());
   project(how.project, {look_up(how.embed, step.embedding.table, rows(prepared_, parts_.config.hidden))}, y);
   const TensorView own = look_up(how.look_up, step.own.table, rows(prepared_, step.outputs()));
-  execute(how.gate, {y, {{"gate", input().values}, {"projected", y}, {"weight", parts_.weights[step.norm.weight]}, {"own", own}}});
+  execute(how.gate, {y,
+                     {{"gate", input().values},
+                      {"projected", y},
+                      {"weight", parts_.weights[step.norm.weight]},
+                      {"own", own}}});
 }
 
 }  // namespace kjit::models

@@ -43,9 +43,14 @@ void OpChain::call(const ComposedPlan::Attend& how) {
   const TensorView query = rows(prepared_, query_heads * step.head_dim);
 
   if (step.joint_norms) normalize_jointly(step, inputs);
-  const auto of_head = [&](const Weight& weight) { return parts_.weights[step.joint_norms ? nullptr : weight]; };
-  QkvPostprocess::Args args{.query_weight = of_head(step.query_norm.weight), .key_weight = of_head(step.key_norm), .query = query,
-                            .positions = batch.positions, .query_in = heads.slice(2, 0, step.head_dim)};
+  const auto of_head = [&](const Weight& weight) {
+    return parts_.weights[step.joint_norms ? nullptr : weight];
+  };
+  QkvPostprocess::Args args{.query_weight = of_head(step.query_norm.weight),
+                            .key_weight = of_head(step.key_norm),
+                            .query = query,
+                            .positions = batch.positions,
+                            .query_in = heads.slice(2, 0, step.head_dim)};
   if (step.lender) {  // a query stands in for the key and the value, and those are thrown away
     args.key_in = args.value_in = inputs.slice(1, 0, step.head_dim);
     args.key = args.value = y.slice(1, 0, step.head_dim);
@@ -64,10 +69,16 @@ void OpChain::call(const ComposedPlan::Attend& how) {
 void OpChain::normalize_jointly(const Attention& step, const TensorView& heads) const {
   const TensorView squares = rows(joint_squares_, 2);
   const std::optional<Ranks>& ranks = parts_.config.ranks;
-  const device::JointNormParams params{heads.data, heads.strides[0], {step.query_rows(), step.key_rows()},
+  const device::JointNormParams params{
+      heads.data,
+      heads.strides[0],
+      {step.query_rows(), step.key_rows()},
       {parts_.weights[step.query_norm.weight].data, parts_.weights[step.key_norm].data},
-      static_cast<float*>(squares.data), ranks ? ranks->count() : 1, static_cast<float>(step.query_norm.epsilon)};
-  const LaunchConfig config{.grid = {heads.shape[0], 2}, .block = device::joint_norm_threads, .dependent = true};
+      static_cast<float*>(squares.data),
+      ranks ? ranks->count() : 1,
+      static_cast<float>(step.query_norm.epsilon)};
+  const LaunchConfig config{
+      .grid = {heads.shape[0], 2}, .block = device::joint_norm_threads, .dependent = true};
   launch("sum_joint_squares", config, params);
   if (ranks) all_reduce(squares);
   launch("apply_joint_norm", config, params);
@@ -129,13 +140,13 @@ void OpChain::attend(const ComposedPlan::Attend& how, const TensorView& query, c
   if (singles > 0) {
     const auto [out, lse, lengths, its_table] = way_for(singles);
     auto args = with_cache<DecodeAttention::Args>(kept, {first(query, singles),
-                                                               {},
-                                                               {},
-                                                               first(out, singles),
-                                                               first(lengths, singles),
-                                                               first(its_table, singles),
-                                                               first(lse, singles),
-                                                               workspace_});
+                                                         {},
+                                                         {},
+                                                         first(out, singles),
+                                                         first(lengths, singles),
+                                                         first(its_table, singles),
+                                                         first(lse, singles),
+                                                         workspace_});
     args.sinks = parts_.weights[step.sinks];
     if (side_by_side) {
       auto& [op, its_args] = prefills.back();

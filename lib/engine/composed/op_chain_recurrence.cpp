@@ -15,8 +15,10 @@ TensorView OpChain::convolve(const auto& how) {
   const auto& step = how.step;
   const TensorView channels = rows(prepared_, step.channels());
   const auto [state, offsets, slots] = sequences_of(&step, 0);
-  execute(how.convolve, {input().values.slice(1, step.first_channel(), step.first_channel() + step.channels()), parts_.weights[step.taps], state, channels,
-                         offsets, slots, batch_->keep, batch_->snapshots, parts_.weights[step.conv_bias]});
+  execute(how.convolve,
+          {input().values.slice(1, step.first_channel(), step.first_channel() + step.channels()),
+           parts_.weights[step.taps], state, channels, offsets, slots, batch_->keep, batch_->snapshots,
+           parts_.weights[step.conv_bias]});
   return channels;
 }
 
@@ -43,7 +45,8 @@ void OpChain::call(const ComposedPlan::Recur& how) {
                      .slots = slots,
                      .keep = batch_->keep,
                      .snapshots = batch_->snapshots});
-  execute(how.gate, {y, inputs.slice(1, step.channels(), step.first_a()), weights[step.output_norm.weight], y});
+  execute(how.gate,
+          {y, inputs.slice(1, step.channels(), step.first_a()), weights[step.output_norm.weight], y});
 }
 
 void OpChain::call(const ComposedPlan::Scan& how) {

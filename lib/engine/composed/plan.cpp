@@ -66,7 +66,8 @@ void ComposedPlan::lower(const Layer& layer, const Step& step) {
   int from = live_.at(step.input);
   const int side = live_.at(step.side.value_or(step.input));
   const auto is_read = [&](Value value) {
-    return std::any_of(&step + 1, layer.data() + layer.size(), [&](const Step& later) { return later.reads(value); });
+    return std::any_of(&step + 1, layer.data() + layer.size(),
+                       [&](const Step& later) { return later.reads(value); });
   };
   if (step.adds() || (from == hidden_state && step.as<Norm>() == nullptr)) add_term();
   std::visit(
@@ -99,7 +100,8 @@ int ComposedPlan::free_buffer() {
 
 int ComposedPlan::sum(int from, int side) {
   const int to = free_buffer();
-  calls.push_back({Sum{want(RowwiseSpec{dtype, hidden_, {{"x", dtype}, {"side", dtype}}, {}, "x + side"})}, nullptr, from, to, side});
+  calls.push_back({Sum{want(RowwiseSpec{dtype, hidden_, {{"x", dtype}, {"side", dtype}}, {}, "x + side"})},
+                   nullptr, from, to, side});
   return to;
 }
 
@@ -125,8 +127,8 @@ int ComposedPlan::normalize(const Norm& norm, int from, const Step* step, const 
     spec.fp8 = true;
     spec.group_size = packing->format.group_size;
   }
-  calls.push_back({Normalize{norm, term ? term->post : Norm{}, want(spec)}, step,
-                   term ? term->buffer : from, to});
+  calls.push_back(
+      {Normalize{norm, term ? term->post : Norm{}, want(spec)}, step, term ? term->buffer : from, to});
   return to;
 }
 
@@ -218,8 +220,11 @@ ComposedPlan::Attend ComposedPlan::lower(const Attention& step, bool /*adds*/) {
                                 .weight = step.query_norm.kind,
                                 .frequencies = frequencies,
                                 .scale = step.rotation.scale,
-                                .write_cache = !step.lender, .cache_dtype = step.lender ? std::nullopt : cached, .row_scales = row_scales && !step.lender,
-.query_growth = step.rotation.query_growth, .growth_period = step.rotation.growth_period});
+                                .write_cache = !step.lender,
+                                .cache_dtype = step.lender ? std::nullopt : cached,
+                                .row_scales = row_scales && !step.lender,
+                                .query_growth = step.rotation.query_growth,
+                                .growth_period = step.rotation.growth_period});
   }
   if (step.gated)
     call.gate = want(GatedNormSpec{
@@ -286,20 +291,29 @@ ComposedPlan::Recur ComposedPlan::lower(const DeltaNet& step, bool /*adds*/) {
 }
 
 ComposedPlan::Scan ComposedPlan::lower(const Mamba& step, bool /*adds*/) {
-  return {step, want(CausalConvSpec{.channels = step.channels(), .width = step.conv_width, .bias = step.conv_bias != nullptr}),
+  return {step,
+          want(CausalConvSpec{
+              .channels = step.channels(), .width = step.conv_width, .bias = step.conv_bias != nullptr}),
           want(Mamba2Spec{dtype, step.heads, step.groups, step.head_dim, step.state_dim}),
-          want(GatedNormSpec{.heads = step.groups, .head_dim = step.outputs() / step.groups, .epsilon = step.output_norm.epsilon, .gate_first = true})};
+          want(GatedNormSpec{.heads = step.groups,
+                             .head_dim = step.outputs() / step.groups,
+                             .epsilon = step.output_norm.epsilon,
+                             .gate_first = true})};
 }
 
 ComposedPlan::GateByToken ComposedPlan::lower(const TokenGate& step, bool /*adds*/) {
   const auto look_up = [&](const Lookup& lookup) {
-    return want(EmbeddingSpec{.vocabulary = lookup.table->rows(), .hidden = static_cast<int>(lookup.table->shape[1]), .scale = lookup.scale});
+    return want(EmbeddingSpec{.vocabulary = lookup.table->rows(),
+                              .hidden = static_cast<int>(lookup.table->shape[1]),
+                              .scale = lookup.scale});
   };
   const std::string body = fmt::format(
-      "const float up = (projected * rsqrtf(row_mean(projected * projected) + {:a}f) * weight + own) * 0.70710678f;\nreturn {};",
+      "const float up = (projected * rsqrtf(row_mean(projected * projected) + {:a}f) * weight + own) * "
+      "0.70710678f;\nreturn {};",
       static_cast<float>(step.norm.epsilon), step.gate.snippet);
   const TensorTypes inputs{{"gate", dtype}, {"projected", dtype}, {"weight", dtype}, {"own", dtype}};
-  return {step, look_up(step.embedding), lower(step.projection, false), look_up(step.own), want(RowwiseSpec{dtype, step.outputs(), inputs, {}, body})};
+  return {step, look_up(step.embedding), lower(step.projection, false), look_up(step.own),
+          want(RowwiseSpec{dtype, step.outputs(), inputs, {}, body})};
 }
 
 void ComposedPlan::compile(const Compiler& compiler) {

@@ -123,7 +123,9 @@ class ComposedPlan {
   static constexpr int hidden_state = -1;  // in place of a buffer
 
   struct Call {
-    std::variant<Normalize, Sum, Project, Attend, AttendToLatents, Recur, Scan, Mix, GateByToken, Tap, Collect> how;
+    std::variant<Normalize, Sum, Project, Attend, AttendToLatents, Recur, Scan, Mix, GateByToken, Tap,
+                 Collect>
+        how;
     const Step* step;  // unless it is no step's, as the head's norm is not
     int from;          // the buffer of x
     int to;            // and that of y, which is scratch if the op itself adds to the hidden state

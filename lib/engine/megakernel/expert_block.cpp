@@ -45,12 +45,15 @@ ExpertBlock ExpertBlock::of(const Layer& layer) {
     block.expand = before(contract).as<Projection>();
     block.mlp_norm = norm_of_hidden(before(before(contract)));
     require(end.adds() && block.expand != nullptr && block.contract != nullptr &&
-            (block.out_of != nullptr ? next.adds() : block.post_norm != nullptr && end.side == next.output &&
-                 block.branch_norms[0] != nullptr && block.branch_norms[1] != nullptr));
+            (block.out_of != nullptr
+                 ? next.adds()
+                 : block.post_norm != nullptr && end.side == next.output &&
+                       block.branch_norms[0] != nullptr && block.branch_norms[1] != nullptr));
   }
   block.first = *met.begin();
   block.last = *met.rbegin();
-  require(block.last - block.first + 1 == std::ssize(met) && (block.into == nullptr) == (block.out_of == nullptr));
+  require(block.last - block.first + 1 == std::ssize(met) &&
+          (block.into == nullptr) == (block.out_of == nullptr));
   return block;
 }
 

@@ -49,7 +49,8 @@ void MegakernelInstance::upload_maps(const DeviceWeights& weights) const {
       const bool is_own = &own == &boxes.of[boxes.extras] && !format.zero_points;
       const bool in_scales = is_own || &own == &boxes.of[boxes.scales];
       const std::int64_t tile_words = in_scales ? shape.tile_scale_bytes() / 4 : own.tile_rows * row_words;
-      const auto* start = static_cast<const std::byte*>(weights.start()) + (is_own ? shape.layout.own_scales_offset(shape.inputs) : 0);
+      const auto* start = static_cast<const std::byte*>(weights.start()) +
+                          (is_own ? shape.layout.own_scales_offset(shape.inputs) : 0);
       const std::array<detail::MappedAxis, 4> axes{
           {{row_words, 1, own.width() / 4},
            {own.tile_rows, row_words, own.rows},

@@ -15,7 +15,10 @@ namespace kjit::models {
 namespace {
 
 void describe_convolution(Config& spec, const auto& step) {
-  spec.set("conv_width", step.conv_width).set("first_channel", step.first_channel()).set("channels", step.channels()).set("conv_biased", step.conv_bias != nullptr);
+  spec.set("conv_width", step.conv_width)
+      .set("first_channel", step.first_channel())
+      .set("channels", step.channels())
+      .set("conv_biased", step.conv_bias != nullptr);
 }
 
 }  // namespace
@@ -27,13 +30,22 @@ void describe(Config& spec, const DeltaNet& step) {
       .set("key_dim", step.key_dim)
       .set("value_dim", step.value_dim)
       .set("query_scale", static_cast<float>(1 / std::sqrt(step.key_dim)));
-  spec.set("norm_heads", step.value_heads).set("norm_dim", step.value_dim).set("first_gate", step.channels()).set("gate_first", false);
+  spec.set("norm_heads", step.value_heads)
+      .set("norm_dim", step.value_dim)
+      .set("first_gate", step.channels())
+      .set("gate_first", false);
 }
 
 void describe(Config& spec, const Mamba& step) {
   describe_convolution(spec, step);
-  spec.set("heads", step.heads).set("groups", step.groups).set("head_dim", step.head_dim).set("state_dim", step.state_dim);
-  spec.set("norm_heads", step.groups).set("norm_dim", step.outputs() / step.groups).set("first_gate", 0).set("gate_first", true);
+  spec.set("heads", step.heads)
+      .set("groups", step.groups)
+      .set("head_dim", step.head_dim)
+      .set("state_dim", step.state_dim);
+  spec.set("norm_heads", step.groups)
+      .set("norm_dim", step.outputs() / step.groups)
+      .set("first_gate", 0)
+      .set("gate_first", true);
 }
 
 void describe(Config& spec, const Norm& step, const std::string& prefix) {
@@ -52,8 +64,9 @@ void ListWriter::require_chain() const {
     const bool feeds_gate = reader != nullptr && reader->as<TokenGate>() != nullptr;
     const bool fits = each.as<Gather>() != nullptr || each.as<Keep>() != nullptr ? reads_hidden
                       : is_norm ? (reads_hidden ? !each.adds() : each.adds() && after_projection)
-                      : each.as<Projection>() != nullptr ? reads_hidden == feeds_gate
-                      : after_projection && !each.adds() && each.as<Moe>() == nullptr;
+                      : each.as<Projection>() != nullptr
+                          ? reads_hidden == feeds_gate
+                          : after_projection && !each.adds() && each.as<Moe>() == nullptr;
     if (std::exchange(latest, each.output) != each.input || !fits || each.side)
       fail<Unavailable>(
           "it takes blocks that each run from a norm of the hidden state to a sum, with no side branch");
@@ -70,11 +83,13 @@ int ListWriter::tap(const Norm* norm) const {
 int ListWriter::channel_of(const Attention& step) const {
   std::vector<const Attention*> lenders;
   for (const Attention* each : config.ops_of<Attention>()) {
-    if (each->lender && std::ranges::count(lenders, &config.owner_of(*each)) == 0) lenders.push_back(&config.owner_of(*each));
+    if (each->lender && std::ranges::count(lenders, &config.owner_of(*each)) == 0)
+      lenders.push_back(&config.owner_of(*each));
   }
   if (lenders.size() > 2) fail<Unavailable>("it takes at most two layers that lend their keys");
   const auto found = std::ranges::find(lenders, &step);
-  return found == lenders.end() ? mega::projected_channel : mega::lent_channel + static_cast<int>(found - lenders.begin());
+  return found == lenders.end() ? mega::projected_channel
+                                : mega::lent_channel + static_cast<int>(found - lenders.begin());
 }
 
 const Projection* ListWriter::next_projection() const {

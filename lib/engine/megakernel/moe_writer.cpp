@@ -18,8 +18,8 @@ class MoeWriter {
   MoeWriter(ListWriter& list, ProjectionWriter& projections, const Moe& step)
       : list_{list}, projections_{projections}, step_{step} {
     if (step.width % least_width != 0)
-      fail<Unavailable>("it takes experts whose width is a multiple of {}, and the model has {}",
-                        least_width, step.width);
+      fail<Unavailable>("it takes experts whose width is a multiple of {}, and the model has {}", least_width,
+                        step.width);
     if (block_.expand != nullptr && block_.expand->gate && !block_.expand->applies_gate())
       fail<Unavailable>("it takes a shared expert whose gate and up projections have one format");
   }
@@ -36,23 +36,30 @@ class MoeWriter {
 
  private:
   void route() {
-    project(step_.router, Phase::route, {.norm = block_.router_norm}, [&](Entry& /*entry*/, const ProductPlan& plan) {
-      list_.need_packets(mega::routed_channel, plan.first_output + plan.outputs);
-      return "SentLogits<Config>";
-    });
-    if (block_.expand != nullptr) send(*block_.expand, Phase::none, {.norm = block_.mlp_norm}, mega::inner_channel, inner_);
-    if (block_.into != nullptr) send(*block_.into, Phase::none, {.norm = block_.experts_norm}, mega::projected_channel);
+    project(step_.router, Phase::route, {.norm = block_.router_norm},
+            [&](Entry& /*entry*/, const ProductPlan& plan) {
+              list_.need_packets(mega::routed_channel, plan.first_output + plan.outputs);
+              return "SentLogits<Config>";
+            });
+    if (block_.expand != nullptr)
+      send(*block_.expand, Phase::none, {.norm = block_.mlp_norm}, mega::inner_channel, inner_);
+    if (block_.into != nullptr)
+      send(*block_.into, Phase::none, {.norm = block_.experts_norm}, mega::projected_channel);
   }
 
   void expand() {
-    if (block_.contract != nullptr) send(*block_.contract, Phase::mlp_in, {.channel = mega::inner_channel, .first = inner_}, mega::shared_channel);
+    if (block_.contract != nullptr)
+      send(*block_.contract, Phase::mlp_in, {.channel = mega::inner_channel, .first = inner_},
+           mega::shared_channel);
     choose(block_.contract != nullptr ? Phase::none : Phase::mlp_in);
     const int channel = block_.into != nullptr ? mega::projected_channel : mega::no_channel;
-    project(gate_up_, Phase::none, {true, 2, block_.experts_norm, channel}, [&](Entry& entry, const ProductPlan& plan) {
-      return fmt::format("Weighted<Config, {}>", projections_.hands_over(gate_up_, down_)
-                                                     ? projections_.hand_over(entry, plan, down_)
-                                                     : projections_.send(entry, plan, mega::inner_channel));
-    });
+    project(gate_up_, Phase::none, {true, 2, block_.experts_norm, channel},
+            [&](Entry& entry, const ProductPlan& plan) {
+              return fmt::format("Weighted<Config, {}>",
+                                 projections_.hands_over(gate_up_, down_)
+                                     ? projections_.hand_over(entry, plan, down_)
+                                     : projections_.send(entry, plan, mega::inner_channel));
+            });
   }
 
   void contract() {
@@ -68,7 +75,9 @@ class MoeWriter {
   void add(const Projection& step, const ProjectionWriter::Wiring& wiring, int shared_age) {
     project(step, Phase::mlp_out, wiring, [&](Entry& entry, const ProductPlan& /*plan*/) {
       projections_.add_residual(entry);
-      entry.spec.set("experts", step_.routing.experts).set("shared_gated", step_.shared && step_.shared->gated).set("shared_age", shared_age);
+      entry.spec.set("experts", step_.routing.experts)
+          .set("shared_gated", step_.shared && step_.shared->gated)
+          .set("shared_age", shared_age);
       return block_.contract != nullptr ? "AddedWithShared<Config>" : "AddedOutputs<Config>";
     });
   }
@@ -82,8 +91,11 @@ class MoeWriter {
                          });
   }
 
-  void send(const Projection& step, Phase name, const ProjectionWriter::Wiring& wiring, int channel, int first = 0) {
-    project(step, name, wiring, [&](Entry& entry, const ProductPlan& plan) { return projections_.send(entry, plan, channel, first); });
+  void send(const Projection& step, Phase name, const ProjectionWriter::Wiring& wiring, int channel,
+            int first = 0) {
+    project(step, name, wiring, [&](Entry& entry, const ProductPlan& plan) {
+      return projections_.send(entry, plan, channel, first);
+    });
   }
 
   ProductPlan plan_of(const Projection& step, bool routed) const {
@@ -96,8 +108,9 @@ class MoeWriter {
     ops::Definition<RouteExpertsSpec>::fields(step_.routing, writer);
     entry.spec.set("name", static_cast<int>(name))
         .set("takers", std::max(plan_of(gate_up_, true).takers(), plan_of(down_, true).takers()));
-    entry.add(
-        mega::ChoiceOperands{static_cast<const float*>(list_.place(step_.bias)), static_cast<const float*>(list_.place(step_.scales)), describe_next(entry.spec)});
+    entry.add(mega::ChoiceOperands{static_cast<const float*>(list_.place(step_.bias)),
+                                   static_cast<const float*>(list_.place(step_.scales)),
+                                   describe_next(entry.spec)});
     list_.emit("Choose<Config>", entry);
     list_.made.top_k = std::max(list_.made.top_k, step_.routing.top_k);
   }
@@ -123,7 +136,8 @@ class MoeWriter {
   const Moe& step_;
   const ExpertBlock& block_ = list_.experts();
   int inner_ = step_.routing.top_k * step_.width;
-  Projection gate_up_{{step_.gate_up}, step_.gate_up_bias, step_.inputs(), inner_, step_.gate, {}, step_.change};
+  Projection gate_up_{{step_.gate_up}, step_.gate_up_bias, step_.inputs(), inner_, step_.gate, {},
+                      step_.change};
   Projection down_{{step_.down}, step_.down_bias, inner_, step_.inputs()};
 };
 

@@ -77,7 +77,7 @@ mega::AttentionOperands operands_of(const ListWriter& list, const Attention& ste
           kept.pages[1].data,
           (kept.head_scales ? kept.head_scales : kept.row_scales()).data,
           page_table_of(list, kept.group),
- static_cast<const float*>(list.place(step.sinks))};
+          static_cast<const float*>(list.place(step.sinks))};
 }
 
 void write(ListWriter& list, const Attention& step) {
@@ -123,7 +123,10 @@ void write(ListWriter& list, const Attention& step) {
       .set("Element", DType::bf16)
       .set("Cached", cached)
       .set("row_scales", step.cache_format.has_row_scales(cached))
-      .set("kv_heads", head_blocks).set("stored_heads", step.kv_heads).set("teams", teams).set("team_warps", team_warps)
+      .set("kv_heads", head_blocks)
+      .set("stored_heads", step.kv_heads)
+      .set("teams", teams)
+      .set("team_warps", team_warps)
       .set("heads_per_block", group)
       .set("window", step.window)
       .set("first_key", step.first_key)
@@ -156,20 +159,26 @@ void write(ListWriter& list, const Attention& step) {
 void write(ListWriter& /*list*/, const Mla& /*step*/) { fail<Unavailable>("it has no latent attention"); }
 
 /// A warp's inputs have two vectors of `dim`.
-void write_recurrence(ListWriter& list, const auto& step, std::string_view strip, int dim, const Weight& skip) {
+void write_recurrence(ListWriter& list, const auto& step, std::string_view strip, int dim,
+                      const Weight& skip) {
   list.need_scratch(mega::workers * (4 * dim + 32));
   list.need_packets(mega::mixed_channel, step.outputs() / 2);
   Entry entry;
   describe(entry.spec, step);
   entry.spec.set("Element", DType::bf16);
   const auto floats = [&](const Weight& weight) { return static_cast<const float*>(list.place(weight)); };
-  entry.add(mega::RecurrenceOperands{floats(step.a_log), floats(step.dt_bias), floats(skip), static_cast<float*>(list.first_slot(&step, 1))});
+  entry.add(mega::RecurrenceOperands{floats(step.a_log), floats(step.dt_bias), floats(skip),
+                                     static_cast<float*>(list.first_slot(&step, 1))});
   list.emit(fmt::format("Recur<{}<Config>>", strip), entry);
   ++list.made.phases;
 }
 
-void write(ListWriter& list, const DeltaNet& step) { write_recurrence(list, step, "DeltaStrip", step.key_dim, {}); }
-void write(ListWriter& list, const Mamba& step) { write_recurrence(list, step, "MambaRows", step.state_dim, step.skip); }
+void write(ListWriter& list, const DeltaNet& step) {
+  write_recurrence(list, step, "DeltaStrip", step.key_dim, {});
+}
+void write(ListWriter& list, const Mamba& step) {
+  write_recurrence(list, step, "MambaRows", step.state_dim, step.skip);
+}
 
 }  // namespace
 

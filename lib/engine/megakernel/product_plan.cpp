@@ -29,7 +29,8 @@ int pieces_of(const ProductPlan& plan) {
 int slice_registers(const Source& matrix) {
   if (!matrix.packing) return mega::slice_inputs / 4;
   const device::WeightLayout layout = packed_shape_of(matrix).layout;
-  return 2 * layout.thread_words() + (layout.zero_points ? 4 : 2) * layout.scale_rows(mega::slice_inputs) + (layout.own_scales_bytes() > 0 ? 2 : 0);
+  return 2 * layout.thread_words() + (layout.zero_points ? 4 : 2) * layout.scale_rows(mega::slice_inputs) +
+         (layout.own_scales_bytes() > 0 ? 2 : 0);
 }
 
 /// Each slab gets at least one, and the largest what is left.

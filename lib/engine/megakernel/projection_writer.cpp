@@ -71,7 +71,8 @@ std::string ProjectionWriter::add_weights(Entry& entry, const Projection& step, 
   if (list_.placement != nullptr) {
     const DeviceWeights::Tensors& own = list_.placement->weights.tensors(slab);
     std::ranges::transform(
-        std::array{own.values, own.scales, own.zeros ? own.zeros : own.scales}, operands.places, [&](const TensorView& array) {
+        std::array{own.values, own.scales, own.zeros ? own.zeros : own.scales}, operands.places,
+        [&](const TensorView& array) {
           return static_cast<int>(list_.placement->weights.offset_of(array) / mega::place_bytes);
         });
   }
@@ -126,7 +127,8 @@ std::string ProjectionWriter::add_plain_source(Entry& entry, const Wiring& wirin
     return "Embedded<Config>";
   }
   const Norm* norm = wiring.norm != nullptr ? wiring.norm : list_.writer<Norm>();
-  if (norm != nullptr || list_.step().input == Value::hidden) return add_hidden(entry, norm, wiring.age, leads);
+  if (norm != nullptr || list_.step().input == Value::hidden)
+    return add_hidden(entry, norm, wiring.age, leads);
   if (const auto* delta = list_.writer<DeltaNet>()) return add_recurrence(entry, *delta);
   if (const auto* mamba = list_.writer<Mamba>()) return add_recurrence(entry, *mamba);
   if (const auto* gate = list_.writer<TokenGate>()) {
@@ -156,10 +158,14 @@ std::string ProjectionWriter::add_hidden(Entry& entry, const Norm* norm, int age
   entry.add(mega::NormOperands{norm != nullptr ? list_.place(norm->weight) : nullptr});
   if (post_norm_ == nullptr) return "NormedHidden<Config>";
   describe(entry.spec, *post_norm_, "post_");
-  entry.spec.set("carried_from", carried_in_).set("carried_age", carried_age).set("rescales", post_norm_->rescale != nullptr);
-  entry.add(mega::PostNormOperands{list_.place(post_norm_->weight), static_cast<const float*>(list_.place(post_norm_->rescale))});
+  entry.spec.set("carried_from", carried_in_)
+      .set("carried_age", carried_age)
+      .set("rescales", post_norm_->rescale != nullptr);
+  entry.add(mega::PostNormOperands{list_.place(post_norm_->weight),
+                                   static_cast<const float*>(list_.place(post_norm_->rescale))});
   if (branch_norms_[0] == nullptr) return "NormedSum<Config, OneTerm<Config>>";
-  entry.add(mega::BranchOperands{list_.place(branch_norms_[0]->weight), list_.place(branch_norms_[1]->weight)});
+  entry.add(
+      mega::BranchOperands{list_.place(branch_norms_[0]->weight), list_.place(branch_norms_[1]->weight)});
   return "NormedSum<Config, TwoBranches<Config>>";
 }
 
@@ -180,7 +186,8 @@ void ProjectionWriter::add_residual(Entry& entry) const {
 std::string ProjectionWriter::add_convolution(Entry& entry, const ProductPlan& plan, const auto& step) const {
   if (plan.first_output >= step.first_channel() + step.channels()) return "SentOutputs<Config>";
   describe(entry.spec, step);
-  entry.add(mega::ConvolutionOperands{list_.place(step.taps), list_.place(step.conv_bias), list_.first_slot(&step, 0)});
+  entry.add(mega::ConvolutionOperands{list_.place(step.taps), list_.place(step.conv_bias),
+                                      list_.first_slot(&step, 0)});
   return "ConvolvedOutputs<Config>";
 }
 
@@ -195,7 +202,10 @@ std::string ProjectionWriter::add_outputs(Entry& entry, const Projection& step, 
     list_.sent_at[list_.channel_of(*attention)] = list_.made.phases;
     return send(entry, plan, list_.channel_of(*attention));
   }
-  std::string type = send(entry, plan, feeds_mixer() ? mega::projected_channel : list_.reader<Norm>() != nullptr ? mega::hidden_channel : mega::inner_channel);
+  std::string type = send(entry, plan,
+                          feeds_mixer()                     ? mega::projected_channel
+                          : list_.reader<Norm>() != nullptr ? mega::hidden_channel
+                                                            : mega::inner_channel);
   if (const auto* delta = list_.reader<DeltaNet>()) return add_convolution(entry, plan, *delta);
   if (const auto* mamba = list_.reader<Mamba>()) return add_convolution(entry, plan, *mamba);
   return type;
@@ -208,7 +218,8 @@ std::string ProjectionWriter::send(Entry& entry, const ProductPlan& plan, int ch
 }
 
 bool ProjectionWriter::hands_over(const Projection& step, const Projection& next) const {
-  if ((step.gate ? !step.applies_gate() : step.slabs.size() > 1) || step.outputs % mega::slice_inputs != 0) return false;
+  if ((step.gate ? !step.applies_gate() : step.slabs.size() > 1) || step.outputs % mega::slice_inputs != 0)
+    return false;
   const InputForm form = form_of(*next.slabs[0]);
   return are_published(next.inputs, list_.shape.width) && form.order.empty() && !form.rounding;
 }
@@ -222,10 +233,12 @@ std::string ProjectionWriter::hand_over(Entry& entry, const ProductPlan& plan, c
 }
 
 bool ProjectionWriter::reads_mixer() const {
-  return list_.writer<Attention>() != nullptr || list_.writer<DeltaNet>() != nullptr || list_.writer<Mamba>() != nullptr;
+  return list_.writer<Attention>() != nullptr || list_.writer<DeltaNet>() != nullptr ||
+         list_.writer<Mamba>() != nullptr;
 }
 bool ProjectionWriter::feeds_mixer() const {
-  return list_.reader<Attention>() != nullptr || list_.reader<DeltaNet>() != nullptr || list_.reader<Mamba>() != nullptr;
+  return list_.reader<Attention>() != nullptr || list_.reader<DeltaNet>() != nullptr ||
+         list_.reader<Mamba>() != nullptr;
 }
 
 void ProjectionWriter::project(const Projection& step, Phase name, const Wiring& wiring,
@@ -288,17 +301,19 @@ void ProjectionWriter::end_step(bool adds) {
 
 void ProjectionWriter::write(const Projection& step) {
   if (list_.is_in_head()) return write_head(step);
-  const Phase name = feeds_mixer()                     ? Phase::mixer_in
-                     : reads_mixer()                   ? Phase::mixer_out
-                     : list_.writer<Norm>() != nullptr || list_.step().input == Value::hidden ? Phase::mlp_in
-                                                       : Phase::mlp_out;
+  const Phase name = feeds_mixer()   ? Phase::mixer_in
+                     : reads_mixer() ? Phase::mixer_out
+                     : list_.writer<Norm>() != nullptr || list_.step().input == Value::hidden
+                         ? Phase::mlp_in
+                         : Phase::mlp_out;
   project(step, name, {}, [&](Entry& entry, const ProductPlan& plan, const std::string& product) {
     return fmt::format("Project<{}, {}>", product, add_outputs(entry, step, plan));
   });
   if (const auto* gate = list_.reader<TokenGate>()) {
-    project(gate->projection, Phase::none, {.lookup = &gate->embedding}, [&](Entry& entry, const ProductPlan& plan, const std::string& product) {
-      return fmt::format("Project<{}, {}>", product, send(entry, plan, mega::mixed_channel));
-    });
+    project(gate->projection, Phase::none, {.lookup = &gate->embedding},
+            [&](Entry& entry, const ProductPlan& plan, const std::string& product) {
+              return fmt::format("Project<{}, {}>", product, send(entry, plan, mega::mixed_channel));
+            });
   }
   end_step(list_.step().adds());
 }

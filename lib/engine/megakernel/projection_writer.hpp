@@ -28,11 +28,11 @@ class ProjectionWriter {
   /// For a projection that is one of several in a step.
   struct Wiring {
     bool routed = false;
-    int age = 1;                      // of the hidden state, in phases
-    const Norm* norm = nullptr;       // of the hidden state, which it reads. Or else it reads
-    int channel = mega::no_channel;   // this,
-    int first = 0;                    // from here on,
-    const Lookup* lookup = nullptr;   // or this, or with none of them the step's input
+    int age = 1;                     // of the hidden state, in phases
+    const Norm* norm = nullptr;      // of the hidden state, which it reads. Or else it reads
+    int channel = mega::no_channel;  // this,
+    int first = 0;                   // from here on,
+    const Lookup* lookup = nullptr;  // or this, or with none of them the step's input
   };
 
   /// An entry that publishes each form of the inputs, if they are many, and then one for each slab.

@@ -138,12 +138,17 @@ class ReferenceEngine final : public Buffers, public Engine {
       std::ranges::copy(hidden[i], &hidden_states_[(tap * layout_.chunk + i) * config_.hidden]);
   }
 
-  Rows apply(const Norm& op, const Rows& x, Trip& trip) const { return steps_.normalized(op, trip.side != nullptr ? sum_of(x, *trip.side) : x); }
+  Rows apply(const Norm& op, const Rows& x, Trip& trip) const {
+    return steps_.normalized(op, trip.side != nullptr ? sum_of(x, *trip.side) : x);
+  }
   Rows apply(const Projection& op, const Rows& x, Trip& /*trip*/) const { return steps_.project(op, x); }
-  Rows apply(const Moe& op, const Rows& x, Trip& trip) const { return steps_.mix_experts(op, x, trip.side != nullptr ? *trip.side : x); }
+  Rows apply(const Moe& op, const Rows& x, Trip& trip) const {
+    return steps_.mix_experts(op, x, trip.side != nullptr ? *trip.side : x);
+  }
 
   Rows apply(const TokenGate& op, Rows x, Trip& trip) const {
-    for (std::size_t i = 0; i < x.size(); ++i) x[i] = steps_.gate_by_token(op, x[i], trip.tokens[i].id + config_.first_token);
+    for (std::size_t i = 0; i < x.size(); ++i)
+      x[i] = steps_.gate_by_token(op, x[i], trip.tokens[i].id + config_.first_token);
     return x;
   }
 
@@ -182,7 +187,9 @@ class ReferenceEngine final : public Buffers, public Engine {
     return {};
   }
 
-  Rows apply(const Attention& op, const Rows& x, Trip& trip) { return attend(op, *pages_.at(&config_.owner_of(op)), x, trip); }
+  Rows apply(const Attention& op, const Rows& x, Trip& trip) {
+    return attend(op, *pages_.at(&config_.owner_of(op)), x, trip);
+  }
 
   Rows apply(const Mla& op, const Rows& x, Trip& trip) {
     Rows y = attend(ReferenceSteps::as_usual(op), *pages_.at(&op), steps_.expand(op, x), trip);

@@ -67,7 +67,8 @@ Vector ReferenceSteps::recur(const Mamba& step, const Vector& x, Memory& memory)
     const float decay = std::exp(-std::exp(weights_.at(step.a_log)[head]) * time);
     float* row = &memory.state[static_cast<std::size_t>(i) * step.state_dim];
     for (int n = 0; n < step.state_dim; ++n) row[n] = decay * row[n] + time * y[i] * b[n];
-    outputs[i] = (dot(row, b + step.group_rows(), step.state_dim) + weights_.at(step.skip)[head] * y[i]) * silu(x[i]);
+    outputs[i] =
+        (dot(row, b + step.group_rows(), step.state_dim) + weights_.at(step.skip)[head] * y[i]) * silu(x[i]);
   }
   const int width = step.outputs() / step.groups;
   for (int first = 0; first < step.outputs(); first += width) {

@@ -83,8 +83,10 @@ Rows ReferenceSteps::multiply(const Weight& weight, Rows x, int in_stack) const 
   return y;
 }
 
-void ReferenceSteps::finish(Vector& x, const Weight& bias, const Gate& gate, const ValueChange& change, int in_stack) const {
-  if (bias) std::transform(x.begin(), x.end(), &weights_.at(bias)[in_stack * x.size()], x.begin(), std::plus{});
+void ReferenceSteps::finish(Vector& x, const Weight& bias, const Gate& gate, const ValueChange& change,
+                            int in_stack) const {
+  if (bias)
+    std::transform(x.begin(), x.end(), &weights_.at(bias)[in_stack * x.size()], x.begin(), std::plus{});
   if (change) std::ranges::transform(x, x.begin(), change.reference);
   if (!gate) return;
   const std::size_t half = x.size() / 2;
@@ -130,7 +132,8 @@ void ReferenceSteps::prepare_heads(const Attention& step, Vector& x, int positio
   for (int i = 0; !step.lender && i < step.key_rows(); i += step.head_dim) {
     prepare(&x[step.query_rows() + i], step.key_norm);
     float* value = &x[step.query_rows() + step.key_rows() + i];
-    const float scale = step.normalizes_values ? inverse_rms(value, step.head_dim, step.query_norm.epsilon) : 1;
+    const float scale =
+        step.normalizes_values ? inverse_rms(value, step.head_dim, step.query_norm.epsilon) : 1;
     std::for_each_n(value, step.head_dim, [scale](float& element) { element *= scale; });
   }
   const int periods = position / step.rotation.growth_period;
@@ -148,7 +151,8 @@ void ReferenceSteps::normalize_jointly(const Attention& step, Vector& x, const V
   float* next = x.data();
   for (const int which : {0, 1}) {
     const float scale = 1 / std::sqrt(means[which] + static_cast<float>(step.query_norm.epsilon));
-    for (const float weight : weights_.at(which == 0 ? step.query_norm.weight : step.key_norm)) *next++ *= scale * weight;
+    for (const float weight : weights_.at(which == 0 ? step.query_norm.weight : step.key_norm))
+      *next++ *= scale * weight;
   }
 }
 
@@ -165,7 +169,8 @@ void ReferenceSteps::round_to_fp8(const Attention& step, Vector& keys_and_values
   }
 }
 
-Vector ReferenceSteps::attend(const Attention& step, const Vector& x, const std::vector<const float*>& seen) const {
+Vector ReferenceSteps::attend(const Attention& step, const Vector& x,
+                              const std::vector<const float*>& seen) const {
   const std::size_t dim = step.head_dim;
   Vector outputs(step.outputs());
   Vector scores(seen.size());
@@ -190,9 +195,11 @@ Vector ReferenceSteps::attend(const Attention& step, const Vector& x, const std:
 }
 
 Vector ReferenceSteps::gate_by_token(const TokenGate& step, Vector x, int token) const {
-  const Vector projected = normalized(step.norm, project(step.projection, {look_up(step.embedding, token)}))[0];
+  const Vector projected =
+      normalized(step.norm, project(step.projection, {look_up(step.embedding, token)}))[0];
   const Vector own = look_up(step.own, token);
-  for (std::size_t i = 0; i < x.size(); ++i) x[i] = step.gate.reference(x[i], (projected[i] + own[i]) / std::numbers::sqrt2_v<float>);
+  for (std::size_t i = 0; i < x.size(); ++i)
+    x[i] = step.gate.reference(x[i], (projected[i] + own[i]) / std::numbers::sqrt2_v<float>);
   return x;
 }
 

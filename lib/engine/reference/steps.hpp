@@ -74,7 +74,8 @@ class ReferenceSteps {
  private:
   void normalize(const Norm& step, float* x) const;
   Rows multiply(const Weight& weight, Rows x, int in_stack = 0) const;
-  void finish(Vector& x, const Weight& bias, const Gate& gate = {}, const ValueChange& change = {}, int in_stack = 0) const;
+  void finish(Vector& x, const Weight& bias, const Gate& gate = {}, const ValueChange& change = {},
+              int in_stack = 0) const;
   Vector convolve(const Recurrence& step, const float* x, Memory& memory) const;
 
   const HostWeights& weights_;

@@ -14,7 +14,8 @@ using device::WeightType;
 std::optional<Packing> rounded(const Source::Part& part, std::optional<WeightType> type, int hidden) {
   const int usual_size = std::gcd(hidden, 128);
   const int group_size = std::gcd(usual_size, static_cast<int>(part.shape[1]));
-  const bool is_uneven_expert = part.is_in_stack() && (part.shape[0] % usual_size != 0 || group_size != usual_size);
+  const bool is_uneven_expert =
+      part.is_in_stack() && (part.shape[0] % usual_size != 0 || group_size != usual_size);
   if (!type || part.delicate || group_size < 32 || is_uneven_expert) return {};
   Packing packing{.format = {.group_size = is_integer(*type) ? group_size : 0}, .on_load = true};
   ops::set_type(packing.format, *type);

@@ -28,12 +28,16 @@ Wire LayerBlueprint::norm(Wire x, std::string_view name) {
   return append({model_.norm(name_of(name), model_.config.hidden), x.value}, model_.config.hidden);
 }
 
-void LayerBlueprint::read_recurrence(Recurrence& step, std::string_view module, int channels, int heads, int norm_width) const {
+void LayerBlueprint::read_recurrence(Recurrence& step, std::string_view module, int channels, int heads,
+                                     int norm_width) const {
   const auto own = [&](std::string_view name) { return fmt::format("{}.{}", module, name); };
-  step.taps = weight_of({.parts = {{name_of(own("conv1d.weight")), {channels, 1, step.conv_width}}}, .shape = {step.conv_width, channels}, .transposed = true});
+  step.taps = weight_of({.parts = {{name_of(own("conv1d.weight")), {channels, 1, step.conv_width}}},
+                         .shape = {step.conv_width, channels},
+                         .transposed = true});
   step.a_log = tensor(own("A_log"), {heads}, DType::f32);
   step.dt_bias = tensor(own("dt_bias"), {heads}, DType::f32);
-  step.output_norm = {tensor(own("norm.weight"), {norm_width}, DType::f32), NormWeight::plain, model_.config.head.norm.epsilon};
+  step.output_norm = {tensor(own("norm.weight"), {norm_width}, DType::f32), NormWeight::plain,
+                      model_.config.head.norm.epsilon};
 }
 
 Projection LayerBlueprint::projection(int inputs, std::span<const Module> modules, bool bias,
@@ -44,7 +48,8 @@ Projection LayerBlueprint::projection(int inputs, std::span<const Module> module
   for (const Module& module : modules) {
     weights.parts.push_back({name_of(module.name) + ".weight", {module.rows, inputs}, module.delicate});
     if (!module.fused.empty()) {
-      weights.parts.back().fused = std::make_shared<Source::Part>(Source::Part{module.fused + ".weight", {module.fused_rows, inputs}});
+      weights.parts.back().fused =
+          std::make_shared<Source::Part>(Source::Part{module.fused + ".weight", {module.fused_rows, inputs}});
       weights.parts.back().rows = module.place;
     }
     biases.parts.push_back({name_of(module.name) + ".bias", {module.rows}});
@@ -101,7 +106,8 @@ void LayerBlueprint::mlp(bool bias) {
   add(expand(norm("post_attention_layernorm"), bias), "mlp.down_proj", bias);
 }
 
-void Blueprint::begin(Json::Object defaults, NormWeight norms, std::array<std::string_view, 2> table_and_norm) {
+void Blueprint::begin(Json::Object defaults, NormWeight norms,
+                      std::array<std::string_view, 2> table_and_norm) {
   keys.set_defaults(std::move(defaults));
   config.vocabulary = keys.count("vocab_size", max_width);
   config.hidden = keys.count("hidden_size", max_width);
@@ -112,8 +118,9 @@ void Blueprint::begin(Json::Object defaults, NormWeight norms, std::array<std::s
   ops::require_not_negative("rms_norm_eps", usual_norm_.epsilon);
   read_gate();
 
-  config.lookup.table = weight_of({{{fmt::format("model.{}.weight", table_and_norm[0]), {config.vocabulary, config.hidden}}},
-                                   {padded_rows(config.vocabulary), config.hidden}});
+  config.lookup.table =
+      weight_of({{{fmt::format("model.{}.weight", table_and_norm[0]), {config.vocabulary, config.hidden}}},
+                 {padded_rows(config.vocabulary), config.hidden}});
   config.head.norm = norm(fmt::format("model.{}", table_and_norm[1]), config.hidden);
   config.tie(keys.get<bool>("tie_word_embeddings", false));
 }
@@ -163,7 +170,8 @@ std::vector<bool> Blueprint::read_layer_types(std::string_view other, const std:
   return read_kinds("layer_types", {"full_attention", other}, usual);
 }
 
-std::vector<bool> Blueprint::read_kinds(std::string_view key, std::array<std::string_view, 2> kinds, const std::function<bool(int)>& usual) {
+std::vector<bool> Blueprint::read_kinds(std::string_view key, std::array<std::string_view, 2> kinds,
+                                        const std::function<bool(int)>& usual) {
   std::vector<bool> found;
   const Json* types = keys.find(key);
   if (types == nullptr) {
@@ -173,8 +181,7 @@ std::vector<bool> Blueprint::read_kinds(std::string_view key, std::array<std::st
   blaming(key, [&] {
     for (const Json& type : types->array()) {
       const std::string name = lowercase(type.string());
-      if (name != kinds[0] && name != kinds[1])
-        fail("{} is not supported for this model_type", quote(name));
+      if (name != kinds[0] && name != kinds[1]) fail("{} is not supported for this model_type", quote(name));
       found.push_back(name != kinds[0]);
     }
     if (std::ssize(found) != layers()) fail("expected {} of them, got {}", layers(), found.size());

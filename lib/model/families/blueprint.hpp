@@ -87,12 +87,13 @@ class LayerBlueprint {
 
   /// In place of `mlp`.
   void experts(const ExpertsBlueprint& experts, std::string_view norm_name = "post_attention_layernorm");
-  
+
   /// Its experts work on so many features.
   Moe mixture(const ExpertsBlueprint& experts, int features) const;
 
   /// Gives a recurrence the weights that they all have, in this module.
-  void read_recurrence(Recurrence& step, std::string_view module, int channels, int heads, int norm_width) const;
+  void read_recurrence(Recurrence& step, std::string_view module, int channels, int heads,
+                       int norm_width) const;
 
   Weight tensor(std::string_view name, const Dims& shape, DType dtype = DType::bf16) const;
   std::string name_of(std::string_view name) const { return prefix_ + std::string{name}; }
@@ -117,7 +118,7 @@ class Blueprint {
   /// Reads the sizes, and describes all but the layers. `defaults` are transformers', for keys that are left
   /// out.
   void begin(Json::Object defaults = {}, NormWeight norms = NormWeight::plain,
- std::array<std::string_view, 2> table_and_norm = {"embed_tokens", "norm"});
+             std::array<std::string_view, 2> table_and_norm = {"embed_tokens", "norm"});
 
   int layers() const { return static_cast<int>(config.layers.size()); }
   LayerBlueprint layer(int index) {
@@ -131,7 +132,8 @@ class Blueprint {
   Attention read_attention(bool rotated = true);
 
   /// Their count is under either of its `spellings`. It passes over what only training uses.
-  ExpertsBlueprint read_experts(std::array<std::string_view, 2> spellings, std::string_view width_key, std::string_view top_key = "num_experts_per_tok");
+  ExpertsBlueprint read_experts(std::array<std::string_view, 2> spellings, std::string_view width_key,
+                                std::string_view top_key = "num_experts_per_tok");
 
   /// Whether each layer has experts, as Qwen says it.
   std::vector<bool> read_sparse_layers();
@@ -141,7 +143,8 @@ class Blueprint {
   std::vector<bool> read_layer_types(std::string_view other, const std::function<bool(int layer)>& usual);
 
   /// The same for another key: whether each is of the second kind.
-  std::vector<bool> read_kinds(std::string_view key, std::array<std::string_view, 2> kinds, const std::function<bool(int layer)>& usual);
+  std::vector<bool> read_kinds(std::string_view key, std::array<std::string_view, 2> kinds,
+                               const std::function<bool(int layer)>& usual);
 
   /// Each layer's window, which is sliding_window or 0.
   std::vector<int> read_windows(const std::function<bool(int layer)>& usually_slides);
@@ -160,7 +163,7 @@ class Blueprint {
   ModelConfig config;
   int intermediate = 0;
   Gate gate{};
-  ValueChange activation{};  // in place of the gate
+  ValueChange activation{};   // in place of the gate
   double residual_scale = 1;  // of what `add` adds
   std::map<std::string, std::string, std::less<>> rope_spellings;
   bool grows_queries = false;

@@ -13,7 +13,11 @@ namespace {
 constexpr double inner_epsilon = 1e-6;  // whatever the config says
 
 Json::Object defaults_with(Json::Object own) {
-  for (const auto& [key, usual] : {std::pair{"kv_lora_rank", 512}, {"q_lora_rank", 1536}, {"qk_nope_head_dim", 128}, {"qk_rope_head_dim", 64}, {"v_head_dim", 128}}) {
+  for (const auto& [key, usual] : {std::pair{"kv_lora_rank", 512},
+                                   {"q_lora_rank", 1536},
+                                   {"qk_nope_head_dim", 128},
+                                   {"qk_rope_head_dim", 64},
+                                   {"v_head_dim", 128}}) {
     if (std::ranges::count(own, key, &Json::Object::value_type::first) == 0) own.emplace_back(key, usual);
   }
   return own;
@@ -81,7 +85,8 @@ void read_groups(Keys& keys, RouteExpertsSpec& routing) {
 /// For each layer, and then for the one that predicts a further token.
 std::vector<bool> read_first_dense(Blueprint& model) {
   std::vector<bool> dense(model.layers() + 1);
-  std::fill_n(dense.begin(), std::clamp(model.keys.get<int>("first_k_dense_replace"), 0, model.layers() + 1), true);
+  std::fill_n(dense.begin(), std::clamp(model.keys.get<int>("first_k_dense_replace"), 0, model.layers() + 1),
+              true);
   return dense;
 }
 
@@ -161,11 +166,23 @@ void families::deepseek_v3(Blueprint& model) {
 void families::kimi_k2(Blueprint& model) { deepseek_v3(model); }
 
 void families::glm4_moe_lite(Blueprint& model) {
-  model.begin(defaults_with({{"num_key_value_heads", 20}, {"q_lora_rank", 768}, {"qk_nope_head_dim", 192}, {"v_head_dim", 256},
-      {"n_routed_experts", 64}, {"num_experts_per_tok", 4}, {"moe_intermediate_size", 1536}, {"n_shared_experts", 1},
-      {"routed_scaling_factor", 1.8}, {"n_group", 1}, {"topk_group", 1}, {"norm_topk_prob", true}, {"rope_interleave", true}, {"rms_norm_eps", 1e-5}}));
+  model.begin(defaults_with({{"num_key_value_heads", 20},
+                             {"q_lora_rank", 768},
+                             {"qk_nope_head_dim", 192},
+                             {"v_head_dim", 256},
+                             {"n_routed_experts", 64},
+                             {"num_experts_per_tok", 4},
+                             {"moe_intermediate_size", 1536},
+                             {"n_shared_experts", 1},
+                             {"routed_scaling_factor", 1.8},
+                             {"n_group", 1},
+                             {"topk_group", 1},
+                             {"norm_topk_prob", true},
+                             {"rope_interleave", true},
+                             {"rms_norm_eps", 1e-5}}));
   model.keys.pass_over_at({{"first_k_dense_replace", 1}, {"partial_rotary_factor", 1.0}});
-  std::vector<bool> dense = model.read_kinds("mlp_layer_types", {"sparse", "dense"}, [](int layer) { return layer == 0; });
+  std::vector<bool> dense =
+      model.read_kinds("mlp_layer_types", {"sparse", "dense"}, [](int layer) { return layer == 0; });
   dense.push_back(false);
   describe_v3(model, dense);
 }

@@ -9,16 +9,15 @@ namespace kjit::models {
 namespace {
 
 Json::Object defaults_with(Json::Object own) {
-  own.insert(own.end(), {
-          {"hidden_size", 2304},
-          {"intermediate_size", 9216},
-          {"num_hidden_layers", 26},
-          {"num_attention_heads", 8},
-          {"num_key_value_heads", 4},
-          {"head_dim", 256},
-          {"hidden_activation", "gelu_pytorch_tanh"},
-          {"sliding_window", 4096},
-          {"tie_word_embeddings", true}});
+  own.insert(own.end(), {{"hidden_size", 2304},
+                         {"intermediate_size", 9216},
+                         {"num_hidden_layers", 26},
+                         {"num_attention_heads", 8},
+                         {"num_key_value_heads", 4},
+                         {"head_dim", 256},
+                         {"hidden_activation", "gelu_pytorch_tanh"},
+                         {"sliding_window", 4096},
+                         {"tie_word_embeddings", true}});
   return own;
 }
 
@@ -67,7 +66,10 @@ void describe_layer(Blueprint& model, int index, const Attention& attention, boo
 }  // namespace
 
 void families::gemma2(Blueprint& model) {
-  Attention attention = begin(model, {{"vocab_size", 256000}, {"max_position_embeddings", 8192}, {"final_logit_softcapping", 30.0}, {"attn_logit_softcapping", 50.0}});
+  Attention attention = begin(model, {{"vocab_size", 256000},
+                                      {"max_position_embeddings", 8192},
+                                      {"final_logit_softcapping", 30.0},
+                                      {"attn_logit_softcapping", 50.0}});
   attention.rotation = read_rotation(model, attention.head_dim);
   attention.score = model.read_cap("attn_logit_softcapping");
   model.keys.pass_over({"hidden_act", "sliding_window_size"});  // which repeat other keys

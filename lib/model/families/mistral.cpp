@@ -29,10 +29,19 @@ void families::mistral(Blueprint& model) {
 void families::ministral(Blueprint& model) { mistral(model); }
 
 void families::ministral3(Blueprint& model) {
-  const Json::Object yarn{{"rope_type", "yarn"}, {"rope_theta", 1e6}, {"factor", 16.0}, {"original_max_position_embeddings", 16384},
-                          {"mscale", 1.0}, {"mscale_all_dim", 1.0}, {"llama_4_scaling_beta", 0.1}};
+  const Json::Object yarn{{"rope_type", "yarn"},
+                          {"rope_theta", 1e6},
+                          {"factor", 16.0},
+                          {"original_max_position_embeddings", 16384},
+                          {"mscale", 1.0},
+                          {"mscale_all_dim", 1.0},
+                          {"llama_4_scaling_beta", 0.1}};
   model.keys.refuse("layer_types");
-  model.begin({{"num_key_value_heads", 8}, {"head_dim", 128}, {"max_position_embeddings", 262144}, {"rms_norm_eps", 1e-5}, {"rope_parameters", yarn}});
+  model.begin({{"num_key_value_heads", 8},
+               {"head_dim", 128},
+               {"max_position_embeddings", 262144},
+               {"rms_norm_eps", 1e-5},
+               {"rope_parameters", yarn}});
   model.grows_queries = true;
   describe(model);
 }
@@ -41,7 +50,8 @@ void families::ministral3(Blueprint& model) {
 void families::mistral3(Blueprint& model) {
   const std::string type = model.keys.word("model_type", "mistral");
   if (type != "mistral" && type != "ministral" && type != "ministral3")
-    fail("text_config: the model_type {} is not supported; mistral, ministral and ministral3 are", quote(type));
+    fail("text_config: the model_type {} is not supported; mistral, ministral and ministral3 are",
+         quote(type));
   type == "ministral3" ? ministral3(model) : mistral(model);
   model.config.tie(true);  // unless the checkpoint has a head
 }

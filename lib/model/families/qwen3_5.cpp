@@ -18,30 +18,40 @@ Wire project_apart(LayerBlueprint& layer, Wire x, const DeltaNet& delta) {
 /// Each key head has its rows of q, k, v and z in one tensor, and those of b and a in another.
 Wire project_by_key_head(LayerBlueprint& layer, Wire x, const DeltaNet& delta) {
   const auto module = [&](std::string_view letter, std::string_view letters, int first, int run, int stride) {
-    return LayerBlueprint::Module{fmt::format("linear_attn.in_proj_{}", letter), delta.key_heads * run, letters == "ba",
-                                  layer.name_of(fmt::format("linear_attn.in_proj_{}", letters)), delta.key_heads * stride, {first, run, stride}};
+    return LayerBlueprint::Module{fmt::format("linear_attn.in_proj_{}", letter),
+                                  delta.key_heads * run,
+                                  letters == "ba",
+                                  layer.name_of(fmt::format("linear_attn.in_proj_{}", letters)),
+                                  delta.key_heads * stride,
+                                  {first, run, stride}};
   };
   const int key = delta.key_dim;
   const int heads = delta.value_heads / delta.key_heads;
   const int value = heads * delta.value_dim;
   const int all = 2 * (key + value);
-  return layer.project(x, {module("q", "qkvz", 0, key, all), module("k", "qkvz", key, key, all), module("v", "qkvz", 2 * key, value, all),
-                           module("z", "qkvz", 2 * key + value, value, all), module("a", "ba", heads, heads, 2 * heads), module("b", "ba", 0, heads, 2 * heads)});
+  return layer.project(
+      x, {module("q", "qkvz", 0, key, all), module("k", "qkvz", key, key, all),
+          module("v", "qkvz", 2 * key, value, all), module("z", "qkvz", 2 * key + value, value, all),
+          module("a", "ba", heads, heads, 2 * heads), module("b", "ba", 0, heads, 2 * heads)});
 }
 
 using Project = decltype(&project_apart);
 
 void recur(Blueprint& model, LayerBlueprint& layer, Project project) {
   const auto size = [&](std::string_view key) { return model.keys.count(key, 1024); };
-  DeltaNet delta{{size("linear_conv_kernel_dim")}, size("linear_num_key_heads"), size("linear_num_value_heads"), size("linear_key_head_dim"), size("linear_value_head_dim")};
+  DeltaNet delta{{size("linear_conv_kernel_dim")},
+                 size("linear_num_key_heads"),
+                 size("linear_num_value_heads"),
+                 size("linear_key_head_dim"),
+                 size("linear_value_head_dim")};
   ops::require_groups("linear_num_value_heads", delta.value_heads, "linear_num_key_heads", delta.key_heads);
   layer.read_recurrence(delta, "linear_attn", delta.channels(), delta.value_heads, delta.value_dim);
   const Wire heads = project(layer, layer.norm("input_layernorm"), delta);
   layer.add(layer.mix(heads, delta), "linear_attn.out_proj");
 }
 
-void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts = {}, Project project = project_apart,
- const std::vector<bool>& sparse = {}) {
+void describe(Blueprint& model, const std::optional<ExpertsBlueprint>& experts = {},
+              Project project = project_apart, const std::vector<bool>& sparse = {}) {
   if (model.gate.snippet != Gate::silu().snippet)
     fail("hidden_act: this model_type's convolution is served with silu alone");
   Attention attention = model.read_attention();
@@ -95,9 +105,17 @@ void families::qwen3_5_moe(Blueprint& model) {
 }
 
 void families::qwen3_next(Blueprint& model) {
-  model.begin({{"partial_rotary_factor", 0.25}, {"num_key_value_heads", 2}, {"head_dim", 256}, {"num_experts", 512},
-               {"num_experts_per_tok", 10}, {"moe_intermediate_size", 512}, {"linear_conv_kernel_dim", 4}, {"linear_key_head_dim", 128},
-               {"linear_value_head_dim", 128}, {"linear_num_key_heads", 16}, {"linear_num_value_heads", 32}},
+  model.begin({{"partial_rotary_factor", 0.25},
+               {"num_key_value_heads", 2},
+               {"head_dim", 256},
+               {"num_experts", 512},
+               {"num_experts_per_tok", 10},
+               {"moe_intermediate_size", 512},
+               {"linear_conv_kernel_dim", 4},
+               {"linear_key_head_dim", 128},
+               {"linear_value_head_dim", 128},
+               {"linear_num_key_heads", 16},
+               {"linear_num_value_heads", 32}},
               NormWeight::one_plus);
   ExpertsBlueprint experts = read_experts(model);
   experts.routing.normalize = model.keys.get<bool>("norm_topk_prob", true);

@@ -39,8 +39,13 @@ void families::qwen3_moe(Blueprint& model) {
 }
 
 void families::qwen3_vl_moe(Blueprint& model) {
-  model.begin({{"num_key_value_heads", 16}, {"num_experts", 60}, {"num_experts_per_tok", 4}, {"moe_intermediate_size", 1408},
-               {"rope_theta", 5e5}, {"max_position_embeddings", 128000}, {"tie_word_embeddings", !model.nested}});
+  model.begin({{"num_key_value_heads", 16},
+               {"num_experts", 60},
+               {"num_experts_per_tok", 4},
+               {"moe_intermediate_size", 1408},
+               {"rope_theta", 5e5},
+               {"max_position_embeddings", 128000},
+               {"tie_word_embeddings", !model.nested}});
   ExpertsBlueprint experts = read_experts(model);
   experts.routing.normalize = true;
   experts.axes = Source::Axes::by_shape;

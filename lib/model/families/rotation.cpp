@@ -27,7 +27,8 @@ class Scaling {
     const auto share = rope_.get<double>("partial_rotary_factor", 1);
     if (!(share >= 0 && share <= 1)) fail("partial_rotary_factor: expected 0 to 1, got {}", share);
     Rotation rotation{divided("factor", std::vector<double>(dim_ / 2, rope_.get<double>("factor", 1)))};
-    std::fill(rotation.frequencies.begin() + static_cast<int>(share * dim_ / 2), rotation.frequencies.end(), 0);
+    std::fill(rotation.frequencies.begin() + static_cast<int>(share * dim_ / 2), rotation.frequencies.end(),
+              0);
     return rotation;
   }
 
@@ -134,7 +135,8 @@ Rotation rotation_from(Blueprint& model, int head_dim, const Json& parameters, s
   if (const std::string older = spelt(rope.word("type", type)); older != type)
     model.config.unused.push_back(
         fmt::format("{}.type {}, beside the rope_type {}", name, quote(older), quote(type)));
-  const Scaling scaling{model, rope, type == "proportional" ? head_dim : rotated_dim(model, rope, head_dim), theta};
+  const Scaling scaling{model, rope, type == "proportional" ? head_dim : rotated_dim(model, rope, head_dim),
+                        theta};
   const auto rotate = [&] {
     if (type == "proportional") return scaling.proportional();
     if (type == "default") return scaling.plain();
@@ -142,7 +144,8 @@ Rotation rotation_from(Blueprint& model, int head_dim, const Json& parameters, s
     if (type == "llama3") return scaling.llama3();
     if (type == "longrope") return scaling.longrope();
     if (type == "yarn") return scaling.yarn();
-    fail("the rope_type {} is not supported; default, linear, llama3, longrope, proportional and yarn are", quote(type));
+    fail("the rope_type {} is not supported; default, linear, llama3, longrope, proportional and yarn are",
+         quote(type));
   };
   Rotation rotation = rotate();
   if (model.grows_queries) {

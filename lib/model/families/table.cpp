@@ -31,8 +31,7 @@ const Family& family_of(const std::string& type) {
 }
 
 void refuse_unserved(Keys& keys) {
-  for (const char* key :
-       {"transformers_weights", "configuration_files", "attention_chunk_size"})
+  for (const char* key : {"transformers_weights", "configuration_files", "attention_chunk_size"})
     keys.refuse(key);
   if (!keys.get<bool>("is_causal", true)) fail("is_causal: false is not supported");
 }
@@ -55,8 +54,10 @@ constexpr std::array<std::string_view, 5> harmless{
     "finetuning_task problem_type id2label label2id task_specific_params tf_legacy_loss ignore_index "
     "is_decoder",
     // Images, and multi-token prediction.
-    "vision_config image_token_index boi_token_index eoi_token_index mm_tokens_per_image projector_hidden_act "
- "vision_feature_layer multimodal_projector_bias spatial_merge_size audio_config eoa_token_index vision_soft_tokens_per_image "
+    "vision_config image_token_index boi_token_index eoi_token_index mm_tokens_per_image "
+    "projector_hidden_act "
+    "vision_feature_layer multimodal_projector_bias spatial_merge_size audio_config eoa_token_index "
+    "vision_soft_tokens_per_image "
     "mtp_num_hidden_layers mtp_use_dedicated_embeddings",
     // Drawing, which older releases of transformers kept here.
     "do_sample temperature top_k top_p typical_p repetition_penalty length_penalty diversity_penalty "

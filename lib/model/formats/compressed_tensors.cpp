@@ -80,15 +80,15 @@ std::optional<InputRounding> read_inputs(const Json& json, ops::WeightType of_we
   // One dynamic scale for all would make a token depend on its batch.
   if (inputs.dynamic) inputs.require_strategy({"token", "group"});
   if (!inputs.dynamic) inputs.require_strategy({"tensor"});
-  return InputRounding{is_integer(inputs.type) ? DType::i8 : DType::e4m3, inputs.group_size, !inputs.symmetric,
-          inputs.dynamic ? std::nullopt : std::optional{1.0F}};
+  return InputRounding{is_integer(inputs.type) ? DType::i8 : DType::e4m3, inputs.group_size,
+                       !inputs.symmetric, inputs.dynamic ? std::nullopt : std::optional{1.0F}};
 }
 
 std::string read_format(Keys& keys, const std::string& usual) {
   if (keys.find("format") == nullptr) return usual;
-  return one_of(
-      keys, "format",
-      {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"});
+  return one_of(keys, "format",
+                {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized",
+                 "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision", "dense"});
 }
 
 /// What modules are chosen for, by a name, by "re:" and a pattern, or by their class.
@@ -125,7 +125,8 @@ struct Group {
     Keys keys{json};
     const std::string format = read_format(keys, usual_format);
     packed = format == "pack-quantized";
-    const bool is_other_fp4 = format.ends_with("fp4-pack-quantized") && !format.starts_with(element_of(weights.type).name);
+    const bool is_other_fp4 =
+        format.ends_with("fp4-pack-quantized") && !format.starts_with(element_of(weights.type).name);
     if (is_other_fp4 || (packed ? !is_integer(weights.type) : weights.sparse))
       fail("the format {} does not go with these weights", quote(format));
     if (const Json* found = keys.find("input_activations"))

@@ -33,13 +33,15 @@ class ModelOpt final : public Scheme {
     // Scales for a cache in FP4 would be wrong for one in FP8.
     scales_cache = keys.word("kv_cache_quant_algo", "") == "fp8" ||
                    Keys{keys.object("kv_cache_scheme")}.get<int>("num_bits", 0) == 8;
-    keys.pass_over({"config_groups", "producer", "kv_cache_scheme"});  // the first lists inputs that are not rounded
+    keys.pass_over(
+        {"config_groups", "producer", "kv_cache_scheme"});  // the first lists inputs that are not rounded
   }
 
   bool skips(const std::string& module) const override {
     const auto names = formats::names_of(module);
     return !type_of(module) || std::ranges::any_of(plain_, [&](const std::string& glob) {
-      return std::ranges::any_of(names, [&](const std::string& name) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
+      return std::ranges::any_of(
+          names, [&](const std::string& name) { return fnmatch(glob.c_str(), name.c_str(), 0) == 0; });
     });
   }
 

@@ -9,7 +9,9 @@ class Mxfp4 final : public Scheme {
  public:
   explicit Mxfp4(Keys& keys) { keys.pass_over({"modules_to_not_convert", "dequantize"}); }
 
-  bool skips(const std::string& module) const override { return module.find(".experts.") == std::string::npos; }
+  bool skips(const std::string& module) const override {
+    return module.find(".experts.") == std::string::npos;
+  }
 
   StoredMatrix describe(const StoredModule& module) const override {
     StoredMatrix matrix{module, 4, 0};

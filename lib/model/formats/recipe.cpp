@@ -15,8 +15,8 @@ constexpr int largest_group = 128;
 
 struct Format {
   Format(std::string_view what, std::string_view text) {
-    constexpr auto names =
-        std::to_array<std::string_view>({"int4", "int6", "int8", "fp8", "nvfp4", "mxfp4", "int4-2:4", "int6-2:4", "int8-2:4"});
+    constexpr auto names = std::to_array<std::string_view>(
+        {"int4", "int6", "int8", "fp8", "nvfp4", "mxfp4", "int4-2:4", "int6-2:4", "int8-2:4"});
     const std::string name = lowercase(trim(text));
     if (std::ranges::count(names, name) == 0)
       fail("{}: expected one of {}; got {}", what, join(names), quote(text));
@@ -41,7 +41,9 @@ struct Format {
     Json::Object weights{{"num_bits", bits},
                          {"type", is_integer(type) ? "int" : "float"},
                          {"symmetric", !zero_points},
-                         {"strategy", is_nvfp4 ? "tensor_group" : grouped ? "group" : "channel"},
+                         {"strategy", is_nvfp4  ? "tensor_group"
+                                      : grouped ? "group"
+                                                : "channel"},
                          {"group_size", grouped ? Json{group_size} : Json{}}};
     if (sparse) weights.emplace_back("sparsity", "2:4");
     if (is_fp4(type)) weights.emplace_back("scale_dtype", is_nvfp4 ? "torch.float8_e4m3fn" : "torch.uint8");
@@ -102,7 +104,8 @@ Json Recipe::scheme_for(const ModelConfig& config) const {
   if (group_size && std::ranges::count(std::array{-1, 0, 32, 64, 128}, *group_size) == 0)
     fail("group_size: expected 32, 64, 128, or 0 for a whole row; got {}", *group_size);
   if (group_size > 0 && !is_integer(layers.type) && (!of_head || !is_integer(of_head->type)))
-    fail("group_size: {}", is_fp4(layers.type) ? "FP4 has groups of its own size" : "fp8 has a scale for each row");
+    fail("group_size: {}",
+         is_fp4(layers.type) ? "FP4 has groups of its own size" : "fp8 has a scale for each row");
   const Survey survey{config, group_size};
 
   const bool own = layers.is_own() || (of_head && of_head->is_own());
@@ -117,12 +120,13 @@ Json Recipe::scheme_for(const ModelConfig& config) const {
   if (!of_head) ignored.emplace_back("re:.*lm_head$");
   for (const std::string& kind : survey.plain)
     ignored.emplace_back(fmt::format("re:.*{}$", join(split(kind, '.'), "\\.")));
-  ignored.emplace_back("re:(.*\\.)?(mtp|visual|vision_tower|multi_modal_projector|audio_tower|embed_vision|embed_audio|vision_embedder)\\.");
+  ignored.emplace_back(
+      "re:(.*\\.)?(mtp|visual|vision_tower|multi_modal_projector|audio_tower|embed_vision|embed_audio|vision_"
+      "embedder)\\.");
 
   Json::Object scheme{
       {"quant_method", own ? "kjit" : "compressed-tensors"},
-      {"format",
-       of_head && of_head->layout() != layers.layout() ? "mixed-precision" : layers.layout()},
+      {"format", of_head && of_head->layout() != layers.layout() ? "mixed-precision" : layers.layout()},
       {"quantization_status", "compressed"},
       {"config_groups", groups},
       {"ignore", ignored}};

@@ -18,7 +18,9 @@ constexpr auto readers =
                                                         {"compressed-tensors", formats::compressed_tensors},
                                                         {"fp8", formats::fine_grained_fp8},
                                                         {"auto-round", formats::auto_round},
-                                                        {"modelopt", formats::modelopt},{"mxfp4", formats::mxfp4},{"kjit", formats::own},
+                                                        {"modelopt", formats::modelopt},
+                                                        {"mxfp4", formats::mxfp4},
+                                                        {"kjit", formats::own},
                                                         {"compressed_tensors", formats::compressed_tensors},
                                                         {"sparseml", formats::compressed_tensors},
                                                         {"intel/auto-round", formats::auto_round}});
@@ -68,7 +70,8 @@ std::shared_ptr<const Scheme> read_scheme(const fs::path& folder, std::vector<st
       with_json_file(folder / "config.json", [&](const Json& config) { return scheme_in(config, unused); });
   std::error_code ignored;
   if (const fs::path apart = folder / "hf_quant_config.json"; !scheme && fs::exists(apart, ignored))
-    return with_json_file(apart, [&](const Json& json) { return parse_as(json.at("quantization"), "modelopt", unused); });
+    return with_json_file(
+        apart, [&](const Json& json) { return parse_as(json.at("quantization"), "modelopt", unused); });
   const fs::path older = folder / "quantize_config.json";  // of AutoGPTQ
   return scheme || !fs::exists(older, ignored) ? scheme : with_json_file(older, parse);
 }
@@ -128,10 +131,11 @@ std::string formats::plain_name(const std::string& name) {
 }
 
 std::vector<std::string> formats::names_of(const std::string& module) {
-  const std::string own =
-      replaced(replaced(replaced(module.starts_with("backbone.") ? replaced(module, "backbone.", "model.") : module, "language_model.model.", "model.language_model."),
-                        "language_model.lm_head", "lm_head"),
-               ".block_sparse_moe.", ".mlp.");
+  const std::string own = replaced(
+      replaced(replaced(module.starts_with("backbone.") ? replaced(module, "backbone.", "model.") : module,
+                        "language_model.model.", "model.language_model."),
+               "language_model.lm_head", "lm_head"),
+      ".block_sparse_moe.", ".mlp.");
   std::vector<std::string> names{own};
   for (const std::string& other : {module, replaced(own, "model.language_model.", "model.")}) {
     if (std::ranges::count(names, other) == 0) names.push_back(other);

@@ -64,7 +64,9 @@ bool is_quantized(const Shards& files, const std::string& weight) {
   const StoredModule module{weight, {0, 0}, &files};
   const StoredTensor* plain = module.find("weight");
   return module.find("qweight") != nullptr || module.find("weight_packed") != nullptr ||
-         files.has(module.name + "_blocks") || (plain != nullptr && (plain->dtype == "I8" || plain->dtype == "U8" || plain->dtype.starts_with("F8_")));
+         files.has(module.name + "_blocks") ||
+         (plain != nullptr &&
+          (plain->dtype == "I8" || plain->dtype == "U8" || plain->dtype.starts_with("F8_")));
 }
 
 StoredMatrix::StoredMatrix(const StoredModule& module, int bits, int its_group_size)
@@ -91,7 +93,9 @@ void StoredMatrix::hold_fp4(const StoredModule& module, ops::WeightType type, st
   values.element = type;
   values.fields = device::Fields::in_rows(4, 4LL * inputs);
   words = {module.name + std::string{codes_ending}, "U8", {rows(), inputs / 2}};
-  scales = {module.name + std::string{scales_ending}, type == ops::WeightType::nvfp4 ? "F8_E4M3" : "U8", {rows(), groups()}};
+  scales = {module.name + std::string{scales_ending},
+            type == ops::WeightType::nvfp4 ? "F8_E4M3" : "U8",
+            {rows(), groups()}};
 }
 
 float StoredMatrix::read_factor(const Shards& files, const std::string& name) {
@@ -170,7 +174,7 @@ std::vector<std::string> StoredMatrix::names(const Shards& files) const {
                                passed_over,
                                input_scale,
                                input_zero,
- global_scale};
+                               global_scale};
   std::erase_if(all, [&](const std::string& name) { return !files.has(name); });
   return all;
 }
@@ -183,9 +187,11 @@ StoredMatrix StoredMatrix::share_of(const Source::Part& part) const {
     map = part.rows;
     if (!map.is_one_run()) require_start("rows", cut.row, map.run);
     map.first = map.place_of(cut.row);
-    its_rows = {static_cast<std::size_t>(part.matrix * part.fused_rows()), static_cast<std::size_t>(part.fused_rows())};
+    its_rows = {static_cast<std::size_t>(part.matrix * part.fused_rows()),
+                static_cast<std::size_t>(part.fused_rows())};
     if (block_rows > 1 && block_rows < rows() && (map.first | map.run) % device::strip_rows != 0)
-      fail("{}: its blocks of scales cut through the runs of {} rows that it has of each projection", quote(module_name), map.run);
+      fail("{}: its blocks of scales cut through the runs of {} rows that it has of each projection",
+           quote(module_name), map.run);
   }
   const Extent its_inputs{static_cast<std::size_t>(cut.column), static_cast<std::size_t>(part.shape[1])};
   for (const int size : {group_size, rounding ? rounding->group_size : 0, places ? 4 : 0})
@@ -220,7 +226,8 @@ std::vector<float> StoredMatrix::read_scales(const Shards& files) const {
     const auto bytes = files.read_all<std::uint8_t>(scales.name, scales_region);
     const std::uint8_t largest = std::ranges::max(bytes);
     if (is_fp4(values.type()) && largest > ops::fp4_scale_byte(HUGE_VAL, type))
-      files.refuse(scales.name, fmt::format("expected {}, got {}", ops::fp4_scales_in_words(type), ops::fp4_scale_of(largest, type)));
+      files.refuse(scales.name, fmt::format("expected {}, got {}", ops::fp4_scales_in_words(type),
+                                            ops::fp4_scale_of(largest, type)));
     std::array<float, 256> of_byte{};
     for (int byte = 0; byte < 256; ++byte) of_byte.at(byte) = ops::fp4_scale_of(byte, type);
     std::ranges::transform(bytes, all.begin(), [&](std::uint8_t byte) { return of_byte[byte]; });
@@ -249,18 +256,19 @@ void StoredMatrix::read_grids(const Shards& files, int size, ops::LooseWeights& 
   const std::size_t first = grids.scales.size();
   grids.scales.resize(first + rows() * count);
   if (zeros) grids.zeros.resize(grids.scales.size());
-  if (!global_scale.empty()) grids.row_scales.insert(grids.row_scales.end(), rows(), divides ? 1 / global : global);
+  if (!global_scale.empty())
+    grids.row_scales.insert(grids.row_scales.end(), rows(), divides ? 1 / global : global);
   const int limit = 1 << (values.fields.bits - 1);
   parallel_for(rows(), [&](std::size_t row) {
     const int stored = values.row_map.place_of(static_cast<int>(row));
     for (std::size_t i = 0; i < count; ++i) {
       const std::size_t group = group_size == 0 ? 0 : i * size / group_size;
       grids.scales[first + row * count + i] =
-          all_scales[scales_by_group ? group * scales_region.length + stored
-                                     : std::size_t{1} * (row_in_block + stored) / block_rows * groups() + group];
+          all_scales[scales_by_group
+                         ? group * scales_region.length + stored
+                         : std::size_t{1} * (row_in_block + stored) / block_rows * groups() + group];
       if (!zeros) continue;
-      const int zero =
-          zero_fields.number_at(all_zeros.data(), stored, static_cast<int>(group));
+      const int zero = zero_fields.number_at(all_zeros.data(), stored, static_cast<int>(group));
       if (zero < -limit || zero >= limit)
         files.refuse(zeros->name, fmt::format("{} does not fit {} bits", zero, values.fields.bits));
       grids.zeros[first + row * count + i] = static_cast<std::int8_t>(zero);
@@ -285,8 +293,8 @@ void StoredMatrix::dequantize(const Shards& files, std::span<const int> order, f
       const int number = stored.at(static_cast<int>(row), input);
       if (number == device::StoredValues::flawed) refuse_values(files);
       const std::size_t grid = row * groups() + (group_size == 0 ? 0 : place / group_size);
-      const double value = ops::number_of(static_cast<std::int8_t>(number), values.element) -
-                           (zeros ? grids.zeros[grid] : 0);
+      const double value =
+          ops::number_of(static_cast<std::int8_t>(number), values.element) - (zeros ? grids.zeros[grid] : 0);
       weights[row * inputs + input] = static_cast<float>(ops::round_to(dtype, value * grids.scales[grid]));
     }
   });

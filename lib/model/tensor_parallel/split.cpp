@@ -125,7 +125,8 @@ class Splitter {
     const Span queries = share_of(step.query_heads, "attention heads");
     const Span keys = share_or_copy_of(step.kv_heads, "key and value heads");
     Spans rows{queries.rows(step.query_rows() / step.query_heads)};
-    for (int first = step.query_rows(); first < step.inputs(); first += step.key_rows()) rows.push_back(keys.rows(step.head_dim, first));
+    for (int first = step.query_rows(); first < step.inputs(); first += step.key_rows())
+      rows.push_back(keys.rows(step.head_dim, first));
     step.sinks = rows_of(step.sinks, {queries}, false);
     if (step.joint_norms) {
       step.query_norm.weight = rows_of(step.query_norm.weight, {queries.rows(step.head_dim)}, false);
@@ -172,12 +173,14 @@ class Splitter {
     const Span groups = share_of(step.groups, "groups of Mamba's heads");
     const Span heads = groups.rows(step.heads / step.groups);
     const Span outputs = heads.rows(step.head_dim);
-    const Spans channels{outputs, groups.rows(step.state_dim, step.outputs()), groups.rows(step.state_dim, step.outputs() + step.group_rows())};
+    const Spans channels{outputs, groups.rows(step.state_dim, step.outputs()),
+                         groups.rows(step.state_dim, step.outputs() + step.group_rows())};
     Spans rows{outputs};
     for (const Span span : channels) rows.push_back(span.rows(1, step.first_channel()));
     rows.push_back(heads.rows(1, step.first_dt()));
     for (Weight* weight : {&step.taps, &step.conv_bias}) *weight = rows_of(*weight, channels, false);
-    for (Weight* weight : {&step.a_log, &step.dt_bias, &step.skip}) *weight = rows_of(*weight, {heads}, false);
+    for (Weight* weight : {&step.a_log, &step.dt_bias, &step.skip})
+      *weight = rows_of(*weight, {heads}, false);
     step.output_norm.weight = rows_of(step.output_norm.weight, {outputs}, false);
     step.heads = heads.count;
     step.groups = groups.count;

@@ -138,14 +138,17 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   if (huge) require_multiple("value_dim", value_dim_of(spec), 2 * device::panel_columns);
   const int most_groups = hopper || small || huge ? 2 : 1;  // only Hopper's loaders can lend their registers
   spec.tuning.tile_tokens = spec.tuning.tile_tokens.value_or(0);
-  require_range("tuning.tile_tokens", *spec.tuning.tile_tokens, 0, (huge ? 1 : most_groups) * device::group_rows);
+  require_range("tuning.tile_tokens", *spec.tuning.tile_tokens, 0,
+                (huge ? 1 : most_groups) * device::group_rows);
   require_multiple("tuning.tile_tokens", *spec.tuning.tile_tokens, device::group_rows);
   const int piece_keys = spec.page_size == 0 ? 16 : std::min(spec.page_size, 16);
   Plan plan{.spec = spec,
             .arch = arch,
             .heads_per_block = heads_per_block(spec.query_heads / spec.kv_heads),
             .most_groups = most_groups,
-            .tile_keys = (hopper ? 32 : 16) * (small ? 4 : huge ? 1 : 2),
+            .tile_keys = (hopper ? 32 : 16) * (small  ? 4
+                                               : huge ? 1
+                                                      : 2),
             .piece_keys = piece_keys,
             .copy_engine = hopper && !spec.cache_dtype && piece_keys >= 8,
             .stages = 6,
@@ -153,7 +156,8 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
             .binder = {spec.inputs, {spec.score, spec.mask}}};
   while (plan.shared_bytes(most_groups) > shared_bytes_for_each(1, arch)) --plan.stages;
   if (plan.stages < (spec.cache_dtype ? 3 : 2))
-    fail("cache_dtype: with a head_dim of {}, e4m3 needs more shared memory than {} has", spec.head_dim, to_string(arch));
+    fail("cache_dtype: with a head_dim of {}, e4m3 needs more shared memory than {} has", spec.head_dim,
+         to_string(arch));
   return plan;
 }
 
@@ -167,7 +171,8 @@ Program Self::program(const Plan& plan) {
       program_of(spec, plan.latent ? "attention/latent_attention.cuh" : "attention/prefill_attention.cuh",
                  ScoreSnippets::of(spec)
                      .configure(config)
-                     .set("latent", plan.latent).set("halved", plan.halved())
+                     .set("latent", plan.latent)
+                     .set("halved", plan.halved())
                      .set("paired", plan.paired())
                      .set("Cached", cached_dtype(spec))
                      .set("scales_early", scales_early)

@@ -191,7 +191,7 @@ ExpertLayer::ExpertLayer(const ExpertsSpec& spec, bool is_first)
             .fp8 = spec.fp8,
             .scale_dtype = spec.scale_dtype,
             .epilogue = plain.epilogue,
-.fp4 = spec.fp4};
+            .fp4 = spec.fp4};
   packed->scale_dtype = shape.emplace(*packed).format.scale_dtype;
 }
 
@@ -206,7 +206,8 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   if (!spec.bits && (spec.sparsity != Sparsity::none || spec.group_size != Spec{}.group_size ||
                      rounds_x(spec) || spec.zero_points || spec.fp8 || spec.fp4 || spec.scale_dtype))
     fail("bits is missing, and the spec describes packed weights");
-  if (!spec.gated && (spec.geglu || jit::mentions(spec.epilogue, "gate") || jit::mentions(spec.epilogue, "up")))
+  if (!spec.gated &&
+      (spec.geglu || jit::mentions(spec.epilogue, "gate") || jit::mentions(spec.epilogue, "up")))
     fail("gated: without a gate there is no geglu, and the epilogue has value in place of gate and up");
   require_range("tuning.splits", spec.tuning.splits.value_or(0), 0, 1, "experts are never split");
   spec.tuning = LayerTiling::checked(spec.tuning, arch, true);
@@ -256,9 +257,10 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   const Spec& spec = plan.spec;
   TensorChecker check{device.ordinal, spec.dtype};
   Call call{.plan = plan, .sum = bind_tokens(spec, args, check, device.ordinal)};
-  bind_weights(call.layers[0], check, plan.layers[0],
-               {args.gate_up, args.gate_up_scales, args.gate_up_zeros}, args.gate_up_bias);
-  bind_weights(call.layers[1], check, plan.layers[1], {args.down, args.down_scales, args.down_zeros}, args.down_bias);
+  bind_weights(call.layers[0], check, plan.layers[0], {args.gate_up, args.gate_up_scales, args.gate_up_zeros},
+               args.gate_up_bias);
+  bind_weights(call.layers[1], check, plan.layers[1], {args.down, args.down_scales, args.down_zeros},
+               args.down_bias);
   call.layers[0].x[0] = require_matrix(check, "x", args.x, {call.sum.picks.tokens, spec.hidden});
   if (call.layers[0].x[0].stride * call.layers[0].x[0].rows > 1LL << 35)
     fail("x: its rows must lie within 64 GiB, got a stride of {}", args.x.strides[0]);

@@ -40,7 +40,8 @@ struct Definition<ExpertsSpec> {
     visit("geglu", spec.geglu, "the tanh form of GELU in place of silu");
     visit("bits", spec.bits, "for packed weights, which the rest describe as for quant_linear");
     visit("sparsity", spec.sparsity, "none, or 2:4 for pruned weights");
-    visit("group_size", spec.group_size, "inputs to a scale: 32, 64, 128, or 0 for a whole row; for FP4, 16 or 32");
+    visit("group_size", spec.group_size,
+          "inputs to a scale: 32, 64, 128, or 0 for a whole row; for FP4, 16 or 32");
     visit("activation", spec.activation, "float, fp8, int8 or int4");
     visit("zero_points", spec.zero_points, "each group of dense integers has one");
     visit("fp8", spec.fp8, "the weights are dense e4m3, of 8 bits");

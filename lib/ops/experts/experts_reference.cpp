@@ -138,7 +138,14 @@ std::vector<Sample<ExpertsSpec>> Self::samples() {
             .inputs = {{"shift", f32}},
             .epilogue = "silu(gate + shift(expert, column)) * (up + shift[row])"},
            {{"tokens", 30}}},
-          {{.experts = 5, .top_k = 2, .hidden = 160, .intermediate = 96, .bits = 4, .group_size = 32, .fp4 = true, .bias = true},
+          {{.experts = 5,
+            .top_k = 2,
+            .hidden = 160,
+            .intermediate = 96,
+            .bits = 4,
+            .group_size = 32,
+            .fp4 = true,
+            .bias = true},
            {{"tokens", 45}}}};
 }
 
@@ -157,8 +164,8 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
     problem.operands.push_back({"shared", spec.dtype, rows, normal});
     if (tokens % 2 == 0) problem.operands.push_back({"shared_gate", DType::f32, {tokens}, normal});
   }
-  problem.work = {bytes_of(problem.operands),
-                  (spec.gated ? 6.0 : 4.0) * static_cast<double>(picks.size()) * spec.hidden * spec.intermediate};
+  problem.work = {bytes_of(problem.operands), (spec.gated ? 6.0 : 4.0) * static_cast<double>(picks.size()) *
+                                                  spec.hidden * spec.intermediate};
 
   const auto used = static_cast<double>(std::set(picks.begin(), picks.end()).size());
   for (const ExpertLayer& layer : {ExpertLayer{spec, true}, ExpertLayer{spec, false}}) {
@@ -168,7 +175,8 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
     for (const auto& [name, ending] : arrays) {
       const auto array = std::ranges::find(own.operands, name, &Operand::name);
       if (array == own.operands.end()) continue;
-      const Dims shape = array->shape.rank() == 1 ? Dims{spec.experts, array->shape[0]} : layer.stacked(array->shape);
+      const Dims shape =
+          array->shape.rank() == 1 ? Dims{spec.experts, array->shape[0]} : layer.stacked(array->shape);
       problem.operands.push_back({layer.name + ending, array->dtype, shape, array->generate, false, true});
       problem.work.bytes += used * bytes_of({*array});
     }

@@ -37,7 +37,9 @@ Launch<device::RouteExpertsParams> Self::bind(const Plan& plan, const Spec::Args
       floats.table("weights", args.weights, tokens, spec.top_k),
       static_cast<const float*>(
           floats.weight("bias", args.bias, spec.experts, spec.bias, "the spec's bias is false")),
-static_cast<const float*>(floats.weight("scales", args.scales, spec.experts, spec.scales, "the spec's scales is false")), tokens};
+      static_cast<const float*>(
+          floats.weight("scales", args.scales, spec.experts, spec.scales, "the spec's scales is false")),
+      tokens};
   return {{.grid = ceil_div(tokens, *spec.tuning.warps), .block = plan.threads, .dependent = true}, params};
 }
 

@@ -83,7 +83,8 @@ Outputs Self::reference(const Spec& spec, const Inputs& inputs) {
     // The exponential loses a rounding for each unit of its argument, and the rest are for the two sums.
     const double roundings = 32 + 2 * (std::ranges::max(logits) - std::ranges::min(logits));
     for (const int expert : chosen) {
-      const double weight = spec.scale * shares[expert] / (spec.normalize ? total : 1) * (spec.scales ? inputs.at("scales")[expert] : 1);
+      const double weight = spec.scale * shares[expert] / (spec.normalize ? total : 1) *
+                            (spec.scales ? inputs.at("scales")[expert] : 1);
       outputs["chosen"].push_back({static_cast<double>(expert)});
       outputs["weights"].push_back({weight, std::abs(weight) * roundings * f32_roundoff});
     }

@@ -33,7 +33,8 @@ Launch<device::GatedNormParams> Self::bind(const Plan& plan, const Spec::Args& a
     return check.aligned_heads(argument, view, tokens, spec.heads, spec.head_dim);
   };
   const void* weight = TensorChecker{device.ordinal, DType::f32}.weight(
-      "weight", args.weight, (spec.gate_first ? spec.heads : 1) * spec.head_dim, spec.normalize, "the spec's normalize is false");
+      "weight", args.weight, (spec.gate_first ? spec.heads : 1) * spec.head_dim, spec.normalize,
+      "the spec's normalize is false");
   const device::GatedNormParams params{heads("x", args.x), heads("gate", args.gate),
                                        static_cast<const float*>(weight), heads("y", args.y),
                                        tokens * spec.heads};

@@ -148,7 +148,8 @@ Launch<device::RmsNormParams> Self::bind(const Plan& plan, const Spec::Args& arg
            .sum = folding.rows_of(args.sum),
            .weight = weight,
            .post_weight = post_weight,
-.sum_scale = static_cast<const float*>(TensorChecker{device.ordinal, DType::f32}.weight("sum_scale", args.sum_scale, 1, spec.scaled_sum, "the spec's scaled_sum is false")),
+           .sum_scale = static_cast<const float*>(TensorChecker{device.ordinal, DType::f32}.weight(
+               "sum_scale", args.sum_scale, 1, spec.scaled_sum, "the spec's scaled_sum is false")),
            .scales = static_cast<float*>(args.scales.data),
            .scales_stride = args.scales.strides[0],
            .rows = rows,

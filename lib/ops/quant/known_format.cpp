@@ -29,7 +29,8 @@ std::optional<WeightFormat> format_at(const void* words) {
 std::string fields_of(const WeightFormat& format) {
   return fmt::format("bits {}, sparsity {}{}{}", format.bits,
                      format.sparsity == Sparsity::none ? "none" : "2:4",
-                     is_integer(type_of(format)) ? "" : fmt::format(", {}", element_of(type_of(format)).name), format.gated ? ", a gate" : "");
+                     is_integer(type_of(format)) ? "" : fmt::format(", {}", element_of(type_of(format)).name),
+                     format.gated ? ", a gate" : "");
 }
 
 }  // namespace

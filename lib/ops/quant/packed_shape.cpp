@@ -41,8 +41,11 @@ float fp4_scale_of(std::uint8_t byte, WeightType type) {
 }
 
 std::uint8_t fp4_scale_byte(double scale, WeightType type) {
-  if (type == WeightType::nvfp4) return std::bit_cast<std::uint8_t>(e4m3{std::clamp(scale, 0.0, 448.0)}) & 0x7fU;
-  return static_cast<std::uint8_t>(127 + std::ilogb(std::numbers::sqrt2 * std::clamp<double>(scale, 0x1p-127, device::largest_mxfp4_scale)));
+  if (type == WeightType::nvfp4)
+    return std::bit_cast<std::uint8_t>(e4m3{std::clamp(scale, 0.0, 448.0)}) & 0x7fU;
+  return static_cast<std::uint8_t>(
+      127 +
+      std::ilogb(std::numbers::sqrt2 * std::clamp<double>(scale, 0x1p-127, device::largest_mxfp4_scale)));
 }
 
 float row_scale_for(float largest) {
@@ -60,8 +63,8 @@ WeightType type_of(int bits, bool fp8, bool fp4, int group_size) {
 }
 
 WeightFormat format_of(const QuantLinearSpec& spec) {
-  return {spec.dtype,       spec.bits, spec.sparsity,    spec.group_size,
-          spec.zero_points, spec.fp8,  spec.scale_dtype, is_gated(spec), spec.fp4};
+  return {spec.dtype, spec.bits,        spec.sparsity,  spec.group_size, spec.zero_points,
+          spec.fp8,   spec.scale_dtype, is_gated(spec), spec.fp4};
 }
 
 PackedShape::PackedShape(const WeightFormat& weight_format, std::int64_t output_count,
@@ -113,15 +116,18 @@ std::size_t PackedShape::scale_offset(int row, int group) const {
   if (!format.fp4) return place_of(row, group) / layout.rows_to_a_scale() * layout.scale_bytes;
   const std::size_t place = row_order().place_of(row);
   const std::size_t each = layout.scale_bytes;
-  return place / device::group_rows * tile_scale_bytes() + (group / each * device::group_rows + place % device::group_rows) * each + group % each;
+  return place / device::group_rows * tile_scale_bytes() +
+         (group / each * device::group_rows + place % device::group_rows) * each + group % each;
 }
 
 std::size_t PackedShape::row_scale_offset(int row) const {
   const std::size_t place = row_order().place_of(row);
-  return place / device::group_rows * tile_scale_bytes() + layout.own_scales_offset(inputs) + place % device::group_rows * sizeof(float);
+  return place / device::group_rows * tile_scale_bytes() + layout.own_scales_offset(inputs) +
+         place % device::group_rows * sizeof(float);
 }
 
-std::vector<std::byte> PackedShape::pack_scales(std::span<const float> all, std::span<const float> row_scales) const {
+std::vector<std::byte> PackedShape::pack_scales(std::span<const float> all,
+                                                std::span<const float> row_scales) const {
   std::vector<std::byte> packed(std::size_t{1} * tiles() * tile_scale_bytes());
   parallel_for(tiles(), [&](std::size_t tile) {
     for (int place = 0; place < device::group_rows; place += layout.rows_to_a_scale()) {
@@ -133,7 +139,8 @@ std::vector<std::byte> PackedShape::pack_scales(std::span<const float> all, std:
         if (format.fp4) packed[scale_offset(row, group)] = std::byte{fp4_scale_byte(scale, layout.type)};
         if (!format.fp4) write_element(scale_dtype(), scale, &packed[scale_offset(row, group)]);
       }
-      if (layout.own_scales_bytes() > 0) write_element(DType::f32, row_scales[row], &packed[row_scale_offset(row)]);
+      if (layout.own_scales_bytes() > 0)
+        write_element(DType::f32, row_scales[row], &packed[row_scale_offset(row)]);
     }
   });
   return packed;
@@ -141,13 +148,17 @@ std::vector<std::byte> PackedShape::pack_scales(std::span<const float> all, std:
 
 LooseWeights PackedShape::unpack_scales(std::span<const std::byte> packed) const {
   LooseWeights loose;
-  const auto read = [](DType dtype, const std::byte& first) { return static_cast<float>(read_element(dtype, &first)); };
+  const auto read = [](DType dtype, const std::byte& first) {
+    return static_cast<float>(read_element(dtype, &first));
+  };
   for (int row = 0; row < rows(); ++row) {
     for (int group = 0; group < groups(); ++group) {
       const std::byte& first = packed[scale_offset(row, group)];
-      loose.scales.push_back(format.fp4 ? fp4_scale_of(std::to_integer<std::uint8_t>(first), layout.type) : read(scale_dtype(), first));
+      loose.scales.push_back(format.fp4 ? fp4_scale_of(std::to_integer<std::uint8_t>(first), layout.type)
+                                        : read(scale_dtype(), first));
     }
-    if (layout.own_scales_bytes() > 0) loose.row_scales.push_back(read(DType::f32, packed[row_scale_offset(row)]));
+    if (layout.own_scales_bytes() > 0)
+      loose.row_scales.push_back(read(DType::f32, packed[row_scale_offset(row)]));
   }
   return loose;
 }
@@ -172,7 +183,7 @@ QuantLinearSpec PackedShape::spec() const {
           .zero_points = format.zero_points,
           .fp8 = format.fp8,
           .scale_dtype = format.scale_dtype,
- .fp4 = format.fp4};
+          .fp4 = format.fp4};
 }
 
 void PackedShape::configure(Config& config) const {
@@ -181,7 +192,9 @@ void PackedShape::configure(Config& config) const {
       .set("group_size", layout.group_size)
       .set("weight_type", static_cast<int>(layout.type))
       .set("zero_points", layout.zero_points)
-      .set("Scale", !format.fp4 ? scale_dtype() : layout.scale_bytes == 4 ? DType::u32 : DType::u16);
+      .set("Scale", !format.fp4               ? scale_dtype()
+                    : layout.scale_bytes == 4 ? DType::u32
+                                              : DType::u16);
 }
 
 }  // namespace kjit::ops

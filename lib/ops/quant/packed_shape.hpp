@@ -21,7 +21,9 @@ using device::WeightType;
 
 /// Throws if there is no such type.
 WeightType type_of(int bits, bool fp8, bool fp4, int group_size);
-WeightType type_of(const auto& format) { return type_of(format.bits, format.fp8, format.fp4, format.group_size); }
+WeightType type_of(const auto& format) {
+  return type_of(format.bits, format.fp8, format.fp4, format.group_size);
+}
 
 void set_type(auto& format, WeightType type) {
   format.bits = element_of(type).bits;
@@ -99,7 +101,8 @@ struct PackedShape {
   std::vector<std::int8_t> integers_of(std::span<const std::uint32_t> words) const;
 
   /// From [rows, groups] to the op's arguments.
-  std::vector<std::byte> pack_scales(std::span<const float> all, std::span<const float> row_scales = {}) const;
+  std::vector<std::byte> pack_scales(std::span<const float> all,
+                                     std::span<const float> row_scales = {}) const;
   std::vector<std::int8_t> pack_zeros(std::span<const std::int8_t> row_zeros) const;
 
   /// With no integers or zero points.
@@ -124,7 +127,8 @@ struct PackedShape {
 void weight_format_fields(auto& format, auto& visit) {
   visit("bits", format.bits, "4, 6 or 8, signed");
   visit("sparsity", format.sparsity, "none, or 2:4 for pruned weights");
-  visit("group_size", format.group_size, "inputs to a scale: 32, 64, 128, or 0 for a whole row; for FP4, 16 or 32");
+  visit("group_size", format.group_size,
+        "inputs to a scale: 32, 64, 128, or 0 for a whole row; for FP4, 16 or 32");
 }
 
 }  // namespace kjit::ops

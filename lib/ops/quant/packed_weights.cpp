@@ -38,7 +38,8 @@ void require_sound_scales(const PackedState& state, const SafetensorsReader& fil
   const ops::PackedShape& shape = state.shape;
   const std::span bytes = state.bytes(PackedState::scales);
   for (std::size_t i = 0; i < bytes.size();) {
-    const bool is_own = std::cmp_greater_equal(i % shape.tile_scale_bytes(), shape.layout.own_scales_offset(shape.inputs));
+    const bool is_own =
+        std::cmp_greater_equal(i % shape.tile_scale_bytes(), shape.layout.own_scales_offset(shape.inputs));
     const DType dtype = is_own ? DType::f32 : shape.scale_dtype();
     const double stored = ops::read_element(dtype, &bytes[i]);
     const std::size_t element = i / size_of(shape.scale_dtype());
@@ -192,7 +193,9 @@ PackedWeights::Unpacked PackedWeights::unpack() const {
   return {state.shape.integers_of(words_of(state)), scales_in(state).scales};
 }
 
-std::vector<float> PackedWeights::unpack_row_scales() const { return scales_in(*to_host().state_).row_scales; }
+std::vector<float> PackedWeights::unpack_row_scales() const {
+  return scales_in(*to_host().state_).row_scales;
+}
 
 std::vector<std::int8_t> PackedWeights::unpack_zeros() const {
   const PackedWeights host = to_host();

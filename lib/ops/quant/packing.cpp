@@ -54,7 +54,8 @@ LooseWeights room_for(const PackedShape& shape) {
 }
 
 std::int8_t stored_form(double number, ops::WeightType type) {
-  return type == ops::WeightType::e4m3 ? std::bit_cast<std::int8_t>(e4m3{number}) : static_cast<std::int8_t>(number);
+  return type == ops::WeightType::e4m3 ? std::bit_cast<std::int8_t>(e4m3{number})
+                                       : static_cast<std::int8_t>(number);
 }
 
 PackedWeights pack(const PackedShape& shape, const LooseWeights& weights) {
@@ -164,7 +165,8 @@ float read_scale(const PackedShape& shape, const HostMatrix& matrix, std::size_t
     fail("scales: row {}, column {}: {} {} {}", row, group, scale, why, to_string(dtype));
   };
   if (const ops::WeightType type = shape.layout.type; is_fp4(type)) {
-    if (scale >= 0 && ops::fp4_scale_of(ops::fp4_scale_byte(scale, type), type) == scale) return static_cast<float>(scale);
+    if (scale >= 0 && ops::fp4_scale_of(ops::fp4_scale_byte(scale, type), type) == scale)
+      return static_cast<float>(scale);
     fail("scales: row {}, column {}: expected {}, got {}", row, group, ops::fp4_scales_in_words(type), scale);
   }
   const double most = !is_integer(shape.layout.type)
@@ -223,8 +225,9 @@ LooseWeights ops::round_to_nearest(const PackedShape& shape, const ConstTensorVi
         highest = std::max(highest, std::ranges::max(group(i)));
       }
       if (shape.format.fp4) {
-        rounded.scales[top * shape.groups() + first / group_size] = round_to_fp4(
-            group(0), std::max(highest, -lowest), row_scale, shape.layout.type, &rounded.integers[top * width + first]);
+        rounded.scales[top * shape.groups() + first / group_size] =
+            round_to_fp4(group(0), std::max(highest, -lowest), row_scale, shape.layout.type,
+                         &rounded.integers[top * width + first]);
         continue;
       }
       const Grid grid{shape, lowest, highest};
@@ -245,13 +248,14 @@ PackedWeights PackedWeights::from_floats(const ConstTensorView& weight, const We
 }
 
 PackedWeights PackedWeights::from_integers(const ConstTensorView& integers, const ConstTensorView& scales,
-                                           const WeightFormat& format, const ConstTensorView& zeros, const ConstTensorView& row_scales) {
+                                           const WeightFormat& format, const ConstTensorView& zeros,
+                                           const ConstTensorView& row_scales) {
   const PackedShape shape = shape_of("integers", integers, format);
   const auto whole = {DType::i8, DType::u8, DType::i32, DType::i64};
   const auto fp8 = {DType::e4m3};
-  const HostMatrix integer_at{
-      "integers", integers, {shape.rows(), shape.inputs}, format.fp8 ? fp8 : whole};
-  const HostMatrix scale_at{"scales", scales, {shape.rows(), shape.groups()}, {DType::bf16, DType::f16, DType::f32, DType::e4m3}};
+  const HostMatrix integer_at{"integers", integers, {shape.rows(), shape.inputs}, format.fp8 ? fp8 : whole};
+  const HostMatrix scale_at{
+      "scales", scales, {shape.rows(), shape.groups()}, {DType::bf16, DType::f16, DType::f32, DType::e4m3}};
   std::optional<HostMatrix> zero_at;
   if (format.zero_points) {
     zero_at.emplace("zeros", zeros, scales.shape, whole);
@@ -259,7 +263,8 @@ PackedWeights PackedWeights::from_integers(const ConstTensorView& integers, cons
     ops::TensorChecker::forbid("zeros", zeros, "the format's zero_points is false");
   }
   LooseWeights weights = room_for(shape);
-  if (weights.row_scales.empty()) ops::TensorChecker::forbid("row_scales", row_scales, "the format is not NVFP4");
+  if (weights.row_scales.empty())
+    ops::TensorChecker::forbid("row_scales", row_scales, "the format is not NVFP4");
   if (row_scales) read_row_scales(row_scales, weights.row_scales);
   parallel_for(shape.rows(), [&](std::size_t row) {
     read_integers(shape, integer_at, row, &weights.integers[row * shape.inputs]);

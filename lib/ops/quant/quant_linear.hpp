@@ -21,7 +21,8 @@ constexpr bool is_integer(const QuantLinearSpec& spec) {
   return is_rounded(spec) && spec.activation != Activation::fp8;
 }
 
-inline constexpr const char* fp4_meaning = "the weights are dense e2m1, of 4 bits: NVFP4 in groups of 16, or MXFP4 in 32";
+inline constexpr const char* fp4_meaning =
+    "the weights are dense e2m1, of 4 bits: NVFP4 in groups of 16, or MXFP4 in 32";
 
 struct PackedArrays {
   ConstTensorView weight;

@@ -109,7 +109,8 @@ std::vector<double> weights_of(const QuantLinearSpec& spec, const PackedShape& s
       double& weight = weights[row * shape.inputs + input];
       weight = number_of(integers[row * shape.inputs + input], shape.layout.type) -
                (zeros != nullptr ? zeros[place] : 0);
-      if (spec.fp4) weight *= double{fp4.scales[row * shape.groups() + input / spec.group_size]} * fp4.row_scales[row];
+      if (spec.fp4)
+        weight *= double{fp4.scales[row * shape.groups() + input / spec.group_size]} * fp4.row_scales[row];
       if (spec.group_size == 0 || spec.fp4) continue;
       const double scale = scales[place / shape.layout.rows_to_a_scale()];
       weight =
@@ -172,7 +173,13 @@ std::vector<Sample<QuantLinearSpec>> Self::samples() {
         .inputs = {{"limit", f32}},
         .epilogue = "fminf(gate, limit[column]) * (up + row)"},
        {{"rows", 70}}},
-      {{.in_features = 352, .out_features = 136, .bits = 4, .group_size = 16, .bias = true, .swiglu = true, .fp4 = true},
+      {{.in_features = 352,
+        .out_features = 136,
+        .bits = 4,
+        .group_size = 16,
+        .bias = true,
+        .swiglu = true,
+        .fp4 = true},
        {{"rows", 50}}}};
 }
 
@@ -186,7 +193,8 @@ Problem Self::problem(const Spec& spec, const Sizes& sizes, bool with_options) {
   };
   Problem problem{.operands = {{"x", spec.dtype, {rows, spec.in_features}, activation},
                                {"weight", DType::i32, shape.weight(), random_words(shape.layout)},
-                               {"scales", shape.scale_dtype(), shape.scales(), spec.fp4 ? random_fp4_scales(shape) : near(typical)}},
+                               {"scales", shape.scale_dtype(), shape.scales(),
+                                spec.fp4 ? random_fp4_scales(shape) : near(typical)}},
                   .aligned_only = true};
   add_epilogue_operands(problem, spec, rows);
   if (spec.zero_points) {

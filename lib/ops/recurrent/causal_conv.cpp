@@ -28,7 +28,7 @@ Launch<device::CausalConvParams> Self::bind(const Plan& plan, const Spec::Args& 
       check.aligned_rows("weight", args.weight, {spec.width, spec.channels}),
       check.aligned_rows("y", args.y, {tokens, spec.channels}),
       bind_sequences(check, SequenceArgs::of(args), tokens, {spec.width - 1, spec.channels}),
- check.weight("bias", args.bias, spec.channels, spec.bias, "the spec's bias is false")};
+      check.weight("bias", args.bias, spec.channels, spec.bias, "the spec's bias is false")};
   if (spec.bias) check.require_aligned("bias");
   if (tokens > 1 && args.y.data == args.x.data)
     fail("y: it must not be x, whose earlier tokens are still needed");

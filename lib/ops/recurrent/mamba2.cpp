@@ -25,7 +25,8 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
 }
 
 Program Self::program(const Plan& plan) {
-  return program_of(plan.spec, "recurrent/mamba2.cuh", Config{}.set("scan_warps", plan.scan_warps).set("shared_bytes", plan.shared_bytes));
+  return program_of(plan.spec, "recurrent/mamba2.cuh",
+                    Config{}.set("scan_warps", plan.scan_warps).set("shared_bytes", plan.shared_bytes));
 }
 
 Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& device) {
@@ -36,15 +37,16 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   const auto of_heads = [&](std::string_view argument, const ConstTensorView& view) {
     return static_cast<const float*>(floats.require(argument, view, {spec.heads}));
   };
-  return {plan,
-          {check.aligned_heads("x", args.x, tokens, spec.heads, spec.head_dim),
-           check.aligned_heads("b", args.b, tokens, spec.groups, spec.state_dim),
-           check.aligned_heads("c", args.c, tokens, spec.groups, spec.state_dim),
-           TensorChecker{check}.rows("dt", args.dt, {tokens, spec.heads}), of_heads("a_log", args.a_log),
-           of_heads("dt_bias", args.dt_bias), of_heads("d", args.d),
-           check.aligned_heads("y", args.y, tokens, spec.heads, spec.head_dim),
-           bind_sequences(floats, SequenceArgs::of(args), tokens, {spec.heads, spec.head_dim, spec.state_dim})},
-          device.multiprocessors};
+  return {
+      plan,
+      {check.aligned_heads("x", args.x, tokens, spec.heads, spec.head_dim),
+       check.aligned_heads("b", args.b, tokens, spec.groups, spec.state_dim),
+       check.aligned_heads("c", args.c, tokens, spec.groups, spec.state_dim),
+       TensorChecker{check}.rows("dt", args.dt, {tokens, spec.heads}), of_heads("a_log", args.a_log),
+       of_heads("dt_bias", args.dt_bias), of_heads("d", args.d),
+       check.aligned_heads("y", args.y, tokens, spec.heads, spec.head_dim),
+       bind_sequences(floats, SequenceArgs::of(args), tokens, {spec.heads, spec.head_dim, spec.state_dim})},
+      device.multiprocessors};
 }
 
 void Self::Call::enqueue(Queue& queue) {
@@ -65,7 +67,10 @@ void Self::Call::enqueue(Queue& queue) {
   }
   if (chunked == tokens && !params.batch.is_on_device()) return;
   queue.launch(steps_kernel,
-               {.grid = {ceil_div(rows / device::mamba_step_rows, *spec.tuning.warps), sequences}, .block = plan.threads, .dependent = true}, params);
+               {.grid = {ceil_div(rows / device::mamba_step_rows, *spec.tuning.warps), sequences},
+                .block = plan.threads,
+                .dependent = true},
+               params);
 }
 
 }  // namespace kjit::ops

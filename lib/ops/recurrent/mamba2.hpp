@@ -22,7 +22,8 @@ struct Definition<Mamba2Spec> : WarpTuned {
     visit("groups", spec.groups, "of b and c");
     visit("head_dim", spec.head_dim, "a multiple of 16, up to 1024");
     visit("state_dim", spec.state_dim, "a multiple of 16, up to 256");
-    visit("batch_invariant", spec.batch_invariant, "the same bits also when a sequence is cut at multiples of 32");
+    visit("batch_invariant", spec.batch_invariant,
+          "the same bits also when a sequence is cut at multiples of 32");
   }
 
   KJIT_ARGUMENTS(x, b, c, dt, a_log, dt_bias, d, state, y, offsets, slots, keep, snapshots);

@@ -105,7 +105,8 @@ Self::Plan Self::plan(Spec spec, Arch /*arch*/) {
   Rotary::resolve(spec, 0);
   require_not_negative("query_growth", spec.query_growth);
   require_range("growth_period", spec.growth_period, 1, INT32_MAX);
-  if (spec.query_growth != 0 && spec.rotary_dim != spec.head_dim) fail("query_growth: it needs a rotary_dim of head_dim");
+  if (spec.query_growth != 0 && spec.rotary_dim != spec.head_dim)
+    fail("query_growth: it needs a rotary_dim of head_dim");
   check_cache_fields(spec);
   resolve_head_tuning(spec.tuning, {spec.dtype, std::max(spec.head_dim, *spec.value_head_dim)},
                       spec.kv_heads);

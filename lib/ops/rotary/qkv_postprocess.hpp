@@ -31,7 +31,8 @@ struct Definition<QkvPostprocessSpec> {
     visit("write_cache", spec.write_cache, "write keys and values to the slots of key_cache and value_cache");
     visit("cache_dtype", spec.cache_dtype, "dtype, or e4m3");
     visit("row_scales", spec.row_scales, "each key and value of an e4m3 cache has its own scale");
-    visit("query_growth", spec.query_growth, "queries are times 1 + this * ln(1 + floor(position / growth_period))");
+    visit("query_growth", spec.query_growth,
+          "queries are times 1 + this * ln(1 + floor(position / growth_period))");
     visit("growth_period", spec.growth_period, "in positions");
   }
 

@@ -60,7 +60,8 @@ std::vector<Expected> reference_part(const Self::Spec& spec, const Part& part, c
     rotary.rotate(y, frequencies, position_of(inputs, token));
     if (part.name != "query" || spec.query_growth == 0) return;
     const double periods = std::floor(std::max(1.0 * position_of(inputs, token), 0.0) / spec.growth_period);
-    for (Expected& element : y) element = times(times(element, 1), 1 + spec.query_growth * std::log1p(periods));
+    for (Expected& element : y)
+      element = times(times(element, 1), 1 + spec.query_growth * std::log1p(periods));
   });
   return result;
 }

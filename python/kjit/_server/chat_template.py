@@ -95,7 +95,9 @@ def _one_call_each(turns: list[Turn]) -> list[Turn]:
 def _sign_of(dialect: Dialect) -> str:
     spelling = dialect.spelling
     assert spelling
-    return dialect.sign or spelling.first + _TOOL.name + spelling.middle + (spelling.tags.opening if spelling.tags else "")
+    return dialect.sign or spelling.first + _TOOL.name + spelling.middle + (
+        spelling.tags.opening if spelling.tags else ""
+    )
 
 
 def _without_spaces(text: str) -> str:
@@ -147,7 +149,11 @@ class ChatTemplate:
         for manner in itertools.starmap(_Manner, ways):
             text = self._probe(_ASKED, manner)
             # Python writes a dict with single quotes.
-            if "probe_value" in text and "'key'" not in text and _TOOL.name in text.partition(_ASKED[0].content)[2]:
+            if (
+                "probe_value" in text
+                and "'key'" not in text
+                and _TOOL.name in text.partition(_ASKED[0].content)[2]
+            ):
                 wordy = [_ASKED[0], Turn("assistant", "probe_text", "probe_thought", [_CALL])]
                 return manner._replace(one_text=not self._probe(wordy, manner)), text
         return _Manner(), ""

@@ -71,7 +71,9 @@ class _Writer:
             return self._inner(lark_or_gbnf=wanted.value)
         if wanted.kind == "regex":
             return self._inner(lark_grammar=f"start: /{llguidance.regex_to_lark(wanted.value)}/")
-        return self._inner(lark_grammar=f"start: WORD\nWORD: {_either(json.dumps(word, ensure_ascii=False) for word in wanted.value)}")
+        return self._inner(
+            lark_grammar=f"start: WORD\nWORD: {_either(json.dumps(word, ensure_ascii=False) for word in wanted.value)}"
+        )
 
     def calls(self, tools: list[Tool], spelling: Spelling, parallel: bool) -> str:
         bodies = {tool.name: self._rule(self._arguments(tool, spelling.tags)) for tool in tools}
@@ -112,11 +114,15 @@ class _Writer:
             if arguments.is_any_text(tool, name):
                 value = _any_string(tags)
             elif words := arguments.words_of(tool, name):
-                value = _either(_literal(tags.quote + word + tags.quote + tags.padding) or '""' for word in words)
+                value = _either(
+                    _literal(tags.quote + word + tags.quote + tags.padding) or '""' for word in words
+                )
             else:
                 own = known.get(name, schema.get("additionalProperties", True))
                 value = f"{self._json(_standing_alone(own, schema))} {_literal(tags.padding)}"
-            tag = self._rule(f"{_literal(tags.opening + name + tags.after_name)} {value} {_literal(tags.closing + tags.after)}")
+            tag = self._rule(
+                f"{_literal(tags.opening + name + tags.after_name)} {value} {_literal(tags.closing + tags.after)}"
+            )
             optional = name not in required
             alone = self._rule(f"{tag} {later}" + f" | {alone}" * optional)
             later = self._rule(f"({_literal(tags.separator)} {tag}){'?' * optional} {later}")

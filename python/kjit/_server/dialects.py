@@ -124,7 +124,8 @@ def _gemma() -> Dialect:
     quote, begun, ended = map(re.escape, (tags.quote, begin, end))
     string = r'"(?:[^"\\]|\\.)*'
     words = re.compile(
-        rf'{quote}(.*?){quote}|(?<=[{{,])\s*([^{re.escape(tags.not_in_names())}]+):|{string}"?|None', re.DOTALL
+        rf'{quote}(.*?){quote}|(?<=[{{,])\s*([^{re.escape(tags.not_in_names())}]+):|{string}"?|None',
+        re.DOTALL,
     )
 
     def in_json(word: re.Match[str]) -> str:
@@ -145,7 +146,12 @@ def _gemma() -> Dialect:
 
 def _harmony() -> Dialect:
     """An answer is messages, each with a header. The prompt has begun the first."""
-    start, channel, message, end = r"(?:\A|<\|start\|>assistant\s*?)", r"<\|channel\|>", r"<\|message\|>", r"<\|end\|>"
+    start, channel, message, end = (
+        r"(?:\A|<\|start\|>assistant\s*?)",
+        r"<\|channel\|>",
+        r"<\|message\|>",
+        r"<\|end\|>",
+    )
     to, kind = rf" to=functions\.{_NAME}", r"\s*(?:<\|constrain\|>)?(?:json)?"
     return Dialect(
         "harmony",
@@ -176,14 +182,24 @@ def _kimi() -> Dialect:
     """A call has an id, which is its name and a number."""
     calls, call, middle, call_end, calls_end = (
         f"<|tool_{words}|>"
-        for words in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")
+        for words in (
+            "calls_section_begin",
+            "call_begin",
+            "call_argument_begin",
+            "call_end",
+            "calls_section_end",
+        )
     )
     begin, quoted = call + "functions.", re.escape
     opening = rf"(?:{quoted(calls)}\s*)?{quoted(call)}\s*(?:functions\.)?{_NAME}:\d+\s*{quoted(middle)}"
     closing = _outside_strings(quoted(call_end), rf'{quoted(middle)}\s*\{{\s*(?=["}}])')
     return Dialect(
         "Kimi",
-        _json(rf"{opening}(?={_OBJECT})", rf"{closing}\s*(?:{quoted(calls_end)}|(?={quoted(call)}|[^<\s])|\Z)", _NAMED),
+        _json(
+            rf"{opening}(?={_OBJECT})",
+            rf"{closing}\s*(?:{quoted(calls_end)}|(?={quoted(call)}|[^<\s])|\Z)",
+            _NAMED,
+        ),
         Spelling(calls + begin, ":0" + middle, call_end + begin, call_end + calls_end, calls),
     )
 
@@ -208,7 +224,9 @@ DIALECTS = (
     HERMES,
     Dialect(
         "Qwen XML",
-        _tagged(rf"(?:<tool_call>\s*)?<function={_NAME}>", "</function>", r"\s*(?:</tool_call>|\Z)", _QWEN_TAGS),
+        _tagged(
+            rf"(?:<tool_call>\s*)?<function={_NAME}>", "</function>", r"\s*(?:</tool_call>|\Z)", _QWEN_TAGS
+        ),
         Spelling(
             "<tool_call>\n<function=",
             ">\n",
