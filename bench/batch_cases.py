@@ -1,4 +1,4 @@
-"""Ragged batches: attention beside FlashAttention 3 if vLLM is installed, and sampling and the delta rule."""
+"""Ragged batches: attention beside FlashAttention 3 if vLLM is installed, sampling and the recurrences."""
 
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -154,6 +154,30 @@ def delta_case(sequences: int, tokens_each: int) -> Case:
     )
 
 
+def mamba_case(sequences: int, tokens_each: int) -> Case:
+    """At Nemotron 3 Nano's heads."""
+    tokens, heads, groups, head_dim = sequences * tokens_each, 64, 8, 64
+    op = kjit.compile(
+        {"op": "mamba2", "heads": heads, "groups": groups, "head_dim": head_dim, "state_dim": DIM}
+    )
+    arguments = (
+        {"offsets": integers(range(0, tokens + 1, tokens_each)), "slots": integers(torch.randperm(sequences))}
+        | {name: random(tokens, groups, DIM) for name in ("b", "c")}
+        | {name: random(heads).float() for name in ("a_log", "dt_bias", "d")}
+        | {"x": random(tokens, heads, head_dim), "dt": random(tokens, heads)}
+    )
+    return Case(
+        "mamba2",
+        f"{sequences} x {tokens_each}",
+        8 * sequences * heads * head_dim * DIM,
+        lambda: [torch.randn(sequences, heads, head_dim, DIM, device="cuda")],
+        lambda tensors: writing(
+            op, {"y": random(tokens, heads, head_dim)}, state=tensors[0].clone(), **arguments
+        ),
+        {},
+    )
+
+
 def cases() -> Iterator[Case]:
     yield from (attention_case("paged", *mix) for mix in MIXES.items())
     yield from (attention_case("skewed", *mix) for mix in SKEWED.items())
@@ -162,3 +186,4 @@ def cases() -> Iterator[Case]:
         yield sample_case(rows, "top-p alone", [0])
     yield sample_case(128, "top-k of 0 to 1000", [0, 1, 40, 200, 1000])
     yield from (delta_case(*shape) for shape in ((128, 1), (32, 4), (4, 500)))
+    yield from (mamba_case(*shape) for shape in ((128, 1), (32, 4), (4, 500)))

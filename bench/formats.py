@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -11,7 +12,9 @@ import transformers
 from decoder import QWEN3_8B, Row, both_engines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FORMATS = ("fp8", "int8", "int6", "int4", "int8-2:4", "int6-2:4", "int4-2:4")
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FOUR_BITS = ("int4", "nvfp4", "mxfp4")
+FORMATS = ("fp8", "int8", "int6", *FOUR_BITS, "int8-2:4", "int6-2:4", "int4-2:4")
 WINDOW, CALIBRATION_WINDOWS = 2048, 34
 
 Windows = list[list[int]]
@@ -40,31 +43,36 @@ def loss_and_kl(model: kjit.Model, plain: kjit.Model, windows: Windows) -> tuple
     return loss / predicted, kl / predicted
 
 
-def measure(folder: Path) -> list[Row]:
-    paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].split("\n\n"))
-    manual = windows_of(folder, "\n\n".join(paragraphs))
-    calibration, held_out = manual[:CALIBRATION_WINDOWS], manual[CALIBRATION_WINDOWS:]
-    licence = windows_of(folder, (Path(__file__).parent.parent / "LICENSE").read_text(encoding="utf-8"))
-    plain = kjit.Model(folder)
+class Judge:
+    """Of one model's quantised forms."""
 
-    def quality(model: kjit.Model) -> Row:
-        (loss, kl), (_, other_kl) = (loss_and_kl(model, plain, text) for text in (held_out, licence))
+    def __init__(self, folder: Path) -> None:
+        paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].split("\n\n"))
+        manual = windows_of(folder, "\n\n".join(paragraphs))
+        licence = (Path(__file__).parent.parent / "LICENSE").read_text(encoding="utf-8")
+        self.folder, self.plain = folder, kjit.Model(folder)
+        self.calibration = manual[:CALIBRATION_WINDOWS]
+        self.texts = manual[CALIBRATION_WINDOWS:], windows_of(folder, licence)
+
+    def quality(self, model: kjit.Model) -> Row:
+        (loss, kl), (_, other_kl) = (loss_and_kl(model, self.plain, text) for text in self.texts)
         return {"perplexity": round(math.exp(loss), 3), "kl": [round(kl, 5), round(other_kl, 5)]}
 
-    def quantised(name: str, sequences: Windows | None) -> Row:
+    def quantised(self, name: str, sequences: Windows | None) -> Row:
         with tempfile.TemporaryDirectory() as out:
-            kjit.quantize(folder, out, format=name, calibration=sequences)
-            return quality(kjit.Model(out))
+            kjit.quantize(self.folder, out, format=name, calibration=sequences)
+            return self.quality(kjit.Model(out))
 
-    def speed(name: str) -> Row:
-        return both_engines(QWEN3_8B, name, 1)
+    def rows(self, names: Iterable[str]) -> list[Row]:
+        return [{"format": "bf16", "gptq": self.quality(self.plain)}] + [
+            {
+                "format": name,
+                "gptq": self.quantised(name, self.calibration),
+                "nearest": self.quantised(name, None),
+            }
+            for name in names
+        ]
 
-    return [{"format": "bf16", "gptq": quality(plain), "speed": speed("bf16")}] + [
-        {
-            "format": name,
-            "gptq": quantised(name, calibration),
-            "nearest": quantised(name, None),
-            "speed": speed(name),
-        }
-        for name in FORMATS
-    ]
+
+def measure(folder: Path) -> list[Row]:
+    return [row | {"speed": both_engines(QWEN3_8B, row["format"], 1)} for row in Judge(folder).rows(FORMATS)]

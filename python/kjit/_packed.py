@@ -61,7 +61,7 @@ class _Shared:
 
 
 class PackedWeights:
-    """A layer's weights as signed integers, FP8 or FP4, and scales, on the host or a GPU. They never change."""
+    """A layer's weights as integers, FP8 or FP4, and scales, on the host or a GPU. They never change."""
 
     def __init__(self, native: _core.PackedWeights) -> None:
         self._native = native

@@ -47,7 +47,8 @@ KIMI = [
 ]
 GEMMA_VALUE = (
     '{% macro show(v) %}{% if v is string %}<|"|>{{ v }}<|"|>'
-    "{% elif v is mapping %}{{ '{' }}{% for k in v %}{{ k }}:{{ show(v[k]) }}{{ '' if loop.last else ',' }}{% endfor %}}"
+    "{% elif v is mapping %}{{ '{' }}{% for k in v %}{{ k }}:{{ show(v[k]) }}"
+    "{{ '' if loop.last else ',' }}{% endfor %}}"
     "{% elif v is sequence %}[{% for e in v %}{{ show(e) }}{{ '' if loop.last else ',' }}{% endfor %}]"
     "{% elif v is none %}None{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
@@ -55,7 +56,8 @@ HARMONY = (
     TOOLS + "{% for m in messages %}{% set head = '<|start|>' + m.role %}"
     "{% if m.tool_calls and m.thinking and m.content %}{{ raise_exception('one or the other') }}{% endif %}"
     "{% if m.thinking %}{{ head }}<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
-    "{% if m.content and m.tool_calls %}{{ head }}<|channel|>commentary<|message|>{{ m.content }}<|end|>{% endif %}"
+    "{% if m.content and m.tool_calls %}"
+    "{{ head }}<|channel|>commentary<|message|>{{ m.content }}<|end|>{% endif %}"
     "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
     f"{{{{ head }}}} to=functions.{NAME}<|channel|>commentary json<|message|>{JSON}<|call|>"
     "{% else %}{{ head }}<|message|>{{ m.content }}<|end|>{% endif %}"
@@ -72,14 +74,16 @@ DIALECTS = {
     ),
     "GLM": (
         chatml(
-            f"<tool_call>{NAME}{EACH}<arg_key>{{{{ key }}}}</arg_key><arg_value>{AS_IS}</arg_value>{{% endfor %}}</tool_call>"
+            f"<tool_call>{NAME}{EACH}<arg_key>{{{{ key }}}}</arg_key>"
+            f"<arg_value>{AS_IS}</arg_value>{{% endfor %}}</tool_call>"
         ),
         [*THINK, "<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
         [],
     ),
     "MiniMax": (
         chatml(
-            f'<invoke name="{NAME}">\n{EACH}<parameter name="{{{{ key }}}}">{AS_IS}</parameter>\n{{% endfor %}}</invoke>\n',
+            f'<invoke name="{NAME}">\n{EACH}<parameter name="{{{{ key }}}}">{AS_IS}</parameter>\n'
+            "{% endfor %}</invoke>\n",
             "<minimax:tool_call>\n",
             last="</minimax:tool_call>",
         ),

@@ -71,9 +71,8 @@ class _Writer:
             return self._inner(lark_or_gbnf=wanted.value)
         if wanted.kind == "regex":
             return self._inner(lark_grammar=f"start: /{llguidance.regex_to_lark(wanted.value)}/")
-        return self._inner(
-            lark_grammar=f"start: WORD\nWORD: {_either(json.dumps(word, ensure_ascii=False) for word in wanted.value)}"
-        )
+        words = (json.dumps(word, ensure_ascii=False) for word in wanted.value)
+        return self._inner(lark_grammar=f"start: WORD\nWORD: {_either(words)}")
 
     def calls(self, tools: list[Tool], spelling: Spelling, parallel: bool) -> str:
         bodies = {tool.name: self._rule(self._arguments(tool, spelling.tags)) for tool in tools}
@@ -120,9 +119,8 @@ class _Writer:
             else:
                 own = known.get(name, schema.get("additionalProperties", True))
                 value = f"{self._json(_standing_alone(own, schema))} {_literal(tags.padding)}"
-            tag = self._rule(
-                f"{_literal(tags.opening + name + tags.after_name)} {value} {_literal(tags.closing + tags.after)}"
-            )
+            lead = _literal(tags.opening + name + tags.after_name)
+            tag = self._rule(f"{lead} {value} {_literal(tags.closing + tags.after)}")
             optional = name not in required
             alone = self._rule(f"{tag} {later}" + f" | {alone}" * optional)
             later = self._rule(f"({_literal(tags.separator)} {tag}){'?' * optional} {later}")
