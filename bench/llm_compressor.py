@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import kjit
+import torch
 import transformers
-from datasets import Dataset
 from formats import WINDOW, Judge
 from llmcompressor import oneshot
 from llmcompressor.modifiers.autoround import AutoRoundModifier
@@ -37,7 +37,7 @@ RECIPES = {
 
 def quantise(folder: Path, windows: list[list[int]], recipe: str, out: str) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    text = Dataset.from_dict({"input_ids": windows, "attention_mask": [[1] * len(each) for each in windows]})
+    text = torch.utils.data.DataLoader([{"input_ids": torch.tensor(each)} for each in windows])
     oneshot(
         model=model,
         dataset=text,

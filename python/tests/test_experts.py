@@ -80,6 +80,12 @@ def test_the_reference_reads_experts_and_latent_attention_as_the_formats_package
     assert np.abs(logits - RoutedOracle(twin, tokens).logits()).max() < 1e-3
 
 
+def test_a_config_may_have_the_infinity_that_python_writes(tmp_path):
+    expected = reference_logits(models.save_random("nemotron_h", tmp_path))
+    change_config(tmp_path, time_step_limit=[0.0, float("inf")])
+    assert np.array_equal(reference_logits(tmp_path), expected)
+
+
 def test_kimi_k2_is_deepseek_v3_under_another_name(tmp_path):
     expected = reference_logits(models.save_random("deepseek_v3", tmp_path))
     change_config(tmp_path, model_type="kimi_k2")

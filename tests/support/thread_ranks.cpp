@@ -103,7 +103,7 @@ std::vector<std::string> divisible_configs() {
       R"("model_type": "deepseek_v3", "num_key_value_heads": 4, "q_lora_rank": 96, "kv_lora_rank": 128,
          "qk_nope_head_dim": 32, "v_head_dim": 32, "first_k_dense_replace": 1, "n_routed_experts": 4,
          "num_experts_per_tok": 4, "n_group": 2, "topk_group": 2, "moe_intermediate_size": 128)",
-      R"("model_type": "gemma4_text", "num_key_value_heads": 2, "head_dim": 32, "global_head_dim": 32,
+      R"("model_type": "gemma4_text", "num_key_value_heads": 2, "global_head_dim": 128, "use_double_wide_mlp": true,
          "layer_types": ["full_attention", "full_attention"], "num_kv_shared_layers": 1,
          "vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 8)",
       R"("model_type": "nemotron_h", "num_key_value_heads": 2, "hybrid_override_pattern": "M-", "mamba_num_heads": 8,
