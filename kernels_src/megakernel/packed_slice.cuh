@@ -2,8 +2,7 @@
 //
 // Unpacking is what limits this, so the tensor cores take bare numbers, and their sums get the scale. A dense
 // matrix's zero point comes off the sums too, as a multiple of the inputs' own sum. Its numbers can then stay
-// subnormal, which the inputs make up for by being `magnified`. FP4's groups are too small for that, so its
-// weights get their scales first.
+// subnormal, which the inputs make up for by being `magnified`.
 #pragma once
 
 #include "../quant/warp_products.cuh"
@@ -17,7 +16,7 @@ template <class Spec>
 class PackedSlice {
   struct Bare : Spec {
     using Element = bf16;
-    KJIT_CONSTANT int group_size = is_fp4(type_of<Spec>) ? Spec::group_size : 0;
+    KJIT_CONSTANT int group_size = 0;
     KJIT_CONSTANT bool rounded = false;
     KJIT_CONSTANT bool integer = false;
     KJIT_CONSTANT bool s4 = false;
@@ -64,10 +63,7 @@ class PackedSlice {
 
   void add_product(StripSums& total, const Operand& inputs) const {
     if constexpr (fp4) {
-      const StripSums sums = product_of({0, slice_runs}, inputs);
-#pragma unroll
-      for (int tile = 0; tile < token_tiles; ++tile)
-        add_scaled(total[tile], sums[tile], own_scales_[0], own_scales_[1]);
+      add_fp4_product(total, inputs);
     } else {
 #pragma unroll
       for (int group = 0; group < groups; ++group) {
@@ -85,10 +81,12 @@ class PackedSlice {
 
   /// Takes a total to its true size.
   static void finish(StripSums& total) {
-    constexpr float factor =
-        fp4 ? fp4_sum_factor : (type_of<Spec> == WeightType::e4m3 ? 0x1p120 : 0x1p133) / magnification;
+    constexpr float factor = (fp4                                 ? 0x1p126
+                              : type_of<Spec> == WeightType::e4m3 ? 0x1p120
+                                                                  : 0x1p133) /
+                             magnification;
 #pragma unroll
-    for (int i = 0; (fp4 || Spec::magnified) && i < 4 * token_tiles; ++i)
+    for (int i = 0; Spec::magnified && i < 4 * token_tiles; ++i)
       total[i / 4][i % 4] *= i % 4 < 2 ? factor : factor / lower_factor;
   }
 
@@ -104,6 +102,36 @@ class PackedSlice {
                                                                                inputs.x[run][tile]);
     }
     return sums;
+  }
+
+  /// A group is one or two steps of 16 inputs, and its scale is a byte of the block's.
+  void add_fp4_product(StripSums& total, const Operand& inputs) const {
+    constexpr int group_steps = Spec::group_size / 16;
+    StripSums of_slice{};
+#pragma unroll
+    for (int first = 0; first < 2 * slice_runs; first += group_steps) {
+      const auto scale = [&](int row) {
+        return fp4_scale(grids_[first / 4][row].scale, first % 4 / group_steps);
+      };
+#pragma unroll
+      for (int tile = 0; tile < token_tiles; ++tile) {
+        MatrixC sums{};
+#pragma unroll
+        for (int step = first; step < first + group_steps; ++step)
+          multiply_add<bf16>(sums, unpack(step / 2).parts[step % 2],
+                             as_halves(inputs.x[step / 2][tile])[step % 2]);
+        add_scaled((has_own_scales ? of_slice : total)[tile], sums, scale(0), scale(1));
+      }
+    }
+#pragma unroll
+    for (int tile = 0; has_own_scales && tile < token_tiles; ++tile)
+      add_scaled(total[tile], of_slice[tile], own_scales_[0], own_scales_[1]);
+  }
+
+  static float fp4_scale(u32 bytes, int which) {
+    if (type_of<Spec> == WeightType::mxfp4)
+      return __uint_as_float(which == 0 ? bytes << 23 & 0x7f800000 : bytes >> 8 << 23);
+    return to_float(f16{static_cast<u16>(widen_to_f16(bytes)[which / 2] >> which % 2 * 16)});
   }
 
   /// Past the end, the last block stands in. It is valid, and the inputs are zero there.
@@ -141,7 +169,7 @@ class PackedSlice {
       return words_[run / 2].subnormals(run % 2);
     } else {
       const Grid& grid = grids_[run / group_runs];
-      return words_[run / 2].floats(run % 2, Array<GridOf<Bare>, 2>{grid[0], grid[1]});
+      return words_[run / 2].floats(run % 2, {grid[0], grid[1]});
     }
   }
 

@@ -175,8 +175,8 @@ class PackedWords {
   }
 
   /// Half of a dense block, for the least work: each number's bits as they are, in the low end of a bf16.
-  /// That is FP8's value times 2^-120, or the stored integer times 2^-133. With 4 bits, a lower row's is 16
-  /// times its own plus the upper row's.
+  /// That is FP8's value times 2^-120, FP4's times 2^-126, or the stored integer times 2^-133. With 4 bits, a
+  /// lower row's is 16 times its own plus the upper row's.
   Slice<false> subnormals(int half) const {
     Slice<false> slice{};
 #pragma unroll
@@ -188,6 +188,8 @@ class PackedWords {
             : "=r"(pair)
             : "r"(words_[index]), "r"(i / 2 % 2 == 0 ? 0xa280 : 0xb391));  // with signs
         pair = pair * 16 & 0x87f087f0;
+      } else if constexpr (is_fp4(type_of<Config>)) {
+        pair = fp4_pair(words_[index / 2], i % 4);
       } else {
         pair = __byte_perm(Config::bits == 4 ? words_[index / 2] : quartet(index), 0,
                            i / 2 % 2 == 0 ? 0x4140 : 0x4342);

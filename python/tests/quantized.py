@@ -15,6 +15,8 @@ from functools import partial
 import models
 import numpy as np
 
+INPUT_SCALES = "input_scales.json"  # of a twin whose layers round their inputs to FP8 on the GPU
+
 
 def _without_init(*packages):
     """Their `__init__` files would import far more than packing needs."""
@@ -298,15 +300,19 @@ def modelopt(plain, out, preset, in_fp8=None, apart=False):
     if apart:
         shutil.copy(plain / "config.json", out)
     stored, twin = tensors_in(out), tensors_in(plain)
+    input_scales = {}
     for name in (name for name in twin if f"{name}_scale" in stored):
         codes, scale = stored[name], stored[f"{name}_scale"]
         if codes.dtype != torch.uint8:
-            twin[name] = codes.float() * scale
+            twin[name], module = codes.float() * scale, name.removesuffix(".weight")
+            input_scales[module] = float(stored[f"{module}.input_scale"])
             continue
         twin[name] = mtq.qtensor.NVFP4QTensor(twin[name].shape, torch.float32, codes).dequantize(
             torch.float32, scale=scale, double_scale=stored[f"{name}_scale_2"], block_sizes={-1: 16}
         )
-    return save(out.with_name("twin"), twin, plain)
+    folder = save(out.with_name("twin"), twin, plain)
+    (folder / INPUT_SCALES).write_text(json.dumps(input_scales), encoding="utf-8")
+    return folder
 
 
 def mxfp4(plain, out):
@@ -357,7 +363,17 @@ def load(folder, dtype, round_inputs=True):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
     for module in model.modules():
         module.quantization_enabled = round_inputs
+    scales = folder / INPUT_SCALES
+    for name, scale in json.loads(scales.read_bytes()).items() if round_inputs and scales.exists() else ():
+        model.get_submodule(name).register_forward_pre_hook(partial(_in_fp8, scale))
     return model
+
+
+def _in_fp8(scale, _module, inputs):
+    import torch
+
+    rounded = (inputs[0].float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return (rounded.float() * scale).to(inputs[0].dtype)
 
 
 def errors_past_ties(model, sequences, found):
@@ -434,7 +450,7 @@ CASES = {
     "NVFP4": (partial(compressed_fp4, preset="NVFP4"), "llama", {}),
     "MXFP4A16": (partial(compressed_fp4, preset="MXFP4A16"), "gemma3", {}),
     "ModelOpt's NVFP4": (partial(modelopt, preset="W4A16_NVFP4_CFG", apart=True), "qwen3", {}),
-    "ModelOpt's FP8": (partial(modelopt, preset="FP8_DEFAULT_CFG"), "llama", {}),
+    "ModelOpt's FP8": (partial(modelopt, preset="FP8_DEFAULT_CFG"), "qwen3", {"num_hidden_layers": 1}),
 }
 
 MIXTURES = {

@@ -1,6 +1,7 @@
 """transformers as the oracle of a mixture of experts, where rounding may flip a near tie."""
 
 import numpy as np
+import quantized
 
 
 def _logits_of(router, first_output):
@@ -20,13 +21,12 @@ def _route_with(router, nudges, x, *more):
 class RoutedOracle:
     """One sequence in float32. Its `error` is that of bfloat16 when that is made to take the same experts."""
 
-    def __init__(self, folder, tokens):
+    def __init__(self, folder, tokens, round_inputs=True):
         import torch
-        from transformers import AutoModelForCausalLM
 
         self._tokens = torch.tensor([tokens])
         self._exact, self._rounded = (
-            AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).requires_grad_(False)
+            quantized.load(folder, dtype, round_inputs).requires_grad_(False)
             for dtype in (torch.float32, torch.bfloat16)
         )
         self._flips = {}  # by router and position: its weights and experts
@@ -39,7 +39,9 @@ class RoutedOracle:
             self._doubt[name] = 2 * float(
                 (_logits_of(name, outputs[0]) - _logits_of(name, logits)).abs().max()
             )
-            return outputs[0], weights.to(outputs[1].dtype), experts
+            agrees = (outputs[2].sort().values == experts.sort().values).all(-1, keepdim=True)
+            forced = weights.to(outputs[1].dtype), experts
+            return outputs[0], *(torch.where(agrees, *both) for both in zip(outputs[1:], forced, strict=True))
 
         self.error = float(np.abs(self._run(self._rounded, follow) - expected).max())
 
@@ -91,23 +93,23 @@ class RoutedOracle:
                     known.add(key)
                     yield {(name, position): (weights, chosen)}
 
+    def _nearest(self, found, position, flips, depth):
+        """The distance and the flips that come nearest, with up to `depth` more of them."""
+        trials = [(float(np.linalg.norm(self.logits(flips)[position] - found[position])), flips)]
+        for flip in list(self._near_ties(position)) if depth else ():
+            trials.append(self._nearest(found, position, flips | flip, depth - 1))
+        return min(trials, key=lambda trial: trial[0])
+
     def explain(self, found):
         """Flips near ties where the logits are off by more than `error`, as long as that brings them
         closer. Gives the largest difference that is left, and the count of flips."""
-
-        def distance(logits, position):
-            return float(np.linalg.norm(logits[position] - found[position]))
-
         logits = self.logits()
         for position in range(len(found)):
-            while np.abs(logits[position] - found[position]).max() > self.error:
-                trials = [
-                    (distance(self.logits(flip), position), flip) for flip in list(self._near_ties(position))
-                ]
-                nearest, flip = min(trials, key=lambda trial: trial[0], default=(np.inf, {}))
-                closer = nearest < distance(logits, position)
-                self._flips |= flip if closer else {}
-                logits = self.logits()
-                if not closer:
-                    break
+            # One flip may lead to another, and bring nothing by itself.
+            for depth, bound in ((1, self.error), (2, 2 * self.error)):
+                while np.abs(logits[position] - found[position]).max() > bound:
+                    if not (flips := self._nearest(found, position, {}, depth)[1]):
+                        break
+                    self._flips |= flips
+                    logits = self.logits()
         return float(np.abs(logits - found).max()), len(self._flips)

@@ -77,7 +77,7 @@ def test_the_reference_reads_experts_and_latent_attention_as_the_formats_package
     logits = reference_logits(folder)
     assert capfd.readouterr().err == ""
     tokens = random_tokens(40, kjit.Model(folder, reference=True))
-    assert np.abs(logits - RoutedOracle(twin, tokens).logits()).max() < 1e-3
+    assert np.abs(logits - RoutedOracle(twin, tokens, "ModelOpt" not in name).logits()).max() < 1e-3
 
 
 def test_a_config_may_have_the_infinity_that_python_writes(tmp_path):

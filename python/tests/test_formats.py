@@ -41,7 +41,9 @@ def test_the_reference_computes_what_the_formats_package_does(name, tmp_path, ca
     dtype, changes = ("float32", {"num_hidden_layers": 1}) if name == "W8A8" else ("float64", {})
     folder, twin = quantized.write(name, tmp_path, **changes)
     sequences = np.random.default_rng(0).integers(1000, size=(24, 3))
-    theirs = quantized.load(twin, getattr(torch, dtype), round_inputs=name != "fine-grained")
+    theirs = quantized.load(
+        twin, getattr(torch, dtype), round_inputs=name not in ("fine-grained", "ModelOpt's FP8")
+    )
     capfd.readouterr()
     found = all_logits(kjit.Model(folder, reference=True), sequences)
     assert capfd.readouterr().err == ""

@@ -3,7 +3,6 @@
 #include "core/json.hpp"
 #include "ops/tokens/sample.hpp"
 #include "support/gpu.hpp"
-#include "support/model_configs.hpp"
 #include "support/random_model.hpp"
 #include "support/stories.hpp"
 #include "support/traffic.hpp"
@@ -13,9 +12,12 @@ namespace kjit::test {
 TEST_SUITE_BEGIN("gpu");
 
 TEST_CASE("drafts change nothing on the megakernel, with a recurrent state or a window") {
-  check_together<GpuModels>(std::array{0, 1, 2}, [](GpuModels& own, int i) {
+  constexpr std::string_view mamba = R"({"model_type": "nemotron_h", "vocab_size": 301, "hidden_size": 32,
+      "num_hidden_layers": 2, "hybrid_override_pattern": "M*", "num_attention_heads": 2, "num_key_value_heads": 1,
+      "head_dim": 16, "mamba_num_heads": 4, "n_groups": 2, "mamba_head_dim": 16, "ssm_state_size": 16})";
+  check_together<GpuModels>(std::array{0, 1, 2}, [&](GpuModels& own, int i) {
     check_drafts([&](std::string_view config) { return own.load(config); },
-                 i < 2 ? cache_configs()[i] : branching_configs()[2], i == 1 ? 15 : 4);
+                 i < 2 ? cache_configs()[i] : std::string{mamba}, i == 1 ? 15 : 4);
   });
 }
 

@@ -60,7 +60,8 @@ TokenMask counting_mask() {
 }  // namespace
 
 std::string near_config(std::string_view config) {
-  return replaced(config, R"("num_hidden_layers": 2)", R"("num_hidden_layers": 1)");
+  const std::string fewer = replaced(config, R"("num_hidden_layers": 2)", R"("num_hidden_layers": 1)");
+  return fewer.find("\"M*\"") != std::string::npos ? replaced(fewer, "\"M*\"", "\"M\"") : fewer;
 }
 
 void check_one_loop(const std::function<Model(std::string_view config)>& load, const std::string& config,

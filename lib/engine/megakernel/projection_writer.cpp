@@ -28,7 +28,7 @@ InputForm form_of(const Source& matrix) {
   if (!matrix.packing) return {};
   const bool rounded = activation_for(*matrix.packing, Arch::sm_90a) != Activation::floating;
   return {matrix.packing->order, rounded ? matrix.packing->inputs : std::nullopt, true,
-          matrix.packing->format.sparsity == Sparsity::none && !matrix.packing->format.fp4};
+          matrix.packing->format.sparsity == Sparsity::none};
 }
 
 void describe_form(Config& spec, const InputForm& form, const std::string& prefix = "") {
