@@ -38,12 +38,16 @@ class WarpAttention {
   WarpAttention(const Query* query, i64 head_stride, int heads, float scale, Record* records)
       : scale_{scale}, records_{records} {
     if (Frugal && parks_queries && heads == 0) return;  // the records are then another warp's
+    int own = (fp8 ? 4 : 2) * quad_lane();
+    // Or every dim's address would be kept from one phase to the next.
+    if constexpr (Frugal && dim_tiles >= 16) asm volatile("" : "+r"(own));
 #pragma unroll
     for (int h = 0; h < head_tiles; ++h) {
       levels_[h] = {lowest_level, lowest_level};
 #pragma unroll
       for (int d = 0; d < dim_tiles; ++d) {
-        query_at(h, d) = 8 * h + quad() < heads ? load_query(query + 8 * h * head_stride, 16 * d) : MatrixB{};
+        query_at(h, d) =
+            8 * h + quad() < heads ? load_query(query + 8 * h * head_stride, 16 * d + own) : MatrixB{};
       }
     }
     if constexpr (!same_type<T, Query>) narrow_queries();
@@ -104,9 +108,8 @@ class WarpAttention {
         if (quad() == 0) *reinterpret_cast<float2*>(record + Config::head_dim) = {levels_[h][column], weight};
 #pragma unroll
         for (int i = 0; i < 2 * dim_tiles; ++i) {
-          const int own = (fp8 ? 2 : 1) * quad();
-          const int dim = i / 2 * 16 + i % 2 * (fp8 ? 1 : 8);
-          if (own + dim < Config::head_dim) (record + own)[dim] = sums_[h][i / 2][i % 2 * 2 + column];
+          const int dim = i / 2 * 16 + (fp8 ? 2 * quad() + i % 2 : quad() + i % 2 * 8);
+          if (dim < Config::head_dim) record[dim] = sums_[h][i / 2][i % 2 * 2 + column];
         }
       }
     }
@@ -122,16 +125,14 @@ class WarpAttention {
   MatrixB& query_at(int h, int d) {
     if (!parks_queries) return queries_[h][d];
     struct alignas(8) Parked : MatrixB {};
-    return (reinterpret_cast<Parked*>(records_) + lane_index())[(h * dim_tiles + d) * warp_size];
+    return reinterpret_cast<Parked*>(records_)[(h * dim_tiles + d) * warp_size + lane_index()];
   }
 
   /// A thread has four neighbouring dims of an FP8 key, so it has those of the query too.
   static MatrixB load_query(const Query* head, int first_dim) {
-    const int own = (fp8 ? 4 : 2) * quad_lane();
     const auto pair_at = [&](int dim) {
-      return Config::padded_dim == Config::head_dim || own + dim < Config::head_dim
-                 ? *reinterpret_cast<const u32*>(head + own +
-                                                 dim)  // in two steps, so that one address serves all
+      return Config::padded_dim == Config::head_dim || dim < Config::head_dim
+                 ? *reinterpret_cast<const u32*>(head + dim)
                  : 0;
     };
     return {pair_at(first_dim), pair_at(first_dim + (fp8 ? 2 : 8))};
