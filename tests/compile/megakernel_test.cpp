@@ -25,6 +25,8 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
                            .program);
   programs.push_back(
       models::MegakernelPlan{packed_config(expert_configs()[2], {"fp8"}), Arch::sm_90a, {132, 8}}.program);
+  programs.push_back(
+      models::MegakernelPlan{packed_config(qwen3_8b_config, {"nvfp4"}), Arch::sm_90a, {132}}.program);
   const models::ModelConfig hybrid = parse_config(qwen3_5_0_8b_config);
   programs.push_back(models::MegakernelPlan{
       models::DrafterCheckpoint{{}, hybrid, device::WeightType::int4}.config.draft,
