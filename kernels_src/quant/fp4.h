@@ -46,9 +46,11 @@ constexpr unsigned fp4_codes_of(unsigned pair) {
   return (apart | apart >> 8) & 0x0f0f;
 }
 
-/// Tensor cores get each weight over this, so that its group's scale can make up for the 2^-126 and stay
-/// finite.
-inline constexpr float fp4_sum_factor = 0x1p8F;
-inline constexpr float largest_mxfp4_scale = 0x1p9F;
+enum : int {
+  /// Tensor cores get each weight over this, so that its group's scale can make up for the 2^-126 and stay
+  /// finite.
+  fp4_sum_factor = 256,
+  largest_mxfp4_scale = 512,
+};
 
 }  // namespace kjit::device

@@ -40,7 +40,8 @@ struct Grid {
     if constexpr (type_of<Config> == WeightType::nvfp4) {
       return {e4m3_value(e4m3_bits(step / p.row_scale)) * p.row_scale, 0};
     } else if constexpr (type_of<Config> == WeightType::mxfp4) {
-      return {fminf(ldexpf(1, static_cast<int>(fmaxf(rintf(log2f(step)), -120))), largest_mxfp4_scale), 0};
+      return {fminf(ldexpf(1, static_cast<int>(fmaxf(rintf(log2f(step)), -120))), float{largest_mxfp4_scale}),
+              0};
     } else {
       return {to_float(from_float<Either<is_fp4(type_of<Config>), float, Config::Scale>>(step)), 0};
     }

@@ -38,7 +38,7 @@ class LateScales {
 
   Four<float> operator()(Four<float> sums, int turn, int half) const {
 #pragma unroll
-    for (int i = 0; fp4 && i < 4; ++i) sums.elements[i] *= fp4_sum_factor;
+    for (int i = 0; fp4 && i < 4; ++i) sums.elements[i] *= float{fp4_sum_factor};
     if constexpr (by_row) {
       const float earlier = tokens_[0];
       const float later = tokens_[tokens_.size - 1];

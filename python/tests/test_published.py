@@ -124,7 +124,7 @@ def test_no_weights_are_downloaded_for_a_model_that_is_refused(tmp_path, monkeyp
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}', encoding="utf-8")
     with pytest.raises(kjit.InvalidArgument, match="gpt2"):
         kjit.Decoder("some/name", reference=True)
-    assert asked == ["config.json"]
+    assert asked == ["config.json", "adapter_config.json"]
 
 
 def test_a_download_follows_the_index(folder, tmp_path, monkeypatch):

@@ -107,10 +107,10 @@ std::vector<std::string> divisible_configs() {
          "layer_types": ["full_attention", "full_attention"], "num_kv_shared_layers": 1,
          "vocab_size_per_layer_input": 301, "hidden_size_per_layer_input": 8)",
       R"("model_type": "nemotron_h", "num_key_value_heads": 2, "hybrid_override_pattern": "M-", "mamba_num_heads": 8,
-         "n_groups": 2, "mamba_head_dim": 32, "ssm_state_size": 16)",
-      R"("model_type": "gpt_oss", "num_key_value_heads": 2, "num_local_experts": 2, "num_experts_per_tok": 2)",
+         "n_groups": 4, "mamba_head_dim": 32, "ssm_state_size": 16)",
+      R"("model_type": "gpt_oss", "num_key_value_heads": 2, "num_local_experts": 4, "num_experts_per_tok": 4)",
       R"("model_type": "minimax_m2", "num_key_value_heads": 2, "head_dim": 32, "rotary_dim": 16,
-         "num_local_experts": 2, "num_experts_per_tok": 2)"};
+         "num_local_experts": 4, "num_experts_per_tok": 4)"};
   for (std::string& config : configs) {
     config = fmt::format(R"({{"vocab_size": 301, "max_position_embeddings": 4096, "num_hidden_layers": 2,
         "hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, {}}})",
