@@ -126,6 +126,7 @@ def measure_models(real_model: Path) -> dict[str, Any]:
         | caches.measure(real_model),
         "decoder": decoder.measure_random_models(),
         "formats": formats.measure(real_model),
+        "formats_360m": formats.Judge(Path(model_folder(formats.LARGER_MODEL))).rows(formats.FOUR_BITS),
         "drafts": drafts.measure(real_model),
         "speculation": cycles.measure(),
     }

@@ -265,27 +265,37 @@ def serving_tables(serving: Row) -> list[str]:
     ]
 
 
+def quality_cells(found: Row | None) -> list[str]:
+    if found is None:
+        return [""] * 3
+    return [f"{found['perplexity']:,.2f}", *map(three_digits, found["kl"])]
+
+
 def format_row(row: Row) -> str:
-    def quality(found: Row | None) -> list[str]:
-        if found is None:
-            return [""] * 3
-        return [f"{found['perplexity']:,.2f}", *map(three_digits, found["kl"])]
-
-    speed = row["speed"]
-    rates = [f"{speed['weight_bytes'] / 1e9:.1f}", *engine_cells(speed)[:3]]
-    return f"| `{row['format']}` | {' | '.join(quality(row['gptq']) + quality(row.get('nearest')) + rates)} |"
+    cells = quality_cells(row["gptq"]) + quality_cells(row.get("nearest"))
+    if speed := row.get("speed"):
+        cells += [f"{speed['weight_bytes'] / 1e9:.1f}", *engine_cells(speed)[:3]]
+    return f"| `{row['format']}` | {' | '.join(cells)} |"
 
 
-def formats_table(formats: list[Row]) -> list[str]:
+def formats_tables(formats: list[Row], of_larger: list[Row]) -> list[str]:
+    quality = (
+        "| Format | GPTQ: perplexity | KL | KL, other text | Nearest: perplexity | KL | KL, other text |"
+    )
     return [
         "## Formats",
         "",
         "Each format's quality is SmolLM2-135M-Instruct's, and its size and speed are at Qwen3-8B's shape.",
         "",
-        "| Format | GPTQ: perplexity | KL | KL, other text | Nearest: perplexity | KL | KL, other text "
-        "| Weights, GB | Prefill | Decode, composed | Decode, megakernel |",
+        f"{quality} Weights, GB | Prefill | Decode, composed | Decode, megakernel |",
         "| --- |" + " --: |" * 10,
         *map(format_row, formats),
+        "",
+        "SmolLM2-360M-Instruct, in four bits:",
+        "",
+        quality,
+        "| --- |" + " --: |" * 6,
+        *map(format_row, of_larger),
     ]
 
 
@@ -294,7 +304,7 @@ def section(results: Row) -> str:
     lines += [*decoder_table(results["decoder"], results["models_gpu"]), ""]
     lines += [*drafts_table(results["drafts"], results["decoder"]["batch_check"]), ""]
     lines += [*cycles_tables(results["speculation"]), ""]
-    lines += [*formats_table(results["formats"]), "", "## Ops", ""]
+    lines += [*formats_tables(results["formats"], results["formats_360m"]), "", "## Ops", ""]
     lines += [f"Times are in microseconds a call, on an {results['gpu']}; {results['software']}.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
         cases = [case for case in results["cases"] if case["op"] == op]
