@@ -282,6 +282,8 @@ def formats_tables(formats: list[Row], of_larger: list[Row]) -> list[str]:
     quality = (
         "| Format | GPTQ: perplexity | KL | KL, other text | Nearest: perplexity | KL | KL, other text |"
     )
+    larger = ["", "SmolLM2-360M-Instruct, in four bits:", "", quality, "| --- |" + " --: |" * 6]
+    larger += map(format_row, of_larger)
     return [
         "## Formats",
         "",
@@ -290,12 +292,7 @@ def formats_tables(formats: list[Row], of_larger: list[Row]) -> list[str]:
         f"{quality} Weights, GB | Prefill | Decode, composed | Decode, megakernel |",
         "| --- |" + " --: |" * 10,
         *map(format_row, formats),
-        "",
-        "SmolLM2-360M-Instruct, in four bits:",
-        "",
-        quality,
-        "| --- |" + " --: |" * 6,
-        *map(format_row, of_larger),
+        *(larger if of_larger else []),
     ]
 
 
@@ -304,7 +301,7 @@ def section(results: Row) -> str:
     lines += [*decoder_table(results["decoder"], results["models_gpu"]), ""]
     lines += [*drafts_table(results["drafts"], results["decoder"]["batch_check"]), ""]
     lines += [*cycles_tables(results["speculation"]), ""]
-    lines += [*formats_tables(results["formats"], results["formats_360m"]), "", "## Ops", ""]
+    lines += [*formats_tables(results["formats"], results.get("formats_360m", [])), "", "## Ops", ""]
     lines += [f"Times are in microseconds a call, on an {results['gpu']}; {results['software']}.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
         cases = [case for case in results["cases"] if case["op"] == op]
