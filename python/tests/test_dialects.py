@@ -107,6 +107,17 @@ def test_a_call_that_is_cut_off_or_broken_comes_back_as_text(dialect):
         assert read(template, tools, text, end=None) == ("", text, [])
 
 
+def test_a_value_that_spells_the_end_of_its_call_loses_nothing():
+    from kjit._server.query import Tool
+
+    template, tools = template_of(tokenizer_of("GLM")), [Tool("f", None, None, False)]
+    value = "x</arg_value>y</tool_call>z"
+    call = f"<tool_call>f<arg_key>a</arg_key><arg_value>{value}</arg_value></tool_call>"
+    assert read(template, tools, call) == ("", "", [("f", json.dumps({"a": value}))])
+    broken = "<tool_call>f<arg_key>a<arg_value>x</arg_value></tool_call>"
+    assert read(template, tools, broken) == ("", broken, [])
+
+
 def test_tags_take_their_types_from_the_schema():
     from kjit._server.query import Tool
 
@@ -252,7 +263,7 @@ def test_a_format_follows_the_header_of_harmonys_final_channel(tmp_path):
         HELLO,
         response_format=schema,
         temperature=1,
-        n=8,
+        n=48,
         seed=1,
         logit_bias=eager,
         max_tokens=200,

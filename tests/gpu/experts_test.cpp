@@ -113,7 +113,9 @@ struct Layer {
                 gpu.stream,
                 {.x = x, .weight = own(""), .scales = own("_scales"), .y = next, .zeros = own("_zeros")});
       } else {
-        Linear::compile(gpu.compiler, layer.plain).execute(gpu.stream, {x, own(""), next});
+        const TensorView biases = (*this)[layer.name + "_bias"];
+        const TensorView bias = biases ? biases.slice(0, expert, expert + 1).reshape({layer.rows()}) : biases;
+        Linear::compile(gpu.compiler, layer.plain).execute(gpu.stream, {x, own(""), next, bias});
       }
       y = std::move(next);
     }

@@ -106,9 +106,10 @@ def _tagged(opening: str, closing: str, rest: str, tags: Tags) -> Json:
     """Only the padding on each side of a value belongs to the format."""
     start, padding = re.escape(tags.opening), f"{tags.padding}?" * bool(tags.padding)
     after_name = tags.after_name.removesuffix(tags.padding).replace("><", r">\s*<")
+    after_tags = rf"(?<=(?:{tags.closing}|{opening.replace('?P<name>', '?:')})\s*{closing})"
     return {
         "open_pattern": opening,
-        "close_pattern": rf"{closing}(?<!{start}(?:(?!{tags.closing}).)*){rest}",
+        "close_pattern": rf"{closing}{after_tags}(?<!{start}(?:(?!{tags.closing}).)*){rest}",
         "content": "xml-inline",
         "content_args": {
             "tag_pattern": rf"{start}(?P<key>[^{tags.not_in_names()}]+){after_name}{padding}(?P<value>.*?)"

@@ -5,6 +5,7 @@ malformed can be given back as the text that it was.
 """
 
 import json
+import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator
@@ -22,6 +23,11 @@ CALLS = "tool_calls"
 _REASONING = ("reasoning", "reasoning_content", "thinking")
 _NEAREST = {"Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max}  # as to 1e999, which is JSON
 _REST = "content between regions"
+
+
+def _has_more_than_tags(body: str, tag_pattern: str) -> bool:
+    """The parser would drop that, and an argument with it."""
+    return bool(re.sub(tag_pattern, "", body, flags=re.DOTALL).strip())
 
 
 class Template:
@@ -128,6 +134,8 @@ class Reader:
             self._text.find(each, start, end + len(each)) >= 0 for each in self._triggers
         )
         if self._triggers and not self._is_triggered:
+            return []
+        if field.content == "xml-inline" and _has_more_than_tags(body, field.content_args["tag_pattern"]):
             return []
         captures = {name: text for name, text in self._opening.groupdict().items() if text is not None}
         try:
