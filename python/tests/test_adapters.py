@@ -6,7 +6,7 @@ import kjit
 import models
 import numpy as np
 import pytest
-import quantized
+import quantizers
 
 pytestmark = pytest.mark.usefixtures("format_packages")
 
@@ -39,7 +39,7 @@ def write_adapter(case, folder):
     from transformers import AutoModelForCausalLM
 
     family, options = CASES[case]
-    base = quantized.save_plain(family, folder / "base", **models.without_ties(family))
+    base = quantizers.save_plain(family, folder / "base", **models.without_ties(family))
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     with pytest.MonkeyPatch.context() as patch:  # it asks for more of gptqmodel than the tests install
         patch.setattr("peft.tuners.lora.gptq.is_gptqmodel_available", lambda: False)

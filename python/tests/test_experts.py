@@ -7,6 +7,7 @@ import models
 import numpy as np
 import pytest
 import quantized
+import quantizers
 from routing import RoutedOracle
 from running import random_tokens
 
@@ -32,13 +33,13 @@ def widened(int8, plain, out):
     """Writes the weights of an INT8 folder in f32, once each is seen to be near its plain one."""
     import torch
 
-    stored, tensors = quantized.tensors_in(int8), quantized.tensors_in(plain)
+    stored, tensors = quantizers.tensors_in(int8), quantizers.tensors_in(plain)
     for name, weight in tensors.items():
         if name not in stored:
             levels, scales = stored[f"{name}_packed"].view(torch.uint8) - 128.0, stored[f"{name}_scale"]
             tensors[name] = levels * scales.repeat_interleave(levels.shape[1] // scales.shape[1], dim=1)
             assert (tensors[name] - weight).norm() < 2**-7 * weight.float().norm()
-    return quantized.save(out, tensors, plain)
+    return quantizers.save(out, tensors, plain)
 
 
 def change_config(folder, **changes):
@@ -46,12 +47,11 @@ def change_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_bytes()) | changes), encoding="utf-8")
 
 
-def check_both_engines(torch, folder, twin):
+def check_both_engines(folder, twin):
     model = kjit.Model(folder)
     tokens = random_tokens(64, model)
     is_latent = b"kv_lora_rank" in (folder / "config.json").read_bytes()
-    has_megakernel = not is_latent and torch.cuda.get_device_capability() == (9, 0)
-    for engine, counts in [("composed", [40, 1, 1, 5])] + [("megakernel", [1, 1, 2])] * has_megakernel:
+    for engine, counts in [("composed", [40, 1, 1, 5])] + [("megakernel", [1, 1, 2])] * (not is_latent):
         oracle = RoutedOracle(twin, tokens)
         error, flips = oracle.explain(all_logits(model, tokens, engine, counts))
         print(f"{engine}: logit error {error:.3g} after {flips} flips, transformers' {oracle.error:.3g}")
@@ -60,12 +60,12 @@ def check_both_engines(torch, folder, twin):
 
 @pytest.mark.parametrize("name", models.MIXTURES)
 def test_the_gpu_differs_from_transformers_only_where_a_near_tie_flips_an_expert(torch, name, tmp_path):
-    check_both_engines(torch, models.save_random(name, tmp_path), tmp_path)
+    check_both_engines(models.save_random(name, tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("name", quantized.MIXTURES)
 def test_so_it_does_in_published_formats(torch, format_packages, name, tmp_path):
-    check_both_engines(torch, *quantized.write(name, tmp_path))
+    check_both_engines(*quantized.write(name, tmp_path))
 
 
 @pytest.mark.parametrize("name", quantized.MIXTURES)

@@ -9,6 +9,7 @@ import kjit
 import numpy as np
 import pytest
 import quantized
+import quantizers
 
 pytestmark = pytest.mark.usefixtures("format_packages")
 
@@ -29,7 +30,7 @@ def their_logits(folder, dtype, sequences):
     import torch
 
     with torch.no_grad():
-        return quantized.load(folder, getattr(torch, dtype))(torch.tensor(sequences)).logits.float().numpy()
+        return quantizers.load(folder, getattr(torch, dtype))(torch.tensor(sequences)).logits.float().numpy()
 
 
 @pytest.mark.parametrize("name", quantized.CASES)
@@ -41,7 +42,7 @@ def test_the_reference_computes_what_the_formats_package_does(name, tmp_path, ca
     dtype, changes = ("float32", {"num_hidden_layers": 1}) if name == "W8A8" else ("float64", {})
     folder, twin = quantized.write(name, tmp_path, **changes)
     sequences = np.random.default_rng(0).integers(1000, size=(24, 3))
-    theirs = quantized.load(
+    theirs = quantizers.load(
         twin, getattr(torch, dtype), round_inputs=name not in ("fine-grained", "ModelOpt's FP8")
     )
     capfd.readouterr()
@@ -75,7 +76,7 @@ def test_the_gpu_is_within_twice_the_error_of_transformers(torch, case, name):
     assert error <= 2 * their_error
 
 
-def test_the_megakernel_is_too_and_its_passes_equal_its_steps(hopper, case):
+def test_the_megakernel_is_too_and_its_passes_equal_its_steps(torch, case):
     def run(folder):
         model = kjit.Model(folder)
         alone = [all_logits(model, SEQUENCES[:1], range(each, 100, each), "megakernel") for each in (1, 10)]
@@ -95,12 +96,12 @@ def test_gptq_v1_zero_points_are_read_as_their_writer_meant(tmp_path):
     """AutoGPTQ takes 1 off each field, where gptqmodel borrows from the next."""
     import torch
 
-    plain = quantized.save_plain("llama", tmp_path / "plain")
-    quantized.gptq(plain, tmp_path / "v2", sym=False, version="gptq_v2")
-    tensors, shifts = quantized.tensors_in(tmp_path / "v2"), 4 * torch.arange(8)
+    plain = quantizers.save_plain("llama", tmp_path / "plain")
+    quantizers.gptq(plain, tmp_path / "v2", sym=False, version="gptq_v2")
+    tensors, shifts = quantizers.tensors_in(tmp_path / "v2"), 4 * torch.arange(8)
     for name in (name for name in tensors if name.endswith("qzeros")):
         tensors[name] = (((tensors[name][..., None] >> shifts) - 1 & 15) << shifts).sum(-1).int()
-    older = quantized.save(tmp_path / "v1", tensors, plain)
+    older = quantizers.save(tmp_path / "v1", tensors, plain)
     (older / "quantize_config.json").write_text(
         '{"bits": 4, "group_size": 32, "sym": false}', encoding="utf-8"
     )
@@ -172,9 +173,9 @@ FAULTS = {
 
 def _changed(folder, change):
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))["quantization_config"]
-    tensors = {name: tensor.clone() for name, tensor in quantized.tensors_in(folder).items()}
+    tensors = {name: tensor.clone() for name, tensor in quantizers.tensors_in(folder).items()}
     change(config, tensors)
-    return quantized.save(folder.with_name("changed"), tensors, folder, quantization_config=config)
+    return quantizers.save(folder.with_name("changed"), tensors, folder, quantization_config=config)
 
 
 def _faulty_folders(name, tmp_path):

@@ -4,7 +4,7 @@ import kjit
 import models
 import numpy as np
 import pytest
-import quantized
+import quantizers
 
 pytestmark = pytest.mark.usefixtures("transformers")
 
@@ -42,15 +42,15 @@ def plain(transformers, tmp_path_factory):
     root = tmp_path_factory.mktemp("fp8")
     folder = models.save_random("qwen2", root / "biased", head_dim=64)
     tensors = {
-        name: each * ("k_proj.bias" not in name) for name, each in quantized.tensors_in(folder).items()
+        name: each * ("k_proj.bias" not in name) for name, each in quantizers.tensors_in(folder).items()
     }
-    return quantized.save(root / "plain", tensors, folder)
+    return quantizers.save(root / "plain", tensors, folder)
 
 
 @pytest.fixture(params=["reference", "composed", "megakernel"])
 def engine(request):
     if request.param != "reference":
-        request.getfixturevalue("torch" if request.param == "composed" else "hopper")
+        request.getfixturevalue("torch")
     return request.param
 
 
@@ -70,8 +70,8 @@ def error_of(folder, engine):
 def test_any_range_is_as_accurate_as_ordinary_values(plain, engine, tmp_path):
     ordinary = error_of(plain, engine)
     for name, change in RANGES.items():
-        tensors = {key: change(key, tensor.clone()) for key, tensor in quantized.tensors_in(plain).items()}
-        error = error_of(quantized.save(tmp_path / name, tensors, plain), engine)
+        tensors = {key: change(key, tensor.clone()) for key, tensor in quantizers.tensors_in(plain).items()}
+        error = error_of(quantizers.save(tmp_path / name, tensors, plain), engine)
         print(f"{engine}, {name}: {error:.3f}, and ordinary values {ordinary:.3f}")
         assert 0 < error < 1.2 * ordinary, name
 
@@ -98,7 +98,7 @@ def their_logits(folder, scale_of):
 def test_a_checkpoints_scales_are_used_and_else_each_rows_own(plain, engine, stored, tmp_path):
     import torch
 
-    tensors = quantized.tensors_in(plain)
+    tensors = quantizers.tensors_in(plain)
     heads = len(tensors["model.layers.0.self_attn.k_proj.bias"]) // 64
     # So small that the largest elements saturate, which a row's own scale never lets them.
     scales = {"k": torch.tensor([0.002]), "v": torch.tensor([0.003])}
@@ -107,7 +107,7 @@ def test_a_checkpoints_scales_are_used_and_else_each_rows_own(plain, engine, sto
     for module in {name.rpartition("k_proj")[0] for name in tensors if "k_proj" in name and stored != "none"}:
         tensors |= {f"{module}{side}_scale": scale * (stored != "zeros") for side, scale in scales.items()}
     ours = logits_of(
-        quantized.save(tmp_path / "scaled", tensors, plain, quantization_config=SCHEME), engine, "e4m3"
+        quantizers.save(tmp_path / "scaled", tensors, plain, quantization_config=SCHEME), engine, "e4m3"
     )
 
     by_checkpoint = their_logits(plain, lambda side, _: scales[side])

@@ -14,7 +14,7 @@ import kjit
 import models
 import numpy as np
 import pytest
-import quantized
+import quantizers
 from kjit import _samples
 from running import run_kjit
 
@@ -34,7 +34,7 @@ def their_logits(folder, tokens):
     import torch
 
     with torch.no_grad():
-        return quantized.load(folder, torch.float32)(torch.tensor([tokens])).logits[0]
+        return quantizers.load(folder, torch.float32)(torch.tensor([tokens])).logits[0]
 
 
 def contents(folder):
@@ -53,7 +53,7 @@ def contents(folder):
     ids=str,
 )
 def test_transformers_loads_what_kjit_writes(format_packages, family, options, tmp_path):
-    plain = quantized.save_plain(family, tmp_path / "plain")
+    plain = quantizers.save_plain(family, tmp_path / "plain")
     before = contents(plain)
     summary = kjit.quantize(plain, tmp_path / "out", **options)
     assert contents(plain) == before
@@ -80,12 +80,12 @@ def test_it_loads_experts_and_fp4_too(format_packages, family, name, tmp_path):
     """In bfloat16, since it keeps some of their tensors so whatever it is asked."""
     import torch
 
-    plain = quantized.save_plain(family, tmp_path / "plain", **models.without_ties(family))
+    plain = quantizers.save_plain(family, tmp_path / "plain", **models.without_ties(family))
     assert max(kjit.quantize(plain, tmp_path / "out", format=name).layer_errors) < 0.13
 
     def error_of(folder):
         with torch.no_grad():
-            theirs = quantized.load(folder, torch.bfloat16)(torch.tensor([TOKENS])).logits[0].float()
+            theirs = quantizers.load(folder, torch.bfloat16)(torch.tensor([TOKENS])).logits[0].float()
         return np.abs(logits(folder) - theirs.numpy()).mean()
 
     assert error_of(tmp_path / "out") < 1.5 * error_of(plain)
@@ -95,7 +95,7 @@ def test_it_loads_experts_and_fp4_too(format_packages, family, name, tmp_path):
 def test_kjits_own_format_holds_the_nearest_weights(name, tmp_path):
     import torch
 
-    plain = quantized.save_plain("mistral", tmp_path / "plain")
+    plain = quantizers.save_plain("mistral", tmp_path / "plain")
     kjit.quantize(plain, tmp_path / "out", format=name)
     sparse = name.endswith("2:4")
     options = {
@@ -108,9 +108,11 @@ def test_kjits_own_format_holds_the_nearest_weights(name, tmp_path):
         key: torch.tensor(kjit.PackedWeights.from_floats(tensor, **options).dequantize())
         if "_proj" in key
         else tensor
-        for key, tensor in quantized.tensors_in(plain).items()
+        for key, tensor in quantizers.tensors_in(plain).items()
     }
-    assert np.array_equal(logits(tmp_path / "out"), logits(quantized.save(tmp_path / "twin", tensors, plain)))
+    assert np.array_equal(
+        logits(tmp_path / "out"), logits(quantizers.save(tmp_path / "twin", tensors, plain))
+    )
 
 
 def test_a_real_model_keeps_its_tokenizer_and_its_perplexity_in_transformers(
@@ -156,7 +158,7 @@ def test_bad_requests_are_named_and_leave_nothing(small_model, tmp_path, capfd):
     with pytest.raises(kjit.InvalidArgument, match="already quantised"):
         kjit.quantize(out, tmp_path / "again")
     with pytest.raises(kjit.InvalidArgument, match=r"64 does not divide the 352 inputs of mlp\.down_proj"):
-        kjit.quantize(quantized.save_plain("llama", tmp_path / "plain"), tmp_path / "again", group_size=64)
+        kjit.quantize(quantizers.save_plain("llama", tmp_path / "plain"), tmp_path / "again", group_size=64)
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -235,7 +237,7 @@ def test_calibration_files_are_read_as_people_save_them(transformers, real_model
     ids=str,
 )
 def test_calibration_beats_rounding_to_nearest(torch, family, options, tmp_path):
-    plain = quantized.save_plain(family, tmp_path / "plain")
+    plain = quantizers.save_plain(family, tmp_path / "plain")
     random = np.random.default_rng(0)
     sequences = [random.integers(40, size=length) for length in random.integers(1, 400, size=120)]
     summary = kjit.quantize(plain, tmp_path / "gptq", calibration=sequences, **options)
@@ -250,7 +252,7 @@ def test_calibration_beats_rounding_to_nearest(torch, family, options, tmp_path)
 
 
 def test_little_calibration_text_is_a_warning(torch, tmp_path, capfd):
-    plain = quantized.save_plain("llama", tmp_path / "plain")
+    plain = quantizers.save_plain("llama", tmp_path / "plain")
     kjit.quantize(plain, tmp_path / "out", calibration=[range(160)])
     assert "150 tokens for layers of 352 inputs, which should have 2816" in capfd.readouterr().err
     for sequences, cause in [([[1, 2]], "expected 64 to"), ([[5000]], "sequence 0: the token id 5000")]:

@@ -15,6 +15,7 @@ import models
 import numpy as np
 import pytest
 import quantized
+import quantizers
 import rank_logits
 from running import run_kjit
 from serving import Server
@@ -117,7 +118,7 @@ def test_so_does_every_format(on_the_reference, name):
         import torch
 
         assert (
-            quantized.errors_past_ties(quantized.load(folder, torch.float64), SEQUENCES, logits).max() < 1e-4
+            quantized.errors_past_ties(quantizers.load(folder, torch.float64), SEQUENCES, logits).max() < 1e-4
         )
     else:
         np.testing.assert_allclose(logits, whole, rtol=0, atol=1e-4)
@@ -217,7 +218,7 @@ def test_two_ranks_on_the_gpu_are_within_twice_the_error_of_transformers(torch, 
     for (name, (_, twin)), logits in zip(cases.items(), results, strict=True):
         with torch.no_grad():
             exact, theirs = (
-                quantized.load(twin, dtype)(torch.tensor(sequences)).logits.float().numpy()
+                quantizers.load(twin, dtype)(torch.tensor(sequences)).logits.float().numpy()
                 for dtype in (torch.float32, torch.bfloat16)
             )
         error, their_error = (np.abs(each - exact).max() for each in (logits, theirs))
