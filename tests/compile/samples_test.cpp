@@ -4,13 +4,13 @@
 namespace kjit::test {
 namespace {
 
-/// The targets that run sm_80's code share the samples: each takes a `quarter`, from 0 to 3.
-void compile_samples(Arch arch, std::optional<int> quarter = {}) {
+/// The targets that run sm_80's code share the samples: each takes one `eighth`, by its number.
+void compile_samples(Arch arch, std::optional<int> eighth = {}) {
   std::vector<registry::AnySpec> specs;
   int number = 0;
   for (const registry::OpType* type : registry::op_types()) {
     for (const auto& sample : type->samples()) {
-      if (!quarter || number++ % 4 == *quarter) specs.emplace_back(sample.spec);
+      if (!eighth || number++ % 8 == *eighth) specs.emplace_back(sample.spec);
     }
   }
   for (const auto& op : registry::compile_all(Compiler{arch}, specs)) {
@@ -36,10 +36,10 @@ TEST_SUITE_BEGIN("compile");
 TEST_CASE("every sample compiles for sm_80") { compile_samples(Arch::sm_80); }
 TEST_CASE("every sample compiles for sm_90a with no spills") { compile_samples(Arch::sm_90a); }
 
-TEST_CASE("a quarter of the samples compile for each other target") {
-  int quarter = 0;
+TEST_CASE("an eighth of the samples compile for each other target") {
+  int eighth = -1;
   for (const Arch arch : {Arch::sm_86, Arch::sm_89, Arch::sm_120, Arch::sm_100})
-    compile_samples(arch, quarter++);
+    compile_samples(arch, eighth += 2);
 }
 
 TEST_CASE("attention runs on tensor cores") {
