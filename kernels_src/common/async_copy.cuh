@@ -34,6 +34,9 @@ inline void copy_async_once(u32 to, const void* from, bool present) {
                : "memory");
 }
 
+/// A thread must not leave while its copies are under way.
+inline void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// Ends a group of copies, which may be empty.
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

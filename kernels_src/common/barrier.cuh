@@ -24,7 +24,17 @@ void arrive_at() {
 }
 
 /// Between initialising barriers and their use by TMA or by other blocks.
-inline void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+inline void publish_barriers() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
+#if __CUDA_ARCH__ >= 900
+#define KJIT_POLL "mbarrier.try_wait.parity.shared.b64"
+#else
+#define KJIT_POLL "mbarrier.test_wait.parity.shared.b64"
+#endif
 
 /// Refers to 8 bytes of shared memory. A phase ends when all that it expects has arrived.
 struct Barrier {
@@ -70,36 +80,30 @@ struct Barrier {
 
   /// Waits for the end of the phase whose number has this parity. The first is 0, so 1 passes a new barrier.
   void wait(u32 parity) const {
-#if __CUDA_ARCH__ >= 900
-#define KJIT_POLL "try_wait"
-#else
-#define KJIT_POLL "test_wait"
-#endif
-    asm volatile("{ .reg .pred done; again: mbarrier." KJIT_POLL
-                 ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address),
+    asm volatile("{ .reg .pred done; again: " KJIT_POLL " done, [%0], %1; @!done bra again; }" ::"r"(address),
                  "r"(parity)
                  : "memory");
-#undef KJIT_POLL
   }
 
   u32 address;
 };
 
-/// Ends the kernel with an error if a wait takes about half a minute. For sm_90 and newer.
+/// Ends the kernel with an error if a wait takes about half a minute.
 struct BoundedBarrier : Barrier {
   void wait(u32 parity) const {
-    asm volatile(
-        "{ .reg .pred p; .reg .u64 limit, now;"
-        "  mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra done;"
-        "  mov.u64 now, %%clock64; add.u64 limit, now, 1 << 36;"
-        "again:"
-        "  mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra done;"
-        "  mov.u64 now, %%clock64; setp.lt.u64 p, now, limit; @p bra again;"
-        "  trap;"
-        "done: }" ::"r"(address),
-        "r"(parity)
-        : "memory");
+    asm volatile("{ .reg .pred p; .reg .u64 limit, now;" KJIT_POLL
+                 " p, [%0], %1; @p bra done;"
+                 "  mov.u64 now, %%clock64; add.u64 limit, now, 1 << 36;"
+                 "again:" KJIT_POLL
+                 " p, [%0], %1; @p bra done;"
+                 "  mov.u64 now, %%clock64; setp.lt.u64 p, now, limit; @p bra again;"
+                 "  trap;"
+                 "done: }" ::"r"(address),
+                 "r"(parity)
+                 : "memory");
   }
 };
+
+#undef KJIT_POLL
 
 }  // namespace kjit::device

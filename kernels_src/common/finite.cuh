@@ -5,6 +5,7 @@
 namespace kjit::device {
 
 inline float not_a_number() { return __uint_as_float(0x7fc00000); }
+inline float infinity() { return __uint_as_float(0x7f800000); }
 
 /// Of this thread's part.
 template <class T, int Width, int Threads>

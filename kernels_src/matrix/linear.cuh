@@ -1,6 +1,6 @@
 // yᵀ = W xᵀ. With the weights as the product's rows, a tile can be as narrow as the batch.
 
-#include "plain_tile.cuh"
+#include "bf12_tile.cuh"
 #include "tile_drain.cuh"
 
 namespace kjit::device {
@@ -8,7 +8,7 @@ namespace kjit::device {
 template <class Config, int Groups, class Choices, int MaxWidth, class AnyRing = Ring>
 class Linear {
   KJIT_CONSTANT int tile_groups = AnyRing::takes_turns ? 1 : Groups;
-  using Products = PlainTile<Config, tile_groups>;
+  using Products = Either<Config::bf12, Bf12Tile<Config, tile_groups>, PlainTile<Config, tile_groups>>;
 
   KJIT_CONSTANT int group_features = FeatureWriter<Config>::features;
 
@@ -31,22 +31,24 @@ class Linear {
     Products::for_each_part(first_feature(tile, 0), p_.output.features, visit);
   }
 
-  void load_pair(const Stage& stage, int start, Tile tile, int column, Eviction eviction) const {
-    for_each_part(tile,
-                  [&](int offset, int row) { stage.load(start + offset, p_.weight, row, column, eviction); });
+  void load_pair(const Stage& stage, int start, Tile tile, int panel, Eviction eviction) const {
+    for_each_part(
+        tile, [&](int offset, int row) { Products::load(stage, start + offset, p_, row, panel, eviction); });
+    const int column = panel * panel_columns;
     const int token = tile.across * p_.schedule.span;
     if (p_.schedule.paired) return stage.load_for_pair(start + Products::x_offset, p_.x, token, column);
     stage.load(start + Products::x_offset, p_.x, token, column);
   }
 
   void load() {
+    if constexpr (Config::bf12) prefetch_tensor_map(p_.headers);
     const Range steps = pipeline_.steps();
     const int depth = Products::depth_of(p_.schedule.width);
     const Tile first = tile_of(pipeline_.first_job());
     const Eviction eviction{p_.schedule.reads_weights_once(2LL * p_.weight.rows * p_.weight.columns)};
     for (int panel = 0; panel < min(p_.early_panels, steps.size() * depth); ++panel) {
-      const int column = (steps.begin * depth + panel) * panel_columns;
-      for_each_part(first, [&](int /*offset*/, int row) { prefetch_panel(p_.weight, row, column); });
+      for_each_part(
+          first, [&](int /*offset*/, int row) { Products::prefetch(p_, row, steps.begin * depth + panel); });
     }
     wait_for_previous_kernel();
     allow_next_kernel();
@@ -54,11 +56,10 @@ class Linear {
       const Tile tile = tile_of(job);
 #pragma unroll 1
       for (int step = steps.begin; step < steps.end; ++step) {
-        pipeline_.ring().fill(depth * Products::pair_bytes(p_.schedule.span), [&](const Stage& stage) {
+        pipeline_.ring().fill(depth * Products::loaded_bytes(p_.schedule.span), [&](const Stage& stage) {
 #pragma unroll 1
           for (int d = 0; d < depth; ++d)
-            load_pair(stage, d * Products::pair_bytes(p_.schedule.width), tile,
-                      (step * depth + d) * panel_columns, eviction);
+            load_pair(stage, d * Products::pair_bytes(p_.schedule.width), tile, step * depth + d, eviction);
         });
       }
     });
@@ -74,9 +75,9 @@ class Linear {
       const Tile tile = tile_of(job);
       const FeatureWriter<Config> writer{p_.output, first_feature(tile, group),
                                          p_.schedule.tokens_of(tile, p_.x.rows)};
-      TileDrain<Config, FeatureWriter<Config>, MaxWidth, true> drain{p_.output, writer,
-                                                                     pipeline_.own_columns()};
-      Sums<MaxWidth> sums{};
+      TileDrain < Config, FeatureWriter<Config>, MaxWidth,
+          !Config::bf12 || Groups<3> drain{p_.output, writer, pipeline_.own_columns()};
+      typename Products::template TileSums<MaxWidth> sums{};
       sums.settle();
       with_width(Choices{}, p_.schedule.width, [&](auto width) {
         Products::multiply(sums, pipeline_.ring(), pipeline_.steps().size(), group, width);

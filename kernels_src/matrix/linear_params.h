@@ -13,7 +13,8 @@ using TallWidths = Widths<96, 128, 160, 192>;          // with three groups
 constexpr int linear_depth(int width, bool on_hopper) { return on_hopper && width <= 32 ? 2 : 1; }
 
 struct LinearParams {
-  Matrix weight;
+  Matrix weight;      // in bf12, a row is a strip's units,
+  TensorMap headers;  // and these follow
   Matrix x;
   Schedule schedule;
   int early_panels;  // of the weights, which are brought into L2 while the previous kernel ends

@@ -14,6 +14,19 @@ struct PlainTile {
 
   static constexpr int depth_of(int width) { return linear_depth(width, hopper); }
   static constexpr int pair_bytes(int width) { return x_offset + width * panel_row_bytes; }
+  static constexpr int loaded_bytes(int span) { return pair_bytes(span); }
+
+  template <int MaxWidth>
+  using TileSums = Sums<MaxWidth>;
+
+  static void prefetch(const LinearParams& p, int row, int panel) {
+    prefetch_panel(p.weight, row, panel * panel_columns);
+  }
+
+  static void load(const Stage& stage, int offset, const LinearParams& p, int row, int panel,
+                   Eviction eviction) {
+    stage.load(offset, p.weight, row, panel * panel_columns, eviction);
+  }
 
   /// Calls `visit(offset in a pair, row of the weights)` for each part of a tile's weights. With a gate, the
   /// up rows are `features` further on.
@@ -24,8 +37,8 @@ struct PlainTile {
       visit(i * group_bytes / 2, first_row + i / 2 * group_rows / 2 + i % 2 * features);
   }
 
-  template <class TileSums, class AnyRing, class Width>
-  static void multiply(TileSums& sums, AnyRing& ring, int steps, int group, Width width) {
+  template <class OwnSums, class AnyRing, class Width>
+  static void multiply(OwnSums& sums, AnyRing& ring, int steps, int group, Width width) {
     sums.consume(ring, steps, [&](u32 stage, bool /*first*/) {
 #pragma unroll
       for (int d = 0; d < depth_of(width.columns); ++d) {

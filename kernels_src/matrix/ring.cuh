@@ -44,7 +44,7 @@ class BasicRing {
 
   /// A block must stay while its copies are under way, and while its partner may still signal to it.
   void finish_filling() {
-    if constexpr (!hopper) asm volatile("cp.async.wait_all;" ::: "memory");
+    if constexpr (!hopper) finish_copies();
     for (int i = 0; hopper && shape_.paired && i < shape_.stages; ++i, advance())
       empty(index_).wait(parity_ ^ 1);
   }

@@ -45,12 +45,16 @@ struct Eviction {
 /// One stage of a ring, while it is being filled.
 struct Stage {
 #if KJIT_HOPPER
-  void load(int offset, const Matrix& matrix, int row, int column) const {
+  void load(int offset, const TensorMap& map, int row, int column) const {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
         "[%4];" ::"r"(address + offset),
-        "l"(&matrix.tensor_map), "r"(column), "r"(row), "r"(full.address)
+        "l"(&map), "r"(column), "r"(row), "r"(full.address)
         : "memory");
+  }
+
+  void load(int offset, const Matrix& matrix, int row, int column) const {
+    load(offset, matrix.tensor_map, row, column);
   }
 
   void load(int offset, const Matrix& matrix, int row, int column, Eviction eviction) const {

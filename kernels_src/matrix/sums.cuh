@@ -133,6 +133,20 @@ struct Sums {
 #endif
   }
 
+  /// Adds the product of the warp's 16 whole rows, from its registers, and one slice of `b`.
+  template <class T, class Width>
+  void multiply([[maybe_unused]] Width width, const MatrixA& a, Panels<false> b, int slice) {
+#if KJIT_HOPPER
+    start_product<T, Width::columns, false>(fragments, a, b.descriptor(slice), true);
+#else
+#pragma unroll
+    for (int f = 0; f < count; f += 2) {
+      if (column_of(f) >= width.columns) break;
+      multiply_add<T>(&fragments[f], a, b.right(column_of(f), slice));
+    }
+#endif
+  }
+
   /// Calls `multiply(stage's address, whether it is the first)` for the ring's next `steps` stages.
   template <class AnyRing, class Multiply>
   void consume(AnyRing& ring, int steps, const Multiply& multiply) {

@@ -55,10 +55,7 @@ void start_product(Fragments& sums, const MatrixA& a, u64 b, bool add) {
 #define KJIT_INPUT_NAMES(fragment, a0, a1, a2, a3, b, add, transposed) \
   "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", add, 1, 1, %" #transposed "; }"
 #define KJIT_WGMMA(width, type) KJIT_WGMMA_OF(width, type, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
-  static_assert(Width % 64 == 0);
-  // clang-format off
-  KJIT_CASE(64) KJIT_CASE(128) KJIT_CASE(192) KJIT_CASE(256)
-  // clang-format on
+  KJIT_EACH_WIDTH(KJIT_CASE)
 #undef KJIT_WGMMA
 #undef KJIT_INPUT_NAMES
 #undef KJIT_SET_ADD

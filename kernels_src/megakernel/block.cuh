@@ -67,6 +67,7 @@ struct Block {
   /// Every block runs every part of every phase, whether it has a share of it or not.
   template <class Work>
   void run(Phase name, const Work& work) {
+    if constexpr (!hopper) warp = warp_index();  // afresh
     if (name != Phase::none) {
       ++phase;
       if (traces_) (shared.span += Config::blocks)->phase = name;

@@ -1,14 +1,18 @@
 // Whole steps of a model in one launch, with a block on each multiprocessor. docs/megakernel.md has the plan.
 
+// clang-format off
+#include "fresh_thread.cuh"
+// clang-format on
+
 #include "../matrix/roles.cuh"
 #include "attention.cuh"
 #include "ballot.cuh"
 #include "embed.cuh"
 #include "experts.cuh"
 #include "gather.cuh"
-#include "head.cuh"
 #include "list.cuh"
 #include "recurrence.cuh"
+#include "screen.cuh"
 
 namespace kjit::device::megakernel {
 
@@ -68,6 +72,7 @@ __forceinline__ void load(Block block) {
     going = first ? choose_token(block) : await_token(block);
   }
   if (first && lane_index() == 0 && live(*p.gave_up) != 0) *p.spoilt = 1;
+  finish_copies();
 }
 
 __forceinline__ void decode(const Params& p, Shared& shared) {
@@ -85,17 +90,17 @@ __forceinline__ void decode(const Params& p, Shared& shared) {
   const Token& own = p.tokens[min(threadIdx.x, block.token_count() - 1U)];
   const int token = resolved(own.id, p.drawn);
   if (lone_token && token == no_token) return;
-  if (threadIdx.x < max_tokens) shared.token_ids[threadIdx.x] = token < p.vocabulary ? max(token, 0) : 0;
+  if (threadIdx.x < max_tokens) shared.token_ids[fresh_lane()] = token < p.vocabulary ? max(token, 0) : 0;
   if (Config::shifts && threadIdx.x < max_tokens) {
     shared.positions[threadIdx.x] = own.position + resolved(own.shift, p.drawn);
     shared.slots[threadIdx.x] = resolved(own.slot, p.drawn);
   }
   __syncthreads();
   if (warp_index() < workers) {
-    take_registers<224>();
+    if constexpr (hopper) take_registers<224>();
     work({p, shared});
   } else {
-    keep_registers<56>();
+    if constexpr (hopper) keep_registers<56>();
     load({p, shared});
   }
 }

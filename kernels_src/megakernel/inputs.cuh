@@ -5,6 +5,19 @@
 
 namespace kjit::device::megakernel {
 
+/// From shared memory. `start(tile)` is where it starts for the thread's token among each eight.
+template <class Start>
+InputSlice read_slice(const Start& start, int lane) {
+  InputSlice x;
+#pragma unroll
+  for (int i = 0; i < slice_runs * token_tiles; ++i) {
+    const bf16* own = start(i % token_tiles) + i / token_tiles * run_inputs + lane % 4 * 8;
+    x[i / token_tiles][i % token_tiles] =
+        __builtin_bit_cast(Array<u32, 4>, *reinterpret_cast<const uint4*>(own));
+  }
+  return x;
+}
+
 /// While they are few, every block gathers all tokens' inputs for itself.
 template <class Spec, class Source, bool Streamed = Spec::streamed>
 class Inputs {
@@ -26,16 +39,8 @@ class Inputs {
   }
 
   InputSlice slice(int /*turn*/, int piece) const {
-    InputSlice x;
-#pragma unroll
-    for (int i = 0; i < slice_runs * token_tiles; ++i) {
-      const bf16* own = rows_[(i % token_tiles * 8 + lane_ / 4) % Config::width] +
-                        Pass<Spec>::first_input(piece) + warp_ * slice_inputs + i / token_tiles * run_inputs +
-                        lane_ % 4 * 8;
-      x[i / token_tiles][i % token_tiles] =
-          __builtin_bit_cast(Array<u32, 4>, *reinterpret_cast<const uint4*>(own));
-    }
-    return x;
+    const int first = Pass<Spec>::first_input(piece) + warp_ * slice_inputs;
+    return read_slice([&](int tile) { return rows_[(tile * 8 + lane_ / 4) % Config::width] + first; }, lane_);
   }
 
   void fetch_next(int /*turn*/, int /*piece*/, Pass<Spec> /*pass*/) const {}

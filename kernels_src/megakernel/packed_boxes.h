@@ -1,4 +1,4 @@
-// What TMA takes of packed weights for one piece, for both the host compiler and NVRTC.
+// What a loader takes of packed weights for one piece, for both the host compiler and NVRTC.
 #pragma once
 
 #include "../quant/layout.h"
@@ -12,11 +12,14 @@ struct Box {
   constexpr int width() const { return strip_bytes() < 16 ? row_bytes : strip_bytes(); }
   constexpr int strip_bytes() const { return row_bytes / (int{group_rows} / strip_rows); }
   constexpr int bytes() const { return rows * width(); }
+  constexpr int tile_bytes() const { return earlier_bytes + tile_rows * row_bytes + later_bytes; }
   constexpr int room() const { return (bytes() + 127) / 128 * 128; }
 
   int row_bytes;
   int rows;
   int tile_rows;
+  int later_bytes;  // this and the next: of other boxes' arrays, in a tile of the same tensor
+  int earlier_bytes;
 };
 
 struct PackedBoxes {
@@ -26,9 +29,11 @@ struct PackedBoxes {
     const int taken =
         inputs < piece_inputs ? (inputs + slice_inputs - 1) / slice_inputs * slice_inputs : piece_inputs;
     of[words] = {layout.block_bytes(), taken / block_inputs, (inputs + block_inputs - 1) / block_inputs};
-    of[scales] = {layout.scale_row_bytes(), layout.scale_rows(taken), layout.scale_rows(inputs)};
+    of[scales] = {layout.scale_row_bytes(), layout.scale_rows(taken), layout.scale_rows(inputs),
+                  layout.own_scales_bytes()};
     if (layout.zero_points) of[extras] = {group_rows, layout.groups(taken), layout.groups(inputs)};
-    if (layout.own_scales_bytes() > 0) of[extras] = {layout.own_scales_bytes(), 1, 1};
+    if (layout.own_scales_bytes() > 0)
+      of[extras] = {layout.own_scales_bytes(), 1, 1, 0, layout.own_scales_offset(inputs)};
   }
 
   /// In a stage, which ends at that of `count`.

@@ -97,9 +97,10 @@ class PackedSlice {
     for (int run = runs.begin; run < runs.end; ++run) {
       const auto weights = unpack(run);
 #pragma unroll
-      for (int tile = 0; tile < token_tiles; ++tile)
-        (run % 2 == 0 ? add_slice<Bare, 0, float> : add_slice<Bare, 1, float>)(sums[tile], weights,
-                                                                               inputs.x[run][tile]);
+      for (int tile = 0; tile < token_tiles; ++tile) {
+        if (run % 2 == 0) add_slice<Bare, 0>(sums[tile], weights, inputs.x[run][tile]);
+        if (run % 2 == 1) add_slice<Bare, 1>(sums[tile], weights, inputs.x[run][tile]);
+      }
     }
     return sums;
   }

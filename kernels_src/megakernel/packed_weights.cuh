@@ -1,6 +1,7 @@
 // A quantised matrix, as `quant_linear` keeps it, on its way through the ring.
 #pragma once
 
+#include "copies.cuh"
 #include "packed_slice.cuh"
 
 namespace kjit::device::megakernel {
@@ -17,15 +18,16 @@ struct PackedWeights : PackedOperands {
   void load(Block& block, const Pass<Spec>& pass, int first_strip, int first_piece) const {
     block.filler.fill<stage_bytes>([&](const Stage& stage) {
       int bytes = 0;
-      if (elected()) {
+      const Stage own_stage{hopper ? stage.address : own_chunk(stage, fresh_lane()), stage.full};
+      if (!hopper || elected()) {
 #pragma unroll
         for (int i = 0; i < Spec::stage_pieces; ++i) {
           if (!pass.has_strip(first_strip + i % strips)) break;
           const Strip strip = pass.strip(first_strip + i % strips);
           const int piece = first_piece + i / strips;
           const auto [matrix, first_output] = pass.stored(block, strip, piece);
-          const Piece own{stage, i * piece_bytes, matrix * matrix_rows + place_of({first_output, strip.half}),
-                          pass.in_part(piece)};
+          const Piece own{own_stage, i * piece_bytes,
+                          matrix * matrix_rows + place_of({first_output, strip.half}), pass.in_part(piece)};
           load_box<PackedBoxes::words>(block, own);
           load_box<PackedBoxes::scales>(block, own);
           if (Slice::boxes().of[PackedBoxes::extras].rows > 0) load_box<PackedBoxes::extras>(block, own);
@@ -33,7 +35,11 @@ struct PackedWeights : PackedOperands {
         }
       }
       __syncwarp();
-      stage.full.arrive_expecting(bytes);
+      if constexpr (hopper) {
+        stage.full.arrive_expecting(bytes);
+      } else {
+        stage.full.arrive_after_copies();
+      }
     });
   }
 
@@ -75,8 +81,17 @@ struct PackedWeights : PackedOperands {
     const int first_word = box.width() == box.row_bytes ? 0 : in_tile(piece.place) * (box.width() / 4);
     const int first_row = box.tile_rows == 1 ? 0 : piece.number * box.rows;
     const int tile = piece.place / group_rows;
+#if KJIT_HOPPER
     piece.stage.load(piece.offset + offset, block.p.maps[first_map + Which],
                      {first_word, first_row, tile, places[Which]}, Eviction{true});
+#else
+    const u8* first = block.p.weights + i64{places[Which]} * place_bytes + i64{tile} * box.tile_bytes() +
+                      (box.earlier_bytes + first_row * box.row_bytes + 4 * first_word);
+    if constexpr (box.rows > 0)
+      copy_box<box.rows, box.width(), box.row_bytes>(
+          piece.stage.address + piece.offset + offset, first,
+          box.tile_rows % box.rows == 0 ? box.rows : box.tile_rows - first_row, fresh_lane());
+#endif
   }
 };
 

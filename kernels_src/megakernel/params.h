@@ -20,7 +20,8 @@ enum : int {
   attention_teams = workers / attention_warps,
   max_steps = page_tokens,  // in a launch, which stays in one page
   max_end_tokens = 16,
-  place_bytes = 1024,  // the unit of a packed array's place among the weights
+  screened_rows = 2048,  // of the head, which a block sifts at once
+  place_bytes = 1024,    // the unit of a packed array's place among the weights
 };
 
 /// 32 bits on their way from one block to others, below the number of the phase that sent them.
@@ -46,6 +47,11 @@ struct PackedOperands {
   const void* bias;
   int first_map;  // of those of its words, scales and extras, which matrices of one shape share
   int places[3];
+};
+
+struct ScreenOperands {
+  const float* bounds;  // of each row's error, for inputs of unit length
+  const void* exact;    // the head in bf16
 };
 
 struct OrderOperands {
@@ -132,6 +138,7 @@ enum Channel : int {
   token_flags_channel,  // [those forms, max_tokens]
   handed_channel,       // [tokens, outputs], with no numbers
   block_flags_channel,  // [blocks]
+  floors_channel,       // [blocks, 2]
   ballots_channel,  // [2, blocks + 1, 2]: steps take turns, since here every block sends and reads at once
   channel_count,
 };
@@ -181,7 +188,8 @@ struct Token {
 
 struct Params {
   const Word* phases;
-  const TensorMap* maps;
+  const TensorMap* maps;         // on Hopper
+  const unsigned char* weights;  // from where places count
   float* logits;
   long long slot_bytes;
   long long table_pitch;  // from one sequence's page table to the next's
@@ -202,7 +210,8 @@ struct Params {
   void* hidden_states;  // [taps, tokens, hidden]
   long long tap_pitch;
 
-  int steps;  // at most; more than one only for a lone token
+  bool greedy;  // only the best of a lone token's logits is wanted
+  int steps;    // at most; more than one only for a lone token
   int end_tokens[max_end_tokens];
   unsigned last_phase;  // of earlier launches
   Span* timeline;       // [phases, blocks] of a single step, or null

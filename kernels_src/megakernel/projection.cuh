@@ -1,6 +1,7 @@
 // A projection is weights of any format, a source of inputs, and a way for the outputs.
 #pragma once
 
+#include "bf12_weights.cuh"
 #include "packed_weights.cuh"
 #include "plain_weights.cuh"
 #include "product.cuh"

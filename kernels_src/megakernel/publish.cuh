@@ -11,11 +11,16 @@ namespace kjit::device::megakernel {
 template <class Spec>
 KJIT_CONSTANT int padded_inputs = round_up(Spec::inputs, slice_inputs);
 
+template <class Spec, class Team>
+void pad(const Team& team, bf16* inputs) {
+  const int padding = Spec::inputs + 4 * team.thread;
+  if (padding < padded_inputs<Spec>) InputRow<true>{inputs}.store(padding, {});
+}
+
 template <class Spec, class Source, class Team>
 void gather_padded(const Source& source, const Team& team, bf16* inputs) {
-  const int padding = Spec::inputs + 4 * team.thread;
-  if (padding < padded_inputs<Spec>) *reinterpret_cast<Four<bf16>*>(inputs + padding) = {};
-  source.gather(team, InputRow<Spec::packed, Spec::magnified>{inputs});
+  pad<Spec>(team, inputs);
+  source.gather(team, InputRow<true, Spec::magnified>{inputs});
 }
 
 // Where a projection finds its inputs. Each has a `row` for a token, and an `await` for all of them.
@@ -86,8 +91,7 @@ template <class Spec>
 struct PublishedOutputs {
   auto prepare(Block& block, const OwnOutputs& own) const {
     return [&block, own](const Array<float, 4>& outputs) {
-      const InputRow<Spec::next_packed, Spec::next_magnified> row{
-          handed_row(block, own.token, Spec::outputs)};
+      const InputRow<true, Spec::next_magnified> row{handed_row(block, own.token, Spec::outputs)};
       if (own.wanted) row.store(own.first, Four<bf16>::round(outputs));
     };
   }

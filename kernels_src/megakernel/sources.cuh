@@ -13,7 +13,7 @@ template <class Spec>
 struct Received {
   template <class Team, class Row>
   void gather(const Team& team, Row inputs) const {
-    for_each_part<Spec::inputs, 12>(
+    for_each_part<Spec::inputs, hopper ? 12 : 8>(
         team, [&](auto part) { part.store(inputs, part.receive_from(Spec::from, 1, Spec::first_input)); });
   }
 };
@@ -23,7 +23,7 @@ template <class Spec>
 struct ReceivedUngated {
   template <class Team, class Row>
   void gather(const Team& team, Row inputs) const {
-    for_each_part<Spec::inputs, 6>(team, [&](auto part) {
+    for_each_part<Spec::inputs, hopper ? 6 : 4>(team, [&](auto part) {
       const auto gates = part.receive_from(Spec::from);
       auto fours = part.receive_from(Spec::from, 1, Spec::inputs);
 #pragma unroll

@@ -42,23 +42,23 @@ u32 as_input(u32 pair) {
                    : pair;
 }
 
-/// Where a pair of inputs is kept. A thread of a quad loads 16 bytes of each run, and packed weights need
+/// Where a pair of inputs is kept. A thread of a quad loads 16 bytes of each run, and tensor cores need
 /// those to be every fourth pair of it.
-template <bool Packed>
+template <bool Dealt>
 constexpr u32 place_of_pair(u32 pair) {
-  return Packed ? pair / 16 * 16 + pair % 4 * 4 + pair / 4 % 4 : pair;
+  return Dealt ? pair / 16 * 16 + pair % 4 * 4 + pair / 4 % 4 : pair;
 }
 
 /// A token's inputs, as they are or in the form that a matrix multiplies.
-template <bool Packed = false, bool Magnified = false>
+template <bool Dealt = false, bool Magnified = false>
 struct InputRow {
   void store(u32 first, const Four<bf16>& four) const {
     const auto given = __builtin_bit_cast(uint2, four);
     const uint2 pairs{as_input<Magnified>(given.x), as_input<Magnified>(given.y)};
-    u32* place = reinterpret_cast<u32*>(elements) + place_of_pair<Packed>(first / 4 * 2);
-    if constexpr (Packed) {
+    u32* place = reinterpret_cast<u32*>(elements) + place_of_pair<Dealt>(first / 4 * 2);
+    if constexpr (Dealt) {
       place[0] = pairs.x;
-      place[place_of_pair<Packed>(1)] = pairs.y;
+      place[place_of_pair<Dealt>(1)] = pairs.y;
     } else {
       *reinterpret_cast<uint2*>(place) = pairs;
     }

@@ -7,6 +7,7 @@
 #include "generate/settings.hpp"
 #include "model/formats/scheme.hpp"
 #include "ops/spec_checks.hpp"
+#include "runtime/compiler_state.hpp"
 
 namespace kjit::cli {
 namespace {
@@ -40,7 +41,9 @@ models::ModelConfig random_config(const Options& options, const fs::path& folder
 
 Model model_to_time(const Options& options, const Context& gpu, const fs::path& folder,
                     const models::ModelConfig& config) {
-  return options.random_weights ? models::random_model(Compiler{gpu}, config) : load_model(options, folder);
+  if (!options.random_weights) return load_model(options, folder);
+  return models::random_model(
+      options.arch.empty() ? Compiler{gpu} : compiler_for_older(chosen_arch(options), gpu), config);
 }
 
 std::optional<Model> drafter_to_time(const Options& options, const models::ModelConfig& config) {

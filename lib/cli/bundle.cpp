@@ -20,11 +20,14 @@ std::vector<Arch> chosen_archs(const Options& options) {
   return {chosen_arch(options)};
 }
 
-int chosen_blocks(const Options& options) {
-  if (options.blocks) return parse_int("--blocks", *options.blocks);
-  const std::vector<Device> gpus = options.models.empty() ? std::vector<Device>{} : devices();
-  constexpr int h100_multiprocessors = 132;
-  return gpus.empty() || gpus[0].compute_capability != 90 ? h100_multiprocessors : gpus[0].multiprocessors;
+std::vector<int> chosen_grids(const Options& options) {
+  std::vector<int> grids;
+  if (!options.blocks) return grids;
+  for (const std::string_view count : split(*options.blocks, ',')) {
+    grids.push_back(parse_int("--blocks", count));
+    ops::require_range("--blocks", grids.back(), 1, 1024);
+  }
+  return grids;
 }
 
 /// Which ops a quantised model takes depends on its tensors.
@@ -51,8 +54,7 @@ void add_bundle(const fs::path& folder, BundleContents& contents, bool has_model
 Status bundle(const Options& options) {
   if (options.specs.empty() && options.models.empty()) fail("give a SPEC or --model");
   require_source_for_flags(options);
-  const int blocks = chosen_blocks(options);
-  ops::require_range("--blocks", blocks, 1, 1024);
+  const std::vector<int> grids = chosen_grids(options);
   std::vector<models::ModelConfig> configs;
   configs.reserve(options.models.size());
   for (const std::string& folder : options.models) configs.push_back(bundled_config(folder));
@@ -70,7 +72,7 @@ Status bundle(const Options& options) {
         contents.specs.push_back(spec.json().dump());
     }
   }
-  const std::size_t kernels = registry::write_model_bundle(options.out, contents, configs, blocks, compiler);
+  const std::size_t kernels = registry::write_model_bundle(options.out, contents, configs, grids, compiler);
   fmt::print("{} kernels in {}\n", kernels, jit::Bundle{options.out}.describe());
   return success;
 }

@@ -62,6 +62,7 @@ struct Options {
 
   std::string model;
   bool cpu = false;
+  bool gpu = false;
   std::optional<std::string> engine;
 
   std::optional<std::string> prompt;

@@ -2,10 +2,11 @@
 
 #include <kjit/core/version.hpp>
 
-#include "cli/commands.hpp"
+#include "cli/inputs.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "driver/api.hpp"
+#include "eval/checkup.hpp"
 #include "jit/disk_cache.hpp"
 #include "jit/nvrtc.hpp"
 #include "jit/toolkit.hpp"
@@ -87,7 +88,7 @@ constexpr std::array<Probe, 5> probes{{{"bundles", find_bundles, ""},
 
 }  // namespace
 
-Status doctor(const Options& /*options*/) {
+Status doctor(const Options& options) {
   fmt::print("kjit {}\n", version());
   Status status = success;
   for (const auto& [name, find, needed_for] : probes) {
@@ -99,6 +100,15 @@ Status doctor(const Options& /*options*/) {
       if (needed_for.empty() || (find == find_nvrtc && detail::default_bundles().empty())) status = failed;
     }
   }
+  if (!options.gpu) return status;
+  const Context gpu = chosen_gpu(options);
+  fmt::print("Checking {}\n", gpu.device().name);
+  std::fflush(stdout);
+  models::check_up(Compiler{gpu}, [&](const models::Finding& finding) {
+    fmt::print("{:<9}{:<19}{}\n", finding.passed ? "ok" : "FAIL", finding.subject, finding.detail);
+    std::fflush(stdout);  // so that a crash leaves the lines before it
+    if (!finding.passed) status = failed;
+  });
   return status;
 }
 

@@ -70,8 +70,8 @@ class Grammar {
              "Add a model's ops and megakernel, from its config.json");
     command
         ->add_option("--blocks", options_.blocks,
-                     "The megakernel's grid; by default the GPU's multiprocessors, or 132")
-        ->type_name("N")
+                     "The megakernel's grids; by default the multiprocessors of each target's GPU")
+        ->type_name("N,...")
         ->needs("--model");
     repeated(command, "--arch", options_.archs, "A,...", "The targets; by default the GPU's");
     command->add_option("--out", options_.out, "The bundle's folder")->required();
@@ -90,7 +90,10 @@ class Grammar {
         ->add_option("--max-size", options_.max_size, "In place of the limit: 200M, or 0 to empty the cache");
     add(cache, "path", "Print the cache's folder", cache_path);
 
-    add(app_, "doctor", "Say what was found or is missing, and the remedy", doctor);
+    command = add(app_, "doctor", "Say what was found or is missing, and the remedy", doctor);
+    command->add_flag("--gpu", options_.gpu,
+                      "Also check some ops and both engines on the GPU, in about a minute");
+    command->add_option("--device", options_.device, "Which GPU")->needs("--gpu");
 
     // Last, or every command would inherit the line on specs.
     const std::string footer =
@@ -149,6 +152,8 @@ class Grammar {
     setting("--engine", options_.engine, "NAME", "composed or megakernel; by default the faster");
     recipe(command, "Of the random weights")->needs("--random-weights");
     for (const char* flag : {"--group-size", "--head"}) command->get_option(flag)->needs("--format");
+    command->add_option("--arch", options_.arch, "Run the code of this older target, from its PTX")
+        ->needs("--random-weights");
     setting("--batch", options_.batch, "N", "Sequences, 1 by default; with --requests, the most at once");
     setting("--prompt", options_.prompt_tokens, "N", "Tokens of each prompt; 128 by default");
     setting("--generate", options_.generated_tokens, "N", "Steps to time; 128 by default");

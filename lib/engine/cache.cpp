@@ -47,8 +47,9 @@ ConstTensorView detail::CacheState::forward(std::span<const Feed> batch, std::op
   return logits = rows;
 }
 
-const ConstTensorView& detail::CacheState::require_logits() const {
+const ConstTensorView& detail::CacheState::require_logits(bool whole) const {
   if (!logits) fail("there are no logits: no batch has run, or the latest was interrupted");
+  if (whole && runner.gpu != nullptr) runner.gpu->complete_logits();
   return logits;
 }
 

@@ -35,10 +35,15 @@ class DeviceBuffers final : public Buffers {
       rows.features.data = more_rows_.data() + bytes_of(rows.logits);
     }
     batch = rows;
+    completion = {};
     return rows.logits.slice(1, 0, config.vocabulary);
   }
 
   void prepare(const Pass& pass) override { storage.prepare(pass); }
+
+  void complete_logits() {
+    if (completion) std::exchange(completion, {})();
+  }
 
   struct Rows {
     TensorView features;  // the head's inputs
@@ -50,8 +55,9 @@ class DeviceBuffers final : public Buffers {
   const CacheLayout& layout;
   Arena arena;
   const DeviceStorage storage;
-  Rows step;   // room for the layout's rows
-  Rows batch;  // of the latest `begin_batch`
+  Rows step;                         // room for the layout's rows
+  Rows batch;                        // of the latest `begin_batch`
+  std::function<void()> completion;  // queues its logits, if a greedy pass has left only their argmax true
 
  private:
   Buffer<std::byte> more_rows_;

@@ -7,13 +7,20 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "engine/weight_forms.hpp"
 #include "jit/embedded.hpp"
 #include "ops/definition.hpp"
+#include "ops/matrix/linear.hpp"
 #include "ops/quant/repack.hpp"
 #include "runtime/compiler_state.hpp"
 #include "runtime/staging.hpp"
 
 namespace kjit::models {
+namespace {
+
+bool always(const Weight& /*weight*/) { return true; }
+
+}  // namespace
 
 ops::PackedShape packed_shape_of(const Source& source) {
   return blaming(quote(source.parts[0].name), [&] {
@@ -33,6 +40,10 @@ DeviceWeights::DeviceWeights(const Compiler& its_compiler, const std::vector<Wei
       continue;
     }
     weights_.push_back(weight);
+    if (weight->bf12) {
+      arena_.add(own.values, DType::i32, ops::bf12_shape(weight->shape[0], weight->shape[1]));
+      continue;
+    }
     if (!weight->is_packed_on_gpu()) {
       arena_.add(own.values, weight->dtype, weight->shape);
       continue;
@@ -45,11 +56,13 @@ DeviceWeights::DeviceWeights(const Compiler& its_compiler, const std::vector<Wei
     if (format.zero_points) arena_.add(own.zeros, DType::i8, all(shape.zeros()));
     if (!order.empty()) arena_.add(own.order, DType::i32, {order.size()});
     if (inputs && inputs->scale) arena_.add(own.input_scale, DType::f32, {1});
+    if (weight->origin && lender == nullptr)
+      arena_.add(own.bounds, DType::f32, {(screen_ = weight)->shape[0]});
   }
   arena_.allocate("the model's weights");
   start_ = (*this)[weights_[0]].data;
   for (const Weight& weight : weights_) {
-    if (weight->origin) fill_from(lender->tensors(weight->origin), weight);
+    if (weight->origin && weight != screen_) fill_from(lender->tensors(weight->origin), weight);
   }
   std::erase_if(weights_, [](const Weight& weight) { return weight->origin != nullptr; });
 }
@@ -65,26 +78,47 @@ void DeviceWeights::upload(void* place, std::size_t bytes, const Fill& fill) con
       });
 }
 
+void DeviceWeights::rewrite(std::span<const Weight> weights,
+                            const std::function<bool(const Weight&)>& is_whole,
+                            const std::function<void(const Weight&, void*)>& write) {
+  const bool changes_head = screen_ && std::ranges::count(weights, screen_->origin) > 0;
+  {
+    // What `round` will need, so that a full GPU fails before any write.
+    const auto reserved =
+        arena_.buffer(changes_head ? screen_->bytes() + 4 * screen_->shape[0] : 0, "the head's copy");
+    Bf12Packer packer{compiler, arena_, weights};
+    for (const Weight& weight : weights) {
+      const TensorView values = (*this)[weight];
+      if (weight->bf12 && !is_whole(weight)) packer.unpack(values);
+      write(weight, weight->bf12 ? packer.plain() : values.data);
+      if (weight->bf12) packer.pack(values, overflows_[weight]);
+    }
+    packer.finish();
+  }
+  if (changes_head) fill_from(tensors(screen_->origin), screen_);
+  arena_.stream.synchronize();
+  context().pool().trim();
+}
+
 void DeviceWeights::read(const Checkpoint& checkpoint, const LoadProgress& progress) {
   const auto kept_meanwhile = Staging::of(context());
   std::size_t total = 0;
   for (const Weight& weight : weights_) total += bytes_of((*this)[weight]);
   std::size_t done = 0;
-  for (const Weight& weight : weights_) {
-    const TensorView values = (*this)[weight];
+  rewrite(weights_, always, [&](const Weight& weight, void* values) {
     if (weight->is_packed_on_gpu()) {
       for (int i = 0; i < weight->stack; ++i)
         weight->is_stored_packed() ? read_packed(checkpoint, weight, i) : read_rounded(checkpoint, weight, i);
     } else if (weight->packing) {
       read_widened(checkpoint, weight);
     } else {
-      upload(values.data, bytes_of(values), [&](std::size_t first, std::span<std::byte> bytes) {
-        checkpoint.read(*weight, weight->dtype, first / size_of(weight->dtype), bytes);
+      const std::size_t size = size_of(weight->dtype);
+      upload(values, weight->shape.elements() * size, [&](std::size_t first, std::span<std::byte> bytes) {
+        checkpoint.read(*weight, weight->dtype, first / size, bytes);
       });
     }
-    if (progress) progress(done += bytes_of(values), total);
-  }
-  arena_.stream.synchronize();
+    if (progress) progress(done += bytes_of((*this)[weight]), total);
+  });
 }
 
 DeviceWeights::Tensors DeviceWeights::stacked(const Weight& weight) const {
@@ -189,14 +223,14 @@ Buffer<std::byte> DeviceWeights::transposed(const Tensors& packed, const Source&
 void DeviceWeights::round(const void* plain, const Weight& weight, int in_stack, bool is_transposed) const {
   const ops::PackedShape shape = packed_shape_of(*weight);
   const std::int64_t rows = weight->shape[0] / weight->stack;
+  const Tensors own = one_of_stack(weight, in_stack);
   Buffer<std::byte> numbers = arena_.buffer(rows * shape.inputs, "a rounded matrix");
   auto scales = context().pool().allocate<float>(arena_.stream, {rows * shape.groups()});
-  compiler.compile(jit::embedded_program("kjit/models/round.cuh"))
+  compiler.compile(round_program())
       .kernel("round_groups")
       .launch(arena_.stream, {.grid = ceil_div(rows * shape.groups(), 8), .block = 8 * ops::warp_size}, plain,
               rows, shape.groups(), shape.inputs / shape.groups(), is_transposed, shape.layout.type,
-              numbers.data(), scales.data());
-  const Tensors own = one_of_stack(weight, in_stack);
+              numbers.data(), scales.data(), own.bounds.data);
   arena_.stream.copy(own.scales.data, shape.pack_scales(scales.to_host(arena_.stream)).data(),
                      bytes_of(own.scales));
   const device::StoredValues stored{.fields = device::Fields::of_bytes(shape.inputs),
@@ -220,15 +254,13 @@ void DeviceWeights::randomize() {
     module.kernel(fmt::format("random_{}", to_string(view.dtype)))
         .launch(arena_.stream, config, view.data, view.shape.elements(), ++seed, mean, spread);
   };
-  for (const Weight& weight : weights_) {
+  rewrite(weights_, always, [&](const Weight& weight, void* values) {
     // A matrix keeps its input's size, and a vector is near one.
     const Tensors& own = tensors(weight);
     const bool matrix = weight->shape.rank() > 1;
     const float spread = matrix ? std::sqrt(3.0F / static_cast<float>(weight->shape[1])) : 0.25F;
-    if (!weight->is_packed_on_gpu()) {
-      fill(own.values, matrix ? 0.0F : 1.0F, spread);
-      continue;
-    }
+    if (!weight->is_packed_on_gpu())
+      return fill({values, weight->dtype, own.values.device, weight->shape}, matrix ? 0.0F : 1.0F, spread);
     const device::WeightLayout layout = packed_shape_of(*weight).layout;
     module.kernel("random_words")
         .launch(arena_.stream, config, own.values.data, own.values.shape.elements(), ++seed, layout);
@@ -242,8 +274,7 @@ void DeviceWeights::randomize() {
     }
     if (own.zeros) arena_.stream.fill(own.zeros.data, std::byte{0}, bytes_of(own.zeros));
     describe_inputs(weight);
-  }
-  arena_.stream.synchronize();
+  });
 }
 
 }  // namespace kjit::models

@@ -4,7 +4,7 @@
 
 #include <kjit/models/model.hpp>
 
-#include "model/arena.hpp"
+#include "engine/bf12_packer.hpp"
 #include "model/checkpoint.hpp"
 #include "ops/quant/packed_shape.hpp"
 
@@ -17,12 +17,17 @@ ops::PackedShape packed_shape_of(const Source& source);
 class DeviceWeights {
  public:
   /// It shares those that a `lender` has as they are, and fills those whose origin is there. The lender must
-  /// outlive it.
+  /// outlive it. With none, origins are among its own.
   DeviceWeights(const Compiler& its_compiler, const std::vector<Weight>& weights,
                 const DeviceWeights* lender = nullptr);
 
   void read(const Checkpoint& checkpoint, const LoadProgress& progress);
   void randomize();
+
+  /// Calls `write(weight, its values in its own dtype)` for each, to queue a change on `stream()`, and waits.
+  /// Those values are the old ones unless `is_whole` says that all are written.
+  void rewrite(std::span<const Weight> weights, const std::function<bool(const Weight&)>& is_whole,
+               const std::function<void(const Weight&, void*)>& write);
 
   /// A plain weight has only the first.
   struct Tensors {
@@ -31,6 +36,7 @@ class DeviceWeights {
     TensorView zeros;
     TensorView order;
     TensorView input_scale;
+    TensorView bounds;  // of a screen's rows
   };
 
   const Tensors& tensors(const Weight& weight) const { return tensors_.at(weight); }
@@ -49,6 +55,7 @@ class DeviceWeights {
   }
 
   const Context& context() const { return arena_.context; }
+  const Stream& stream() const { return arena_.stream; }
 
   const Compiler compiler;
 
@@ -71,6 +78,8 @@ class DeviceWeights {
   std::vector<Weight> weights_;  // that `read` or `randomize` fills
   const void* start_ = nullptr;
   std::map<Weight, Tensors> tensors_;
+  std::map<Weight, Buffer<std::byte>> overflows_;  // of those in bf12
+  Weight screen_;
 };
 
 }  // namespace kjit::models

@@ -4,15 +4,19 @@
 #include "engine/composed/plan.hpp"
 #include "engine/model_state.hpp"
 #include "model/tensor_parallel/split.hpp"
+#include "runtime/compiler_state.hpp"
 
 namespace kjit {
 namespace {
 
 /// The ops come first, so that a shape that they cannot serve is refused before any weight is read.
 std::shared_ptr<detail::ModelState> allocate_on_gpu(const Compiler& compiler,
-                                                    const models::ModelConfig& config) {
+                                                    const models::ModelConfig& given,
+                                                    const models::WeightForms& forms) {
   auto state = std::make_shared<detail::ModelState>();
-  state->config = config;
+  const models::ModelConfig& config = state->config = forms.applied_to(given, compiler.arch());
+  const auto compiling =
+      std::async(std::launch::async, [&] { compiler.compile_all(programs_for_forms(config)); });
   models::ComposedPlan plan{config, compiler.arch(), DType::bf16, 1};
   plan.compile(compiler);
   if (!plan.unrounded.empty())
@@ -20,7 +24,9 @@ std::shared_ptr<detail::ModelState> allocate_on_gpu(const Compiler& compiler,
         "the checkpoint rounds the inputs of {} in a way that this GPU's op does not, so such inputs stay in "
         "bf16",
         quote(plan.unrounded));
-  state->on_gpu.emplace(compiler, config.weights());
+  std::vector<models::Weight> weights = config.weights();
+  if (config.head.screen) weights.push_back(config.head.screen);
+  state->on_gpu.emplace(compiler, weights);
   return state;
 }
 
@@ -33,8 +39,8 @@ Model load_folder(const Compiler* compiler, const fs::path& folder, const LoadPr
 
 }  // namespace
 
-Model models::load_model(const Compiler* compiler, const Checkpoint& checkpoint,
-                         const LoadProgress& progress) {
+Model models::load_model(const Compiler* compiler, const Checkpoint& checkpoint, const LoadProgress& progress,
+                         const WeightForms& forms) {
   if (!checkpoint.config().ranks) checkpoint.warn_of_unused(checkpoint.config());
   if (compiler == nullptr) {
     const auto state = std::make_shared<detail::ModelState>();
@@ -42,7 +48,10 @@ Model models::load_model(const Compiler* compiler, const Checkpoint& checkpoint,
     state->on_cpu = read_host_weights(checkpoint, progress);
     return detail::Access::make<Model>(state);
   }
-  const auto state = allocate_on_gpu(*compiler, checkpoint.config());
+  // A bundle is built from the config alone.
+  const bool may_choose = state_of(*compiler).store.may_compile();
+  const auto state = allocate_on_gpu(*compiler, checkpoint.config(),
+                                     may_choose ? forms.suited_to(checkpoint, compiler->arch()) : forms);
   state->on_gpu->read(checkpoint, progress);
   return detail::Access::make<Model>(state);
 }
@@ -54,8 +63,8 @@ Model models::load_share(const Compiler* compiler, const fs::path& folder, const
   return load_model(compiler, checkpoint, progress);
 }
 
-Model models::random_model(const Compiler& compiler, const ModelConfig& config) {
-  const auto state = allocate_on_gpu(compiler, config);
+Model models::random_model(const Compiler& compiler, const ModelConfig& config, const WeightForms& forms) {
+  const auto state = allocate_on_gpu(compiler, config, forms);
   state->on_gpu->randomize();
   return detail::Access::make<Model>(state);
 }

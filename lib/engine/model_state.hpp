@@ -2,6 +2,7 @@
 
 #include "core/access.hpp"
 #include "engine/runner.hpp"
+#include "engine/weight_forms.hpp"
 #include "kv_cache/block_manager.hpp"
 
 namespace kjit::detail {
@@ -13,7 +14,8 @@ struct CacheState {
   ConstTensorView forward(std::span<const Feed> batch, std::optional<DecoderEngine> choice,
                           const std::function<void(const models::Pass&)>& after_each = {});
 
-  const ConstTensorView& require_logits() const;
+  /// Unless they must be `whole`, only their argmax may be true.
+  const ConstTensorView& require_logits(bool whole = true) const;
   std::vector<float> host_logits() const { return runner.to_host(require_logits()); }
 
   const models::ModelConfig& config;
@@ -29,12 +31,14 @@ struct CacheState {
 namespace kjit::models {
 
 /// On the Compiler's GPU, or the reference with none.
-Model load_model(const Compiler* compiler, const Checkpoint& checkpoint, const LoadProgress& progress);
+Model load_model(const Compiler* compiler, const Checkpoint& checkpoint, const LoadProgress& progress,
+                 const WeightForms& forms = WeightForms::from_environment());
 Model load_share(const Compiler* compiler, const fs::path& folder, const Ranks& ranks,
                  const LoadProgress& progress);
 
 /// With weights that are made on the GPU, for timing.
-Model random_model(const Compiler& compiler, const ModelConfig& config);
+Model random_model(const Compiler& compiler, const ModelConfig& config,
+                   const WeightForms& forms = WeightForms::from_environment());
 
 /// The weights of a trained drafter, beside those of its target, which must outlive them.
 std::shared_ptr<const detail::ModelState> load_drafter(const DrafterCheckpoint& checkpoint,

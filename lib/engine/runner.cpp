@@ -44,6 +44,8 @@ Runner::Runner(std::shared_ptr<const detail::ModelState> its_model, const CacheL
                                               owner != nullptr ? owner->gpu : nullptr);
     gpu = static_cast<DeviceBuffers*>(buffers.get());
     latest_engine = composed;
+    // The tests have run on Hopper alone. A drafter's guesses are verified in any case.
+    trusts_megakernel = model->on_gpu->compiler.arch() == Arch::sm_90a || source != nullptr;
   } else {
     std::tie(buffers, usual_) =
         reference_engine(config, model->on_cpu, layout, owner != nullptr ? owner->buffers.get() : nullptr);
@@ -83,7 +85,8 @@ Engine& Runner::engine_for(const Pass& pass, std::optional<DecoderEngine> choice
 
 bool Runner::megakernel_serves(int tokens, Reach reach) {
   if (!megakernel) megakernel = std::make_unique<MegakernelEngine>(*gpu, max_blocks);
-  const std::optional<std::string>& refusal = megakernel->refusal(tokens, reach);
+  std::optional<std::string> refusal = megakernel->refusal(tokens, reach);
+  if (!refusal && !trusts_megakernel) refusal = model->checks->doubt(*this, tokens);
   if (refusal && refusals_.insert(*refusal).second)
     log::warn("the composed engine takes the megakernel's place: {}", *refusal);
   return !refusal;

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "engine/engine_check.hpp"
 #include "engine/megakernel/engine.hpp"
 #include "engine/reference/engine.hpp"
 #include "model/drafters/drafter_checkpoint.hpp"
@@ -16,6 +17,7 @@ struct ModelState {
   models::HostWeights on_cpu{};
   std::optional<models::DrafterSource> drafter{};
   std::shared_ptr<void> runners = std::make_shared<char>();  // each has a share, so that they can be counted
+  std::shared_ptr<models::EngineChecks> checks = std::make_shared<models::EngineChecks>();
 };
 
 }  // namespace kjit::detail
@@ -64,6 +66,7 @@ class Runner {
   std::unique_ptr<MegakernelEngine> megakernel;  // once it has been asked for
   DecoderEngine latest_engine = DecoderEngine::reference;
   std::string_view remedy = "make a new cache";  // for a pass that has gone wrong
+  bool trusts_megakernel = false;                // or else each of its kernels is first checked
 
  private:
   Engine& engine_for(const Pass& pass, std::optional<DecoderEngine> choice);

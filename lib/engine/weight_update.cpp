@@ -107,11 +107,11 @@ void WeightUpdate::write(const detail::ModelState& model) const {
   if (!model.on_gpu &&
       (std::ranges::any_of(copies_, is_on_gpu) || (tied_ && tied_->first.device != host_device)))
     fail("the reference takes tensors in host memory");
-  const auto stream = model.on_gpu ? std::optional{Stream{model.on_gpu->context()}} : std::nullopt;
-  if (tied_ && !are_equal(tied_->first, tied_->second, stream ? &*stream : nullptr))
+  if (tied_ && !are_equal(tied_->first, tied_->second, model.on_gpu ? &model.on_gpu->stream() : nullptr))
     fail("{} differs from the embeddings, to which this model ties it", quote(head_name));
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): a Model is const to all else
-  model.on_gpu ? write_on_gpu(*model.on_gpu, *stream) : write_on_cpu(const_cast<HostWeights&>(model.on_cpu));
+  auto& own = const_cast<detail::ModelState&>(model);
+  own.on_gpu ? write_on_gpu(*own.on_gpu) : write_on_cpu(own.on_cpu);
 }
 
 void WeightUpdate::write_on_cpu(HostWeights& weights) const {
@@ -125,7 +125,8 @@ void WeightUpdate::write_on_cpu(HostWeights& weights) const {
   }
 }
 
-void WeightUpdate::write_on_gpu(const DeviceWeights& weights, const Stream& stream) const {
+void WeightUpdate::write_on_gpu(DeviceWeights& weights) const {
+  const Stream& stream = weights.stream();
   const int own = weights.context().device().ordinal;
   const auto is_plain = [](const Copy& copy) {
     return copy.from.dtype == copy.weight->dtype && !copy.weight->transposed && copy.how.map.is_one_run() &&
@@ -140,13 +141,11 @@ void WeightUpdate::write_on_gpu(const DeviceWeights& weights, const Stream& stre
   const bool stages = std::ranges::any_of(
       copies_, [&](const Copy& copy) { return !is_plain(copy) && copy.from.device != own; });
   auto staged = weights.context().pool().allocate<float>(stream, {stages ? piece : 0});
-  for (const Copy& copy : copies_) {
-    const TensorView to = weights[copy.weight];
-    if (is_plain(copy)) {
-      stream.copy(static_cast<std::byte*>(to.data) + copy.how.first * size_of(to.dtype), copy.from.data,
-                  size_in_bytes(copy.from));
-      continue;
-    }
+  const auto write = [&](const Copy& copy, void* to) {
+    const DType dtype = copy.weight->dtype;
+    if (is_plain(copy))
+      return stream.copy(static_cast<std::byte*>(to) + copy.how.first * size_of(dtype), copy.from.data,
+                         size_in_bytes(copy.from));
     for (std::int64_t start = 0; start < copy.from.shape[0]; start += piece) {
       const ConstTensorView from = copy.from.slice(0, start, std::min(start + piece, copy.from.shape[0]));
       if (from.device != own) stream.copy(staged.data(), from.data, size_in_bytes(from));
@@ -155,10 +154,20 @@ void WeightUpdate::write_on_gpu(const DeviceWeights& weights, const Stream& stre
       how.count = from.shape[0];
       convert->launch(stream, {.grid = ceil_div(from.shape[0], 1024), .block = 256}, how,
                       from.device != own ? staged.data() : from.data, static_cast<int>(size_of(from.dtype)),
-                      from.dtype == DType::f16, to.data, to.dtype == DType::f32);
+                      from.dtype == DType::f16, to, dtype == DType::f32);
     }
+  };
+  std::vector<Weight> changed;
+  std::map<Weight, std::vector<const Copy*>> copies_of;
+  for (const Copy& copy : copies_) {
+    if (!copies_of.contains(copy.weight)) changed.push_back(copy.weight);
+    copies_of[copy.weight].push_back(&copy);
   }
-  stream.synchronize();
+  weights.rewrite(
+      changed, [&](const Weight& weight) { return copies_of[weight].size() == weight->parts.size(); },
+      [&](const Weight& weight, void* to) {
+        for (const Copy* copy : copies_of[weight]) write(*copy, to);
+      });
 }
 
 }  // namespace kjit::models

@@ -22,7 +22,7 @@ class WeightUpdate {
 
  private:
   void write_on_cpu(HostWeights& weights) const;
-  void write_on_gpu(const DeviceWeights& weights, const Stream& stream) const;
+  void write_on_gpu(DeviceWeights& weights) const;
 
   std::vector<Copy> copies_;
   std::optional<std::pair<ConstTensorView, ConstTensorView>> tied_;  // that must be equal

@@ -97,16 +97,15 @@ class Generation {
   /// Greedy steps that need no launch between them, which is worth 4% on a small model.
   bool stays_on_device() const {
     const models::Task& task = *task_;
-    const bool is_plain = task.draw.inverse_temperature == 0 && task.penalties == ops::Penalties{} &&
-                          !task.mask && !task.log_probs && task.biases(emitted_).empty();
-    return decoder_.engine() == DecoderEngine::megakernel && is_plain && loop_.draft_runner() == nullptr &&
-           task.drafts.empty() && !drafts_are_due() && blocks_.can_step(decoder_.sequence);
+    return decoder_.engine() == DecoderEngine::megakernel && task.is_greedy(emitted_) &&
+           loop_.draft_runner() == nullptr && task.drafts.empty() && !drafts_are_due() &&
+           blocks_.can_step(decoder_.sequence);
   }
 
   void run_on_device(bool has_drawn) {
     decoder_.settle();
     changes_ = decoder_.changes;
-    has_drawn ? take_context() : loop_.sampler->start(cache_.require_logits(), {task_});
+    has_drawn ? take_context() : loop_.sampler->start(cache_.require_logits(false), {task_});
     const int first = cache_.layout.drawn_id(device::Drawn::next_token, 0);
     const auto take = [&](int token) {
       blocks_.close_piece(decoder_.sequence, {&token, 1});

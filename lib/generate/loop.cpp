@@ -1,6 +1,16 @@
 #include "generate/loop.hpp"
 
 namespace kjit::models {
+namespace {
+
+/// Whoever lends a task its sequence may also ask for the logits.
+bool is_one_greedy_draw(const StepPlan& step) {
+  if (step.rows != 1 || step.parts.size() != 1) return false;
+  const StepPlan::Part& part = step.parts[0];
+  return part.draws && part.task->is_greedy() && !part.task->borrows_sequence;
+}
+
+}  // namespace
 
 Loop::Loop(const Model& model, const Settings& settings, std::unique_ptr<Drafter> own_drafter)
     : drafter_weights{settings.trained && !settings.trained_weights
@@ -23,7 +33,8 @@ bool Loop::prepare_megakernel(const std::vector<int>& sizes) {
 }
 
 void Loop::adopt(const Tasks& tasks) {
-  const ConstTensorView& logits = cache.require_logits();
+  const ConstTensorView& logits =
+      cache.require_logits(!std::ranges::all_of(tasks, [](const auto& task) { return task->is_greedy(); }));
   for (const std::shared_ptr<Task>& task : tasks) policy.adopt(task);
   sampler->start(logits, tasks);
 }
@@ -44,6 +55,7 @@ void Loop::step() {
   if (const Runner* own = draft_runner()) own->buffers->prepare({.copies = step.moves});
   if (drafter) drafter->run(step);
   policy.trim(step);
+  if (is_one_greedy_draw(step)) step.passes.back().greedy = true;
   if (on_plan) on_plan(step);
   run_step(cache, step, drafter.get());
   const std::vector<Policy::News> news = receive();

@@ -29,8 +29,9 @@ struct Settings {
 
   /// Those kernels, while the weights load.
   std::future<void> compile_ahead(const Compiler& compiler, const ModelConfig& config) const {
-    return MegakernelEngine::compile_ahead(compiler, config, {config, cache, extras}, *cache.max_blocks,
-                                           pass_sizes(config));
+    return MegakernelEngine::compile_ahead(
+        compiler, WeightForms::from_environment().applied_to(config, compiler.arch()),
+        {config, cache, extras}, *cache.max_blocks, pass_sizes(config));
   }
 
   std::optional<std::int64_t> room;  // the GPU's memory that the cache may take, or nothing on the CPU

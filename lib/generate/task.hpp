@@ -41,6 +41,13 @@ struct Task {
     return count < min_tokens_ ? early_biases_ : biases_;
   }
 
+  /// Whether its draws after so many generated tokens need only the logits' argmax.
+  bool is_greedy(int count) const {
+    return draw.inverse_temperature == 0 && penalties == ops::Penalties{} && !mask && !log_probs &&
+           biases(count).empty();
+  }
+  bool is_greedy() const { return is_greedy(static_cast<int>(generated.size())); }
+
   /// Takes a drawn token, which may end it.
   void take(int token);
 

@@ -37,6 +37,7 @@ class Store {
   Binary get(const Program& program, const std::string& spec);
 
   const std::vector<Bundle>& bundles() const noexcept { return bundles_; }
+  bool may_compile() const noexcept { return !settings_.no_compile; }
 
  private:
   using SharedEntry = std::shared_ptr<const Entry>;

@@ -90,6 +90,7 @@ struct Pass {
   bool last = true;
   std::vector<SlotCopy> slot_copies{};  // that come first, in this order
   std::vector<SharedKeys> shared{};     // in the order of the pieces; an engine may pass them over
+  bool greedy = false;                  // of its logits, only the argmax is wanted
 };
 
 }  // namespace kjit::models

@@ -343,7 +343,8 @@ std::vector<Weight> matrices_of(const Step& step);
 struct Head {
   Norm norm;  // if it has a weight
   Weight weight;
-  ScoreChange cap{};
+  ScoreChange cap{};  // which rises with the score
+  Weight screen{};    // a copy in INT8, which finds the few rows that could have the best logit
 };
 
 }  // namespace kjit::models

@@ -9,6 +9,7 @@
 #include <kjit/ops/packed_weights.hpp>
 
 #include "kernels_src/common/row_map.h"
+#include "kernels_src/matrix/bf12.h"
 
 namespace kjit::models {
 
@@ -91,6 +92,9 @@ struct Source {
 
   /// Of a matrix, without any scales.
   std::int64_t bytes() const {
+    if (bf12)
+      return shape[0] / device::Bf12::rows *
+             device::Bf12::strip_bytes(static_cast<int>(shape[1] / device::Bf12::inputs));
     if (!is_packed_on_gpu()) return 2 * shape.elements();
     const WeightFormat& format = packing->format;
     return shape.elements() * (format.sparsity == Sparsity::none ? format.bits : format.bits / 2 + 1) / 8;
@@ -103,7 +107,8 @@ struct Source {
   std::optional<Packing> packing{};
   bool widened = false;                    // the GPU keeps it in `dtype`, however it is stored
   int stack = 1;                           // so many matrices of one shape and format, each packed by itself
-  std::shared_ptr<const Source> origin{};  // in place of stored tensors: another model's weight
+  std::shared_ptr<const Source> origin{};  // in place of stored tensors: a weight that is on the GPU
+  bool bf12 = false;                       // the GPU keeps its bf16 in 12 bits
 };
 
 /// Null where a step has none. Steps that hold the same one share its memory.

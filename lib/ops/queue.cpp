@@ -14,8 +14,9 @@ void* Queue::workspace(void* given, std::size_t bytes) {
   return pooled_.emplace(pool_.allocate<std::byte>(stream_, bytes)).data();
 }
 
-void Queue::map(device::TensorMap& map, const void* data, std::span<const MappedAxis> axes) const {
-  if (arch_ == Arch::sm_90a) map = detail::tensor_map(stream_, data, axes, detail::MappedAs::panels);
+void Queue::map(device::TensorMap& map, const void* data, std::span<const MappedAxis> axes,
+                detail::MappedAs form) const {
+  if (arch_ == Arch::sm_90a) map = detail::tensor_map(stream_, data, axes, form);
 }
 
 void Queue::map(device::Matrix& matrix) const {

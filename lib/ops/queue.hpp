@@ -28,8 +28,9 @@ class Queue {
   /// The caller's workspace, or else one from the pool that lasts until the launches have run.
   void* workspace(void* given, std::size_t bytes);
 
-  /// Fills in a map of 16-bit elements, if the target uses them.
-  void map(device::TensorMap& map, const void* data, std::span<const MappedAxis> axes) const;
+  /// Fills in a map, if the target uses them.
+  void map(device::TensorMap& map, const void* data, std::span<const MappedAxis> axes,
+           detail::MappedAs form = detail::MappedAs::panels) const;
   void map(device::Matrix& matrix) const;
 
  private:

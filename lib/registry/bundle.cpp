@@ -8,6 +8,7 @@
 #include "core/parallel.hpp"
 #include "engine/composed/plan.hpp"
 #include "engine/megakernel/plan.hpp"
+#include "engine/weight_forms.hpp"
 #include "jit/bundle.hpp"
 #include "ops/quant/repack.hpp"
 #include "registry/any_spec.hpp"
@@ -36,6 +37,18 @@ Compiler compiler_for(Arch arch, CompilerOptions options) {
   return Compiler{arch, options};
 }
 
+/// The multiprocessors of the GPUs here that take the target, or else of its best-known card.
+std::vector<int> usual_grids(Arch arch) {
+  std::set<int> own;
+  for (const Device& device : devices()) {
+    if (device.compute_capability == compute_capability(arch)) own.insert(device.multiprocessors);
+  }
+  if (!own.empty()) return {own.begin(), own.end()};
+  // A100, RTX 3090, RTX 4090, H100, B200 and RTX 5090.
+  const std::map<int, int> known{{80, 108}, {86, 82}, {89, 128}, {90, 132}, {100, 148}, {120, 170}};
+  return {known.at(compute_capability(arch))};
+}
+
 std::vector<models::MegakernelPlan> megakernels_for(const models::ModelConfig& config, Arch arch,
                                                     int blocks) {
   std::vector<models::MegakernelPlan> plans;
@@ -58,13 +71,13 @@ std::vector<models::MegakernelPlan> megakernels_for(const models::ModelConfig& c
 
 std::size_t write_bundle(const fs::path& folder, const BundleContents& contents,
                          const CompilerOptions& options) {
-  return registry::write_model_bundle(folder, contents, {}, 0, options);
+  return registry::write_model_bundle(folder, contents, {}, {}, options);
 }
 
 std::size_t registry::write_model_bundle(const fs::path& folder, const BundleContents& contents,
-                                         std::span<const models::ModelConfig> configs, int blocks,
-                                         const CompilerOptions& options) {
-  if (distinct_specs(contents.specs).empty() && contents.programs.empty() && configs.empty())
+                                         std::span<const models::ModelConfig> given,
+                                         std::span<const int> grids, const CompilerOptions& options) {
+  if (distinct_specs(contents.specs).empty() && contents.programs.empty() && given.empty())
     fail("a bundle needs at least one spec or program");
   if (contents.archs.empty()) fail("a bundle needs at least one target");
   jit::Bundle::require_replaceable(folder);
@@ -79,6 +92,9 @@ std::size_t registry::write_model_bundle(const fs::path& folder, const BundleCon
   };
   for (const Arch arch : std::set(contents.archs.begin(), contents.archs.end())) {
     const Compiler compiler = compiler_for(arch, options);
+    std::vector<models::ModelConfig> configs;
+    for (const models::ModelConfig& config : given)
+      configs.push_back(models::WeightForms::from_environment().applied_to(config, arch));
     std::vector<std::string> texts = contents.specs;
     for (const models::ModelConfig& config : configs)
       std::ranges::copy(
@@ -104,14 +120,19 @@ std::size_t registry::write_model_bundle(const fs::path& folder, const BundleCon
         add(compiler.compile(models::joint_norm_program()).binary()).spec = megakernel_item;
       if (const auto latents = config.ops_of<models::Mla>(); !latents.empty())
         add(compiler.compile(models::latent_program(*latents[0])).binary()).spec = megakernel_item;
+      std::vector<Program> packing = models::programs_for_forms(config);
       for (const models::Weight& weight : config.weights()) {
-        if (!weight->is_packed_on_gpu()) continue;
-        const Binary binary = compiler.compile(ops::repack_program(weight->packing->format)).binary();
+        if (weight->is_packed_on_gpu()) packing.push_back(ops::repack_program(weight->packing->format));
+      }
+      for (const Program& program : packing) {
+        const Binary binary = compiler.compile(program).binary();
         if (!hashes.contains(state_of(binary).kernel_hash)) add(binary).spec = megakernel_item;
       }
       const auto compile = [&](const models::MegakernelPlan& plan) { return plan.compile(compiler); };
-      for (const Module& module : parallel_map(megakernels_for(config, arch, blocks), compile))
-        add(module.binary()).spec = megakernel_item;
+      for (const int blocks : grids.empty() ? usual_grids(arch) : std::vector(grids.begin(), grids.end())) {
+        for (const Module& module : parallel_map(megakernels_for(config, arch, blocks), compile))
+          add(module.binary()).spec = megakernel_item;
+      }
     }
   }
   jit::Bundle::write(folder, items, binaries);

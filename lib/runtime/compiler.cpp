@@ -91,6 +91,16 @@ std::vector<Module> Compiler::compile_all(std::span<const Program> programs) con
   return parallel_map(programs, [this](const Program& program) { return compile(program); });
 }
 
+Compiler compiler_for_older(Arch arch, const Context& context) {
+  const Device& device = context.device();
+  if (arch != device.arch() && (arch > device.arch() || arch > Arch::sm_89))
+    fail("arch: {} runs {}, and the code of older targets up to sm_89; got {}", device.name,
+         to_string(device.arch()), to_string(arch));
+  Compiler compiler{arch};
+  state_of(compiler).context = detail::Access::state(context);
+  return compiler;
+}
+
 Context context_of(const Compiler& compiler, std::string_view user) {
   const auto& context = state_of(compiler).context;
   if (!context) fail<Unavailable>("{} needs a Compiler that has a Context", user);

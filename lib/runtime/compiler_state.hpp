@@ -38,4 +38,7 @@ namespace kjit {
 /// Throws Unavailable, naming `user`, for a Compiler that has a target alone.
 Context context_of(const Compiler& compiler, std::string_view user);
 
+/// Of an older target's code, which the driver compiles from its PTX for this GPU.
+Compiler compiler_for_older(Arch arch, const Context& context);
+
 }  // namespace kjit

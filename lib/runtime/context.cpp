@@ -67,7 +67,7 @@ CUmodule ContextState::load(const Binary& binary, std::size_t cubin) {
   std::string key = binary.key() + std::to_string(cubin);
   if (const auto loaded = modules_.find(key); loaded != modules_.end()) return loaded->second;
   CUmodule module = nullptr;
-  // Tests run an older target's code on a newer GPU, whose driver compiles the PTX for it.
+  // See `compiler_for_older`.
   enter()->ModuleLoadData(
       &module, binary.arch() < device_.arch() ? binary.ptx().data() : binary.cubins().at(cubin).data());
   return modules_[std::move(key)] = module;

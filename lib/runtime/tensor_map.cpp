@@ -98,8 +98,9 @@ device::TensorMap detail::tensor_map(const Stream& stream, const void* data, std
                                      MappedAs form) {
   ContextState& context = *state_of(stream).context;
   return std::bit_cast<device::TensorMap>(
-      form == MappedAs::panels ? encode(context, data, axes, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, {128, 128})
-                               : encode(context, data, axes, CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, {0, 0}));
+      form == MappedAs::panels  ? encode(context, data, axes, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, {128, 128})
+      : form == MappedAs::words ? encode(context, data, axes, CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, {0, 0})
+                                : encode(context, data, axes, CU_TENSOR_MAP_DATA_TYPE_UINT64, 8, {0, 128}));
 }
 
 }  // namespace kjit

@@ -19,7 +19,8 @@ struct MappedAxis {
 
 enum class MappedAs {
   panels,  // of 16-bit elements, swizzled
-  words,   // as they are
+  words,   // this and the next, as they are
+  double_words,
 };
 
 /// There are up to four axes, the innermost first.

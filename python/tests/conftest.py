@@ -106,7 +106,7 @@ def torch(gpu_library):
 @pytest.fixture
 def hopper(torch):
     if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the megakernel needs sm_90a")
+        pytest.skip("it needs sm_90a")
 
 
 @pytest.fixture(scope="session")

@@ -9,15 +9,12 @@ from models import FAMILIES
 from running import oracle, random_tokens, run_kjit
 
 pytestmark = pytest.mark.usefixtures("transformers")
+ENGINES = ("composed", "megakernel")
 
 
 def chat(tokenizer, question):
     turn = [{"role": "user", "content": question}]
     return tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
-
-
-def engines(torch):
-    return ["composed", "megakernel"] if torch.cuda.get_device_capability() == (9, 0) else ["composed"]
 
 
 def logits_along(decoder, prompt, tokens):
@@ -76,7 +73,7 @@ def test_a_real_model_answers_on_both_engines(torch, transformers, real_model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
     prompt = chat(tokenizer, "Why is the sea salty?")
     tokens, expected, their_error = oracle(real_model, 0).run(prompt, 64, [tokenizer.eos_token_id])
-    for engine in engines(torch):
+    for engine in ENGINES:
         decoder = kjit.Decoder(real_model, engine=engine)
         assert decoder.engine == engine
         error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
@@ -89,7 +86,7 @@ def test_a_real_model_answers_on_both_engines(torch, transformers, real_model):
 
 
 def test_a_quantised_real_model_chats_on_the_megakernel_and_drafts_for_the_plain_one(
-    hopper, real_model, tmp_path
+    torch, real_model, tmp_path
 ):
     kjit.quantize(real_model, tmp_path, format="int4", head="int8")
     chatted = run_kjit("generate", tmp_path, "--engine=megakernel", typed="What is the capital of France?\n")
@@ -124,7 +121,7 @@ def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path
     decoder = kjit.Decoder(folder, max_context=600)
     prompt = random_tokens(520, decoder)
     tokens, expected, their_error = oracle(folder, 0).run(prompt, 33)
-    for engine in engines(torch):
+    for engine in ENGINES:
         decoder.use_engine(engine)
         assert decoder.engine == engine
         error = np.abs(logits_along(decoder, prompt, tokens) - expected.numpy()).max()
@@ -151,7 +148,7 @@ def test_the_gpu_is_within_twice_the_error_of_transformers(torch, name, tmp_path
     ("name", "peer"),
     [("qwen3_5", "--transformers"), ("gemma3", "--transformers"), ("qwen2", "--engine=composed")],
 )
-def test_the_megakernel_passes_the_gates_of_both_peers(hopper, name, peer, tmp_path):
+def test_the_megakernel_passes_the_gates_of_both_peers(torch, name, peer, tmp_path):
     folder, corpus = models.save_random(name, tmp_path), tmp_path / "corpus.json"
     built = run_kjit("corpus", "build", folder, "--out", corpus, peer, "--steps=6")
     assert built.returncode == 0, built.stderr
@@ -160,7 +157,7 @@ def test_the_megakernel_passes_the_gates_of_both_peers(hopper, name, peer, tmp_p
     assert (checked.returncode, checked.stderr) == (0, "")
 
 
-def test_the_megakernel_is_right_at_any_length_and_repeats_itself(hopper, tmp_path, monkeypatch):
+def test_the_megakernel_is_right_at_any_length_and_repeats_itself(torch, tmp_path, monkeypatch):
     # With grouped heads, attention in float32 would hold all its scores at once.
     monkeypatch.setattr("transformers.integrations.sdpa_attention.use_gqa_in_sdpa", lambda *_: False)
     folder = models.save_random("qwen3_5 0.8B", tmp_path, "cuda")

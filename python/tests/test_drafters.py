@@ -127,7 +127,7 @@ def test_a_drafter_changes_no_score_and_drafts_again_after_a_sleep(drafters, kin
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_both_engines_are_within_twice_the_error_of_that_package(
-    hopper, torch, drafters, kind, tmp_path, capfd, record_property
+    torch, drafters, kind, tmp_path, capfd, record_property
 ):
     target, draft_model, oracle = drafters.make(kind, tmp_path)
     engines = [("composed", 5)] if "DeepSeek" in kind else [("composed", 5), ("megakernel", 2)]

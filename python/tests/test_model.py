@@ -62,7 +62,7 @@ def test_every_way_on_the_gpu_is_within_twice_the_error_of_transformers(torch, n
     assert max(*errors.values(), apart) <= 2 * their_error
 
 
-def test_sequences_join_and_leave_the_megakernel_and_are_sampled_on_the_device(hopper, torch, small_model):
+def test_sequences_join_and_leave_the_megakernel_and_are_sampled_on_the_device(torch, small_model):
     model = kjit.Model(small_model)
     sample = kjit.compile({"op": "sample", "dtype": "f32", "vocabulary": model.vocabulary})
 

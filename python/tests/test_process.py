@@ -114,7 +114,7 @@ def test_a_first_compile_and_call_inside_a_capture_keep_it(torch, run_python):
 
 
 @pytest.mark.quiet_gpu
-def test_greedy_generation_lets_other_streams_in(torch, hopper, transformers, tmp_path):
+def test_greedy_generation_lets_other_streams_in(torch, transformers, tmp_path):
     decoder = kjit.Decoder(models.save_random("llama 1B", tmp_path, "cuda"))
     assert decoder.engine == "megakernel"
     x, stream, waits = torch.ones(4096, 4096, device="cuda").bfloat16(), torch.cuda.Stream(), []

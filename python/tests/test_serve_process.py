@@ -151,7 +151,7 @@ def test_a_wrong_start_is_named(folder, small_model, server, tmp_path):
         assert (result.returncode, part in result.stderr) == (2, True), result.stderr
 
 
-def test_the_real_model_serves_on_the_gpu(hopper, real_model, openai):
+def test_the_real_model_serves_on_the_gpu(torch, real_model, openai):
     questions = [
         f"What is the capital of {country}?" for country in ("France", "Italy", "Japan", "Spain")
     ] * 8
@@ -175,7 +175,7 @@ def test_the_real_model_serves_on_the_gpu(hopper, real_model, openai):
                 assert answers == [ask(question) for question in questions[:4]] * 8
 
 
-def test_drafts_are_accepted_where_the_real_model_repeats_a_text(hopper, real_model, openai):
+def test_drafts_are_accepted_where_the_real_model_repeats_a_text(torch, real_model, openai):
     turn = [{"role": "user", "content": f"Repeat this text exactly: {models.PASSAGE}"}]
     with Server(real_model, "--cache-tokens=16384", "--drafts=7") as server:
         chat = server.client.chat.completions.create(model="m", messages=turn, temperature=0)

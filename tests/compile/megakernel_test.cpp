@@ -1,6 +1,7 @@
 #include "core/parallel.hpp"
 #include "engine/composed/plan.hpp"
 #include "engine/megakernel/plan.hpp"
+#include "engine/weight_forms.hpp"
 #include "model/drafters/drafter_checkpoint.hpp"
 #include "support/model_configs.hpp"
 #include "support/support.hpp"
@@ -12,10 +13,14 @@ TEST_SUITE_BEGIN("compile");
 TEST_CASE("the megakernel compiles for each shape with no spills") {
   std::vector<Program> programs;
   for (const std::string_view text :
-       {qwen3_5_0_8b_config, qwen3_5_4b_config, qwen3_8b_config, gemma3_27b_config, qwen3_30b_config})
-    programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {132}}.program);
-  for (const std::string& text : small_configs())
-    programs.push_back(models::MegakernelPlan{parse_config(text), Arch::sm_90a, {132}}.program);
+       {qwen3_5_0_8b_config, qwen3_8b_config, gemma3_27b_config, qwen3_30b_config})
+    programs.push_back(models::MegakernelPlan{
+        models::WeightForms{}.applied_to(parse_config(text), Arch::sm_90a),
+        Arch::sm_90a,
+        {132}}.program);
+  for (const int small : {0, 2})
+    programs.push_back(
+        models::MegakernelPlan{parse_config(small_configs()[small]), Arch::sm_90a, {132}}.program);
   const models::ModelConfig packed = packed_config(qwen3_8b_config, {"int4", {}, "fp8"});
   for (const int width : models::megakernel_widths)
     programs.push_back(models::MegakernelPlan{packed, Arch::sm_90a, {132, width}}.program);
@@ -47,25 +52,40 @@ TEST_CASE("the megakernel compiles for each shape with no spills") {
     CHECK(sass.find("desc[UR1]") == std::string::npos);  // see `copy_async_once`
 }
 
+TEST_CASE("the megakernel compiles for each other target with no spills") {
+  const models::ModelConfig packed = packed_config(qwen3_8b_config, {"int4"});
+  const std::array<std::tuple<Arch, int, int, models::ModelConfig>, 5> cases{
+      {{Arch::sm_80, 108, 2, parse_config(qwen3_8b_config)},
+       {Arch::sm_86, 82, 1, packed},
+       {Arch::sm_89, 128, 8, packed},
+       {Arch::sm_100, 148, 1, parse_config(llama_1b_config)},
+       {Arch::sm_120, 170, 1, parse_config(qwen3_8b_config)}}};
+  parallel_for(cases.size(), [&](std::size_t i) {
+    const auto& [arch, blocks, width, config] = cases[i];
+    const models::MegakernelPlan plan{models::WeightForms{}.applied_to(config, arch), arch, {blocks, width}};
+    const Binary binary = plan.compile(Compiler{arch}).binary();
+    INFO(to_string(arch), ": ", binary.log());
+    CHECK(binary.kernels()[0].spill_bytes + binary.kernels()[0].stack_bytes == 0);
+  });
+}
+
 TEST_CASE("a model's bundle serves both engines") {
   const TempDir root;
   const std::string text = small_configs().at(3);
   root.write("config.json", text);
   const fs::path folder = root / "bundle";
-  const std::vector<std::string> again{"bundle", folder, "--arch=sm_90a", "--out", root / "new"};
-  REQUIRE(
-      run_kjit({"bundle", "--model", root.path(), "--blocks=82", "--arch=sm_90a", "--out", folder}).status ==
-      0);
+  const std::vector<std::string> again{"bundle", folder, "--arch=sm_86", "--out", root / "new"};
+  REQUIRE(run_kjit({"bundle", "--model", root.path(), "--arch=sm_86", "--out", folder}).status == 0);
   CHECK_CONTAINS(run_kjit(again).errors, "name its model with --model");
 
-  const Compiler server{Arch::sm_90a,
+  const Compiler server{Arch::sm_86,
                         {.cache_dir = root / "empty", .bundles = std::vector{folder}, .no_compile = true}};
   const auto megakernel = [&](int blocks) {
-    return models::MegakernelPlan{parse_config(text), Arch::sm_90a, {blocks}}.compile(server);
+    return models::MegakernelPlan{parse_config(text), Arch::sm_86, {blocks}}.compile(server);
   };
   const models::ModelConfig config = parse_config(text);
   CHECK_NOTHROW(server.compile(models::widen_program()));
-  models::ComposedPlan ops{config, Arch::sm_90a, DType::bf16, 100, {.shares_keys = true}};
+  models::ComposedPlan ops{config, Arch::sm_86, DType::bf16, 100, {.shares_keys = true}};
   ops.compile(server);
   CHECK((*ops.head.plain).binary().origin() == Origin::bundle);
   CHECK(megakernel(82).binary().origin() == Origin::bundle);

@@ -51,7 +51,6 @@ TEST_CASE_FIXTURE(Hybrid, "generate gives the tokens of steps, and draws as the 
   Decoder decoder = load();
   using enum DecoderEngine;
   for (const auto& [temperature, engine] : {std::pair{0.0, composed}, {0.9, composed}, {0.9, megakernel}}) {
-    if (engine == megakernel && compiler.arch() != Arch::sm_90a) continue;
     decoder.use_engine(engine);
     REQUIRE(decoder.engine() == engine);
     const GenerateOptions options{.max_tokens = 20,

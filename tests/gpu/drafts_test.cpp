@@ -21,6 +21,11 @@ TEST_CASE("drafts change nothing on the megakernel, with a recurrent state or a 
   });
 }
 
+TEST_CASE_FIXTURE(GpuModels, "nor do they with the sm_86 code") {
+  use_code_for(Arch::sm_86);
+  check_drafts([&](std::string_view config) { return load(config); }, cache_configs()[0], 4);
+}
+
 TEST_CASE("a decoder and a scheduler give the same bits, with drafts and without") {
   const std::string llama = replaced(cache_configs()[2], R"("mistral", "sliding_window": 130)", R"("llama")");
   check_together<GpuModels>(
@@ -48,7 +53,7 @@ TEST_CASE_FIXTURE(GpuModels, "drafts keep the distribution on both engines") {
       exact.step(token);
     }
   }
-  for (const DecoderEngine engine : {DecoderEngine::composed, usual_engine()}) {
+  for (const DecoderEngine engine : {DecoderEngine::composed, DecoderEngine::megakernel}) {
     Scheduler scheduler{model,
                         {.sequences = 4,
                          .max_context = 400,

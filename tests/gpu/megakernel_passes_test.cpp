@@ -35,16 +35,16 @@ struct Subject {
     const TempDir root;
     const fs::path folder = trial.format ? root / "quantised" : plain.path();
     if (trial.format) quant::quantize(plain.path(), folder, *trial.format);
-    const models::Checkpoint checkpoint{folder};
+    model = Model::load(compiler, folder);
+    const models::ModelConfig& config = models::config_of(*model);
     std::vector<Program> programs;
-    for (const models::Reach reach : checkpoint.config().reaches(longest)) {
+    for (const models::Reach reach : config.reaches(longest)) {
       for (const int width : models::megakernel_widths)
-        programs.push_back(models::MegakernelPlan{
-            checkpoint.config(), compiler.arch(), {blocks, width, reach, false, {}, cache_dtype}}
-                               .program);
+        programs.push_back(
+            models::MegakernelPlan{config, compiler.arch(), {blocks, width, reach, false, {}, cache_dtype}}
+                .program);
     }
     compiler.compile_all(programs);
-    model = Model::load(compiler, folder);
     exact = Model::load_reference(folder);
   }
 
@@ -148,6 +148,13 @@ Model router_of(const Model& model) {
 }
 
 struct Passes : Gpu {
+  void check_briefly(const Trial& trial) const {
+    const Subject subject{compiler, trial, context.device().multiprocessors};
+    const std::vector<float> steps = subject.run(megakernel, {0}, 1, 10);
+    for (const int each : {2, 5, 10}) CHECK((subject.run(megakernel, {0}, each, 10 / each) == steps));
+    CHECK(std::isfinite(subject.run(megakernel, {0, 600, 0}, 1, 1).back()));
+  }
+
   void check(const std::vector<Trial>& trials) const {
     parallel_for(trials.size(), [&](std::size_t i) {
       INFO(trials[i].config);
@@ -226,6 +233,24 @@ TEST_CASE_FIXTURE(Passes, "the megakernel serves side branches, Mamba-2, sinks a
          {quantizable_configs()[1], {{"nvfp4", {}, "mxfp4"}}, 1000}});
 }
 
+TEST_CASE_FIXTURE(Passes, "the sm_86 code serves 28 blocks in 99 KiB") {
+  use_code_for(Arch::sm_86);
+  check({{small_configs()[0], {}, 28}, {branching_configs()[4], {{"mxfp4"}}, 28}});
+}
+
+TEST_CASE_FIXTURE(Passes, "the sm_86 code serves 82 blocks in 99 KiB") {
+  use_code_for(Arch::sm_86);
+  const std::string wide =
+      R"({"model_type": "llama", "vocab_size": 301, "hidden_size": 64, "intermediate_size": 12416,
+      "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 40000})";
+  check({{wide, {{"int4", {}, "int8"}}, 82}, {quantizable_configs()[2], {{"int6-2:4"}}, 82}});
+}
+
+TEST_CASE_FIXTURE(Passes, "the sm_86 code serves 108 blocks in 99 KiB") {
+  use_code_for(Arch::sm_86);
+  check({{expert_configs()[0], {{"fp8"}}, 108}, {branching_configs()[1], {{"nvfp4"}}, 108}});
+}
+
 TEST_CASE_FIXTURE(Passes, "both engines route INT4 experts as the reference does") {
   const Subject subject{compiler, {routed_config(), {{"int4"}}, 1000}, context.device().multiprocessors};
   subject.check_one_sequence();
@@ -281,12 +306,13 @@ TEST_CASE_FIXTURE(Passes, "a few passes of each width equal single steps") {
   const std::vector<Trial> trials{{quantizable_configs()[5], {{"int6", 32}}, 7},
                                   {small_configs()[2], {}, 10},
                                   {expert_configs()[2], {}, 10}};
-  for (const Trial& trial : trials) {
-    const Subject subject{compiler, trial, context.device().multiprocessors};
-    const std::vector<float> steps = subject.run(megakernel, {0}, 1, 10);
-    for (const int each : {2, 5, 10}) CHECK((subject.run(megakernel, {0}, each, 10 / each) == steps));
-    CHECK(std::isfinite(subject.run(megakernel, {0, 600, 0}, 1, 1).back()));
-  }
+  for (const Trial& trial : trials) check_briefly(trial);
+}
+
+TEST_CASE_FIXTURE(Passes, "so do a few passes of the sm_86 code") {
+  use_code_for(Arch::sm_86);
+  check_briefly({small_configs()[0], {}, 28});
+  check_briefly({quantizable_configs()[2], {{"int6-2:4"}}, 82});
 }
 
 TEST_SUITE_END();

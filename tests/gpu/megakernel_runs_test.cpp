@@ -157,8 +157,6 @@ TEST_CASE_FIXTURE(Runs, "where the megakernel cannot serve, the composed engine 
   check_falls_back({}, "refused");
   compiler = Compiler{context, {.no_compile = true}};
   check_falls_back({.max_blocks = 3}, "compiling is switched off");
-  use_sm_80();
-  check_falls_back({}, "needs sm_90a");
 }
 
 TEST_CASE_FIXTURE(Runs, "a trace has every block's time in every phase") {
@@ -204,12 +202,27 @@ TEST_CASE_FIXTURE(Runs, "the commands take an engine, and a corpus remembers its
 }
 
 TEST_CASE_FIXTURE(Runs, "a corpus is not built by another engine than the one that was named") {
-  write_random_model(folder,
-                     replaced(hybrid_config, R"("num_attention_heads": 4)", R"("num_attention_heads": 66)"));
+  write_random_model(folder, latent_configs()[0]);
   const ProcessResult result =
       run_kjit({"corpus", "build", folder.path(), "--out", folder / "corpus", "--engine=megakernel"});
   CHECK(result.status == 1);
   CHECK_CONTAINS(result.errors, "cannot run here");
+}
+
+TEST_CASE_FIXTURE(Runs, "on a kind of GPU that has never run it, a wrong megakernel gives way loudly") {
+  compiler = faulty_compiler(context, {"megakernel/copies.cuh", "row * stride + 16 * lane", "16 * lane"},
+                             Arch::sm_86);
+  CapturedLog log;
+  CHECK(load({.max_context = 80}).engine() == composed);
+  CHECK_CONTAINS(log.text, "it is WRONG on this");
+}
+
+TEST_CASE_FIXTURE(Runs, "doctor checks the ops and both engines") {
+  const ProcessResult result = run_kjit({"doctor", "--gpu"});
+  MESSAGE(result.output);
+  CHECK(result.status == 0);
+  CHECK_CONTAINS(result.output, "ok       quant_linear");
+  CHECK_CONTAINS(result.output, "ok       megakernel, int4");
 }
 
 TEST_CASE_FIXTURE(Runs, "a model runs from its bundle with compiling off") {

@@ -33,7 +33,7 @@ TEST_CASE("a sequence is as near the reference in a busy cache as alone") {
   check_together<Models>(std::array{0U, 1U, 2U}, [](Models& own, unsigned i) {
     const std::string config = cache_configs().at(i);
     own.check_stories(config, {11, 1200, 4000, DType::bf16, 200, DecoderEngine::composed}, 3 * i + 1);
-    own.check_stories(config, {11, 1200, 4000, DType::bf16, 200, own.usual_engine()}, 3 * i + 2);
+    own.check_stories(config, {11, 1200, 4000, DType::bf16, 200, DecoderEngine::megakernel}, 3 * i + 2);
     own.check_stories(config, {3, 600, {}, DType::e4m3}, 3 * i + 3);
   });
 }

@@ -102,7 +102,7 @@ TEST_CASE("a request is as near the reference under load as alone, with drafts a
                            .chunk = 150,
                            .draft_model = draft_model,
                            .always_draft = true}};
-      REQUIRE(scheduler.engine() == own.usual_engine());
+      REQUIRE(scheduler.engine() == DecoderEngine::megakernel);
       const std::vector<ReplyPart> replies = answer_shuffled(scheduler, requests, seed);
       std::vector<float> served;
       std::vector<float> lone;
@@ -210,7 +210,7 @@ TEST_CASE_FIXTURE(GpuModels,
   const CapturedLog log;
   const auto composed =
       served(model, {.max_context = 100, .engine = DecoderEngine::composed}, DecoderEngine::composed);
-  if (usual_engine() == DecoderEngine::composed) return;
+  if (DecoderEngine::megakernel == DecoderEngine::composed) return;
   CHECK((served(model, {.max_context = 100}, DecoderEngine::megakernel) != composed));
   CHECK(log.text.empty());
 

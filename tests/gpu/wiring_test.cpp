@@ -18,7 +18,7 @@ TEST_CASE_FIXTURE(GpuModels, "each engine gives the hidden states of chosen laye
       };
       const std::vector<float> expected = states(exact, DecoderEngine::reference);
       const double size = mean_difference(expected, std::vector<float>(expected.size()));
-      for (const DecoderEngine engine : {DecoderEngine::composed, usual_engine()})
+      for (const DecoderEngine engine : {DecoderEngine::composed, DecoderEngine::megakernel})
         CHECK(mean_difference(states(model, engine), expected) < size / 32);  // eight roundings to bf16
     }
   }
@@ -45,7 +45,7 @@ TEST_CASE_FIXTURE(GpuModels, "both engines run the snippets that steps carry") {
   add_own_formulas(model);
   add_own_formulas(exact);
   const std::vector<float> expected = hidden_states(exact, DecoderEngine::reference, {1}, random_tokens(5));
-  for (const DecoderEngine engine : {DecoderEngine::composed, usual_engine()})
+  for (const DecoderEngine engine : {DecoderEngine::composed, DecoderEngine::megakernel})
     CHECK(mean_difference(hidden_states(model, engine, {1}, random_tokens(5)), expected) <
           mean_difference(before, expected) / 20);
 }

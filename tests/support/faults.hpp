@@ -11,6 +11,6 @@ struct Fault {
   std::string wrong;
 };
 
-Compiler faulty_compiler(const Context& context, const Fault& fault);
+Compiler faulty_compiler(const Context& context, const Fault& fault, std::optional<Arch> older = {});
 
 }  // namespace kjit::test

@@ -44,10 +44,7 @@ bool Gpu::same_bits(const DeviceTensor& a, const DeviceTensor& b) const {
   return a.memory.to_host(stream) == b.memory.to_host(stream);
 }
 
-void Gpu::use_code_for(Arch arch) {
-  compiler = Compiler{arch};
-  state_of(compiler).context = detail::Access::state(context);
-}
+void Gpu::use_code_for(Arch arch) { compiler = compiler_for_older(arch, context); }
 
 void Gpu::check_parity(const std::vector<ops::Sample<Json>>& samples) const {
   std::vector<registry::AnySpec> specs;

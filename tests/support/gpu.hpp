@@ -47,11 +47,6 @@ struct GpuModels : Gpu {
   /// With random weights, which stay in `folder`.
   Model load(std::string_view config) const;
 
-  /// For a pass of a few tokens, on this GPU.
-  DecoderEngine usual_engine() const {
-    return compiler.arch() == Arch::sm_90a ? DecoderEngine::megakernel : DecoderEngine::composed;
-  }
-
   TempDir folder;
 };
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "core/safetensors.hpp"
-#include "model/config.hpp"
+#include "eval/random_checkpoint.hpp"
 #include "support/support.hpp"
 
 namespace kjit::test {
@@ -19,11 +18,14 @@ inline constexpr std::string_view hybrid_config = R"({
   }
 })";
 
-std::vector<StoredTensor> stored_tensors(const models::ModelConfig& config);
+inline void write_random_model(const TempDir& folder, std::string_view config = hybrid_config,
+                               const std::function<void(std::vector<StoredTensor>&)>& change = {}) {
+  models::write_random_checkpoint(folder.path(), config, change);
+}
 
-/// Writes the config, and random tensors that make the state remember. `change` may alter their list first.
-void write_random_model(const TempDir& folder, std::string_view config = hybrid_config,
-                        const std::function<void(std::vector<StoredTensor>&)>& change = {});
+/// Some elements of a bf16 tensor, by their indices.
+void overwrite(const TempDir& folder, std::string_view tensor, std::int64_t first, std::int64_t count,
+               const std::function<double(std::int64_t)>& value);
 
 /// In a bf16 tensor, whose name is given without the prefix.
 void plant_nan(const TempDir& folder, std::string_view tensor, std::int64_t offset = 0);

@@ -46,8 +46,11 @@ TEST_CASE("the megakernel's plan names what it cannot serve") {
   const models::ModelConfig config = parse_config(qwen3_5_4b_config);
   CHECK(MegakernelPlan{config, Arch::sm_90a, {132}}.ring_bytes >= 192 << 10);
   CHECK(MegakernelPlan{parse_config(qwen3_8b_config), Arch::sm_90a, {132}}.ring_bytes >= 192 << 10);
-  CHECK_ERROR(Unavailable, "needs sm_90a, and the target is sm_86",
-              MegakernelPlan{config, Arch::sm_86, {82}});
+  for (const std::string_view text :
+       {qwen3_8b_config, qwen3_5_27b_config, gemma3_27b_config, qwen3_30b_config}) {
+    for (const int width : models::megakernel_widths)
+      CHECK(MegakernelPlan{packed_config(text, {"int4"}), Arch::sm_86, {82, width}}.shared_bytes == 99 << 10);
+  }
   const auto with = [](std::string_view part, std::string_view by) {
     return MegakernelPlan{parse_config(replaced(qwen3_5_4b_config, part, by)), Arch::sm_90a, {132}};
   };

@@ -47,6 +47,8 @@ struct KJIT_API LinearSpec {
   /// the ints `row` and `column`, and with a gate `gate` and `up`. One that uses just those two implies a
   /// gate.
   std::string epilogue{};
+
+  bool bf12 = false;  ///< `weight` is i32, in the 12 bits in which a Model keeps bf16. No bit of y changes.
 };
 
 using Linear = Op<LinearSpec>;

@@ -136,6 +136,7 @@ ComposedPlan::Product ComposedPlan::product_of(const Weight& weight, LinearSpec 
   if (!weight->packing) {
     epilogue.in_features = static_cast<int>(weight->shape[1]);
     epilogue.out_features = ops::is_gated(epilogue) ? weight->rows() / 2 : padded_rows(weight->rows());
+    epilogue.bf12 = weight->bf12;
     return {weight, want(epilogue)};
   }
   QuantLinearSpec spec = packed_shape_of(*weight).spec();

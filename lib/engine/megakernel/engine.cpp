@@ -59,7 +59,7 @@ std::future<void> MegakernelEngine::compile_ahead(const Compiler& compiler, cons
                     });
 }
 
-MegakernelEngine::MegakernelEngine(const DeviceBuffers& buffers, int max_blocks)
+MegakernelEngine::MegakernelEngine(DeviceBuffers& buffers, int max_blocks)
     : buffers_{buffers}, blocks_{blocks_for(buffers.weights.compiler, max_blocks)} {
   const CacheLayout& layout = buffers.layout;
   arena_.add(
@@ -141,6 +141,7 @@ MegakernelEngine::Params MegakernelEngine::next_launch(const Pass& pass, int ste
                 .vocabulary = table ? table->rows() : INT32_MAX,
                 .hidden_states = buffers_.hidden_states.data,
                 .tap_pitch = buffers_.hidden_states.strides[0],
+                .greedy = pass.greedy,
                 .steps = steps,
                 .last_phase = std::exchange(last_phase_, last_phase_ + phases)};
   std::ranges::fill(params.end_tokens, -1);
@@ -167,7 +168,9 @@ bool MegakernelEngine::generate(const Pass& pass, const Run& run) {
         mega::packet(params.last_phase, one_by_one ? steps : params.steps);
   };
   allow(1);
-  instance_for(pass).launch(params);
+  params.greedy = true;
+  const MegakernelInstance& instance = instance_for(pass);
+  instance.launch(params);
   for (int step = 0; step < params.steps; ++step) {
     const std::optional<int> token = await_token(params, step);
     if (!is_sound()) break;
@@ -175,6 +178,8 @@ bool MegakernelEngine::generate(const Pass& pass, const Run& run) {
       steps_in_time_ = std::max(step, 1);
       return step > 0;
     }
+    if (instance.screens())
+      buffers_.completion = [&instance, params, step] { instance.launch_head(params, step); };
     if (!run.emit(*token)) break;
     allow(step + 2);
   }

@@ -33,7 +33,7 @@ std::string chrome_trace(std::span<const device::megakernel::Span> spans, int bl
 
 class MegakernelEngine final : public Engine {
  public:
-  MegakernelEngine(const DeviceBuffers& buffers, int max_blocks);
+  MegakernelEngine(DeviceBuffers& buffers, int max_blocks);
   MegakernelEngine(const MegakernelEngine&) = delete;
   MegakernelEngine& operator=(const MegakernelEngine&) = delete;
 
@@ -49,7 +49,8 @@ class MegakernelEngine final : public Engine {
   void run(const Pass& pass) override;
   std::string trace(const Pass& pass);
 
-  /// Starts from a drawn token, and says whether there was one. It may end early.
+  /// Starts from a drawn token, and says whether there was one. It may end early. The buffers can complete
+  /// the logits of the latest token that it has emitted.
   bool generate(const Pass& pass, const Run& run);
 
   /// Whether no block has given up since the last `mend`.
@@ -81,7 +82,7 @@ class MegakernelEngine final : public Engine {
   /// Waits for the token of a launch's step, or for the launch to end without it.
   std::optional<int> await_token(const Params& params, int step) const;
 
-  const DeviceBuffers& buffers_;
+  DeviceBuffers& buffers_;
   const Context& context_ = buffers_.arena.context;
   const Stream& stream_ = buffers_.arena.stream;
   int blocks_;

@@ -14,16 +14,22 @@ class MegakernelInstance {
                      const Stream& stream);
 
   int phases() const { return plan_.list.phases; }
+  bool screens() const { return plan_.list.head_word > 0; }
 
   /// It fills in the parameters that are its own.
-  void launch(Params params) const;
+  void launch(const Params& params) const { launch_from(0, params); }
+
+  /// Gives all logits of a greedy launch's last step, whose hidden state is still in the channels.
+  void launch_head(Params params, int step) const;
 
   /// Leaves no packet with a phase's number.
   void clear_channels() const;
 
  private:
-  void upload_maps(const DeviceWeights& weights) const;
+  void upload_maps() const;
+  void launch_from(int word, Params params) const;
 
+  const DeviceWeights& weights_;
   MegakernelShape shape_;
   MegakernelPlan plan_;
   Kernel kernel_;

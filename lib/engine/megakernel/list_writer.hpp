@@ -28,8 +28,9 @@ void describe(Config& spec, const Norm& step, const std::string& prefix = "");
 
 class ListWriter {
  public:
-  ListWriter(const ModelConfig& its_config, MegakernelShape its_shape, const Placement* its_placement)
-      : config{its_config}, shape{std::move(its_shape)}, placement{its_placement} {}
+  ListWriter(const ModelConfig& its_config, BlockRoom its_room, MegakernelShape its_shape,
+             const Placement* its_placement)
+      : config{its_config}, room{its_room}, shape{std::move(its_shape)}, placement{its_placement} {}
 
   /// Calls `lower` with each step's op as its own type, and then with the head's norm and projection.
   void walk(const auto& lower) {
@@ -78,6 +79,7 @@ class ListWriter {
   PhaseList finish();
 
   const ModelConfig& config;
+  const BlockRoom room;
   const MegakernelShape shape;
   const Placement* const placement;
   PhaseList made;

@@ -99,7 +99,7 @@ class MoeWriter {
   }
 
   ProductPlan plan_of(const Projection& step, bool routed) const {
-    return ProductPlan::of(step, list_.shape.blocks, list_.shape.width, routed)[0];
+    return ProductPlan::of(step, list_.room, list_.shape.blocks, list_.shape.width, routed)[0];
   }
 
   void choose(Phase name) {

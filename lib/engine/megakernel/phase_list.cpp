@@ -11,7 +11,8 @@
 namespace kjit::models {
 namespace {
 
-constexpr int whole_run_bytes = 128 << 10;  // one block attends to these sooner than several would merge
+constexpr int whole_run_bytes =
+    128 << 10;  // one block attends to these, or 256 keys, sooner than several would merge
 
 void write_embedding(ListWriter& list) {
   Entry entry;
@@ -82,7 +83,8 @@ mega::AttentionOperands operands_of(const ListWriter& list, const Attention& ste
 
 void write(ListWriter& list, const Attention& step) {
   const bool huge = step.head_dim > 256;  // so that its records would leave the ring no room
-  const int most = 8 * std::clamp(256 / round_up(step.head_dim, 16), 1, 4);  // a warp has registers for
+  const int dims = list.room.is_hopper() ? 256 : 128;
+  const int most = 8 * std::clamp(dims / round_up(step.head_dim, 16), 1, 4);  // a warp has registers for
   int group = std::min(step.query_heads / step.kv_heads, most);
   while (step.query_heads / step.kv_heads % group != 0) --group;
   const int head_blocks = step.query_heads / group;
@@ -97,13 +99,17 @@ void write(ListWriter& list, const Attention& step) {
                                                                  Arch::sm_90a);
   const ops::HeadShape heads{DType::bf16, step.head_dim};
   const int padded_group = round_up(group, ops::warp_size / heads.lanes());
-  const int teams = huge ? 1 : std::min<int>(list.shape.width, mega::attention_teams);
-  const int team_warps = mega::attention_warps / (huge ? 2 : 1);
+  const int warp_bytes = layout.record_floats * group * 4;
+  const int most_records = list.room.is_tight() ? 20 << 10 : huge ? 2 * warp_bytes : INT32_MAX;  // in bytes
+  const int team_warps =
+      std::clamp<int>(std::bit_floor(1U * most_records / warp_bytes), 1, mega::attention_warps);
+  const int teams = std::clamp(most_records / (team_warps * warp_bytes), 1,
+                               std::min<int>(list.shape.width, mega::attention_teams));
   const int team_tokens =
       std::clamp(std::min(most, 16) / padded_group, 1, std::min(list.shape.width, 8) / teams);
   const int head_tiles = teams * team_tokens * heads.tiles(group, 1) + 2 * list.shape.width;
   list.need_scratch(head_tiles * ops::warp_size * ops::chunk_bytes * (huge ? 2 : 1) +
-                    (teams * team_warps * layout.record_floats + 1) * group * 4);
+                    teams * team_warps * warp_bytes + group * 4);
   const int runs = list.shape.width * std::max(list.shape.blocks / head_blocks, 1);
   list.need_packets(mega::partials_channel, runs * step.query_heads * mega::record_packets(step.head_dim));
   list.need_packets(mega::mixed_channel, step.outputs() / 2);
@@ -132,7 +138,7 @@ void write(ListWriter& list, const Attention& step) {
       .set("first_key", step.first_key)
       .set("causal", step.sight == Sight::causal)
       .set("team_tokens", team_tokens)
-      .set("whole_tiles", std::min(whole_run_bytes / (32 * layout.row_pitch), 32))
+      .set("whole_tiles", std::clamp(whole_run_bytes / (32 * layout.row_pitch), huge ? 1 : 16, 32))
       .set("gated", step.gated)
       .set("head_norms", step.query_norm.weight != nullptr)
       .set("from", list.channel_of(step))
@@ -182,9 +188,10 @@ void write(ListWriter& list, const Mamba& step) {
 
 }  // namespace
 
-PhaseList PhaseList::of(const ModelConfig& config, const MegakernelShape& shape, const Placement* placement) {
+PhaseList PhaseList::of(const ModelConfig& config, BlockRoom room, const MegakernelShape& shape,
+                        const Placement* placement) {
   if (config.ranks) fail<Unavailable>("it stays on one GPU, and this model is split among ranks");
-  ListWriter list{config, shape, placement};
+  ListWriter list{config, room, shape, placement};
   ProjectionWriter projections{list};
   if (config.lookup.table) write_embedding(list);
   list.walk([&](const auto& step) {

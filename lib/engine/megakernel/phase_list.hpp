@@ -5,6 +5,7 @@
 #include <compare>
 
 #include "engine/device_weights.hpp"
+#include "engine/megakernel/block_room.hpp"
 #include "kernels_src/megakernel/params.h"
 #include "kv_cache/device_storage.hpp"
 
@@ -41,12 +42,14 @@ struct PackedMaps {
 struct PhaseList {
   /// With no placement the operands are null, and all else is the same. Throws Unavailable, with the reason,
   /// for a step that the megakernel cannot serve.
-  static PhaseList of(const ModelConfig& config, const MegakernelShape& shape, const Placement* placement);
+  static PhaseList of(const ModelConfig& config, BlockRoom room, const MegakernelShape& shape,
+                      const Placement* placement);
 
   int phases = 0;
   std::vector<device::megakernel::Word> words;
-  std::string kinds;  // as C++
-  std::vector<PackedMaps> maps;
+  int head_word = 0;             // where a screened head begins
+  std::string kinds;             // as C++
+  std::vector<PackedMaps> maps;  // on Hopper
   int scratch_bytes = 0;
   int top_k = 1;  // the most experts that a token takes
   std::array<int, device::megakernel::channel_count>

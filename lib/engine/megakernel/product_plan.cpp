@@ -14,10 +14,8 @@ namespace {
 namespace mega = device::megakernel;
 
 constexpr int strip_rows = device::strip_rows;
-constexpr int tile_registers = 168;      // of a worker's, for weights, inputs and sums
 constexpr int most_held_registers = 42;  // for weights alone
-constexpr int most_stage_bytes = 26 << 10;
-constexpr int most_gathered = 12288;  // inputs, of all tokens
+constexpr int most_gathered = 12288;     // inputs, of all tokens
 
 int inputs_of(const Source& matrix) { return static_cast<int>(matrix.shape[1]); }
 
@@ -64,53 +62,57 @@ int divisor_of(int count, int most) {
 }
 
 /// Small pieces share a stage, since each costs both sides some work.
-int stage_pieces_for(const Source& matrix, int pieces) {
+int stage_pieces_for(const Source& matrix, BlockRoom room, int pieces) {
   if (!matrix.packing) return 1;
   const mega::PackedBoxes boxes{packed_shape_of(matrix).layout, inputs_of(matrix)};
-  return divisor_of(pieces, most_stage_bytes / boxes.bytes());
+  return divisor_of(pieces, room.most_stage_bytes() / boxes.bytes());
 }
 
 /// As many weights as there is room for wait in registers while the inputs are gathered.
-void plan_gathered(ProductPlan& plan, const Source& matrix, int width) {
-  const int gathering = std::min(plan.inputs * std::min(width, 8) / 128, 104);
-  const int room = (tile_registers - 8 * (width / 8) - gathering) / (slice_registers(matrix) + 3);
+void plan_gathered(ProductPlan& plan, const Source& matrix, BlockRoom room, int width) {
+  const int gathering = std::min(plan.inputs * std::min(width, 8) / 128, room.is_hopper() ? 104 : 72);
+  const int spare = (room.tile_registers() - 8 * (width / 8) - gathering) / (slice_registers(matrix) + 3);
   const bool long_share = std::int64_t{plan.outputs_per_block} * (plan.gated ? 2 : 1) * plan.inputs > 1 << 16;
-  const int most = long_share && !matrix.packing ? 2 : std::clamp(room, 2, 4);  // bf16 has time to spare
+  const int most = long_share && !matrix.packing ? 2 : std::clamp(spare, 2, 4);  // bf16 has time to spare
   const int strips = choose_bands(plan, most, width);
   plan.depth = std::min(most / strips, pieces_of(plan));
-  plan.held = plan.depth * strips;
-  plan.stage_pieces = stage_pieces_for(matrix, strips);
+  const bool is_short = spare < 2 && !room.is_hopper();  // of registers
+  plan.held = is_short ? 1 : plan.depth * strips;
+  plan.stage_pieces = stage_pieces_for(matrix, room, is_short ? 1 : strips);
   plan.sums_offset = 2 * width * input_pitch(matrix, plan.inputs);
 }
 
 /// Each pass loads the inputs again, so passes are large. Few strips leave room, and need it, to load far
 /// ahead.
-void plan_published(ProductPlan& plan, const Source& matrix, int width) {
+void plan_published(ProductPlan& plan, const Source& matrix, BlockRoom room, int width) {
   const int plain_strips = plan.gated || width <= 8 ? 4 : 3;
   // An INT4 head would spill with six.
   const bool is_long_int4 =
       matrix.packing && matrix.packing->format.bits == 4 && plan.outputs_per_block > 512;
-  const int strips = choose_bands(plan, is_long_int4 ? 4 : matrix.packing ? 6 : plain_strips, width);
+  const int on_hopper = is_long_int4 ? 4 : matrix.packing ? 6 : plain_strips;
+  const int strips = choose_bands(plan, room.is_hopper() ? on_hopper : width <= 8 ? 4 : 2, width);
   plan.held = divisor_of(strips, most_held_registers / slice_registers(matrix));
-  plan.stage_pieces = stage_pieces_for(matrix, plan.held);
+  plan.stage_pieces = stage_pieces_for(matrix, room, plan.held);
   const int token_tiles = ceil_div(width, 8);
-  const int room = tile_registers - 4 * token_tiles * (strips + 4) - 4 * (token_tiles - 1) * plan.held -
-                   plan.held * slice_registers(matrix);
-  plan.depth = std::min(
-      {std::max((matrix.packing ? 8 : 0) / strips, 2), room / (16 * token_tiles), 4, pieces_of(plan)});
+  const int spare = room.tile_registers() - 4 * token_tiles * (strips + 4) -
+                    4 * (token_tiles - 1) * plan.held - plan.held * slice_registers(matrix);
+  plan.depth = std::min({std::max((matrix.packing ? 8 : 0) / strips, 2),
+                         std::max(spare / (16 * token_tiles), 1), 4, pieces_of(plan)});
 }
 
 /// A lone strip's pieces would each have a small stage.
-void stage_along_strip(ProductPlan& plan, const Source& matrix) {
+void stage_along_strip(ProductPlan& plan, const Source& matrix, BlockRoom room) {
   const int held =
       divisor_of(std::gcd(plan.depth, pieces_of(plan)), most_held_registers / slice_registers(matrix));
-  plan.stage_pieces = stage_pieces_for(matrix, held);
+  plan.stage_pieces = stage_pieces_for(matrix, room, held);
   plan.held = std::max(plan.held, plan.stage_pieces);
 }
 
 }  // namespace
 
-bool are_published(int inputs, int width) { return width > 1 && inputs * width > most_gathered; }
+bool are_published(int inputs, BlockRoom room, int width) {
+  return (width > 1 || room.is_tight()) && inputs * width > most_gathered;
+}
 
 int input_pitch(const Source& matrix, int inputs) {
   const bool reordered = matrix.packing && !matrix.packing->order.empty();
@@ -118,7 +120,8 @@ int input_pitch(const Source& matrix, int inputs) {
   return (reordered ? 2 : 1) * round_up<int>(inputs, mega::slice_inputs) + padding;
 }
 
-std::vector<ProductPlan> ProductPlan::of(const Projection& step, int blocks, int width, bool routed) {
+std::vector<ProductPlan> ProductPlan::of(const Projection& step, BlockRoom room, int blocks, int width,
+                                         bool routed) {
   const std::vector<int> shares = share_blocks(step.slabs, blocks);
   std::vector<ProductPlan> plans;
   int first_output = 0;
@@ -133,10 +136,10 @@ std::vector<ProductPlan> ProductPlan::of(const Projection& step, int blocks, int
     plan.outputs = plan.gated || routed ? step.outputs : round_up(slab->rows(), 4);  // as they are received
     plan.matrix_outputs = routed ? slab->rows() / slab->stack / (plan.gated ? 2 : 1) : plan.outputs;
     plan.first_block = std::min(first_block, blocks - its_blocks);
-    const bool whole_strips = slab->packing || plan.matrix_outputs < plan.outputs;
+    const bool whole_strips = slab->packing || slab->bf12 || plan.matrix_outputs < plan.outputs;
     plan.outputs_per_block = mega::Share::size_for(plan.outputs, its_blocks, whole_strips ? strip_rows : 4);
-    (are_published(step.inputs, width) ? plan_published : plan_gathered)(plan, *slab, width);
-    if (routed && !plan.gated && plan.bands == 1 && slab->packing) stage_along_strip(plan, *slab);
+    (are_published(step.inputs, room, width) ? plan_published : plan_gathered)(plan, *slab, room, width);
+    if (routed && !plan.gated && plan.bands == 1 && slab->packing) stage_along_strip(plan, *slab, room);
     const int sums_pitch = plan.bands * (plan.gated ? 2 : 1) * strip_rows + 4;
     plan.scratch_bytes = plan.sums_offset + 4 * mega::workers * width * sums_pitch;
     first_output += plan.outputs;

@@ -5,12 +5,13 @@
 
 #include <kjit/jit/config.hpp>
 
+#include "engine/megakernel/block_room.hpp"
 #include "model/steps.hpp"
 
 namespace kjit::models {
 
 /// Whether one block gathers each token's inputs for all, in a pass of up to `width` tokens.
-bool are_published(int inputs, int width);
+bool are_published(int inputs, BlockRoom room, int width);
 
 /// The elements that a token's inputs take in shared memory.
 int input_pitch(const Source& matrix, int inputs);
@@ -19,7 +20,8 @@ int input_pitch(const Source& matrix, int inputs);
 struct ProductPlan {
   /// A plan for each of a projection's slabs. They share the blocks by their bytes. A `routed` one has a
   /// token's experts, from a stack.
-  static std::vector<ProductPlan> of(const Projection& step, int blocks, int width, bool routed = false);
+  static std::vector<ProductPlan> of(const Projection& step, BlockRoom room, int blocks, int width,
+                                     bool routed = false);
 
   int takers() const;
 

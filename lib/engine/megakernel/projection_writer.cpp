@@ -20,19 +20,14 @@ struct InputForm {
 
   std::vector<int> order;
   std::optional<InputRounding> rounding;
-  bool packed = false;
   bool magnified = false;
 };
 
-InputForm form_of(const Source& matrix) {
+InputForm form_of(const Source& matrix, Arch arch) {
   if (!matrix.packing) return {};
-  const bool rounded = activation_for(*matrix.packing, Arch::sm_90a) != Activation::floating;
-  return {matrix.packing->order, rounded ? matrix.packing->inputs : std::nullopt, true,
+  const bool rounded = activation_for(*matrix.packing, arch) != Activation::floating;
+  return {matrix.packing->order, rounded ? matrix.packing->inputs : std::nullopt,
           matrix.packing->format.sparsity == Sparsity::none};
-}
-
-void describe_form(Config& spec, const InputForm& form, const std::string& prefix = "") {
-  spec.set(prefix + "packed", form.packed).set(prefix + "magnified", form.magnified);
 }
 
 /// Appends the item if it is new.
@@ -55,7 +50,7 @@ std::string ProjectionWriter::add_weights(Entry& entry, const Projection& step, 
   const auto* bias = static_cast<const bf16*>(list_.place(step.bias));
   if (bias != nullptr) bias += plan.first_output;
   plan.configure(entry.spec);
-  describe_form(entry.spec, form_of(*slab));
+  entry.spec.set("magnified", form_of(*slab, list_.room.arch).magnified);
   entry.spec.set("inputs", step.inputs).set("biased", step.bias != nullptr);
   step.gate.add_to(entry.spec, "Gate");
   step.change.add_to(entry.spec);
@@ -63,10 +58,13 @@ std::string ProjectionWriter::add_weights(Entry& entry, const Projection& step, 
   if (!slab->packing) {
     entry.spec.set("sparse", false);
     entry.add(mega::PlainOperands{bias, list_.place(slab)});
-    return "PlainWeights<Config>";
+    return slab->bf12 ? "Bf12Weights<Config>" : "PlainWeights<Config>";
   }
   packed_shape_of(*slab).configure(entry.spec);
-  const int maps = index_in(list_.made.maps, PackedMaps{slab->packing->format, slab->shape, slab->stack});
+  const int maps =
+      list_.room.is_hopper()
+          ? index_in(list_.made.maps, PackedMaps{slab->packing->format, slab->shape, slab->stack})
+          : 0;
   mega::PackedOperands operands{bias, maps * mega::PackedBoxes::count};
   if (list_.placement != nullptr) {
     const DeviceWeights::Tensors& own = list_.placement->weights.tensors(slab);
@@ -86,16 +84,16 @@ std::string ProjectionWriter::add_source(Entry& entry, const Projection& step, c
       .set("parts", static_cast<int>(step.inputs / slab->shape[1]))
       .set("input_pitch", input_pitch(*slab, step.inputs));
   std::string source = add_plain_source(entry, wiring, leads);
-  const InputForm form = form_of(*slab);
+  const InputForm form = form_of(*slab, list_.room.arch);
   const auto own =
       list_.placement != nullptr ? list_.placement->weights.tensors(slab) : DeviceWeights::Tensors{};
-  describe_form(entry.spec, form);
+  entry.spec.set("magnified", form.magnified);
   if (!form.order.empty()) {
     entry.add(mega::OrderOperands{static_cast<const int*>(own.order.data)});
     return fmt::format("Reordered<Config, {}>", source);
   }
   if (!form.rounding) return source;
-  const Activation activation = activation_for(*slab->packing, Arch::sm_90a);
+  const Activation activation = activation_for(*slab->packing, list_.room.arch);
   entry.spec.set("rounds_to_fp8", activation == Activation::fp8)
       .set("largest_activation", ops::largest_activation(activation))
       .set("rounds_groups", form.rounding->group_size != 0)
@@ -220,12 +218,12 @@ std::string ProjectionWriter::send(Entry& entry, const ProductPlan& plan, int ch
 bool ProjectionWriter::hands_over(const Projection& step, const Projection& next) const {
   if ((step.gate ? !step.applies_gate() : step.slabs.size() > 1) || step.outputs % mega::slice_inputs != 0)
     return false;
-  const InputForm form = form_of(*next.slabs[0]);
-  return are_published(next.inputs, list_.shape.width) && form.order.empty() && !form.rounding;
+  const InputForm form = form_of(*next.slabs[0], list_.room.arch);
+  return are_published(next.inputs, list_.room, list_.shape.width) && form.order.empty() && !form.rounding;
 }
 
 std::string ProjectionWriter::hand_over(Entry& entry, const ProductPlan& plan, const Projection& next) {
-  describe_form(entry.spec, form_of(*next.slabs[0]), "next_");
+  entry.spec.set("next_magnified", form_of(*next.slabs[0], list_.room.arch).magnified);
   senders_ = plan.takers();
   list_.need_packets(mega::handed_channel, list_.shape.width * plan.outputs / 4);
   list_.need_packets(mega::block_flags_channel, list_.shape.blocks);
@@ -246,7 +244,7 @@ void ProjectionWriter::project(const Projection& step, Phase name, const Wiring&
   const auto begin_entry = [&] {
     return Entry{Config{}.set("name", static_cast<int>(std::exchange(name, Phase::none)))};
   };
-  const bool published = are_published(step.inputs, list_.shape.width);
+  const bool published = are_published(step.inputs, list_.room, list_.shape.width);
   const int senders = std::exchange(senders_, 0);
   std::vector<InputForm> forms;
   const int form_inputs = list_.shape.width * round_up<int>(step.inputs, mega::slice_inputs);
@@ -256,7 +254,7 @@ void ProjectionWriter::project(const Projection& step, Phase name, const Wiring&
   };
   for (const Weight& slab : step.slabs) {
     const int form = static_cast<int>(forms.size());
-    if (!published || senders > 0 || index_in(forms, form_of(*slab)) < form) continue;
+    if (!published || senders > 0 || index_in(forms, form_of(*slab, list_.room.arch)) < form) continue;
     Entry entry = begin_entry();
     place_form(entry, form);
     list_.emit(fmt::format("Publish<Config, {}>", add_source(entry, step, slab, wiring, form == 0)), entry);
@@ -266,13 +264,13 @@ void ProjectionWriter::project(const Projection& step, Phase name, const Wiring&
   }
 
   const std::vector<ProductPlan> plans =
-      ProductPlan::of(step, list_.shape.blocks, list_.shape.width, wiring.routed);
+      ProductPlan::of(step, list_.room, list_.shape.blocks, list_.shape.width, wiring.routed);
   for (std::size_t i = 0; i < plans.size(); ++i) {
     const Weight& slab = step.slabs[i];
     Entry entry = begin_entry();
     const std::string weights = add_weights(entry, step, slab, plans[i]);
     entry.spec.set("streamed", published).set("senders", senders);
-    if (published) place_form(entry, index_in(forms, form_of(*slab)));
+    if (published) place_form(entry, index_in(forms, form_of(*slab, list_.room.arch)));
     const std::string source = senders > 0 ? "HandedOver<Config>"
                                : published ? "Published<Config>"
                                            : add_source(entry, step, slab, wiring, i == 0);
@@ -318,13 +316,39 @@ void ProjectionWriter::write(const Projection& step) {
   end_step(list_.step().adds());
 }
 
-void ProjectionWriter::write_head(const Projection& step) {
-  project(step, Phase::head, {}, [&](Entry& entry, const ProductPlan& /*plan*/, const std::string& product) {
-    list_.config.head.cap.add_to(entry.spec)
-        .set("vocabulary", list_.config.vocabulary)
-        .set("logits_pitch", padded_rows(list_.config.vocabulary));
-    return fmt::format("Head<{}>", product);
+void ProjectionWriter::describe_logits(Entry& entry) const {
+  list_.config.head.cap.add_to(entry.spec)
+      .set("vocabulary", list_.config.vocabulary)
+      .set("logits_pitch", padded_rows(list_.config.vocabulary));
+}
+
+void ProjectionWriter::write_screen(Projection step) {
+  const void* exact = list_.place(std::exchange(step.slabs[0], list_.config.head.screen));
+  list_.made.head_word = static_cast<int>(list_.made.words.size());
+  list_.need_packets(mega::floors_channel, 2 * list_.shape.blocks);
+  project(step, Phase::head, {}, [&](Entry& entry, const ProductPlan& plan, const std::string& product) {
+    const int offset = round_up(plan.scratch_bytes, 16);
+    list_.need_scratch(offset + 2 * (round_up<int>(step.inputs, mega::slice_inputs) + mega::screened_rows) +
+                       512);
+    describe_logits(entry);
+    entry.spec.set("screen_offset", offset);
+    const void* bounds =
+        list_.placement != nullptr ? list_.placement->weights.tensors(step.slabs[0]).bounds.data : nullptr;
+    entry.add(mega::ScreenOperands{static_cast<const float*>(bounds), exact});
+    return fmt::format("Screen<{}>", product);
   });
+}
+
+void ProjectionWriter::write_head(const Projection& step) {
+  const bool screened =
+      list_.config.head.screen && list_.shape.width == 1 && !are_published(step.inputs, list_.room, 1);
+  if (screened) write_screen(step);
+  project(step, screened ? Phase::none : Phase::head, {},
+          [&](Entry& entry, const ProductPlan& /*plan*/, const std::string& product) {
+            describe_logits(entry);
+            entry.spec.set("screened", screened);
+            return fmt::format("Head<{}>", product);
+          });
   end_step(false);
   list_.need_packets(mega::ballots_channel, 4 * (list_.shape.blocks + 1));
 }

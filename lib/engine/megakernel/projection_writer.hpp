@@ -70,6 +70,8 @@ class ProjectionWriter {
   void add_table(Entry& entry, const Lookup& lookup) const;
   std::string add_outputs(Entry& entry, const Projection& step, const ProductPlan& plan);
 
+  void describe_logits(Entry& entry) const;
+  void write_screen(Projection step);
   void write_head(const Projection& step);
   bool reads_mixer() const;
   bool feeds_mixer() const;

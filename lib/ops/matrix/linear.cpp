@@ -44,6 +44,29 @@ device::Schedule alternating(const LayerTiling& tiling, device::Schedule schedul
   return schedule;
 }
 
+device::Matrix require_weight(TensorChecker check, const Self::Plan& plan, const ConstTensorView& weight) {
+  const int rows = plan.tiling.weight_rows;
+  if (!plan.spec.bf12) return require_matrix(check, "weight", weight, {rows, plan.spec.in_features});
+  check = check.with_dtype(DType::i32);
+  device::Matrix words = require_matrix(check, "weight", weight, bf12_shape(rows, plan.spec.in_features));
+  words.stride *= 2;
+  words.columns = plan.spec.in_features / device::Bf12::inputs * device::Bf12::bytes / 2;
+  return words;
+}
+
+void map_bf12(const Queue& queue, device::LinearParams& params) {
+  device::Matrix& weight = params.weight;
+  const auto map = [&](device::TensorMap& to, int offset, int unit_bytes) {
+    const int units = 2 * weight.columns / device::Bf12::bytes;
+    queue.map(to, static_cast<const std::byte*>(weight.data) + offset,
+              std::array{MappedAxis{units * unit_bytes / 8, 1, unit_bytes / 8},
+                         MappedAxis{weight.rows, weight.stride / 4, weight.panel_rows}},
+              detail::MappedAs::double_words);
+  };
+  map(weight.tensor_map, 0, device::Bf12::bytes);
+  map(params.headers, 2 * weight.columns, device::Bf12::header_bytes);
+}
+
 }  // namespace
 
 Self::Plan Self::plan(Spec spec, Arch arch) {
@@ -54,6 +77,13 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
   require_multiple("in_features", spec.in_features, 8);
   require_range("out_features", spec.out_features, 8, max_features);
   require_multiple("out_features", spec.out_features, 8);
+  if (spec.bf12) {
+    blaming("with bf12", [&] {
+      require_dtype("dtype", spec.dtype, {DType::bf16});
+      require_multiple("in_features", spec.in_features, device::Bf12::inputs);
+      require_multiple("out_features", spec.out_features, device::Bf12::rows);
+    });
+  }
   spec.tuning =
       LayerTiling::checked(spec.tuning, arch, spec.batch_invariant, has_tall_kernel(spec, arch) ? 3 : 2);
   return {spec,
@@ -62,7 +92,8 @@ Self::Plan Self::plan(Spec spec, Arch arch) {
 }
 
 Program Self::program(const Plan& plan) {
-  Program program = jit::embedded_program("kjit/matrix/linear.cuh", epilogue_config(plan.spec));
+  Program program =
+      jit::embedded_program("kjit/matrix/linear.cuh", epilogue_config(plan.spec).set("bf12", plan.spec.bf12));
   if (may_alternate(plan)) program.source += "\nKJIT_PART\n#include \"linear_alternating.cuh\"\n";
   if (has_tall_kernel(plan.spec, plan.tiling.arch))
     program.source += "\nKJIT_PART\n#include \"linear_tall.cuh\"\n";
@@ -82,7 +113,7 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   TensorChecker check{device.ordinal, spec.dtype};
   device::LinearParams params{};
   params.x = require_matrix(check, "x", args.x, with_width("x", args.x, spec.in_features));
-  params.weight = require_matrix(check, "weight", args.weight, {plan.tiling.weight_rows, spec.in_features});
+  params.weight = require_weight(check, plan, args.weight);
   params.output = require_output(check, plan, args);
 
   auto [schedule, config] = plan.tiling.choose(params.x.rows, device.multiprocessors);
@@ -98,16 +129,17 @@ Self::Call Self::bind(const Plan& plan, const Spec::Args& args, const Device& de
   params.x.panel_rows = schedule.span;
   params.weight.panel_rows =
       is_gated(spec) ? device::group_rows / 2 : (alternates ? 1 : schedule.groups) * device::group_rows;
+  if (spec.bf12) params.weight.panel_rows /= device::Bf12::rows;
   return {alternates || schedule.groups == 3 ? 3U
           : schedule.groups == 1             ? 0U
           : schedule.width <= 128            ? 1U
                                              : 2U,
-          config, params};
+          config, params, spec.bf12};
 }
 
 void Self::Call::enqueue(Queue& queue) {
   if (params.x.rows == 0) return;
-  queue.map(params.weight);
+  bf12 ? map_bf12(queue, params) : queue.map(params.weight);
   queue.map(params.x);
   queue.launch(kernel, config, params);
 }

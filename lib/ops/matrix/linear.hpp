@@ -2,11 +2,18 @@
 
 #include <kjit/ops/linear.hpp>
 
+#include "kernels_src/matrix/bf12.h"
 #include "kernels_src/matrix/linear_params.h"
 #include "ops/matrix/layer_tiling.hpp"
 #include "ops/problem.hpp"
 
 namespace kjit::ops {
+
+/// Of i32, for a matrix of so many rows and inputs.
+inline Dims bf12_shape(std::int64_t rows, std::int64_t inputs) {
+  return {rows / device::Bf12::rows,
+          device::Bf12::strip_bytes(static_cast<int>(inputs / device::Bf12::inputs)) / 4};
+}
 
 template <>
 struct Definition<LinearSpec> {
@@ -27,6 +34,7 @@ struct Definition<LinearSpec> {
     visit("geglu", spec.geglu, "as swiglu, with the tanh form of GELU");
     visit("batch_invariant", spec.batch_invariant, "a row gets the same bits whatever other rows there are");
     epilogue_fields(spec, visit, epilogue_meaning);
+    visit("bf12", spec.bf12, "weight is bf16 in 12 bits, as a model keeps it");
   }
 
   static void tuning_fields(auto& tuning, auto& visit) { tile_tuning_fields(tuning, visit); }
@@ -45,6 +53,7 @@ struct Definition<LinearSpec> {
     std::size_t kernel;
     LaunchConfig config;
     device::LinearParams params;
+    bool bf12;
   };
 
   static Plan plan(Spec spec, Arch arch);

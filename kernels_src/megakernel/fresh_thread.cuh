@@ -1,0 +1,20 @@
+// The compiler works out all that follows from `threadIdx` at the start, for every phase. Workers that are
+// lent no registers cannot keep so much, so there the headers after this one read it afresh.
+#pragma once
+
+#if __CUDA_ARCH__ != 900
+
+namespace kjit::device::megakernel {
+
+inline uint3 fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return {index, 0, 0};
+}
+
+}  // namespace kjit::device::megakernel
+
+#define threadIdx kjit::device::megakernel::fresh_thread_index()
+
+#endif
