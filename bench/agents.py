@@ -14,7 +14,8 @@ import aiohttp
 import kjit
 import served
 import transformers
-from decoder import QWEN3_8B, Row, seconds
+from decoder import Row, seconds
+from shapes import QWEN3_8B
 
 CLIENTS, FEW, TURNS, GENERATED = 128, 16, 3, 256
 LLAMA_3_2_1B = {

@@ -13,7 +13,8 @@ import loads
 import served
 import torch
 import transformers
-from decoder import QWEN3_8B, Row, bench, seconds
+from decoder import Row, bench, seconds
+from shapes import QWEN3_8B
 
 LLAMA_3_1_8B = {
     "model_type": "llama",

@@ -27,6 +27,7 @@ import render
 import served
 import snippet_cases
 import torch
+import weight_forms
 from case import Case, Tensors, random
 from kjit._hub import model_folder
 from kjit.testing import _copies_for, _timer
@@ -125,6 +126,7 @@ def measure_models(real_model: Path) -> dict[str, Any]:
         | agents.measure(real_model)
         | caches.measure(real_model),
         "decoder": decoder.measure_random_models(),
+        "weight_forms": weight_forms.measure(),
         "formats": formats.measure(real_model),
         "formats_360m": formats.Judge(Path(model_folder(formats.LARGER_MODEL))).rows(formats.FOUR_BITS),
         "drafts": drafts.measure(real_model),

@@ -3,7 +3,8 @@
 import json
 from typing import NamedTuple
 
-from decoder import QWEN3_8B, Row, bench, format_flags
+from decoder import Row, bench, format_flags
+from shapes import QWEN3_8B
 
 QWEN3_5_27B = {
     "model_type": "qwen3_5_text",

@@ -16,26 +16,10 @@ from typing import Any
 import kjit
 import torch
 import transformers
+from shapes import GEMMA4_26B, GEMMA4_31B, GPT_OSS_20B, GPT_OSS_120B, NEMOTRON_NANO, QWEN3_8B, QWEN3_30B
 
 PROMPT, LONG_PROMPT, GENERATED, MOST_IN_PASS = 520, 32768, 128, 16
-QWEN3_8B = {
-    "model_type": "qwen3",
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 40960,
-}
-QWEN3_30B = QWEN3_8B | {
-    "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "num_key_value_heads": 4,
-    "norm_topk_prob": True,
-}
+PUBLISHED = "mxfp4 experts"  # the weights that a config itself names
 SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 
 Row = dict[str, Any]
@@ -106,11 +90,8 @@ def first_token_seconds(folder: Path) -> Row:
 
 def measure(shape: str, folder: Path, runs: list[tuple[int, Row]]) -> list[Row]:
     decoder = kjit.Decoder(folder, max_context=max(length for length, _ in runs) + GENERATED + 1)
-    # The embeddings are tied, so a step reads all of the weights.
-    weight_bytes = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     return [
-        {"shape": shape, "prompt": length, "sampled": bool(draw), "weight_bytes": weight_bytes}
-        | kjit_rates(decoder, length, draw)
+        {"shape": shape, "prompt": length, "sampled": bool(draw)} | kjit_rates(decoder, length, draw)
         for length, draw in runs
     ]
 
@@ -128,7 +109,7 @@ def bench(config: Row, *flags: str, environment: dict[str, str] | None = None) -
 def format_flags(weights: str) -> list[str]:
     """`weights` names the layers' format, and after a comma the head's."""
     formats = zip(("--format", "--head"), weights.split(", "), strict=False)
-    return [f"{flag}={name}" for flag, name in formats if name != "bf16"]
+    return [f"{flag}={name}" for flag, name in formats if name not in ("bf16", PUBLISHED)]
 
 
 def both_engines(config: Row, weights: str, batch: int, check_drafts: bool = False) -> Row:
@@ -136,7 +117,7 @@ def both_engines(config: Row, weights: str, batch: int, check_drafts: bool = Fal
     composed = bench(config, "--engine=composed", *flags)
     row = {"weights": weights, "batch": batch, "weight_bytes": composed["weight_bytes"]}
     row |= {"prefill": composed["prefill"], "composed": composed["decode"]}
-    if batch <= MOST_IN_PASS and torch.cuda.get_device_capability() == (9, 0):
+    if batch <= MOST_IN_PASS:
         # A lone request has the megakernel anyway, and its drafts take the engine that they do in use.
         found = bench(config, *flags, "--drafts=4" if check_drafts else "--engine=megakernel")
         if found["engine"] != "megakernel":
@@ -161,12 +142,18 @@ def measure_batches(small: Row) -> Row:
         ("Qwen3-8B", QWEN3_8B, large_runs),
         ("Qwen3.5-0.8B", small, small_runs),
         ("Qwen3-30B-A3B", QWEN3_30B, expert_runs),
+        ("Gemma 4 31B", GEMMA4_31B, {"fp8": (1,)}),
+        ("Gemma 4 26B-A4B", GEMMA4_26B, {"bf16": (1, 128)}),
+        ("Nemotron 3 Nano", NEMOTRON_NANO, {"bf16": (1, 128)}),
+        ("gpt-oss-20b", GPT_OSS_20B, {PUBLISHED: (1, 128)}),
+        ("gpt-oss-120b", GPT_OSS_120B, {PUBLISHED: (1, 128)}),
     )
     drafting = bench(QWEN3_8B, "--batch=32", "--drafts=3", "--generate=64")
     return {
         "batch_check": drafting["decode"] / drafting["batch"] / drafting["checks_per_second"],
         "batches": [
-            {"shape": shape} | both_engines(config, weights, batch, check_drafts=batch == 1)
+            {"shape": shape}
+            | both_engines(config, weights, batch, check_drafts=batch == 1 and shape.startswith("Qwen"))
             for shape, config, runs in shapes
             for weights, batches in runs.items()
             for batch in batches

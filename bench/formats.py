@@ -9,7 +9,8 @@ from pydoc_data.topics import topics
 import kjit
 import torch
 import transformers
-from decoder import QWEN3_8B, Row, both_engines
+from decoder import Row, both_engines
+from shapes import QWEN3_8B
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

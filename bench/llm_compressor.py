@@ -31,7 +31,7 @@ RECIPES = {
     "gptq": [GPTQModifier(**int4())],
     "searched": [GPTQModifier(**int4(symmetric=False, observer="imatrix_mse"))],
     "awq": [AWQModifier(), GPTQModifier(**int4(symmetric=False, observer="mse"))],
-    "autoround": [AutoRoundModifier(**int4(symmetric=False))],
+    "autoround": [AutoRoundModifier(enable_torch_compile=False, **int4(symmetric=False))],
 }
 
 

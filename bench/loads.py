@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from decoder import QWEN3_8B, Row, bench, shape_of
+from decoder import Row, bench, shape_of
+from shapes import QWEN3_8B
 
 LOADS = {"bf16": [(1024, 128), (160, 1000)], "fp8": [(1024, 128)]}
 INVARIANT_LOADS = (200, 128, 128), (200, 1000, 250)

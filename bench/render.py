@@ -53,8 +53,7 @@ def table(op: str, cases: list[Row]) -> list[str]:
 
 def decoder_row(run: Row) -> str:
     cells = [f"{run[key]:,}" if key in run else "" for key in ("prompt", "prefill", "composed", "megakernel")]
-    read = three_digits(run["weight_bytes"] * run["megakernel"] / 1e12) if "megakernel" in run else ""
-    return f"| {run['shape']}{', sampled' if run['sampled'] else ''} | {' | '.join(cells)} | {read} |"
+    return f"| {run['shape']}{', sampled' if run['sampled'] else ''} | {' | '.join(cells)} |"
 
 
 def decoder_table(decoder: Row, gpu: str) -> list[str]:
@@ -64,8 +63,8 @@ def decoder_table(decoder: Row, gpu: str) -> list[str]:
         "",
         f"The rates of this section and the next two are in tokens a second, on an {gpu}.",
         "",
-        "| Shape | Prompt's tokens | Prefill | Decode, composed | Decode, megakernel | Its weights, TB/s |",
-        "| --- | --: | --: | --: | --: | --: |",
+        "| Shape | Prompt's tokens | Prefill | Decode, composed | Decode, megakernel |",
+        "| --- | --: | --: | --: | --: |",
         *map(decoder_row, decoder["rates"]),
         "",
         f"On the first row, transformers {peer['version']} does {peer['prefill']:,} and {peer['decode']}. "
@@ -84,6 +83,23 @@ def decoder_table(decoder: Row, gpu: str) -> list[str]:
         f"At Qwen3-8B's shape `kjit perplexity` scores {scoring['score']:,.0f} tokens a second, in windows "
         f"of 2,048, whose prefill does {scoring['prefill']:,.0f}. In INT4 and with no cache, a new process "
         f"takes {decoder['cold_int4_seconds']} s to make the weights, compile and generate.",
+    ]
+
+
+def forms_table(rows: list[Row]) -> list[str]:
+    def line(row: Row) -> str:
+        rates = " | ".join(f"{rate:,}" for rate in (*row["prefill"], *row["decode"], row["sm_86"]))
+        return f"| {row['shape']} | {row['weights']} | {rates} | {row['sm_86'] / row['decode'][1]:.2f} |"
+
+    return [
+        "One greedy sequence, without and with [the exact head and bf12](megakernel.md#fewer-bytes). "
+        "The sm_86 code runs from its PTX on all of the H100's multiprocessors, in 99 KiB, with the exact "
+        "head alone.",
+        "",
+        "| Shape | Weights | Prefill of 2,048, neither | Both | Decode, neither | The exact head | Both "
+        "| The sm_86 code | Its share |",
+        "| --- | --- |" + " --: |" * 7,
+        *map(line, rows),
     ]
 
 
@@ -292,16 +308,17 @@ def formats_tables(formats: list[Row], of_larger: list[Row]) -> list[str]:
         f"{quality} Weights, GB | Prefill | Decode, composed | Decode, megakernel |",
         "| --- |" + " --: |" * 10,
         *map(format_row, formats),
-        *(larger if of_larger else []),
+        *larger,
     ]
 
 
 def section(results: Row) -> str:
     lines = [*serving_tables(results["serving"]), ""]
     lines += [*decoder_table(results["decoder"], results["models_gpu"]), ""]
+    lines += [*forms_table(results["weight_forms"]), ""]
     lines += [*drafts_table(results["drafts"], results["decoder"]["batch_check"]), ""]
     lines += [*cycles_tables(results["speculation"]), ""]
-    lines += [*formats_tables(results["formats"], results.get("formats_360m", [])), "", "## Ops", ""]
+    lines += [*formats_tables(results["formats"], results["formats_360m"]), "", "## Ops", ""]
     lines += [f"Times are in microseconds a call, on an {results['gpu']}; {results['software']}.", ""]
     for op in dict.fromkeys(case["op"] for case in results["cases"]):
         cases = [case for case in results["cases"] if case["op"] == op]

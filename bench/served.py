@@ -20,8 +20,9 @@ import aiohttp
 import kjit
 import torch
 import transformers
-from decoder import QWEN3_8B, Row, seconds
+from decoder import Row, seconds
 from safetensors.torch import save_file
+from shapes import QWEN3_8B
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 CLIENTS, TURNS, PROMPT, GENERATED = 64, 4, 128, 128
