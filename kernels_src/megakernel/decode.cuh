@@ -92,8 +92,8 @@ __forceinline__ void decode(const Params& p, Shared& shared) {
   if (lone_token && token == no_token) return;
   if (threadIdx.x < max_tokens) shared.token_ids[fresh_lane()] = token < p.vocabulary ? max(token, 0) : 0;
   if (Config::shifts && threadIdx.x < max_tokens) {
-    shared.positions[threadIdx.x] = own.position + resolved(own.shift, p.drawn);
-    shared.slots[threadIdx.x] = resolved(own.slot, p.drawn);
+    shared.positions[fresh_lane()] = own.position + resolved(own.shift, p.drawn);
+    shared.slots[fresh_lane()] = resolved(own.slot, p.drawn);
   }
   __syncthreads();
   if (warp_index() < workers) {

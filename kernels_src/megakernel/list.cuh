@@ -29,9 +29,8 @@ class PhaseList {
     }
     const Kind& phase = *reinterpret_cast<const Kind*>(next_ + 1);
     next_ += 1 + sizeof(Kind) / sizeof(Word);
-    if (lone_token) kind_ = static_cast<int>(*next_);  // so that nothing waits for it, at a register's cost
+    kind_ = static_cast<int>(*next_);  // now, so that nothing waits for it later
     visit(phase);
-    if (!lone_token) kind_ = static_cast<int>(*next_);
   }
 
   const Word* next_;

@@ -98,8 +98,14 @@ class PackedSlice {
       const auto weights = unpack(run);
 #pragma unroll
       for (int tile = 0; tile < token_tiles; ++tile) {
-        if (run % 2 == 0) add_slice<Bare, 0>(sums[tile], weights, inputs.x[run][tile]);
-        if (run % 2 == 1) add_slice<Bare, 1>(sums[tile], weights, inputs.x[run][tile]);
+        const auto& x = inputs.x[run][tile];
+        // The first form spills less on Hopper, and Blackwell's compiler would not inline it.
+        if constexpr (hopper) {
+          (run % 2 == 0 ? add_slice<Bare, 0, float> : add_slice<Bare, 1, float>)(sums[tile], weights, x);
+        } else {
+          if (run % 2 == 0) add_slice<Bare, 0>(sums[tile], weights, x);
+          if (run % 2 == 1) add_slice<Bare, 1>(sums[tile], weights, x);
+        }
       }
     }
     return sums;

@@ -1,7 +1,7 @@
 """transformers as the oracle of a mixture of experts, where rounding may flip a near tie."""
 
 import numpy as np
-import quantized
+import quantizers
 
 
 def _logits_of(router, first_output):
@@ -26,7 +26,7 @@ class RoutedOracle:
 
         self._tokens = torch.tensor([tokens])
         self._exact, self._rounded = (
-            quantized.load(folder, dtype, round_inputs).requires_grad_(False)
+            quantizers.load(folder, dtype, round_inputs).requires_grad_(False)
             for dtype in (torch.float32, torch.bfloat16)
         )
         self._flips = {}  # by router and position: its weights and experts

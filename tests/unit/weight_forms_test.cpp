@@ -33,7 +33,8 @@ TEST_CASE("by default a form is taken only where it has been measured to pay") {
 TEST_CASE("a pruned model stays in bf16 unless bf12 is asked for") {
   const TempDir folder;
   write_random_model(folder, R"({"model_type": "llama", "vocab_size": 301, "hidden_size": 64,
-      "intermediate_size": 768, "num_hidden_layers": 1, "num_attention_heads": 2})");
+      "intermediate_size": 768, "num_hidden_layers": 1, "num_attention_heads": 2,
+      "max_position_embeddings": 64})");
   const auto chosen = [&](const WeightForms& forms) {
     return forms.suited_to(models::Checkpoint{folder.path()}, Arch::sm_90a).bf12;
   };
