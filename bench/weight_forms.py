@@ -10,7 +10,8 @@ NEITHER = {"KJIT_BF12": "0", "KJIT_EXACT_HEAD": "0"}
 
 def row_of(config: Row, weights: str) -> Row:
     def rate(key: str, variables: dict[str, str], *flags: str) -> int:
-        return round(bench(config, *format_flags(weights), *flags, environment=os.environ | variables)[key])
+        found = bench(config, *format_flags(weights), *flags, environment=os.environ | variables)
+        return round(float(found[key]))
 
     long_prompt = "--prompt=2048", "--generate=1"
     return {

@@ -6,10 +6,10 @@
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "driver/api.hpp"
-#include "eval/checkup.hpp"
 #include "jit/disk_cache.hpp"
 #include "jit/nvrtc.hpp"
 #include "jit/toolkit.hpp"
+#include "registry/checkup.hpp"
 #include "runtime/compiler_state.hpp"
 
 namespace kjit::cli {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "eval/random_checkpoint.hpp"
+#include "registry/random_checkpoint.hpp"
 #include "support/support.hpp"
 
 namespace kjit::test {

@@ -1,15 +1,15 @@
-#include "eval/checkup.hpp"
+#include "registry/checkup.hpp"
 
 #include <kjit/quant/quantize.hpp>
 
 #include "core/parallel.hpp"
 #include "engine/model_state.hpp"
-#include "eval/random_checkpoint.hpp"
 #include "eval/rates.hpp"
 #include "model/formats/recipe.hpp"
 #include "model/formats/scheme.hpp"
 #include "registry/any_spec.hpp"
 #include "registry/parity.hpp"
+#include "registry/random_checkpoint.hpp"
 #include "registry/timing.hpp"
 #include "runtime/compiler_state.hpp"
 

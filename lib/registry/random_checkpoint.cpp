@@ -1,4 +1,4 @@
-#include "eval/random_checkpoint.hpp"
+#include "registry/random_checkpoint.hpp"
 
 #include <cmath>
 
