@@ -33,9 +33,9 @@ bool overflows(const Checkpoint& checkpoint, const Source& matrix) {
   std::vector<std::uint16_t> strip(Bf12::rows * inputs);
   checkpoint.read(matrix, DType::bf16, matrix.shape[0] / 2 / Bf12::rows * strip.size(),
                   std::as_writable_bytes(std::span{strip}));
-  std::vector<int> exponents;
+  std::array<int, std::size_t{Bf12::rows} * Bf12::inputs> exponents{};
   for (int i = 0; i < Bf12::rows * Bf12::inputs; ++i)
-    exponents.push_back(strip[i / Bf12::inputs * inputs + i % Bf12::inputs] >> 8 & 0x7f);
+    exponents.at(i) = strip[i / Bf12::inputs * inputs + i % Bf12::inputs] >> 8 & 0x7f;
   const int base = std::ranges::max(exponents) - 7;
   return std::ranges::count_if(exponents, [&](int own) { return own < base; }) > Bf12::most_exceptions;
 }
