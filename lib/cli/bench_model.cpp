@@ -1,3 +1,4 @@
+#include "cli/inputs.hpp"
 #include "cli/model_inputs.hpp"
 #include "core/fail.hpp"
 #include "core/json.hpp"
