@@ -31,7 +31,8 @@ RECIPES = {
     "gptq": [GPTQModifier(**int4())],
     "searched": [GPTQModifier(**int4(symmetric=False, observer="imatrix_mse"))],
     "awq": [AWQModifier(), GPTQModifier(**int4(symmetric=False, observer="mse"))],
-    "autoround": [AutoRoundModifier(enable_torch_compile=False, **int4(symmetric=False))],
+    # It would tune zero points, and then not save them.
+    "autoround": [AutoRoundModifier(enable_torch_compile=False, **int4())],
 }
 
 
