@@ -95,6 +95,24 @@ TEST_CASE("one layer takes narrow split tiles for one row, and wide ones for man
   CHECK(bind_layer(spec, 4096).params.schedule.width == 256);
 }
 
+TEST_CASE("bf12 may take three groups where bf16 has two, and never has other splits") {
+  const auto choose = [](int inputs, int outputs, int rows, bool bf12) {
+    const LinearSpec spec{.in_features = inputs, .out_features = outputs, .bf12 = bf12};
+    return ops::Definition<LinearSpec>::plan(spec, Arch::sm_90a).tiling.choose(rows, 132).schedule;
+  };
+  CHECK(choose(4096, 24576, 520, false).groups == 2);
+  CHECK(choose(4096, 24576, 520, true).groups == 3);
+  CHECK(choose(4096, 24576, 4096, true).groups == 2);
+  Random random{3};
+  for (int trial = 0; trial < 2000; ++trial) {
+    const int inputs = 64 * random.between(1, 200);
+    const int outputs = 16 * random.between(1, 1 << random.between(4, 11));
+    const int rows = random.between(1, 1000);
+    INFO(rows, " x ", inputs, " to ", outputs);
+    REQUIRE(choose(inputs, outputs, rows, true).splits == choose(inputs, outputs, rows, false).splits);
+  }
+}
+
 TEST_CASE("a quantised layer fills the chip at one row") {
   const auto choose = [](int outputs, int rows) {
     return ops::Definition<QuantLinearSpec>::plan({DType::bf16, 4096, outputs, 4, Sparsity::none},

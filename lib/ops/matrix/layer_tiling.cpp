@@ -12,6 +12,19 @@ namespace kjit::ops {
 
 using device::Schedule;
 
+namespace {
+
+struct Fastest {
+  void offer(const Schedule& other, double its_time) {
+    if (its_time < time) *this = {other, its_time};
+  }
+
+  Schedule schedule{};
+  double time = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace
+
 double LayerTiling::estimate_nanoseconds(const Schedule& s, int multiprocessors) const {
   constexpr double memory_rate = 3000;  // bytes a nanosecond
   constexpr double cluster_rate = 40;
@@ -99,16 +112,16 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
 
 LayerTiling::Choice LayerTiling::search(int rows, int multiprocessors) const {
   const int room = shared_bytes_for_each(1, arch);
-  Schedule best{};
-  double best_time = std::numeric_limits<double>::infinity();
+  Fastest of_all;
+  Fastest tall;
   const auto consider = [&](Schedule schedule, int splits) {
     schedule.splits = std::clamp(splits, 1, schedule.steps);
     schedule.stages = 2;
     while (schedule.shared_bytes() > room) schedule.splits = schedule.splits - 1;
     fit_stages(schedule, room, device::max_stages);
     const double time = estimate_nanoseconds(schedule, multiprocessors);
-    if (time < best_time) best = schedule;
-    best_time = std::min(time, best_time);
+    of_all.offer(schedule, time);
+    if (schedule.groups == 3) tall.offer(schedule, time);
   };
   for_each_tile(std::max(rows, 1), [&](const Schedule& schedule) {
     consider(schedule, *tuning.splits);
@@ -117,6 +130,11 @@ LayerTiling::Choice LayerTiling::search(int rows, int multiprocessors) const {
     for (int splits = 2; splits <= splits_that_fit(schedule.jobs(), multiprocessors); ++splits)
       consider(schedule, splits);
   });
+
+  // Unpacking is not in the estimate, because bf12 has the bits of bf16 only with the same splits.
+  Schedule best = of_all.schedule;
+  const bool shows_unpacking = rows > 256 && best.groups == 2 && best.width < kernels.least_hiding_width;
+  if (shows_unpacking && best.splits == 1 && tall.time <= 1.05 * of_all.time) best = tall.schedule;
 
   if (arch == Arch::sm_90a && best.width >= kernels.least_paired_width && best.groups > 1 &&
       best.splits == 1 && best.jobs() > multiprocessors) {

@@ -25,7 +25,8 @@ LayerKernels layer_kernels(const LinearSpec& spec, Arch arch) {
                 return device::StageContents{depth, depth * device::panel_columns,
                                              depth * device::group_rows * device::panel_row_bytes};
               },
-          .refill_nanoseconds = 1300};
+          .refill_nanoseconds = 1300,
+          .least_hiding_width = spec.bf12 ? 176 : 0};
 }
 
 bool may_alternate(const Self::Plan& plan) {
