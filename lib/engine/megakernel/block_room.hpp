@@ -16,8 +16,8 @@ class BlockRoom {
   /// Only there do the loaders have TMA, and lend the workers their registers.
   bool is_hopper() const { return arch == Arch::sm_90a; }
 
-  /// Of a worker's, for weights, inputs and sums.
-  int tile_registers() const { return is_hopper() ? 168 : 88; }
+  /// Of a worker's, for weights, inputs and sums. Experts need more of the others, for picks and branches.
+  int tile_registers() const { return is_hopper() ? 168 : has_experts_ ? 64 : 88; }
 
   int shared_bytes() const { return ops::shared_bytes_for_each(1, arch); }
 
