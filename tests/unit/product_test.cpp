@@ -95,7 +95,7 @@ TEST_CASE("one layer takes narrow split tiles for one row, and wide ones for man
   CHECK(bind_layer(spec, 4096).params.schedule.width == 256);
 }
 
-TEST_CASE("bf12 may take larger tiles than bf16, and never has other splits") {
+TEST_CASE("bf12 may take three groups where bf16 has two, and never has other splits") {
   const auto choose = [](int inputs, int outputs, int rows, bool bf12) {
     const LinearSpec spec{.in_features = inputs, .out_features = outputs, .bf12 = bf12};
     return ops::Definition<LinearSpec>::plan(spec, Arch::sm_90a).tiling.choose(rows, 132).schedule;
@@ -103,8 +103,6 @@ TEST_CASE("bf12 may take larger tiles than bf16, and never has other splits") {
   CHECK(choose(4096, 24576, 520, false).groups == 2);
   CHECK(choose(4096, 24576, 520, true).groups == 3);
   CHECK(choose(4096, 24576, 4096, true).groups == 2);
-  CHECK(choose(1024, 7168, 640, false).width == 96);
-  CHECK(choose(1024, 7168, 640, true).width == 176);
   Random random{3};
   for (int trial = 0; trial < 2000; ++trial) {
     const int inputs = 64 * random.between(1, 200);

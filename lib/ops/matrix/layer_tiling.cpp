@@ -113,7 +113,7 @@ LayerTiling::Choice LayerTiling::choose(int rows, int multiprocessors) const {
 LayerTiling::Choice LayerTiling::search(int rows, int multiprocessors) const {
   const int room = shared_bytes_for_each(1, arch);
   Fastest of_all;
-  Fastest unsplit;
+  Fastest tall;
   const auto consider = [&](Schedule schedule, int splits) {
     schedule.splits = std::clamp(splits, 1, schedule.steps);
     schedule.stages = 2;
@@ -121,8 +121,7 @@ LayerTiling::Choice LayerTiling::search(int rows, int multiprocessors) const {
     fit_stages(schedule, room, device::max_stages);
     const double time = estimate_nanoseconds(schedule, multiprocessors);
     of_all.offer(schedule, time);
-    const int lacking = std::max(kernels.hiding_columns - schedule.groups * schedule.width, 0);
-    if (schedule.splits == 1) unsplit.offer(schedule, time * (1 + lacking / 800.0));
+    if (schedule.groups == 3) tall.offer(schedule, time);
   };
   for_each_tile(std::max(rows, 1), [&](const Schedule& schedule) {
     consider(schedule, *tuning.splits);
@@ -132,9 +131,10 @@ LayerTiling::Choice LayerTiling::search(int rows, int multiprocessors) const {
       consider(schedule, splits);
   });
 
-  // Unpacking must not choose the splits, since bf12 has the bits of bf16 only with the same ones. With few
-  // rows it waits for memory anyway.
-  Schedule best = rows > 256 && of_all.schedule.splits == 1 ? unsplit.schedule : of_all.schedule;
+  // Unpacking is not in the estimate, because bf12 has the bits of bf16 only with the same splits.
+  Schedule best = of_all.schedule;
+  const bool shows_unpacking = rows > 256 && best.groups == 2 && best.width < kernels.least_hiding_width;
+  if (shows_unpacking && best.splits == 1 && tall.time <= 1.05 * of_all.time) best = tall.schedule;
 
   if (arch == Arch::sm_90a && best.width >= kernels.least_paired_width && best.groups > 1 &&
       best.splits == 1 && best.jobs() > multiprocessors) {

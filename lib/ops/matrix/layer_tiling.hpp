@@ -49,8 +49,8 @@ struct LayerKernels {
 
   int least_paired_width = 176;
   int span_multiple = 1;
-  int least_groups = 1;    // a wide tile takes as long as so many, if a group pauses between its products
-  int hiding_columns = 0;  // of all groups together: fewer do not hide each other's unpacking
+  int least_groups = 1;        // a wide tile takes as long as so many, if a group pauses between its products
+  int least_hiding_width = 0;  // in a narrower tile, two groups do not hide each other's unpacking
 };
 
 struct LayerTiling {

@@ -26,7 +26,7 @@ LayerKernels layer_kernels(const LinearSpec& spec, Arch arch) {
                                              depth * device::group_rows * device::panel_row_bytes};
               },
           .refill_nanoseconds = 1300,
-          .hiding_columns = spec.bf12 ? 352 : 0};
+          .least_hiding_width = spec.bf12 ? 176 : 0};
 }
 
 bool may_alternate(const Self::Plan& plan) {
