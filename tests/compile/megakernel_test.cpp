@@ -57,11 +57,12 @@ TEST_CASE("the megakernel compiles for each other target with no spills") {
   models::ModelConfig experts = parse_config(R"({"model_type": "gpt_oss", "num_hidden_layers": 24,
       "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}})");
   experts.pack_as_declared();
-  const std::array<std::tuple<Arch, int, int, models::ModelConfig>, 5> cases{
+  const std::array<std::tuple<Arch, int, int, models::ModelConfig>, 6> cases{
       {{Arch::sm_80, 108, 2, parse_config(qwen3_8b_config)},
        {Arch::sm_86, 82, 1, packed},
        {Arch::sm_89, 128, 8, packed},
        {Arch::sm_100, 148, 1, parse_config(llama_1b_config)},
+       {Arch::sm_120, 170, 1, parse_config(qwen3_8b_config)},
        {Arch::sm_120, 170, 1, experts}}};
   parallel_for(cases.size(), [&](std::size_t i) {
     const auto& [arch, blocks, width, config] = cases[i];
